@@ -1,0 +1,103 @@
+/* What forkguard/_job/shim.py calls, through ctypes. */
+#include <string.h>
+
+#include "console.h"
+#include "facts.h"
+#include "forking.h"
+#include "lifecycle.h"
+#include "records.h"
+#include "settings.h"
+#include "sites.h"
+
+/* Rises with any change to these functions: a job may hold a shim and a package of two releases. */
+FG_EXPORT int forkguard_interface(void)
+{
+    return 1;
+}
+
+/* Functions that give JSON return the size that it needs, which may be more than they were given.
+ */
+static size_t give(const struct fg_text *json, char *into, size_t size)
+{
+    fg_copy(into, size, json->data);
+    return json->length + 1;
+}
+
+FG_EXPORT size_t forkguard_settings(char *into, size_t size)
+{
+    const struct fg_held held = fg_enter();
+    struct fg_text *json = fg_record_begin("settings");
+    fg_json_bool(json, "enabled", fg_settings.is_enabled);
+    fg_json_bool(json, "watching", fg_is_watching());
+    fg_json_bool(json, "interposed", fg_settings.is_interposed);
+    fg_json_bool(json, "verbose", fg_settings.is_verbose);
+    fg_json_string(json, "mode", fg_mode_name(fg_settings.mode));
+    fg_json_string(json, "out", fg_settings.out);
+    fg_json_string(json, "run", fg_settings.run);
+    fg_record_end(json);
+    const size_t needed = give(json, into, size);
+    fg_unlock(held);
+    return needed;
+}
+
+FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char *out,
+                                   const char *run, int is_verbose)
+{
+    const struct fg_held held = fg_enter();
+    fg_sites_flush();
+    if (strcmp(out, fg_settings.out) != 0) {
+        fg_records_restart();
+        fg_sites_retire();
+    }
+    fg_settings_set_mode(mode);
+    fg_copy(fg_settings.out, sizeof fg_settings.out, out);
+    fg_copy(fg_settings.run, sizeof fg_settings.run, run);
+    fg_settings.is_verbose = is_verbose;
+    fg_settings.is_enabled = is_enabled && fg_is_watching();
+    if (fg_settings.is_enabled) {
+        if (!fg_settings.is_preloaded) {
+            fg_console_remember();
+            fg_handlers_adopt();
+        }
+        fg_records_announce();
+    }
+    fg_unlock(held);
+}
+
+FG_EXPORT size_t forkguard_check(char *into, size_t size)
+{
+    struct fg_hazard hazard;
+    const struct fg_held held = fg_enter();
+    fg_hazard_assess(&hazard);
+    const struct fg_facts *facts = fg_facts_gather(&hazard, NULL);
+    struct fg_text *json = fg_record_begin("check");
+    fg_hazard_write(&hazard, json);
+    fg_facts_write(facts, json);
+    fg_record_end(json);
+    const size_t needed = give(json, into, size);
+    fg_unlock(held);
+    return needed;
+}
+
+FG_EXPORT size_t forkguard_sites(int only_site, char *into, size_t size)
+{
+    const struct fg_held held = fg_enter();
+    const size_t needed = fg_sites_export(only_site, into, size);
+    fg_unlock(held);
+    return needed;
+}
+
+FG_EXPORT int forkguard_rehearse(const char *call)
+{
+    return fg_fork_rehearse(call);
+}
+
+FG_EXPORT int forkguard_take_refusal(void)
+{
+    return fg_fork_take_refusal();
+}
+
+FG_EXPORT void forkguard_accept(int change)
+{
+    fg_fork_accept(change);
+}

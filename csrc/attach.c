@@ -1,0 +1,119 @@
+#include "attach.h"
+
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "dynamic.h"
+#include "real.h"
+
+#if defined(__x86_64__)
+#define IS_ADDRESS_SLOT(type)                                                                      \
+    ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT || (type) == R_X86_64_64)
+#elif defined(__aarch64__)
+#define IS_ADDRESS_SLOT(type)                                                                      \
+    ((type) == R_AARCH64_JUMP_SLOT || (type) == R_AARCH64_GLOB_DAT || (type) == R_AARCH64_ABS64)
+#else
+#error "forkguard supports x86-64 and aarch64"
+#endif
+
+/* A function has one definition for each of libc's parts and symbol versions. */
+#define MAX_DEFINITIONS (FG_WRAPPED_COUNT * 4)
+
+struct plan {
+    uintptr_t wrappers[FG_WRAPPED_COUNT];
+    struct {
+        uintptr_t original, wrapper;
+    } swaps[MAX_DEFINITIONS];
+    size_t swap_count;
+
+    /* The part of libc and the function in hand. */
+    const struct fg_object *object;
+    uintptr_t wrapper;
+
+    bool has_failed;
+};
+
+static bool overwrite(const struct fg_object *object, uintptr_t address, uintptr_t value)
+{
+    const int protection = fg_object_protection(object, address);
+    const uintptr_t page_size = getauxval(AT_PAGESZ), page = address & ~(page_size - 1);
+    const bool is_sealed = !(protection & PROT_WRITE);
+    /* The page keeps its other rights meanwhile: other threads may be running code in it. */
+    if (protection < 0 ||
+        (is_sealed && syscall(SYS_mprotect, page, page_size, protection | PROT_WRITE) != 0))
+        return false;
+    __atomic_store_n((uintptr_t *)address, value, __ATOMIC_RELEASE);
+    if (is_sealed)
+        syscall(SYS_mprotect, page, page_size, protection);
+    return true;
+}
+
+/* Every later lookup finds the wrapper: by a new library, by a lazy call or by dlsym. */
+static void redirect_definition(uintptr_t entry, const Elf64_Sym *symbol, bool is_default,
+                                void *context)
+{
+    (void)is_default;
+    struct plan *plan = context;
+    const uintptr_t base = plan->object->base;
+    if (plan->swap_count < MAX_DEFINITIONS) {
+        plan->swaps[plan->swap_count].original = base + symbol->st_value;
+        plan->swaps[plan->swap_count++].wrapper = plan->wrapper;
+    }
+    plan->has_failed |=
+        !overwrite(plan->object, entry + offsetof(Elf64_Sym, st_value), plan->wrapper - base);
+}
+
+static void redirect_libc(struct plan *plan, const struct fg_object *object)
+{
+    struct fg_dynamic dynamic;
+    if (!fg_dynamic_read(object, true, &dynamic))
+        return;
+    plan->object = object;
+    for (int function = 0; function < FG_WRAPPED_COUNT; function++) {
+        plan->wrapper = plan->wrappers[function];
+        fg_dynamic_each_definition(&dynamic, fg_wrapped_symbols[function], redirect_definition,
+                                   plan);
+    }
+}
+
+/* Calls that are bound already. One bound to somebody else's wrapper stays as it is. */
+static void rebind(struct plan *plan, const struct fg_object *object)
+{
+    struct fg_dynamic dynamic;
+    if (!fg_dynamic_read(object, true, &dynamic))
+        return;
+    for (size_t table = 0; table < FG_COUNT(dynamic.relocations); table++) {
+        const Elf64_Rela *entries = (const Elf64_Rela *)dynamic.relocations[table].start;
+        const size_t count = entries ? dynamic.relocations[table].size / sizeof *entries : 0;
+        for (const Elf64_Rela *entry = entries; entry < entries + count; entry++) {
+            const uintptr_t slot = object->base + entry->r_offset;
+            if (!IS_ADDRESS_SLOT(ELF64_R_TYPE(entry->r_info)) || slot % sizeof slot)
+                continue;
+            for (size_t i = 0; i < plan->swap_count; i++) {
+                if (*(const uintptr_t *)slot == plan->swaps[i].original)
+                    plan->has_failed |= !overwrite(object, slot, plan->swaps[i].wrapper);
+            }
+        }
+    }
+}
+
+bool fg_attach(void)
+{
+    struct plan plan = {0};
+    for (struct fg_object object = {0}; fg_object_next(&object, true);) {
+        for (int function = 0; fg_object_is_shim(&object) && function < FG_WRAPPED_COUNT;
+             function++)
+            plan.wrappers[function] = fg_object_lookup(&object, fg_wrapped_symbols[function], true);
+    }
+    for (struct fg_object object = {0}; fg_object_next(&object, true);) {
+        if (fg_is_part_of_libc((const char *)object.name))
+            redirect_libc(&plan, &object);
+    }
+    for (struct fg_object object = {0}; fg_object_next(&object, true);) {
+        if (!fg_object_is_shim(&object) && !fg_is_part_of_libc((const char *)object.name))
+            rebind(&plan, &object);
+    }
+    return !plan.has_failed;
+}

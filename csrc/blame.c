@@ -1,0 +1,162 @@
+#include "blame.h"
+
+#include <string.h>
+
+#include "paths.h"
+#include "python.h"
+#include "threads.h"
+
+#define MAX_ROUTE_STEPS 6
+
+static struct fg_frame frame;
+static struct fg_blame current;
+
+/* "<prefix>/bin/trainer" is a stub that pip wrote, if "<prefix>/lib" holds the code it calls. */
+static bool is_console_script(const char *file, const char *prefix)
+{
+    const size_t length = strlen(prefix);
+    return length && fg_starts_with(file, prefix) && fg_starts_with(file + length, "/bin/");
+}
+
+static bool is_outermost(struct fg_python_walk walk)
+{
+    static struct fg_frame outer;
+    return !fg_python_step(&walk, &outer);
+}
+
+/* The user's innermost frame; failing that, the innermost of an installed program. */
+static void find_where(uintptr_t thread, struct fg_frame *where)
+{
+    static char environment[FG_PATH_SIZE];
+    struct fg_python_walk walk = fg_python_walk(thread);
+    bool called_worker_start = false;
+
+    where->file[0] = environment[0] = '\0';
+    while (fg_python_step(&walk, &frame)) {
+        const struct fg_authorship authorship = fg_path_authorship(frame.file);
+        /* "python -c" is the user's, unless multiprocessing wrote it to start a worker. */
+        const bool is_command =
+            strcmp(frame.file, "<string>") == 0 && !called_worker_start && is_outermost(walk);
+        const bool is_users = is_command || (authorship.author == FG_BY_USER &&
+                                             !is_console_script(frame.file, environment));
+        if (is_users || (authorship.author == FG_BY_PACKAGE && !where->file[0])) {
+            fg_python_complete(&walk, &frame);
+            fg_frame_copy(where, &frame);
+        }
+        if (is_users)
+            return;
+        if (authorship.prefix_length) {
+            struct fg_text text = FG_TEXT(environment);
+            fg_text_add_bytes(&text, frame.file, authorship.prefix_length);
+        }
+        called_worker_start =
+            fg_ends_with(frame.file, "/spawn.py") || fg_ends_with(frame.file, "/forkserver.py");
+    }
+}
+
+struct fg_native_stack *fg_blame_native_stack(struct fg_blame *blame)
+{
+    if (!blame->has_native_stack)
+        fg_native_capture(&blame->native);
+    blame->has_native_stack = true;
+    return &blame->native;
+}
+
+struct fg_blame *fg_blame_now(void)
+{
+    current.has_native_stack = false;
+    current.python_thread = fg_python_own_thread();
+    current.is_borrowed = !current.python_thread && fg_python_first_thread();
+    if (current.is_borrowed)
+        current.python_thread = fg_python_thread_behind(fg_blame_native_stack(&current));
+    find_where(current.python_thread, &current.where);
+    return &current;
+}
+
+struct steps {
+    size_t count; /* innermost first */
+    char names[MAX_ROUTE_STEPS][48];
+};
+
+/* On a long route the outermost step replaces the last one: both ends say the most. */
+static void add_step(struct steps *steps, const char *name)
+{
+    if (!name[0] || (steps->count && strcmp(steps->names[steps->count - 1], name) == 0))
+        return;
+    if (steps->count < MAX_ROUTE_STEPS)
+        steps->count++;
+    fg_copy(steps->names[steps->count - 1], sizeof steps->names[0], name);
+}
+
+static void name_step(const struct fg_frame *inner, struct fg_text *name)
+{
+    const struct fg_authorship authorship = fg_path_authorship(inner->file);
+    if (fg_starts_with(authorship.package, "importlib") ||
+        fg_starts_with(authorship.package, "forkguard/"))
+        return;
+    if (authorship.package_length && strcmp(inner->function, "<module>") == 0)
+        fg_text_add(name, "import ");
+    fg_text_add_bytes(name, authorship.package, authorship.package_length);
+    if (fg_ends_with(inner->file, "/torch/utils/data/dataloader.py"))
+        fg_text_add(name, " DataLoader");
+}
+
+static void follow_python(const struct fg_blame *blame, struct steps *steps, struct fg_route *route)
+{
+    struct fg_python_walk walk = fg_python_walk(blame->python_thread);
+    while (fg_python_step(&walk, &frame)) {
+        fg_python_complete(&walk, &frame);
+        if (frame.line == blame->where.line && strcmp(frame.file, blame->where.file) == 0)
+            return;
+        char name[sizeof steps->names[0]];
+        struct fg_text text = FG_TEXT(name);
+        name_step(&frame, &text);
+        if (steps->count == 0)
+            route->via_subprocess = strcmp(frame.function, "_execute_child") == 0 ||
+                                    strcmp(frame.function, "spawnv_passfds") == 0;
+        route->via_data_loader |= strcmp(name, "torch DataLoader") == 0;
+        route->via_workers |= fg_ends_with(frame.file, "/popen_fork.py");
+        add_step(steps, name);
+    }
+}
+
+static void name_call(const struct fg_blame *blame, const char *call, const struct fg_route *route,
+                      struct fg_text *text)
+{
+    const int own = fg_native_first_own_frame(&blame->native);
+    const uintptr_t caller = own < 0 ? 0 : blame->native.frames[own].address;
+
+    if (route->via_subprocess && !blame->is_borrowed) {
+        fg_text_add(text, "fork + exec");
+        return;
+    }
+    if (caller >= fg_python.start && caller < fg_python.end && !fg_starts_with(call, "os.")) {
+        fg_text_add(text, "os.");
+    } else if (own >= 0 && !fg_starts_with(call, "os.")) {
+        const char *library = fg_object_name(&blame->native.frames[own].object);
+        const char *symbol = blame->native.symbols[own];
+        if (symbol[0] && !fg_starts_with(symbol, "_Z")) { /* The record has the mangled ones. */
+            fg_text_add(text, symbol);
+            fg_text_add(text, " in ");
+        }
+        fg_text_add(text, library);
+        fg_text_add(text, " > ");
+    }
+    fg_text_add(text, call);
+}
+
+void fg_blame_route(const struct fg_blame *blame, const char *call, struct fg_route *route)
+{
+    struct steps steps = {0};
+    *route = (struct fg_route){0};
+    follow_python(blame, &steps, route);
+
+    struct fg_text text = FG_TEXT(route->text);
+    while (steps.count) {
+        fg_text_add(&text, steps.names[--steps.count]);
+        fg_text_add(&text, " > ");
+    }
+    if (blame->is_borrowed)
+        fg_text_add(&text, "a native thread > ");
+    name_call(blame, call, route, &text);
+}

@@ -1,0 +1,101 @@
+"""Turns forkguard/catalogue.py into C tables at build time, so that the wording stands once."""
+
+from __future__ import annotations
+
+import json
+import re
+import runpy
+from pathlib import Path
+from typing import Any, Iterable
+
+HEADER = """\
+/* Generated from forkguard/catalogue.py. */
+#pragma once
+
+#include <stdint.h>
+
+enum fg_problem {{ FG_NO_PROBLEM, {problems}, FG_PROBLEM_COUNT }};
+enum fg_value {{ {values}, FG_VALUE_COUNT }};
+
+{conditions}
+#define FG_CONDITION_COUNT {condition_count}
+
+/* In a line's text this byte and a letter stand for a value: 'a' is the first. */
+#define FG_BLANK '\\1'
+
+struct fg_line {{
+    enum fg_problem problem;
+    const char *label; /* NULL for a headline */
+    uint64_t when, unless;
+    const char *text; /* NULL ends the table */
+}};
+
+extern const struct fg_line fg_lines[];
+extern const char *const fg_problem_names[], *const fg_value_names[], *const fg_condition_names[];
+"""
+
+SOURCE = """\
+#include "catalogue.h"
+
+const char *const fg_problem_names[] = {{0, {problems}}};
+const char *const fg_value_names[] = {{{values}}};
+const char *const fg_condition_names[] = {{{conditions}}};
+
+const struct fg_line fg_lines[] = {{
+{lines}
+    {{0}},
+}};
+"""
+
+
+def identifier(prefix: str, name: str) -> str:
+    return prefix + re.sub(r"\W", "_", name).upper()
+
+
+def strings(names: Iterable[str]) -> str:
+    return ", ".join(json.dumps(name) for name in names)
+
+
+def mask(conditions: str) -> str:
+    return " | ".join(identifier("FG_IF_", name) for name in conditions.split()) or "0"
+
+
+def row(problem: str, line: Any, values: list[str]) -> str:
+    text = re.sub(
+        r"\{(\w+)\}",
+        lambda blank: "\\001" + chr(ord("a") + values.index(blank[1])),
+        json.dumps(line.text),
+    )
+    label = "0" if line.label == "headline" else json.dumps(line.label)
+    fields = [identifier("FG_", problem), label, mask(line.when), mask(line.unless), text]
+    return f"    {{{', '.join(fields)}}},"
+
+
+def write(directory: Path) -> Path:
+    """Write catalogue.h and catalogue.c there, and return the latter."""
+    catalogue = runpy.run_path("forkguard/catalogue.py")
+    problems, conditions = catalogue["PROBLEMS"], list(catalogue["CONDITIONS"])
+    values = list(catalogue["VALUES"])
+
+    (directory / "catalogue.h").write_text(
+        HEADER.format(
+            problems=", ".join(identifier("FG_", name) for name in problems),
+            values=", ".join(identifier("FG_VALUE_", name) for name in values),
+            conditions="\n".join(
+                f"#define {identifier('FG_IF_', name)} (UINT64_C(1) << {bit})"
+                for bit, name in enumerate(conditions)
+            ),
+            condition_count=len(conditions),
+        )
+    )
+    source = directory / "catalogue.c"
+    rows = [row(name, line, values) for name in problems for line in problems[name].lines]
+    source.write_text(
+        SOURCE.format(
+            problems=strings(problems),
+            values=strings(values),
+            conditions=strings(conditions),
+            lines="\n".join(rows),
+        )
+    )
+    return source

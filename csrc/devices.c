@@ -1,0 +1,147 @@
+#include "devices.h"
+
+#include <linux/netlink.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define VERBS_DIRECTORY "/dev/infiniband"
+#define SLINGSHOT_DEVICE "/dev/cxi0"
+
+struct scan {
+    dev_t file_system;
+    struct fg_text names;
+};
+
+static bool find_device_nodes(struct stat *status)
+{
+    return fg_stat(VERBS_DIRECTORY, status) || fg_stat(SLINGSHOT_DEVICE, status);
+}
+
+bool fg_host_has_rdma(void)
+{
+    struct stat status;
+    return find_device_nodes(&status);
+}
+
+static bool note_if_device(int fd, void *context)
+{
+    struct scan *scan = context;
+    struct stat status;
+    char path[64];
+    /* fstat is far cheaper than readlink, and rules out nearly every descriptor. */
+    if (!fg_fstat(fd, &status) ||
+        !(S_ISCHR(status.st_mode) || status.st_dev == scan->file_system) ||
+        !fg_descriptor_path(fd, path, sizeof path))
+        return true;
+
+    const char *name = fg_basename(path);
+    const bool registers_memory = fg_starts_with(path, VERBS_DIRECTORY "/uverbs") ||
+                                  fg_starts_with(path, "/dev/hfi1") ||
+                                  fg_starts_with(path, "/dev/cxi");
+    if (registers_memory && !strstr(scan->names.data, name) &&
+        fg_text_room(&scan->names) > strlen(name) + 2) {
+        fg_text_add(&scan->names, scan->names.length ? ", " : "");
+        fg_text_add(&scan->names, name);
+    }
+    return true;
+}
+
+static int64_t status_field(const char *status, const char *label)
+{
+    const char *field = strstr(status, label);
+    if (!field)
+        return -1;
+    field += strlen(label);
+    return fg_parse_number(field + strspn(field, " \t"), NULL);
+}
+
+/* RDMA_NLDEV_CMD_SYS_GET. Distributions backport copy-on-fork, so the version cannot say. */
+static bool ask_kernel(int link)
+{
+    enum {
+        SYS_GET_REQUEST = (5 << 10) + 6,
+        COPY_ON_FORK_ATTRIBUTE = 93
+    };
+    const struct nlmsghdr request = {
+        .nlmsg_len = sizeof request, .nlmsg_type = SYS_GET_REQUEST, .nlmsg_flags = NLM_F_REQUEST};
+    struct {
+        struct nlmsghdr header;
+        _Alignas(4) unsigned char attributes[256];
+    } reply;
+
+    /* The kernel answers before sendto returns, so there is nothing to wait for. */
+    if (syscall(SYS_sendto, link, &request, sizeof request, 0, NULL, 0) < 0)
+        return false;
+    const ssize_t size =
+        syscall(SYS_recvfrom, link, &reply, sizeof reply, MSG_DONTWAIT, NULL, NULL);
+    if (size < (ssize_t)sizeof reply.header || reply.header.nlmsg_type != SYS_GET_REQUEST)
+        return false;
+
+    for (size_t at = 0; at + NLA_HDRLEN < (size_t)size - sizeof reply.header;) {
+        struct nlattr attribute;
+        memcpy(&attribute, reply.attributes + at, sizeof attribute);
+        if (attribute.nla_type == COPY_ON_FORK_ATTRIBUTE)
+            return reply.attributes[at + NLA_HDRLEN] == 1;
+        if (attribute.nla_len < NLA_HDRLEN)
+            break;
+        at += NLA_ALIGN(attribute.nla_len);
+    }
+    return false;
+}
+
+bool fg_kernel_copies_on_fork(void)
+{
+    static enum fg_answer answer = FG_CANNOT_TELL;
+    if (answer == FG_CANNOT_TELL) {
+        const int link =
+            (int)syscall(SYS_socket, AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_RDMA);
+        if (link < 0)
+            return false;
+        answer = ask_kernel(link) ? FG_YES : FG_NO;
+        fg_close(link);
+    }
+    return answer == FG_YES;
+}
+
+void fg_devices_read(struct fg_devices *devices)
+{
+    static char status[8192];
+    struct stat nodes;
+
+    *devices = (struct fg_devices){.any_open = FG_NO, .pinned_kib = -1};
+    if (!find_device_nodes(&nodes))
+        return;
+    struct scan scan = {nodes.st_dev, FG_TEXT(devices->names)};
+    const bool is_listed = fg_each_numbered_entry("/proc/self/fd", note_if_device, &scan);
+    devices->any_open = scan.names.length ? FG_YES : is_listed ? FG_NO : FG_CANNOT_TELL;
+    if (devices->any_open == FG_NO)
+        return;
+
+    fg_read_file("/proc/self/status", status, sizeof status);
+    devices->pinned_kib = status_field(status, "\nVmPin:");
+    devices->copy_on_fork = fg_kernel_copies_on_fork();
+}
+
+void fg_devices_write(const struct fg_devices *devices, struct fg_text *json)
+{
+    if (devices->any_open == FG_CANNOT_TELL) {
+        fg_json_null(json, "devices");
+    } else {
+        fg_json_open(json, "devices", '[');
+        for (const char *rest = devices->names; *rest; rest += strspn(rest, ", ")) {
+            char name[32];
+            struct fg_text text = FG_TEXT(name);
+            fg_text_add_bytes(&text, rest, strcspn(rest, ","));
+            fg_json_string(json, NULL, name);
+            rest += strcspn(rest, ",");
+        }
+        fg_json_close(json, ']');
+    }
+    fg_json_number(json, "pinned_kib", devices->pinned_kib);
+    if (devices->any_open == FG_NO)
+        fg_json_null(json, "copy_on_fork");
+    else
+        fg_json_bool(json, "copy_on_fork", devices->copy_on_fork);
+}

@@ -1,0 +1,25 @@
+/* What the kernel shows of this process's use of RDMA, without calling any fabric library. */
+#pragma once
+
+#include "json.h"
+#include "system.h"
+
+enum fg_answer {
+    FG_NO,
+    FG_YES,
+    FG_CANNOT_TELL
+};
+
+struct fg_devices {
+    enum fg_answer any_open;
+    char names[96];     /* "uverbs0, uverbs1" */
+    int64_t pinned_kib; /* -1 when unknown */
+    bool copy_on_fork;  /* asked only when a device may be open */
+};
+
+/* Hold the lock. */
+void fg_devices_read(struct fg_devices *devices);
+void fg_devices_write(const struct fg_devices *devices, struct fg_text *json);
+
+bool fg_host_has_rdma(void);
+bool fg_kernel_copies_on_fork(void);

@@ -1,0 +1,191 @@
+#include "dynamic.h"
+
+#include <string.h>
+
+#include "text.h"
+
+#define HIDDEN_VERSION 0x8000
+#define LONGEST_CHAIN 4096 /* ends a walk through memory that was freed under us */
+
+/* The loader makes these addresses absolute, except in read-only sections such as the vDSO's. */
+static uintptr_t absolute(uintptr_t base, const Elf64_Dyn *entry)
+{
+    return entry->d_un.d_ptr < base ? base + entry->d_un.d_ptr : entry->d_un.d_ptr;
+}
+
+static bool next_entry(uintptr_t *at, Elf64_Dyn *entry, bool stable)
+{
+    const bool is_read = *at && fg_load(entry, *at, sizeof *entry, stable);
+    *at += sizeof *entry;
+    return is_read && entry->d_tag != DT_NULL;
+}
+
+bool fg_dynamic_read(const struct fg_object *object, bool stable, struct fg_dynamic *dynamic)
+{
+    *dynamic = (struct fg_dynamic){.base = object->base, .stable = stable};
+    Elf64_Dyn entry;
+    for (uintptr_t at = object->dynamic; next_entry(&at, &entry, stable);) {
+        const uintptr_t address = absolute(object->base, &entry);
+        switch (entry.d_tag) {
+        case DT_SYMTAB:
+            dynamic->symbols = address;
+            break;
+        case DT_STRTAB:
+            dynamic->strings = address;
+            break;
+        case DT_VERSYM:
+            dynamic->versions = address;
+            break;
+        case DT_GNU_HASH:
+            dynamic->gnu_hash = address;
+            break;
+        case DT_HASH:
+            dynamic->sysv_hash = address;
+            break;
+        case DT_RELA:
+        case DT_JMPREL:
+            dynamic->relocations[entry.d_tag == DT_JMPREL].start = address;
+            break;
+        case DT_RELASZ:
+        case DT_PLTRELSZ:
+            dynamic->relocations[entry.d_tag == DT_PLTRELSZ].size = entry.d_un.d_val;
+            break;
+        }
+    }
+    return dynamic->symbols && dynamic->strings;
+}
+
+struct search {
+    const struct fg_dynamic *dynamic;
+    const char *name;
+    void (*visit)(uintptr_t entry, const Elf64_Sym *symbol, bool is_default, void *context);
+    void *context;
+};
+
+static uint32_t word_at(const struct search *search, uintptr_t table, size_t index)
+{
+    uint32_t word;
+    return fg_load(&word, table + index * 4, 4, search->dynamic->stable) ? word : 0;
+}
+
+static bool has_name(const struct search *search, const Elf64_Sym *symbol)
+{
+    const uintptr_t address = search->dynamic->strings + symbol->st_name;
+    char copy[64];
+    if (search->dynamic->stable)
+        return strcmp((const char *)address, search->name) == 0;
+    return fg_peek_string(copy, address, sizeof copy) && strcmp(copy, search->name) == 0;
+}
+
+static void consider(const struct search *search, uint32_t index)
+{
+    const struct fg_dynamic *dynamic = search->dynamic;
+    const uintptr_t entry = dynamic->symbols + index * sizeof(Elf64_Sym);
+    Elf64_Sym symbol;
+    if (!fg_load(&symbol, entry, sizeof symbol, dynamic->stable) || symbol.st_shndx == SHN_UNDEF ||
+        !has_name(search, &symbol))
+        return;
+    uint16_t version = 0;
+    if (dynamic->versions)
+        fg_load(&version, dynamic->versions + index * sizeof version, sizeof version,
+                dynamic->stable);
+    search->visit(entry, &symbol, !(version & HIDDEN_VERSION), search->context);
+}
+
+static void search_gnu_table(const struct search *search, uintptr_t table)
+{
+    uint32_t hash = 5381;
+    for (const char *letter = search->name; *letter; letter++)
+        hash = hash * 33 + (unsigned char)*letter;
+
+    const uint32_t bucket_count = word_at(search, table, 0), first = word_at(search, table, 1);
+    if (!bucket_count)
+        return;
+    const uintptr_t buckets = table + 16 + (uintptr_t)word_at(search, table, 2) * 8;
+    uint32_t index = word_at(search, buckets, hash % bucket_count);
+    for (int step = 0; index && index >= first && step < LONGEST_CHAIN; step++, index++) {
+        const uint32_t link = word_at(search, buckets, (size_t)bucket_count + index - first);
+        if ((link | 1) == (hash | 1))
+            consider(search, index);
+        if (link & 1)
+            break;
+    }
+}
+
+static void search_sysv_table(const struct search *search, uintptr_t table)
+{
+    uint32_t hash = 0;
+    for (const char *letter = search->name; *letter; letter++) {
+        hash = (hash << 4) + (unsigned char)*letter;
+        hash = (hash ^ ((hash & 0xf0000000) >> 24)) & 0x0fffffff;
+    }
+
+    const uint32_t bucket_count = word_at(search, table, 0);
+    if (!bucket_count)
+        return;
+    uint32_t index = word_at(search, table, 2 + hash % bucket_count);
+    for (int step = 0; index && step < LONGEST_CHAIN; step++) {
+        consider(search, index);
+        index = word_at(search, table, (size_t)2 + bucket_count + index);
+    }
+}
+
+void fg_dynamic_each_definition(const struct fg_dynamic *dynamic, const char *name,
+                                void (*visit)(uintptr_t entry, const Elf64_Sym *symbol,
+                                              bool is_default, void *context),
+                                void *context)
+{
+    const struct search search = {dynamic, name, visit, context};
+    if (dynamic->gnu_hash)
+        search_gnu_table(&search, dynamic->gnu_hash);
+    else if (dynamic->sysv_hash)
+        search_sysv_table(&search, dynamic->sysv_hash);
+}
+
+static void keep_best(uintptr_t entry, const Elf64_Sym *symbol, bool is_default, void *context)
+{
+    (void)entry;
+    uintptr_t *value = context;
+    if (is_default || !*value)
+        *value = symbol->st_value;
+}
+
+uintptr_t fg_dynamic_lookup(const struct fg_dynamic *dynamic, const char *name)
+{
+    uintptr_t value = 0;
+    fg_dynamic_each_definition(dynamic, name, keep_best, &value);
+    return value ? dynamic->base + value : 0;
+}
+
+uintptr_t fg_object_lookup(const struct fg_object *object, const char *name, bool stable)
+{
+    struct fg_dynamic dynamic;
+    return fg_dynamic_read(object, stable, &dynamic) ? fg_dynamic_lookup(&dynamic, name) : 0;
+}
+
+uintptr_t fg_lookup(const char *name, bool stable)
+{
+    for (struct fg_object object = {0}; fg_object_next(&object, stable);) {
+        const uintptr_t address =
+            fg_object_is_shim(&object) ? 0 : fg_object_lookup(&object, name, stable);
+        if (address)
+            return address;
+    }
+    return 0;
+}
+
+bool fg_object_needs(const struct fg_object *object, const char *library_prefix)
+{
+    struct fg_dynamic dynamic;
+    if (!fg_dynamic_read(object, false, &dynamic))
+        return false;
+    Elf64_Dyn entry;
+    char name[FG_NAME_SIZE];
+    for (uintptr_t at = object->dynamic; next_entry(&at, &entry, false);) {
+        if (entry.d_tag == DT_NEEDED &&
+            fg_peek_string(name, dynamic.strings + entry.d_un.d_val, sizeof name) &&
+            fg_starts_with(name, library_prefix))
+            return true;
+    }
+    return false;
+}

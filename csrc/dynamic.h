@@ -1,0 +1,31 @@
+/* An object's dynamic section, and symbol lookup in it without the loader. */
+#pragma once
+
+#include "objects.h"
+
+struct fg_dynamic {
+    uintptr_t base;
+    uintptr_t symbols, strings, versions, gnu_hash, sysv_hash;
+    struct {
+        uintptr_t start;
+        size_t size;
+    } relocations[2]; /* of data, and of calls */
+    bool stable;
+};
+
+bool fg_dynamic_read(const struct fg_object *object, bool stable, struct fg_dynamic *dynamic);
+
+/* Calls visit with the address of each definition of name: there is one per symbol version. */
+void fg_dynamic_each_definition(const struct fg_dynamic *dynamic, const char *name,
+                                void (*visit)(uintptr_t entry, const Elf64_Sym *symbol,
+                                              bool is_default, void *context),
+                                void *context);
+
+/* The address of name in this object, or 0. */
+uintptr_t fg_dynamic_lookup(const struct fg_dynamic *dynamic, const char *name);
+uintptr_t fg_object_lookup(const struct fg_object *object, const char *name, bool stable);
+
+/* The first definition in any object but the shim, or 0. */
+uintptr_t fg_lookup(const char *name, bool stable);
+
+bool fg_object_needs(const struct fg_object *object, const char *library_prefix);

@@ -1,0 +1,51 @@
+/* The fabric libraries in this process: which, what release, and who brought them in.
+ * Hold the lock. */
+#pragma once
+
+#include "objects.h"
+#include "python_stack.h"
+
+enum fg_library {
+    FG_LIBFABRIC,
+    FG_LIBIBVERBS,
+    FG_LIBRARY_COUNT,
+    FG_OTHER_LIBRARY = -1
+};
+
+#define FG_RELEASE(major, minor, patch) ((major) * 1000000 + (minor) * 1000 + (patch))
+
+struct fg_release {
+    int number; /* FG_RELEASE, or 0 when unknown */
+    bool lacks_patch;
+};
+
+struct fg_origin {
+    bool is_known;
+    bool predates_install; /* Then "where" is the call of install(). */
+    const char *by;        /* "Open MPI", "NCCL", ... or NULL */
+    struct fg_frame where;
+};
+
+enum fg_library fg_library_named(const char *file_name);
+
+/* libfabric, one of its providers, or a library that has its EFA provider built in. */
+bool fg_is_libfabric_code(const struct fg_object *object);
+
+/* The release of the libfabric that this code belongs to. "may_call" allows asking the library,
+ * which needs it to be fully loaded and to stay so. */
+struct fg_release fg_libfabric_release(const struct fg_object *object, bool may_call);
+void fg_release_describe(struct fg_release release, struct fg_text *text);
+
+/* This thread is loading the object, or finds it loaded at install(). True if it is a fabric's. */
+bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, bool predates_install);
+void fg_fabric_note_unloaded(uintptr_t address_inside);
+
+/* This thread is making libfabric register a prepare handler. */
+void fg_fabric_note_armed(const struct fg_object *owner);
+
+bool fg_fabric_is_loaded(enum fg_library library);
+const struct fg_origin *fg_fabric_load_origin(enum fg_library library);
+const struct fg_origin *fg_fabric_arm_origin(void);
+bool fg_fabric_uses_open_mpi(void);
+
+void fg_fabric_write_libraries(struct fg_text *json);

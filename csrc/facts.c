@@ -1,0 +1,111 @@
+#include "facts.h"
+
+#include <string.h>
+
+#include "python.h"
+#include "settings.h"
+
+void fg_facts_set(struct fg_facts *facts, uint64_t condition, bool holds)
+{
+    if (holds)
+        facts->conditions |= condition;
+}
+
+static struct fg_text value(struct fg_facts *facts, enum fg_value name)
+{
+    return FG_TEXT(facts->values[name]);
+}
+
+static void describe_line(struct fg_facts *facts, enum fg_value name, const struct fg_frame *where)
+{
+    struct fg_text text = value(facts, name);
+    if (where->file[0])
+        fg_frame_describe(where, &text);
+}
+
+static void add_release(struct fg_facts *facts, struct fg_release release)
+{
+    struct fg_text text = value(facts, FG_VALUE_LIBFABRIC);
+    fg_text_add(&text, release.number ? "libfabric " : "libfabric");
+    fg_release_describe(release, &text);
+
+    const int number = release.number;
+    fg_facts_set(facts, FG_IF_BEFORE_1_13, number && number < FG_RELEASE(1, 13, 0));
+    fg_facts_set(facts, FG_IF_FROM_1_13, number >= FG_RELEASE(1, 13, 0));
+    fg_facts_set(facts, FG_IF_ABORTS_ON_DOMAIN,
+                 number >= FG_RELEASE(1, 11, 1) && number < FG_RELEASE(1, 13, 0));
+}
+
+static void add_origin(struct fg_facts *facts, enum fg_library library)
+{
+    const struct fg_origin *load = fg_fabric_load_origin(library);
+    const struct fg_origin *arm = library == FG_LIBFABRIC ? fg_fabric_arm_origin() : load;
+    if (!load->is_known)
+        load = arm;
+
+    describe_line(facts, load->predates_install ? FG_VALUE_INSTALLED_AT : FG_VALUE_LOADED_AT,
+                  &load->where);
+    if (!arm->predates_install)
+        describe_line(facts, FG_VALUE_STARTED_AT, &arm->where);
+    if (strcmp(facts->values[FG_VALUE_STARTED_AT], facts->values[FG_VALUE_LOADED_AT]) == 0)
+        facts->values[FG_VALUE_STARTED_AT][0] = '\0';
+
+    const char *loader = load->by ? load->by : arm->by;
+    if (loader)
+        fg_copy(facts->values[FG_VALUE_LOADER], sizeof facts->values[0], loader);
+    fg_facts_set(facts, FG_IF_KNOWN_LOADER, loader);
+    fg_facts_set(facts, FG_IF_KNOWN_LOAD_LINE, facts->values[FG_VALUE_LOADED_AT][0]);
+}
+
+static void add_devices(struct fg_facts *facts, const struct fg_devices *devices)
+{
+    fg_copy(facts->values[FG_VALUE_DEVICES], sizeof facts->values[0], devices->names);
+    fg_facts_set(facts, FG_IF_NO_DEVICE, devices->any_open == FG_NO);
+    fg_facts_set(facts, FG_IF_DEVICES_HIDDEN, devices->any_open == FG_CANNOT_TELL);
+    fg_facts_set(facts, FG_IF_COPY_ON_FORK, devices->copy_on_fork);
+}
+
+static void add_route(struct fg_facts *facts, const struct fg_route *route)
+{
+    fg_facts_set(facts, FG_IF_DATA_LOADER, route->via_data_loader);
+    fg_facts_set(facts, FG_IF_WORKERS, route->via_workers);
+    fg_facts_set(facts, FG_IF_SUBPROCESS, route->via_subprocess);
+    fg_facts_set(facts, FG_IF_BEFORE_PYTHON_3_10, fg_python.start && fg_python.minor < 10);
+}
+
+struct fg_facts *fg_facts_gather(const struct fg_hazard *hazard, const struct fg_route *route)
+{
+    static struct fg_facts facts;
+    facts.conditions = 0;
+    for (int name = 0; name < FG_VALUE_COUNT; name++)
+        facts.values[name][0] = '\0';
+    if (hazard->verdict == FG_SAFE)
+        return &facts;
+
+    fg_facts_set(&facts, FG_IF_UNDECIDED, hazard->verdict == FG_UNKNOWN);
+    fg_facts_set(&facts, FG_IF_FALSE_ALARM, fg_hazard_is_false_alarm(hazard));
+    fg_facts_set(&facts, FG_IF_INSTALLED, !fg_settings.is_preloaded);
+    fg_facts_set(&facts, FG_IF_OPEN_MPI, fg_fabric_uses_open_mpi());
+    add_release(&facts, hazard->release);
+    add_origin(&facts, hazard->problem == FG_EFA_FORK_ABORT ? FG_LIBFABRIC : FG_LIBIBVERBS);
+    add_devices(&facts, &hazard->devices);
+    if (route)
+        add_route(&facts, route);
+    return &facts;
+}
+
+void fg_facts_write(const struct fg_facts *facts, struct fg_text *json)
+{
+    fg_json_open(json, "conditions", '[');
+    for (size_t i = 0; i < FG_CONDITION_COUNT; i++) {
+        if (facts->conditions >> i & 1)
+            fg_json_string(json, NULL, fg_condition_names[i]);
+    }
+    fg_json_close(json, ']');
+    fg_json_open(json, "values", '{');
+    for (size_t i = 0; i < FG_VALUE_COUNT; i++) {
+        if (facts->values[i][0])
+            fg_json_string(json, fg_value_names[i], facts->values[i]);
+    }
+    fg_json_close(json, '}');
+}

@@ -1,0 +1,17 @@
+/* A situation in the catalogue's terms: which conditions hold, and the values for its blanks.
+ * The message here and the report later are both worded from these. Hold the lock. */
+#pragma once
+
+#include "blame.h"
+#include "hazard.h"
+
+struct fg_facts {
+    uint64_t conditions;
+    char values[FG_VALUE_COUNT][256];
+};
+
+/* The result is shared scratch. "route" is NULL when nothing is forking. */
+struct fg_facts *fg_facts_gather(const struct fg_hazard *hazard, const struct fg_route *route);
+
+void fg_facts_set(struct fg_facts *facts, uint64_t condition, bool holds);
+void fg_facts_write(const struct fg_facts *facts, struct fg_text *json);

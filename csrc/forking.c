@@ -1,0 +1,114 @@
+#include "forking.h"
+
+#include <errno.h>
+#include <string.h>
+
+#include "lock.h"
+#include "python.h"
+#include "python_stack.h"
+
+/* Initial-exec: the other models may call malloc at a thread's first access. */
+static __thread __attribute__((tls_model("initial-exec"))) struct {
+    struct fg_passage passage;
+    int16_t accept_depth;
+    int16_t refused_site;
+} thread;
+
+static int accepting_blocks;
+
+static bool is_accepted(void)
+{
+    /* A native thread cannot enter allow() itself, so a Python thread's block covers it. */
+    return thread.accept_depth > 0 ||
+           (__atomic_load_n(&accepting_blocks, __ATOMIC_RELAXED) > 0 && !fg_python_own_thread());
+}
+
+static struct fg_ruling review(struct fg_call call)
+{
+    call.is_accepted = is_accepted();
+    return fg_review(&call);
+}
+
+bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
+{
+    const bool is_plain_fork = strcmp(name, "fork") == 0;
+    *outer = thread.passage;
+    if (is_plain_fork && outer->expects_inner_fork) {
+        thread.passage.expects_inner_fork = outer->expects_inner_fork = false;
+        return true;
+    }
+
+    const struct fg_ruling ruling =
+        review((struct fg_call){.name = name, .caller = (uintptr_t)caller});
+    thread.refused_site = ruling.action == FG_REFUSED ? (int16_t)ruling.site : 0;
+    if (ruling.action == FG_REFUSED) {
+        errno = EPERM; /* Not EAGAIN, which callers retry. */
+        return false;
+    }
+    thread.passage = (struct fg_passage){
+        .is_reviewed = true,
+        .is_wrapped = true,
+        .expects_inner_fork = !is_plain_fork,
+        .reviewed = ruling.reviewed,
+    };
+    return true;
+}
+
+void fg_fork_end(const struct fg_passage *outer)
+{
+    thread.passage = *outer;
+}
+
+static void review_from_handler(void)
+{
+    const struct fg_ruling ruling = review((struct fg_call){.name = "fork", .is_too_late = true});
+    thread.passage.is_reviewed = true;
+    thread.passage.reviewed = ruling.reviewed;
+}
+
+void fg_before_fabric_handler(int index)
+{
+    /* Either no wrapper saw this fork, or another thread armed the handler just now. */
+    if (!(thread.passage.reviewed & 1u << index))
+        review_from_handler();
+}
+
+static void before_any_fork(void)
+{
+    if (!thread.passage.is_reviewed)
+        review_from_handler();
+}
+
+static void in_parent(void)
+{
+    if (!thread.passage.is_wrapped)
+        thread.passage = (struct fg_passage){0};
+}
+
+static void in_child(void)
+{
+    fg_lock_forget_holder();
+    if (accepting_blocks != thread.accept_depth)
+        accepting_blocks = thread.accept_depth;
+    in_parent();
+}
+
+const struct fg_registration fg_own_handlers = {before_any_fork, in_parent, in_child, NULL};
+
+int fg_fork_rehearse(const char *name)
+{
+    return review((struct fg_call){.name = name, .is_rehearsal = true}).site;
+}
+
+int fg_fork_take_refusal(void)
+{
+    const int site = thread.refused_site;
+    thread.refused_site = 0;
+    return site;
+}
+
+void fg_fork_accept(int change)
+{
+    thread.accept_depth = (int16_t)(thread.accept_depth + change);
+    __atomic_add_fetch(&accepting_blocks, change, __ATOMIC_RELAXED);
+}

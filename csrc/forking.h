@@ -1,0 +1,30 @@
+/* Follows a thread through one fork: the wrapper, then libc's handlers, then back. */
+#pragma once
+
+#include "review.h"
+
+/* Our own entry in libc's table. It sees the forks that no wrapper saw. */
+extern const struct fg_registration fg_own_handlers;
+
+/* What a thread knows about the fork that it is in. A fork in a handler nests. */
+struct fg_passage {
+    bool is_reviewed;
+    bool is_wrapped;
+    bool expects_inner_fork; /* Old forkpty and daemon call fork through us again. */
+    fg_handler_set reviewed;
+};
+
+/* False, with errno set, if the fork is refused. Else pass "outer" to fg_fork_end afterwards. */
+bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer);
+void fg_fork_end(const struct fg_passage *outer);
+
+void fg_before_fabric_handler(int index);
+
+/* The site of the fork that Python is about to make, if it would be refused; else 0. */
+int fg_fork_rehearse(const char *name);
+
+/* The site of this thread's last refused fork, once; else 0. */
+int fg_fork_take_refusal(void);
+
+/* Opens (+1) or closes (-1) a block of accepted forks on this thread. */
+void fg_fork_accept(int change);

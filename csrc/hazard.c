@@ -1,0 +1,111 @@
+#include "hazard.h"
+
+#include "probe.h"
+
+/* What the release's source says, for when running the handler to find out would be unsafe. */
+static enum fg_outlook infer(const struct fg_fabric_handler *handler)
+{
+    const int release = handler->release.number;
+    if (handler->registration.parent || handler->registration.child)
+        return FG_OUTLOOK_RETURNS; /* The aborting one always comes alone. */
+    if (release < FG_RELEASE(1, 11, 0))
+        return FG_OUTLOOK_UNKNOWN;
+    if (release < FG_RELEASE(1, 13, 0))
+        return fg_fork_switches() & FG_SWITCH_VERBS ? FG_OUTLOOK_RETURNS : FG_OUTLOOK_ABORTS;
+    if (release < FG_RELEASE(1, 16, 0) ||
+        (release == FG_RELEASE(1, 16, 0) && !handler->release.lacks_patch))
+        return FG_OUTLOOK_ABORTS;
+    /* From 1.16.1, fork support arms a handler that only empties the registration cache. */
+    return handler->switches_at_start ? FG_OUTLOOK_RETURNS : FG_OUTLOOK_ABORTS;
+}
+
+static enum fg_outlook foresee(struct fg_fabric_handler *handler, const struct fg_devices *devices)
+{
+    /* No release has a handler that lets one fork pass and aborts a later one. */
+    if (handler->has_returned)
+        return FG_OUTLOOK_RETURNS;
+
+    const unsigned switches = fg_fork_switches();
+    const bool is_current = handler->is_probed && handler->switches_at_probe == switches;
+    if (!is_current) {
+        if (devices->any_open != FG_NO && devices->pinned_kib != 0)
+            return infer(handler);
+        handler->probe_result = fg_probe(handler->registration.prepare);
+        handler->switches_at_probe = switches;
+        handler->is_probed = true;
+    }
+    return handler->probe_result == FG_OUTLOOK_UNKNOWN ? infer(handler) : handler->probe_result;
+}
+
+/* Returns whether every handler's outlook is known. */
+static bool assess_handlers(struct fg_hazard *hazard)
+{
+    bool is_certain = fg_handlers_are_all_known();
+    for (int index = 0; hazard->armed >> index; index++) {
+        if (!(hazard->armed & 1u << index))
+            continue;
+        struct fg_fabric_handler *handler = fg_fabric_handler(index);
+        const enum fg_outlook outlook = foresee(handler, &hazard->devices);
+        if (outlook == FG_OUTLOOK_ABORTS)
+            hazard->aborting |= (fg_handler_set)(1u << index);
+        if (outlook == FG_OUTLOOK_ABORTS || !hazard->release.number)
+            hazard->release = handler->release;
+        is_certain &= outlook != FG_OUTLOOK_UNKNOWN;
+    }
+    return is_certain;
+}
+
+static void conclude(struct fg_hazard *hazard, enum fg_verdict verdict, enum fg_problem problem)
+{
+    hazard->verdict = verdict;
+    hazard->problem = problem;
+}
+
+void fg_hazard_assess(struct fg_hazard *hazard)
+{
+    const bool has_libfabric = fg_fabric_is_loaded(FG_LIBFABRIC);
+    if (has_libfabric)
+        fg_handlers_adopt();
+
+    *hazard = (struct fg_hazard){.armed = fg_handlers_armed()};
+    fg_devices_read(&hazard->devices);
+    const bool handlers_are_certain = assess_handlers(hazard);
+    const bool may_use_rdma = hazard->devices.any_open == FG_YES ||
+                              (hazard->devices.any_open == FG_CANNOT_TELL &&
+                               (has_libfabric || fg_fabric_is_loaded(FG_LIBIBVERBS)));
+
+    if (hazard->aborting)
+        conclude(hazard, FG_WILL_ABORT, FG_EFA_FORK_ABORT);
+    else if (!handlers_are_certain)
+        conclude(hazard, FG_UNKNOWN, FG_EFA_FORK_ABORT);
+    else if (may_use_rdma)
+        conclude(hazard, FG_UNKNOWN, FG_FORK_CORRUPTS_MEMORY);
+    else
+        conclude(hazard, FG_SAFE, FG_NO_PROBLEM);
+}
+
+bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard)
+{
+    return hazard->aborting && (hazard->devices.any_open == FG_NO || hazard->devices.copy_on_fork);
+}
+
+const char *fg_verdict_name(enum fg_verdict verdict)
+{
+    static const char *const names[] = {
+        [FG_SAFE] = "safe",
+        [FG_UNKNOWN] = "unknown",
+        [FG_WILL_ABORT] = "will-abort",
+    };
+    return names[verdict];
+}
+
+void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json)
+{
+    fg_json_string(json, "verdict", fg_verdict_name(hazard->verdict));
+    fg_json_string(json, "problem", fg_problem_names[hazard->problem]);
+    fg_json_open(json, "fabric", '{');
+    fg_fabric_write_libraries(json);
+    fg_handlers_write(json);
+    fg_devices_write(&hazard->devices, json);
+    fg_json_close(json, '}');
+}

@@ -1,0 +1,30 @@
+/* What a fork would do now. Hold the lock. */
+#pragma once
+
+#include "catalogue.h"
+#include "devices.h"
+#include "handlers.h"
+
+enum fg_verdict {
+    FG_SAFE,
+    FG_UNKNOWN,
+    FG_WILL_ABORT
+};
+
+struct fg_hazard {
+    enum fg_verdict verdict;
+    enum fg_problem problem; /* FG_NO_PROBLEM when safe */
+    fg_handler_set armed, aborting;
+    struct fg_release release; /* of the libfabric to blame */
+    struct fg_devices devices;
+};
+
+void fg_hazard_assess(struct fg_hazard *hazard);
+
+/* The abort protects nothing: no device is open, or the kernel copies pinned pages. */
+bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard);
+
+/* Writes the verdict, the problem and the fabric's state. */
+void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json);
+
+const char *fg_verdict_name(enum fg_verdict verdict);

@@ -1,0 +1,141 @@
+#include "lifecycle.h"
+
+#include <errno.h>
+#include <unistd.h>
+
+#include "attach.h"
+#include "console.h"
+#include "forking.h"
+#include "process.h"
+#include "python.h"
+#include "python_hooks.h"
+#include "real.h"
+#include "records.h"
+#include "settings.h"
+#include "sites.h"
+
+static bool is_resolved, is_started, is_watching;
+
+/* The loader appends, so an unchanged last object means that there is nothing new to look at. */
+static uintptr_t last_object_seen;
+
+bool fg_is_watching(void)
+{
+    return is_watching;
+}
+
+struct fg_held fg_enter(void)
+{
+    const struct fg_held held = fg_lock();
+    if (fg_process_refresh()) {
+        fg_records_restart();
+        fg_sites_reset();
+    }
+    return held;
+}
+
+/* Sets "before_new" to the object seen last, if it is still there. False if nothing follows it. */
+static bool find_new_objects(struct fg_object *before_new, uintptr_t *last)
+{
+    for (struct fg_object object = {0}; fg_object_next(&object, true);) {
+        if (object.dynamic == last_object_seen)
+            *before_new = object;
+        *last = object.dynamic;
+    }
+    return *last != last_object_seen;
+}
+
+static void take_in_new_objects(void)
+{
+    struct fg_object before_new = {0};
+    uintptr_t last = 0;
+    if (!find_new_objects(&before_new, &last))
+        return;
+
+    const bool predates_install = !is_watching && !fg_settings.is_preloaded;
+    bool has_new_fabric = false;
+    const struct fg_held held = fg_enter();
+    fg_objects_changed();
+    for (struct fg_object object = before_new; fg_object_next(&object, true);)
+        fg_python_consider(&object);
+    for (struct fg_object object = before_new; fg_object_next(&object, true);)
+        has_new_fabric |=
+            fg_fabric_note_loaded(&object, (const char *)object.name, predates_install);
+    last_object_seen = last;
+    fg_unlock(held);
+
+    if (has_new_fabric)
+        fg_python_hooks_request();
+}
+
+static void start_watching(void)
+{
+    int (*register_atfork)(fg_handler, fg_handler, fg_handler, void *) =
+        fg_real(FG_REAL_REGISTER_ATFORK);
+    if (register_atfork)
+        register_atfork(fg_own_handlers.prepare, fg_own_handlers.parent, fg_own_handlers.child,
+                        NULL);
+
+    fg_console_remember();
+    if (fg_settings.is_preloaded)
+        fg_settings_from_environment();
+    take_in_new_objects();
+    is_watching = true;
+    fg_settings.is_interposed = fg_settings.is_preloaded || fg_attach();
+
+    /* A build may start a million small tools. They get a file only if they fork. */
+    if (fg_settings.is_preloaded && (fg_rank_claim_lead() || fg_python.start)) {
+        const struct fg_held held = fg_enter();
+        fg_records_announce();
+        fg_unlock(held);
+    }
+}
+
+__attribute__((constructor)) void fg_start(void)
+{
+    if (is_started)
+        return;
+    const int caller_errno = errno;
+    if (!is_resolved)
+        fg_settings.is_preloaded = fg_real_resolve();
+    is_resolved = true;
+
+    /* A sanitizer's runtime gets here before libc has even set environ. */
+    if (environ || !fg_settings.is_preloaded) {
+        is_started = true;
+        if (!fg_settings.is_preloaded || !fg_settings_are_disabled())
+            start_watching();
+    }
+    errno = caller_errno;
+}
+
+void fg_library_arrived(void)
+{
+    fg_start();
+    if (is_watching)
+        take_in_new_objects();
+}
+
+void fg_library_leaving(void *library)
+{
+    if (!is_watching || !library)
+        return;
+    const uintptr_t address = (uintptr_t)library;
+    const struct fg_held held = fg_lock();
+    fg_handlers_remove(library);
+    fg_fabric_note_unloaded(address);
+    if (address >= fg_python.start && address < fg_python.end)
+        fg_python_forget();
+    fg_objects_changed();
+    last_object_seen = 0;
+    fg_unlock(held);
+}
+
+__attribute__((destructor)) void fg_process_ending(void)
+{
+    if (!fg_sites_are_behind() || fg_process.pid != fg_pid())
+        return;
+    const struct fg_held held = fg_lock();
+    fg_sites_flush();
+    fg_unlock(held);
+}

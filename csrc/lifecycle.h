@@ -1,0 +1,22 @@
+/* The shim's start and end in a process, and the libraries that come and go in between. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "lock.h"
+
+/* Idempotent. Another library's constructor may call a wrapper before our own has run. */
+void fg_start(void);
+
+/* False under FORKGUARD_DISABLE, where every wrapper only passes its call on. */
+bool fg_is_watching(void);
+
+/* Takes the lock, and first drops whatever state belongs to a parent process. */
+struct fg_held fg_enter(void);
+
+/* Call only while the loader's lock is held, from a library's initialiser. */
+void fg_library_arrived(void);
+void fg_library_leaving(void *library);
+
+/* Safe in the child of a vfork. */
+void fg_process_ending(void);

@@ -1,0 +1,157 @@
+#include "native_stack.h"
+
+#include <pthread.h>
+#include <string.h>
+#include <unwind.h>
+
+#include "symbols.h"
+
+/* backtrace(3) would dlopen libgcc_s and take loader locks. The shim links its own copy of
+ * libgcc's unwinder instead, and the linker's --wrap hands that copy the three functions below. */
+
+struct unwind_bases {
+    void *text, *data, *function;
+};
+
+struct unwind_index {
+    uint8_t version, frames_encoding, count_encoding, table_encoding;
+    int32_t frames;
+    uint32_t count;
+    struct {
+        int32_t function, description;
+    } table[];
+};
+
+struct __attribute__((packed)) frame_description {
+    uint32_t size, common_part;
+    int32_t function;
+    uint32_t function_size;
+};
+
+/* What every linker writes: a sorted table of 32-bit offsets. */
+static bool has_usual_encoding(const struct unwind_index *index)
+{
+    return index->version == 1 && index->frames_encoding == 0x1b && index->count_encoding == 0x03 &&
+           index->table_encoding == 0x3b && index->count > 0;
+}
+
+/* Plain reads are safe here: an object with a frame on this thread's stack stays loaded. */
+const void *__wrap__Unwind_Find_FDE(void *code, struct unwind_bases *bases)
+{
+    const uintptr_t address = (uintptr_t)code;
+    struct fg_extent extent;
+    if (!fg_object_at(address, &extent) || !extent.unwind_index)
+        return NULL;
+    const struct unwind_index *index = (const struct unwind_index *)extent.unwind_index;
+    if (!has_usual_encoding(index))
+        return NULL;
+
+    size_t low = 0, high = index->count;
+    while (high - low > 1) {
+        const size_t middle = low + (high - low) / 2;
+        if (extent.unwind_index + index->table[middle].function <= address)
+            low = middle;
+        else
+            high = middle;
+    }
+    const uintptr_t function = extent.unwind_index + index->table[low].function;
+    const uintptr_t found = extent.unwind_index + index->table[low].description;
+    const struct frame_description *description = (const struct frame_description *)found;
+    const uintptr_t described =
+        found + offsetof(struct frame_description, function) + description->function;
+    if (described != function || address - function >= description->function_size)
+        return NULL;
+    *bases = (struct unwind_bases){.function = (void *)function};
+    return description;
+}
+
+/* The lock makes this enough, and the real one would tie the shim to glibc 2.34. */
+int __wrap_pthread_once(pthread_once_t *is_done, void (*initialise)(void))
+{
+    if (!*is_done) {
+        initialise();
+        *is_done = 1;
+    }
+    return 0;
+}
+
+/* The unwinder only asks whether this exists. */
+void __wrap___pthread_key_create(void)
+{
+}
+
+static _Unwind_Reason_Code add_frame(struct _Unwind_Context *context, void *argument)
+{
+    struct fg_native_stack *stack = argument;
+    int is_exact;
+    const uintptr_t next_instruction = _Unwind_GetIPInfo(context, &is_exact);
+    const uintptr_t address = is_exact ? next_instruction : next_instruction - 1;
+
+    /* Stop at generated code: the unwinder would go on by reading it. */
+    struct fg_extent extent;
+    if (!next_instruction || !fg_object_at(address, &extent))
+        return _URC_END_OF_STACK;
+    if (!fg_object_is_shim(&extent.object))
+        stack->frames[stack->depth++] = (struct fg_native_frame){address, extent.object};
+    return stack->depth < FG_MAX_NATIVE_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
+}
+
+void fg_native_capture(struct fg_native_stack *stack)
+{
+    stack->depth = 0;
+    _Unwind_Backtrace(add_frame, stack);
+}
+
+void fg_native_name(struct fg_native_stack *stack)
+{
+    static struct fg_symbol_query queries[FG_MAX_NATIVE_FRAMES];
+    bool is_asked[FG_MAX_NATIVE_FRAMES] = {0};
+
+    /* One pass over each object's symbols serves all of its frames. */
+    for (size_t first = 0; first < stack->depth; first++) {
+        const struct fg_object *object = &stack->frames[first].object;
+        size_t count = 0;
+        for (size_t i = first; i < stack->depth; i++) {
+            if (is_asked[i] || stack->frames[i].object.dynamic != object->dynamic)
+                continue;
+            is_asked[i] = true;
+            queries[count++] = (struct fg_symbol_query){
+                .offset = stack->frames[i].address - object->base, .name = stack->symbols[i]};
+        }
+        if (count)
+            fg_symbols_name(object, queries, count);
+    }
+}
+
+int fg_native_first_own_frame(const struct fg_native_stack *stack)
+{
+    static const char *const runtime[] = {"libc.so",    "libc-",   "ld-",       "libdl",
+                                          "libpthread", "libutil", "libstdc++", "libc++"};
+    for (size_t i = 0; i < stack->depth; i++) {
+        const char *name = fg_object_name(&stack->frames[i].object);
+        bool is_runtime = false;
+        for (size_t k = 0; k < FG_COUNT(runtime); k++)
+            is_runtime |= fg_starts_with(name, runtime[k]);
+        if (!is_runtime)
+            return (int)i;
+    }
+    return -1;
+}
+
+void fg_native_write(const struct fg_native_stack *stack, struct fg_text *json)
+{
+    static char path[FG_PATH_SIZE];
+
+    fg_json_open(json, "native_stack", '[');
+    for (size_t i = 0; i < stack->depth && fg_text_room(json) > json->size / 4; i++) {
+        const struct fg_native_frame *frame = &stack->frames[i];
+        if (i == 0 || frame->object.dynamic != frame[-1].object.dynamic)
+            fg_object_path(&frame->object, path, sizeof path);
+        fg_json_open(json, NULL, '{');
+        fg_json_string(json, "library", path);
+        fg_json_string(json, "symbol", stack->symbols[i]);
+        fg_json_number(json, "offset", (int64_t)(frame->address - frame->object.base));
+        fg_json_close(json, '}');
+    }
+    fg_json_close(json, ']');
+}

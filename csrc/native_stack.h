@@ -1,0 +1,28 @@
+/* The calling thread's native stack. Hold the lock. */
+#pragma once
+
+#include "json.h"
+#include "objects.h"
+
+#define FG_MAX_NATIVE_FRAMES 48
+
+struct fg_native_frame {
+    uintptr_t address; /* inside the call instruction */
+    struct fg_object object;
+};
+
+struct fg_native_stack {
+    size_t depth;
+    struct fg_native_frame frames[FG_MAX_NATIVE_FRAMES]; /* innermost first, without the shim's */
+    char symbols[FG_MAX_NATIVE_FRAMES][FG_NAME_SIZE];
+};
+
+void fg_native_capture(struct fg_native_stack *stack);
+
+/* Fills in the symbols, from the objects' files. */
+void fg_native_name(struct fg_native_stack *stack);
+
+/* The innermost frame that is not the C or C++ runtime's, or -1. */
+int fg_native_first_own_frame(const struct fg_native_stack *stack);
+
+void fg_native_write(const struct fg_native_stack *stack, struct fg_text *json);

@@ -1,0 +1,149 @@
+#include "objects.h"
+
+#include <link.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+
+#include "text.h"
+
+#define MAX_SEGMENTS 24
+
+bool fg_object_next(struct fg_object *object, bool stable)
+{
+    const uintptr_t node = object->name ? object->next : (uintptr_t)_r_debug.r_map;
+    return node && fg_load(object, node, sizeof *object, stable) && object->name;
+}
+
+bool fg_object_is_shim(const struct fg_object *object)
+{
+    return object->dynamic == (uintptr_t)_DYNAMIC;
+}
+
+bool fg_object_is_program(const struct fg_object *object)
+{
+    return object->dynamic == (uintptr_t)_r_debug.r_map->l_ld;
+}
+
+void fg_object_path(const struct fg_object *object, char *path, size_t size)
+{
+    if (fg_object_is_program(object))
+        fg_read_link("/proc/self/exe", path, size);
+    else
+        fg_peek_string(path, object->name, size);
+}
+
+const char *fg_object_name(const struct fg_object *object)
+{
+    static char path[FG_PATH_SIZE];
+    fg_object_path(object, path, sizeof path);
+    return fg_basename(path);
+}
+
+static size_t read_segments(const struct fg_object *object, Elf64_Phdr *segments)
+{
+    uintptr_t table;
+    size_t count;
+    if (fg_object_is_program(object)) {
+        table = getauxval(AT_PHDR);
+        count = getauxval(AT_PHNUM);
+    } else {
+        Elf64_Ehdr header;
+        if (!fg_peek(&header, object->base, sizeof header) ||
+            memcmp(header.e_ident, ELFMAG, SELFMAG) != 0)
+            return 0;
+        table = object->base + header.e_phoff;
+        count = header.e_phnum;
+    }
+    if (count > MAX_SEGMENTS)
+        count = MAX_SEGMENTS;
+    return fg_peek(segments, table, count * sizeof *segments) ? count : 0;
+}
+
+bool fg_object_extent(const struct fg_object *object, struct fg_extent *extent)
+{
+    Elf64_Phdr segments[MAX_SEGMENTS];
+    const size_t count = read_segments(object, segments);
+
+    *extent = (struct fg_extent){.object = *object, .start = UINTPTR_MAX};
+    for (size_t i = 0; i < count; i++) {
+        const uintptr_t start = object->base + segments[i].p_vaddr;
+        const uintptr_t end = start + segments[i].p_memsz;
+        if (segments[i].p_type == PT_GNU_EH_FRAME) {
+            extent->unwind_index = start;
+        } else if (segments[i].p_type == PT_GNU_RELRO) {
+            extent->relro_start = start;
+            extent->relro_end = end;
+        } else if (segments[i].p_type == PT_LOAD) {
+            extent->start = start < extent->start ? start : extent->start;
+            extent->end = end > extent->end ? end : extent->end;
+            if (segments[i].p_flags & PF_W) {
+                extent->data_start = start;
+                extent->data_end = end;
+            }
+        }
+    }
+    return extent->end != 0;
+}
+
+int fg_object_protection(const struct fg_object *object, uintptr_t address)
+{
+    Elf64_Phdr segments[MAX_SEGMENTS];
+    const size_t count = read_segments(object, segments);
+    const uintptr_t page_mask = ~(getauxval(AT_PAGESZ) - 1);
+
+    int protection = -1;
+    for (size_t i = 0; i < count; i++) {
+        const uintptr_t start = object->base + segments[i].p_vaddr;
+        const uintptr_t end = start + segments[i].p_memsz;
+        const unsigned flags = segments[i].p_flags;
+        /* The loader rounds both ends of RELRO down. */
+        if (segments[i].p_type == PT_GNU_RELRO && address >= (start & page_mask) &&
+            address < (end & page_mask))
+            return PROT_READ;
+        if (segments[i].p_type == PT_LOAD && address >= start && address < end)
+            protection =
+                PROT_READ | (flags & PF_W ? PROT_WRITE : 0) | (flags & PF_X ? PROT_EXEC : 0);
+    }
+    return protection;
+}
+
+static struct fg_extent remembered[16];
+static size_t remembered_count;
+static bool remembered_is_current;
+
+void fg_objects_changed(void)
+{
+    if (__atomic_load_n(&remembered_is_current, __ATOMIC_RELAXED))
+        __atomic_store_n(&remembered_is_current, false, __ATOMIC_RELEASE);
+}
+
+static bool covers(const struct fg_extent *extent, uintptr_t address)
+{
+    return address >= extent->start && address < extent->end;
+}
+
+bool fg_object_at(uintptr_t address, struct fg_extent *extent)
+{
+    if (!__atomic_exchange_n(&remembered_is_current, true, __ATOMIC_ACQUIRE))
+        remembered_count = 0;
+    for (size_t i = 0; i < remembered_count; i++) {
+        if (covers(&remembered[i], address)) {
+            *extent = remembered[i];
+            return true;
+        }
+    }
+
+    struct fg_object nearest = {0};
+    for (struct fg_object object = {0}; fg_object_next(&object, false);) {
+        if (object.base <= address && (!nearest.name || object.base > nearest.base))
+            nearest = object;
+    }
+    if (!nearest.name || !fg_object_extent(&nearest, extent) || !covers(extent, address))
+        return false;
+    if (remembered_count < FG_COUNT(remembered)) {
+        remembered[remembered_count] = *extent;
+        remembered_count++;
+    }
+    return true;
+}

@@ -1,0 +1,44 @@
+/* The loaded objects, read straight from the loader's list.
+ *
+ * dlsym, dladdr and dl_iterate_phdr all take loader locks. Another thread may hold one while it
+ * waits for the forking thread, and in a forked child one can stay locked for ever.
+ *
+ * "stable" says that no object can be unloaded meanwhile, as in a constructor. */
+#pragma once
+
+#include <elf.h>
+
+#include "system.h"
+
+/* The public head of the loader's struct link_map. */
+struct fg_object {
+    uintptr_t base, name, dynamic, next;
+};
+
+struct fg_extent {
+    struct fg_object object;
+    uintptr_t start, end;
+    uintptr_t unwind_index;         /* .eh_frame_hdr, or 0 */
+    uintptr_t data_start, data_end; /* the last writable segment */
+    uintptr_t relro_start, relro_end;
+};
+
+/* Steps through the objects in lookup order; start from a zeroed one. */
+bool fg_object_next(struct fg_object *object, bool stable);
+bool fg_object_is_shim(const struct fg_object *object);
+bool fg_object_is_program(const struct fg_object *object);
+void fg_object_path(const struct fg_object *object, char *path, size_t size);
+
+/* The file's name without its directory. Hold the lock; valid until the next call. */
+const char *fg_object_name(const struct fg_object *object);
+
+bool fg_object_extent(const struct fg_object *object, struct fg_extent *extent);
+
+/* The PROT_* flags that the loader left on an address of the object, or -1. */
+int fg_object_protection(const struct fg_object *object, uintptr_t address);
+
+/* Hold the lock. */
+bool fg_object_at(uintptr_t address, struct fg_extent *extent);
+
+/* Something was loaded or unloaded, so what fg_object_at remembers is void. */
+void fg_objects_changed(void);

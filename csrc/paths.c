@@ -1,0 +1,92 @@
+#include "paths.h"
+
+#include <string.h>
+
+#include "objects.h"
+
+/* Packages that start processes, or run other people's code, for their callers. */
+static const char frameworks[] =
+    " _pytest absl accelerate anyio billiard click cloudpickle coverage cpuinfo cupy dask datasets"
+    " debugpy decorator deepspeed dill distributed eventlet execnet fire forkguard gevent git"
+    " horovod hydra ipykernel ipykernel_launcher IPython jax joblib jupyter_client keras lightning"
+    " lightning_fabric loky matplotlib mlflow mpi4py multiprocess mxnet nest_asyncio numba numpy"
+    " pandas pathos pebble pexpect pkg_resources pluggy psutil ptyprocess pytest pytorch_lightning"
+    " ray scipy setuptools sh six sklearn tensorboard tensorflow tf_keras torch torchdata"
+    " torchvision tornado tqdm traitlets transformers triton typer wandb wrapt xdist ";
+
+static bool is_framework(const char *package, size_t length)
+{
+    for (const char *space = frameworks; space[1]; space = strchr(space + 1, ' ')) {
+        if (strncmp(space + 1, package, length) == 0 && space[1 + length] == ' ')
+            return true;
+    }
+    return false;
+}
+
+static const char *after_last(const char *file, const char *marker)
+{
+    const char *end = NULL;
+    for (const char *at = strstr(file, marker); at; at = strstr(at + 1, marker))
+        end = at + strlen(marker);
+    return end;
+}
+
+/* Finds "/lib/python3.11/" and its kin. */
+static const char *find_library_directory(const char *file)
+{
+    for (const char *at = strstr(file, "/lib"); at; at = strstr(at + 1, "/lib")) {
+        if (fg_starts_with(at, "/lib/python3") || fg_starts_with(at, "/lib64/python3"))
+            return at;
+    }
+    return NULL;
+}
+
+static struct fg_authorship by(enum fg_author author, const char *package)
+{
+    return (struct fg_authorship){author, package, strcspn(package, "/.>"), 0};
+}
+
+struct fg_authorship fg_path_authorship(const char *file)
+{
+    if (fg_starts_with(file, "<frozen "))
+        return by(FG_BY_PYTHON, file + strlen("<frozen "));
+    if (file[0] == '<') {
+        const bool is_typed = fg_starts_with(file, "<stdin") || fg_starts_with(file, "<console") ||
+                              fg_starts_with(file, "<ipython-input") ||
+                              fg_starts_with(file, "<python-input");
+        return by(is_typed ? FG_BY_USER : FG_BY_PYTHON, "");
+    }
+    if (fg_starts_with(file, fg_package_directory()))
+        return by(FG_BY_FORKGUARD, "");
+
+    const char *library = find_library_directory(file);
+    const char *package = after_last(file, "/site-packages/");
+    if (!package)
+        package = after_last(file, "/dist-packages/");
+    if (package) {
+        struct fg_authorship authorship = by(FG_BY_PACKAGE, package);
+        if (is_framework(package, authorship.package_length))
+            authorship.author = FG_BY_FRAMEWORK;
+        authorship.prefix_length = library ? (size_t)(library - file) : 0;
+        return authorship;
+    }
+    const char *module = library ? strchr(strstr(library, "/python3") + 1, '/') : NULL;
+    if (module)
+        return by(FG_BY_PYTHON, module + 1);
+
+    /* Images often run a PyTorch that was built in place. */
+    const char *torch = strstr(file, "/torch/utils/data/");
+    return torch ? by(FG_BY_FRAMEWORK, torch + 1) : by(FG_BY_USER, "");
+}
+
+const char *fg_package_directory(void)
+{
+    static char directory[FG_PATH_SIZE];
+    for (struct fg_object object = {0}; !directory[0] && fg_object_next(&object, false);) {
+        if (fg_object_is_shim(&object)) {
+            fg_object_path(&object, directory, sizeof directory);
+            directory[fg_basename(directory) - directory] = '\0';
+        }
+    }
+    return directory[0] ? directory : "/nonexistent/";
+}

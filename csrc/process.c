@@ -1,0 +1,73 @@
+#include "process.h"
+
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include "python.h"
+#include "settings.h"
+
+struct fg_process fg_process;
+
+bool fg_process_refresh(void)
+{
+    const pid_t pid = fg_pid();
+    if (pid == fg_process.pid)
+        return false;
+
+    fg_process.is_forked = fg_process.pid != 0;
+    fg_process.pid = pid;
+    if (!fg_process.is_forked) {
+        struct utsname system;
+        fg_copy(fg_process.host, sizeof fg_process.host,
+                syscall(SYS_uname, &system) == 0 ? system.nodename : "unknown");
+        fg_process.place = fg_rank_read();
+    }
+    return true;
+}
+
+/* With the pid, this names a process for good: pids are reused, and exec keeps both. */
+static int64_t start_ticks(void)
+{
+    enum {
+        NAME_FIELD = 2,
+        START_FIELD = 22
+    };
+    char status[512];
+    const char *at =
+        fg_read_file("/proc/self/stat", status, sizeof status) ? strrchr(status, ')') : NULL;
+    for (int field = NAME_FIELD; at && field < START_FIELD; field++)
+        at = strchr(at + 1, ' ');
+    return at ? fg_parse_number(at + 1, NULL) : -1;
+}
+
+void fg_process_write(struct fg_text *json)
+{
+    static char program[FG_PATH_SIZE];
+    fg_read_link("/proc/self/exe", program, sizeof program);
+
+    fg_json_string(json, "run", fg_settings.run);
+    fg_json_string(json, "host", fg_process.host);
+    fg_json_number(json, "pid", fg_process.pid);
+    fg_json_number(json, "parent_pid", syscall(SYS_getppid));
+    fg_json_number(json, "start_ticks", start_ticks());
+    fg_json_bool(json, "forked", fg_process.is_forked);
+    fg_json_number(json, "rank", fg_process.place.rank);
+    fg_json_number(json, "world_size", fg_process.place.world_size);
+    fg_json_string(json, "program", program);
+    fg_json_string(json, "python", fg_python.version);
+    fg_json_string(json, "mode", fg_mode_name(fg_settings.mode));
+    fg_json_bool(json, "preloaded", fg_settings.is_preloaded);
+}
+
+void fg_process_write_thread(struct fg_text *json)
+{
+    char name[17] = "";
+    syscall(SYS_prctl, PR_GET_NAME, name, 0, 0, 0);
+    fg_json_open(json, "thread", '{');
+    fg_json_number(json, "id", fg_tid());
+    fg_json_string(json, "name", name);
+    fg_json_close(json, '}');
+}

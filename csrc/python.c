@@ -1,0 +1,68 @@
+#include "python.h"
+
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "dynamic.h"
+#include "text.h"
+
+struct fg_python fg_python;
+static char start_directory[FG_PATH_SIZE];
+
+static bool read_version(struct fg_python *python, const char *banner)
+{
+    if (!fg_starts_with(banner, "3."))
+        return false;
+    struct fg_text version = FG_TEXT(python->version);
+    fg_text_add_bytes(&version, banner, strcspn(banner, " "));
+    python->minor = (int)fg_parse_number(banner + 2, NULL);
+    python->layout = fg_python_layout_of(python->minor, strstr(banner, "free-threading") != NULL);
+    return true;
+}
+
+void fg_python_consider(const struct fg_object *object)
+{
+    struct fg_dynamic dynamic;
+    struct fg_extent extent;
+    if (fg_python.start || !fg_dynamic_read(object, true, &dynamic))
+        return;
+#define FIND(name) ((void *)fg_dynamic_lookup(&dynamic, name))
+    const char *(*get_version)(void) = FIND("Py_GetVersion");
+    if (!get_version || !fg_object_extent(object, &extent))
+        return;
+
+    /* A program may hold its own copy of a library's data, and that copy is the live one. */
+    struct fg_python python = {
+        .start = extent.start,
+        .end = extent.end,
+        .code_type = fg_lookup("PyCode_Type", true),
+        .string_type = fg_lookup("PyUnicode_Type", true),
+        .is_initialized = FIND("Py_IsInitialized"),
+        .this_thread = FIND("PyGILState_GetThisThreadState"),
+        .main_interpreter = FIND("PyInterpreterState_Main"),
+        .first_thread = FIND("PyInterpreterState_ThreadHead"),
+        .add_pending_call = FIND("Py_AddPendingCall"),
+        .run_string = FIND("PyRun_SimpleStringFlags"),
+    };
+    if (!python.main_interpreter)
+        python.main_interpreter = FIND("PyInterpreterState_Head");
+#undef FIND
+    if (!python.is_initialized || !python.this_thread || !python.main_interpreter ||
+        !python.first_thread || !read_version(&python, get_version()))
+        return;
+
+    if (syscall(SYS_getcwd, start_directory, sizeof start_directory) < 0)
+        start_directory[0] = '\0';
+    fg_python = python;
+}
+
+void fg_python_forget(void)
+{
+    fg_python = (struct fg_python){0};
+}
+
+const char *fg_python_start_directory(void)
+{
+    return start_directory;
+}

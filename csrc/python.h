@@ -1,0 +1,32 @@
+/* The job's CPython, if it has one: found by symbol, so that one binary serves every release. */
+#pragma once
+
+#include "objects.h"
+#include "python_layout.h"
+
+struct fg_python {
+    uintptr_t start, end; /* of the object that holds the interpreter; 0 without one */
+    char version[16];
+    int minor;
+    const struct fg_python_layout *layout; /* NULL for a release that we cannot read */
+    uintptr_t code_type, string_type;
+
+    /* None of these needs the GIL. */
+    int (*is_initialized)(void);
+    void *(*this_thread)(void);
+    void *(*main_interpreter)(void);
+    void *(*first_thread)(void *interpreter);
+    int (*add_pending_call)(int (*call)(void *), void *argument);
+
+    int (*run_string)(const char *source, void *flags);
+};
+
+extern struct fg_python fg_python;
+
+/* Hold the lock, in a constructor: only there is the object known to be relocated. */
+void fg_python_consider(const struct fg_object *object);
+
+void fg_python_forget(void);
+
+/* The directory that relative file names start from: up to 3.8, __main__'s is relative. */
+const char *fg_python_start_directory(void);

@@ -1,0 +1,29 @@
+#include "python_layout.h"
+
+#include "system.h"
+
+/* clang-format off */
+static const struct fg_python_layout layouts[] = {
+/*                               object  thread          frame                     code                           str */
+    { 6, false, FG_LINES_LNOTAB,    16, 152,  24,  -1,   24,  32, 120,   0,   0,    0,  96, 104,  36, 112,   0,  48, 72, 2},
+    { 7, false, FG_LINES_LNOTAB,    16, 176,  24,  -1,   24,  32, 104,   0,   0,    0,  96, 104,  36, 112,   0,  48, 72, 2},
+    { 8, false, FG_LINES_LNOTAB,    16, 176,  24,  -1,   24,  32, 104,   0,   0,    0, 104, 112,  40, 120,   0,  48, 72, 2},
+    { 9, false, FG_LINES_LNOTAB,    16, 176,  24,  -1,   24,  32, 104,   0,   0,    0, 104, 112,  40, 120,   0,  48, 72, 2},
+    {10, false, FG_LINES_RANGES,    16, 176,  24,  -1,   24,  32,  96,   0,   0,    0, 104, 112,  40, 120,   0,  48, 72, 2},
+    {11, false, FG_LINES_LOCATIONS, 16, 152,  56,   8,   48,  32,  56,  69,   0,    0, 112, 120,  72, 136, 184,  48, 72, 2},
+    {12, false, FG_LINES_LOCATIONS, 16, 136,  56,   0,    8,   0,  56,  70,   0,    0, 112, 120,  68, 136, 192,  40, 56, 2},
+    {13, false, FG_LINES_LOCATIONS, 16, 152,  72,  -1,    8,   0,  56,  70,   0,    0, 112, 120,  68, 136, 200,  40, 56, 2},
+    {13, true,  FG_LINES_LOCATIONS, 32, 152,  72,  -1,    8,   0,  56,  70,   0,    0, 128, 136,  84, 152, 216,  56, 72, 2},
+    {14, false, FG_LINES_LOCATIONS, 16, 152,  72,  -1,    8,   0,  56,  74,   0,    0, 112, 120,  68, 136, 208,  40, 56, 2},
+    {14, true,  FG_LINES_LOCATIONS, 32, 152,  72,  -1,    8,   0,  56,  78,  72,  224, 128, 136,  84, 152, 232,  56, 72, 8},
+};
+/* clang-format on */
+
+const struct fg_python_layout *fg_python_layout_of(int minor, bool free_threaded)
+{
+    for (size_t i = 0; i < FG_COUNT(layouts); i++) {
+        if (layouts[i].minor == minor && layouts[i].free_threaded == free_threaded)
+            return &layouts[i];
+    }
+    return NULL;
+}

@@ -1,0 +1,37 @@
+/* Where each CPython release keeps the few fields that a stack trace needs.
+ *
+ * The C API needs the GIL and allocates, and a fork may come with neither allowed. So the shim
+ * reads frames itself. tests/test_python_layout.py holds every number against the headers of the
+ * real interpreters; they are the same on x86-64 and aarch64. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum fg_line_format {
+    FG_LINES_LNOTAB,    /* to 3.9 */
+    FG_LINES_RANGES,    /* 3.10 */
+    FG_LINES_LOCATIONS, /* from 3.11 */
+};
+
+#define FG_PY_THREAD_NEXT 8
+#define FG_PY_FIRST_NATIVE_OWNER 3 /* Frames with this owner or a higher one run no Python. */
+
+struct fg_python_layout {
+    uint8_t minor;
+    bool free_threaded;
+    enum fg_line_format lines;
+
+    uint8_t object_size; /* The type is an object's last word; a length follows it. */
+    uint8_t thread_id, thread_frame;
+    int8_t cframe_frame; /* -1 where thread_frame points straight at the frame */
+    uint8_t frame_previous, frame_code, frame_instruction;
+    uint8_t frame_owner;                   /* 0 before 3.11 */
+    uint8_t frame_copy_index, code_copies; /* 0 unless each thread has its own bytecode */
+    uint8_t code_file, code_name, code_first_line, code_lines;
+    uint8_t code_instructions; /* 0 where a frame holds an index, not a pointer */
+    uint8_t ascii_size, unicode_size, unicode_kind_shift;
+};
+
+/* NULL for a release that is not in the table. */
+const struct fg_python_layout *fg_python_layout_of(int minor, bool free_threaded);

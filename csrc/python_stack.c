@@ -1,0 +1,254 @@
+#include "python_stack.h"
+
+#include <string.h>
+
+#include "python.h"
+#include "python_lines.h"
+
+#define LONGEST_WALK 100000
+#define MAX_RECORDED_FRAMES 100
+#define REFERENCE_TAG_BITS 3u
+
+/* Set once a frame has proved the layout right. Until then no read is trusted, so that a debug or
+ * patched interpreter costs the stack and not the job. */
+static bool layout_is_proven;
+
+static uintptr_t word_at(uintptr_t address, bool stable)
+{
+    uintptr_t word;
+    return fg_load(&word, address, sizeof word, stable) ? word : 0;
+}
+
+static int32_t int_at(uintptr_t address, bool stable)
+{
+    int32_t number;
+    return fg_load(&number, address, sizeof number, stable) ? number : 0;
+}
+
+static bool has_type(uintptr_t object, uintptr_t type, bool stable)
+{
+    return object && word_at(object + fg_python.layout->object_size - 8, stable) == type;
+}
+
+uintptr_t fg_python_own_thread(void)
+{
+    return fg_python.layout ? (uintptr_t)fg_python.this_thread() : 0;
+}
+
+uintptr_t fg_python_first_thread(void)
+{
+    void *interpreter =
+        fg_python.layout && fg_python.is_initialized() ? fg_python.main_interpreter() : NULL;
+    return interpreter ? (uintptr_t)fg_python.first_thread(interpreter) : 0;
+}
+
+uintptr_t fg_python_next_thread(uintptr_t thread)
+{
+    return word_at(thread + FG_PY_THREAD_NEXT, false);
+}
+
+uintptr_t fg_python_pthread_of(uintptr_t thread)
+{
+    return word_at(thread + fg_python.layout->thread_id, false);
+}
+
+struct fg_python_walk fg_python_walk(uintptr_t thread)
+{
+    if (!thread)
+        return (struct fg_python_walk){0};
+
+    /* Our own frames cannot change under us, unless a shutdown is freeing the thread. */
+    const bool stable =
+        layout_is_proven && thread == fg_python_own_thread() && fg_python.is_initialized();
+    uintptr_t frame = word_at(thread + fg_python.layout->thread_frame, stable);
+    if (frame && fg_python.layout->cframe_frame >= 0)
+        frame = word_at(frame + (uintptr_t)fg_python.layout->cframe_frame, stable);
+    return (struct fg_python_walk){.next = frame, .stable = stable};
+}
+
+/* Python keeps a file name's undecodable bytes as U+DC80 to U+DCFF; they turn back here. */
+static void add_character(struct fg_text *text, uint32_t character)
+{
+    char bytes[4];
+    size_t count = 1;
+    if (character < 0x80 || (character >= 0xdc80 && character <= 0xdcff)) {
+        bytes[0] = (char)character;
+    } else {
+        count = character < 0x800 ? 2 : character < 0x10000 ? 3 : 4;
+        for (size_t i = count - 1; i > 0; i--, character >>= 6)
+            bytes[i] = (char)(0x80 | (character & 0x3f));
+        bytes[0] = (char)((0xff00 >> count) | character);
+    }
+    fg_text_add_bytes(text, bytes, count);
+}
+
+static bool add_string(struct fg_text *text, uintptr_t string, bool stable)
+{
+    const struct fg_python_layout *layout = fg_python.layout;
+    if (!has_type(string, fg_python.string_type, stable))
+        return false;
+    const uint32_t state =
+        (uint32_t)int_at(string + layout->object_size + 16, stable) >> layout->unicode_kind_shift;
+    const size_t width = state & 7;
+    const bool is_compact = state & 8, is_ascii = state & 16;
+    if (!is_compact || (width != 1 && width != 2 && width != 4))
+        return false;
+
+    size_t left = word_at(string + layout->object_size, stable);
+    uintptr_t at = string + (is_ascii ? layout->ascii_size : layout->unicode_size);
+    char part[256];
+    while (left && fg_text_room(text)) {
+        const size_t count = left < sizeof part / width ? left : sizeof part / width;
+        if (!fg_load(part, at, count * width, stable))
+            return false;
+        if (is_ascii)
+            fg_text_add_bytes(text, part, count);
+        for (size_t i = 0; !is_ascii && i < count; i++) {
+            uint32_t character = 0;
+            memcpy(&character, part + i * width, width);
+            add_character(text, character);
+        }
+        at += count * width;
+        left -= count;
+    }
+    return true;
+}
+
+static bool runs_python(const struct fg_python_walk *walk)
+{
+    uint8_t owner = 0;
+    if (fg_python.layout->frame_owner)
+        fg_load(&owner, walk->frame + fg_python.layout->frame_owner, 1, walk->stable);
+    return owner < FG_PY_FIRST_NATIVE_OWNER;
+}
+
+static void make_absolute(char *file, size_t size)
+{
+    const char *directory = fg_python_start_directory();
+    if (file[0] == '/' || file[0] == '<' || directory[0] != '/')
+        return;
+    const char *name = fg_starts_with(file, "./") ? file + 2 : file;
+    const size_t prefix = directory[1] ? strlen(directory) : 0, name_size = strlen(name) + 1;
+    if (prefix + 1 + name_size > size)
+        return;
+    memmove(file + prefix + 1, name, name_size);
+    memcpy(file, directory, prefix);
+    file[prefix] = '/';
+}
+
+bool fg_python_step(struct fg_python_walk *walk, struct fg_frame *frame)
+{
+    const struct fg_python_layout *layout = fg_python.layout;
+    while (walk->next && walk->steps++ < LONGEST_WALK) {
+        walk->frame = walk->next;
+        walk->next = word_at(walk->frame + layout->frame_previous, walk->stable);
+        if (!runs_python(walk))
+            continue;
+        walk->code = word_at(walk->frame + layout->frame_code, walk->stable) &
+                     ~(uintptr_t)REFERENCE_TAG_BITS;
+        if (!has_type(walk->code, fg_python.code_type, walk->stable))
+            return false;
+
+        struct fg_text file = FG_TEXT(frame->file);
+        if (!add_string(&file, word_at(walk->code + layout->code_file, walk->stable), walk->stable))
+            continue;
+        if (!layout_is_proven)
+            layout_is_proven = true;
+        /* From 3.13 a frame of the interpreter's own, "__init__", lies under a constructor. */
+        if (file.length == 0 || strcmp(frame->file, "__init__") == 0)
+            continue;
+        make_absolute(frame->file, sizeof frame->file);
+        return true;
+    }
+    return false;
+}
+
+static int64_t instruction_offset(const struct fg_python_walk *walk)
+{
+    const struct fg_python_layout *layout = fg_python.layout;
+    const uintptr_t field = walk->frame + layout->frame_instruction;
+    if (!layout->code_instructions)
+        return (int64_t)int_at(field, walk->stable) * (layout->lines == FG_LINES_RANGES ? 2 : 1);
+
+    uintptr_t first = walk->code + layout->code_instructions;
+    if (layout->code_copies) {
+        /* Another thread may replace this array at any time. */
+        const uintptr_t copies = word_at(walk->code + layout->code_copies, walk->stable);
+        const uint32_t index =
+            (uint32_t)int_at(walk->frame + layout->frame_copy_index, walk->stable);
+        first = word_at(copies + 8 + (uintptr_t)index * 8, false);
+    }
+    return (int64_t)(word_at(field, walk->stable) - first);
+}
+
+void fg_python_complete(const struct fg_python_walk *walk, struct fg_frame *frame)
+{
+    const struct fg_python_layout *layout = fg_python.layout;
+    struct fg_text function = FG_TEXT(frame->function);
+    if (!add_string(&function, word_at(walk->code + layout->code_name, walk->stable),
+                    walk->stable) ||
+        function.length == 0)
+        fg_copy(frame->function, sizeof frame->function, "?");
+
+    const uintptr_t bytes = word_at(walk->code + layout->code_lines, walk->stable);
+    const struct fg_line_table table = {
+        .format = layout->lines,
+        .bytes = bytes + layout->object_size + 16,
+        .size = bytes ? word_at(bytes + layout->object_size, walk->stable) : 0,
+        .first_line = int_at(walk->code + layout->code_first_line, walk->stable),
+        .stable = walk->stable,
+    };
+    const int line = fg_python_line_at(&table, instruction_offset(walk));
+    frame->line = line > 0 ? line : 0;
+}
+
+void fg_frame_copy(struct fg_frame *into, const struct fg_frame *frame)
+{
+    into->line = frame->line;
+    fg_copy(into->function, sizeof into->function, frame->function);
+    fg_copy(into->file, sizeof into->file, frame->file);
+}
+
+void fg_frame_write(const struct fg_frame *frame, const char *key, struct fg_text *json)
+{
+    if (!frame->file[0]) {
+        fg_json_null(json, key);
+        return;
+    }
+    fg_json_open(json, key, '{');
+    fg_json_string(json, "file", frame->file);
+    fg_json_number(json, "line", frame->line);
+    fg_json_string(json, "function", frame->function);
+    fg_json_close(json, '}');
+}
+
+void fg_frame_describe(const struct fg_frame *frame, struct fg_text *text)
+{
+    const char *directory = fg_python_start_directory();
+    const size_t length = strlen(directory);
+    const bool is_under =
+        length && fg_starts_with(frame->file, directory) && frame->file[length] == '/';
+    fg_text_add(text, is_under ? frame->file + length + 1 : frame->file);
+    fg_text_add(text, ":");
+    fg_text_number(text, frame->line);
+}
+
+void fg_python_stack_write(uintptr_t thread, struct fg_text *json)
+{
+    static struct fg_frame frame;
+    struct fg_python_walk walk = fg_python_walk(thread);
+    int64_t written = 0, omitted = 0;
+
+    fg_json_open(json, "python_stack", '[');
+    while (fg_python_step(&walk, &frame)) {
+        if (written == MAX_RECORDED_FRAMES || fg_text_room(json) < json->size / 2) {
+            omitted++;
+            continue;
+        }
+        fg_python_complete(&walk, &frame);
+        fg_frame_write(&frame, NULL, json);
+        written++;
+    }
+    fg_json_close(json, ']');
+    fg_json_number(json, "omitted_python_frames", omitted);
+}

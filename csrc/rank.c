@@ -1,0 +1,123 @@
+#include "rank.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "text.h"
+
+/* In the order of preference, for when several launchers' variables appear at once. */
+enum {
+    OPEN_MPI,
+    PMIX,
+    PMI,
+    HOROVOD,
+    TORCH,
+    SLURM,
+    LAUNCHER_COUNT
+};
+
+static const struct {
+    const char *rank, *size;
+} launchers[LAUNCHER_COUNT] = {
+    [OPEN_MPI] = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+    [PMIX] = {"PMIX_RANK", "SLURM_STEP_NUM_TASKS"},
+    [PMI] = {"PMI_RANK", "PMI_SIZE"},
+    [HOROVOD] = {"HOROVOD_RANK", "HOROVOD_SIZE"},
+    [TORCH] = {"RANK", "WORLD_SIZE"},
+    [SLURM] = {"SLURM_PROCID", "SLURM_NTASKS"},
+};
+
+/* FORKGUARD_LINEAGE is what the nearest leader saw: its pid, the launcher that it believed, and
+ * each launcher's rank. The launcher whose rank differs from it is the innermost. The width is
+ * fixed so that the value can be rewritten in place, with no setenv. */
+#define FIELD_WIDTH 8
+enum {
+    LEADER_FIELD = LAUNCHER_COUNT,
+    CHOICE_FIELD,
+    FIELD_COUNT
+};
+
+static int small_number(const char *name)
+{
+    const char *value = getenv(name), *rest = "";
+    const int64_t number = value ? fg_parse_number(value, &rest) : -1;
+    return *rest || number > INT32_MAX ? -1 : (int)number;
+}
+
+static int rank_from(int launcher)
+{
+    const int rank = small_number(launchers[launcher].rank);
+    /* sbatch sets SLURM_PROCID=0 in the batch script too, which is no rank. */
+    const bool is_batch_script =
+        launcher == SLURM && rank == 0 && getenv("SLURM_JOB_ID") && !getenv("SLURM_STEP_ID");
+    return is_batch_script ? -1 : rank;
+}
+
+static char *lineage(void)
+{
+    char *value = getenv("FORKGUARD_LINEAGE");
+    return value && strlen(value) == FIELD_COUNT * FIELD_WIDTH ? value : NULL;
+}
+
+/* Fields hold number + 1, so that all zeros means "none". */
+static bool field_holds(const char *fields, int field, int number)
+{
+    char digits[FIELD_WIDTH + 1];
+    struct fg_text text = FG_TEXT(digits);
+    fg_text_hex(&text, (uint32_t)number + 1, FIELD_WIDTH);
+    return memcmp(fields + field * FIELD_WIDTH, digits, FIELD_WIDTH) == 0;
+}
+
+static int first_launcher(const char *differing_from)
+{
+    /* torchrun runs inside other launchers, and next to never around one. */
+    for (int i = getenv("TORCHELASTIC_RUN_ID") ? -1 : 0; i < LAUNCHER_COUNT; i++) {
+        const int launcher = i < 0 ? TORCH : i, rank = rank_from(launcher);
+        if (rank >= 0 && !(differing_from && field_holds(differing_from, launcher, rank)))
+            return launcher;
+    }
+    return -1;
+}
+
+static int innermost_launcher(void)
+{
+    const char *fields = lineage();
+    const int newest = first_launcher(fields);
+    if (newest >= 0 || !fields)
+        return newest;
+    for (int launcher = 0; launcher < LAUNCHER_COUNT; launcher++) {
+        if (field_holds(fields, CHOICE_FIELD, launcher) && rank_from(launcher) >= 0)
+            return launcher;
+    }
+    return first_launcher(NULL);
+}
+
+struct fg_rank fg_rank_read(void)
+{
+    const int launcher = innermost_launcher();
+    if (launcher < 0)
+        return (struct fg_rank){-1, -1};
+    return (struct fg_rank){rank_from(launcher), small_number(launchers[launcher].size)};
+}
+
+bool fg_rank_claim_lead(void)
+{
+    char *fields = lineage();
+    if (!fields)
+        return true;
+    const bool is_first = field_holds(fields, LEADER_FIELD, -1);
+    const bool follows_exec = field_holds(fields, LEADER_FIELD, fg_pid());
+    if (!is_first && !follows_exec && first_launcher(fields) < 0)
+        return false;
+
+    char value[FIELD_COUNT * FIELD_WIDTH + 1];
+    struct fg_text text = FG_TEXT(value);
+    for (int field = 0; field < FIELD_COUNT; field++) {
+        const int number = field == LEADER_FIELD   ? fg_pid()
+                           : field == CHOICE_FIELD ? innermost_launcher()
+                                                   : rank_from(field);
+        fg_text_hex(&text, (uint32_t)number + 1, FIELD_WIDTH);
+    }
+    memcpy(fields, value, text.length);
+    return true;
+}

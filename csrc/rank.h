@@ -1,0 +1,14 @@
+/* This process's rank, from the variables of the innermost launcher. */
+#pragma once
+
+#include "system.h"
+
+struct fg_rank {
+    int rank, world_size; /* -1 when unknown */
+};
+
+struct fg_rank fg_rank_read(void);
+
+/* Whether this program starts a run or a rank, as opposed to being a helper of one. Call it once,
+ * before main: it leaves word for the descendants in FORKGUARD_LINEAGE. */
+bool fg_rank_claim_lead(void);

@@ -1,0 +1,35 @@
+/* The functions that the shim wraps, and the definitions that each wrapper passes on to. */
+#pragma once
+
+#include "objects.h"
+
+/* The identifier here, and the symbol. */
+#define FG_WRAPPED(X)                                                                              \
+    X(FORK, fork)                                                                                  \
+    X(FORK_ALIAS, __fork)                                                                          \
+    X(FORKPTY, forkpty)                                                                            \
+    X(DAEMON, daemon)                                                                              \
+    X(REGISTER_ATFORK, __register_atfork)                                                          \
+    X(PTHREAD_ATFORK, pthread_atfork)                                                              \
+    X(CXA_FINALIZE, __cxa_finalize)                                                                \
+    X(EXIT, _exit)
+
+#define FG_AS_ENUM(id, symbol) FG_REAL_##id,
+enum fg_wrapped {
+    FG_WRAPPED(FG_AS_ENUM) FG_WRAPPED_COUNT
+};
+
+extern const char *const fg_wrapped_symbols[FG_WRAPPED_COUNT];
+
+/* Call once, in a constructor. Returns whether the shim comes before libc, as LD_PRELOAD puts it.
+ */
+bool fg_real_resolve(void);
+
+/* NULL if no loaded object defines it. */
+void *fg_real(enum fg_wrapped function);
+
+/* Some address inside libc proper. */
+uintptr_t fg_real_libc_address(void);
+
+/* Up to glibc 2.33, libpthread and libutil define some of the functions too. */
+bool fg_is_part_of_libc(const char *path);

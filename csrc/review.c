@@ -1,0 +1,152 @@
+#include "review.h"
+
+#include <signal.h>
+#include <stdlib.h>
+
+#include "lifecycle.h"
+#include "message.h"
+#include "process.h"
+#include "records.h"
+#include "settings.h"
+#include "sites.h"
+#include "source_line.h"
+
+/* Deeper frames would make a site of every depth of a recursion, such as a shell's. */
+#define NATIVE_FRAMES_IN_KEY 3
+
+static const char *const action_names[] = {
+    [FG_LOGGED] = "logged",
+    [FG_ALLOWED] = "allowed",
+    [FG_REFUSED] = "refused",
+    [FG_ABORTED] = "aborted",
+};
+
+static enum fg_action decide(const struct fg_hazard *hazard, const struct fg_call *call)
+{
+    if (hazard->verdict == FG_SAFE)
+        return FG_LOGGED;
+    if (call->is_accepted)
+        return FG_ALLOWED;
+    if (hazard->verdict == FG_UNKNOWN) /* A doubt is no reason to break a job that may work. */
+        return FG_LOGGED;
+    if (fg_settings.mode == FG_MODE_ABORT)
+        return FG_ABORTED;
+    return fg_settings.mode == FG_MODE_RAISE && !call->is_too_late ? FG_REFUSED : FG_LOGGED;
+}
+
+static uint64_t hash_place(uint64_t hash, struct fg_blame *blame)
+{
+    if (blame->where.file[0])
+        return fg_hash_number(fg_hash_string(hash, blame->where.file), (uint64_t)blame->where.line);
+    const struct fg_native_stack *stack = fg_blame_native_stack(blame);
+    for (size_t i = 0; i < stack->depth && i < NATIVE_FRAMES_IN_KEY; i++)
+        hash = fg_hash_number(hash, stack->frames[i].address);
+    return hash;
+}
+
+/* Children inherit this, so that a pool of workers does not repeat what its parent said. */
+static bool is_first_telling(uint64_t place)
+{
+    static uint64_t told[256];
+    static size_t told_count;
+    for (size_t i = 0; i < told_count && i < FG_COUNT(told); i++) {
+        if (told[i] == place)
+            return false;
+    }
+    told[told_count++ % FG_COUNT(told)] = place;
+    return true;
+}
+
+static void describe(struct fg_site *site, const struct fg_story *story, const struct fg_call *call,
+                     enum fg_action action, bool is_shared)
+{
+    struct fg_text *json = fg_record_begin("fork");
+    fg_json_number(json, "site", fg_site_number(site));
+    fg_json_string(json, "host", fg_process.host);
+    fg_json_number(json, "pid", fg_process.pid);
+    fg_json_number(json, "rank", fg_process.place.rank);
+    fg_process_write_thread(json);
+    fg_json_string(json, "call", call->name);
+    fg_json_string(json, "action", action_names[action]);
+    fg_json_bool(json, "overflow", is_shared);
+    fg_frame_write(&story->blame->where, "where", json);
+    fg_json_string(json, "source", story->source);
+    fg_json_string(json, "through", story->route->text);
+    fg_facts_write(story->facts, json);
+    fg_hazard_write(story->hazard, json);
+    fg_json_bool(json, "native_thread", story->blame->is_borrowed);
+    fg_python_stack_write(story->blame->python_thread, json);
+    fg_native_write(&story->blame->native, json);
+    fg_record_end(json);
+    fg_site_describe(site, json);
+}
+
+static int record(const struct fg_hazard *hazard, const struct fg_call *call, enum fg_action action)
+{
+    struct fg_blame *blame = fg_blame_now();
+    const uint64_t kind =
+        fg_hash_number(FG_HASH_START, hazard->verdict | hazard->problem << 8 | action << 16);
+    const uint64_t place = hash_place(kind, blame);
+    bool is_shared;
+    struct fg_site *site = fg_site_for(fg_hash_number(place, call->caller), kind,
+                                       hazard->verdict != FG_SAFE, &is_shared);
+    if (site->count > 0) {
+        fg_site_count(site);
+        return fg_site_number(site);
+    }
+
+    /* Some scripts set RANK themselves, after we have started. */
+    if (fg_process.place.rank < 0)
+        fg_process.place = fg_rank_read();
+
+    static struct fg_route route;
+    static char source[120];
+    fg_native_name(fg_blame_native_stack(blame));
+    fg_blame_route(blame, call->name, &route);
+    fg_source_line(&blame->where, source, sizeof source);
+    struct fg_facts *facts = fg_facts_gather(hazard, &route);
+    fg_facts_set(facts, FG_IF_REFUSED, action == FG_REFUSED);
+    fg_facts_set(facts, FG_IF_ABORTED, action == FG_ABORTED);
+    const struct fg_story story = {hazard, blame, &route, facts, source};
+
+    describe(site, &story, call, action, is_shared);
+    fg_site_count(site);
+    if (hazard->verdict == FG_SAFE) {
+        if (fg_settings.is_verbose && is_first_telling(place))
+            fg_message_safe(&story);
+        return fg_site_number(site);
+    }
+    fg_sites_flush(); /* This may be the process's last moment. */
+    if (action != FG_ALLOWED && is_first_telling(place))
+        fg_message_diagnosis(&story);
+    return fg_site_number(site);
+}
+
+/* The job's SIGABRT handler would bury the message in a backtrace, or turn the abort into an
+ * ordinary exit, as libinfinipath's does. */
+static _Noreturn void abort_plainly(void)
+{
+    const struct sigaction by_default = {.sa_handler = SIG_DFL};
+    sigaction(SIGABRT, &by_default, NULL);
+    abort();
+}
+
+struct fg_ruling fg_review(const struct fg_call *call)
+{
+    static struct fg_hazard hazard;
+    struct fg_ruling ruling = {.action = FG_LOGGED, .reviewed = (fg_handler_set)~0u};
+    if (!fg_settings.is_enabled)
+        return ruling;
+
+    const struct fg_held held = fg_enter();
+    fg_hazard_assess(&hazard);
+    ruling.reviewed = hazard.armed;
+    ruling.action = decide(&hazard, call);
+    if (!call->is_rehearsal || ruling.action == FG_REFUSED)
+        ruling.site = record(&hazard, call, ruling.action);
+    fg_unlock(held);
+
+    if (ruling.action == FG_ABORTED && !call->is_rehearsal)
+        abort_plainly();
+    return ruling;
+}

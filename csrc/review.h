@@ -1,0 +1,28 @@
+/* Judges one fork before it happens: decides what to do, records it and tells the user. */
+#pragma once
+
+#include "handlers.h"
+
+enum fg_action {
+    FG_LOGGED,
+    FG_ALLOWED,
+    FG_REFUSED,
+    FG_ABORTED
+};
+
+struct fg_call {
+    const char *name;  /* "fork", "forkpty", ... */
+    uintptr_t caller;  /* a return address, to tell apart the calls that one line makes */
+    bool is_accepted;  /* inside allow() */
+    bool is_too_late;  /* Handlers are running already, so the fork cannot be refused. */
+    bool is_rehearsal; /* The real call follows unless this one is refused. */
+};
+
+struct fg_ruling {
+    enum fg_action action;
+    int site;                /* 0 when nothing was recorded */
+    fg_handler_set reviewed; /* the fabric handlers that were taken into account */
+};
+
+/* Does not return if the mode says to abort. Leaves errno alone. */
+struct fg_ruling fg_review(const struct fg_call *call);

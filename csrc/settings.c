@@ -1,0 +1,63 @@
+#include "settings.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "text.h"
+
+struct fg_settings fg_settings;
+
+static const char *const mode_names[] = {
+    [FG_MODE_LOG] = "log",
+    [FG_MODE_RAISE] = "raise",
+    [FG_MODE_ABORT] = "abort",
+};
+
+static const char *variable(const char *name)
+{
+    const char *value = getenv(name);
+    return value ? value : "";
+}
+
+/* The true words of forkguard/settings.py: 1, true, yes and on, in either case. */
+static bool is_on(const char *name)
+{
+    const char *value = variable(name);
+    return value[0] &&
+           (strchr("1tTyY", value[0]) || ((value[0] | 32) == 'o' && (value[1] | 32) == 'n'));
+}
+
+bool fg_settings_are_disabled(void)
+{
+    return is_on("FORKGUARD_DISABLE");
+}
+
+void fg_settings_from_environment(void)
+{
+    fg_settings.is_enabled = true;
+    fg_settings.is_verbose = is_on("FORKGUARD_VERBOSE");
+    fg_settings_set_mode(variable("FORKGUARD_MODE"));
+    fg_copy(fg_settings.run, sizeof fg_settings.run, variable("FORKGUARD_RUN"));
+    fg_copy(fg_settings.out, sizeof fg_settings.out, variable("FORKGUARD_OUT"));
+}
+
+bool fg_settings_set_mode(const char *name)
+{
+    for (size_t mode = 0; mode < FG_COUNT(mode_names); mode++) {
+        if (strcmp(name, mode_names[mode]) == 0) {
+            fg_settings.mode = (enum fg_mode)mode;
+            return true;
+        }
+    }
+    return false;
+}
+
+const char *fg_mode_name(enum fg_mode mode)
+{
+    return mode_names[mode];
+}
+
+bool fg_mode_needs_python_hooks(enum fg_mode mode)
+{
+    return mode != FG_MODE_LOG && mode != FG_MODE_ABORT;
+}

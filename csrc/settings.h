@@ -1,0 +1,32 @@
+/* What the user asked for: from the environment at start, or later from install(). */
+#pragma once
+
+#include "system.h"
+
+enum fg_mode {
+    FG_MODE_LOG,
+    FG_MODE_RAISE,
+    FG_MODE_ABORT
+};
+
+struct fg_settings {
+    bool is_enabled;
+    bool is_verbose;
+    bool is_preloaded;
+    bool is_interposed; /* The wrappers are in place, by LD_PRELOAD or by patching. */
+    enum fg_mode mode;
+    char run[80];
+    char out[FG_PATH_SIZE]; /* empty: keep no records */
+};
+
+extern struct fg_settings fg_settings;
+
+bool fg_settings_are_disabled(void);
+void fg_settings_from_environment(void);
+
+/* False, with nothing changed, if there is no such mode. */
+bool fg_settings_set_mode(const char *name);
+const char *fg_mode_name(enum fg_mode mode);
+
+/* Whether the mode acts through forkguard's Python code. */
+bool fg_mode_needs_python_hooks(enum fg_mode mode);

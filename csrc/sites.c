@@ -1,0 +1,157 @@
+#include "sites.h"
+
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "records.h"
+
+/* Safe places cannot crowd out dangerous ones, nor either of them the shared sites. */
+#define MAX_SAFE_SITES 1024
+#define MAX_OWN_SITES 1280
+#define MAX_SITES (MAX_OWN_SITES + 64)
+
+/* Up to here every repeat is written; after it, each time the count has grown by an eighth. */
+#define EXACT_COUNT 64
+
+static struct fg_site sites[MAX_SITES];
+static size_t site_count, retired_count;
+static bool is_behind;
+
+static struct fg_site *find(uint64_t key)
+{
+    for (struct fg_site *site = sites + retired_count; site < sites + site_count; site++) {
+        if (site->key == key)
+            return site;
+    }
+    return NULL;
+}
+
+struct fg_site *fg_site_for(uint64_t key, uint64_t kind, bool is_dangerous, bool *is_shared)
+{
+    struct fg_site *site = find(key);
+    *is_shared = !site && site_count >= (is_dangerous ? MAX_OWN_SITES : MAX_SAFE_SITES);
+    if (*is_shared)
+        site = find(key = kind);
+    if (site)
+        return site;
+    if (site_count == MAX_SITES) /* There are fewer kinds than spare sites. */
+        return &sites[MAX_SITES - 1];
+    sites[site_count] = (struct fg_site){.key = key};
+    return &sites[site_count++];
+}
+
+int fg_site_number(const struct fg_site *site)
+{
+    return (int)(site - sites) + 1;
+}
+
+void fg_site_describe(struct fg_site *site, const struct fg_text *record)
+{
+    /* Kept for events(), and to be written again if the file is lost. */
+    char *copy = (char *)syscall(SYS_mmap, NULL, record->length, PROT_READ | PROT_WRITE,
+                                 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy == MAP_FAILED)
+        return;
+    site->record = memcpy(copy, record->data, record->length);
+    site->record_length = record->length;
+}
+
+static const struct fg_text *count_record(const struct fg_site *site, bool is_exact)
+{
+    struct fg_text *json = fg_record_begin("count");
+    fg_json_number(json, "site", fg_site_number(site));
+    fg_json_number(json, "count", site->count);
+    fg_json_bool(json, "exact", is_exact);
+    fg_record_end(json);
+    return json;
+}
+
+static bool is_in_file(const struct fg_site *site)
+{
+    return site->file_number == fg_records_file_number();
+}
+
+static void write_site(struct fg_site *site, bool is_exact)
+{
+    /* A second round follows when the first one found the file deleted. */
+    for (int round = 0; round < 2 && site->record; round++) {
+        if (!is_in_file(site)) {
+            if (!fg_records_append(site->record, site->record_length))
+                return;
+            site->file_number = fg_records_file_number();
+            site->written_count = 1;
+            site->written_is_exact = true;
+        }
+        if (site->written_count == site->count && site->written_is_exact == is_exact)
+            return;
+        const struct fg_text *line = count_record(site, is_exact);
+        if (fg_records_append(line->data, line->length) && is_in_file(site)) {
+            site->written_count = site->count;
+            site->written_is_exact = is_exact;
+            return;
+        }
+    }
+}
+
+static bool is_up_to_date(const struct fg_site *site)
+{
+    return is_in_file(site) && site->written_count == site->count && site->written_is_exact;
+}
+
+void fg_site_count(struct fg_site *site)
+{
+    site->count++;
+    if (site->count <= EXACT_COUNT || site->written_is_exact ||
+        site->count >= site->written_count + site->written_count / 8)
+        write_site(site, site->count <= EXACT_COUNT);
+    if (!is_up_to_date(site))
+        is_behind = true;
+}
+
+bool fg_sites_are_behind(void)
+{
+    return is_behind;
+}
+
+void fg_sites_flush(void)
+{
+    is_behind = false;
+    for (struct fg_site *site = sites + retired_count; site < sites + site_count; site++) {
+        if (!is_up_to_date(site))
+            write_site(site, true);
+    }
+}
+
+void fg_sites_reset(void)
+{
+    site_count = retired_count = 0;
+    is_behind = false;
+}
+
+void fg_sites_retire(void)
+{
+    /* Old sites stay for events(), but never at the cost of new ones. */
+    if (site_count > MAX_SAFE_SITES / 2) {
+        for (const struct fg_site *site = sites; site < sites + site_count; site++)
+            syscall(SYS_munmap, site->record, site->record_length);
+        site_count = 0;
+    }
+    retired_count = site_count;
+}
+
+size_t fg_sites_export(int only_site, char *into, size_t size)
+{
+    struct fg_text text = fg_text_over(into, size);
+    size_t needed = 1;
+    for (const struct fg_site *site = sites; site < sites + site_count; site++) {
+        if (!site->record || (only_site && only_site != fg_site_number(site)))
+            continue;
+        const struct fg_text *count = count_record(site, true);
+        fg_text_add_bytes(&text, site->record, site->record_length);
+        fg_text_add_bytes(&text, count->data, count->length);
+        needed += site->record_length + count->length;
+    }
+    return needed;
+}

@@ -1,0 +1,13 @@
+/* Function names from an object's file, which also knows the ones that are not exported. */
+#pragma once
+
+#include "objects.h"
+
+struct fg_symbol_query {
+    uintptr_t offset; /* from the object's base */
+    char *name;       /* FG_NAME_SIZE bytes; left empty when no function covers the offset */
+};
+
+/* Hold the lock. */
+void fg_symbols_name(const struct fg_object *object, const struct fg_symbol_query *queries,
+                     size_t count);

@@ -1,0 +1,194 @@
+#include "system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "text.h"
+
+#define SMALLEST_PAGE 4096u
+
+pid_t fg_pid(void)
+{
+    return (pid_t)syscall(SYS_getpid);
+}
+
+pid_t fg_tid(void)
+{
+    return (pid_t)syscall(SYS_gettid);
+}
+
+int64_t fg_now_microseconds(void)
+{
+    struct timespec now = {0};
+    syscall(SYS_clock_gettime, CLOCK_REALTIME, &now);
+    return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+int fg_open(const char *path, int flags)
+{
+    /* O_NONBLOCK: a FIFO in a file's place must not hang the job. */
+    return (int)syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK,
+                        0600);
+}
+
+void fg_close(int fd)
+{
+    syscall(SYS_close, fd);
+}
+
+bool fg_fstat(int fd, struct stat *status)
+{
+    return syscall(SYS_fstat, fd, status) == 0;
+}
+
+bool fg_stat(const char *path, struct stat *status)
+{
+    return syscall(SYS_newfstatat, AT_FDCWD, path, status, 0) == 0;
+}
+
+ssize_t fg_read_at(int fd, void *buffer, size_t size, uint64_t offset)
+{
+    return syscall(SYS_pread64, fd, buffer, size, offset);
+}
+
+bool fg_read_file(const char *path, char *buffer, size_t size)
+{
+    const int fd = fg_open(path, O_RDONLY);
+    const ssize_t length = fd < 0 ? -1 : fg_read_at(fd, buffer, size - 1, 0);
+    if (fd >= 0)
+        fg_close(fd);
+    buffer[length > 0 ? length : 0] = '\0';
+    return length > 0;
+}
+
+bool fg_read_link(const char *path, char *buffer, size_t size)
+{
+    const ssize_t length = syscall(SYS_readlinkat, AT_FDCWD, path, buffer, size - 1);
+    buffer[length > 0 ? length : 0] = '\0';
+    return length > 0;
+}
+
+bool fg_descriptor_path(int fd, char *buffer, size_t size)
+{
+    char link[32];
+    struct fg_text text = FG_TEXT(link);
+    fg_text_add(&text, "/proc/self/fd/");
+    fg_text_number(&text, fd);
+    return fg_read_link(link, buffer, size);
+}
+
+static uint64_t signal_bit(int number)
+{
+    return UINT64_C(1) << (number - 1);
+}
+
+size_t fg_write(int fd, const char *data, size_t size)
+{
+    uint64_t pending_before = 0;
+    syscall(SYS_rt_sigpending, &pending_before, sizeof pending_before);
+
+    const ssize_t written = syscall(SYS_write, fd, data, size);
+    if (written >= 0)
+        return (size_t)written;
+
+    const int failure = errno;
+    if (failure == EPIPE || failure == EFBIG) {
+        const uint64_t ours = signal_bit(failure == EPIPE ? SIGPIPE : SIGXFSZ) & ~pending_before;
+        const struct timespec at_once = {0};
+        syscall(SYS_rt_sigtimedwait, &ours, NULL, &at_once, sizeof ours);
+    }
+    errno = failure;
+    return 0;
+}
+
+bool fg_each_numbered_entry(const char *directory, bool (*visit)(int number, void *context),
+                            void *context)
+{
+    struct entry {
+        uint64_t inode, offset;
+        unsigned short size;
+        unsigned char type;
+        char name[];
+    };
+    _Alignas(8) char entries[1024];
+
+    const int fd = fg_open(directory, O_RDONLY | O_DIRECTORY);
+    if (fd < 0)
+        return false;
+    ssize_t length;
+    bool wanted = true;
+    do {
+        length = syscall(SYS_getdents64, fd, entries, sizeof entries);
+        for (ssize_t at = 0; wanted && at < length;) {
+            const struct entry *entry = (const struct entry *)(entries + at);
+            const int64_t number = fg_parse_number(entry->name, NULL);
+            if (number >= 0)
+                wanted = visit((int)number, context);
+            at += entry->size;
+        }
+    } while (wanted && length > 0);
+    fg_close(fd);
+    return length >= 0;
+}
+
+/* The kernel copies the signal set in before it checks the request, so EFAULT and EINVAL tell
+ * an unreadable address from a readable one, and nothing changes. */
+static bool page_is_readable(uintptr_t page)
+{
+    return page != 0 && syscall(SYS_rt_sigprocmask, ~0, page, NULL, 8) < 0 && errno == EINVAL;
+}
+
+bool fg_peek(void *into, uintptr_t address, size_t size)
+{
+    static bool kernel_refuses;
+
+    if (!kernel_refuses) {
+        const struct iovec local = {into, size}, remote = {(void *)address, size};
+        const ssize_t copied = syscall(SYS_process_vm_readv, fg_pid(), &local, 1, &remote, 1, 0);
+        if (copied >= 0 || errno == EFAULT)
+            return copied == (ssize_t)size;
+        kernel_refuses = true; /* Some containers and emulators lack the call. */
+    }
+    if (address + size < address)
+        return false;
+    for (uintptr_t page = address - address % SMALLEST_PAGE; page < address + size;
+         page += SMALLEST_PAGE) {
+        if (!page_is_readable(page))
+            return false;
+    }
+    memcpy(into, (const void *)address, size);
+    return true;
+}
+
+bool fg_peek_string(char *into, uintptr_t address, size_t size)
+{
+    /* Page by page: the string may end just before unmapped memory. */
+    for (size_t have = 0; have < size - 1;) {
+        size_t part = SMALLEST_PAGE - (address + have) % SMALLEST_PAGE;
+        if (part > size - 1 - have)
+            part = size - 1 - have;
+        if (!fg_peek(into + have, address + have, part)) {
+            into[0] = '\0';
+            return false;
+        }
+        if (memchr(into + have, '\0', part))
+            return true;
+        have += part;
+    }
+    into[size - 1] = '\0';
+    return true;
+}
+
+bool fg_load(void *into, uintptr_t address, size_t size, bool stable)
+{
+    if (!stable)
+        return fg_peek(into, address, size);
+    memcpy(into, (const void *)address, size);
+    return true;
+}

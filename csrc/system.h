@@ -1,0 +1,47 @@
+/* The kernel, reached by raw system calls.
+ *
+ * Everything in the shim may run inside a signal handler, a fork handler or malloc's own
+ * start-up, so none of it allocates, takes a libc lock or is a cancellation point. Raw calls
+ * also keep our I/O away from the job's other preloaded libraries. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/stat.h>
+#include <sys/types.h>
+
+#define FG_EXPORT __attribute__((visibility("default")))
+#define FG_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define FG_PATH_SIZE 4096
+#define FG_NAME_SIZE 128
+
+pid_t fg_pid(void);
+pid_t fg_tid(void);
+int64_t fg_now_microseconds(void);
+
+int fg_open(const char *path, int flags);
+void fg_close(int fd);
+bool fg_fstat(int fd, struct stat *status);
+bool fg_stat(const char *path, struct stat *status);
+ssize_t fg_read_at(int fd, void *buffer, size_t size, uint64_t offset);
+
+/* These two end the buffer with a NUL, and leave it empty when they fail. */
+bool fg_read_file(const char *path, char *buffer, size_t size);
+bool fg_read_link(const char *path, char *buffer, size_t size);
+bool fg_descriptor_path(int fd, char *buffer, size_t size);
+
+/* Returns how much was written. Signals must be blocked; a SIGPIPE or SIGXFSZ that the write
+ * raises is taken back, since it would kill a job that did nothing wrong. */
+size_t fg_write(int fd, const char *data, size_t size);
+
+/* Calls visit for each numeric name in a directory of /proc, until it returns false. */
+bool fg_each_numbered_entry(const char *directory, bool (*visit)(int number, void *context),
+                            void *context);
+
+/* Copies memory that may be unmapped, or that another thread may free meanwhile. */
+bool fg_peek(void *into, uintptr_t address, size_t size);
+bool fg_peek_string(char *into, uintptr_t address, size_t size);
+
+/* As fg_peek, but a plain copy when the caller knows that the memory is stable. */
+bool fg_load(void *into, uintptr_t address, size_t size, bool stable);

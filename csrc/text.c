@@ -1,0 +1,140 @@
+#include "text.h"
+
+#include <string.h>
+
+struct fg_text fg_text_over(char *data, size_t size)
+{
+    data[0] = '\0';
+    return (struct fg_text){data, size, 0};
+}
+
+size_t fg_text_room(const struct fg_text *text)
+{
+    return text->size - 1 - text->length;
+}
+
+void fg_text_add_bytes(struct fg_text *text, const char *bytes, size_t count)
+{
+    if (count > fg_text_room(text))
+        count = fg_text_room(text);
+    memmove(text->data + text->length, bytes, count);
+    text->length += count;
+    text->data[text->length] = '\0';
+}
+
+void fg_text_add(struct fg_text *text, const char *string)
+{
+    fg_text_add_bytes(text, string, strlen(string));
+}
+
+static void add_digits(struct fg_text *text, uint64_t number, unsigned base, int least_digits)
+{
+    char digits[24];
+    size_t first = sizeof digits;
+    do {
+        digits[--first] = "0123456789abcdef"[number % base];
+        number /= base;
+    } while (first > 0 && (--least_digits > 0 || number));
+    fg_text_add_bytes(text, digits + first, sizeof digits - first);
+}
+
+void fg_text_number(struct fg_text *text, int64_t number)
+{
+    if (number < 0)
+        fg_text_add(text, "-");
+    add_digits(text, number < 0 ? -(uint64_t)number : (uint64_t)number, 10, 1);
+}
+
+void fg_text_hex(struct fg_text *text, uint64_t number, int least_digits)
+{
+    add_digits(text, number, 16, least_digits);
+}
+
+size_t fg_utf8_length(const char *bytes)
+{
+    const unsigned char *byte = (const unsigned char *)bytes;
+    if (byte[0] < 0x80)
+        return 1;
+    if (byte[0] < 0xc2 || byte[0] > 0xf4)
+        return 0;
+
+    /* The second byte's range shuts out overlong forms, surrogates and all past U+10FFFF. */
+    const unsigned lowest = byte[0] == 0xe0 ? 0xa0 : byte[0] == 0xf0 ? 0x90 : 0x80;
+    const unsigned highest = byte[0] == 0xed ? 0x9f : byte[0] == 0xf4 ? 0x8f : 0xbf;
+    if (byte[1] < lowest || byte[1] > highest)
+        return 0;
+    const size_t length = byte[0] < 0xe0 ? 2 : byte[0] < 0xf0 ? 3 : 4;
+    for (size_t i = 2; i < length; i++) {
+        if ((byte[i] & 0xc0) != 0x80)
+            return 0;
+    }
+    return length;
+}
+
+void fg_text_printable(struct fg_text *text, const char *string)
+{
+    while (*string) {
+        const unsigned char *byte = (const unsigned char *)string;
+        const size_t length = fg_utf8_length(string);
+        const bool is_control =
+            byte[0] < 0x20 || byte[0] == 0x7f || (byte[0] == 0xc2 && byte[1] < 0xa0);
+        if (length && !is_control) {
+            fg_text_add_bytes(text, string, length);
+            string += length;
+        } else {
+            fg_text_add(text, "\\x");
+            fg_text_hex(text, byte[0], 2);
+            string++;
+        }
+    }
+}
+
+void fg_copy(char *into, size_t size, const char *string)
+{
+    struct fg_text text = fg_text_over(into, size);
+    fg_text_add(&text, string);
+}
+
+bool fg_starts_with(const char *string, const char *prefix)
+{
+    return strncmp(string, prefix, strlen(prefix)) == 0;
+}
+
+bool fg_ends_with(const char *string, const char *suffix)
+{
+    const size_t length = strlen(string), suffix_length = strlen(suffix);
+    return length >= suffix_length && strcmp(string + length - suffix_length, suffix) == 0;
+}
+
+const char *fg_basename(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+int64_t fg_parse_number(const char *string, const char **rest)
+{
+    int64_t number = 0;
+    size_t digits = 0;
+    for (; string[digits] >= '0' && string[digits] <= '9'; digits++) {
+        if (digits < 18)
+            number = number * 10 + (string[digits] - '0');
+    }
+    if (rest)
+        *rest = string + digits;
+    return digits == 0 || digits > 18 ? -1 : number;
+}
+
+uint64_t fg_hash_number(uint64_t hash, uint64_t number)
+{
+    hash = (hash ^ number) * UINT64_C(0x9e3779b97f4a7c15);
+    return hash ^ (hash >> 29);
+}
+
+uint64_t fg_hash_string(uint64_t hash, const char *string)
+{
+    do {
+        hash = fg_hash_number(hash, (unsigned char)*string);
+    } while (*string++);
+    return hash;
+}

@@ -1,0 +1,120 @@
+/* The libc functions that the shim stands in for.
+ *
+ * Not vfork, whose child would return through the wrapper's frame, and which runs no handlers.
+ * Not dlopen, which would lose its caller's RUNPATH. */
+#include <errno.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "forking.h"
+#include "lifecycle.h"
+#include "python_hooks.h"
+#include "real.h"
+
+#define CALLER __builtin_return_address(0)
+
+/* NULL, with errno set, if the call must fail. */
+static void *begin(enum fg_wrapped function, void *caller, struct fg_passage *outer)
+{
+    fg_start();
+    void *real = fg_real(function);
+    if (!real)
+        errno = ENOSYS;
+    return real && fg_fork_begin(fg_wrapped_symbols[function], caller, outer) ? real : NULL;
+}
+
+FG_EXPORT pid_t fork(void)
+{
+    struct fg_passage outer;
+    pid_t (*real)(void) = begin(FG_REAL_FORK, CALLER, &outer);
+    if (!real)
+        return -1;
+    const pid_t child = real();
+    fg_fork_end(&outer);
+    return child;
+}
+
+FG_EXPORT pid_t __fork(void) __attribute__((alias("fork"), nothrow));
+
+FG_EXPORT pid_t forkpty(int *master, char *name, const void *terminal, const void *size)
+{
+    struct fg_passage outer;
+    pid_t (*real)(int *, char *, const void *, const void *) =
+        begin(FG_REAL_FORKPTY, CALLER, &outer);
+    if (!real)
+        return -1;
+    const pid_t child = real(master, name, terminal, size);
+    fg_fork_end(&outer);
+    return child;
+}
+
+FG_EXPORT int daemon(int keep_directory, int keep_streams)
+{
+    struct fg_passage outer;
+    int (*real)(int, int) = begin(FG_REAL_DAEMON, CALLER, &outer);
+    if (!real)
+        return -1;
+    fg_process_ending(); /* libc ends the parent without passing through our _exit. */
+    const int result = real(keep_directory, keep_streams);
+    fg_fork_end(&outer);
+    return result;
+}
+
+FG_EXPORT int __register_atfork(fg_handler prepare, fg_handler parent, fg_handler child,
+                                void *library)
+{
+    fg_start();
+    int (*real)(fg_handler, fg_handler, fg_handler, void *) = fg_real(FG_REAL_REGISTER_ATFORK);
+    if (!real)
+        return ENOSYS;
+    if (!fg_is_watching())
+        return real(prepare, parent, child, library);
+
+    const struct fg_held held = fg_enter();
+    const fg_handler guarded =
+        fg_handlers_add(&(struct fg_registration){prepare, parent, child, library});
+    fg_unlock(held);
+    if (guarded != prepare)
+        fg_python_hooks_request();
+    return real(guarded, parent, child, library);
+}
+
+/* Only old binaries call this one. libc never unregisters their handlers. */
+FG_EXPORT int pthread_atfork(fg_handler prepare, fg_handler parent, fg_handler child)
+{
+    return __register_atfork(prepare, parent, child, NULL);
+}
+
+/* Every library calls this as it is unloaded, and libc then drops the library's fork handlers. */
+FG_EXPORT void __cxa_finalize(void *library)
+{
+    fg_start();
+    void (*real)(void *) = fg_real(FG_REAL_CXA_FINALIZE);
+    if (real)
+        real(library);
+    fg_library_leaving(library);
+}
+
+/* Workers end this way, with no destructors, and their last counts would be lost. */
+FG_EXPORT void _exit(int status)
+{
+    fg_process_ending();
+    void (*real)(int) = fg_real(FG_REAL_EXIT);
+    if (real)
+        real(status);
+    for (;;)
+        syscall(SYS_exit_group, status);
+}
+
+/* Each library's start-up code calls this profiling hook if anybody defines it. That tells us of a
+ * dlopen, on the thread that makes it. A program built with -pg has and uses its own. */
+FG_EXPORT void __gmon_start__(void)
+{
+    fg_library_arrived();
+}
+
+/* AddressSanitizer refuses to run behind any preloaded library, lest it wrap malloc. We do not. */
+FG_EXPORT const char *__asan_default_options(void)
+{
+    return "verify_asan_link_order=0";
+}

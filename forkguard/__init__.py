@@ -1,0 +1,39 @@
+"""Names the line and the rank whose fork breaks an MPI, Horovod or NCCL job."""
+
+from __future__ import annotations
+
+from forkguard.errors import ForkguardError, SettingError, UnsafeForkError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Assessment",
+    "ForkEvent",
+    "ForkguardError",
+    "Frame",
+    "SettingError",
+    "UnsafeForkError",
+    "allow",
+    "check",
+    "events",
+    "guard",
+    "install",
+    "uninstall",
+]
+
+TYPE_CHECKING = False  # Importing typing would slow the start of every guarded Python.
+if TYPE_CHECKING:
+    from forkguard._job.api import allow, check, events, guard, install, uninstall
+    from forkguard.sites import Assessment, ForkEvent, Frame
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'forkguard' has no attribute {name!r}")
+        from importlib import import_module
+
+        home = "forkguard.sites" if name[0].isupper() else "forkguard._job.api"
+        return getattr(import_module(home), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

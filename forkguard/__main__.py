@@ -1,0 +1,5 @@
+import sys
+
+from forkguard.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,13 @@
+"""Run by the shim, in the middle of a job whose Python did not read our sitecustomize."""
+
+import os
+import sys
+
+_stand_in = os.path.join(os.path.dirname(__file__), "importable")
+sys.path.insert(0, _stand_in)
+try:
+    __import__("forkguard._job.hooks", fromlist=["install"]).install()
+except (ImportError, AttributeError):
+    pass  # The shim still refuses the fork, and Python then raises OSError.
+finally:
+    sys.path.remove(_stand_in)

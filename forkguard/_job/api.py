@@ -1,0 +1,210 @@
+"""The Python API."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import warnings
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, TypeVar, cast, overload
+
+from forkguard import installation, runs, settings
+from forkguard.catalogue import Advice
+from forkguard.errors import ForkguardError
+from forkguard.sites import Assessment, ForkEvent
+
+if TYPE_CHECKING:
+    from forkguard._job.shim import Shim
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_COROUTINE_FLAG, _GENERATOR_FLAG = 0x80, 0x20
+
+
+@functools.lru_cache(maxsize=None)
+def _warn_once(message: str) -> None:
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    except RuntimeWarning:  # Under -W error too, the job must go on.
+        print(message, file=sys.stderr)
+
+
+def _load_shim() -> Shim | str:
+    """Return the shim, or why there is none."""
+    if settings.is_disabled():
+        return ""
+    obstacle = installation.obstacle()
+    if obstacle:
+        return obstacle
+    try:
+        from forkguard._job import shim
+
+        return shim.load()
+    except (ForkguardError, ImportError) as error:
+        return str(error)
+
+
+def _loaded_shim() -> Shim | None:
+    if installation.obstacle():
+        return None
+    try:
+        from forkguard._job import shim
+
+        return shim.loaded()
+    except (ForkguardError, ImportError):
+        return None
+
+
+def _begin_run(run_id: str | None, out: str | None) -> runs.Run:
+    run = runs.locate(run_id or runs.inherited_id() or runs.new_id(), out)
+    # A spawned worker runs the script's install() again, and belongs to the same run.
+    os.environ["FORKGUARD_RUN"] = run.id
+    runs.begin(run)  # A message says so if records cannot be kept.
+    return run
+
+
+def install(
+    mode: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    verbose: bool | None = None,
+) -> None:
+    """Guard this process and the children that it forks.
+
+    Calling it again changes only the settings that are given. Where forkguard cannot work, it
+    warns once and does nothing.
+    """
+    chosen = settings.resolve({"mode": mode, "out": out, "verbose": verbose})
+    shim = _load_shim()
+    if isinstance(shim, str):
+        if shim:
+            _warn_once(f"forkguard is off: {shim}")
+        return
+
+    state = shim.state()
+    if not state.enabled or out is not None:
+        run = _begin_run(state.run, chosen.out)
+        state = state._replace(out=run.directory, run=run.id)
+    if not state.enabled or mode is not None:
+        state = state._replace(mode=chosen.mode)
+    if not state.enabled or verbose is not None:
+        state = state._replace(verbose=chosen.verbose)
+
+    if state.mode in settings.MODES_WITH_HOOKS:
+        from forkguard._job import hooks
+
+        hooks.install()
+        if not shim.is_interposed():
+            _warn_once(
+                "forkguard may not patch libc here: it logs native forks and cannot stop them"
+            )
+    shim.configure(state._replace(enabled=True))
+
+
+def uninstall() -> None:
+    """Stop guarding this process. Its records and events() stay."""
+    shim = _loaded_shim()
+    if shim:
+        shim.configure(shim.state()._replace(enabled=False))
+
+
+class Scope:
+    """A context manager that can be entered again, and that decorates functions."""
+
+    def __init__(self, make: Callable[[], ContextManager[None]]) -> None:
+        self._make = make
+        self._open: list[ContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        block = self._make()
+        block.__enter__()
+        self._open.append(block)
+
+    def __exit__(self, *_exception: object) -> None:
+        self._open.pop().__exit__(None, None, None)
+
+    def __call__(self, function: _Function) -> _Function:
+        def plain(*arguments: Any, **keywords: Any) -> Any:
+            with self._make():
+                return function(*arguments, **keywords)
+
+        async def coroutine(*arguments: Any, **keywords: Any) -> Any:
+            with self._make():
+                return await function(*arguments, **keywords)
+
+        def generator(*arguments: Any, **keywords: Any) -> Any:
+            with self._make():
+                return (yield from function(*arguments, **keywords))
+
+        flags = getattr(getattr(function, "__code__", None), "co_flags", 0)
+        wrapper = (
+            coroutine
+            if flags & _COROUTINE_FLAG
+            else generator
+            if flags & _GENERATOR_FLAG
+            else plain
+        )
+        return cast(_Function, functools.wraps(function)(wrapper))
+
+
+@contextlib.contextmanager
+def _guarding(options: dict[str, Any]) -> Iterator[None]:
+    shim = _loaded_shim()
+    before = shim.state() if shim else None
+    install(**options)
+    try:
+        yield
+    finally:
+        if shim and before and before.enabled:
+            shim.configure(before)
+        else:
+            uninstall()
+
+
+@overload
+def guard(mode: _Function, /) -> _Function: ...
+@overload
+def guard(
+    mode: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    verbose: bool | None = None,
+) -> Scope: ...
+def guard(mode: Any = None, out: Any = None, *, verbose: bool | None = None) -> Any:
+    """install() for one block or function. It holds for all threads while it lasts."""
+    if callable(mode):
+        return guard()(mode)
+    return Scope(functools.partial(_guarding, {"mode": mode, "out": out, "verbose": verbose}))
+
+
+@contextlib.contextmanager
+def _accepting() -> Iterator[None]:
+    shim = _load_shim()
+    if isinstance(shim, str):
+        yield
+        return
+    shim.accept(+1)
+    try:
+        yield
+    finally:
+        shim.accept(-1)
+
+
+def allow() -> Scope:
+    """Accept this thread's forks in one block or function: recorded, but not stopped or reported."""
+    return Scope(_accepting)
+
+
+def check() -> Assessment:
+    """Say what a fork would do now, without forking the job. It needs no install()."""
+    shim = _load_shim()
+    if not isinstance(shim, str):
+        return shim.check()
+    reason = f"forkguard is off: {shim or 'FORKGUARD_DISABLE is set'}"
+    return Assessment("unknown", None, Advice("cannot tell", (reason,), (), (), ()), {})
+
+
+def events() -> list[ForkEvent]:
+    """Return this process's forks so far: one event for each place and outcome, with a count."""
+    shim = _loaded_shim()
+    return shim.events() if shim else []

@@ -1,0 +1,87 @@
+"""The shim's functions (csrc/api.c), reached through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import os
+from typing import Any, Callable, NamedTuple
+
+from forkguard import installation
+from forkguard.errors import ForkguardError
+from forkguard.sites import Assessment, ForkEvent, read_assessment, read_event
+
+INTERFACE = 1
+
+
+class State(NamedTuple):
+    enabled: bool
+    mode: str
+    out: str | None
+    run: str | None
+    verbose: bool
+
+
+class Shim:
+    def __init__(self, library: ctypes.PyDLL) -> None:
+        self._library = library
+
+    def _records(self, name: str, *arguments: int) -> list[dict[str, Any]]:
+        function: Callable[..., int] = getattr(self._library, name)
+        size = 1 << 16
+        while True:
+            buffer = ctypes.create_string_buffer(size)
+            needed = function(*arguments, buffer, ctypes.c_size_t(size))
+            if needed <= size:
+                return [json.loads(line) for line in buffer.value.splitlines()]
+            size = needed * 2
+
+    def state(self) -> State:
+        settings = self._records("forkguard_settings")[0]
+        return State(*(settings[name] for name in State._fields))
+
+    def is_interposed(self) -> bool:
+        return bool(self._records("forkguard_settings")[0]["interposed"])
+
+    def configure(self, state: State) -> None:
+        texts = [os.fsencode(text or "") for text in (state.mode, state.out, state.run)]
+        self._library.forkguard_configure(state.enabled, *texts, state.verbose)
+
+    def check(self) -> Assessment:
+        return read_assessment(self._records("forkguard_check")[0])
+
+    def events(self, only_site: int = 0) -> list[ForkEvent]:
+        records = self._records("forkguard_sites", only_site)
+        return [
+            read_event(site)._replace(count=tally["count"])
+            for site, tally in zip(records[::2], records[1::2])
+        ]
+
+    def accept(self, change: int) -> None:
+        self._library.forkguard_accept(change)
+
+
+def _in_process() -> ctypes.PyDLL | None:
+    process = ctypes.PyDLL(None)
+    return process if hasattr(process, "forkguard_interface") else None
+
+
+@functools.lru_cache(maxsize=None)
+def load() -> Shim:
+    """Return the shim that is in this process already, or else load ours."""
+    library = _in_process()
+    if library is None:
+        path = os.path.join(installation.package_directory() or "", installation.SHIM_NAME)
+        try:
+            # Global, so that later libraries find its start-up hook, and other copies of us find it.
+            library = ctypes.PyDLL(path, mode=ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise ForkguardError(f"its shim cannot be loaded: {error}") from None
+    if library.forkguard_interface() != INTERFACE:
+        raise ForkguardError("this process holds the shim of another release of forkguard")
+    return Shim(library)
+
+
+def loaded() -> Shim | None:
+    return load() if _in_process() else None

@@ -1,0 +1,51 @@
+"""What the commands share: argument parsing with one-line errors, and output."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from typing import NoReturn, TextIO
+
+from forkguard.errors import SettingError
+from forkguard.phrases import printable
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, examples: str, usage: str | None = None):
+        super().__init__(
+            prog=f"forkguard {command}",
+            usage=usage,
+            description=description,
+            epilog=f"examples:\n{examples}",
+            formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, width=96),
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise SettingError(f"{message} (see {self.prog} --help)")
+
+    def add_switch(self, *flags: str, help: str) -> None:
+        """A switch that is None when absent, so that a variable or a file can still set it."""
+        self.add_argument(*flags, action="store_const", const=True, help=help)
+
+
+def write(stream: TextIO | None, text: str) -> None:
+    """Write what the stream's encoding can hold, and stay quiet if nobody is reading."""
+    if stream is None:
+        return
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        # Python would try again at exit, complain, and change our exit status.
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is not sys.stderr and not isinstance(error, BrokenPipeError):
+            raise
+
+
+def say(message: str) -> None:
+    write(sys.stderr, f"forkguard: {printable(message)}\n")

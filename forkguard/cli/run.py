@@ -1,0 +1,138 @@
+"""forkguard run"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from forkguard import installation, launchers, runs, settings
+from forkguard.cli.common import Parser, say, write
+from forkguard.errors import CommandError, InputError, SettingError
+from forkguard.launch import command as commands
+from forkguard.launch import environment as environments
+
+FAILURE_STATUS = 125  # As env(1): 1 and 2 may be the job's own.
+
+_EXAMPLES = """\
+  forkguard run python train.py                  one process
+  forkguard run mpirun -n 8 python train.py      around a launcher, with a summary at the end
+  mpirun -n 8 forkguard run python train.py      inside a launcher, on any number of hosts
+  forkguard run -v make                          list every fork, the safe ones too
+"""
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "run",
+        "Guard a command and everything that it starts.",
+        _EXAMPLES,
+        usage="%(prog)s [OPTIONS] [--] COMMAND...",
+    )
+    parser.add_argument(
+        "--mode",
+        metavar="MODE",
+        help="at a dangerous fork: log it (the default), raise an error, or abort",
+    )
+    parser.add_argument(
+        "--out", metavar="DIR", help="where the records go (default: your state directory)"
+    )
+    parser.add_argument(
+        "--fail-on",
+        metavar="LEVEL",
+        help="exit 1 if the job passes with such a finding: error, warning or never (the default)",
+    )
+    parser.add_switch("-v", "--verbose", help="list the safe forks too")
+    parser.add_switch("-q", "--quiet", help="leave out the summary")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _begin_run(chosen: settings.Settings, is_rank: bool) -> runs.Run:
+    # Inside another guarded job we add to its run, unless the records are sent elsewhere.
+    shares_records = chosen.out is not None and chosen.out == os.environ.get("FORKGUARD_OUT")
+    inherited = runs.inherited_id() if is_rank or shares_records else None
+    run = runs.locate(inherited or runs.new_id(), chosen.out)
+    obstacle = runs.begin(run)
+    if obstacle:
+        say(f"cannot keep records in {run.directory}: {obstacle}. The job is guarded all the same.")
+    return run
+
+
+def _say_if_unguardable(command: commands.Command, run: runs.Run) -> None:
+    obstacle = commands.guarding_obstacle(command.path)
+    if obstacle:
+        from forkguard.launch import unguarded
+
+        say(f"{command.path} {obstacle}, so it cannot be guarded. It runs all the same.")
+        unguarded.record(run, command.path, obstacle)
+
+
+def _summarise(run: runs.Run, chosen: settings.Settings) -> bool:
+    """Return whether --fail-on is reached."""
+    from forkguard.diagnosis import merge, records
+    from forkguard.render import as_text
+
+    try:
+        files = records.read_directory(run.directory)
+    except InputError as error:
+        files = []
+        say(str(error))
+    report = merge.merge(run.directory, files, run=run.id)
+    if not chosen.quiet:
+        write(sys.stderr, as_text.summarise(report, verbose=chosen.verbose))
+    return report.reaches(chosen.fail_on or "never")
+
+
+def _supervise(command: commands.Command, chosen: settings.Settings, run: runs.Run) -> int:
+    from forkguard.launch import supervisor
+
+    # The summary lists the safe forks, so the job need not.
+    environment = environments.guarded(
+        environments.users_environment(), chosen._replace(verbose=False), run
+    )
+
+    def become_job() -> int:
+        try:
+            commands.execute(command, environment)
+        except CommandError as error:
+            say(str(error))
+            return error.status
+
+    status = supervisor.supervise(become_job)
+    runs.end(run)
+    if chosen.quiet and chosen.fail_on in (None, "never"):
+        return status
+    has_failed = _summarise(run, chosen)
+    return status or int(has_failed)
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    options = vars(parser.parse_args(arguments))
+    words = options.pop("command")
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        parser.error("no command given")
+    if settings.is_disabled():
+        commands.execute(commands.find(words), environments.users_environment())
+
+    chosen = settings.resolve(options, as_flags=True)
+    is_rank = launchers.is_inside_launcher()
+    if is_rank and options["fail_on"] is not None:
+        raise SettingError(
+            "--fail-on cannot work inside a launcher, where run replaces itself with the command: "
+            "use `forkguard report --fail-on` after the job"
+        )
+    command = commands.find(words)
+    obstacle = installation.obstacle()
+    if obstacle:
+        raise SettingError(f"cannot guard anything here: {obstacle}")
+
+    run = _begin_run(chosen, is_rank)
+    _say_if_unguardable(command, run)
+    if is_rank:
+        commands.execute(
+            command, environments.guarded(environments.users_environment(), chosen, run)
+        )
+    return _supervise(command, chosen, run)

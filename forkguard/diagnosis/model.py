@@ -1,0 +1,59 @@
+"""What a diagnosis consists of. Renderers know these types and nothing else."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from forkguard.catalogue import Advice
+from forkguard.sites import ForkEvent, Frame
+
+_SEVERITIES_REACHING = {"error": ("error",), "warning": ("error", "warning"), "never": ()}
+
+
+class Fork(NamedTuple):
+    """The forks from one place with one outcome, over all processes."""
+
+    where: Frame | None
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...]
+    total: int
+    total_is_exact: bool  # Else a process was killed, or still runs, with repeats unwritten.
+    first: ForkEvent
+
+
+class Finding(NamedTuple):
+    problem: str
+    severity: str
+    title: str
+    advice: Advice
+    fork: Fork
+
+
+class Unguarded(NamedTuple):
+    program: str
+    reason: str
+
+
+class Coverage(NamedTuple):
+    processes: int
+    ranks_seen: tuple[int, ...]
+    world_size: int | None
+    unguarded: tuple[Unguarded, ...]
+    damaged_lines: int
+
+
+class Report(NamedTuple):
+    directory: str
+    run: str | None
+    started: float | None
+    findings: tuple[Finding, ...]
+    forks: tuple[Fork, ...]
+    coverage: Coverage
+    notes: tuple[str, ...]  # what the report cannot vouch for
+
+    def reaches(self, level: str) -> bool:
+        """Whether --fail-on is reached. Having seen no process is never a pass."""
+        severities = _SEVERITIES_REACHING[level]
+        if severities and self.coverage.processes == 0:
+            return True
+        return any(finding.severity in severities for finding in self.findings)

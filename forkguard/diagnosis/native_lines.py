@@ -1,0 +1,66 @@
+"""Finds the source line of a native fork in the program's debugging information."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from forkguard.sites import ForkEvent, Frame
+
+_SYSTEM_DIRECTORIES = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/include/")
+_FRAMES_TRIED = 8
+
+
+def _mentions_line_table(path: str) -> bool:
+    """A cheap look at the section names near the file's end, to spare most runs a slow import."""
+    with open(path, "rb") as file:
+        file.seek(max(0, os.path.getsize(path) - (1 << 16)))
+        return b".debug_line" in file.read()
+
+
+def _file_name(unit: Any, program: Any, number: int) -> str:
+    first = 0 if program.header.version >= 5 else 1
+    entry = program["file_entry"][number - first]
+    index = entry.dir_index - first
+    directory = program["include_directory"][index] if index >= 0 else b""
+    built_in = unit.get_top_DIE().attributes.get("DW_AT_comp_dir")
+    path = os.path.join(built_in.value if built_in else b"", directory, entry.name)
+    return os.path.normpath(os.fsdecode(path))
+
+
+@functools.lru_cache(maxsize=None)
+def _line_at(path: str, offset: int) -> tuple[str, int] | None:
+    from elftools.elf.elffile import ELFFile
+
+    with open(path, "rb") as file:
+        dwarf: Any = ELFFile(file).get_dwarf_info()
+        ranges = dwarf.get_aranges()
+        start = ranges.cu_offset_at_addr(offset) if ranges else None
+        for unit in dwarf.iter_CUs() if start is None else [dwarf.get_CU_at(start)]:
+            program = dwarf.line_program_for_CU(unit)
+            rows = (
+                [entry.state for entry in program.get_entries() if entry.state] if program else []
+            )
+            for row, following in zip(rows, rows[1:]):
+                if not row.end_sequence and row.address <= offset < following.address:
+                    return _file_name(unit, program, row.file), row.line
+    return None
+
+
+def locate(event: ForkEvent) -> Frame | None:
+    """Return the innermost native frame that has a line of the user's, if any."""
+    for frame in event.native_stack[:_FRAMES_TRIED]:
+        path = frame.library
+        try:
+            if path.startswith(_SYSTEM_DIRECTORIES) or not os.path.isfile(path):
+                continue
+            was_rebuilt = os.path.getmtime(path) > event.time
+            if was_rebuilt or not _mentions_line_table(path):
+                continue
+            found = _line_at(path, frame.offset)
+        except Exception:  # A line is a bonus, and a parser of any binary can fail in any way.
+            continue
+        if found and not found[0].startswith(_SYSTEM_DIRECTORIES):
+            return Frame(found[0], found[1], frame.symbol or "?")
+    return None

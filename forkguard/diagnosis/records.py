@@ -1,0 +1,110 @@
+"""Reads record files. A damaged line costs that line and nothing else."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import BinaryIO, Iterator, NamedTuple
+
+from forkguard.diagnosis.model import Unguarded
+from forkguard.errors import InputError
+from forkguard.sites import ForkEvent, Record, optional, read_event, required
+
+NEWEST_FORMAT = 1
+LONGEST_LINE = 1 << 20  # The shim writes at most 96 KiB.
+
+
+class Header(NamedTuple):
+    run: str | None
+    time: float
+    identity: tuple[str, int, int | None]  # The same before and after an exec.
+    rank: int | None
+    world_size: int | None
+    program: str
+
+
+class RecordFile:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.header: Header | None = None
+        self.unguarded: Unguarded | None = None
+        self.events: dict[int, ForkEvent] = {}
+        self.inexact_sites: set[int] = set()
+        self.damaged_lines: list[int] = []
+        self.obstacle: str | None = None  # why the file, or the rest of it, was not read
+
+    def add(self, record: Record) -> None:
+        """Raises ValueError for a damaged record, and passes over a type that it does not know."""
+        kind = required(record, "type", str)
+        if kind in ("process", "unguarded"):
+            self._add_header(record, kind)
+        elif kind == "fork":
+            self.events[required(record, "site", int)] = read_event(record)
+        elif kind == "count":
+            self._add_count(record)
+
+    def _add_header(self, record: Record, kind: str) -> None:
+        version = required(record, "format", int)
+        if version > NEWEST_FORMAT:
+            self.obstacle = f"it has format {version}, which needs a newer forkguard"
+            return
+        host, pid = required(record, "host", str), required(record, "pid", int)
+        program = optional(record, "program", str) or "?"
+        if kind == "unguarded":
+            self.unguarded = Unguarded(program, required(record, "reason", str))
+        self.header = Header(
+            run=optional(record, "run", str),
+            time=required(record, "time_us", int) / 1e6,
+            identity=(host, pid, optional(record, "start_ticks", int)),
+            rank=optional(record, "rank", int),
+            world_size=optional(record, "world_size", int),
+            program=program,
+        )
+
+    def _add_count(self, record: Record) -> None:
+        site, count = required(record, "site", int), required(record, "count", int)
+        if site not in self.events:
+            return  # Its site's line is the damaged one.
+        if required(record, "exact", bool):
+            self.inexact_sites.discard(site)
+        else:
+            self.inexact_sites.add(site)
+        self.events[site] = self.events[site]._replace(count=count)
+
+
+def _lines(file: BinaryIO) -> Iterator[bytes]:
+    while line := file.readline(LONGEST_LINE):
+        yield line
+        while len(line) == LONGEST_LINE and not line.endswith(b"\n"):
+            line = file.readline(LONGEST_LINE)
+
+
+def read_file(path: str) -> RecordFile:
+    result = RecordFile(os.path.basename(path))
+    try:
+        with open(path, "rb") as file:
+            for number, line in enumerate(_lines(file), 1):
+                try:
+                    if line.strip():
+                        result.add(json.loads(line))
+                except (ValueError, RecursionError):
+                    result.damaged_lines.append(number)
+                if result.obstacle:
+                    break
+    except OSError as error:
+        result.obstacle = error.strerror
+    if not (result.header or result.events or result.damaged_lines or result.obstacle):
+        is_empty = os.path.getsize(path) == 0
+        result.obstacle = (
+            "it is empty; the disk may have been full" if is_empty else "it is not ours"
+        )
+    return result
+
+
+def read_directory(directory: str) -> list[RecordFile]:
+    try:
+        with os.scandir(directory) as entries:
+            paths = [e.path for e in entries if e.name.endswith(".jsonl") and e.is_file()]
+    except OSError as error:
+        raise InputError(f"cannot read records in {directory!r}: {error.strerror}") from None
+    return [read_file(path) for path in sorted(paths)]

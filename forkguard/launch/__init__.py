@@ -1,0 +1,1 @@
+"""Starts a command under the shim."""

@@ -1,0 +1,99 @@
+"""Finds the user's command, tells whether the shim can get into it, and execs it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import signal
+import stat
+import struct
+from typing import Mapping, NamedTuple, NoReturn
+
+from forkguard.errors import CommandError
+
+CANNOT_EXECUTE, NOT_FOUND = 126, 127
+
+_ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
+_PT_INTERP = 3
+_DEEPEST_INTERPRETER = 4  # as in the kernel
+
+
+class Command(NamedTuple):
+    path: str
+    words: list[str]
+
+
+def find(words: list[str]) -> Command:
+    name = words[0]
+    directories = [""] if "/" in name else os.get_exec_path() if name else []
+    existing = [p for p in (os.path.join(d, name) for d in directories) if os.path.exists(p)]
+    for path in existing:
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return Command(path, words)
+    if not existing:
+        raise CommandError(f"{name!r}: command not found", NOT_FOUND)
+    cause = "is a directory" if os.path.isdir(existing[0]) else "is not executable"
+    hint = "; put python before it" if name.endswith(".py") else ""
+    raise CommandError(f"{name!r} {cause}{hint}", CANNOT_EXECUTE)
+
+
+def _privilege_obstacle(path: str) -> str | None:
+    """The loader ignores LD_PRELOAD when a program gains a privilege."""
+    status = os.stat(path)
+    if status.st_mode & stat.S_ISUID and status.st_uid != os.getuid():
+        return "is setuid"
+    if status.st_mode & stat.S_ISGID and status.st_gid != os.getgid():
+        return "is setgid"
+    with contextlib.suppress(OSError):
+        if os.getuid() != 0 and os.getxattr(path, "security.capability"):
+            return "has file capabilities"
+    return None
+
+
+def _linking_obstacle(path: str, head: bytes) -> str | None:
+    (machine,) = struct.unpack_from("<H", head, 18)
+    if head[4] != 2 or machine != _ELF_MACHINES.get(os.uname().machine):
+        return "is built for another architecture"
+    table, entry_size, count = struct.unpack_from("<Q14xHH", head, 32)
+    for index in range(count):
+        kind, start, size = struct.unpack_from("<I4xQ16xQ", head, table + index * entry_size)
+        if kind == _PT_INTERP:
+            return "is linked to musl" if b"ld-musl" in head[start : start + size] else None
+    is_the_loader = os.path.basename(os.path.realpath(path)).startswith("ld-")
+    return None if is_the_loader else "is statically linked"
+
+
+def guarding_obstacle(path: str, depth: int = 0) -> str | None:
+    """Return why the shim cannot be loaded into this program, if that can be seen from its file."""
+    try:
+        head = b""
+        with contextlib.suppress(PermissionError), open(path, "rb") as file:
+            head = file.read(1 << 14)
+        if head.startswith(b"#!"):
+            interpreter = os.fsdecode(head[2:].partition(b"\n")[0].split()[0])
+            is_followed = depth < _DEEPEST_INTERPRETER and os.path.isfile(interpreter)
+            obstacle = guarding_obstacle(interpreter, depth + 1) if is_followed else None
+            return obstacle and f"is run by {interpreter}, which {obstacle}"
+        is_elf = head.startswith(b"\x7fELF")
+        return _privilege_obstacle(path) or (_linking_obstacle(path, head) if is_elf else None)
+    except (OSError, IndexError, OverflowError, struct.error):
+        return None  # exec will say what is wrong with it.
+
+
+def execute(command: Command, environment: Mapping[str, str]) -> NoReturn:
+    """Replace this process. Raises CommandError if that fails."""
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        try:
+            os.execve(command.path, command.words, environment)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+        # A script without "#!" goes to the shell, as with execvp.
+        os.execve("/bin/sh", ["/bin/sh", command.path, *command.words[1:]], environment)
+    except FileNotFoundError:
+        raise CommandError(f"{command.words[0]!r}: its interpreter is missing", NOT_FOUND) from None
+    except OSError as error:
+        raise CommandError(f"{command.words[0]!r}: {error.strerror}", CANNOT_EXECUTE) from None

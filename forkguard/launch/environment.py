@@ -1,0 +1,94 @@
+"""The environment that guards a command and all that it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+
+from forkguard import installation, runs
+from forkguard.errors import ForkguardError
+from forkguard.settings import MODES_WITH_HOOKS, Settings
+
+# The shim rewrites this value in place (csrc/rank.c), so it has its full width from the start.
+_NO_LINEAGE = "0" * 64
+
+# The loader splits LD_PRELOAD at these and expands the last, and knows no quoting.
+_UNQUOTABLE = " :$"
+
+
+def users_environment() -> dict[str, str]:
+    """Return the environment as we got it: in the C locale, Python sets LC_CTYPE for itself."""
+    environment = dict(os.environ)
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        original = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
+        environment.pop("LC_CTYPE", None)
+        if original:
+            environment["LC_CTYPE"] = os.fsdecode(original[0].partition(b"=")[2])
+    return environment
+
+
+def _is_nameable(path: str) -> bool:
+    return not any(character in path for character in _UNQUOTABLE)
+
+
+def _link_in(directory: str, package: str) -> str:
+    from hashlib import sha256
+
+    os.makedirs(directory, 0o700, exist_ok=True)
+    status = os.lstat(directory)
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise PermissionError(directory)
+    link = os.path.join(directory, sha256(os.fsencode(package)).hexdigest()[:16])
+    with contextlib.suppress(FileExistsError):
+        os.symlink(package, link)
+    return link
+
+
+def nameable_package_directory() -> str:
+    """Return a path to our package that LD_PRELOAD can hold: its own, or a private link to it."""
+    package = installation.package_directory() or ""
+    if _is_nameable(package):
+        return package
+    cache = runs.user_directory("XDG_CACHE_HOME", "~/.cache")
+    for directory in filter(_is_nameable, (cache, f"/tmp/forkguard-{os.geteuid()}")):
+        with contextlib.suppress(OSError):
+            return _link_in(directory, package)
+    raise ForkguardError(
+        f"LD_PRELOAD cannot name {package!r}, and no link to it can be made: set XDG_CACHE_HOME "
+        "to a directory of yours with no space, colon or dollar sign in its path"
+    )
+
+
+def _preload(own: str, shim: str) -> str:
+    """The job's libraries stay first, as sanitizers and allocators need."""
+    others = [
+        library
+        for library in own.replace(" ", ":").split(":")
+        if library and os.path.basename(library) != installation.SHIM_NAME
+    ]
+    return ":".join([*others, shim])
+
+
+def _python_path(own: str, package: str, mode: str) -> str:
+    # Only the modes that need hooks pay for a sitecustomize.
+    names = ["startup", "importable"] if mode in MODES_WITH_HOOKS else ["importable"]
+    ours = [os.path.join(package, "_boot", name) for name in names]
+    others = own.split(":") if own else []
+    stale = ("/_boot/startup", "/_boot/importable")
+    return ":".join([*ours, *(entry for entry in others if not entry.endswith(stale))])
+
+
+def guarded(environment: dict[str, str], settings: Settings, run: runs.Run) -> dict[str, str]:
+    package = nameable_package_directory()
+    shim = os.path.join(package, installation.SHIM_NAME)
+    return {
+        **environment,
+        "LD_PRELOAD": _preload(environment.get("LD_PRELOAD", ""), shim),
+        "PYTHONPATH": _python_path(environment.get("PYTHONPATH", ""), package, settings.mode),
+        "FORKGUARD_MODE": settings.mode,
+        "FORKGUARD_OUT": run.directory,
+        "FORKGUARD_RUN": run.id,
+        "FORKGUARD_VERBOSE": str(int(settings.verbose)),
+        "FORKGUARD_LINEAGE": _NO_LINEAGE,
+    }

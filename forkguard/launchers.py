@@ -1,0 +1,93 @@
+"""Whether this process is a rank of a launcher, and which job it belongs to.
+
+The shim reads the rank itself (csrc/rank.c): it is there in processes where Python is not.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Iterator
+
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "HOROVOD_RANK", "RANK")
+
+
+def _is_slurm_task() -> bool:
+    task = os.environ.get("SLURM_PROCID", "")
+    is_batch_script = (
+        task == "0" and "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
+    )
+    is_interactive_shell = "SLURM_PTY_PORT" in os.environ
+    return task.isdigit() and not is_batch_script and not is_interactive_shell
+
+
+def is_inside_launcher() -> bool:
+    return _is_slurm_task() or any(os.environ.get(name, "").isdigit() for name in _RANK_VARIABLES)
+
+
+def _read_proc(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _ancestors() -> Iterator[tuple[int, str]]:
+    """Yield each one's pid and start time, nearest first."""
+    pid = os.getppid()
+    while pid > 0:
+        fields = _read_proc(pid, "stat").rpartition(b")")[2].decode().split()
+        yield pid, fields[19] if fields else ""
+        pid = int(fields[1]) if fields else 0
+
+
+def _from_variables(key: str, *others: str) -> str | None:
+    if key not in os.environ:
+        return None
+    return " ".join(os.environ.get(name, "") for name in (key, *others))
+
+
+def _hydra_job() -> str | None:
+    """MPICH's launcher names the job in no variable, but each of its proxies calls one port."""
+    for pid, _ in _ancestors() if "PMI_RANK" in os.environ else ():
+        words = os.fsdecode(_read_proc(pid, "cmdline")).split("\0")
+        if "--control-port" in words[:-1]:
+            return words[words.index("--control-port") + 1]
+    return None
+
+
+def _rendezvous_job() -> str | None:
+    is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
+    if is_one_host:
+        return None
+    return _from_variables("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
+
+
+def _common_ancestor() -> str:
+    """The nearest process above us that is not part of this rank: the launcher, on this host."""
+    ours = {
+        os.fsencode(f"{name}={os.environ[name]}")
+        for name in (*_RANK_VARIABLES, "SLURM_PROCID")
+        if name in os.environ
+    }
+    ancestor = (0, "")
+    for ancestor in _ancestors():
+        if not ours <= set(_read_proc(ancestor[0], "environ").split(b"\0")):
+            break
+    return f"{os.uname().nodename} {ancestor}"
+
+
+def job_identity() -> str:
+    """Return text that is the same in all ranks of this job, and differs from job to job."""
+    return (
+        _from_variables("OMPI_MCA_orte_precondition_transports")
+        or _from_variables("PMIX_NAMESPACE")
+        or _hydra_job()
+        or _from_variables("HOROVOD_GLOO_RENDEZVOUS_PORT", "HOROVOD_GLOO_RENDEZVOUS_ADDR")
+        or (
+            _is_slurm_task()
+            and _from_variables("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
+        )
+        or _rendezvous_job()
+        or _common_ancestor()
+    )

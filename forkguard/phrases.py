@@ -1,0 +1,45 @@
+"""Small pieces of English, and the escaping that keeps a user's text harmless on a terminal."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterable
+
+_LISTED_RANGES = 12
+
+# Control characters, undecodable bytes, line separators and changes of writing direction.
+_UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]"
+
+
+def printable(text: str) -> str:
+    def escape(match: re.Match[str]) -> str:
+        code = ord(match[0])
+        if code < 0x100 or 0xDC80 <= code <= 0xDCFF:
+            return f"\\x{code & 0xFF:02x}"
+        return f"\\u{code:04x}"
+
+    return text if text.isprintable() else re.sub(_UNPRINTABLE, escape, text)
+
+
+def counted(count: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith("s") else "s")
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
+def ranks_phrase(ranks: Iterable[int]) -> str:
+    """Return "rank 3", "ranks 0, 1" or "ranks 0-7, 12"."""
+    ordered = sorted(ranks)
+    spans: list[list[int]] = []
+    for rank in ordered:
+        if spans and spans[-1][1] == rank - 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+
+    def describe(first: int, last: int) -> str:
+        return str(first) if first == last else f"{first}{', ' if last == first + 1 else '-'}{last}"
+
+    listed = ", ".join(describe(*span) for span in spans[:_LISTED_RANGES])
+    rest = sum(last - first + 1 for first, last in spans[_LISTED_RANGES:])
+    noun = "rank" if len(ordered) == 1 else "ranks"
+    return f"{noun} {listed}" + (f" and {rest:,} more" if rest else "")

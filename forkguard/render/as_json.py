@@ -1,0 +1,56 @@
+"""The report as JSON; schemas/report.schema.json describes it."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from forkguard.diagnosis.model import Finding, Fork, Report
+
+SCHEMA = 1
+
+
+def _fork(fork: Fork) -> dict[str, Any]:
+    return {
+        "where": fork.where._asdict() if fork.where else None,
+        "verdict": fork.first.verdict,
+        "action": fork.first.action,
+        "ranks": fork.ranks,
+        "count": fork.total,
+        "count_is_exact": fork.total_is_exact,
+        "hosts": fork.hosts,
+        "source": fork.first.source,
+        "through": fork.first.through,
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    first = finding.fork.first
+    return {
+        "problem": finding.problem,
+        "severity": finding.severity,
+        "title": finding.title,
+        **_fork(finding.fork),
+        "evidence": finding.advice.why,
+        "fixes": finding.advice.all_fixes,
+        "no_help": finding.advice.no_help,
+        "python_stack": [frame._asdict() for frame in first.python_stack],
+        "native_stack": [frame._asdict() for frame in first.native_stack],
+        "fabric": first.assessment.fabric,
+    }
+
+
+def render(report: Report) -> str:
+    coverage = report.coverage
+    document = {
+        "schema": SCHEMA,
+        "run": {"id": report.run, "directory": report.directory, "started": report.started},
+        "findings": [_finding(finding) for finding in report.findings],
+        "forks": [_fork(fork) for fork in report.forks],
+        "coverage": {
+            **coverage._asdict(),
+            "unguarded": [program._asdict() for program in coverage.unguarded],
+        },
+        "notes": report.notes,
+    }
+    return json.dumps(document, indent=2) + "\n"

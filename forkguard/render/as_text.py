@@ -1,0 +1,146 @@
+"""The report for a terminal, in full and as the summary that ends `forkguard run`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+from typing import Iterable, Iterator, Sequence
+
+from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
+from forkguard.phrases import counted, printable, ranks_phrase
+from forkguard.sites import Frame, NativeFrame
+
+_FINDINGS_IN_SUMMARY = 3
+
+
+def _join(lines: Iterable[str]) -> str:
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _labelled(label: str, texts: Sequence[str]) -> Iterator[str]:
+    for position, text in enumerate(texts):
+        yield f"  {'' if position else label:<9}{text}"
+
+
+def _frame(frame: Frame) -> str:
+    try:
+        here = os.path.join(os.getcwd(), "")
+    except OSError:
+        return str(frame)
+    is_below = here != "/" and frame.file.startswith(here)
+    return str(frame._replace(file=frame.file[len(here) :]) if is_below else frame)
+
+
+def _native_frame(frame: NativeFrame) -> str:
+    place = f"{os.path.basename(frame.library)}+{frame.offset:#x}"
+    return f"{place} in {frame.symbol}" if frame.symbol else place
+
+
+def _place(fork: Fork) -> str:
+    if fork.where:
+        return _frame(fork.where) + (f"    {fork.first.source}" if fork.first.source else "")
+    return "no line of yours" if fork.first.python_stack else "native code with no line table"
+
+
+def _extent(fork: Fork) -> str:
+    forks = ("" if fork.total_is_exact else "at least ") + counted(fork.total, "fork")
+    return f"{forks} on {ranks_phrase(fork.ranks)}" if fork.ranks else forks
+
+
+def _outcome(fork: Fork) -> str:
+    return "" if fork.first.action == "logged" else f", {fork.first.action}"
+
+
+def _heading(finding: Finding) -> str:
+    fork = finding.fork
+    return (
+        f"{finding.severity}: {finding.title} ({finding.problem}; {_extent(fork)}){_outcome(fork)}"
+    )
+
+
+def _finding(finding: Finding, verbose: bool) -> Iterator[str]:
+    first, advice = finding.fork.first, finding.advice
+    yield _heading(finding)
+    yield from _labelled("at", [_place(finding.fork)])
+    yield from _labelled("through", [first.through])
+    yield from _labelled("first", [f"on {first.host}, pid {first.pid}, {_moment(first.time)}"])
+    yield from _labelled("why", advice.why)
+    yield from _labelled("fix", advice.fixes)
+    yield from _labelled("risky", advice.risky)
+    yield from _labelled("no help", advice.no_help)
+    if verbose:
+        yield from _labelled("python", [_frame(frame) for frame in first.python_stack])
+    if verbose or not finding.fork.where:
+        yield from _labelled("native", [_native_frame(frame) for frame in first.native_stack])
+
+
+def _fork_list(forks: Sequence[Fork]) -> Iterator[str]:
+    for fork in forks:
+        place = _place(fork) if fork.where else fork.first.through
+        yield f"{fork.first.verdict}{_outcome(fork)}: {place}"
+        yield f"  {_extent(fork)}" + (f"; through {fork.first.through}" if fork.where else "")
+
+
+def _moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def _seen(coverage: Coverage) -> str:
+    processes = f"the {counted(coverage.processes, 'process')} that forkguard saw"
+    if not coverage.ranks_seen:
+        return processes
+    world = f" of {coverage.world_size:,}" if coverage.world_size else ""
+    return f"{processes} ({ranks_phrase(coverage.ranks_seen)}{world})"
+
+
+def _conclusion(report: Report) -> str:
+    if report.coverage.processes == 0:
+        return "No process was seen, so nothing is known of this job's forks."
+    findings = counted(len(report.findings), "finding") if report.findings else "No findings"
+    forks = counted(sum(fork.total for fork in report.forks), "fork")
+    return f"{findings} among {forks} in {_seen(report.coverage)}."
+
+
+def _full(report: Report, verbose: bool) -> Iterator[str]:
+    started = f", started {_moment(report.started)}" if report.started else ""
+    yield f"Records in {report.directory}{started}"
+    for finding in report.findings:
+        yield ""
+        yield from _finding(finding, verbose)
+    listed = [fork for fork in report.forks if verbose or fork.first.action == "allowed"]
+    if listed:
+        yield ""
+        yield from _fork_list(listed)
+    yield ""
+    yield from (f"note: {note}" for note in report.notes)
+    yield _conclusion(report) + (" -v lists every fork." if report.forks and not verbose else "")
+
+
+def render(report: Report, *, verbose: bool = False) -> str:
+    return _join(_full(report, verbose))
+
+
+def _summary(report: Report, verbose: bool) -> Iterator[str]:
+    yield _conclusion(report)
+    for finding in report.findings[:_FINDINGS_IN_SUMMARY]:
+        yield _heading(finding)
+        yield from _labelled("at", [_place(finding.fork)])
+        if not finding.fork.where:
+            yield from _labelled("through", [finding.fork.first.through])
+        yield from _labelled("why", finding.advice.why[:1])
+        yield from _labelled("fix", finding.advice.fixes[:1])
+    if len(report.findings) > _FINDINGS_IN_SUMMARY:
+        yield f"and {len(report.findings) - _FINDINGS_IN_SUMMARY} more"
+    if verbose:
+        yield from _fork_list(report.forks)
+    yield from (f"note: {note}" for note in report.notes)
+    if report.coverage.processes:
+        yield f"Full report: forkguard report {shlex.quote(report.directory)}"
+
+
+def summarise(report: Report, *, verbose: bool = False) -> str:
+    """Return nothing for a job that was seen whole and gave no reason to speak."""
+    if not (verbose or report.findings or report.notes or report.coverage.processes == 0):
+        return ""
+    return _join(f"forkguard: {line}" for line in _summary(report, verbose))

@@ -1,0 +1,193 @@
+"""Settings, from a flag or argument, a variable, the project's file or the site's, in that order."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
+
+from forkguard.errors import SettingError
+
+MODES = ("log", "raise", "abort")
+MODES_WITH_HOOKS = ("raise",)  # These act through forkguard._job.hooks.
+FAIL_LEVELS = ("error", "warning", "never")
+SITE_FILE = "/etc/forkguard.toml"
+
+_LARGEST_FILE = 1 << 20
+_LONGEST_PATH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
+_TRUE_WORDS = ("1", "true", "yes", "on")
+_FALSE_WORDS = ("0", "false", "no", "off")
+
+
+class Settings(NamedTuple):
+    mode: str = "log"
+    out: str | None = None  # absolute
+    fail_on: str | None = None  # Each command has its own default.
+    verbose: bool = False
+    quiet: bool = False
+
+
+class _Source(NamedTuple):
+    values: Mapping[str, object]
+    describe: Callable[[str], str]  # how the user would name a setting there
+    directory: str = ""  # that relative paths start from
+
+
+def nearest(word: str, choices: Collection[str]) -> str:
+    """Return a hint to append to an error about a word that is not among the choices."""
+    from difflib import get_close_matches
+
+    close = get_close_matches(word.lower(), choices, n=1)
+    hint = f"did you mean {close[0]}? " if close else ""
+    return f"{hint}Choose from {', '.join(choices)}"
+
+
+def _choice(value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{value!r} is unknown: {nearest(str(value), choices)}")
+    return value
+
+
+def _switch(value: object) -> bool:
+    word = str(value).lower()
+    if word not in _TRUE_WORDS + _FALSE_WORDS:
+        raise ValueError(f"{value!r} is neither true nor false")
+    return word in _TRUE_WORDS
+
+
+def _directory(value: object, base: str) -> str:
+    if not isinstance(value, (str, bytes, os.PathLike)) or not os.fspath(value):
+        raise ValueError(f"{value!r} is not a path")
+    path = os.path.abspath(os.path.join(base, os.path.expanduser(os.fsdecode(value))))
+    if "\0" in path or len(os.fsencode(path)) > _LONGEST_PATH:
+        raise ValueError("the path is too long, or holds a NUL")
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise ValueError(f"{path!r} is not a directory")
+    return path
+
+
+_READERS: dict[str, Callable[[object, str], object]] = {
+    "mode": lambda value, _: _choice(value, MODES),
+    "out": _directory,
+    "fail_on": lambda value, _: _choice(value, FAIL_LEVELS),
+    "verbose": lambda value, _: _switch(value),
+    "quiet": lambda value, _: _switch(value),
+}
+
+
+def is_disabled() -> bool:
+    try:
+        return _switch(os.environ.get("FORKGUARD_DISABLE") or "0")
+    except ValueError as error:
+        raise SettingError(f"FORKGUARD_DISABLE: {error}") from None
+
+
+def _parse_toml(path: str, text: str) -> dict[str, Any]:
+    try:
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
+    except ImportError:
+        raise SettingError(f"{path}: reading it needs Python 3.11 or the tomli package") from None
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SettingError(f"{path}: not valid TOML: {error}") from None
+
+
+def _read_text(path: str) -> str | None:
+    if not os.path.isfile(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise SettingError(f"{path}: {error.strerror}") from None
+    if len(data) > _LARGEST_FILE:
+        raise SettingError(f"{path}: larger than {_LARGEST_FILE >> 20} MiB")
+    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+
+
+def _tool_table(document: Mapping[str, Any]) -> object:
+    tools = document.get("tool")
+    return tools.get("forkguard") if isinstance(tools, dict) else None
+
+
+def _file_source(path: str, table: object) -> _Source:
+    if not isinstance(table, dict):
+        raise SettingError(f"{path}: tool.forkguard must be a table")
+    for key in table:
+        if key.replace("-", "_") not in _READERS:
+            keys = [name.replace("_", "-") for name in _READERS]
+            raise SettingError(f"{path}: the key {key!r} is unknown: {nearest(key, keys)}")
+    return _Source(
+        {key.replace("-", "_"): value for key, value in table.items()},
+        lambda name: f"{path}: {name.replace('_', '-')}",
+        os.path.dirname(path),
+    )
+
+
+def _could_be_planted(path: str) -> bool:
+    """Whether a stranger left this file in a directory such as /tmp."""
+    is_open_to_all = os.stat(os.path.dirname(path)).st_mode & stat.S_IWOTH
+    return bool(is_open_to_all) and os.lstat(path).st_uid not in (0, os.geteuid())
+
+
+def _project_source() -> _Source | None:
+    try:
+        directory = os.getcwd()
+    except OSError:
+        return None
+    while True:
+        path = os.path.join(directory, "pyproject.toml")
+        is_usable = os.access(path, os.R_OK) and not _could_be_planted(path)
+        text = _read_text(path) if is_usable else None
+        # A file that never mentions us is none of our business, even if it is broken.
+        if text and "forkguard" in text:
+            table = _tool_table(_parse_toml(path, text))
+            if table is not None:
+                return _file_source(path, table)
+        directory, child = os.path.split(directory)
+        if not child:
+            return None
+
+
+def _sources(given: _Source) -> Iterator[_Source]:
+    yield given
+
+    def variable(name: str) -> str:
+        return f"FORKGUARD_{name.upper()}"
+
+    yield _Source({name: os.environ.get(variable(name)) or None for name in _READERS}, variable)
+    # `forkguard run` has put the files' settings in the variables, and the job's own Python
+    # may be unable to read TOML.
+    if "FORKGUARD_LINEAGE" in os.environ:
+        return
+    project = _project_source()
+    if project:
+        yield project
+    text = _read_text(SITE_FILE)
+    if text:
+        document = _parse_toml(SITE_FILE, text)
+        yield _file_source(SITE_FILE, _tool_table(document) or document)
+
+
+def resolve(given: Mapping[str, object], *, as_flags: bool = False) -> Settings:
+    """Complete the given settings, where None means "not given", and check all of them."""
+
+    def describe(name: str) -> str:
+        return f"--{name.replace('_', '-')}" if as_flags else name
+
+    chosen: dict[str, Any] = {}
+    for source in _sources(_Source(given, describe)):
+        for name, value in source.values.items():
+            if value is None or name in chosen:
+                continue
+            try:
+                chosen[name] = _READERS[name](value, source.directory)
+            except (ValueError, OSError) as error:
+                raise SettingError(f"{source.describe(name)}: {error}") from None
+    return Settings(**chosen)

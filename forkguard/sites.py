@@ -1,0 +1,136 @@
+"""A fork as the shim describes it, read the same way inside the job and from its records."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, NamedTuple, TypeVar
+
+from forkguard.catalogue import Advice, advise
+
+Record = Mapping[str, Any]
+_T = TypeVar("_T")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+class NativeFrame(NamedTuple):
+    library: str
+    symbol: str | None
+    offset: int
+
+
+class Assessment(NamedTuple):
+    """What a fork would do."""
+
+    verdict: str
+    problem: str | None
+    advice: Advice
+    fabric: Record  # libraries, handlers and devices, as in the record schema
+
+    @property
+    def evidence(self) -> tuple[str, ...]:
+        return self.advice.why
+
+    @property
+    def fixes(self) -> tuple[str, ...]:
+        return self.advice.all_fixes
+
+    @property
+    def no_help(self) -> tuple[str, ...]:
+        return self.advice.no_help
+
+
+class ForkEvent(NamedTuple):
+    """The forks that one process made from one place, with one outcome."""
+
+    where: Frame | None
+    action: str
+    count: int  # type: ignore[assignment]  # Hides tuple.count, which nobody needs here.
+    assessment: Assessment
+    rank: int | None  # None outside a launcher; 0 is a real rank.
+    host: str
+    pid: int
+    time: float  # of the first one, in seconds since 1970
+    source: str | None
+    through: str
+    python_stack: tuple[Frame, ...]  # innermost first
+    native_stack: tuple[NativeFrame, ...]
+
+    @property
+    def verdict(self) -> str:
+        return self.assessment.verdict
+
+    @property
+    def problem(self) -> str | None:
+        return self.assessment.problem
+
+
+def required(record: object, key: str, kind: type[_T]) -> _T:
+    """Return a record's field, or raise ValueError: records may be damaged or edited."""
+    value = record.get(key) if isinstance(record, dict) else None
+    if not isinstance(value, kind) or (kind is int and not 0 <= value < 2**63):  # type: ignore[operator]
+        raise ValueError(f"{key} is missing or no {kind.__name__}")
+    return value
+
+
+def optional(record: object, key: str, kind: type[_T]) -> _T | None:
+    if isinstance(record, dict) and record.get(key) is None:
+        return None
+    return required(record, key, kind)
+
+
+def read_frame(record: object) -> Frame:
+    return Frame(
+        required(record, "file", str),
+        required(record, "line", int),
+        required(record, "function", str),
+    )
+
+
+def _read_native_frame(record: object) -> NativeFrame:
+    return NativeFrame(
+        optional(record, "library", str) or "?",
+        optional(record, "symbol", str),
+        required(record, "offset", int),
+    )
+
+
+def read_assessment(record: Record) -> Assessment:
+    problem = optional(record, "problem", str)
+    values = required(record, "values", dict)
+    advice = advise(
+        problem or "",
+        required(record, "conditions", list),
+        {name: required(values, name, str) for name in values},
+    )
+    return Assessment(
+        required(record, "verdict", str), problem, advice, required(record, "fabric", dict)
+    )
+
+
+def read_event(record: Record) -> ForkEvent:
+    where = optional(record, "where", dict)
+    # Once a process has too many places, one site counts the rest; its first place is not theirs.
+    is_placed = where is not None and not record.get("overflow")
+    return ForkEvent(
+        where=read_frame(where) if is_placed else None,
+        action=required(record, "action", str),
+        count=1,
+        assessment=read_assessment(record),
+        rank=optional(record, "rank", int),
+        host=required(record, "host", str),
+        pid=required(record, "pid", int),
+        time=required(record, "time_us", int) / 1e6,
+        source=optional(record, "source", str) if is_placed else None,
+        through="too many places to list"
+        if record.get("overflow")
+        else required(record, "through", str),
+        python_stack=tuple(map(read_frame, required(record, "python_stack", list))),
+        native_stack=tuple(map(_read_native_frame, required(record, "native_stack", list))),
+    )
