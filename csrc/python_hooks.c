@@ -25,7 +25,7 @@ static void compose_source(void)
         fg_text_hex(&text, (unsigned char)*byte, 2);
     fg_text_add(
         &text,
-        "\")) + \"_boot/late.py\"\\n"
+        "\")) + \"_boot/start_hooks.py\"\\n"
         "try:\\n"
         " with open(__file__, \"rb\") as file: code = compile(file.read(), __file__, \"exec\")\\n"
         "except OSError: code = \"\"\\n"

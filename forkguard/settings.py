@@ -1,4 +1,4 @@
-"""Settings, from a flag or argument, a variable, the project's file or the site's, in that order."""
+"""Settings: a flag or argument first, then a variable, the project's file and the site's."""
 
 from __future__ import annotations
 

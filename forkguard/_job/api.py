@@ -191,7 +191,7 @@ def _accepting() -> Iterator[None]:
 
 
 def allow() -> Scope:
-    """Accept this thread's forks in one block or function: recorded, but not stopped or reported."""
+    """Accept this thread's forks in one block or function: they are recorded, and go ahead."""
     return Scope(_accepting)
 
 

@@ -1,8 +1,4 @@
-"""Turns the shim's refusal of a fork into UnsafeForkError.
-
-This is imported at the start of every Python of a job in raise mode, so it imports next to
-nothing until a fork comes.
-"""
+"""Turns the shim's refusal of a fork into UnsafeForkError."""
 
 from __future__ import annotations
 

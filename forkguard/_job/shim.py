@@ -74,7 +74,7 @@ def load() -> Shim:
     if library is None:
         path = os.path.join(installation.package_directory() or "", installation.SHIM_NAME)
         try:
-            # Global, so that later libraries find its start-up hook, and other copies of us find it.
+            # Global, so that later libraries and other copies of this package find it.
             library = ctypes.PyDLL(path, mode=ctypes.RTLD_GLOBAL)
         except OSError as error:
             raise ForkguardError(f"its shim cannot be loaded: {error}") from None

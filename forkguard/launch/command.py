@@ -24,12 +24,29 @@ class Command(NamedTuple):
     words: list[str]
 
 
+def _head(path: str) -> bytes:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(1 << 14)
+    return b""  # A program may be executable and yet unreadable.
+
+
+def _interpreter(head: bytes) -> str | None:
+    # Like the kernel, take a carriage return for part of the name.
+    words = head[2:].partition(b"\n")[0].replace(b"\t", b" ").strip(b" ").split(b" ")
+    return os.fsdecode(words[0]) if head.startswith(b"#!") else None
+
+
 def find(words: list[str]) -> Command:
     name = words[0]
     directories = [""] if "/" in name else os.get_exec_path() if name else []
     existing = [p for p in (os.path.join(d, name) for d in directories) if os.path.exists(p)]
     for path in existing:
         if os.path.isfile(path) and os.access(path, os.X_OK):
+            interpreter = _interpreter(_head(path))
+            if interpreter and not os.path.exists(interpreter):
+                raise CommandError(
+                    f"{name!r}: its interpreter {interpreter!r} is missing", NOT_FOUND
+                )
             return Command(path, words)
     if not existing:
         raise CommandError(f"{name!r}: command not found", NOT_FOUND)
@@ -67,17 +84,15 @@ def _linking_obstacle(path: str, head: bytes) -> str | None:
 def guarding_obstacle(path: str, depth: int = 0) -> str | None:
     """Return why the shim cannot be loaded into this program, if that can be seen from its file."""
     try:
-        head = b""
-        with contextlib.suppress(PermissionError), open(path, "rb") as file:
-            head = file.read(1 << 14)
-        if head.startswith(b"#!"):
-            interpreter = os.fsdecode(head[2:].partition(b"\n")[0].split()[0])
+        head = _head(path)
+        interpreter = _interpreter(head)
+        if interpreter:
             is_followed = depth < _DEEPEST_INTERPRETER and os.path.isfile(interpreter)
             obstacle = guarding_obstacle(interpreter, depth + 1) if is_followed else None
             return obstacle and f"is run by {interpreter}, which {obstacle}"
         is_elf = head.startswith(b"\x7fELF")
         return _privilege_obstacle(path) or (_linking_obstacle(path, head) if is_elf else None)
-    except (OSError, IndexError, OverflowError, struct.error):
+    except (OSError, OverflowError, struct.error):
         return None  # exec will say what is wrong with it.
 
 
@@ -94,6 +109,6 @@ def execute(command: Command, environment: Mapping[str, str]) -> NoReturn:
         # A script without "#!" goes to the shell, as with execvp.
         os.execve("/bin/sh", ["/bin/sh", command.path, *command.words[1:]], environment)
     except FileNotFoundError:
-        raise CommandError(f"{command.words[0]!r}: its interpreter is missing", NOT_FOUND) from None
+        raise CommandError(f"{command.words[0]!r}: its loader is missing", NOT_FOUND) from None
     except OSError as error:
         raise CommandError(f"{command.words[0]!r}: {error.strerror}", CANNOT_EXECUTE) from None

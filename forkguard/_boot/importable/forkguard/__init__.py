@@ -8,7 +8,7 @@ import os as _os
 import sys as _sys
 
 _package = _os.path.normpath(_os.path.join(__file__, *[_os.pardir] * 4))
-__path__[:] = [_package]  # type: ignore[index]
+__path__[:] = [_package]
 __file__ = _os.path.join(_package, "__init__.py")
 _loader = _sys.modules[__name__].__loader__
-exec(type(_loader)(__name__, __file__).get_code(__name__))  # type: ignore[call-arg, misc, union-attr]
+exec(type(_loader)(__name__, __file__).get_code(__name__))  # type: ignore[call-arg, union-attr]

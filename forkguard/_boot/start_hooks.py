@@ -1,4 +1,4 @@
-"""Run by the shim, in the middle of a job whose Python did not read our sitecustomize."""
+"""Run by our sitecustomize or by the shim, in the middle of a job, whatever its sys.path is."""
 
 import os
 import sys
