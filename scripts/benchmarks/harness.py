@@ -1,0 +1,94 @@
+"""Paired measurements: two commands run turn about, so that drift hits both alike."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from typing import Callable, Mapping, NamedTuple, Sequence
+
+REPOSITORY = Path(__file__).parents[2]
+FORKGUARD = str(Path(sys.executable).with_name("forkguard"))
+EFA_STACK = [str(REPOSITORY / "scripts/efa-stack"), "--"]
+
+Measure = Callable[[], float]
+
+
+class Row(NamedTuple):
+    measure: str
+    median: str
+    quartiles: str
+    baseline: str
+
+
+def other_python(version: str) -> str:
+    return f"{os.environ['RIG_CACHE']}/python-{version}/bin/python"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def ratio(name: str, measured: Measure, baseline: Measure, pairs: int) -> Row:
+    measured()
+    baseline()
+    ratios, bases = [], []
+    for turn in range(pairs):
+        # Whichever runs second finds warmer caches, so they swap places.
+        base, value = (baseline(), measured()) if turn % 2 else (measured(), baseline())[::-1]
+        ratios.append(value / base)
+        bases.append(base)
+    low, middle, high = statistics.quantiles(ratios, n=4)
+    spread = f"{low:.3g} to {high:.3g}"
+    return Row(name, f"{middle:.3g}x", spread, _duration(statistics.median(bases)))
+
+
+class Bench:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.plain = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(directory),
+            "RIG_CACHE": os.environ["RIG_CACHE"],
+            "LANG": "C.UTF-8",
+        }
+
+    def write(self, name: str, text: str) -> str:
+        (self.directory / name).write_text(textwrap.dedent(text))
+        return str(self.directory / name)
+
+    def output(self, command: Sequence[str], environment: Mapping[str, str] | None = None) -> str:
+        return subprocess.check_output(
+            command, env=environment or self.plain, cwd=self.directory, text=True, timeout=600
+        )
+
+    def guarded(self, mode: str = "log") -> dict[str, str]:
+        """Return the environment that `forkguard run` gives to the processes of a job."""
+        entries = self.output([FORKGUARD, "run", "--mode", mode, "env", "-0"]).split("\0")
+        return dict(entry.split("=", 1) for entry in entries if entry)
+
+    def printed(
+        self, command: Sequence[str], environment: Mapping[str, str] | None = None
+    ) -> Measure:
+        """The command times itself, and prints the figure last."""
+        return lambda: float(self.output(command, environment).split()[-1])
+
+    def timed(
+        self, command: Sequence[str], environment: Mapping[str, str] | None = None
+    ) -> Measure:
+        def measure() -> float:
+            started = time.perf_counter()
+            subprocess.run(
+                command,
+                env=environment or self.plain,
+                cwd=self.directory,
+                stdout=subprocess.DEVNULL,
+                check=True,
+            )
+            return time.perf_counter() - started
+
+        return measure

@@ -1,0 +1,59 @@
+import functools
+import subprocess
+import sysconfig
+
+import pybind11
+import pytest
+from hypothesis import settings
+from support import TESTS, Sandbox, efa_stack
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    box = Sandbox(tmp_path)
+    yield box
+    box.close()
+
+
+@pytest.fixture
+def efa():
+    """Put before a command, this runs it on the real libfabric 1.11.0 and Open MPI 4.1.0."""
+    return efa_stack()
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    @functools.lru_cache(maxsize=None)
+    def compile_native(source, name, *flags):
+        target = tmp_path_factory.mktemp("native") / name
+        compiler = "c++" if source.endswith(".cpp") else "cc"
+        command = [compiler, "-Wall", "-Wextra", "-Werror", TESTS / "native" / source, *flags]
+        subprocess.run([*command, "-o", target], check=True)
+        return target
+
+    return compile_native
+
+
+@pytest.fixture
+def forker(build):
+    return build("forker.c", "libforker.so", "-shared", "-fPIC", "-pthread", "-Wl,-z,now")
+
+
+@pytest.fixture
+def thread_forker(build):
+    includes = [f"-isystem{pybind11.get_include()}", f"-isystem{sysconfig.get_path('include')}"]
+    return build("thread_forker.cpp", "thread_forker.so", "-shared", "-fPIC", *includes)
+
+
+@pytest.fixture
+def fake_libfabric(build):
+    def of_release(release, *flags):
+        major, minor, patch = map(int, release.split("."))
+        name = f"libfabric.so.1.{minor + (3 if major == 1 else 26)}.{patch}"
+        version = f"-DMAJOR={major}", f"-DMINOR={minor}"
+        return build("fake_libfabric.c", name, "-shared", "-fPIC", "-pthread", *version, *flags)
+
+    return of_release

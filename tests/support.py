@@ -1,0 +1,200 @@
+"""Runs real processes for the tests, each with a deadline and a home of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import forkguard
+
+TESTS = Path(__file__).parent
+REPOSITORY = TESTS.parent
+JOBS = TESTS / "jobs"
+PACKAGE = Path(forkguard.__file__).parent
+CACHE = Path(os.environ.get("RIG_CACHE") or Path.home() / ".cache/forkguard-rigs")
+
+FORKGUARD = str(Path(sys.executable).with_name("forkguard"))
+PYTHON = sys.executable
+PYTHON_VERSIONS = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.13t", "3.14t"]
+
+# Lets install() run in a Python that has nothing of ours installed.
+IMPORTABLE = {"PYTHONPATH": str(PACKAGE / "_boot/importable")}
+
+LIBRARY_TEXT = "Your job will now abort"
+OUR_HEADLINE = "(efa-fork-abort; rank"
+
+START_FABRIC = """\
+import ctypes, os, sys
+def start_fabric(name="libfabric.so.1", flags=0):
+    fabric = ctypes.CDLL(name, flags)
+    providers = ctypes.byref(ctypes.c_void_p())
+    fabric.fi_getinfo(0x10005, None, None, ctypes.c_uint64(0), None, providers)
+    return fabric
+def reap(child):
+    if child == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+"""
+
+# Debian 12's own Open MPI and libfabric, kept on loopback.
+HEALTHY_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_btl": "^uct,openib",
+}
+
+
+def need(is_present, what):
+    if not is_present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"{what} is missing: see scripts/setup"
+        )
+
+
+def cached(path):
+    need((CACHE / path).exists(), path)
+    return CACHE / path
+
+
+def python(version):
+    if version == "{}.{}".format(*sys.version_info):
+        return PYTHON
+    return str(cached(f"python-{version}/bin/python"))
+
+
+def efa_stack():
+    cached("efa-stack")
+    return [REPOSITORY / "scripts/efa-stack", "--"]
+
+
+def line_of(path, marker="blame"):
+    lines = Path(path).read_bytes().splitlines()
+    (number,) = [n for n, line in enumerate(lines, 1) if marker.encode() in line]
+    return number
+
+
+def place(path, marker="blame"):
+    return str(path), line_of(path, marker)
+
+
+def where(item):
+    return item["where"] and (item["where"]["file"], item["where"]["line"])
+
+
+def validate(document, schema_name):
+    schema = json.loads((PACKAGE / f"schemas/{schema_name}.schema.json").read_text())
+    jsonschema.Draft202012Validator(schema).validate(document)
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def processes_in_session(session):
+    found = []
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == session and is_alive(pid):
+                found.append(pid)
+    return found
+
+
+class Sandbox:
+    def __init__(self, directory):
+        self.directory = directory
+        self.out = directory / "records"
+        self.default_runs = directory / "state/forkguard/runs"
+        self._started = []
+        self.environment = {
+            "PATH": f"{Path(PYTHON).parent}:/usr/sbin:/usr/bin:/bin",
+            "HOME": str(directory),
+            "XDG_STATE_HOME": str(directory / "state"),
+            "RIG_CACHE": str(CACHE),
+            "LANG": "C.UTF-8",
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def write(self, name, text):
+        path = self.directory / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def script(self, body, name="job.py"):
+        """Write a job that may call start_fabric() and reap()."""
+        return self.write(name, START_FABRIC + textwrap.dedent(body))
+
+    def start(self, *words, env=None, **options):
+        pipe = subprocess.PIPE
+        defaults = {"cwd": self.directory, "stdin": pipe, "stdout": pipe, "stderr": pipe}
+        process = subprocess.Popen(
+            [str(word) for word in words],
+            env={**self.environment, **{name: str(value) for name, value in (env or {}).items()}},
+            start_new_session=True,
+            errors="backslashreplace",
+            **{**defaults, **options},
+        )
+        self._started.append(process)
+        return process
+
+    def run(self, *words, stdin_text=None, timeout=120, **options):
+        process = self.start(*words, **options)
+        stdout, stderr = process.communicate(stdin_text, timeout)
+        print(f"$ {process.args}\n{stdout}{stderr}[exit {process.returncode}]")
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def guarded(self, mode="log"):
+        return [FORKGUARD, "run", "--out", self.out, "--mode", mode, "--"]
+
+    def guard(self, *words, mode="log", stack=(), **options):
+        return self.run(*stack, *self.guarded(mode), *words, **options)
+
+    def report(self, *words):
+        result = self.run(FORKGUARD, "report", "--format", "json", *(words or [self.out]))
+        assert result.returncode in (0, 1)
+        document = json.loads(result.stdout)
+        validate(document, "report")
+        return document
+
+    def finding(self):
+        (only,) = self.report()["findings"]
+        return only
+
+    def records(self, kind):
+        lines = [
+            line for path in self.out.glob("*.jsonl") for line in path.read_bytes().splitlines()
+        ]
+        records = [json.loads(line) for line in lines]
+        for record in records:
+            validate(record, "record")
+        return sorted((r for r in records if r["type"] == kind), key=lambda r: r["time_us"])
+
+    def close(self):
+        """End what a failed test left running in the sessions that it started."""
+        for process in self._started:
+            for pid in processes_in_session(process.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            with contextlib.suppress(BrokenPipeError), process:
+                pass

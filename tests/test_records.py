@@ -1,0 +1,166 @@
+"""Keeping records never harms the job, whatever happens to their directory or its descriptors."""
+
+import os
+import signal
+import stat
+import time
+
+import pytest
+from support import FORKGUARD, PYTHON, need, place, where
+
+from forkguard import runs
+
+REFUSED = "try: os.fork()  # blame\nexcept RuntimeError: print('finished')\n"
+DIAGNOSIS = "refused a fork that would abort the job"
+
+
+def in_mount_namespace(sandbox, setup):
+    need(sandbox.run("unshare", "-rm", "true").returncode == 0, "the right to unshare")
+    sandbox.out.mkdir()
+    return ["unshare", "-rm", "sh", "-c", f'{setup}; exec "$@"', "sh"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        ("mount -t tmpfs -o size=4k full records; head -c 4k /dev/zero >records/x", "no room"),
+        ("mount -t tmpfs -o ro sealed records", "read-only"),
+    ],
+    ids=["full", "read-only"],
+)
+def test_a_directory_that_takes_no_records(sandbox, efa, setup, cause):
+    job = sandbox.script("reap(os.fork())\nstart_fabric()\n" + REFUSED)
+    result = sandbox.guard(
+        PYTHON, job, mode="raise", stack=in_mount_namespace(sandbox, setup) + efa
+    )
+    assert (result.returncode, result.stdout) == (0, "finished\n")
+    assert DIAGNOSIS in result.stderr
+    assert f"job.py:{place(job)[1]}" in result.stderr
+    assert cause in result.stderr
+    assert "No process was seen" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        ("import shutil; shutil.rmtree('records')", "it does not exist"),
+        (
+            "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL); "
+            "resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))",
+            "there is no room",
+        ),
+        (
+            "import resource, forkguard; forkguard.check(); "
+            "resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))",
+            "no descriptor is free",
+        ),
+    ],
+    ids=["deleted", "file size limit", "descriptor limit"],
+)
+def test_records_that_fail_in_the_middle_of_the_job(sandbox, efa, harm, cause):
+    job = sandbox.script(f"start_fabric()\n{harm}\n{REFUSED}")
+    result = sandbox.guard(PYTHON, job, mode="raise", stack=efa)
+    assert (result.returncode, result.stdout) == (0, "finished\n")
+    assert DIAGNOSIS in result.stderr
+    assert f"not kept in {sandbox.out}: {cause}" in result.stderr
+
+
+def test_a_deleted_file_is_written_again_with_the_whole_count(sandbox):
+    job = sandbox.script("""
+        for turn in range(5):
+            if turn == 3:
+                os.system("rm records/*")
+            reap(os.fork())  # blame
+    """)
+    sandbox.guard(PYTHON, job)
+    assert [f["count"] for f in sandbox.report()["forks"] if where(f) == place(job)] == [5]
+
+
+@pytest.mark.parametrize("first_closed", [0, 3])
+def test_a_job_that_reuses_every_descriptor_gets_none_of_our_bytes(sandbox, efa, first_closed):
+    job = sandbox.script(f"""
+        reap(os.fork())
+        start_fabric()
+        os.closerange({first_closed}, 4096)
+        for number in range(300):
+            os.set_inheritable(os.open(f"data-{{number}}", os.O_WRONLY | os.O_CREAT), True)
+        try: os.fork()  # blame
+        except RuntimeError: os._exit(0)
+    """)
+    result = sandbox.guard(PYTHON, job, mode="raise", stack=efa)
+    assert result.returncode == 0
+    assert [path.stat().st_size for path in sandbox.directory.glob("data-*")] == [0] * 300
+    assert where(sandbox.finding()) == place(job)
+    assert (DIAGNOSIS in result.stderr) == (first_closed == 3)
+    assert "efa-fork-abort" in result.stderr, "the summary has it either way"
+
+
+def test_the_message_gets_past_a_capture_of_stderr(sandbox, efa):
+    capture = "saved = os.dup(2)\nos.dup2(os.open('captured', os.O_WRONLY | os.O_CREAT), 2)\n"
+    job = sandbox.script(f"start_fabric()\n{capture}{REFUSED}")
+    assert DIAGNOSIS in sandbox.guard(PYTHON, job, mode="raise", stack=efa).stderr
+    assert (sandbox.directory / "captured").read_text() == ""
+
+
+def test_a_closed_stderr_pipe_does_not_kill_the_job(sandbox, efa):
+    reading, writing = os.pipe()
+    os.close(reading)
+    restore = "import signal; signal.signal(signal.SIGPIPE, signal.SIG_DFL)"
+    job = sandbox.script(f"{restore}\nstart_fabric()\n{REFUSED}")
+    result = sandbox.guard(PYTHON, job, mode="raise", stack=efa, stderr=writing)
+    assert (result.returncode, result.stdout) == (0, "finished\n")
+
+
+def test_after_sigkill_the_count_is_a_close_lower_bound(sandbox):
+    job = sandbox.script("for _ in range(500): reap(os.fork())\nos.kill(os.getpid(), 9)")
+    assert sandbox.guard(PYTHON, job).returncode == 128 + signal.SIGKILL
+    (fork,) = sandbox.report()["forks"]
+    assert not fork["count_is_exact"]
+    assert 500 / 1.125 <= fork["count"] <= 500
+    assert "at least" in sandbox.run(FORKGUARD, "report", "-v", sandbox.out).stdout
+
+
+def test_records_are_private_and_hold_no_arguments_or_variables(sandbox):
+    job = sandbox.script("reap(os.fork())")
+    sandbox.guard(PYTHON, job, "--token=hunter2", env={"SECRET": "hunter2"}, umask=0)
+    (file,) = sandbox.out.iterdir()
+    assert (stat.S_IMODE(sandbox.out.stat().st_mode), stat.S_IMODE(file.stat().st_mode)) == (
+        0o700,
+        0o600,
+    )
+    assert "hunter2" not in file.read_text()
+
+
+def test_tools_that_never_fork_leave_no_file(sandbox):
+    sandbox.guard("sh", "-c", "for n in $(seq 200); do /bin/true; done")
+    assert len(list(sandbox.out.iterdir())) == 1
+
+
+def test_report_alone_finds_the_last_run(sandbox):
+    for name in ("first.py", "second.py"):
+        job = sandbox.script("reap(os.fork())  # blame", name)
+        sandbox.run(FORKGUARD, "run", PYTHON, job)
+    assert [where(fork) for fork in sandbox.report("-v")["forks"]] == [place(job)]
+
+
+def test_old_default_runs_are_pruned_but_never_a_live_one(sandbox):
+    def make(number, writer, days_old):
+        directory = sandbox.default_runs / f"job-{number:012x}"
+        directory.mkdir(parents=True)
+        moment = time.time() - days_old * 86400 - 60 - number
+        for path in (directory / ".started", directory / f"{writer}-1.jsonl", directory):
+            path.touch()
+            os.utime(path, (moment, moment))
+        return directory
+
+    host, no_such_pid = os.uname().nodename, 2**22 + 1
+    finished = [make(number, f"{host}-{no_such_pid}", 0) for number in range(30)]
+    alive = make(30, f"{host}-{os.getpid()}", 90)
+    elsewhere, abandoned = make(31, "other-1", 2), make(32, "other-1", 90)
+    annotated = finished.pop()
+    (annotated / "notes.txt").write_text("mine")
+
+    sandbox.run(FORKGUARD, "run", "true")
+    assert [run.exists() for run in finished] == [n < runs.KEPT_RUNS - 1 for n in range(29)]
+    assert (alive.exists(), elsewhere.exists(), abandoned.exists()) == (True, True, False)
+    assert (annotated / "notes.txt").read_text() == "mine"

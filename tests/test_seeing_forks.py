@@ -1,0 +1,194 @@
+"""Every fork is seen and counted, however it is made."""
+
+import errno
+import re
+import subprocess
+
+import pytest
+from support import LIBRARY_TEXT, PACKAGE, PYTHON, place, where
+
+NATIVE_WAYS = [
+    "by_fork",
+    "by_alias",
+    "by_forkpty",
+    "by_signal_handler",
+    "by_thread_with_small_stack",
+    "by_libc_internals",
+]
+ARRIVALS = ["run", "install before the library", "install after the library"]
+
+
+def native_job(sandbox, forker, arrival, body):
+    install = f"import forkguard; forkguard.install('raise', {str(sandbox.out)!r})"
+    job = sandbox.script(
+        f"{install if arrival == ARRIVALS[1] else ''}\n"
+        f"forker = ctypes.CDLL({str(forker)!r})\n"
+        f"{install if arrival == ARRIVALS[2] else ''}\n{body}"
+    )
+    return job, [*(sandbox.guarded("raise") if arrival == "run" else []), PYTHON, job]
+
+
+@pytest.mark.parametrize("arrival", ARRIVALS)
+def test_native_forks_are_counted_once_each(sandbox, forker, arrival):
+    body = "".join(f"assert forker.{way}() == 0\n" for way in NATIVE_WAYS)
+    job, command = native_job(sandbox, forker, arrival, body)
+    result = sandbox.run(*command)
+    assert (result.returncode, result.stderr) == (0, "")
+    forks = [(where(fork), fork["count"]) for fork in sandbox.report()["forks"]]
+    assert forks == [(place(job, f".{way}("), 1) for way in NATIVE_WAYS]
+    assert "by_fork in libforker.so > fork" in [f["through"] for f in sandbox.report()["forks"]]
+
+
+@pytest.mark.parametrize("arrival", ARRIVALS)
+def test_native_forks_are_refused_or_at_least_named_first(sandbox, efa, forker, arrival):
+    body = "start_fabric()\nprint(ctypes.CDLL(None).daemon(0, 0))\n"
+    body += "".join(f"print(forker.{way}())\n" for way in NATIVE_WAYS)
+    job, command = native_job(sandbox, forker, arrival, body)
+    result = sandbox.run(*efa, *command)
+    assert result.stdout.split() == ["-1"] + [str(errno.EPERM)] * 5
+    assert result.stderr.index("this fork will abort") < result.stderr.index(LIBRARY_TEXT)
+    last = sandbox.report()["findings"][-1]
+    assert (where(last), last["action"]) == (place(job, "by_libc_internals"), "logged")
+
+
+@pytest.mark.parametrize("arrival", ARRIVALS)
+def test_handlers_are_listed_with_their_owner_while_it_is_loaded(sandbox, forker, arrival):
+    body = """\
+for _ in range(60):  # libc's table moves to the heap at 48.
+    forker.register_handlers()
+reap(os.fork())
+import _ctypes; _ctypes.dlclose(forker._handle)
+reap(os.fork())
+"""
+    assert sandbox.run(*native_job(sandbox, forker, arrival, body)[1]).returncode == 0
+    loaded, unloaded = [fork["fabric"]["handlers"] for fork in sandbox.records("fork")]
+    ours = {
+        "owner": "libforker.so",
+        "fabric": False,
+        "prepare": True,
+        "parent": False,
+        "child": True,
+    }
+    assert ours in loaded
+    assert ours not in unloaded
+
+
+def test_a_late_install_finds_the_handler_among_many(sandbox, efa, forker):
+    job = sandbox.script(f"""
+        import forkguard
+        start_fabric()
+        for _ in range(60):
+            ctypes.CDLL({str(forker)!r}).register_handlers()
+        print(forkguard.check().verdict)
+    """)
+    assert sandbox.run(*efa, PYTHON, job).stdout == "will-abort\n"
+
+
+def test_children_and_grandchildren_keep_their_own_records(sandbox):
+    job = sandbox.script("""
+        import subprocess
+        if sys.argv[1:]:
+            reap(os.fork())  # after exec
+            sys.exit()
+        for _ in range(3):
+            child = os.fork()  # in the parent
+            if child == 0:
+                for _ in range(100):
+                    reap(os.fork())  # in the child
+            reap(child)
+        subprocess.run([sys.executable, __file__, "again"])
+    """)
+    assert sandbox.guard(PYTHON, job).returncode == 0
+    report = sandbox.report()
+    assert {where(fork): (fork["count"], fork["count_is_exact"]) for fork in report["forks"]} == {
+        place(job, "in the parent"): (3, True),
+        place(job, "in the child"): (300, True),
+        place(job, "after exec"): (1, True),
+    }
+    assert report["coverage"]["processes"] == 5
+
+
+def test_10000_safe_forks_are_silent_counted_and_take_little_room(sandbox):
+    job = sandbox.script("for _ in range(10_000):\n    reap(os.fork())")
+    result = sandbox.guard(PYTHON, job)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [fork["count"] for fork in sandbox.report()["forks"]] == [10_000]
+    (record_file,) = sandbox.out.iterdir()
+    assert record_file.stat().st_size < 20_000
+
+
+def test_endless_new_places_are_still_counted_and_hide_no_danger(sandbox, efa):
+    job = sandbox.script("""
+        for number in range(1200):
+            reap(eval(compile("os.fork()", f"/generated/{number}.py", "eval")))
+        start_fabric()
+        os.fork()  # blame
+    """)
+    sandbox.guard(PYTHON, job, stack=efa)
+    report = sandbox.report()
+    assert sum(fork["count"] for fork in report["forks"]) == 1201
+    assert len(report["forks"]) < 1100
+    assert where(report["findings"][0]) == place(job)
+
+
+def test_threads_fork_while_others_load_and_unload_libraries(sandbox, forker, fake_libfabric):
+    job = sandbox.script(f"""
+        import _ctypes, threading
+        forker = ctypes.CDLL({str(forker)!r})
+        is_done = threading.Event()
+        def churn():
+            while not is_done.is_set():
+                _ctypes.dlclose(ctypes.CDLL({str(fake_libfabric("1.18.0"))!r})._handle)
+        def fork_often():
+            for _ in range(200):
+                assert forker.by_fork() == 0
+        threading.Thread(target=churn).start()
+        threads = [threading.Thread(target=fork_often) for _ in range(6)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        is_done.set()
+    """)
+    result = sandbox.guard(PYTHON, job)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [fork["count"] for fork in sandbox.report()["forks"]] == [1200]
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "rank"),
+    [
+        ({}, "OMPI_COMM_WORLD_RANK=2", 2),
+        ({}, "HOROVOD_RANK=0", 0),
+        ({}, "RANK=seven", None),
+        ({"SLURM_PROCID": 0, "SLURM_JOB_ID": 9}, "A=b", None),
+        ({"SLURM_PROCID": 1, "SLURM_JOB_ID": 9, "SLURM_STEP_ID": 0}, "RANK=11", 11),
+        ({"OMPI_COMM_WORLD_RANK": 1, "PMIX_RANK": 1}, "RANK=11", 11),
+        ({"RANK": 1}, "PMI_RANK=11", 11),
+    ],
+)
+def test_the_innermost_launcher_gives_the_rank(sandbox, outer, inner, rank):
+    job = sandbox.script("reap(os.fork())")
+    sandbox.guard("env", inner, "env", PYTHON, job, env=outer)
+    assert [fork["rank"] for fork in sandbox.records("fork")] == [rank]
+
+
+def dynamic_symbols(which):
+    command = ["nm", "-D", which, PACKAGE / "libforkguard.so"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return {line.split()[-1] for line in lines if line.split()[-2] != "w"}
+
+
+def test_the_shim_exports_only_its_wrappers_and_its_interface():
+    exported = {name for name in dynamic_symbols("--defined-only") if "forkguard_" not in name}
+    assert exported == {
+        *("fork", "__fork", "forkpty", "daemon", "__register_atfork", "pthread_atfork"),
+        *("__cxa_finalize", "_exit", "__gmon_start__", "__asan_default_options"),
+    }
+
+
+def test_the_shim_takes_nothing_from_libc_that_allocates_locks_or_is_new():
+    imported = dict(name.split("@") for name in dynamic_symbols("--undefined-only"))
+    assert {name for name in imported if not re.match("mem|str[^dt]", name)} <= {
+        *("__environ", "environ", "__errno_location", "_r_debug", "__stack_chk_fail"),
+        *("abort", "clone", "getauxval", "getenv", "sigaction", "syscall"),
+    }
+    assert max(int(version.split(".")[1]) for version in imported.values()) <= 17
