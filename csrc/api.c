@@ -5,6 +5,7 @@
 #include "facts.h"
 #include "forking.h"
 #include "lifecycle.h"
+#include "message.h"
 #include "records.h"
 #include "settings.h"
 #include "sites.h"
@@ -92,9 +93,27 @@ FG_EXPORT int forkguard_rehearse(const char *call)
     return fg_fork_rehearse(call);
 }
 
-FG_EXPORT int forkguard_take_refusal(void)
+FG_EXPORT void forkguard_announce_exec(int has_preexec_fn)
 {
-    return fg_fork_take_refusal();
+    fg_fork_announce(has_preexec_fn ? FG_PURPOSE_PREEXEC_FN : FG_PURPOSE_EXEC);
+}
+
+FG_EXPORT int forkguard_take_outcome(void)
+{
+    return fg_fork_take_outcome();
+}
+
+FG_EXPORT void forkguard_note_served(void)
+{
+    fg_fork_note_served();
+}
+
+/* One line on the job's standard error, with the rank before it. */
+FG_EXPORT void forkguard_say(const char *line)
+{
+    const struct fg_held held = fg_enter();
+    fg_message_line(line);
+    fg_unlock(held);
 }
 
 FG_EXPORT void forkguard_accept(int change)

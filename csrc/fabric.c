@@ -203,12 +203,25 @@ bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, boo
     return true;
 }
 
-void fg_fabric_note_unloaded(uintptr_t address_inside)
+static struct copy *copy_holding(uintptr_t address)
 {
     for (struct copy *copy = copies; copy < copies + MAX_COPIES; copy++) {
-        if (address_inside >= copy->extent.start && address_inside < copy->extent.end)
-            copy->extent.end = 0;
+        if (address >= copy->extent.start && address < copy->extent.end)
+            return copy;
     }
+    return NULL;
+}
+
+bool fg_fabric_holds(uintptr_t address)
+{
+    return copy_holding(address) != NULL;
+}
+
+void fg_fabric_note_unloaded(uintptr_t address_inside)
+{
+    struct copy *copy = copy_holding(address_inside);
+    if (copy)
+        copy->extent.end = 0;
 }
 
 void fg_fabric_note_armed(const struct fg_object *owner)

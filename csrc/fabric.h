@@ -44,6 +44,10 @@ void fg_fabric_note_unloaded(uintptr_t address_inside);
 void fg_fabric_note_armed(const struct fg_object *owner);
 
 bool fg_fabric_is_loaded(enum fg_library library);
+
+/* Whether the address is inside a fabric library. May be asked without the lock. */
+bool fg_fabric_holds(uintptr_t address);
+
 const struct fg_origin *fg_fabric_load_origin(enum fg_library library);
 const struct fg_origin *fg_fabric_arm_origin(void);
 bool fg_fabric_uses_open_mpi(void);

@@ -84,6 +84,9 @@ struct fg_facts *fg_facts_gather(const struct fg_hazard *hazard, const struct fg
 
     fg_facts_set(&facts, FG_IF_UNDECIDED, hazard->verdict == FG_UNKNOWN);
     fg_facts_set(&facts, FG_IF_FALSE_ALARM, fg_hazard_is_false_alarm(hazard));
+    fg_facts_set(&facts, FG_IF_SKIPPABLE, fg_hazard_can_be_skipped(hazard));
+    fg_facts_set(&facts, FG_IF_SPAWN_MODE, fg_settings.mode == FG_MODE_SPAWN);
+    fg_facts_set(&facts, FG_IF_FIX_MODE, fg_settings.mode == FG_MODE_FIX);
     fg_facts_set(&facts, FG_IF_INSTALLED, !fg_settings.is_preloaded);
     fg_facts_set(&facts, FG_IF_OPEN_MPI, fg_fabric_uses_open_mpi());
     add_release(&facts, hazard->release);

@@ -1,6 +1,7 @@
 #include "forking.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <string.h>
 
 #include "lock.h"
@@ -11,7 +12,8 @@
 static __thread __attribute__((tls_model("initial-exec"))) struct {
     struct fg_passage passage;
     int16_t accept_depth;
-    int16_t refused_site;
+    int16_t outcome;
+    uint8_t purpose;
 } thread;
 
 static int accepting_blocks;
@@ -29,6 +31,13 @@ static struct fg_ruling review(struct fg_call call)
     return fg_review(&call);
 }
 
+static enum fg_purpose take_purpose(void)
+{
+    const enum fg_purpose purpose = thread.purpose;
+    thread.purpose = FG_PURPOSE_UNTOLD;
+    return purpose;
+}
+
 bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
 {
     const bool is_plain_fork = strcmp(name, "fork") == 0;
@@ -38,10 +47,12 @@ bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
         return true;
     }
 
-    const struct fg_ruling ruling =
-        review((struct fg_call){.name = name, .caller = (uintptr_t)caller});
-    thread.refused_site = ruling.action == FG_REFUSED ? (int16_t)ruling.site : 0;
-    if (ruling.action == FG_REFUSED) {
+    const struct fg_ruling ruling = review(
+        (struct fg_call){.name = name, .caller = (uintptr_t)caller, .purpose = take_purpose()});
+    thread.outcome = (int16_t)(ruling.action == FG_SPAWNED   ? FG_SPAWN_INSTEAD
+                               : ruling.action == FG_REFUSED ? ruling.site
+                                                             : 0);
+    if (thread.outcome) {
         errno = EPERM; /* Not EAGAIN, which callers retry. */
         return false;
     }
@@ -50,6 +61,7 @@ bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
         .is_wrapped = true,
         .expects_inner_fork = !is_plain_fork,
         .reviewed = ruling.reviewed,
+        .skipped = ruling.skipped,
     };
     return true;
 }
@@ -64,13 +76,15 @@ static void review_from_handler(void)
     const struct fg_ruling ruling = review((struct fg_call){.name = "fork", .is_too_late = true});
     thread.passage.is_reviewed = true;
     thread.passage.reviewed = ruling.reviewed;
+    thread.passage.skipped = ruling.skipped;
 }
 
-void fg_before_fabric_handler(int index)
+bool fg_before_fabric_handler(int index)
 {
     /* Either no wrapper saw this fork, or another thread armed the handler just now. */
     if (!(thread.passage.reviewed & 1u << index))
         review_from_handler();
+    return !(thread.passage.skipped & 1u << index);
 }
 
 static void before_any_fork(void)
@@ -85,9 +99,20 @@ static void in_parent(void)
         thread.passage = (struct fg_passage){0};
 }
 
+/* libfabric 1.11.0 catches SIGTERM to unlink its shared memory, and then does not die. A worker
+ * would remove its parent's files and survive Pool.terminate(), which waits for it for ever. */
+static void let_sigterm_kill(void)
+{
+    struct sigaction action;
+    if (sigaction(SIGTERM, NULL, &action) == 0 && fg_fabric_holds((uintptr_t)action.sa_handler))
+        sigaction(SIGTERM, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
+}
+
 static void in_child(void)
 {
     fg_lock_forget_holder();
+    if (thread.passage.skipped)
+        let_sigterm_kill();
     if (accepting_blocks != thread.accept_depth)
         accepting_blocks = thread.accept_depth;
     in_parent();
@@ -100,11 +125,22 @@ int fg_fork_rehearse(const char *name)
     return review((struct fg_call){.name = name, .is_rehearsal = true}).site;
 }
 
-int fg_fork_take_refusal(void)
+void fg_fork_announce(enum fg_purpose purpose)
 {
-    const int site = thread.refused_site;
-    thread.refused_site = 0;
-    return site;
+    thread.purpose = (uint8_t)purpose;
+    thread.outcome = 0;
+}
+
+int fg_fork_take_outcome(void)
+{
+    const int outcome = thread.outcome;
+    fg_fork_announce(FG_PURPOSE_UNTOLD);
+    return outcome;
+}
+
+void fg_fork_note_served(void)
+{
+    review((struct fg_call){.name = "os.fork", .purpose = FG_PURPOSE_SERVED});
 }
 
 void fg_fork_accept(int change)

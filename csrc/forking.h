@@ -11,20 +11,29 @@ struct fg_passage {
     bool is_reviewed;
     bool is_wrapped;
     bool expects_inner_fork; /* Old forkpty and daemon call fork through us again. */
-    fg_handler_set reviewed;
+    fg_handler_set reviewed, skipped;
 };
 
 /* False, with errno set, if the fork is refused. Else pass "outer" to fg_fork_end afterwards. */
 bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer);
 void fg_fork_end(const struct fg_passage *outer);
 
-void fg_before_fabric_handler(int index);
+/* Returns whether the handler is to run. */
+bool fg_before_fabric_handler(int index);
 
 /* The site of the fork that Python is about to make, if it would be refused; else 0. */
 int fg_fork_rehearse(const char *name);
 
-/* The site of this thread's last refused fork, once; else 0. */
-int fg_fork_take_refusal(void);
+/* Says what this thread's next fork is for. */
+void fg_fork_announce(enum fg_purpose purpose);
+
+/* Ends the announcement. Returns what became of the fork: the site of a refusal, FG_SPAWN_INSTEAD,
+ * or else 0. */
+#define FG_SPAWN_INSTEAD (-1)
+int fg_fork_take_outcome(void);
+
+/* Records a worker that the fork server makes in place of a fork here. */
+void fg_fork_note_served(void);
 
 /* Opens (+1) or closes (-1) a block of accepted forks on this thread. */
 void fg_fork_accept(int change);

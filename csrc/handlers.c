@@ -24,7 +24,8 @@ static size_t listed_count;
 static void run_prepare(int index)
 {
     struct fg_fabric_handler *handler = &fabric_handlers[index];
-    fg_before_fabric_handler(index);
+    if (!fg_before_fabric_handler(index))
+        return;
     handler->registration.prepare();
     if (!handler->has_returned)
         handler->has_returned = true;

@@ -1,7 +1,8 @@
 /* The pthread_atfork handlers of this process and their owners.
  *
- * libc is given a trampoline in place of each prepare handler of libfabric's. That is how a fork
- * which went round our wrappers is still seen first. Hold the lock, except in a trampoline. */
+ * libc is given a trampoline in place of each prepare handler of libfabric's. That is how one
+ * handler can be skipped, and how a fork which went round our wrappers is still seen first. Hold
+ * the lock, except in a trampoline. */
 #pragma once
 
 #include "fabric.h"

@@ -69,14 +69,14 @@ void fg_hazard_assess(struct fg_hazard *hazard)
 
     *hazard = (struct fg_hazard){.armed = fg_handlers_armed()};
     fg_devices_read(&hazard->devices);
-    const bool handlers_are_certain = assess_handlers(hazard);
+    hazard->handlers_are_certain = assess_handlers(hazard);
     const bool may_use_rdma = hazard->devices.any_open == FG_YES ||
                               (hazard->devices.any_open == FG_CANNOT_TELL &&
                                (has_libfabric || fg_fabric_is_loaded(FG_LIBIBVERBS)));
 
     if (hazard->aborting)
         conclude(hazard, FG_WILL_ABORT, FG_EFA_FORK_ABORT);
-    else if (!handlers_are_certain)
+    else if (!hazard->handlers_are_certain)
         conclude(hazard, FG_UNKNOWN, FG_EFA_FORK_ABORT);
     else if (may_use_rdma)
         conclude(hazard, FG_UNKNOWN, FG_FORK_CORRUPTS_MEMORY);
@@ -87,6 +87,17 @@ void fg_hazard_assess(struct fg_hazard *hazard)
 bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard)
 {
     return hazard->aborting && (hazard->devices.any_open == FG_NO || hazard->devices.copy_on_fork);
+}
+
+bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard)
+{
+    for (int index = 0; hazard->aborting >> index; index++) {
+        /* Its partners would run without it, and undo what it had not done. */
+        const struct fg_registration *registration = &fg_fabric_handler(index)->registration;
+        if ((hazard->aborting & 1u << index) && (registration->parent || registration->child))
+            return false;
+    }
+    return hazard->handlers_are_certain && fg_hazard_is_false_alarm(hazard);
 }
 
 const char *fg_verdict_name(enum fg_verdict verdict)

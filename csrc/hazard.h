@@ -15,6 +15,7 @@ struct fg_hazard {
     enum fg_verdict verdict;
     enum fg_problem problem; /* FG_NO_PROBLEM when safe */
     fg_handler_set armed, aborting;
+    bool handlers_are_certain; /* We know every handler, and what each would do. */
     struct fg_release release; /* of the libfabric to blame */
     struct fg_devices devices;
 };
@@ -23,6 +24,9 @@ void fg_hazard_assess(struct fg_hazard *hazard);
 
 /* The abort protects nothing: no device is open, or the kernel copies pinned pages. */
 bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard);
+
+/* Without its aborting handlers, the fork would be safe. */
+bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard);
 
 /* Writes the verdict, the problem and the fabric's state. */
 void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json);

@@ -63,29 +63,6 @@ static void add_filled(struct fg_text *text, const char *wording, const struct f
     }
 }
 
-static void add_headline(struct fg_text *text, const struct fg_story *story)
-{
-    start_line(text);
-    for (const struct fg_line *line = fg_lines; line->text; line++) {
-        if (!line->label && applies(line, story)) {
-            add_filled(text, line->text, story->facts);
-            break;
-        }
-    }
-    fg_text_add(text, " (");
-    fg_text_add(text, fg_problem_names[story->hazard->problem]);
-    fg_text_add(text, "; ");
-    if (fg_process.place.rank >= 0) {
-        fg_text_add(text, "rank ");
-        fg_text_number(text, fg_process.place.rank);
-        fg_text_add(text, ", ");
-    }
-    fg_text_printable(text, fg_process.host);
-    fg_text_add(text, ", pid ");
-    fg_text_number(text, fg_process.pid);
-    fg_text_add(text, ")");
-}
-
 static void add_native_place(struct fg_text *text, const struct fg_native_stack *stack)
 {
     const int own = fg_native_first_own_frame(stack);
@@ -114,6 +91,28 @@ static void add_place(struct fg_text *text, const struct fg_blame *blame)
     fg_text_printable(text, place.data);
     fg_text_add(text, " in ");
     fg_text_printable(text, blame->where.function);
+}
+
+static void add_headline(struct fg_text *text, const struct fg_story *story)
+{
+    for (const struct fg_line *line = fg_lines; line->text; line++) {
+        if (!line->label && applies(line, story)) {
+            add_filled(text, line->text, story->facts);
+            break;
+        }
+    }
+    fg_text_add(text, " (");
+    fg_text_add(text, fg_problem_names[story->hazard->problem]);
+    fg_text_add(text, "; ");
+    if (fg_process.place.rank >= 0) {
+        fg_text_add(text, "rank ");
+        fg_text_number(text, fg_process.place.rank);
+        fg_text_add(text, ", ");
+    }
+    fg_text_printable(text, fg_process.host);
+    fg_text_add(text, ", pid ");
+    fg_text_number(text, fg_process.pid);
+    fg_text_add(text, ")");
 }
 
 static void add_advice(struct fg_text *text, const struct fg_story *story)
@@ -180,6 +179,7 @@ static void add_records_line(struct fg_text *text)
 void fg_message_diagnosis(const struct fg_story *story)
 {
     struct fg_text text = FG_TEXT(buffer);
+    start_line(&text);
     add_headline(&text, story);
     start_labelled_line(&text, "at");
     add_place(&text, story->blame);
@@ -191,6 +191,24 @@ void fg_message_diagnosis(const struct fg_story *story)
     fg_text_printable(&text, story->route->text);
     add_advice(&text, story);
     add_records_line(&text);
+    send(&text);
+}
+
+void fg_message_cure(const struct fg_story *story)
+{
+    struct fg_text text = FG_TEXT(buffer);
+    start_line(&text);
+    add_place(&text, story->blame);
+    fg_text_add(&text, ": ");
+    add_headline(&text, story);
+    send(&text);
+}
+
+void fg_message_line(const char *line)
+{
+    struct fg_text text = FG_TEXT(buffer);
+    start_line(&text);
+    fg_text_printable(&text, line);
     send(&text);
 }
 

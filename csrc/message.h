@@ -14,5 +14,11 @@ struct fg_story {
 
 void fg_message_diagnosis(const struct fg_story *story);
 
+/* One line saying which cure was applied, and why. */
+void fg_message_cure(const struct fg_story *story);
+
+/* One line about something other than a fork. */
+void fg_message_line(const char *line);
+
 /* One line for a safe fork, for --verbose. */
 void fg_message_safe(const struct fg_story *story);

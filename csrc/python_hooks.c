@@ -34,9 +34,9 @@ static void compose_source(void)
 
 void fg_python_hooks_request(void)
 {
-    if (!fg_settings.is_enabled || !fg_settings.is_preloaded ||
-        !fg_mode_needs_python_hooks(fg_settings.mode) || fg_python.minor < OLDEST_MINOR ||
-        !fg_python.add_pending_call || !fg_python.run_string || !fg_python.is_initialized())
+    if (!fg_settings.is_enabled || !fg_settings.is_preloaded || !fg_settings_need_python_hooks() ||
+        fg_python.minor < OLDEST_MINOR || !fg_python.add_pending_call || !fg_python.run_string ||
+        !fg_python.is_initialized())
         return;
 
     const struct fg_held held = fg_lock();

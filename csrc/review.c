@@ -15,23 +15,42 @@
 #define NATIVE_FRAMES_IN_KEY 3
 
 static const char *const action_names[] = {
-    [FG_LOGGED] = "logged",
-    [FG_ALLOWED] = "allowed",
-    [FG_REFUSED] = "refused",
-    [FG_ABORTED] = "aborted",
+    [FG_LOGGED] = "logged",   [FG_ALLOWED] = "allowed", [FG_REFUSED] = "refused",
+    [FG_ABORTED] = "aborted", [FG_SPAWNED] = "spawned", [FG_SKIPPED] = "skipped",
+    [FG_SERVED] = "served",
 };
 
 static enum fg_action decide(const struct fg_hazard *hazard, const struct fg_call *call)
 {
+    const enum fg_mode mode = fg_settings.mode;
+    if (call->purpose == FG_PURPOSE_SERVED)
+        return FG_SERVED;
     if (hazard->verdict == FG_SAFE)
         return FG_LOGGED;
+
+    if (call->purpose == FG_PURPOSE_EXEC && (mode == FG_MODE_SPAWN || mode == FG_MODE_FIX))
+        return FG_SPAWNED;
+    if (mode == FG_MODE_FIX && fg_hazard_can_be_skipped(hazard))
+        return FG_SKIPPED;
+
     if (call->is_accepted)
         return FG_ALLOWED;
     if (hazard->verdict == FG_UNKNOWN) /* A doubt is no reason to break a job that may work. */
         return FG_LOGGED;
-    if (fg_settings.mode == FG_MODE_ABORT)
+    if (mode == FG_MODE_ABORT)
         return FG_ABORTED;
-    return fg_settings.mode == FG_MODE_RAISE && !call->is_too_late ? FG_REFUSED : FG_LOGGED;
+    const bool refuses = mode == FG_MODE_RAISE || mode == FG_MODE_FIX;
+    return refuses && !call->is_too_late ? FG_REFUSED : FG_LOGGED;
+}
+
+static void add_outcome(struct fg_facts *facts, const struct fg_call *call, enum fg_action action)
+{
+    fg_facts_set(facts, FG_IF_REFUSED, action == FG_REFUSED);
+    fg_facts_set(facts, FG_IF_ABORTED, action == FG_ABORTED);
+    fg_facts_set(facts, FG_IF_SPAWNED | FG_IF_CURED, action == FG_SPAWNED);
+    fg_facts_set(facts, FG_IF_SKIPPED | FG_IF_CURED, action == FG_SKIPPED);
+    fg_facts_set(facts, FG_IF_SERVED | FG_IF_CURED, action == FG_SERVED);
+    fg_facts_set(facts, FG_IF_PREEXEC_FN, call->purpose == FG_PURPOSE_PREEXEC_FN);
 }
 
 static uint64_t hash_place(uint64_t hash, struct fg_blame *blame)
@@ -55,6 +74,22 @@ static bool is_first_telling(uint64_t place)
     }
     told[told_count++ % FG_COUNT(told)] = place;
     return true;
+}
+
+static void tell(const struct fg_story *story, enum fg_action action, uint64_t place)
+{
+    const bool is_safe = story->hazard->verdict == FG_SAFE;
+    /* The fork server has a line of its own. */
+    const bool is_silent =
+        action == FG_ALLOWED || action == FG_SERVED || (is_safe && !fg_settings.is_verbose);
+    if (is_silent || !is_first_telling(place))
+        return;
+    if (is_safe)
+        fg_message_safe(story);
+    else if (story->facts->conditions & FG_IF_CURED)
+        fg_message_cure(story);
+    else
+        fg_message_diagnosis(story);
 }
 
 static void describe(struct fg_site *site, const struct fg_story *story, const struct fg_call *call,
@@ -105,20 +140,14 @@ static int record(const struct fg_hazard *hazard, const struct fg_call *call, en
     fg_blame_route(blame, call->name, &route);
     fg_source_line(&blame->where, source, sizeof source);
     struct fg_facts *facts = fg_facts_gather(hazard, &route);
-    fg_facts_set(facts, FG_IF_REFUSED, action == FG_REFUSED);
-    fg_facts_set(facts, FG_IF_ABORTED, action == FG_ABORTED);
+    add_outcome(facts, call, action);
     const struct fg_story story = {hazard, blame, &route, facts, source};
 
     describe(site, &story, call, action, is_shared);
     fg_site_count(site);
-    if (hazard->verdict == FG_SAFE) {
-        if (fg_settings.is_verbose && is_first_telling(place))
-            fg_message_safe(&story);
-        return fg_site_number(site);
-    }
-    fg_sites_flush(); /* This may be the process's last moment. */
-    if (action != FG_ALLOWED && is_first_telling(place))
-        fg_message_diagnosis(&story);
+    if (hazard->verdict != FG_SAFE)
+        fg_sites_flush(); /* This may be the process's last moment. */
+    tell(&story, action, place);
     return fg_site_number(site);
 }
 
@@ -142,6 +171,7 @@ struct fg_ruling fg_review(const struct fg_call *call)
     fg_hazard_assess(&hazard);
     ruling.reviewed = hazard.armed;
     ruling.action = decide(&hazard, call);
+    ruling.skipped = ruling.action == FG_SKIPPED ? hazard.aborting : 0;
     if (!call->is_rehearsal || ruling.action == FG_REFUSED)
         ruling.site = record(&hazard, call, ruling.action);
     fg_unlock(held);

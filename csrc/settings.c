@@ -8,9 +8,8 @@
 struct fg_settings fg_settings;
 
 static const char *const mode_names[] = {
-    [FG_MODE_LOG] = "log",
-    [FG_MODE_RAISE] = "raise",
-    [FG_MODE_ABORT] = "abort",
+    [FG_MODE_LOG] = "log",     [FG_MODE_RAISE] = "raise", [FG_MODE_ABORT] = "abort",
+    [FG_MODE_SPAWN] = "spawn", [FG_MODE_FIX] = "fix",
 };
 
 static const char *variable(const char *name)
@@ -57,7 +56,8 @@ const char *fg_mode_name(enum fg_mode mode)
     return mode_names[mode];
 }
 
-bool fg_mode_needs_python_hooks(enum fg_mode mode)
+bool fg_settings_need_python_hooks(void)
 {
-    return mode != FG_MODE_LOG && mode != FG_MODE_ABORT;
+    return (fg_settings.mode != FG_MODE_LOG && fg_settings.mode != FG_MODE_ABORT) ||
+           strcmp(variable("FORKGUARD_WORKERS"), "server") == 0;
 }

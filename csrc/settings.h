@@ -6,7 +6,9 @@
 enum fg_mode {
     FG_MODE_LOG,
     FG_MODE_RAISE,
-    FG_MODE_ABORT
+    FG_MODE_ABORT,
+    FG_MODE_SPAWN,
+    FG_MODE_FIX
 };
 
 struct fg_settings {
@@ -28,5 +30,5 @@ void fg_settings_from_environment(void);
 bool fg_settings_set_mode(const char *name);
 const char *fg_mode_name(enum fg_mode mode);
 
-/* Whether the mode acts through forkguard's Python code. */
-bool fg_mode_needs_python_hooks(enum fg_mode mode);
+/* Whether the settings act through forkguard's Python code. */
+bool fg_settings_need_python_hooks(void);

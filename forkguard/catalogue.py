@@ -14,6 +14,14 @@ CONDITIONS = {
     "undecided": "The verdict is unknown.",
     "refused": "forkguard refused the fork.",
     "aborted": "forkguard aborted the process.",
+    "spawned": "forkguard started the child without a fork.",
+    "skipped": "forkguard skipped the aborting handler.",
+    "served": "The fork server made the worker.",
+    "cured": "One of the last three holds.",
+    "spawn-mode": "The mode is spawn.",
+    "fix-mode": "The mode is fix.",
+    "skippable": "Without the aborting handler the fork would be safe.",
+    "preexec-fn": "The call has a preexec_fn, which needs a real fork.",
     "installed": "forkguard came in by install(), not by forkguard run.",
     "before-1.13": "libfabric is older than 1.13.",
     "from-1.13": "libfabric is 1.13 or newer.",
@@ -76,6 +84,42 @@ def _origin(library: str) -> tuple[Line, ...]:
     )
 
 
+def _option(flag: str, value: str, effect: str, when: str, unless: str) -> tuple[Line, ...]:
+    """Advise a setting in the form that fits how forkguard came in."""
+    return (
+        Line("fix", f"forkguard run --{flag} {value} ... {effect}", when, f"installed {unless}"),
+        Line("fix", f'forkguard.install({flag}="{value}") {effect}', f"installed {when}", unless),
+    )
+
+
+_NOT_REDIRECTED = (
+    Line(
+        "why",
+        "A preexec_fn needs a real fork, so the call cannot be spawned.",
+        "preexec-fn",
+        "cured",
+    ),
+    Line(
+        "why",
+        "Only Python's own fork + exec can be spawned, and this is a bare or a native fork.",
+        "spawn-mode",
+        "cured subprocess",
+    ),
+)
+
+_REDIRECT = (
+    *_option(
+        "mode",
+        "spawn",
+        "starts the child without a fork",
+        "subprocess",
+        "skippable spawn-mode fix-mode preexec-fn",
+    ),
+    *_option(
+        "workers", "server", "forks workers from a clean process", "workers", "skippable cured"
+    ),
+)
+
 _AVOID_THE_FORK = (
     Line("fix", "num_workers=0 avoids the fork, at the cost of the workers", "data-loader"),
     Line(
@@ -89,11 +133,29 @@ _AVOID_THE_FORK = (
         "subprocess",
         "before-python-3.10",
     ),
+    Line(
+        "fix",
+        "drop preexec_fn: start_new_session and umask cover its usual uses",
+        "preexec-fn before-python-3.10",
+    ),
     Line("fix", "start the workers before the fabric starts", "workers", "data-loader"),
     Line("fix", "fork before the fabric starts, or use posix_spawn", unless="workers subprocess"),
 )
 
 _EFA_FORK_ABORT = (
+    Line("headline", "spawned the child, since a fork might abort the job", "spawned undecided"),
+    Line("headline", "spawned the child, since a fork would abort the job", "spawned"),
+    Line("headline", "took the worker from the fork server, out of libfabric's way", "served"),
+    Line(
+        "headline",
+        "skipped libfabric's aborting handler, since no RDMA device is open",
+        "skipped no-device",
+    ),
+    Line(
+        "headline",
+        "skipped libfabric's aborting handler, since this kernel copies pinned pages",
+        "skipped",
+    ),
     Line("headline", "cannot tell whether this fork will abort the job", "undecided"),
     Line("headline", "refused a fork that would abort the job", "refused"),
     Line("headline", "stopping the job at a fork that would abort it", "aborted"),
@@ -117,6 +179,9 @@ _EFA_FORK_ABORT = (
         "{devices} is open and this kernel has no copy-on-fork: registered memory is at risk.",
         unless="false-alarm",
     ),
+    *_NOT_REDIRECTED,
+    *_option("mode", "fix", "lets the unchanged job finish", "skippable", "fix-mode cured"),
+    *_REDIRECT,
     Line("fix", "export FI_EFA_FORK_SAFE=1 before the job starts", "from-1.13"),
     Line(
         "fix",
@@ -162,11 +227,15 @@ _EFA_FORK_ABORT = (
 )
 
 _FORK_CORRUPTS_MEMORY = (
+    Line("headline", "spawned the child, since a fork may endanger registered memory", "spawned"),
+    Line("headline", "took the worker from the fork server, away from registered memory", "served"),
     Line("headline", "cannot tell whether this fork endangers registered memory", "undecided"),
     Line("headline", "this fork may corrupt registered memory"),
     Line("why", "{devices} is open, so this process may have memory registered for RDMA."),
     Line("why", "The open RDMA devices could not be listed from /proc/self/fd.", "devices-hidden"),
     *_origin("libibverbs"),
+    *_NOT_REDIRECTED,
+    *_REDIRECT,
     *_AVOID_THE_FORK,
 )
 

@@ -9,8 +9,9 @@ from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 
 from forkguard.errors import SettingError
 
-MODES = ("log", "raise", "abort")
-MODES_WITH_HOOKS = ("raise",)  # These act through forkguard._job.hooks.
+MODES = ("log", "raise", "abort", "spawn", "fix")
+MODES_WITH_HOOKS = ("raise", "spawn", "fix")  # These act through forkguard._job.hooks.
+WORKER_SOURCES = ("fork", "server")
 FAIL_LEVELS = ("error", "warning", "never")
 SITE_FILE = "/etc/forkguard.toml"
 
@@ -24,6 +25,7 @@ class Settings(NamedTuple):
     mode: str = "log"
     out: str | None = None  # absolute
     fail_on: str | None = None  # Each command has its own default.
+    workers: str = "fork"
     verbose: bool = False
     quiet: bool = False
 
@@ -71,6 +73,7 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "mode": lambda value, _: _choice(value, MODES),
     "out": _directory,
     "fail_on": lambda value, _: _choice(value, FAIL_LEVELS),
+    "workers": lambda value, _: _choice(value, WORKER_SOURCES),
     "verbose": lambda value, _: _switch(value),
     "quiet": lambda value, _: _switch(value),
 }

@@ -70,6 +70,10 @@ class ForkEvent(NamedTuple):
     def problem(self) -> str | None:
         return self.assessment.problem
 
+    @property
+    def is_cured(self) -> bool:
+        return self.action in ("spawned", "skipped", "served")
+
 
 def required(record: object, key: str, kind: type[_T]) -> _T:
     """Return a record's field, or raise ValueError: records may be damaged or edited."""

@@ -63,10 +63,23 @@ def _begin_run(run_id: str | None, out: str | None) -> runs.Run:
     return run
 
 
+def _are_workers_served() -> bool:
+    workers = sys.modules.get("forkguard._job.workers")
+    return bool(workers and workers.is_enabled())
+
+
+def _serve_workers(is_wanted: bool) -> None:
+    if is_wanted != _are_workers_served():
+        from forkguard._job import workers
+
+        (workers.enable if is_wanted else workers.disable)()
+
+
 def install(
     mode: str | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
+    workers: str | None = None,
     verbose: bool | None = None,
 ) -> None:
     """Guard this process and the children that it forks.
@@ -74,7 +87,7 @@ def install(
     Calling it again changes only the settings that are given. Where forkguard cannot work, it
     warns once and does nothing.
     """
-    chosen = settings.resolve({"mode": mode, "out": out, "verbose": verbose})
+    chosen = settings.resolve({"mode": mode, "out": out, "workers": workers, "verbose": verbose})
     shim = _load_shim()
     if isinstance(shim, str):
         if shim:
@@ -99,12 +112,15 @@ def install(
                 "forkguard may not patch libc here: it logs native forks and cannot stop them"
             )
     shim.configure(state._replace(enabled=True))
+    if not state.enabled or workers is not None:
+        _serve_workers(chosen.workers == "server")
 
 
 def uninstall() -> None:
     """Stop guarding this process. Its records and events() stay."""
     shim = _loaded_shim()
     if shim:
+        _serve_workers(False)
         shim.configure(shim.state()._replace(enabled=False))
 
 
@@ -151,12 +167,14 @@ class Scope:
 def _guarding(options: dict[str, Any]) -> Iterator[None]:
     shim = _loaded_shim()
     before = shim.state() if shim else None
+    were_workers_served = _are_workers_served()
     install(**options)
     try:
         yield
     finally:
         if shim and before and before.enabled:
             shim.configure(before)
+            _serve_workers(were_workers_served)
         else:
             uninstall()
 
@@ -168,13 +186,17 @@ def guard(
     mode: str | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
+    workers: str | None = None,
     verbose: bool | None = None,
 ) -> Scope: ...
-def guard(mode: Any = None, out: Any = None, *, verbose: bool | None = None) -> Any:
+def guard(
+    mode: Any = None, out: Any = None, *, workers: str | None = None, verbose: bool | None = None
+) -> Any:
     """install() for one block or function. It holds for all threads while it lasts."""
     if callable(mode):
         return guard()(mode)
-    return Scope(functools.partial(_guarding, {"mode": mode, "out": out, "verbose": verbose}))
+    options = {"mode": mode, "out": out, "workers": workers, "verbose": verbose}
+    return Scope(functools.partial(_guarding, options))
 
 
 @contextlib.contextmanager

@@ -54,7 +54,7 @@ def _fork_exec(*arguments: object) -> int:
     try:
         return int(_real_fork_exec(*arguments))
     except OSError:
-        site = ask_shim("forkguard_take_refusal")
+        site = ask_shim("forkguard_take_outcome")
         if not site:
             raise
     raise _refusal(site)

@@ -58,6 +58,14 @@ class Shim:
             for site, tally in zip(records[::2], records[1::2])
         ]
 
+    def note_served(self) -> None:
+        """Record that the fork server makes the worker which this thread would have forked."""
+        self._library.forkguard_note_served()
+
+    def say(self, line: str) -> None:
+        """Print one line on the job's standard error, with the rank before it."""
+        self._library.forkguard_say(line.encode("utf-8", "backslashreplace"))
+
     def accept(self, change: int) -> None:
         self._library.forkguard_accept(change)
 

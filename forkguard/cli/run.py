@@ -18,6 +18,7 @@ _EXAMPLES = """\
   forkguard run python train.py                  one process
   forkguard run mpirun -n 8 python train.py      around a launcher, with a summary at the end
   mpirun -n 8 forkguard run python train.py      inside a launcher, on any number of hosts
+  forkguard run --mode fix python train.py       make the unchanged job finish
   forkguard run -v make                          list every fork, the safe ones too
 """
 
@@ -32,7 +33,14 @@ def _parser() -> Parser:
     parser.add_argument(
         "--mode",
         metavar="MODE",
-        help="at a dangerous fork: log it (the default), raise an error, or abort",
+        help="at a dangerous fork: log it (the default), raise an error, abort, spawn the child "
+        "if the call is fork + exec, or fix it by the mildest cure",
+    )
+    parser.add_argument(
+        "--workers",
+        metavar="SOURCE",
+        help="where multiprocessing's workers come from: fork (the default), or a server that "
+        "starts before the fabric",
     )
     parser.add_argument(
         "--out", metavar="DIR", help="where the records go (default: your state directory)"

@@ -84,11 +84,11 @@ def _group(
 def _finding(fork: Fork) -> Finding:
     assessment = fork.first.assessment
     problem = assessment.problem or ""
-    is_certain = assessment.verdict != "unknown"
-    has_title = is_certain and problem in PROBLEMS
+    is_error = assessment.verdict != "unknown" and not fork.first.is_cured
+    has_title = is_error and problem in PROBLEMS
     return Finding(
         problem=problem,
-        severity="error" if is_certain else "warning",
+        severity="error" if is_error else "warning",
         title=PROBLEMS[problem].title if has_title else assessment.advice.headline,
         advice=assessment.advice,
         fork=fork,
@@ -161,7 +161,12 @@ def merge(
     ]
     events.sort(key=lambda pair: pair[0].time)
     troubling = [pair for pair in events if pair[0].problem and pair[0].action != "allowed"]
-    findings = map(_finding, _group(troubling, lambda event: (event.problem, event.verdict)))
+    findings = map(
+        _finding,
+        _group(
+            troubling, lambda event: (event.problem, event.verdict, event.is_cured and event.action)
+        ),
+    )
 
     coverage = _coverage(files)
     notes = _notes(files, coverage)

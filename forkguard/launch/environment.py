@@ -70,9 +70,10 @@ def _preload(own: str, shim: str) -> str:
     return ":".join([*others, shim])
 
 
-def _python_path(own: str, package: str, mode: str) -> str:
+def _python_path(own: str, package: str, settings: Settings) -> str:
     # Only the modes that need hooks pay for a sitecustomize.
-    names = ["startup", "importable"] if mode in MODES_WITH_HOOKS else ["importable"]
+    needs_hooks = settings.mode in MODES_WITH_HOOKS or settings.workers == "server"
+    names = ["startup", "importable"] if needs_hooks else ["importable"]
     ours = [os.path.join(package, "_boot", name) for name in names]
     others = own.split(":") if own else []
     stale = ("/_boot/startup", "/_boot/importable")
@@ -85,10 +86,11 @@ def guarded(environment: dict[str, str], settings: Settings, run: runs.Run) -> d
     return {
         **environment,
         "LD_PRELOAD": _preload(environment.get("LD_PRELOAD", ""), shim),
-        "PYTHONPATH": _python_path(environment.get("PYTHONPATH", ""), package, settings.mode),
+        "PYTHONPATH": _python_path(environment.get("PYTHONPATH", ""), package, settings),
         "FORKGUARD_MODE": settings.mode,
         "FORKGUARD_OUT": run.directory,
         "FORKGUARD_RUN": run.id,
+        "FORKGUARD_WORKERS": settings.workers,
         "FORKGUARD_VERBOSE": str(int(settings.verbose)),
         "FORKGUARD_LINEAGE": _NO_LINEAGE,
     }

@@ -59,6 +59,11 @@ def _heading(finding: Finding) -> str:
     )
 
 
+def _fix_label(finding: Finding) -> str:
+    """After a cure, the fixes are the lasting changes that would make forkguard needless."""
+    return "for good" if finding.fork.first.is_cured else "fix"
+
+
 def _finding(finding: Finding, verbose: bool) -> Iterator[str]:
     first, advice = finding.fork.first, finding.advice
     yield _heading(finding)
@@ -66,7 +71,7 @@ def _finding(finding: Finding, verbose: bool) -> Iterator[str]:
     yield from _labelled("through", [first.through])
     yield from _labelled("first", [f"on {first.host}, pid {first.pid}, {_moment(first.time)}"])
     yield from _labelled("why", advice.why)
-    yield from _labelled("fix", advice.fixes)
+    yield from _labelled(_fix_label(finding), advice.fixes)
     yield from _labelled("risky", advice.risky)
     yield from _labelled("no help", advice.no_help)
     if verbose:
@@ -108,7 +113,9 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
     for finding in report.findings:
         yield ""
         yield from _finding(finding, verbose)
-    listed = [fork for fork in report.forks if verbose or fork.first.action == "allowed"]
+    listed = [
+        fork for fork in report.forks if verbose or fork.first.action in ("allowed", "served")
+    ]
     if listed:
         yield ""
         yield from _fork_list(listed)
@@ -129,7 +136,7 @@ def _summary(report: Report, verbose: bool) -> Iterator[str]:
         if not finding.fork.where:
             yield from _labelled("through", [finding.fork.first.through])
         yield from _labelled("why", finding.advice.why[:1])
-        yield from _labelled("fix", finding.advice.fixes[:1])
+        yield from _labelled(_fix_label(finding), finding.advice.fixes[:1])
     if len(report.findings) > _FINDINGS_IN_SUMMARY:
         yield f"and {len(report.findings) - _FINDINGS_IN_SUMMARY} more"
     if verbose:
