@@ -6,9 +6,11 @@
 #include "forking.h"
 #include "lifecycle.h"
 #include "message.h"
+#include "precaution.h"
 #include "records.h"
 #include "settings.h"
 #include "sites.h"
+#include "spawn.h"
 
 /* Rises with any change to these functions: a job may hold a shim and a package of two releases. */
 FG_EXPORT int forkguard_interface(void)
@@ -101,6 +103,23 @@ FG_EXPORT void forkguard_announce_exec(int has_preexec_fn)
 FG_EXPORT int forkguard_take_outcome(void)
 {
     return fg_fork_take_outcome();
+}
+
+FG_EXPORT int forkguard_spawn(const struct fg_spawn_request *request)
+{
+    return fg_spawn(request);
+}
+
+FG_EXPORT int forkguard_precaution_is_due(void)
+{
+    return fg_precaution_is_due();
+}
+
+FG_EXPORT void forkguard_note_precaution(void)
+{
+    const struct fg_held held = fg_enter();
+    fg_precaution_note();
+    fg_unlock(held);
 }
 
 FG_EXPORT void forkguard_note_served(void)

@@ -20,6 +20,8 @@ enum fg_value {{ {values}, FG_VALUE_COUNT }};
 {conditions}
 #define FG_CONDITION_COUNT {condition_count}
 
+#define FG_PRECAUTION_NOTICE {precaution}
+
 /* In a line's text this byte and a letter stand for a value: 'a' is the first. */
 #define FG_BLANK '\\1'
 
@@ -86,6 +88,7 @@ def write(directory: Path) -> Path:
                 for bit, name in enumerate(conditions)
             ),
             condition_count=len(conditions),
+            precaution=json.dumps(catalogue["PRECAUTION_NOTICE"]),
         )
     )
     source = directory / "catalogue.c"

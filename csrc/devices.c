@@ -1,5 +1,6 @@
 #include "devices.h"
 
+#include <fcntl.h>
 #include <linux/netlink.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -11,41 +12,73 @@
 
 struct scan {
     dev_t file_system;
-    struct fg_text names;
+    void (*visit)(int fd, const char *name, void *context);
+    void *context;
 };
 
-static bool find_device_nodes(struct stat *status)
+static bool note_any(int number, void *is_found)
 {
-    return fg_stat(VERBS_DIRECTORY, status) || fg_stat(SLINGSHOT_DEVICE, status);
+    (void)number;
+    *(bool *)is_found = true;
+    return false;
 }
 
 bool fg_host_has_rdma(void)
 {
-    struct stat status;
-    return find_device_nodes(&status);
+    bool is_found = false;
+    fg_each_numbered_entry(VERBS_DIRECTORY, note_any, &is_found);
+    fg_each_numbered_entry("/sys/class/infiniband", note_any, &is_found);
+    return is_found;
 }
 
-static bool note_if_device(int fd, void *context)
+static bool visit_if_device(int fd, void *context)
 {
-    struct scan *scan = context;
+    const struct scan *scan = context;
     struct stat status;
     char path[64];
     /* fstat is far cheaper than readlink, and rules out nearly every descriptor. */
-    if (!fg_fstat(fd, &status) ||
-        !(S_ISCHR(status.st_mode) || status.st_dev == scan->file_system) ||
-        !fg_descriptor_path(fd, path, sizeof path))
-        return true;
-
-    const char *name = fg_basename(path);
-    const bool registers_memory = fg_starts_with(path, VERBS_DIRECTORY "/uverbs") ||
-                                  fg_starts_with(path, "/dev/hfi1") ||
-                                  fg_starts_with(path, "/dev/cxi");
-    if (registers_memory && !strstr(scan->names.data, name) &&
-        fg_text_room(&scan->names) > strlen(name) + 2) {
-        fg_text_add(&scan->names, scan->names.length ? ", " : "");
-        fg_text_add(&scan->names, name);
-    }
+    if (fg_fstat(fd, &status) && (S_ISCHR(status.st_mode) || status.st_dev == scan->file_system) &&
+        fg_descriptor_path(fd, path, sizeof path) &&
+        (fg_starts_with(path, VERBS_DIRECTORY "/uverbs") || fg_starts_with(path, "/dev/hfi1") ||
+         fg_starts_with(path, "/dev/cxi")))
+        scan->visit(fd, fg_basename(path), scan->context);
     return true;
+}
+
+/* False if the descriptors could not be listed. */
+static bool each_open_device(void (*visit)(int fd, const char *name, void *context), void *context)
+{
+    struct stat nodes;
+    if (!fg_stat(VERBS_DIRECTORY, &nodes) && !fg_stat(SLINGSHOT_DEVICE, &nodes))
+        return true;
+    return fg_each_numbered_entry("/proc/self/fd", visit_if_device,
+                                  &(struct scan){nodes.st_dev, visit, context});
+}
+
+static void add_name(int fd, const char *name, void *names)
+{
+    (void)fd;
+    struct fg_text *text = names;
+    if (!strstr(text->data, name) && fg_text_room(text) > strlen(name) + 2) {
+        fg_text_add(text, text->length ? ", " : "");
+        fg_text_add(text, name);
+    }
+}
+
+/* The number stays taken, so that the library's late calls cannot reach a file of the job's. */
+static void point_at_nothing(int fd, const char *name, void *unused)
+{
+    (void)name, (void)unused;
+    const int nothing = fg_open("/dev/null", O_RDONLY);
+    if (nothing >= 0) {
+        syscall(SYS_dup3, nothing, fd, O_CLOEXEC);
+        fg_close(nothing);
+    }
+}
+
+void fg_devices_disown(void)
+{
+    each_open_device(point_at_nothing, NULL);
 }
 
 static int64_t status_field(const char *status, const char *label)
@@ -108,14 +141,11 @@ bool fg_kernel_copies_on_fork(void)
 void fg_devices_read(struct fg_devices *devices)
 {
     static char status[8192];
-    struct stat nodes;
 
-    *devices = (struct fg_devices){.any_open = FG_NO, .pinned_kib = -1};
-    if (!find_device_nodes(&nodes))
-        return;
-    struct scan scan = {nodes.st_dev, FG_TEXT(devices->names)};
-    const bool is_listed = fg_each_numbered_entry("/proc/self/fd", note_if_device, &scan);
-    devices->any_open = scan.names.length ? FG_YES : is_listed ? FG_NO : FG_CANNOT_TELL;
+    *devices = (struct fg_devices){.pinned_kib = -1};
+    struct fg_text names = FG_TEXT(devices->names);
+    const bool is_listed = each_open_device(add_name, &names);
+    devices->any_open = names.length ? FG_YES : is_listed ? FG_NO : FG_CANNOT_TELL;
     if (devices->any_open == FG_NO)
         return;
 

@@ -21,5 +21,9 @@ struct fg_devices {
 void fg_devices_read(struct fg_devices *devices);
 void fg_devices_write(const struct fg_devices *devices, struct fg_text *json);
 
+/* In a child: cuts it off from its parent's devices, whose queues libfabric's destructor would
+ * otherwise destroy when the child calls exit. */
+void fg_devices_disown(void);
+
 bool fg_host_has_rdma(void);
 bool fg_kernel_copies_on_fork(void);

@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <string.h>
 
+#include "devices.h"
 #include "lock.h"
 #include "python.h"
 #include "python_stack.h"
@@ -111,8 +112,10 @@ static void let_sigterm_kill(void)
 static void in_child(void)
 {
     fg_lock_forget_holder();
-    if (thread.passage.skipped)
+    if (thread.passage.skipped) {
         let_sigterm_kill();
+        fg_devices_disown();
+    }
     if (accepting_blocks != thread.accept_depth)
         accepting_blocks = thread.accept_depth;
     in_parent();

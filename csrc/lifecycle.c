@@ -6,6 +6,7 @@
 #include "attach.h"
 #include "console.h"
 #include "forking.h"
+#include "precaution.h"
 #include "process.h"
 #include "python.h"
 #include "python_hooks.h"
@@ -91,7 +92,7 @@ static void start_watching(void)
     }
 }
 
-__attribute__((constructor)) void fg_start(void)
+void fg_start(void)
 {
     if (is_started)
         return;
@@ -107,6 +108,13 @@ __attribute__((constructor)) void fg_start(void)
             start_watching();
     }
     errno = caller_errno;
+}
+
+static __attribute__((constructor)) void before_main(void)
+{
+    fg_start();
+    if (fg_settings.is_enabled && fg_settings.mode == FG_MODE_FIX)
+        fg_precaution_take();
 }
 
 void fg_library_arrived(void)

@@ -26,13 +26,6 @@ static void leave(int signal_number)
     syscall(SYS_exit_group, signal_number == SIGABRT ? ABORTED : FAILED);
 }
 
-static bool keep_highest(int fd, void *highest)
-{
-    if (fd > *(int *)highest)
-        *(int *)highest = fd;
-    return true;
-}
-
 static int run_alone(void *handler)
 {
     static const int endings[] = {SIGABRT, SIGALRM, SIGSEGV, SIGBUS, SIGILL, SIGFPE};
@@ -48,11 +41,7 @@ static int run_alone(void *handler)
     syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0);
 
     /* Without descriptors the handler can neither print nor touch the parent's devices. */
-    int highest = STDERR_FILENO;
-    fg_close(STDIN_FILENO); /* Leaves room for the listing in a full table. */
-    fg_each_numbered_entry("/proc/self/fd", keep_highest, &highest);
-    for (int fd = 0; fd <= highest; fd++)
-        fg_close(fd);
+    fg_close_range(0, INT32_MAX);
 
     ((fg_handler)handler)();
     return RETURNED;

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <time.h>
@@ -12,6 +13,7 @@
 #include "text.h"
 
 #define SMALLEST_PAGE 4096u
+#define CLOSE_RANGE_CALL 436 /* on every architecture; old headers lack it */
 
 pid_t fg_pid(void)
 {
@@ -40,6 +42,29 @@ int fg_open(const char *path, int flags)
 void fg_close(int fd)
 {
     syscall(SYS_close, fd);
+}
+
+static bool keep_highest(int fd, void *highest)
+{
+    if (fd > *(int *)highest)
+        *(int *)highest = fd;
+    return true;
+}
+
+void fg_close_range(int first, int last)
+{
+    if (first > last || syscall(CLOSE_RANGE_CALL, first, last, 0) == 0)
+        return;
+    /* Before Linux 5.9. The limit may be a billion, so look at what is open. */
+    fg_close(first); /* Leaves room for the listing in a full table. */
+    int highest = 0;
+    struct rlimit limit = {0};
+    if (!fg_each_numbered_entry("/proc/self/fd", keep_highest, &highest)) {
+        syscall(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit);
+        highest = limit.rlim_cur < INT32_MAX ? (int)limit.rlim_cur : INT32_MAX - 1;
+    }
+    for (int fd = first + 1; fd <= last && fd <= highest; fd++)
+        fg_close(fd);
 }
 
 bool fg_fstat(int fd, struct stat *status)
@@ -127,7 +152,8 @@ bool fg_each_numbered_entry(const char *directory, bool (*visit)(int number, voi
         length = syscall(SYS_getdents64, fd, entries, sizeof entries);
         for (ssize_t at = 0; wanted && at < length;) {
             const struct entry *entry = (const struct entry *)(entries + at);
-            const int64_t number = fg_parse_number(entry->name, NULL);
+            const int64_t number =
+                fg_parse_number(entry->name + strcspn(entry->name, "0123456789"), NULL);
             if (number >= 0)
                 wanted = visit((int)number, context);
             at += entry->size;

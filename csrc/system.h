@@ -22,6 +22,7 @@ int64_t fg_now_microseconds(void);
 
 int fg_open(const char *path, int flags);
 void fg_close(int fd);
+void fg_close_range(int first, int last);
 bool fg_fstat(int fd, struct stat *status);
 bool fg_stat(const char *path, struct stat *status);
 ssize_t fg_read_at(int fd, void *buffer, size_t size, uint64_t offset);
@@ -35,7 +36,7 @@ bool fg_descriptor_path(int fd, char *buffer, size_t size);
  * raises is taken back, since it would kill a job that did nothing wrong. */
 size_t fg_write(int fd, const char *data, size_t size);
 
-/* Calls visit for each numeric name in a directory of /proc, until it returns false. */
+/* Calls visit for each name in a directory that holds a number, until it returns false. */
 bool fg_each_numbered_entry(const char *directory, bool (*visit)(int number, void *context),
                             void *context);
 

@@ -244,6 +244,10 @@ PROBLEMS = {
     "fork-corrupts-memory": Problem("a fork endangers registered memory", _FORK_CORRUPTS_MEMORY),
 }
 
+PRECAUTION_NOTICE = (
+    "set FI_EFA_FORK_SAFE=1, since this host has an RDMA device and its kernel has no copy-on-fork"
+)
+
 _BLANK = re.compile(r"\{(\w+)\}")
 
 

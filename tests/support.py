@@ -78,6 +78,14 @@ def efa_stack():
     return [REPOSITORY / "scripts/efa-stack", "--"]
 
 
+def python_with_own_tests(version):
+    """conda-forge leaves out CPython's test suite; a Python built from source has it."""
+    versions = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv", "versions")
+    suites = sorted(versions.glob(f"{version}.*/lib/python*/test/test_subprocess.py"))
+    need(suites, f"a Python {version} from pyenv")
+    return suites[-1].parents[3] / "bin/python"
+
+
 def line_of(path, marker="blame"):
     lines = Path(path).read_bytes().splitlines()
     (number,) = [n for n, line in enumerate(lines, 1) if marker.encode() in line]
@@ -134,6 +142,11 @@ class Sandbox:
             "LANG": "C.UTF-8",
             "PYTHONUNBUFFERED": "1",
         }
+
+    def in_mount_namespace(self, setup):
+        """Put before a command, this runs it after the shell code, with mounts of its own."""
+        need(self.run("unshare", "-m", "true").returncode == 0, "the right to unshare")
+        return ["unshare", "-m", "sh", "-ec", f'{setup}; exec "$@"', "sh"]
 
     def write(self, name, text):
         path = self.directory / name

@@ -98,7 +98,8 @@ this fork will abort the job (efa-fork-abort; rank 0, {fork["host"]}, pid {fork[
   why      libfabric 1.11.0 has armed a handler that aborts on any fork.
            Open MPI loaded it at pool_job.py:5.
            No RDMA device is open in this process, so the abort is a false alarm.
-  fix      export OMPI_MCA_btl=^ofi,openib,uct to keep Open MPI from starting libfabric
+  fix      forkguard run --mode fix ... lets the unchanged job finish
+           export OMPI_MCA_btl=^ofi,openib,uct to keep Open MPI from starting libfabric
            start the workers before the fabric starts
            upgrade libfabric: from 1.11.2 it leaves hosts without EFA alone
   risky    RDMAV_FORK_SAFE=1 stops the abort, but on an RDMA host workers may then crash

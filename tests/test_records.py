@@ -6,18 +6,12 @@ import stat
 import time
 
 import pytest
-from support import FORKGUARD, PYTHON, need, place, where
+from support import FORKGUARD, PYTHON, place, where
 
 from forkguard import runs
 
 REFUSED = "try: os.fork()  # blame\nexcept RuntimeError: print('finished')\n"
 DIAGNOSIS = "refused a fork that would abort the job"
-
-
-def in_mount_namespace(sandbox, setup):
-    need(sandbox.run("unshare", "-rm", "true").returncode == 0, "the right to unshare")
-    sandbox.out.mkdir()
-    return ["unshare", "-rm", "sh", "-c", f'{setup}; exec "$@"', "sh"]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +25,7 @@ def in_mount_namespace(sandbox, setup):
 def test_a_directory_that_takes_no_records(sandbox, efa, setup, cause):
     job = sandbox.script("reap(os.fork())\nstart_fabric()\n" + REFUSED)
     result = sandbox.guard(
-        PYTHON, job, mode="raise", stack=in_mount_namespace(sandbox, setup) + efa
+        PYTHON, job, mode="raise", stack=sandbox.in_mount_namespace(f"mkdir records; {setup}") + efa
     )
     assert (result.returncode, result.stdout) == (0, "finished\n")
     assert DIAGNOSIS in result.stderr

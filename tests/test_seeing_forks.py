@@ -189,6 +189,7 @@ def test_the_shim_takes_nothing_from_libc_that_allocates_locks_or_is_new():
     imported = dict(name.split("@") for name in dynamic_symbols("--undefined-only"))
     assert {name for name in imported if not re.match("mem|str[^dt]", name)} <= {
         *("__environ", "environ", "__errno_location", "_r_debug", "__stack_chk_fail"),
-        *("abort", "clone", "getauxval", "getenv", "sigaction", "syscall"),
+        *("abort", "clone", "getauxval", "getenv", "sigaction", "syscall", "vfork"),
+        "setenv",  # before main only
     }
     assert max(int(version.split(".")[1]) for version in imported.values()) <= 17

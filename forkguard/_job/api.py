@@ -75,6 +75,20 @@ def _serve_workers(is_wanted: bool) -> None:
         (workers.enable if is_wanted else workers.disable)()
 
 
+@functools.lru_cache(maxsize=None)
+def _take_precaution(shim: Shim) -> None:
+    if not any(library["name"] == "libfabric" for library in shim.check().fabric["libraries"]):
+        os.environ["FI_EFA_FORK_SAFE"] = "1"
+        shim.note_precaution()
+        return
+    from forkguard._job import lateness
+
+    shim.say(
+        "install() came too late to set FI_EFA_FORK_SAFE=1, which libfabric reads as it starts: "
+        f"move it above {lateness.line_to_move_above()}"
+    )
+
+
 def install(
     mode: str | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -112,6 +126,8 @@ def install(
                 "forkguard may not patch libc here: it logs native forks and cannot stop them"
             )
     shim.configure(state._replace(enabled=True))
+    if state.mode == "fix" and shim.is_precaution_due():
+        _take_precaution(shim)
     if not state.enabled or workers is not None:
         _serve_workers(chosen.workers == "server")
 

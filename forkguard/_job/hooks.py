@@ -1,4 +1,4 @@
-"""Turns the shim's refusal of a fork into UnsafeForkError."""
+"""Carries out in Python what the shim decides: raises UnsafeForkError, or spawns the child."""
 
 from __future__ import annotations
 
@@ -11,22 +11,28 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_SPAWN_INSTEAD = -1
+
 _real_fork_exec: Any = None
-_process: Any = None
+_library: Any = None
+_spawn: Any = None
 
 
-def ask_shim(function: str, *arguments: object) -> int:
-    """Call one of the shim's functions; 0 if it is out of reach, as late in a shutdown."""
-    global _process
-    try:
-        if _process is None:
+def _reach_shim() -> bool:
+    """False when it is out of reach: late in a shutdown, or in a Python without ctypes."""
+    global _library, _spawn
+    if _library is None:
+        try:
             import ctypes
 
-            _process = ctypes.PyDLL(None)
-        call = getattr(_process, function)
-    except (ImportError, AttributeError):
-        return 0
-    return int(call(*arguments))
+            from forkguard._job import spawn
+
+            process = ctypes.PyDLL(None)
+        except (ImportError, AttributeError):
+            return False
+        if hasattr(process, "forkguard_spawn"):
+            _spawn, _library = spawn, process
+    return _library is not None
 
 
 def _refusal(site: int) -> UnsafeForkError:
@@ -43,21 +49,32 @@ def _refusal(site: int) -> UnsafeForkError:
 
 def _on_audit_event(event: str, _arguments: object) -> None:
     # An audit hook reaches os.fork under any name, and adds no frame to the job's stack.
-    if event == "os.fork" or event == "os.forkpty":
-        site = ask_shim("forkguard_rehearse", event.encode())
+    if (event == "os.fork" or event == "os.forkpty") and _reach_shim():
+        site = _library.forkguard_rehearse(event.encode())
         if site:
             raise _refusal(site)
 
 
 def _fork_exec(*arguments: object) -> int:
-    # Only the real call knows whether it forks: from 3.10 it usually does not.
+    if not _reach_shim():
+        return int(_real_fork_exec(*arguments))
+
+    # The real function goes first. It checks the arguments, and only it knows whether it forks:
+    # from 3.10 it usually does not. If the shim then stops its fork, we carry on from there.
+    call = _spawn.name_arguments(arguments)
     try:
+        if call:
+            _library.forkguard_announce_exec(call["preexec_fn"] is not None)
         return int(_real_fork_exec(*arguments))
     except OSError:
-        site = ask_shim("forkguard_take_outcome")
-        if not site:
+        outcome = _library.forkguard_take_outcome()
+        if not outcome:
             raise
-    raise _refusal(site)
+    finally:
+        _library.forkguard_take_outcome()
+    if outcome == _SPAWN_INSTEAD:
+        return int(_spawn.spawn(_library, call))
+    raise _refusal(outcome)
 
 
 def install() -> None:

@@ -12,7 +12,13 @@ from typing import Iterator
 from forkguard._job import shim
 
 _STARTS_AT_IMPORT = ("mpi4py.MPI", "pyverbs.device", "ucp", "ucxx")
-_STARTING_CALLS = ("hvd.init", "MPI.Init", "MPI.Init_thread", "init_process_group", "init_distributed")
+_STARTING_CALLS = (
+    "hvd.init",
+    "MPI.Init",
+    "MPI.Init_thread",
+    "init_process_group",
+    "init_distributed",
+)
 _LIBRARIES = ("libfabric", "libibverbs", "libmpi")
 
 
@@ -37,7 +43,9 @@ def _starts_fabric(node: ast.AST, source: str, suspects: set[str]) -> bool:
         return not names.isdisjoint(suspects)
     if isinstance(node, ast.Call):
         callee = ast.get_source_segment(source, node.func) or ""
-        arguments = [str(argument.value) for argument in node.args if isinstance(argument, ast.Constant)]
+        arguments = [
+            str(argument.value) for argument in node.args if isinstance(argument, ast.Constant)
+        ]
         return callee.endswith(_STARTING_CALLS) or any(
             os.path.basename(argument).startswith(_LIBRARIES) for argument in arguments
         )

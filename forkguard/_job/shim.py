@@ -58,6 +58,13 @@ class Shim:
             for site, tally in zip(records[::2], records[1::2])
         ]
 
+    def is_precaution_due(self) -> bool:
+        """Whether fix mode should set FI_EFA_FORK_SAFE on this host."""
+        return bool(self._library.forkguard_precaution_is_due())
+
+    def note_precaution(self) -> None:
+        self._library.forkguard_note_precaution()
+
     def note_served(self) -> None:
         """Record that the fork server makes the worker which this thread would have forked."""
         self._library.forkguard_note_served()

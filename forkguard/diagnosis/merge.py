@@ -179,6 +179,7 @@ def merge(
         started=earliest.time if earliest else None,
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
         forks=tuple(_group(events, lambda event: (event.verdict, event.action))),
+        settings=tuple(sorted({setting for file in files for setting in file.settings})),
         coverage=coverage,
         notes=tuple(notes),
     )

@@ -48,6 +48,7 @@ class Report(NamedTuple):
     started: float | None
     findings: tuple[Finding, ...]
     forks: tuple[Fork, ...]
+    settings: tuple[str, ...]  # "NAME=value", for each variable that fix mode set
     coverage: Coverage
     notes: tuple[str, ...]  # what the report cannot vouch for
 

@@ -29,6 +29,7 @@ class RecordFile:
         self.header: Header | None = None
         self.unguarded: Unguarded | None = None
         self.events: dict[int, ForkEvent] = {}
+        self.settings: set[str] = set()
         self.inexact_sites: set[int] = set()
         self.damaged_lines: list[int] = []
         self.obstacle: str | None = None  # why the file, or the rest of it, was not read
@@ -42,6 +43,8 @@ class RecordFile:
             self.events[required(record, "site", int)] = read_event(record)
         elif kind == "count":
             self._add_count(record)
+        elif kind == "setting":
+            self.settings.add(f"{required(record, 'name', str)}={required(record, 'value', str)}")
 
     def _add_header(self, record: Record, kind: str) -> None:
         version = required(record, "format", int)

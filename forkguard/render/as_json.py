@@ -47,6 +47,7 @@ def render(report: Report) -> str:
         "run": {"id": report.run, "directory": report.directory, "started": report.started},
         "findings": [_finding(finding) for finding in report.findings],
         "forks": [_fork(fork) for fork in report.forks],
+        "settings": report.settings,
         "coverage": {
             **coverage._asdict(),
             "unguarded": [program._asdict() for program in coverage.unguarded],

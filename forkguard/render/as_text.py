@@ -54,9 +54,8 @@ def _outcome(fork: Fork) -> str:
 
 def _heading(finding: Finding) -> str:
     fork = finding.fork
-    return (
-        f"{finding.severity}: {finding.title} ({finding.problem}; {_extent(fork)}){_outcome(fork)}"
-    )
+    outcome = "" if fork.first.is_cured else _outcome(fork)  # A cure is in the title already.
+    return f"{finding.severity}: {finding.title} ({finding.problem}; {_extent(fork)}){outcome}"
 
 
 def _fix_label(finding: Finding) -> str:
@@ -120,6 +119,8 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
         yield ""
         yield from _fork_list(listed)
     yield ""
+    for setting in report.settings:
+        yield f"forkguard set {setting}. Export it in the job's script, and it need not."
     yield from (f"note: {note}" for note in report.notes)
     yield _conclusion(report) + (" -v lists every fork." if report.forks and not verbose else "")
 

@@ -1,0 +1,36 @@
+#include "precaution.h"
+
+#include <stdlib.h>
+
+#include "catalogue.h"
+#include "devices.h"
+#include "lifecycle.h"
+#include "message.h"
+#include "records.h"
+
+/* Never RDMAV_FORK_SAFE: that one hides pages from children even where the kernel has no need. */
+#define VARIABLE "FI_EFA_FORK_SAFE"
+
+bool fg_precaution_is_due(void)
+{
+    return !getenv(VARIABLE) && fg_host_has_rdma() && !fg_kernel_copies_on_fork();
+}
+
+void fg_precaution_note(void)
+{
+    struct fg_text *json = fg_record_begin("setting");
+    fg_json_string(json, "name", VARIABLE);
+    fg_json_string(json, "value", "1");
+    fg_record_end(json);
+    fg_records_append(json->data, json->length);
+    fg_message_line(FG_PRECAUTION_NOTICE);
+}
+
+void fg_precaution_take(void)
+{
+    if (!fg_precaution_is_due() || setenv(VARIABLE, "1", 0) != 0)
+        return;
+    const struct fg_held held = fg_enter();
+    fg_precaution_note();
+    fg_unlock(held);
+}
