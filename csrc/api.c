@@ -7,6 +7,7 @@
 #include "lifecycle.h"
 #include "message.h"
 #include "precaution.h"
+#include "python_hooks.h"
 #include "records.h"
 #include "settings.h"
 #include "sites.h"
@@ -63,6 +64,7 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
             fg_handlers_adopt();
         }
         fg_records_announce();
+        fg_python_hooks_install();
     }
     fg_unlock(held);
 }
@@ -88,21 +90,6 @@ FG_EXPORT size_t forkguard_sites(int only_site, char *into, size_t size)
     const size_t needed = fg_sites_export(only_site, into, size);
     fg_unlock(held);
     return needed;
-}
-
-FG_EXPORT int forkguard_rehearse(const char *call)
-{
-    return fg_fork_rehearse(call);
-}
-
-FG_EXPORT void forkguard_announce_exec(int has_preexec_fn)
-{
-    fg_fork_announce(has_preexec_fn ? FG_PURPOSE_PREEXEC_FN : FG_PURPOSE_EXEC);
-}
-
-FG_EXPORT int forkguard_take_outcome(void)
-{
-    return fg_fork_take_outcome();
 }
 
 FG_EXPORT int forkguard_spawn(const struct fg_spawn_request *request)

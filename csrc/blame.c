@@ -126,13 +126,13 @@ static void name_call(const struct fg_blame *blame, const char *call, const stru
     const int own = fg_native_first_own_frame(&blame->native);
     const uintptr_t caller = own < 0 ? 0 : blame->native.frames[own].address;
 
-    if (route->via_subprocess && !blame->is_borrowed) {
-        fg_text_add(text, "fork + exec");
+    if (fg_starts_with(call, "os.") || (route->via_subprocess && !blame->is_borrowed)) {
+        fg_text_add(text, route->via_subprocess ? "fork + exec" : call);
         return;
     }
-    if (caller >= fg_python.start && caller < fg_python.end && !fg_starts_with(call, "os.")) {
+    if (caller >= fg_python.start && caller < fg_python.end) {
         fg_text_add(text, "os.");
-    } else if (own >= 0 && !fg_starts_with(call, "os.")) {
+    } else if (own >= 0) {
         const char *library = fg_object_name(&blame->native.frames[own].object);
         const char *symbol = blame->native.symbols[own];
         if (symbol[0] && !fg_starts_with(symbol, "_Z")) { /* The record has the mangled ones. */

@@ -123,11 +123,6 @@ static void in_child(void)
 
 const struct fg_registration fg_own_handlers = {before_any_fork, in_parent, in_child, NULL};
 
-int fg_fork_rehearse(const char *name)
-{
-    return review((struct fg_call){.name = name, .is_rehearsal = true}).site;
-}
-
 void fg_fork_announce(enum fg_purpose purpose)
 {
     thread.purpose = (uint8_t)purpose;

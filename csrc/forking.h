@@ -21,9 +21,6 @@ void fg_fork_end(const struct fg_passage *outer);
 /* Returns whether the handler is to run. */
 bool fg_before_fabric_handler(int index);
 
-/* The site of the fork that Python is about to make, if it would be refused; else 0. */
-int fg_fork_rehearse(const char *name);
-
 /* Says what this thread's next fork is for. */
 void fg_fork_announce(enum fg_purpose purpose);
 

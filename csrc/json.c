@@ -3,7 +3,7 @@
 #include <string.h>
 
 /* Long strings are cut while this much room is left, so that the line can always be closed. */
-#define CLOSING_ROOM 4096
+#define CLOSING_ROOM(json) ((json)->size / 16)
 
 static void begin_value(struct fg_text *json, const char *key)
 {
@@ -58,7 +58,7 @@ void fg_json_string(struct fg_text *json, const char *key, const char *value)
     begin_value(json, key);
     fg_text_add(json, "\"");
     const size_t start = json->length;
-    while (*value && (json->length - start < 32 || fg_text_room(json) > CLOSING_ROOM)) {
+    while (*value && (json->length - start < 32 || fg_text_room(json) > CLOSING_ROOM(json))) {
         const unsigned char byte = (unsigned char)*value;
         const size_t length = fg_utf8_length(value);
         if (length == 0 || byte < 0x20) {

@@ -5,6 +5,7 @@
 
 #include "attach.h"
 #include "console.h"
+#include "family.h"
 #include "forking.h"
 #include "precaution.h"
 #include "process.h"
@@ -59,9 +60,13 @@ static void take_in_new_objects(void)
     fg_objects_changed();
     for (struct fg_object object = before_new; fg_object_next(&object, true);)
         fg_python_consider(&object);
-    for (struct fg_object object = before_new; fg_object_next(&object, true);)
+    for (struct fg_object object = before_new; fg_object_next(&object, true);) {
         has_new_fabric |=
             fg_fabric_note_loaded(&object, (const char *)object.name, predates_install);
+        fg_python_hooks_consider(&object, (const char *)object.name);
+    }
+    if (has_new_fabric)
+        fg_python_hooks_install();
     last_object_seen = last;
     fg_unlock(held);
 
@@ -141,9 +146,10 @@ void fg_library_leaving(void *library)
 
 __attribute__((destructor)) void fg_process_ending(void)
 {
-    if (!fg_sites_are_behind() || fg_process.pid != fg_pid())
+    if (!(fg_sites_are_behind() || fg_family_is_behind()) || fg_process.pid != fg_pid())
         return;
     const struct fg_held held = fg_lock();
     fg_sites_flush();
+    fg_family_flush();
     fg_unlock(held);
 }

@@ -35,7 +35,11 @@ static const char *after_last(const char *file, const char *marker)
 static const char *find_library_directory(const char *file)
 {
     for (const char *at = strstr(file, "/lib"); at; at = strstr(at + 1, "/lib")) {
-        if (fg_starts_with(at, "/lib/python3") || fg_starts_with(at, "/lib64/python3"))
+        if (!fg_starts_with(at, "/lib/python3") && !fg_starts_with(at, "/lib64/python3"))
+            continue;
+        const char *rest = strchr(at, '3');
+        rest += strspn(rest, "0123456789.t");
+        if (rest[0] == '/' || fg_starts_with(rest, "zip/"))
             return at;
     }
     return NULL;

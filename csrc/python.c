@@ -1,5 +1,6 @@
 #include "python.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -60,6 +61,28 @@ void fg_python_consider(const struct fg_object *object)
 void fg_python_forget(void)
 {
     fg_python = (struct fg_python){0};
+}
+
+static bool holds(const char *directory, const char *name)
+{
+    static char path[FG_PATH_SIZE];
+    struct fg_text text = FG_TEXT(path);
+    fg_text_add(&text, directory);
+    fg_text_add(&text, "/");
+    fg_text_add(&text, name);
+    struct stat status;
+    return fg_stat(path, &status);
+}
+
+void fg_python_check_start_directory(const char *relative_name)
+{
+    static bool is_checked;
+    /* The job may have changed directory before install(). Python leaves PWD as the shell set it.
+     */
+    const char *shells = is_checked ? NULL : getenv("PWD");
+    is_checked = true;
+    if (shells && !holds(start_directory, relative_name) && holds(shells, relative_name))
+        fg_copy(start_directory, sizeof start_directory, shells);
 }
 
 const char *fg_python_start_directory(void)

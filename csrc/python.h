@@ -30,3 +30,4 @@ void fg_python_forget(void);
 
 /* The directory that relative file names start from: up to 3.8, __main__'s is relative. */
 const char *fg_python_start_directory(void);
+void fg_python_check_start_directory(const char *relative_name);

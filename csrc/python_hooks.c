@@ -1,5 +1,10 @@
 #include "python_hooks.h"
 
+#include <stdlib.h>
+#include <string.h>
+
+#include "dynamic.h"
+#include "forking.h"
 #include "lock.h"
 #include "paths.h"
 #include "python.h"
@@ -7,19 +12,45 @@
 
 #define OLDEST_MINOR 8
 
-static char source[2 * FG_PATH_SIZE + 256];
+/* PyMethodDef and its flags, from the stable ABI. */
+struct method {
+    uintptr_t name, function;
+    int flags;
+};
+enum {
+    TAKES_TUPLE = 0x1,
+    TAKES_NOTHING = 0x4,
+    TAKES_ARRAY = 0x80
+};
 
-static int run_source(void *unused)
-{
-    (void)unused;
-    fg_python.run_string(source, NULL);
-    return 0;
-}
+/* All of these need the GIL, which a method's caller holds. */
+static struct {
+    void *none;
+    void (*clear_error)(void);
+    void *(*import)(const char *name);
+    void *(*call_method)(void *object, const char *name, const char *format, ...);
+    void *(*new_tuple)(ssize_t size);
+    ssize_t (*tuple_size)(void *tuple);
+    void *(*tuple_item)(void *tuple, ssize_t index);
+    int (*set_tuple_item)(void *tuple, ssize_t index, void *item);
+    void (*keep)(void *object);
+    void (*release)(void *object);
+} api;
+
+static struct {
+    void *(*fork)(void *module, void *unused);
+    void *(*forkpty)(void *module, void *unused);
+    void *(*fork_exec_with_tuple)(void *module, void *arguments);
+    void *(*fork_exec_with_array)(void *module, void *const *arguments, ssize_t count);
+} real;
+
+static bool is_installed;
+static char boot_source[2 * FG_PATH_SIZE + 256];
 
 /* The path goes as hex, which needs no quoting, and the inner exec keeps __main__ clean. */
-static void compose_source(void)
+static void compose_boot_source(void)
 {
-    struct fg_text text = FG_TEXT(source);
+    struct fg_text text = FG_TEXT(boot_source);
     fg_text_add(&text, "exec('import os\\n__file__ = os.fsdecode(bytes.fromhex(\"");
     for (const char *byte = fg_package_directory(); *byte; byte++)
         fg_text_hex(&text, (unsigned char)*byte, 2);
@@ -32,18 +63,197 @@ static void compose_source(void)
         "exec(code)', {})");
 }
 
+static int boot(void *unused)
+{
+    (void)unused;
+    fg_python.run_string(boot_source, NULL);
+    return 0;
+}
+
+/* Drops the OSError of the stopped fork. NULL late in a shutdown, or in a Python without ctypes. */
+static void *import_hooks(void)
+{
+    static bool is_booted;
+    api.clear_error();
+    if (!is_booted && fg_settings.is_preloaded && fg_python.is_initialized())
+        is_booted = boot(NULL) == 0;
+    void *hooks = api.import("forkguard._job.hooks");
+    if (!hooks)
+        api.clear_error();
+    return hooks;
+}
+
+/* Takes over the reference to the arguments. */
+static void *finish_in_python(void *hooks, int outcome, void *arguments)
+{
+    void *result = arguments ? api.call_method(hooks, "finish", "iO", outcome, arguments) : NULL;
+    api.release(arguments);
+    api.release(hooks);
+    return result;
+}
+
+/* Without our Python, each wrapper calls again with no announcement, and a refusal is an OSError.
+ */
+
+static void *bare_fork(void *(*function)(void *, void *), void *module)
+{
+    void *result = function(module, NULL);
+    const int outcome = fg_fork_take_outcome();
+    if (result || !outcome)
+        return result;
+    void *hooks = import_hooks();
+    return hooks ? finish_in_python(hooks, outcome, api.new_tuple(0)) : function(module, NULL);
+}
+
+static void *os_fork(void *module, void *unused)
+{
+    (void)unused;
+    return bare_fork(real.fork, module);
+}
+
+static void *os_forkpty(void *module, void *unused)
+{
+    (void)unused;
+    return bare_fork(real.forkpty, module);
+}
+
+/* The last argument, except from 3.11 to 3.13; see forkguard/_job/spawn.py. */
+static ssize_t preexec_fn_index(ssize_t count)
+{
+    return count == 23 ? count - 2 : count - 1;
+}
+
+/* The real function goes first. It checks the arguments, and only it knows whether it forks: from
+ * 3.10 it usually does not. */
+static void announce_exec(void *preexec_fn)
+{
+    fg_fork_announce(preexec_fn == api.none ? FG_PURPOSE_EXEC : FG_PURPOSE_PREEXEC_FN);
+}
+
+static void *fork_exec_with_tuple(void *module, void *arguments)
+{
+    const ssize_t count = api.tuple_size(arguments);
+    announce_exec(count ? api.tuple_item(arguments, preexec_fn_index(count)) : NULL);
+    void *result = real.fork_exec_with_tuple(module, arguments);
+    const int outcome = fg_fork_take_outcome();
+    if (result || !outcome)
+        return result;
+    void *hooks = import_hooks();
+    if (!hooks)
+        return real.fork_exec_with_tuple(module, arguments);
+    api.keep(arguments);
+    return finish_in_python(hooks, outcome, arguments);
+}
+
+static void *fork_exec_with_array(void *module, void *const *arguments, ssize_t count)
+{
+    announce_exec(count ? arguments[preexec_fn_index(count)] : NULL);
+    void *result = real.fork_exec_with_array(module, arguments, count);
+    const int outcome = fg_fork_take_outcome();
+    if (result || !outcome)
+        return result;
+    void *hooks = import_hooks();
+    if (!hooks)
+        return real.fork_exec_with_array(module, arguments, count);
+    void *tuple = api.new_tuple(count);
+    for (ssize_t i = 0; tuple && i < count; i++) {
+        api.keep(arguments[i]);
+        api.set_tuple_item(tuple, i, arguments[i]);
+    }
+    return finish_in_python(hooks, outcome, tuple);
+}
+
+static void wrap_method(struct method *method, const char *name)
+{
+    static const struct {
+        const char *name;
+        int flags;
+        void *wrapper, *real;
+    } hooks[] = {
+        {"fork", TAKES_NOTHING, os_fork, &real.fork},
+        {"forkpty", TAKES_NOTHING, os_forkpty, &real.forkpty},
+        {"fork_exec", TAKES_TUPLE, fork_exec_with_tuple, &real.fork_exec_with_tuple},
+        {"fork_exec", TAKES_ARRAY, fork_exec_with_array, &real.fork_exec_with_array},
+    };
+    for (size_t i = 0; i < FG_COUNT(hooks); i++) {
+        uintptr_t *kept = hooks[i].real;
+        if (*kept || method->flags != hooks[i].flags || strcmp(name, hooks[i].name) != 0)
+            continue;
+        *kept = method->function;
+        __atomic_store_n(&method->function, (uintptr_t)hooks[i].wrapper, __ATOMIC_RELEASE);
+    }
+}
+
+/* The tables have no symbol, so they are found by their shape. Python never unloads a module. */
+static void wrap_methods_of(const struct fg_extent *extent)
+{
+    const uintptr_t writable =
+        extent->relro_end > extent->data_start ? extent->relro_end : extent->data_start;
+    for (uintptr_t at = (writable + 7) & ~(uintptr_t)7;
+         at + sizeof(struct method) <= extent->data_end; at += 8) {
+        struct method *method = (struct method *)at;
+        const int flags = method->flags;
+        char name[12];
+        if ((flags == TAKES_TUPLE || flags == TAKES_NOTHING || flags == TAKES_ARRAY) &&
+            method->function >= extent->start && method->function < extent->data_start &&
+            method->name >= extent->start && method->name < extent->data_start &&
+            fg_peek_string(name, method->name, sizeof name))
+            wrap_method(method, name);
+    }
+}
+
+static bool find_api(const struct fg_object *python)
+{
+#define FIND(field, name) (api.field = (void *)fg_object_lookup(python, name, false))
+    /* A program may hold its own copy of a library's data, and that copy is the live one. */
+    return (api.none = (void *)fg_lookup("_Py_NoneStruct", false)) &&
+           FIND(clear_error, "PyErr_Clear") && FIND(import, "PyImport_ImportModule") &&
+           FIND(call_method, "PyObject_CallMethod") && FIND(new_tuple, "PyTuple_New") &&
+           FIND(tuple_size, "PyTuple_Size") && FIND(tuple_item, "PyTuple_GetItem") &&
+           FIND(set_tuple_item, "PyTuple_SetItem") && FIND(keep, "Py_IncRef") &&
+           FIND(release, "Py_DecRef");
+#undef FIND
+}
+
+static bool is_usable_python(void)
+{
+    return fg_settings.is_enabled && fg_python.layout && fg_python.minor >= OLDEST_MINOR &&
+           fg_python.run_string;
+}
+
+void fg_python_hooks_consider(const struct fg_object *object, const char *path)
+{
+    struct fg_extent extent;
+    if (is_installed && fg_starts_with(fg_basename(path), "_posixsubprocess") &&
+        fg_object_extent(object, &extent))
+        wrap_methods_of(&extent);
+}
+
+void fg_python_hooks_install(void)
+{
+    struct fg_extent python;
+    if (is_installed || fg_settings.mode == FG_MODE_LOG || fg_settings.mode == FG_MODE_ABORT ||
+        !is_usable_python() || !fg_object_at(fg_python.start, &python) || !find_api(&python.object))
+        return;
+    is_installed = true;
+    compose_boot_source();
+    wrap_methods_of(&python);
+    for (struct fg_object object = {0}; fg_object_next(&object, false);)
+        fg_python_hooks_consider(&object, fg_object_name(&object));
+}
+
 void fg_python_hooks_request(void)
 {
-    if (!fg_settings.is_enabled || !fg_settings.is_preloaded || !fg_settings_need_python_hooks() ||
-        fg_python.minor < OLDEST_MINOR || !fg_python.add_pending_call || !fg_python.run_string ||
-        !fg_python.is_initialized())
+    static bool is_requested;
+    const char *workers = getenv("FORKGUARD_WORKERS");
+    if (is_requested || !workers || strcmp(workers, "server") != 0 || !fg_settings.is_preloaded ||
+        !is_usable_python() || !fg_python.add_pending_call || !fg_python.is_initialized())
         return;
+    is_requested = true;
 
     const struct fg_held held = fg_lock();
-    const bool is_first = !source[0];
-    if (is_first)
-        compose_source();
+    if (!boot_source[0])
+        compose_boot_source();
     fg_unlock(held);
-    if (is_first)
-        fg_python.add_pending_call(run_source, NULL);
+    fg_python.add_pending_call(boot, NULL);
 }

@@ -1,6 +1,20 @@
-/* Starts forkguard's Python code in a job that ignored or lost our PYTHONPATH, as python -I does.
- */
+/* Lets Python finish what the shim starts: raise UnsafeForkError, or spawn the child.
+ *
+ * os.fork, os.forkpty and _posixsubprocess.fork_exec get a wrapper in their method tables. That
+ * reaches them under any name and on any thread, also under python -I. It adds no frame, and none
+ * of our Python is imported until a fork has been stopped. An audit hook would double the time of
+ * code that calls id() often, such as deepcopy. */
 #pragma once
 
-/* Asks the interpreter to run it at its next chance, if the mode needs it. Do not hold the lock. */
+#include "objects.h"
+
+/* Call when a hazard has become possible. Idempotent; it does nothing in a mode that only
+ * watches. Hold the lock. */
+void fg_python_hooks_install(void);
+
+/* _posixsubprocess may be a library of its own, and come later. Hold the lock. */
+void fg_python_hooks_consider(const struct fg_object *object, const char *path);
+
+/* For --workers server in a job that ignored or lost our PYTHONPATH: asks the interpreter to start
+ * our Python at its next chance. Do not hold the lock. */
 void fg_python_hooks_request(void);

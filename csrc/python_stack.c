@@ -127,6 +127,7 @@ static void make_absolute(char *file, size_t size)
     const char *directory = fg_python_start_directory();
     if (file[0] == '/' || file[0] == '<' || directory[0] != '/')
         return;
+    fg_python_check_start_directory(file);
     const char *name = fg_starts_with(file, "./") ? file + 2 : file;
     const size_t prefix = directory[1] ? strlen(directory) : 0, name_size = strlen(name) + 1;
     if (prefix + 1 + name_size > size)

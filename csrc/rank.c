@@ -53,10 +53,18 @@ static int rank_from(int launcher)
     return is_batch_script ? -1 : rank;
 }
 
-static char *lineage(void)
+static char *inherited_lineage(void)
 {
     char *value = getenv("FORKGUARD_LINEAGE");
     return value && strlen(value) == FIELD_COUNT * FIELD_WIDTH ? value : NULL;
+}
+
+/* Under install() there is no variable, and the process remembers its own first look. */
+static char own_lineage[FIELD_COUNT * FIELD_WIDTH + 1];
+
+static char *lineage(void)
+{
+    return own_lineage[0] ? own_lineage : inherited_lineage();
 }
 
 /* Fields hold number + 1, so that all zeros means "none". */
@@ -92,25 +100,9 @@ static int innermost_launcher(void)
     return first_launcher(NULL);
 }
 
-struct fg_rank fg_rank_read(void)
+static void write_lineage(char *fields)
 {
-    const int launcher = innermost_launcher();
-    if (launcher < 0)
-        return (struct fg_rank){-1, -1};
-    return (struct fg_rank){rank_from(launcher), small_number(launchers[launcher].size)};
-}
-
-bool fg_rank_claim_lead(void)
-{
-    char *fields = lineage();
-    if (!fields)
-        return true;
-    const bool is_first = field_holds(fields, LEADER_FIELD, -1);
-    const bool follows_exec = field_holds(fields, LEADER_FIELD, fg_pid());
-    if (!is_first && !follows_exec && first_launcher(fields) < 0)
-        return false;
-
-    char value[FIELD_COUNT * FIELD_WIDTH + 1];
+    char value[sizeof own_lineage];
     struct fg_text text = FG_TEXT(value);
     for (int field = 0; field < FIELD_COUNT; field++) {
         const int number = field == LEADER_FIELD   ? fg_pid()
@@ -119,5 +111,27 @@ bool fg_rank_claim_lead(void)
         fg_text_hex(&text, (uint32_t)number + 1, FIELD_WIDTH);
     }
     memcpy(fields, value, text.length);
+}
+
+struct fg_rank fg_rank_read(void)
+{
+    if (!lineage())
+        write_lineage(own_lineage);
+    const int launcher = innermost_launcher();
+    if (launcher < 0)
+        return (struct fg_rank){-1, -1};
+    return (struct fg_rank){rank_from(launcher), small_number(launchers[launcher].size)};
+}
+
+bool fg_rank_claim_lead(void)
+{
+    char *fields = inherited_lineage();
+    if (!fields)
+        return true;
+    const bool is_first = field_holds(fields, LEADER_FIELD, -1);
+    const bool follows_exec = field_holds(fields, LEADER_FIELD, fg_pid());
+    if (!is_first && !follows_exec && first_launcher(fields) < 0)
+        return false;
+    write_lineage(fields);
     return true;
 }

@@ -12,7 +12,11 @@
     X(REGISTER_ATFORK, __register_atfork)                                                          \
     X(PTHREAD_ATFORK, pthread_atfork)                                                              \
     X(CXA_FINALIZE, __cxa_finalize)                                                                \
-    X(EXIT, _exit)
+    X(EXIT, _exit)                                                                                 \
+    X(EXECVE, execve)                                                                              \
+    X(EXECV, execv)                                                                                \
+    X(EXECVP, execvp)                                                                              \
+    X(EXECVPE, execvpe)
 
 #define FG_AS_ENUM(id, symbol) FG_REAL_##id,
 enum fg_wrapped {

@@ -2,21 +2,22 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "process.h"
 #include "settings.h"
 
-#define RECORD_FORMAT 1
-
 static struct {
-    int64_t created; /* part of the file's name; 0 until the file exists */
+    int64_t created;     /* part of the file's name; 0 until the file exists */
+    int64_t loss_marked; /* likewise for the marker of a loss */
     unsigned number;
     bool has_header;
     bool ends_mid_line;
     int failure;
 } file;
 
-static void open_record(struct fg_text *json, const char *type)
+void fg_record_open(struct fg_text *json, const char *type)
 {
     fg_json_open(json, NULL, '{');
     fg_json_string(json, "type", type);
@@ -28,7 +29,7 @@ struct fg_text *fg_record_begin(const char *type)
     static char line[96 * 1024];
     static struct fg_text json;
     json = FG_TEXT(line);
-    open_record(&json, type);
+    fg_record_open(&json, type);
     return &json;
 }
 
@@ -38,7 +39,7 @@ void fg_record_end(struct fg_text *json)
     fg_text_add(json, "\n");
 }
 
-static int open_named(int64_t created, int flags)
+static const char *file_path(int64_t created, const char *extension)
 {
     static char path[FG_PATH_SIZE + 128];
     struct fg_text text = FG_TEXT(path);
@@ -51,8 +52,13 @@ static int open_named(int64_t created, int flags)
     fg_text_number(&text, fg_process.pid);
     fg_text_add(&text, "-");
     fg_text_number(&text, created);
-    fg_text_add(&text, ".jsonl");
-    return fg_open(path, O_WRONLY | O_APPEND | O_NOFOLLOW | flags);
+    fg_text_add(&text, extension);
+    return path;
+}
+
+static int open_named(int64_t created, int flags)
+{
+    return fg_open(file_path(created, ".jsonl"), O_WRONLY | O_APPEND | O_NOFOLLOW | flags);
 }
 
 static int open_file(void)
@@ -84,8 +90,8 @@ static bool write_header(int fd)
 {
     static char line[32 * 1024];
     struct fg_text json = FG_TEXT(line);
-    open_record(&json, "process");
-    fg_json_number(&json, "format", RECORD_FORMAT);
+    fg_record_open(&json, "process");
+    fg_json_number(&json, "format", FG_RECORD_FORMAT);
     fg_process_write(&json);
     fg_record_end(&json);
     return write_line(fd, json.data, json.length);
@@ -110,8 +116,23 @@ void fg_records_announce(void)
     fg_records_append("", 0);
 }
 
+void fg_records_mark_loss(bool is_lost)
+{
+    if (is_lost == (file.loss_marked != 0) || !fg_settings.out[0])
+        return;
+    /* An empty file made by mknod needs neither a descriptor nor a block. */
+    if (is_lost) {
+        file.loss_marked = file.created ? file.created : fg_now_microseconds();
+        syscall(SYS_mknodat, AT_FDCWD, file_path(file.loss_marked, ".lost"), S_IFREG | 0600, 0);
+    } else {
+        syscall(SYS_unlinkat, AT_FDCWD, file_path(file.loss_marked, ".lost"), 0);
+        file.loss_marked = 0;
+    }
+}
+
 void fg_records_restart(void)
 {
+    file.loss_marked = 0;
     file.created = 0;
     file.has_header = file.ends_mid_line = false;
     file.number++;

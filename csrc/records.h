@@ -6,6 +6,11 @@
 
 #include "json.h"
 
+#define FG_RECORD_FORMAT 1
+
+/* Starts a record in a text of the caller's. This one needs no lock. */
+void fg_record_open(struct fg_text *json, const char *type);
+
 /* Starts a record in shared scratch; fg_record_end closes it. */
 struct fg_text *fg_record_begin(const char *type);
 void fg_record_end(struct fg_text *json);
@@ -14,6 +19,9 @@ bool fg_records_append(const char *line, size_t length);
 
 /* Creates the file, so that the process counts as seen even if it never forks. */
 void fg_records_announce(void);
+
+/* Says whether a dangerous fork is missing from the file, lest the report call the job clean. */
+void fg_records_mark_loss(bool is_lost);
 
 /* Later lines go to a new file: this is a new process, or the directory has changed. */
 void fg_records_restart(void);

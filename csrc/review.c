@@ -3,9 +3,11 @@
 #include <signal.h>
 #include <stdlib.h>
 
+#include "family.h"
 #include "lifecycle.h"
 #include "message.h"
 #include "process.h"
+#include "python_hooks.h"
 #include "records.h"
 #include "settings.h"
 #include "sites.h"
@@ -100,6 +102,7 @@ static void describe(struct fg_site *site, const struct fg_story *story, const s
     fg_json_string(json, "host", fg_process.host);
     fg_json_number(json, "pid", fg_process.pid);
     fg_json_number(json, "rank", fg_process.place.rank);
+    fg_json_number(json, "world_size", fg_process.place.world_size);
     fg_process_write_thread(json);
     fg_json_string(json, "call", call->name);
     fg_json_string(json, "action", action_names[action]);
@@ -118,6 +121,10 @@ static void describe(struct fg_site *site, const struct fg_story *story, const s
 
 static int record(const struct fg_hazard *hazard, const struct fg_call *call, enum fg_action action)
 {
+    const bool is_new_child = fg_process.is_forked && fg_sites_are_empty();
+    if (is_new_child && hazard->verdict == FG_SAFE && !fg_family_may_list())
+        return 0;
+
     struct fg_blame *blame = fg_blame_now();
     const uint64_t kind =
         fg_hash_number(FG_HASH_START, hazard->verdict | hazard->problem << 8 | action << 16);
@@ -130,9 +137,10 @@ static int record(const struct fg_hazard *hazard, const struct fg_call *call, en
         return fg_site_number(site);
     }
 
-    /* Some scripts set RANK themselves, after we have started. */
-    if (fg_process.place.rank < 0)
-        fg_process.place = fg_rank_read();
+    /* Workers often set RANK themselves, long after we have started. */
+    const struct fg_rank place_now = fg_rank_read();
+    if (place_now.rank >= 0)
+        fg_process.place = place_now;
 
     static struct fg_route route;
     static char source[120];
@@ -172,11 +180,13 @@ struct fg_ruling fg_review(const struct fg_call *call)
     ruling.reviewed = hazard.armed;
     ruling.action = decide(&hazard, call);
     ruling.skipped = ruling.action == FG_SKIPPED ? hazard.aborting : 0;
-    if (!call->is_rehearsal || ruling.action == FG_REFUSED)
-        ruling.site = record(&hazard, call, ruling.action);
+    ruling.site = record(&hazard, call, ruling.action);
+    if (hazard.verdict != FG_SAFE) /* Verbs may be linked into a library that we do not know. */
+        fg_python_hooks_install();
+    fg_family_found();
     fg_unlock(held);
 
-    if (ruling.action == FG_ABORTED && !call->is_rehearsal)
+    if (ruling.action == FG_ABORTED)
         abort_plainly();
     return ruling;
 }

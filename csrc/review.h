@@ -26,9 +26,8 @@ struct fg_call {
     const char *name; /* "fork", "forkpty", ... */
     uintptr_t caller; /* a return address, to tell apart the calls that one line makes */
     enum fg_purpose purpose;
-    bool is_accepted;  /* inside allow() */
-    bool is_too_late;  /* Handlers are running already, so the fork cannot be refused. */
-    bool is_rehearsal; /* The real call follows unless this one is refused. */
+    bool is_accepted; /* inside allow() */
+    bool is_too_late; /* Handlers are running already, so the fork cannot be refused. */
 };
 
 struct fg_ruling {

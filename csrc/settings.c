@@ -55,9 +55,3 @@ const char *fg_mode_name(enum fg_mode mode)
 {
     return mode_names[mode];
 }
-
-bool fg_settings_need_python_hooks(void)
-{
-    return (fg_settings.mode != FG_MODE_LOG && fg_settings.mode != FG_MODE_ABORT) ||
-           strcmp(variable("FORKGUARD_WORKERS"), "server") == 0;
-}

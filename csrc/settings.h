@@ -29,6 +29,3 @@ void fg_settings_from_environment(void);
 /* False, with nothing changed, if there is no such mode. */
 bool fg_settings_set_mode(const char *name);
 const char *fg_mode_name(enum fg_mode mode);
-
-/* Whether the settings act through forkguard's Python code. */
-bool fg_settings_need_python_hooks(void);

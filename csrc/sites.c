@@ -38,7 +38,7 @@ struct fg_site *fg_site_for(uint64_t key, uint64_t kind, bool is_dangerous, bool
         return site;
     if (site_count == MAX_SITES) /* There are fewer kinds than spare sites. */
         return &sites[MAX_SITES - 1];
-    sites[site_count] = (struct fg_site){.key = key};
+    sites[site_count] = (struct fg_site){.key = key, .is_dangerous = is_dangerous};
     return &sites[site_count++];
 }
 
@@ -115,13 +115,21 @@ bool fg_sites_are_behind(void)
     return is_behind;
 }
 
+bool fg_sites_are_empty(void)
+{
+    return site_count == 0;
+}
+
 void fg_sites_flush(void)
 {
-    is_behind = false;
+    bool is_danger_lost = false;
     for (struct fg_site *site = sites + retired_count; site < sites + site_count; site++) {
         if (!is_up_to_date(site))
             write_site(site, true);
+        is_danger_lost |= site->is_dangerous && !is_in_file(site);
     }
+    is_behind = is_danger_lost;
+    fg_records_mark_loss(is_danger_lost);
 }
 
 void fg_sites_reset(void)

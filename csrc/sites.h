@@ -10,6 +10,7 @@
 struct fg_site {
     uint64_t key;
     int64_t count, written_count;
+    bool is_dangerous;
     bool written_is_exact; /* No repeat can have gone unwritten. */
     unsigned file_number;  /* of the file that has its record */
     const char *record;    /* NULL until fg_site_describe */
@@ -22,6 +23,8 @@ int fg_site_number(const struct fg_site *site);
 
 void fg_site_describe(struct fg_site *site, const struct fg_text *record);
 void fg_site_count(struct fg_site *site);
+
+bool fg_sites_are_empty(void);
 
 /* Whether fg_sites_flush has anything to write. May be asked without the lock. */
 bool fg_sites_are_behind(void);

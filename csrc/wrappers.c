@@ -73,6 +73,8 @@ FG_EXPORT int __register_atfork(fg_handler prepare, fg_handler parent, fg_handle
     const struct fg_held held = fg_enter();
     const fg_handler guarded =
         fg_handlers_add(&(struct fg_registration){prepare, parent, child, library});
+    if (guarded != prepare)
+        fg_python_hooks_install();
     fg_unlock(held);
     if (guarded != prepare)
         fg_python_hooks_request();

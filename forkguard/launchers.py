@@ -77,17 +77,24 @@ def _common_ancestor() -> str:
     return f"{os.uname().nodename} {ancestor}"
 
 
-def job_identity() -> str:
+def unique_job_identity() -> str | None:
     """Return text that is the same in all ranks of this job, and differs from job to job."""
+    slurm_step = _from_variables("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
     return (
         _from_variables("OMPI_MCA_orte_precondition_transports")
         or _from_variables("PMIX_NAMESPACE")
         or _hydra_job()
         or _from_variables("HOROVOD_GLOO_RENDEZVOUS_PORT", "HOROVOD_GLOO_RENDEZVOUS_ADDR")
-        or (
-            _is_slurm_task()
-            and _from_variables("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
-        )
-        or _rendezvous_job()
-        or _common_ancestor()
+        or (slurm_step if _is_slurm_task() else None)
     )
+
+
+def recurring_job_identity() -> str:
+    """Return text that is the same in all ranks of this job, and perhaps of the next one too."""
+    return _rendezvous_job() or _common_ancestor()
+
+
+def rank_label() -> str:
+    """Return text that tells this rank from the others."""
+    ranks = (os.environ.get(name, "") for name in (*_RANK_VARIABLES, "SLURM_PROCID"))
+    return "-".join(rank[:12] for rank in ranks if rank.isdigit())

@@ -26,6 +26,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else plural}"
 
 
+def some_of(items: list[str], listed: int = 3) -> str:
+    rest = len(items) - listed
+    return "; ".join(items[:listed] + ([f"and {rest:,} more"] if rest > 0 else []))
+
+
 def ranks_phrase(ranks: Iterable[int]) -> str:
     """Return "rank 3", "ranks 0, 1" or "ranks 0-7, 12"."""
     ordered = sorted(ranks)

@@ -14,7 +14,9 @@ KEPT_RUNS = 20
 KEPT_DAYS = 30
 
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12}")
-_RECORD_FILE = re.compile(r"(.*)-(\d{1,9})-\d+\.jsonl")
+_RECORD_FILE = re.compile(r"(.*)-(\d{1,9})-\d+\.(jsonl|lost)")
+_UNGUARDED_FILE = re.compile(r"unguarded-[0-9a-f]{16}\.jsonl")
+_TURNS = ".turns"
 
 # Their times order the runs. They are empty, so they have no format.
 _STARTED, _ENDED = ".started", ".ended"
@@ -41,23 +43,58 @@ def inherited_id() -> str | None:
     return run_id if _RUN_ID.fullmatch(run_id) else None
 
 
-def new_id() -> str:
+def _digest(text: str) -> str:
+    from hashlib import sha256
+
+    return sha256(os.fsencode(text)).hexdigest()[:12]
+
+
+def _claim_turn(turns: str) -> int:
+    """Tell apart jobs that look alike: a rank that comes a second time begins the next one."""
+    try:
+        os.makedirs(turns, 0o700, exist_ok=True)
+        turn = max((int(name) for name in os.listdir(turns) if name.isdecimal()), default=0)
+        while True:
+            os.makedirs(os.path.join(turns, str(turn)), 0o700, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                _touch(os.path.join(turns, str(turn), launchers.rank_label()))
+                return turn
+            _remove_tree(os.path.join(turns, str(turn - 1)))
+            turn += 1
+    except OSError:
+        return 0
+
+
+def new_id(out: str | None) -> str:
     """Return an id that every rank of one job arrives at by itself, or else a fresh one."""
     if not launchers.is_inside_launcher():
         return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-    from hashlib import sha256
+    identity = launchers.unique_job_identity()
+    if identity is None:
+        identity = launchers.recurring_job_identity()
+        home = out or default_root()
+        with contextlib.suppress(OSError):
+            os.makedirs(home, 0o700, exist_ok=True)
+        identity += f" {_claim_turn(os.path.join(home, _TURNS, _digest(identity)))}"
+    return f"job-{_digest(identity)}"
 
-    return f"job-{sha256(os.fsencode(launchers.job_identity())).hexdigest()[:12]}"
+
+def is_record_name(name: str) -> bool:
+    return bool(_RECORD_FILE.fullmatch(name) or _UNGUARDED_FILE.fullmatch(name))
 
 
 def locate(run_id: str, out: str | None) -> Run:
     return Run(run_id, out or os.path.join(default_root(), run_id), out is None)
 
 
-def _mark(run: Run, name: str) -> None:
-    os.close(
-        os.open(os.path.join(run.directory, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    )
+def _touch(path: str) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def _remove_tree(path: str) -> None:
+    from shutil import rmtree
+
+    rmtree(path, ignore_errors=True)
 
 
 def begin(run: Run) -> str | None:
@@ -68,7 +105,7 @@ def begin(run: Run) -> str | None:
             return "it is read-only"
         if run.is_default:
             with contextlib.suppress(FileExistsError):  # Another rank was first.
-                _mark(run, _STARTED)
+                _touch(os.path.join(run.directory, _STARTED))
                 _prune(keep=run.directory)
     except OSError as error:
         return error.strerror
@@ -78,7 +115,7 @@ def begin(run: Run) -> str | None:
 def end(run: Run) -> None:
     if run.is_default:
         with contextlib.suppress(OSError):
-            _mark(run, _ENDED)
+            _touch(os.path.join(run.directory, _ENDED))
 
 
 def _modified(path: str) -> float:
@@ -128,7 +165,7 @@ def _prune_one(directory: str, is_surplus: bool) -> None:
         return
     # Whatever the user saved there stays, and the directory with it.
     for name, path in zip(names, paths):
-        if name in (_STARTED, _ENDED) or _RECORD_FILE.fullmatch(name):
+        if name in (_STARTED, _ENDED) or is_record_name(name):
             os.unlink(path)
     os.rmdir(directory)
 
@@ -138,3 +175,7 @@ def _prune(keep: str) -> None:
         if directory != keep:
             with contextlib.suppress(OSError):  # Another job may be pruning too.
                 _prune_one(directory, is_surplus=position >= KEPT_RUNS)
+    turns = os.path.join(default_root(), _TURNS)
+    for name in os.listdir(turns) if os.path.isdir(turns) else ():
+        if _modified(os.path.join(turns, name)) < time.time() - KEPT_DAYS * 86400:
+            _remove_tree(os.path.join(turns, name))

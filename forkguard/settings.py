@@ -10,7 +10,6 @@ from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 from forkguard.errors import SettingError
 
 MODES = ("log", "raise", "abort", "spawn", "fix")
-MODES_WITH_HOOKS = ("raise", "spawn", "fix")  # These act through forkguard._job.hooks.
 WORKER_SOURCES = ("fork", "server")
 FAIL_LEVELS = ("error", "warning", "never")
 SITE_FILE = "/etc/forkguard.toml"

@@ -202,3 +202,21 @@ def test_in_a_notebook_kernel(sandbox, efa):
         manager.shutdown_kernel(now=True)
     assert sandbox.finding()["where"]["line"] == 3
     assert "ipykernel_" in sandbox.finding()["where"]["file"]
+
+
+def test_guards_that_overlap_hold_until_the_last_one_ends(sandbox, efa):
+    job = sandbox.script(
+        TRY_FORK
+        + """
+start_fabric()
+first, second = forkguard.guard(mode="raise"), forkguard.guard(mode="raise")
+first.__enter__(), second.__enter__()
+first.__exit__()
+print(try_fork())
+second.__exit__()
+try_fork()
+"""
+    )
+    result = sandbox.run(*efa, PYTHON, job)
+    assert result.stdout == "refused\n"
+    assert LIBRARY_TEXT in result.stderr

@@ -1,7 +1,6 @@
 """--mode fix: the unchanged job finishes, or is refused when no cure is right."""
 
 import pytest
-
 from support import (
     FORKGUARD,
     HEALTHY_MPI,

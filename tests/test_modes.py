@@ -58,6 +58,17 @@ def test_raise_lets_a_script_catch_the_error_and_finish(sandbox, efa, version, w
     assert {fork["action"] for fork in sandbox.report()["forks"]} == {"refused"}
 
 
+def test_raise_on_a_thread_while_the_main_one_is_blocked(sandbox, efa):
+    job = sandbox.script("""
+        from concurrent.futures import ThreadPoolExecutor
+        def work():
+            start_fabric()
+            os.fork()
+        print(type(ThreadPoolExecutor().submit(work).exception()).__name__)
+    """)
+    assert sandbox.guard(PYTHON, "-I", job, mode="raise", stack=efa).stdout == "UnsafeForkError\n"
+
+
 def test_raise_leaves_a_real_oserror_alone(sandbox, efa):
     job = sandbox.script("""
         import subprocess

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from support import PYTHON, PYTHON_VERSIONS, REPOSITORY, TESTS, place, python, where
+from support import IMPORTABLE, PYTHON, PYTHON_VERSIONS, REPOSITORY, TESTS, place, python, where
 
 each_python = pytest.mark.parametrize("version", PYTHON_VERSIONS)
 
@@ -51,8 +51,17 @@ def test_a_relative_script_name_survives_a_change_of_directory(sandbox):
     assert where(sandbox.records("fork")[0]) == place(job)
 
 
+def test_so_it_does_when_install_comes_after_the_change(sandbox):
+    install = f"import forkguard; forkguard.install(out={str(sandbox.out)!r})"
+    job = sandbox.script(f"os.chdir('/')\n{install}\nreap(os.fork())  # blame")
+    sandbox.run(python("3.8"), "job.py", env={**IMPORTABLE, "PWD": sandbox.directory})
+    assert where(sandbox.records("fork")[0]) == place(job)
+
+
 def test_a_project_directory_named_like_a_framework_is_still_the_users(sandbox):
-    module = sandbox.script("reap(os.fork())  # blame", "forkguard/datasets/torch.py")
+    module = sandbox.script(
+        "reap(os.fork())  # blame", "lib/python3-tools/forkguard/datasets/torch.py"
+    )
     sandbox.guard(PYTHON, "-c", f"import runpy; runpy.run_path({str(module)!r})")
     assert where(sandbox.records("fork")[0]) == place(module)
 

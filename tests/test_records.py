@@ -44,7 +44,7 @@ def test_a_directory_that_takes_no_records(sandbox, efa, setup, cause):
             "there is no room",
         ),
         (
-            "import resource, forkguard; forkguard.check(); "
+            "import resource, forkguard; forkguard.install(); "
             "resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))",
             "no descriptor is free",
         ),
@@ -57,6 +57,9 @@ def test_records_that_fail_in_the_middle_of_the_job(sandbox, efa, harm, cause):
     assert (result.returncode, result.stdout) == (0, "finished\n")
     assert DIAGNOSIS in result.stderr
     assert f"not kept in {sandbox.out}: {cause}" in result.stderr
+    report = sandbox.run(FORKGUARD, "report", sandbox.out)
+    assert report.returncode != 0
+    assert "No findings" not in report.stdout + result.stderr
 
 
 def test_a_deleted_file_is_written_again_with_the_whole_count(sandbox):
@@ -158,3 +161,23 @@ def test_old_default_runs_are_pruned_but_never_a_live_one(sandbox):
     assert [run.exists() for run in finished] == [n < runs.KEPT_RUNS - 1 for n in range(29)]
     assert (alive.exists(), elsewhere.exists(), abandoned.exists()) == (True, True, False)
     assert (annotated / "notes.txt").read_text() == "mine"
+
+
+def test_children_that_fork_in_turn_leave_a_bounded_number_of_files(sandbox):
+    job = sandbox.script("""
+        for _ in range(400):
+            child = os.fork()
+            reap(child or reap(os.fork()) or 0)
+    """)
+    sandbox.guard(PYTHON, job)
+    report = sandbox.report()
+    assert len(list(sandbox.out.iterdir())) < 150
+    assert sum(f["count"] for f in report["forks"]) + report["coverage"]["unlisted_forks"] == 800
+
+
+def test_jobs_that_a_launcher_does_not_tell_apart_are_separate_runs(sandbox):
+    for name in ("first.py", "second.py", "third.py"):
+        job = sandbox.script("reap(os.fork())  # blame", name)
+        for rank in (0, 1):
+            sandbox.run(FORKGUARD, "run", PYTHON, job, env={"RANK": rank, "WORLD_SIZE": 2})
+    assert [(where(f), f["ranks"]) for f in sandbox.report("-v")["forks"]] == [(place(job), [0, 1])]

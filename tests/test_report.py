@@ -99,13 +99,15 @@ def test_ranks_with_run_ids_of_their_own_are_one_job(sandbox, sample):
         (["missing"], "No such file"),
         (["/etc/passwd"], "Not a directory"),
         (["."], "no records"),
-        (["other"], "data.jsonl"),
+        (["other"], "no records"),
+        (["broken"], "node7-1-1.jsonl"),
         ([], "no run is recorded"),
         ([".", "--format", "yaml"], "yaml"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(sandbox, words, cause):
     sandbox.write("other/data.jsonl", '{"text": "not ours"}\n')
+    sandbox.write("broken/node7-1-1.jsonl", "not JSON\n")
     result = sandbox.run(FORKGUARD, "report", *words)
     assert (result.returncode, result.stdout) == (2, "")
     (line,) = result.stderr.splitlines()
@@ -140,7 +142,7 @@ JSON_VALUES = st.recursive(
 
 
 def render_file(directory, content):
-    (directory / "one.jsonl").write_bytes(content)
+    (directory / "node7-1-1.jsonl").write_bytes(content)
     report = merge.merge(str(directory), records.read_directory(str(directory)))
     assert as_text.render(report, verbose=True).startswith("Records in ")
     return json.loads(as_json.render(report))

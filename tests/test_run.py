@@ -264,3 +264,37 @@ def test_a_command_that_cannot_be_guarded_runs_and_is_never_called_clean(sandbox
     assert "No process was seen" in report.stdout
     assert "No findings" not in report.stdout + result.stderr
     assert sandbox.report()["coverage"]["processes"] == 0
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        ["env", "LD_PRELOAD=libm.so.6"],
+        ["env", "-i"],
+        ["sh", "-c", 'unset LD_PRELOAD; exec "$@"', "-"],
+    ],
+)
+def test_a_rank_that_execs_out_of_our_sight_is_not_called_seen(sandbox, wrapper):
+    sandbox.guard(*wrapper, PYTHON, "-c", "pass", env={"RANK": 0, "WORLD_SIZE": 1})
+    report = sandbox.report()
+    assert (report["coverage"]["processes"], report["coverage"]["ranks_seen"]) == (0, [])
+    assert "was started without forkguard's variables" in report["notes"][0]
+
+
+def test_unguarded_helpers_are_noted_once_and_mentioned_only_after_a_failure(sandbox):
+    sandbox.run("cc", "-static", sandbox.write("main.c", "int main(void) {}"), "-o", "static")
+    script = "for n in 1 2 3; do ./static; LD_PRELOAD= /bin/true; ./missing; done 2>&-; exit $0"
+    assert sandbox.guard("sh", "-c", script, 0).stderr == ""
+    assert "./static is statically linked" in sandbox.guard("sh", "-c", script, 3).stderr
+    unguarded = sandbox.report()["coverage"]["unguarded"]
+    assert [item["program"] for item in unguarded] == ["./static", "/bin/true"]
+    assert len(sandbox.records("unguarded")) == 4
+
+
+def test_ctrl_c_ends_a_shell_loop(sandbox):
+    script = f"for n in 1 2; do {FORKGUARD} run sh -c 'echo; exec sleep 5'; done"
+    process = sandbox.start("bash", "-c", script)
+    process.stdout.readline()
+    wait_until(lambda: len(processes_in_session(process.pid)) == 4)
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(30) == -signal.SIGINT

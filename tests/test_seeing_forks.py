@@ -171,6 +171,18 @@ def test_the_innermost_launcher_gives_the_rank(sandbox, outer, inner, rank):
     assert [fork["rank"] for fork in sandbox.records("fork")] == [rank]
 
 
+@pytest.mark.parametrize("way", ["run", "install"])
+def test_a_worker_that_sets_its_own_rank_is_believed(sandbox, way):
+    job = sandbox.script(f"""
+        import forkguard
+        forkguard.install(out={str(sandbox.out)!r})
+        os.environ.update(RANK="2", WORLD_SIZE="4")
+        reap(os.fork())
+    """)
+    sandbox.run(*(sandbox.guarded() if way == "run" else []), PYTHON, job, env={"PMI_RANK": 0})
+    assert [(fork["rank"], fork["world_size"]) for fork in sandbox.records("fork")] == [(2, 4)]
+
+
 def dynamic_symbols(which):
     command = ["nm", "-D", which, PACKAGE / "libforkguard.so"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
@@ -182,6 +194,7 @@ def test_the_shim_exports_only_its_wrappers_and_its_interface():
     assert exported == {
         *("fork", "__fork", "forkpty", "daemon", "__register_atfork", "pthread_atfork"),
         *("__cxa_finalize", "_exit", "__gmon_start__", "__asan_default_options"),
+        *("execv", "execve", "execvp", "execvpe"),
     }
 
 

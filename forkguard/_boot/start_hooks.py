@@ -6,7 +6,7 @@ import sys
 _stand_in = os.path.join(os.path.dirname(__file__), "importable")
 sys.path.insert(0, _stand_in)
 try:
-    __import__("forkguard._job.hooks", fromlist=["install"]).install()
+    __import__("forkguard._job.hooks")
 except (ImportError, AttributeError):
     pass  # The shim still refuses the fork, and Python then raises OSError.
 finally:

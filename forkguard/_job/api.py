@@ -6,7 +6,9 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import warnings
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, TypeVar, cast, overload
 
 from forkguard import installation, runs, settings
@@ -15,7 +17,7 @@ from forkguard.errors import ForkguardError
 from forkguard.sites import Assessment, ForkEvent
 
 if TYPE_CHECKING:
-    from forkguard._job.shim import Shim
+    from forkguard._job.shim import Shim, State
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _COROUTINE_FLAG, _GENERATOR_FLAG = 0x80, 0x20
@@ -56,7 +58,7 @@ def _loaded_shim() -> Shim | None:
 
 
 def _begin_run(run_id: str | None, out: str | None) -> runs.Run:
-    run = runs.locate(run_id or runs.inherited_id() or runs.new_id(), out)
+    run = runs.locate(run_id or runs.inherited_id() or runs.new_id(out), out)
     # A spawned worker runs the script's install() again, and belongs to the same run.
     os.environ["FORKGUARD_RUN"] = run.id
     runs.begin(run)  # A message says so if records cannot be kept.
@@ -117,14 +119,10 @@ def install(
     if not state.enabled or verbose is not None:
         state = state._replace(verbose=chosen.verbose)
 
-    if state.mode in settings.MODES_WITH_HOOKS:
-        from forkguard._job import hooks
-
-        hooks.install()
-        if not shim.is_interposed():
-            _warn_once(
-                "forkguard may not patch libc here: it logs native forks and cannot stop them"
-            )
+    if state.mode != "log":
+        import_module("forkguard._job.hooks")  # Now, while a descriptor is sure to be free.
+    if state.mode != "log" and not shim.is_interposed():
+        _warn_once("forkguard may not patch libc here: it sees forks, but cannot refuse or spawn")
     shim.configure(state._replace(enabled=True))
     if state.mode == "fix" and shim.is_precaution_due():
         _take_precaution(shim)
@@ -179,20 +177,58 @@ class Scope:
         return cast(_Function, functools.wraps(function)(wrapper))
 
 
-@contextlib.contextmanager
-def _guarding(options: dict[str, Any]) -> Iterator[None]:
-    shim = _loaded_shim()
-    before = shim.state() if shim else None
-    were_workers_served = _are_workers_served()
-    install(**options)
-    try:
-        yield
-    finally:
-        if shim and before and before.enabled:
-            shim.configure(before)
-            _serve_workers(were_workers_served)
-        else:
+class _Guards:
+    """The open guard() blocks. Those of threads and coroutines need not close in reverse order."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._open: dict[object, dict[str, Any]] = {}
+        self._base: State | None = None
+        self._base_serves_workers = False
+
+    def forget_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def _close(self, key: object) -> None:
+        del self._open[key]
+        shim = _loaded_shim()
+        if not shim:
+            return
+        base = self._base if self._base and self._base.enabled else None
+        if not self._open and not base:
             uninstall()
+            return
+        # Straight from one state to the next: other threads are forking meanwhile.
+        under = {
+            **(base._asdict() if base else {}),
+            "workers": "server" if self._base_serves_workers else None,
+        }
+        defaults = settings.resolve({})
+        merged = {name: getattr(defaults, name) for name in ("mode", "out", "workers", "verbose")}
+        for options in (under, *self._open.values()):
+            merged.update({name: options[name] for name in merged if options.get(name) is not None})
+        install(**merged)
+
+    @contextlib.contextmanager
+    def block(self, options: dict[str, Any]) -> Iterator[None]:
+        key = object()
+        with self._lock:
+            if not self._open:
+                shim = _loaded_shim()
+                self._base = shim.state() if shim else None
+                self._base_serves_workers = _are_workers_served()
+            install(**options)
+            self._open[key] = options
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._close(key)
+
+
+_guards = _Guards()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_guards.forget_lock)
 
 
 @overload
@@ -212,7 +248,7 @@ def guard(
     if callable(mode):
         return guard()(mode)
     options = {"mode": mode, "out": out, "workers": workers, "verbose": verbose}
-    return Scope(functools.partial(_guarding, options))
+    return Scope(functools.partial(_guards.block, options))
 
 
 @contextlib.contextmanager

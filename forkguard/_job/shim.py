@@ -65,6 +65,10 @@ class Shim:
     def note_precaution(self) -> None:
         self._library.forkguard_note_precaution()
 
+    def spawn(self, request: ctypes.Structure) -> int:
+        """Return the child's pid, or minus the errno."""
+        return int(self._library.forkguard_spawn(ctypes.byref(request)))
+
     def note_served(self) -> None:
         """Record that the fork server makes the worker which this thread would have forked."""
         self._library.forkguard_note_served()

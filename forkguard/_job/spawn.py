@@ -10,6 +10,8 @@ import os
 import sys
 from typing import Any, Iterable, Sequence
 
+from forkguard._job.shim import Shim
+
 _COMMON = (
     *("args", "executables", "close_fds", "kept", "cwd", "env"),
     *("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"),
@@ -48,12 +50,6 @@ class _Request(ctypes.Structure):
     )
 
 
-def name_arguments(arguments: Sequence[object]) -> dict[str, Any] | None:
-    """Return None for a release whose parameters we do not know."""
-    names = _PARAMETERS.get(len(arguments))
-    return dict(zip(names, arguments)) if names and sys.version_info < (3, 15) else None
-
-
 def _strings(words: Iterable[Any] | None) -> Any:
     if words is None:
         return None
@@ -65,8 +61,9 @@ def _number(value: int | None) -> int:
     return -1 if value is None else value
 
 
-def spawn(library: ctypes.PyDLL, call: dict[str, Any]) -> int:
+def spawn(shim: Shim, arguments: Sequence[Any]) -> int:
     """Start the child of a call that the real fork_exec has already checked."""
+    call = dict(zip(_PARAMETERS[len(arguments)], arguments))
     groups = call.get("groups")
     request = _Request(
         arguments=_strings(call["args"]),
@@ -89,7 +86,7 @@ def spawn(library: ctypes.PyDLL, call: dict[str, Any]) -> int:
         group=_number(call.get("gid")),
         umask=_number(call.get("umask")),
     )
-    child = int(library.forkguard_spawn(ctypes.byref(request)))
+    child = shim.spawn(request)
     if child < 0:
         raise OSError(-child, os.strerror(-child))
     return child

@@ -44,7 +44,7 @@ def _read(directory: str) -> list[records.RecordFile]:
     files = records.read_directory(directory)
     if not files:
         raise InputError(f"there are no records in {directory!r}: no guarded process wrote there")
-    if not any(file.header or file.events for file in files):
+    if not any(file.header or file.events or file.has_lost_danger for file in files):
         cause = files[0].obstacle or "it holds no record of forkguard's"
         raise InputError(f"cannot read {os.path.join(directory, files[0].name)!r}: {cause}")
     return files
@@ -56,7 +56,8 @@ def main(arguments: list[str]) -> int:
         {"fail_on": options.fail_on, "verbose": options.verbose}, as_flags=True
     )
     directory = options.directory if options.directory is not None else chosen.out or _last_run()
-    report = merge.merge(os.path.abspath(directory), _read(directory), every_run=options.all)
+    files = _read(directory)
+    report = merge.merge(os.path.abspath(directory), files, every_run=options.all)
 
     is_json = options.format == "json"
     write(

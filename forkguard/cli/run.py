@@ -60,7 +60,7 @@ def _begin_run(chosen: settings.Settings, is_rank: bool) -> runs.Run:
     # Inside another guarded job we add to its run, unless the records are sent elsewhere.
     shares_records = chosen.out is not None and chosen.out == os.environ.get("FORKGUARD_OUT")
     inherited = runs.inherited_id() if is_rank or shares_records else None
-    run = runs.locate(inherited or runs.new_id(), chosen.out)
+    run = runs.locate(inherited or runs.new_id(chosen.out), chosen.out)
     obstacle = runs.begin(run)
     if obstacle:
         say(f"cannot keep records in {run.directory}: {obstacle}. The job is guarded all the same.")
@@ -76,7 +76,7 @@ def _say_if_unguardable(command: commands.Command, run: runs.Run) -> None:
         unguarded.record(run, command.path, obstacle)
 
 
-def _summarise(run: runs.Run, chosen: settings.Settings) -> bool:
+def _summarise(run: runs.Run, chosen: settings.Settings, has_job_failed: bool) -> bool:
     """Return whether --fail-on is reached."""
     from forkguard.diagnosis import merge, records
     from forkguard.render import as_text
@@ -88,7 +88,10 @@ def _summarise(run: runs.Run, chosen: settings.Settings) -> bool:
         say(str(error))
     report = merge.merge(run.directory, files, run=run.id)
     if not chosen.quiet:
-        write(sys.stderr, as_text.summarise(report, verbose=chosen.verbose))
+        write(
+            sys.stderr,
+            as_text.summarise(report, has_job_failed=has_job_failed, verbose=chosen.verbose),
+        )
     return report.reaches(chosen.fail_on or "never")
 
 
@@ -107,12 +110,13 @@ def _supervise(command: commands.Command, chosen: settings.Settings, run: runs.R
             say(str(error))
             return error.status
 
-    status = supervisor.supervise(become_job)
+    ending = supervisor.supervise(become_job)
     runs.end(run)
-    if chosen.quiet and chosen.fail_on in (None, "never"):
-        return status
-    has_failed = _summarise(run, chosen)
-    return status or int(has_failed)
+    needs_report = not chosen.quiet or chosen.fail_on not in (None, "never")
+    is_level_reached = needs_report and _summarise(run, chosen, ending.status != 0)
+    if ending.was_interrupted:
+        supervisor.die_of_interrupt()
+    return ending.status or int(is_level_reached)
 
 
 def main(arguments: list[str]) -> int:

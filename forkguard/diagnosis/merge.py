@@ -9,11 +9,10 @@ from forkguard.catalogue import PROBLEMS
 from forkguard.diagnosis import native_lines
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
 from forkguard.diagnosis.records import Header, RecordFile
-from forkguard.phrases import counted, ranks_phrase
+from forkguard.phrases import counted, ranks_phrase, some_of
 from forkguard.sites import ForkEvent, Frame
 
 _LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun"}
-_LISTED_FILES = 3
 
 
 def _headers(files: Iterable[RecordFile]) -> list[Header]:
@@ -96,20 +95,25 @@ def _finding(fork: Fork) -> Finding:
 
 
 def _coverage(files: Sequence[RecordFile]) -> Coverage:
-    guarded = [file for file in files if not file.unguarded and (file.header or file.events)]
-    sizes = [header.world_size for header in _headers(guarded) if header.world_size]
+    # A wrapper that became an unguarded program tells nothing of what its rank did.
+    replaced = {file.replaced_pid for file in files}
+    guarded = [
+        file
+        for file in files
+        if not file.unguarded
+        and (file.header.identity[:2] not in replaced if file.header else file.events)
+    ]
+    sizes = [header.world_size or 0 for header in _headers(files)]
+    sizes += [file.world_size for file in files]
     return Coverage(
         processes=len({file.header.identity if file.header else file.name for file in guarded}),
         ranks_seen=tuple(sorted(_ranks(guarded))),
-        world_size=max(sizes, default=None),
+        world_size=max(sizes, default=0) or None,
         unguarded=tuple(sorted({file.unguarded for file in files if file.unguarded})),
         damaged_lines=sum(len(file.damaged_lines) for file in files),
+        lost_dangers=sum(file.has_lost_danger for file in files),
+        unlisted_forks=sum(file.unlisted_forks for file in files),
     )
-
-
-def _some(descriptions: list[str]) -> str:
-    rest = len(descriptions) - _LISTED_FILES
-    return "; ".join(descriptions[:_LISTED_FILES] + ([f"and {rest} more"] if rest > 0 else []))
 
 
 def _unseen_ranks(coverage: Coverage) -> str | None:
@@ -125,8 +129,14 @@ def _unseen_ranks(coverage: Coverage) -> str | None:
 def _notes(files: Sequence[RecordFile], coverage: Coverage) -> list[str]:
     notes = [
         f"{program} {reason}, so its own forks were not seen."
-        for program, reason in coverage.unguarded
+        for program, reason, is_helper in coverage.unguarded
+        if not is_helper
     ]
+    if coverage.lost_dangers:
+        notes.append(
+            f"{counted(coverage.lost_dangers, 'process')} could not record a dangerous fork: "
+            "the job's standard error has the diagnosis."
+        )
     unseen = _unseen_ranks(coverage)
     if unseen:
         notes.append(f"Nothing is known of {unseen}: unguarded, or recording elsewhere.")
@@ -137,11 +147,11 @@ def _notes(files: Sequence[RecordFile], coverage: Coverage) -> list[str]:
     if damaged:
         notes.append(
             f"Skipped {counted(len(damaged), 'damaged line')}, cut short by a kill or a full disk: "
-            f"{_some(damaged)}."
+            f"{some_of(damaged)}."
         )
     unread = [f"{file.name} ({file.obstacle})" for file in files if file.obstacle]
     if unread:
-        notes.append(f"Could not read {counted(len(unread), 'record file')}: {_some(unread)}.")
+        notes.append(f"Could not read {counted(len(unread), 'record file')}: {some_of(unread)}.")
     return notes
 
 

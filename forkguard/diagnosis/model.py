@@ -32,6 +32,7 @@ class Finding(NamedTuple):
 class Unguarded(NamedTuple):
     program: str
     reason: str
+    is_helper: bool  # A child that a guarded process started, not the command or a rank itself.
 
 
 class Coverage(NamedTuple):
@@ -40,6 +41,8 @@ class Coverage(NamedTuple):
     world_size: int | None
     unguarded: tuple[Unguarded, ...]
     damaged_lines: int
+    lost_dangers: int  # processes that could not record a dangerous fork
+    unlisted_forks: int  # safe ones, in short-lived children
 
 
 class Report(NamedTuple):
@@ -53,8 +56,8 @@ class Report(NamedTuple):
     notes: tuple[str, ...]  # what the report cannot vouch for
 
     def reaches(self, level: str) -> bool:
-        """Whether --fail-on is reached. Having seen no process is never a pass."""
+        """Whether --fail-on is reached. Having seen nothing, or lost a danger, is no pass."""
         severities = _SEVERITIES_REACHING[level]
-        if severities and self.coverage.processes == 0:
+        if severities and (self.coverage.processes == 0 or self.coverage.lost_dangers):
             return True
         return any(finding.severity in severities for finding in self.findings)

@@ -8,6 +8,7 @@ from typing import BinaryIO, Iterator, NamedTuple
 
 from forkguard.diagnosis.model import Unguarded
 from forkguard.errors import InputError
+from forkguard.runs import is_record_name
 from forkguard.sites import ForkEvent, Record, optional, read_event, required
 
 NEWEST_FORMAT = 1
@@ -29,6 +30,9 @@ class RecordFile:
         self.header: Header | None = None
         self.unguarded: Unguarded | None = None
         self.events: dict[int, ForkEvent] = {}
+        self.replaced_pid: tuple[str, int] | None = None  # host and pid that exec took from us
+        self.world_size = self.unlisted_forks = 0
+        self.has_lost_danger = False
         self.settings: set[str] = set()
         self.inexact_sites: set[int] = set()
         self.damaged_lines: list[int] = []
@@ -41,6 +45,9 @@ class RecordFile:
             self._add_header(record, kind)
         elif kind == "fork":
             self.events[required(record, "site", int)] = read_event(record)
+            self.world_size = optional(record, "world_size", int) or 0
+        elif kind == "unlisted":
+            self.unlisted_forks = required(record, "count", int)
         elif kind == "count":
             self._add_count(record)
         elif kind == "setting":
@@ -54,7 +61,9 @@ class RecordFile:
         host, pid = required(record, "host", str), required(record, "pid", int)
         program = optional(record, "program", str) or "?"
         if kind == "unguarded":
-            self.unguarded = Unguarded(program, required(record, "reason", str))
+            is_helper = bool(optional(record, "is_helper", bool))
+            self.unguarded = Unguarded(program, required(record, "reason", str), is_helper)
+            self.replaced_pid = None if is_helper else (host, pid)
         self.header = Header(
             run=optional(record, "run", str),
             time=required(record, "time_us", int) / 1e6,
@@ -104,10 +113,28 @@ def read_file(path: str) -> RecordFile:
     return result
 
 
+def _starts_like_ours(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return b'"time_us"' in file.read(256)
+    except OSError:
+        return False
+
+
 def read_directory(directory: str) -> list[RecordFile]:
     try:
         with os.scandir(directory) as entries:
-            paths = [e.path for e in entries if e.name.endswith(".jsonl") and e.is_file()]
+            names = sorted(entry.name for entry in entries if entry.is_file())
     except OSError as error:
         raise InputError(f"cannot read records in {directory!r}: {error.strerror}") from None
-    return [read_file(path) for path in sorted(paths)]
+
+    files: dict[str, RecordFile] = {}
+    for name in names:
+        stem, extension = os.path.splitext(name)
+        path = os.path.join(directory, name)
+        # A job may keep its own JSON Lines there, and a user may have renamed ours.
+        if extension == ".jsonl" and (is_record_name(name) or _starts_like_ours(path)):
+            files[stem] = read_file(path)
+        elif extension == ".lost" and is_record_name(name):
+            files.setdefault(stem, RecordFile(name)).has_lost_danger = True
+    return list(files.values())

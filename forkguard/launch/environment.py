@@ -8,7 +8,7 @@ import stat
 
 from forkguard import installation, runs
 from forkguard.errors import ForkguardError
-from forkguard.settings import MODES_WITH_HOOKS, Settings
+from forkguard.settings import Settings
 
 # The shim rewrites this value in place (csrc/rank.c), so it has its full width from the start.
 _NO_LINEAGE = "0" * 64
@@ -71,9 +71,8 @@ def _preload(own: str, shim: str) -> str:
 
 
 def _python_path(own: str, package: str, settings: Settings) -> str:
-    # Only the modes that need hooks pay for a sitecustomize.
-    needs_hooks = settings.mode in MODES_WITH_HOOKS or settings.workers == "server"
-    names = ["startup", "importable"] if needs_hooks else ["importable"]
+    # Only the fork server needs a sitecustomize.
+    names = ["startup", "importable"] if settings.workers == "server" else ["importable"]
     ours = [os.path.join(package, "_boot", name) for name in names]
     others = own.split(":") if own else []
     stale = ("/_boot/startup", "/_boot/importable")

@@ -11,13 +11,18 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-from typing import Callable, NoReturn
+from typing import Callable, NamedTuple, NoReturn
 
 _STOP_SIGNALS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _WATCHED = {int(number) for number in signal.valid_signals()} - {signal.SIGKILL, signal.SIGSTOP}
 
 # The kernel signals a group's members one after another.
 _GROUP_DELAY_SECONDS = 0.02
+
+
+class Ending(NamedTuple):
+    status: int  # as a shell would give it
+    was_interrupted: bool  # Ctrl-C, or its like, reached the whole group and ended the job.
 
 
 def _keep_only(*kept: int) -> None:
@@ -76,13 +81,17 @@ def _stop_like(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
 
-def _relay_until_exit(job: int, witness: _Witness | None) -> None:
+def _relay_until_exit(job: int, witness: _Witness | None) -> set[int]:
+    """Return the signals that went to the whole group."""
+    group_signals = set()
     while not os.waitid(os.P_PID, job, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         received = signal.sigwaitinfo(_WATCHED)
         number = received.si_signo
         if number == signal.SIGCHLD or received.si_pid == os.getpid():
             continue
         went_to_group = witness is not None and witness.also_received(number)
+        if went_to_group:
+            group_signals.add(number)
         has_reached_job = went_to_group and os.getpgid(job) == os.getpgrp()
         # A job that signals its parent does not mean itself.
         if not has_reached_job and received.si_pid != job:
@@ -90,10 +99,11 @@ def _relay_until_exit(job: int, witness: _Witness | None) -> None:
                 os.kill(job, number)
         if number in _STOP_SIGNALS:
             _stop_like(number)
+    return group_signals
 
 
-def supervise(become_job: Callable[[], int]) -> int:
-    """Call `become_job` in a child and return the job's status as a shell would give it.
+def supervise(become_job: Callable[[], int]) -> Ending:
+    """Call `become_job` in a child and wait for it.
 
     `become_job` execs, or else returns the status to exit with.
     """
@@ -114,13 +124,25 @@ def supervise(become_job: Callable[[], int]) -> int:
     witness = None
     with contextlib.suppress(OSError):  # Without one, every signal is passed on.
         witness = _Witness(job)
-    _relay_until_exit(job, witness)
+    group_signals = _relay_until_exit(job, witness)
     # The job is reaped last, so that its pid cannot be reused while the witness knows it.
     if witness:
         witness.dismiss()
     status = os.waitpid(job, 0)[1]
 
-    while signal.sigtimedwait(_WATCHED, 0):  # What ended the job must not cut the summary short.
-        pass
+    # What ended the job must not cut the summary short.
+    while late := signal.sigtimedwait(_WATCHED, 0):
+        group_signals.add(late.si_signo)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    if not os.WIFSIGNALED(status):
+        return Ending(os.WEXITSTATUS(status), was_interrupted=False)
+    number = os.WTERMSIG(status)
+    return Ending(128 + number, number == signal.SIGINT and number in group_signals)
+
+
+def die_of_interrupt() -> None:
+    """A shell leaves its loop or script after Ctrl-C only if the command dies of it too."""
+    has_shell_above = os.getsid(0) != os.getpid()
+    if has_shell_above:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)

@@ -8,7 +8,7 @@ import time
 from typing import Iterable, Iterator, Sequence
 
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
-from forkguard.phrases import counted, printable, ranks_phrase
+from forkguard.phrases import counted, printable, ranks_phrase, some_of
 from forkguard.sites import Frame, NativeFrame
 
 _FINDINGS_IN_SUMMARY = 3
@@ -102,8 +102,24 @@ def _conclusion(report: Report) -> str:
     if report.coverage.processes == 0:
         return "No process was seen, so nothing is known of this job's forks."
     findings = counted(len(report.findings), "finding") if report.findings else "No findings"
-    forks = counted(sum(fork.total for fork in report.forks), "fork")
+    if report.coverage.lost_dangers and not report.findings:
+        findings = "The findings were lost"
+    forks = counted(
+        sum(fork.total for fork in report.forks) + report.coverage.unlisted_forks, "fork"
+    )
     return f"{findings} among {forks} in {_seen(report.coverage)}."
+
+
+def _notes(report: Report) -> Iterator[str]:
+    yield from (f"note: {note}" for note in report.notes)
+    helpers = [
+        f"{item.program} {item.reason}" for item in report.coverage.unguarded if item.is_helper
+    ]
+    if helpers:
+        yield f"note: The forks of these were not seen: {some_of(helpers)}."
+    if report.coverage.unlisted_forks:
+        unlisted = counted(report.coverage.unlisted_forks, "safe fork")
+        yield f"note: {unlisted} in short-lived children are counted but not listed."
 
 
 def _full(report: Report, verbose: bool) -> Iterator[str]:
@@ -121,7 +137,7 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
     yield ""
     for setting in report.settings:
         yield f"forkguard set {setting}. Export it in the job's script, and it need not."
-    yield from (f"note: {note}" for note in report.notes)
+    yield from _notes(report)
     yield _conclusion(report) + (" -v lists every fork." if report.forks and not verbose else "")
 
 
@@ -142,13 +158,16 @@ def _summary(report: Report, verbose: bool) -> Iterator[str]:
         yield f"and {len(report.findings) - _FINDINGS_IN_SUMMARY} more"
     if verbose:
         yield from _fork_list(report.forks)
-    yield from (f"note: {note}" for note in report.notes)
+    yield from _notes(report)
     if report.coverage.processes:
         yield f"Full report: forkguard report {shlex.quote(report.directory)}"
 
 
-def summarise(report: Report, *, verbose: bool = False) -> str:
+def summarise(report: Report, *, has_job_failed: bool, verbose: bool = False) -> str:
     """Return nothing for a job that was seen whole and gave no reason to speak."""
-    if not (verbose or report.findings or report.notes or report.coverage.processes == 0):
+    # Healthy jobs start unguarded helpers all the time. After a failure they are suspects.
+    has_suspects = has_job_failed and report.coverage.unguarded
+    has_news = report.findings or report.notes or has_suspects or report.coverage.processes == 0
+    if not verbose and not has_news:
         return ""
     return _join(f"forkguard: {line}" for line in _summary(report, verbose))
