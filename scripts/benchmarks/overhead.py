@@ -55,8 +55,8 @@ def rows(bench: Bench) -> Iterator[Row]:
             "... under `strace -f -k`", bench.timed([*STRACE, *command]), bench.timed(command), 6
         )
 
-    with_hooks = bench.timed(start, bench.guarded("raise"))
-    yield ratio("Python start-up with `--mode raise`", with_hooks, bench.timed(start), 200)
+    fixing = bench.timed(start, bench.guarded("fix"))
+    yield ratio("Python start-up with `--mode fix`", fixing, bench.timed(start), 200)
     shortest = ["/bin/true"]
     yield ratio("`/bin/true`", bench.timed(shortest, guarded), bench.timed(shortest), 500)
     launch = bench.timed([FORKGUARD, "run", "true"])
