@@ -6,12 +6,15 @@ import os
 import runpy
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # The build reads the catalogue.
 
 SOURCES = sorted(str(path) for path in Path("csrc").glob("*.c"))
 

@@ -1,15 +1,18 @@
-"""Turns forkguard/catalogue.py into C tables at build time, so that the wording stands once."""
+"""Turns forkguard/catalogue/ into C tables at build time, so that the wording stands once."""
 
 from __future__ import annotations
 
 import json
 import re
-import runpy
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Iterable
+
+from forkguard.catalogue import SHIM_PROBLEMS
+from forkguard.catalogue.efa_abort import PRECAUTION_NOTICE
+from forkguard.catalogue.terms import CONDITIONS, VALUES, Line
 
 HEADER = """\
-/* Generated from forkguard/catalogue.py. */
+/* Generated from forkguard/catalogue/. */
 #pragma once
 
 #include <stdint.h>
@@ -62,7 +65,7 @@ def mask(conditions: str) -> str:
     return " | ".join(identifier("FG_IF_", name) for name in conditions.split()) or "0"
 
 
-def row(problem: str, line: Any, values: list[str]) -> str:
+def row(problem: str, line: Line, values: list[str]) -> str:
     text = re.sub(
         r"\{(\w+)\}",
         lambda blank: "\\001" + chr(ord("a") + values.index(blank[1])),
@@ -75,9 +78,7 @@ def row(problem: str, line: Any, values: list[str]) -> str:
 
 def write(directory: Path) -> Path:
     """Write catalogue.h and catalogue.c there, and return the latter."""
-    catalogue = runpy.run_path("forkguard/catalogue.py")
-    problems, conditions = catalogue["PROBLEMS"], list(catalogue["CONDITIONS"])
-    values = list(catalogue["VALUES"])
+    problems, conditions, values = SHIM_PROBLEMS, list(CONDITIONS), list(VALUES)
 
     (directory / "catalogue.h").write_text(
         HEADER.format(
@@ -88,7 +89,7 @@ def write(directory: Path) -> Path:
                 for bit, name in enumerate(conditions)
             ),
             condition_count=len(conditions),
-            precaution=json.dumps(catalogue["PRECAUTION_NOTICE"]),
+            precaution=json.dumps(PRECAUTION_NOTICE),
         )
     )
     source = directory / "catalogue.c"

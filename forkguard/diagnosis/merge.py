@@ -90,6 +90,9 @@ def _finding(fork: Fork) -> Finding:
         severity="error" if is_error else "warning",
         title=PROBLEMS[problem].title if has_title else assessment.advice.headline,
         advice=assessment.advice,
+        ranks=fork.ranks,
+        total=fork.total,
+        where=fork.where,
         fork=fork,
     )
 

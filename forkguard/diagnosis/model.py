@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Iterable, NamedTuple
 
 from forkguard.catalogue import Advice
 from forkguard.sites import ForkEvent, Frame
@@ -26,7 +26,15 @@ class Finding(NamedTuple):
     severity: str
     title: str
     advice: Advice
-    fork: Fork
+    ranks: tuple[int, ...] = ()  # to blame
+    total: int = 1
+    where: Frame | None = None
+    fork: Fork | None = None  # Only records know the fork itself.
+
+
+def reaches(findings: Iterable[Finding], level: str) -> bool:
+    """Whether a finding is as severe as a --fail-on level."""
+    return any(finding.severity in _SEVERITIES_REACHING[level] for finding in findings)
 
 
 class Unguarded(NamedTuple):
@@ -57,7 +65,5 @@ class Report(NamedTuple):
 
     def reaches(self, level: str) -> bool:
         """Whether --fail-on is reached. Having seen nothing, or lost a danger, is no pass."""
-        severities = _SEVERITIES_REACHING[level]
-        if severities and (self.coverage.processes == 0 or self.coverage.lost_dangers):
-            return True
-        return any(finding.severity in severities for finding in self.findings)
+        is_blind = self.coverage.processes == 0 or self.coverage.lost_dangers > 0
+        return (is_blind and level != "never") or reaches(self.findings, level)

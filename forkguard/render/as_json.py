@@ -24,16 +24,28 @@ def _fork(fork: Fork) -> dict[str, Any]:
     }
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
-    first = finding.fork.first
+def finding_fields(finding: Finding) -> dict[str, Any]:
+    """Return the keys that a finding has in the JSON of every command."""
     return {
         "problem": finding.problem,
         "severity": finding.severity,
         "title": finding.title,
-        **_fork(finding.fork),
+        "where": finding.where._asdict() if finding.where else None,
+        "ranks": finding.ranks,
+        "count": finding.total,
         "evidence": finding.advice.why,
         "fixes": finding.advice.all_fixes,
         "no_help": finding.advice.no_help,
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    if not finding.fork:
+        return finding_fields(finding)
+    first = finding.fork.first
+    return {
+        **finding_fields(finding),
+        **_fork(finding.fork),
         "python_stack": [frame._asdict() for frame in first.python_stack],
         "native_stack": [frame._asdict() for frame in first.native_stack],
         "fabric": first.assessment.fabric,

@@ -5,22 +5,14 @@ from __future__ import annotations
 import os
 import shlex
 import time
-from typing import Iterable, Iterator, Sequence
+from typing import Iterator, Sequence
 
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
-from forkguard.phrases import counted, printable, ranks_phrase, some_of
+from forkguard.phrases import counted, ranks_phrase, some_of
+from forkguard.render.layout import advice_lines, join, labelled
 from forkguard.sites import Frame, NativeFrame
 
 _FINDINGS_IN_SUMMARY = 3
-
-
-def _join(lines: Iterable[str]) -> str:
-    return "".join(f"{printable(line)}\n" for line in lines)
-
-
-def _labelled(label: str, texts: Sequence[str]) -> Iterator[str]:
-    for position, text in enumerate(texts):
-        yield f"  {'' if position else label:<9}{text}"
 
 
 def _frame(frame: Frame) -> str:
@@ -52,31 +44,31 @@ def _outcome(fork: Fork) -> str:
     return "" if fork.first.action == "logged" else f", {fork.first.action}"
 
 
-def _heading(finding: Finding) -> str:
-    fork = finding.fork
+def _heading(finding: Finding, fork: Fork) -> str:
     outcome = "" if fork.first.is_cured else _outcome(fork)  # A cure is in the title already.
     return f"{finding.severity}: {finding.title} ({finding.problem}; {_extent(fork)}){outcome}"
 
 
-def _fix_label(finding: Finding) -> str:
+def _fix_label(fork: Fork) -> str:
     """After a cure, the fixes are the lasting changes that would make forkguard needless."""
-    return "for good" if finding.fork.first.is_cured else "fix"
+    return "for good" if fork.first.is_cured else "fix"
 
 
-def _finding(finding: Finding, verbose: bool) -> Iterator[str]:
-    first, advice = finding.fork.first, finding.advice
-    yield _heading(finding)
-    yield from _labelled("at", [_place(finding.fork)])
-    yield from _labelled("through", [first.through])
-    yield from _labelled("first", [f"on {first.host}, pid {first.pid}, {_moment(first.time)}"])
-    yield from _labelled("why", advice.why)
-    yield from _labelled(_fix_label(finding), advice.fixes)
-    yield from _labelled("risky", advice.risky)
-    yield from _labelled("no help", advice.no_help)
+def _with_forks(report: Report) -> list[tuple[Finding, Fork]]:
+    return [(finding, finding.fork) for finding in report.findings if finding.fork]
+
+
+def _finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
+    first = fork.first
+    yield _heading(finding, fork)
+    yield from labelled("at", [_place(fork)])
+    yield from labelled("through", [first.through])
+    yield from labelled("first", [f"on {first.host}, pid {first.pid}, {_moment(first.time)}"])
+    yield from advice_lines(finding.advice, _fix_label(fork))
     if verbose:
-        yield from _labelled("python", [_frame(frame) for frame in first.python_stack])
-    if verbose or not finding.fork.where:
-        yield from _labelled("native", [_native_frame(frame) for frame in first.native_stack])
+        yield from labelled("python", [_frame(frame) for frame in first.python_stack])
+    if verbose or not fork.where:
+        yield from labelled("native", [_native_frame(frame) for frame in first.native_stack])
 
 
 def _fork_list(forks: Sequence[Fork]) -> Iterator[str]:
@@ -125,9 +117,9 @@ def _notes(report: Report) -> Iterator[str]:
 def _full(report: Report, verbose: bool) -> Iterator[str]:
     started = f", started {_moment(report.started)}" if report.started else ""
     yield f"Records in {report.directory}{started}"
-    for finding in report.findings:
+    for finding, fork in _with_forks(report):
         yield ""
-        yield from _finding(finding, verbose)
+        yield from _finding(finding, fork, verbose)
     listed = [
         fork for fork in report.forks if verbose or fork.first.action in ("allowed", "served")
     ]
@@ -142,18 +134,18 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
 
 
 def render(report: Report, *, verbose: bool = False) -> str:
-    return _join(_full(report, verbose))
+    return join(_full(report, verbose))
 
 
 def _summary(report: Report, verbose: bool) -> Iterator[str]:
     yield _conclusion(report)
-    for finding in report.findings[:_FINDINGS_IN_SUMMARY]:
-        yield _heading(finding)
-        yield from _labelled("at", [_place(finding.fork)])
-        if not finding.fork.where:
-            yield from _labelled("through", [finding.fork.first.through])
-        yield from _labelled("why", finding.advice.why[:1])
-        yield from _labelled(_fix_label(finding), finding.advice.fixes[:1])
+    for finding, fork in _with_forks(report)[:_FINDINGS_IN_SUMMARY]:
+        yield _heading(finding, fork)
+        yield from labelled("at", [_place(fork)])
+        if not fork.where:
+            yield from labelled("through", [fork.first.through])
+        yield from labelled("why", finding.advice.why[:1])
+        yield from labelled(_fix_label(fork), finding.advice.fixes[:1])
     if len(report.findings) > _FINDINGS_IN_SUMMARY:
         yield f"and {len(report.findings) - _FINDINGS_IN_SUMMARY} more"
     if verbose:
@@ -170,4 +162,4 @@ def summarise(report: Report, *, has_job_failed: bool, verbose: bool = False) ->
     has_news = report.findings or report.notes or has_suspects or report.coverage.processes == 0
     if not verbose and not has_news:
         return ""
-    return _join(f"forkguard: {line}" for line in _summary(report, verbose))
+    return join(f"forkguard: {line}" for line in _summary(report, verbose))

@@ -1,0 +1,75 @@
+"""Lines that several problems share."""
+
+from __future__ import annotations
+
+from forkguard.catalogue.terms import Line
+
+
+def origin(library: str) -> tuple[Line, ...]:
+    return (
+        Line("why", f"{{loader}} loaded {library} at {{loaded_at}}."),
+        Line("why", f"{{loader}} loaded {library}.", unless="known-load-line"),
+        Line("why", f"The job loaded {library} at {{loaded_at}}.", unless="known-loader"),
+        Line("why", f"The job loaded {library} before forkguard came in at {{installed_at}}."),
+    )
+
+
+def option(flag: str, value: str, effect: str, when: str, unless: str) -> tuple[Line, ...]:
+    """Advise a setting in the form that fits how forkguard came in."""
+    return (
+        Line("fix", f"forkguard run --{flag} {value} ... {effect}", when, f"installed {unless}"),
+        Line("fix", f'forkguard.install({flag}="{value}") {effect}', f"installed {when}", unless),
+    )
+
+
+NOT_REDIRECTED = (
+    Line(
+        "why",
+        "A preexec_fn needs a real fork, so the call cannot be spawned.",
+        "preexec-fn",
+        "cured",
+    ),
+    Line(
+        "why",
+        "Only Python's own fork + exec can be spawned, and this is a bare or a native fork.",
+        "spawn-mode",
+        "cured subprocess",
+    ),
+)
+
+USE_SERVER = option(
+    "workers", "server", "forks workers from a clean process", "workers", "skippable cured"
+)
+
+REDIRECT = (
+    *option(
+        "mode",
+        "spawn",
+        "starts the child without a fork",
+        "subprocess",
+        "skippable spawn-mode fix-mode preexec-fn",
+    ),
+    *USE_SERVER,
+)
+
+AVOID_THE_FORK = (
+    Line("fix", "num_workers=0 avoids the fork, at the cost of the workers", "data-loader"),
+    Line(
+        "fix",
+        "Python 3.10 or newer, whose subprocess forks only for preexec_fn, user or group",
+        "subprocess before-python-3.10",
+    ),
+    Line(
+        "fix",
+        "drop preexec_fn, user and group from the call: subprocess then does not fork",
+        "subprocess",
+        "before-python-3.10",
+    ),
+    Line(
+        "fix",
+        "drop preexec_fn: start_new_session and umask cover its usual uses",
+        "preexec-fn before-python-3.10",
+    ),
+    Line("fix", "start the workers before the fabric starts", "workers", "data-loader"),
+    Line("fix", "fork before the fabric starts, or use posix_spawn", unless="workers subprocess"),
+)

@@ -1,0 +1,96 @@
+"""libfabric's abort at a fork."""
+
+from __future__ import annotations
+
+from forkguard.catalogue.common import AVOID_THE_FORK, NOT_REDIRECTED, REDIRECT, option, origin
+from forkguard.catalogue.terms import Line, Problem
+
+_LINES = (
+    Line("headline", "spawned the child, since a fork might abort the job", "spawned undecided"),
+    Line("headline", "spawned the child, since a fork would abort the job", "spawned"),
+    Line("headline", "took the worker from the fork server, out of libfabric's way", "served"),
+    Line(
+        "headline",
+        "skipped libfabric's aborting handler, since no RDMA device is open",
+        "skipped no-device",
+    ),
+    Line(
+        "headline",
+        "skipped libfabric's aborting handler, since this kernel copies pinned pages",
+        "skipped",
+    ),
+    Line("headline", "cannot tell whether this fork will abort the job", "undecided"),
+    Line("headline", "refused a fork that would abort the job", "refused"),
+    Line("headline", "stopping the job at a fork that would abort it", "aborted"),
+    Line("headline", "this fork will abort the job"),
+    Line("why", "{libfabric} has armed a handler that aborts on any fork.", unless="undecided"),
+    Line("why", "{libfabric} may have a fork handler that could not be examined.", "undecided"),
+    *origin("it"),
+    Line("why", "The handler was armed at {started_at}."),
+    Line(
+        "why",
+        "No RDMA device is open in this process, so the abort is a false alarm.",
+        "false-alarm no-device",
+    ),
+    Line(
+        "why",
+        "This kernel copies pinned pages at a fork, so the abort is a false alarm.",
+        "false-alarm copy-on-fork",
+    ),
+    Line(
+        "why",
+        "{devices} is open and this kernel has no copy-on-fork: registered memory is at risk.",
+        unless="false-alarm",
+    ),
+    *NOT_REDIRECTED,
+    *option("mode", "fix", "lets the unchanged job finish", "skippable", "fix-mode cured"),
+    *REDIRECT,
+    Line("fix", "export FI_EFA_FORK_SAFE=1 before the job starts", "from-1.13"),
+    Line(
+        "fix",
+        "export OMPI_MCA_btl=^ofi,openib,uct to keep Open MPI from starting libfabric",
+        "open-mpi no-device before-1.13",
+    ),
+    *AVOID_THE_FORK,
+    Line(
+        "fix",
+        "upgrade libfabric: from 1.11.2 it leaves hosts without EFA alone",
+        "before-1.13 no-device",
+    ),
+    Line(
+        "fix",
+        "upgrade libfabric: 1.13 can fork safely, and 1.13.1 needs no setting on Linux 5.13+",
+        "before-1.13",
+        "no-device",
+    ),
+    Line(
+        "risky",
+        "RDMAV_FORK_SAFE=1 stops the abort, but on an RDMA host workers may then crash",
+        unless="undecided",
+    ),
+    Line(
+        "risky",
+        "with EFA and MPI, RDMAV_FORK_SAFE=1 makes {libfabric} abort at start instead",
+        "aborts-on-domain",
+    ),
+    Line("no help", "FI_EFA_FORK_SAFE=1 needs libfabric 1.13 or newer", "before-1.13"),
+    Line(
+        "no help",
+        "FI_PROVIDER=tcp or ^efa, and OMPI_MCA_mtl=^ofi alone, leave the handler armed",
+        "before-1.13 no-device open-mpi",
+    ),
+    Line(
+        "no help",
+        "FI_PROVIDER=tcp or ^efa leaves the handler armed",
+        "before-1.13 no-device",
+        "open-mpi",
+    ),
+    Line("no help", "mpi_warn_on_fork=0 hides another message, Open MPI's own", "open-mpi"),
+    Line("no help", "setting a variable after libfabric has started", "from-1.13"),
+)
+
+PROBLEMS = {"efa-fork-abort": Problem("libfabric aborts the process at a fork", _LINES)}
+
+PRECAUTION_NOTICE = (
+    "set FI_EFA_FORK_SAFE=1, since this host has an RDMA device and its kernel has no copy-on-fork"
+)

@@ -1,0 +1,134 @@
+"""What a fork does to registered memory, to the child, and for want of memory."""
+
+from __future__ import annotations
+
+from forkguard.catalogue.common import AVOID_THE_FORK, NOT_REDIRECTED, REDIRECT, USE_SERVER, origin
+from forkguard.catalogue.terms import Line, Problem
+
+_CORRUPTS_MEMORY = (
+    Line("headline", "spawned the child, since a fork may endanger registered memory", "spawned"),
+    Line("headline", "took the worker from the fork server, away from registered memory", "served"),
+    Line("headline", "cannot tell whether this fork endangers registered memory", "undecided"),
+    Line("headline", "refused a fork that may corrupt registered memory", "refused"),
+    Line("headline", "stopping the job at a fork that may corrupt registered memory", "aborted"),
+    Line("headline", "this fork may corrupt registered memory"),
+    Line("why", "{pinned} is registered through {devices}, and this kernel has no copy-on-fork."),
+    Line(
+        "why",
+        "It copies ordinary pinned pages but not huge ones, and {huge_pages} of those are mapped.",
+        "copies-ordinary-pages",
+    ),
+    Line(
+        "why",
+        "Once the parent writes to such a page, the device goes on using the old one, silently.",
+        unless="undecided",
+    ),
+    Line("why", "The kernel does not show what is registered through {devices}.", "undecided"),
+    Line("why", "The open RDMA devices could not be listed from /proc/self/fd.", "devices-hidden"),
+    *origin("libibverbs"),
+    *NOT_REDIRECTED,
+    *REDIRECT,
+    Line("fix", "a kernel with copy-on-fork: Linux 5.13 or newer, or one with the backport"),
+    Line("fix", "keep registered buffers out of huge pages", "copies-ordinary-pages"),
+    Line("fix", "export FI_EFA_FORK_SAFE=1 before the job starts", "efa from-1.13"),
+    *AVOID_THE_FORK,
+    Line("risky", "RDMAV_FORK_SAFE=1 protects the parent, but workers may then crash"),
+    Line(
+        "risky",
+        "with huge pages it needs RDMAV_HUGEPAGES_SAFE=1 too, or registration can fail",
+        "copies-ordinary-pages",
+    ),
+    Line("no help", "an exec soon after the fork: the parent may write first"),
+)
+
+_CHILD_SEGFAULT = (
+    Line("headline", "the child of this fork died on a page that it did not inherit", "crashed"),
+    Line("headline", "spawned the child, since a forked one would lack some pages", "spawned"),
+    Line("headline", "took the worker from the fork server, with no pages missing", "served"),
+    Line("headline", "refused a fork whose child may crash", "refused"),
+    Line("headline", "stopping the job at a fork whose child may crash", "aborted"),
+    Line("headline", "the child of this fork may crash"),
+    Line("why", "It got SIGSEGV at {address}, on a page that its parent had registered for RDMA."),
+    Line("why", "Verbs fork support is on, so children do not inherit registered pages.", "marked"),
+    Line(
+        "why",
+        "A child dies by SIGSEGV if it touches one, or any other data on the same page.",
+        "marked",
+        "crashed",
+    ),
+    Line("why", "RDMAV_FORK_SAFE or IBV_FORK_SAFE turned that on.", "marked-by-variable"),
+    Line("why", "FI_EFA_FORK_SAFE turned that on.", "marked-by-efa"),
+    Line(
+        "why",
+        "A library turned that on by ibv_fork_init, as UCX and Open MPI's openib do.",
+        "marked",
+        "marked-by-variable marked-by-efa",
+    ),
+    *origin("libibverbs"),
+    *NOT_REDIRECTED,
+    Line(
+        "fix",
+        "unset RDMAV_FORK_SAFE and IBV_FORK_SAFE: this kernel copies pinned pages by itself",
+        "marked-by-variable copy-on-fork",
+    ),
+    Line(
+        "fix",
+        "turn it off there (UCX_IB_FORK_INIT=n, OMPI_MCA_btl=^openib): this kernel has no need",
+        "marked copy-on-fork",
+        "marked-by-variable marked-by-efa",
+    ),
+    *REDIRECT,
+    Line(
+        "fix",
+        "a kernel with copy-on-fork (Linux 5.13 or newer), and then no fork-safe variable",
+        unless="copy-on-fork",
+    ),
+    *AVOID_THE_FORK,
+    Line(
+        "no help",
+        "a newer kernel alone: before rdma-core 51, pages are left out even with copy-on-fork",
+        "marked-by-variable",
+    ),
+)
+
+_FORK_ENOMEM = (
+    Line("headline", "this fork failed for want of memory"),
+    Line(
+        "why",
+        "The kernel must copy pinned huge pages for the child, and too few are free: {shortage}.",
+        "huge-pages-short",
+    ),
+    Line(
+        "why",
+        "The kernel's overcommit policy wants room for a copy of this process: {shortage}.",
+        "overcommit",
+    ),
+    Line(
+        "why",
+        "Nothing shows whether huge pages, overcommit or a memory limit ran out.",
+        unless="huge-pages-short overcommit",
+    ),
+    Line("fix", "export FI_EFA_USE_HUGE_PAGE=0", "efa from-1.19", "overcommit"),
+    Line(
+        "fix",
+        "export FI_EFA_USE_HUGE_PAGE=0, which needs libfabric 1.19 or newer",
+        "efa",
+        "overcommit from-1.19",
+    ),
+    Line("fix", "reserve more huge pages (sysctl vm.nr_hugepages)", unless="overcommit"),
+    Line(
+        "fix",
+        "sysctl vm.overcommit_memory=1, more swap, or a smaller parent",
+        unless="huge-pages-short",
+    ),
+    *USE_SERVER,
+    *AVOID_THE_FORK,
+    Line("no help", "more ordinary memory, or vm.overcommit_memory", "huge-pages-short"),
+    Line("no help", "more huge pages", "overcommit"),
+)
+
+PROBLEMS = {
+    "fork-corrupts-memory": Problem("a fork may corrupt registered memory", _CORRUPTS_MEMORY),
+    "child-segfault": Problem("a child died on a page that it did not inherit", _CHILD_SEGFAULT),
+    "fork-enomem": Problem("a fork failed for want of memory", _FORK_ENOMEM),
+}

@@ -1,0 +1,85 @@
+"""The vocabulary that the catalogue is written in."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# The conditions that the shim can establish. Records store these names,
+# so a name is never removed or given a new meaning.
+CONDITIONS = {
+    "undecided": "The verdict is unknown.",
+    "refused": "forkguard refused the fork.",
+    "aborted": "forkguard aborted the process.",
+    "spawned": "forkguard started the child without a fork.",
+    "skipped": "forkguard skipped the aborting handler.",
+    "served": "The fork server made the worker.",
+    "cured": "One of the last three holds.",
+    "spawn-mode": "The mode is spawn.",
+    "fix-mode": "The mode is fix.",
+    "skippable": "Without the aborting handler the fork would be safe.",
+    "preexec-fn": "The call has a preexec_fn, which needs a real fork.",
+    "installed": "forkguard came in by install(), not by forkguard run.",
+    "before-1.13": "libfabric is older than 1.13.",
+    "from-1.13": "libfabric is 1.13 or newer.",
+    "aborts-on-domain": "libfabric is 1.11.1 to 1.12.1, which reject verbs fork support under MPI.",
+    "no-device": "No RDMA device is open in the process.",
+    "devices-hidden": "The process's descriptors could not be listed.",
+    "copy-on-fork": "The kernel copies pinned pages at a fork.",
+    "false-alarm": "A handler aborts although no registered memory is at risk.",
+    "open-mpi": "Open MPI is loaded.",
+    "known-loader": "A known library brought the fabric in.",
+    "known-load-line": "The Python line that loaded the fabric is known.",
+    "data-loader": "A PyTorch DataLoader forks.",
+    "workers": "multiprocessing forks a worker.",
+    "subprocess": "subprocess or multiprocessing forks in order to exec.",
+    "crashed": "The child has died by SIGSEGV.",
+    "marked-by-variable": "RDMAV_FORK_SAFE or IBV_FORK_SAFE has turned verbs fork support on.",
+    "marked-by-efa": "FI_EFA_FORK_SAFE has, through libfabric.",
+    "marked": "Verbs fork support is on: children do not inherit registered pages.",
+    "copies-ordinary-pages": "The kernel copies pinned pages at a fork, except huge ones.",
+    "huge-pages-short": "Too few huge pages are free to copy the pinned ones.",
+    "overcommit": "The kernel's overcommit policy has no room for a copy of the process.",
+    "efa": "There is evidence of an EFA device.",
+    "from-1.19": "libfabric is 1.19 or newer.",
+    "before-python-3.10": "The job's Python is older than 3.10.",
+}
+
+# The blanks that the shim can fill, each with an example.
+VALUES = {
+    "libfabric": "libfabric 1.11.0",
+    "loader": "Open MPI",
+    "loaded_at": "train.py:3",
+    "started_at": "train.py:4",
+    "installed_at": "train.py:5",
+    "devices": "uverbs0, uverbs1",
+    "pinned": "64 MiB",
+    "huge_pages": "4 MiB",
+    "address": "0x7f3a12c00000",
+    "shortage": "3 GiB is wanted and 1 GiB is left",
+}
+
+
+class Line(NamedTuple):
+    """A line is shown if all of `when` hold, none of `unless` does, and every blank has a value."""
+
+    label: str  # headline (the first that applies), why, fix, risky or no help
+    text: str
+    when: str = ""
+    unless: str = ""
+
+
+class Problem(NamedTuple):
+    title: str
+    lines: tuple[Line, ...]
+
+
+class Advice(NamedTuple):
+    headline: str
+    why: tuple[str, ...]
+    fixes: tuple[str, ...]
+    risky: tuple[str, ...]
+    no_help: tuple[str, ...]
+
+    @property
+    def all_fixes(self) -> tuple[str, ...]:
+        return (*self.fixes, *(f"Risky: {cure}" for cure in self.risky))
