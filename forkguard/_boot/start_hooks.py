@@ -7,6 +7,8 @@ _stand_in = os.path.join(os.path.dirname(__file__), "importable")
 sys.path.insert(0, _stand_in)
 try:
     __import__("forkguard._job.hooks", fromlist=["install"]).install()
+    if os.environ.get("FORKGUARD_WORKERS") == "server":
+        __import__("forkguard._job.workers", fromlist=["enable_for_run"]).enable_for_run()
 except (ImportError, AttributeError):
     pass  # The shim still refuses the fork, and Python then raises OSError.
 finally:

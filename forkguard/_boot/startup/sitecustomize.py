@@ -9,6 +9,10 @@ import sys
 _here = os.path.dirname(__file__)
 sys.path[:] = [entry for entry in sys.path if entry != _here]
 _waking_events = {"import", "os.fork", "os.forkpty"}
+_waking_packages = {"_posixsubprocess"}
+if os.environ.get("FORKGUARD_WORKERS") == "server":
+    # The fork server must see a fabric coming, and every lock that a worker may need.
+    _waking_packages |= {"ctypes", "horovod", "mpi4py", "multiprocess", "multiprocessing"}
 
 
 def _start_hooks():  # type: () -> None
@@ -24,12 +28,14 @@ def _start_hooks():  # type: () -> None
 
 def _wake(event, arguments):  # type: (str, tuple[object, ...]) -> None
     # A Python that starts no process never pays for importing the hooks.
-    if event in _waking_events and (event != "import" or arguments[0] == "_posixsubprocess"):
+    if event in _waking_events and (
+        event != "import" or str(arguments[0]).partition(".")[0] in _waking_packages
+    ):
         _start_hooks()
 
 
 if sys.version_info >= (3, 8):  # noqa: UP036
-    if "_posixsubprocess" in sys.modules:
+    if _waking_packages.intersection(sys.modules):
         _start_hooks()
     else:
         sys.addaudithook(_wake)

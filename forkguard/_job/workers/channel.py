@@ -1,0 +1,52 @@
+"""Messages and descriptors over one end of a socket pair."""
+
+from __future__ import annotations
+
+import _socket
+import array
+import marshal
+from typing import Any, Sequence
+
+MOST_DESCRIPTORS = 250  # The kernel takes 253 in one message.
+_LENGTH_BYTES = 8
+
+Socket = _socket.socket
+
+
+def pair() -> tuple[Socket, Socket]:
+    ends = _socket.socketpair()
+    for end in ends:
+        end.setblocking(True)  # Whatever default timeout the job has set.
+    return ends
+
+
+def adopt(descriptor: int) -> Socket:
+    end = Socket(fileno=descriptor)
+    end.setblocking(True)
+    return end
+
+
+def send(end: Socket, message: Any, descriptors: Sequence[int] = ()) -> None:
+    body = marshal.dumps(message)
+    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, array.array("i", descriptors))]
+    length = len(body).to_bytes(_LENGTH_BYTES, "little")
+    end.sendmsg([length], rights if descriptors else [], _socket.MSG_NOSIGNAL)
+    end.sendall(body, _socket.MSG_NOSIGNAL)
+
+
+def receive(end: Socket) -> tuple[Any, list[int]]:
+    """Raise EOFError if the other end is closed."""
+    descriptors = array.array("i")
+    room = _socket.CMSG_SPACE(MOST_DESCRIPTORS * descriptors.itemsize)
+    length, rights, _, _ = end.recvmsg(_LENGTH_BYTES, room, _socket.MSG_CMSG_CLOEXEC)
+    if not length:
+        raise EOFError
+    for _, _, data in rights:
+        descriptors.frombytes(data)
+    body = b""
+    while missing := int.from_bytes(length, "little") - len(body):
+        part = end.recv(missing)
+        if not part:
+            raise EOFError
+        body += part
+    return marshal.loads(body), list(descriptors)

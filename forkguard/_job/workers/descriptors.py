@@ -1,0 +1,58 @@
+"""Gives a worker the rank's descriptors under the same numbers, as a fork would."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import resource
+from typing import Collection
+
+from forkguard._job.workers import channel
+
+
+def list_open() -> dict[int, bool]:
+    """Map each open descriptor to whether it survives an exec."""
+    found = {}
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            found[number] = os.get_inheritable(number)
+    return found
+
+
+def send_all(end: channel.Socket, but: Collection[int]) -> None:
+    table = [entry for entry in list_open().items() if entry[0] not in but]
+    channel.send(end, max(table)[0])
+    for start in range(0, len(table), channel.MOST_DESCRIPTORS):
+        batch = table[start : start + channel.MOST_DESCRIPTORS]
+        try:
+            channel.send(end, batch, [number for number, _ in batch])
+        except OSError:
+            # Another thread has closed one, or it is of a kind that cannot be sent.
+            for entry in batch:
+                with contextlib.suppress(OSError):
+                    channel.send(end, [entry], [entry[0]])
+    channel.send(end, [])
+
+
+def receive_all(end: channel.Socket) -> channel.Socket:
+    """Return the channel, which has moved out of the way."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    highest, _ = channel.receive(end)
+
+    def move_clear(descriptor: int) -> int:
+        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, highest + 1)
+        os.close(descriptor)
+        return moved
+
+    end = channel.adopt(move_clear(end.detach()))
+    while True:
+        batch, received = channel.receive(end)
+        if not batch:
+            return end
+        if len(received) != len(batch):
+            raise OSError("too many open files: raise `ulimit -n`")
+        for (number, is_inheritable), moved in zip(batch, list(map(move_clear, received))):
+            os.dup2(moved, number, is_inheritable)
+            os.close(moved)

@@ -1,0 +1,56 @@
+"""Calls back before a module is looked for, or after it has run."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+_patches: dict[str, Callable[[Any], None]] = {}
+
+
+def starts_fabric(module_name: str) -> bool:
+    return module_name == "mpi4py.MPI" or module_name.startswith("horovod.")
+
+
+class _PatchingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        patch = _patches.pop(module.__name__, None)
+        if patch:
+            patch(module)
+
+
+class _Watcher:
+    def __init__(self, before_import: Callable[[str], None]) -> None:
+        self._before_import = before_import
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        self._before_import(name)
+        if name in _patches:
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+                spec: Any = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+                if spec:
+                    spec.loader = _PatchingLoader(spec.loader)
+                    return spec
+        return None
+
+
+def watch(before_import: Callable[[str], None]) -> None:
+    sys.meta_path.insert(0, _Watcher(before_import))
+
+
+def after(name: str, patch: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        patch(sys.modules[name])
+    else:
+        _patches[name] = patch

@@ -1,0 +1,177 @@
+"""The rank's end of the fork server: starts it, and sends it requests."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import fcntl
+import os
+import sys
+from typing import Collection, Iterator, Sequence
+
+from forkguard import installation
+from forkguard._job import shim, workers
+from forkguard._job.workers import channel, ownership, server
+from forkguard.errors import ForkguardError
+
+_FRESH_SERVER = """\
+import sys
+sys.path[:] = sys.argv[3:]
+from forkguard._job.workers.server import detach_and_serve
+detach_and_serve(int(sys.argv[1]), int(sys.argv[2]))
+"""
+_SAFE_TO_INTERRUPT = ("mpi4py", "horovod", "forkguard")
+
+
+def _can_fork_server() -> bool:
+    """A copy of the rank has its libraries imported already, but must be whole and clean."""
+    if workers.is_fabric_loaded() and shim.load().check().verdict != "safe":
+        return False
+    own = ownership.own_modules()
+    return "mpi4py.MPI" not in sys.modules and all(
+        name in own or name.partition(".")[0] in _SAFE_TO_INTERRUPT
+        for name in ownership.half_imported()
+    )
+
+
+def _spawn_server(control: int) -> int:
+    """posix_spawn runs no fork handler."""
+    import subprocess
+
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    importable = os.path.join(installation.package_directory() or "", "_boot", "importable")
+    there = 3 if control != 3 else 4
+    arguments = [str(there), str(os.getpid()), importable, *_search_path()]
+    return os.posix_spawn(
+        sys.executable,
+        [sys.executable, *flags, "-c", _FRESH_SERVER, *arguments],
+        os.environ,
+        file_actions=[(os.POSIX_SPAWN_DUP2, control, there)],
+    )
+
+
+def _search_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def _above_standard_streams(end: channel.Socket) -> int:
+    try:
+        return fcntl.fcntl(end.fileno(), fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        end.close()
+
+
+class Link:
+    def __init__(self) -> None:
+        self.descriptor, theirs = map(_above_standard_streams, channel.pair())
+        self._identity = os.fstat(self.descriptor)
+        rank = os.getpid()
+        try:
+            is_copy = _can_fork_server()
+            self._requested = set(sys.modules) if is_copy else set()
+            starter = server.fork_quietly() if is_copy else _spawn_server(theirs)
+            if starter == 0:
+                server.detach_and_serve(theirs, rank)
+        except BaseException:
+            os.close(self.descriptor)
+            raise
+        finally:
+            os.close(theirs)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(starter, 0)
+
+    def is_ours(self) -> bool:
+        """The job may have closed the descriptor, and used its number again."""
+        try:
+            return os.path.samestat(os.fstat(self.descriptor), self._identity)
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        if self.is_ours():
+            os.close(self.descriptor)
+
+    def unrequested(self, packages: Collection[str]) -> list[str]:
+        """Return what the rank has imported of these packages, and the server has not."""
+        return [
+            name
+            for name in list(sys.modules)
+            if name not in self._requested and name.partition(".")[0] in packages
+        ]
+
+    def request(self, modules: list[str], worker_descriptors: Sequence[int] = ()) -> None:
+        if not self.is_ours():
+            raise BrokenPipeError
+        message: dict[str, object] = {"modules": modules}
+        if modules:
+            message.update(path=_search_path(), environment=dict(os.environ))
+        end = channel.adopt(self.descriptor)
+        try:
+            channel.send(end, message, worker_descriptors)
+        finally:
+            end.detach()
+        self._requested.update(modules)
+
+
+lock = _thread.RLock()
+_link: Link | None = None
+
+
+def current() -> Link:
+    global _link
+    with lock:
+        if _link is None:
+            _link = Link()
+        return _link
+
+
+def forget() -> None:
+    global _link
+    if _link:
+        _link.close()
+    _link = None
+
+
+def _start_afresh_in_child() -> None:
+    global lock
+    lock = _thread.RLock()
+    forget()
+
+
+os.register_at_fork(after_in_child=_start_afresh_in_child)
+
+
+@contextlib.contextmanager
+def _if_free() -> Iterator[bool]:
+    """An import holds locks that the thread which starts a worker may be waiting for."""
+    held = lock
+    is_free = held.acquire(blocking=False)
+    try:
+        with contextlib.suppress(OSError, ForkguardError):  # The first worker tries again.
+            yield is_free
+    finally:
+        if is_free:
+            held.release()
+
+
+def start_ahead(*, is_late: bool) -> None:
+    with _if_free() as is_free:
+        if is_free and _link is None:
+            if is_late and not _can_fork_server():
+                from forkguard._job import lateness
+
+                shim.load().say(
+                    "the fork server starts after the fabric, so it must import the job's "
+                    "libraries again and cannot share earlier locks: call "
+                    f'forkguard.install(workers="server") above {lateness.line_to_move_above()}'
+                )
+            link = current()
+            slow = workers.SLOW_TO_IMPORT
+            link.request([name for name in link.unrequested(slow) if name in slow])
+
+
+def import_alongside(name: str) -> None:
+    """Have the server import a package while the rank does."""
+    with _if_free() as is_free:
+        if is_free and _link:
+            _link.request([name])

@@ -1,0 +1,114 @@
+"""Stands in for multiprocessing's forking Popen, with the server's child as the process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import threading
+from importlib import import_module
+from typing import Any
+
+from forkguard._job import shim
+from forkguard._job.workers import channel, descriptors, link, packing, surroundings
+from forkguard._job.workers.absent import NotCarriedError
+
+_DIFFERENCES = (
+    "workers come from a fork server: unlike forked ones, they get copies of the script's globals "
+    "and share no memory pages with it, miss most changes made to installed libraries at run "
+    "time, and cannot call MPI"
+)
+_has_told = False
+
+
+def _tell_once() -> None:
+    global _has_told
+    if not _has_told:
+        _has_told = True
+        shim.load().say(_DIFFERENCES)
+
+
+def _request_worker(packages: set[str], handed_over: list[int]) -> link.Link:
+    try:
+        server = link.current()
+        server.request(server.unrequested(packages), handed_over)
+    except ConnectionError:  # Someone has killed it.
+        link.forget()
+        server = link.current()
+        server.request(server.unrequested(packages), handed_over)
+    return server
+
+
+class ServedPopen:
+    method = "fork"
+
+    def __init__(self, process: Any, package: str) -> None:
+        util = import_module(f"{package}.util")
+        util._flush_std_streams()
+        self.returncode: int | None = None
+        self._polling = threading.RLock()
+        with link.lock, contextlib.ExitStack() as temporary:
+            _tell_once()
+            shim.load().note_served()
+            parcel = temporary.enter_context(packing.pack(process))
+            self.sentinel, status_pipe = os.pipe()
+            parent_sentinel, parent_alive = os.pipe()
+            temporary.callback(os.close, parent_sentinel)
+            self.finalizer = util.Finalize(self, util.close_fds, (self.sentinel, parent_alive))
+            ours, theirs = channel.pair()
+            temporary.callback(ours.close)
+            try:
+                server = _request_worker(parcel.packages, [theirs.fileno(), status_pipe])
+            finally:
+                theirs.close()
+                os.close(status_pipe)
+            with contextlib.suppress(ConnectionError):  # The reply says why.
+                private = (ours.fileno(), server.descriptor, self.sentinel, parent_alive)
+                descriptors.send_all(ours, but=private)
+                channel.send(ours, (surroundings.capture(), parcel.label, parent_sentinel))
+            try:
+                (self.pid, failure), _ = channel.receive(ours)
+            except (EOFError, ConnectionError):
+                failure = "it died before it was ready"
+            if failure:
+                self.close()
+                raise NotCarriedError(
+                    f"forkguard's fork server cannot start {process.name}: {failure}"
+                )
+
+    def _has_ended(self, timeout: float | None) -> bool:
+        events = select.poll()
+        events.register(self.sentinel, select.POLLIN)
+        return bool(events.poll(None if timeout is None else max(timeout, 0) * 1000))
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        if self.returncode is None and self._has_ended(timeout):
+            with self._polling:
+                if self.returncode is None:
+                    # With no report the server has died, and the kernel has killed its workers.
+                    self.returncode = int(os.read(self.sentinel, 16) or -signal.SIGKILL)
+        return self.returncode
+
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        return self.wait(0 if flag & os.WNOHANG else None)
+
+    def _send_signal(self, number: int) -> None:
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def interrupt(self) -> None:
+        self._send_signal(signal.SIGINT)
+
+    def terminate(self) -> None:
+        self._send_signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._send_signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        self.finalizer()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("only the rank can wait for its workers")

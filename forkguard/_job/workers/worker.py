@@ -1,0 +1,42 @@
+"""Turns a child of the server into the worker that the rank asked for."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import traceback
+
+from forkguard._job.workers import channel, descriptors, packing, surroundings
+
+
+def run(end: channel.Socket) -> int:
+    """Return the exit code."""
+    atexit._clear()
+    end = descriptors.receive_all(end)
+    (around, label, parent_sentinel), _ = channel.receive(end)
+    try:
+        surroundings.restore(around)
+        process = packing.unpack(label)
+        surroundings.let_signals_in(around)
+    except BaseException as error:
+        failure = (
+            f"an object could not be rebuilt in the worker ({error!r}). Create it inside the "
+            f"worker, or give its class a working __reduce__.\n{traceback.format_exc()}"
+        )
+        channel.send(end, (0, failure))
+        return 1
+    channel.send(end, (os.getpid(), ""))
+    end.close()
+
+    if sys.version_info < (3, 12, 4):
+        return int(process._bootstrap(parent_sentinel=parent_sentinel))
+    # Later releases leave the exit functions to the code that forked.
+    atexit._clear()
+    for package in ("multiprocessing", "multiprocess"):
+        if util := sys.modules.get(f"{package}.util"):
+            atexit.register(util._exit_function)
+    try:
+        return int(process._bootstrap(parent_sentinel=parent_sentinel))
+    finally:
+        atexit._run_exitfuncs()
