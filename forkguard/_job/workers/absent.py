@@ -32,7 +32,7 @@ class Absent:
             return self._forkguard_known[name]
         if name.startswith("__"):  # Python itself probes for these.
             raise AttributeError(self._forkguard_message)
-        _refuse(self)
+        raise NotCarriedError(self._forkguard_message)
 
     def __repr__(self) -> str:
         return f"<{self._forkguard_message}>"

@@ -113,7 +113,7 @@ def finish_classes() -> None:
 def reduce_class(original: Any) -> Reduction:
     members = dict(vars(original))
     is_ctypes = type(original).__module__ == "_ctypes"
-    if is_ctypes and not original.__dict__.get("_fields_") and "_Array_" in original.__name__:
+    if is_ctypes and "_Array_" in original.__name__:
         return import_module("operator").mul, (original._type_, original._length_)
     early = _NEEDED_AT_CREATION + (_CTYPES_LAYOUT if is_ctypes else ())
     first = {name: members.pop(name) for name in early if name in members}

@@ -42,7 +42,7 @@ def receive_all(end: channel.Socket) -> channel.Socket:
     highest, _ = channel.receive(end)
 
     def move_clear(descriptor: int) -> int:
-        moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, highest + 1)
+        moved: int = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, highest + 1)
         os.close(descriptor)
         return moved
 

@@ -6,7 +6,7 @@ descriptor of its file, and a worker maps that.
 
 from __future__ import annotations
 
-import _multiprocessing
+import _multiprocessing  # type: ignore[import-not-found]
 import mmap
 import os
 import types

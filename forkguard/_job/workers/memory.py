@@ -49,7 +49,7 @@ def _address_of(buffer: object) -> int:
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(buffer), view, 0)
     address = view[0]
     ctypes.pythonapi.PyBuffer_Release(view)
-    return int(address)
+    return address or 0
 
 
 def _new_mmap(mapping: tuple[int, int, int, bool], position: int) -> mmap.mmap:

@@ -9,7 +9,7 @@ import types
 from typing import Any
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_namespace = types.ModuleType.__dict__["__dict__"].__get__  # Wakes no lazy module.
+_namespace = vars(types.ModuleType)["__dict__"].__get__  # Wakes no lazy module.
 
 
 @functools.lru_cache(maxsize=None)

@@ -123,7 +123,9 @@ def pack(process: Any) -> Iterator[Parcel]:
             _write(pickler, process)
         except (pickle.PicklingError, RecursionError) as error:
             remedy = "Create that object inside the worker"
-            raise NotCarriedError(explain(f"what {process.name} needs", str(error), remedy)) from error
+            raise NotCarriedError(
+                explain(f"what {process.name} needs", str(error), remedy)
+            ) from error
         finally:
             for context in contexts:
                 context.set_spawning_popen(None)

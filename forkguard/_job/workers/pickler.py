@@ -169,6 +169,10 @@ class Pickler(pickle.Pickler):
             for module in ("types", kind.__module__):
                 if name := _name_in(module, kind):
                     return _member, (module, name)
+        if issubclass(kind, type) and kind.__module__ == "_ctypes":
+            for name in ("Structure", "Union", "Array", "_SimpleCData", "_Pointer", "_CFuncPtr"):
+                if type(base := _member("ctypes", name)) is kind:
+                    return type, (base,)
         if not kind.__flags__ & _HEAP_TYPE:
             raise TypeError(f"the native class {kind.__qualname__} cannot be imported")
         self.copied.add(id(kind))
