@@ -83,6 +83,8 @@ def reduce_function(function: Any, home: str | None, global_values: dict[str, An
 
 
 def _new_class(meta: Any, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
+    if meta.__module__ == "_ctypes":
+        return meta(name, bases, members)  # type: ignore[no-any-return]
     try:
         created: type = type.__new__(meta, name, bases, members)  # The metaclass has had its say.
     except TypeError:  # It is written in C.

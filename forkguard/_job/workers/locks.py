@@ -18,9 +18,23 @@ _native: Any = _multiprocessing
 _mappings: list[object] = []
 
 
-class SharedSemaphore(_native.SemLock):  # type: ignore[misc]
+class SharedSemaphore:
+    """A wrapper, because a subclass of the native type crashes Python 3.8."""
+
     name = None  # Or multiprocessing would start its resource tracker to unlink it.
-    descriptor = -1
+
+    def __init__(self, native: Any, descriptor: int) -> None:
+        self._native = native
+        self.descriptor = descriptor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._native, name)
+
+    def __enter__(self) -> Any:
+        return self._native.__enter__()
+
+    def __exit__(self, *exception: object) -> Any:
+        return self._native.__exit__(*exception)
 
     def __del__(self, close: Any = os.close) -> None:
         try:  # noqa: SIM105 (contextlib may be gone at shutdown)
@@ -47,12 +61,12 @@ class _Factory:
     def __call__(self, kind: int, value: int, maxvalue: int, name: str, unlink: bool) -> Any:
         if not unlink or not workers.is_enabled():
             return _native.SemLock(kind, value, maxvalue, name, unlink)
-        semaphore = SharedSemaphore(kind, value, maxvalue, name, False)
+        semaphore = _native.SemLock(kind, value, maxvalue, name, False)
         try:
-            semaphore.descriptor = os.open(f"/dev/shm/sem.{name.lstrip('/')}", os.O_RDWR)
+            descriptor = os.open(f"/dev/shm/sem.{name.lstrip('/')}", os.O_RDWR)
         finally:
             _native.sem_unlink(name)
-        return semaphore
+        return SharedSemaphore(semaphore, descriptor)
 
 
 def patch(synchronize: Any) -> None:

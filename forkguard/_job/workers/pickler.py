@@ -41,6 +41,11 @@ def _new_type_variable(name: str, constraints: tuple[Any, ...], bound: object) -
     return create(name, *constraints, bound=bound)
 
 
+def _fill_process_lock(lock: Any, state: dict[str, Any]) -> None:
+    vars(lock).update(state)
+    lock._make_methods()
+
+
 def _name_in(module: str, value: object) -> str | None:
     members = getattr(sys.modules.get(module), "__dict__", {})
     return next((name for name, member in list(members.items()) if member is value), None)
@@ -224,4 +229,5 @@ class Pickler(pickle.Pickler):
         if not hasattr(lock._semlock, "descriptor"):
             remedy = 'Call forkguard.install(workers="server") before it is made'
             return self._absent(lock, "it is older than the server's hooks", remedy)
-        return with_state(object.__new__, (type(lock),), definitions.update_attributes, vars(lock))
+        state = {name: it for name, it in vars(lock).items() if name not in ("acquire", "release")}
+        return with_state(object.__new__, (type(lock),), _fill_process_lock, state)
