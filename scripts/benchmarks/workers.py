@@ -37,9 +37,9 @@ RANK = ["mpirun", "-n", "1", "--bind-to", "none", sys.executable]
 
 def rows(bench: Bench) -> Iterator[Row]:
     job = [*RANK, bench.write("first_batch.py", FIRST_BATCH)]
-    with_server = [FORKGUARD, "run", "-q", "--workers", "server", "--"]
+    with_server = [FORKGUARD, "run", "--workers", "server", "--"]
     served = bench.printed([*EFA_STACK, *with_server, *job, "fork"])
     forked = bench.printed([*WITHOUT_LIBFABRIC, *EFA_STACK, *job, "fork"])
     spawned = bench.printed([*WITHOUT_LIBFABRIC, *EFA_STACK, *job, "spawn"])
-    yield ratio("first batch with `--workers server`, to fork's", served, forked, 10)
-    yield ratio("first batch with spawn, to `--workers server`'s", spawned, served, 4)
+    yield ratio("first batch with `--workers server`, to fork's", served, forked, 6)
+    yield ratio("first batch with spawn, to `--workers server`'s", spawned, served, 3)
