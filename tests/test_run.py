@@ -138,9 +138,9 @@ def test_a_program_built_with_address_sanitizer_runs(sandbox):
     assert len(sandbox.report()["forks"]) == 1
 
 
-@pytest.mark.parametrize("mode", ["log", "raise"])
+@pytest.mark.parametrize("workers", ["fork", "server"])
 @pytest.mark.parametrize("has_own", [True, False])
-def test_the_jobs_own_sitecustomize_runs_and_our_dependencies_stay_away(sandbox, mode, has_own):
+def test_the_jobs_own_sitecustomize_runs_and_our_dependencies_stay_away(sandbox, workers, has_own):
     own = sandbox.write(
         f"own/{'sitecustomize' if has_own else 'other'}.py", "import sys; sys.own_ran = True"
     )
@@ -153,7 +153,13 @@ def test_the_jobs_own_sitecustomize_runs_and_our_dependencies_stay_away(sandbox,
             "ctypes" in sys.modules,
             __import__("forkguard").check().verdict,
         ]))"""
-    result = sandbox.guard(python("3.13"), "-c", script, mode=mode, env={"PYTHONPATH": own.parent})
+    result = sandbox.guard(
+        python("3.13"),
+        "-c",
+        script,
+        mode="fix",
+        env={"PYTHONPATH": own.parent, "FORKGUARD_WORKERS": workers},
+    )
     assert result.stderr == ""
     assert json.loads(result.stdout) == [
         str(own) if has_own else None,
