@@ -18,6 +18,8 @@ INTERRUPTED = 130
 COMMANDS = {
     "run": "guard a command and everything that it starts",
     "report": "merge a run's records into one report",
+    "doctor": "say before the job what a fork would do on this host",
+    "explain": "diagnose the log of a job that has already run",
 }
 
 
