@@ -71,13 +71,14 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
 
 FG_EXPORT size_t forkguard_check(char *into, size_t size)
 {
+    static struct fg_facts facts;
     struct fg_hazard hazard;
     const struct fg_held held = fg_enter();
     fg_hazard_assess(&hazard);
-    const struct fg_facts *facts = fg_facts_gather(&hazard, NULL);
+    fg_facts_gather(&hazard, NULL, &facts);
     struct fg_text *json = fg_record_begin("check");
     fg_hazard_write(&hazard, json);
-    fg_facts_write(facts, json);
+    fg_facts_write(&facts, json);
     fg_record_end(json);
     const size_t needed = give(json, into, size);
     fg_unlock(held);

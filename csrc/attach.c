@@ -1,10 +1,5 @@
 #include "attach.h"
 
-#include <sys/auxv.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include "dynamic.h"
 #include "real.h"
 
@@ -35,21 +30,6 @@ struct plan {
     bool has_failed;
 };
 
-static bool overwrite(const struct fg_object *object, uintptr_t address, uintptr_t value)
-{
-    const int protection = fg_object_protection(object, address);
-    const uintptr_t page_size = getauxval(AT_PAGESZ), page = address & ~(page_size - 1);
-    const bool is_sealed = !(protection & PROT_WRITE);
-    /* The page keeps its other rights meanwhile: other threads may be running code in it. */
-    if (protection < 0 ||
-        (is_sealed && syscall(SYS_mprotect, page, page_size, protection | PROT_WRITE) != 0))
-        return false;
-    __atomic_store_n((uintptr_t *)address, value, __ATOMIC_RELEASE);
-    if (is_sealed)
-        syscall(SYS_mprotect, page, page_size, protection);
-    return true;
-}
-
 /* Every later lookup finds the wrapper: by a new library, by a lazy call or by dlsym. */
 static void redirect_definition(uintptr_t entry, const Elf64_Sym *symbol, bool is_default,
                                 void *context)
@@ -61,8 +41,8 @@ static void redirect_definition(uintptr_t entry, const Elf64_Sym *symbol, bool i
         plan->swaps[plan->swap_count].original = base + symbol->st_value;
         plan->swaps[plan->swap_count++].wrapper = plan->wrapper;
     }
-    plan->has_failed |=
-        !overwrite(plan->object, entry + offsetof(Elf64_Sym, st_value), plan->wrapper - base);
+    plan->has_failed |= !fg_object_overwrite(plan->object, entry + offsetof(Elf64_Sym, st_value),
+                                             plan->wrapper - base);
 }
 
 static void redirect_libc(struct plan *plan, const struct fg_object *object)
@@ -93,7 +73,7 @@ static void rebind(struct plan *plan, const struct fg_object *object)
                 continue;
             for (size_t i = 0; i < plan->swap_count; i++) {
                 if (*(const uintptr_t *)slot == plan->swaps[i].original)
-                    plan->has_failed |= !overwrite(object, slot, plan->swaps[i].wrapper);
+                    plan->has_failed |= !fg_object_overwrite(object, slot, plan->swaps[i].wrapper);
             }
         }
     }

@@ -160,3 +160,24 @@ void fg_blame_route(const struct fg_blame *blame, const char *call, struct fg_ro
         fg_text_add(&text, "a native thread > ");
     name_call(blame, call, route, &text);
 }
+
+void fg_blame_describe(const struct fg_blame *blame, struct fg_text *text)
+{
+    const char *function = blame->where.function;
+    if (blame->where.file[0]) {
+        fg_frame_describe(&blame->where, text);
+    } else {
+        const int own = fg_native_first_own_frame(&blame->native);
+        if (own < 0) {
+            fg_text_add(text, "an unknown place");
+            return;
+        }
+        const struct fg_native_frame *native = &blame->native.frames[own];
+        fg_text_add(text, fg_object_name(&native->object));
+        fg_text_add(text, "+0x");
+        fg_text_hex(text, native->address - native->object.base, 1);
+        function = blame->native.symbols[own];
+    }
+    fg_text_add(text, function[0] ? " in " : "");
+    fg_text_add(text, function);
+}

@@ -25,3 +25,6 @@ struct fg_route {
 
 /* The way from the blamed line to the call. The native stack must be named. */
 void fg_blame_route(const struct fg_blame *blame, const char *call, struct fg_route *route);
+
+/* "train.py:31 in main", or else the native place. The native stack must be named. */
+void fg_blame_describe(const struct fg_blame *blame, struct fg_text *text);

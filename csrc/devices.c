@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #define VERBS_DIRECTORY "/dev/infiniband"
@@ -81,13 +82,34 @@ void fg_devices_disown(void)
     each_open_device(point_at_nothing, NULL);
 }
 
-static int64_t status_field(const char *status, const char *label)
+static void note_if_efa(int fd, const char *name, void *is_found)
 {
-    const char *field = strstr(status, label);
-    if (!field)
-        return -1;
-    field += strlen(label);
-    return fg_parse_number(field + strspn(field, " \t"), NULL);
+    (void)fd;
+    char path[128], driver[128];
+    struct fg_text text = FG_TEXT(path);
+    fg_text_add(&text, "/sys/class/infiniband_verbs/");
+    fg_text_add(&text, name);
+    fg_text_add(&text, "/device/driver");
+    if (fg_read_link(path, driver, sizeof driver) && strcmp(fg_basename(driver), "efa") == 0)
+        *(bool *)is_found = true;
+}
+
+bool fg_devices_include_efa(void)
+{
+    bool is_found = false;
+    each_open_device(note_if_efa, &is_found);
+    return is_found;
+}
+
+bool fg_kernel_is_at_least(int major, int minor)
+{
+    struct utsname system;
+    if (syscall(SYS_uname, &system) != 0)
+        return false;
+    const char *rest;
+    const int64_t own_major = fg_parse_number(system.release, &rest);
+    return own_major != major ? own_major > major
+                              : *rest && fg_parse_number(rest + 1, NULL) >= minor;
 }
 
 /* RDMA_NLDEV_CMD_SYS_GET. Distributions backport copy-on-fork, so the version cannot say. */
@@ -142,7 +164,7 @@ void fg_devices_read(struct fg_devices *devices)
 {
     static char status[8192];
 
-    *devices = (struct fg_devices){.pinned_kib = -1};
+    *devices = (struct fg_devices){.pinned_kib = -1, .huge_kib = -1};
     struct fg_text names = FG_TEXT(devices->names);
     const bool is_listed = each_open_device(add_name, &names);
     devices->any_open = names.length ? FG_YES : is_listed ? FG_NO : FG_CANNOT_TELL;
@@ -150,7 +172,8 @@ void fg_devices_read(struct fg_devices *devices)
         return;
 
     fg_read_file("/proc/self/status", status, sizeof status);
-    devices->pinned_kib = status_field(status, "\nVmPin:");
+    devices->pinned_kib = fg_labelled_number(status, "\nVmPin:");
+    devices->huge_kib = fg_labelled_number(status, "\nHugetlbPages:");
     devices->copy_on_fork = fg_kernel_copies_on_fork();
 }
 

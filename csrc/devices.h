@@ -14,6 +14,7 @@ struct fg_devices {
     enum fg_answer any_open;
     char names[96];     /* "uverbs0, uverbs1" */
     int64_t pinned_kib; /* -1 when unknown */
+    int64_t huge_kib;   /* hugetlb memory, pinned or not */
     bool copy_on_fork;  /* asked only when a device may be open */
 };
 
@@ -27,3 +28,7 @@ void fg_devices_disown(void);
 
 bool fg_host_has_rdma(void);
 bool fg_kernel_copies_on_fork(void);
+bool fg_kernel_is_at_least(int major, int minor);
+
+/* Whether an open device is an Elastic Fabric Adapter. */
+bool fg_devices_include_efa(void);

@@ -189,3 +189,20 @@ bool fg_object_needs(const struct fg_object *object, const char *library_prefix)
     }
     return false;
 }
+
+uintptr_t fg_object_import_slot(const struct fg_object *object, const char *name)
+{
+    struct fg_dynamic dynamic;
+    if (!fg_dynamic_read(object, true, &dynamic))
+        return 0;
+    const struct search search = {.dynamic = &dynamic, .name = name};
+    for (size_t table = 0; table < FG_COUNT(dynamic.relocations); table++) {
+        const Elf64_Rela *entries = (const Elf64_Rela *)dynamic.relocations[table].start;
+        for (size_t i = 0; entries && i < dynamic.relocations[table].size / sizeof *entries; i++) {
+            if (has_name(&search,
+                         (const Elf64_Sym *)dynamic.symbols + ELF64_R_SYM(entries[i].r_info)))
+                return object->base + entries[i].r_offset;
+        }
+    }
+    return 0;
+}

@@ -29,3 +29,6 @@ uintptr_t fg_object_lookup(const struct fg_object *object, const char *name, boo
 uintptr_t fg_lookup(const char *name, bool stable);
 
 bool fg_object_needs(const struct fg_object *object, const char *library_prefix);
+
+/* Where a stable object keeps the address of a function that it calls, or 0. */
+uintptr_t fg_object_import_slot(const struct fg_object *object, const char *name);

@@ -5,6 +5,7 @@
 
 #include "blame.h"
 #include "dynamic.h"
+#include "marks.h"
 #include "records.h"
 #include "settings.h"
 
@@ -94,6 +95,12 @@ struct fg_release fg_libfabric_release(const struct fg_object *object, bool may_
     const int from_call = (int)FG_RELEASE((packed >> 16) % 1000, (packed & 0xffff) % 1000, 0);
     const bool agree = from_name / 1000 == from_call / 1000;
     return (struct fg_release){agree ? from_name : from_call, !agree};
+}
+
+struct fg_release fg_loaded_libfabric_release(void)
+{
+    const struct fg_object *copy = loaded_copy(FG_LIBFABRIC);
+    return copy ? fg_libfabric_release(copy, false) : (struct fg_release){0};
 }
 
 void fg_release_describe(struct fg_release release, struct fg_text *text)
@@ -198,6 +205,8 @@ bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, boo
         return false;
     free_entry->library = library;
     fg_object_extent(object, &free_entry->extent);
+    if (library == FG_LIBIBVERBS && !predates_install)
+        fg_marks_watch(object);
     locate(&load_origins[library], predates_install);
     record("loaded", library, object, &load_origins[library]);
     return true;

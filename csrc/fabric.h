@@ -34,6 +34,7 @@ bool fg_is_libfabric_code(const struct fg_object *object);
 /* The release of the libfabric that this code belongs to. "may_call" allows asking the library,
  * which needs it to be fully loaded and to stay so. */
 struct fg_release fg_libfabric_release(const struct fg_object *object, bool may_call);
+struct fg_release fg_loaded_libfabric_release(void);
 void fg_release_describe(struct fg_release release, struct fg_text *text);
 
 /* This thread is loading the object, or finds it loaded at install(). True if it is a fabric's. */

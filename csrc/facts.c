@@ -32,6 +32,7 @@ static void add_release(struct fg_facts *facts, struct fg_release release)
     const int number = release.number;
     fg_facts_set(facts, FG_IF_BEFORE_1_13, number && number < FG_RELEASE(1, 13, 0));
     fg_facts_set(facts, FG_IF_FROM_1_13, number >= FG_RELEASE(1, 13, 0));
+    fg_facts_set(facts, FG_IF_FROM_1_19, number >= FG_RELEASE(1, 19, 0));
     fg_facts_set(facts, FG_IF_ABORTS_ON_DOMAIN,
                  number >= FG_RELEASE(1, 11, 1) && number < FG_RELEASE(1, 13, 0));
 }
@@ -63,6 +64,7 @@ static void add_devices(struct fg_facts *facts, const struct fg_devices *devices
     fg_facts_set(facts, FG_IF_NO_DEVICE, devices->any_open == FG_NO);
     fg_facts_set(facts, FG_IF_DEVICES_HIDDEN, devices->any_open == FG_CANNOT_TELL);
     fg_facts_set(facts, FG_IF_COPY_ON_FORK, devices->copy_on_fork);
+    fg_facts_set(facts, FG_IF_EFA, fg_devices_include_efa());
 }
 
 static void add_route(struct fg_facts *facts, const struct fg_route *route)
@@ -73,28 +75,53 @@ static void add_route(struct fg_facts *facts, const struct fg_route *route)
     fg_facts_set(facts, FG_IF_BEFORE_PYTHON_3_10, fg_python.start && fg_python.minor < 10);
 }
 
-struct fg_facts *fg_facts_gather(const struct fg_hazard *hazard, const struct fg_route *route)
+static void describe_size(struct fg_facts *facts, enum fg_value name, int64_t kib)
 {
-    static struct fg_facts facts;
-    facts.conditions = 0;
-    for (int name = 0; name < FG_VALUE_COUNT; name++)
-        facts.values[name][0] = '\0';
-    if (hazard->verdict == FG_SAFE)
-        return &facts;
+    struct fg_text text = value(facts, name);
+    if (kib > 0)
+        fg_text_size(&text, kib);
+}
 
-    fg_facts_set(&facts, FG_IF_UNDECIDED, hazard->verdict == FG_UNKNOWN);
-    fg_facts_set(&facts, FG_IF_FALSE_ALARM, fg_hazard_is_false_alarm(hazard));
-    fg_facts_set(&facts, FG_IF_SKIPPABLE, fg_hazard_can_be_skipped(hazard));
-    fg_facts_set(&facts, FG_IF_SPAWN_MODE, fg_settings.mode == FG_MODE_SPAWN);
-    fg_facts_set(&facts, FG_IF_FIX_MODE, fg_settings.mode == FG_MODE_FIX);
-    fg_facts_set(&facts, FG_IF_INSTALLED, !fg_settings.is_preloaded);
-    fg_facts_set(&facts, FG_IF_OPEN_MPI, fg_fabric_uses_open_mpi());
-    add_release(&facts, hazard->release);
-    add_origin(&facts, hazard->problem == FG_EFA_FORK_ABORT ? FG_LIBFABRIC : FG_LIBIBVERBS);
-    add_devices(&facts, &hazard->devices);
+static void add_memory(struct fg_facts *facts, const struct fg_hazard *hazard)
+{
+    if (hazard->verdict == FG_UNSAFE) {
+        describe_size(facts, FG_VALUE_PINNED, hazard->devices.pinned_kib);
+        describe_size(facts, FG_VALUE_HUGE_PAGES, hazard->devices.huge_kib);
+    }
+    const bool is_marked = hazard->is_marked == FG_YES;
+    fg_facts_set(facts, FG_IF_COPIES_ORDINARY_PAGES, hazard->copies_ordinary_pages);
+    fg_facts_set(facts, FG_IF_MARKED, is_marked);
+    fg_facts_set(facts, FG_IF_MARKED_BY_VARIABLE,
+                 is_marked && fg_fork_switches() & FG_SWITCH_VERBS);
+    fg_facts_set(facts, FG_IF_MARKED_BY_EFA, fg_hazard_is_marked_by_efa(hazard));
+}
+
+void fg_facts_add_fabric(struct fg_facts *facts, const struct fg_devices *devices)
+{
+    add_release(facts, fg_loaded_libfabric_release());
+    add_devices(facts, devices);
+}
+
+void fg_facts_gather(const struct fg_hazard *hazard, const struct fg_route *route,
+                     struct fg_facts *facts)
+{
+    *facts = (struct fg_facts){0};
+    fg_facts_set(facts, FG_IF_INSTALLED, !fg_settings.is_preloaded);
     if (route)
-        add_route(&facts, route);
-    return &facts;
+        add_route(facts, route);
+    if (hazard->verdict == FG_SAFE)
+        return;
+
+    fg_facts_set(facts, FG_IF_UNDECIDED, hazard->verdict == FG_UNKNOWN);
+    fg_facts_set(facts, FG_IF_FALSE_ALARM, fg_hazard_is_false_alarm(hazard));
+    fg_facts_set(facts, FG_IF_SKIPPABLE, fg_hazard_can_be_skipped(hazard));
+    fg_facts_set(facts, FG_IF_SPAWN_MODE, fg_settings.mode == FG_MODE_SPAWN);
+    fg_facts_set(facts, FG_IF_FIX_MODE, fg_settings.mode == FG_MODE_FIX);
+    fg_facts_set(facts, FG_IF_OPEN_MPI, fg_fabric_uses_open_mpi());
+    add_release(facts, hazard->release.number ? hazard->release : fg_loaded_libfabric_release());
+    add_origin(facts, hazard->problem == FG_EFA_FORK_ABORT ? FG_LIBFABRIC : FG_LIBIBVERBS);
+    add_devices(facts, &hazard->devices);
+    add_memory(facts, hazard);
 }
 
 void fg_facts_write(const struct fg_facts *facts, struct fg_text *json)

@@ -10,6 +10,7 @@
 
 static struct shared {
     int64_t listed_children, unlisted_forks;
+    uint64_t told[64];
 } *shared;
 
 static pid_t founder;
@@ -32,6 +33,12 @@ bool fg_family_may_list(void)
         return true;
     __atomic_fetch_add(&shared->unlisted_forks, 1, __ATOMIC_RELAXED);
     return false;
+}
+
+bool fg_family_is_first_to_tell(uint64_t news)
+{
+    return !shared || __atomic_exchange_n(&shared->told[news % FG_COUNT(shared->told)], news,
+                                          __ATOMIC_RELAXED) != news;
 }
 
 bool fg_family_is_behind(void)

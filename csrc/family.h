@@ -12,6 +12,9 @@ void fg_family_found(void);
 /* For a forked child that has no file yet. False if its safe fork has been counted instead. */
 bool fg_family_may_list(void);
 
+/* So that a pool of workers which all die alike prints one message. */
+bool fg_family_is_first_to_tell(uint64_t news);
+
 /* Whether fg_family_flush has anything to write. May be asked without the lock. */
 bool fg_family_is_behind(void);
 void fg_family_flush(void);

@@ -4,8 +4,10 @@
 #include <signal.h>
 #include <string.h>
 
+#include "crash.h"
 #include "devices.h"
 #include "lock.h"
+#include "mishap.h"
 #include "python.h"
 #include "python_stack.h"
 
@@ -39,6 +41,15 @@ static enum fg_purpose take_purpose(void)
     return purpose;
 }
 
+static void follow(const struct fg_ruling *ruling)
+{
+    thread.passage.is_reviewed = true;
+    thread.passage.reviewed = ruling->reviewed;
+    thread.passage.skipped = ruling->skipped;
+    thread.passage.child_lacks_pages = ruling->child_lacks_pages;
+    thread.passage.site = (int16_t)ruling->site;
+}
+
 bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
 {
     const bool is_plain_fork = strcmp(name, "fork") == 0;
@@ -57,27 +68,23 @@ bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
         errno = EPERM; /* Not EAGAIN, which callers retry. */
         return false;
     }
-    thread.passage = (struct fg_passage){
-        .is_reviewed = true,
-        .is_wrapped = true,
-        .expects_inner_fork = !is_plain_fork,
-        .reviewed = ruling.reviewed,
-        .skipped = ruling.skipped,
-    };
+    thread.passage = (struct fg_passage){.is_wrapped = true, .expects_inner_fork = !is_plain_fork};
+    follow(&ruling);
     return true;
 }
 
-void fg_fork_end(const struct fg_passage *outer)
+void fg_fork_end(const struct fg_passage *outer, bool has_failed)
 {
+    const bool is_inner = outer->is_wrapped && outer->site == thread.passage.site;
+    if (has_failed && errno == ENOMEM && !is_inner)
+        fg_mishap_no_memory(thread.passage.site);
     thread.passage = *outer;
 }
 
 static void review_from_handler(void)
 {
     const struct fg_ruling ruling = review((struct fg_call){.name = "fork", .is_too_late = true});
-    thread.passage.is_reviewed = true;
-    thread.passage.reviewed = ruling.reviewed;
-    thread.passage.skipped = ruling.skipped;
+    follow(&ruling);
 }
 
 bool fg_before_fabric_handler(int index)
@@ -112,6 +119,7 @@ static void let_sigterm_kill(void)
 static void in_child(void)
 {
     fg_lock_forget_holder();
+    fg_crash_watch(thread.passage.child_lacks_pages ? fg_site_numbered(thread.passage.site) : NULL);
     if (thread.passage.skipped) {
         let_sigterm_kill();
         fg_devices_disown();

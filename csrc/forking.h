@@ -11,12 +11,14 @@ struct fg_passage {
     bool is_reviewed;
     bool is_wrapped;
     bool expects_inner_fork; /* Old forkpty and daemon call fork through us again. */
+    bool child_lacks_pages;
     fg_handler_set reviewed, skipped;
+    int16_t site;
 };
 
 /* False, with errno set, if the fork is refused. Else pass "outer" to fg_fork_end afterwards. */
 bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer);
-void fg_fork_end(const struct fg_passage *outer);
+void fg_fork_end(const struct fg_passage *outer, bool has_failed);
 
 /* Returns whether the handler is to run. */
 bool fg_before_fabric_handler(int index);

@@ -1,5 +1,8 @@
 #include "hazard.h"
 
+#include <string.h>
+
+#include "marks.h"
 #include "probe.h"
 
 /* What the release's source says, for when running the handler to find out would be unsafe. */
@@ -61,27 +64,55 @@ static void conclude(struct fg_hazard *hazard, enum fg_verdict verdict, enum fg_
     hazard->problem = problem;
 }
 
+static void conclude_from_memory(struct fg_hazard *hazard)
+{
+    const struct fg_devices *devices = &hazard->devices;
+    const bool has_fabric = fg_fabric_is_loaded(FG_LIBFABRIC) || fg_fabric_is_loaded(FG_LIBIBVERBS);
+    const bool may_be_open =
+        devices->any_open == FG_YES || (devices->any_open == FG_CANNOT_TELL && has_fabric);
+    /* Only verbs is known to account for what it pins. */
+    const bool is_accounted = !strstr(devices->names, "cxi") && !strstr(devices->names, "hfi");
+    const bool is_copied =
+        devices->copy_on_fork || (hazard->copies_ordinary_pages && devices->huge_kib == 0);
+
+    if (!may_be_open || (devices->pinned_kib == 0 && (is_accounted || is_copied)))
+        conclude(hazard, FG_SAFE, FG_NO_PROBLEM);
+    else if (hazard->is_marked == FG_YES)
+        conclude(hazard, FG_CHILD_MAY_CRASH, FG_CHILD_SEGFAULT);
+    else if (devices->pinned_kib <= 0 || hazard->is_marked == FG_CANNOT_TELL)
+        conclude(hazard, FG_UNKNOWN, FG_FORK_CORRUPTS_MEMORY);
+    else if (is_copied)
+        conclude(hazard, FG_SAFE, FG_NO_PROBLEM);
+    else
+        conclude(hazard, FG_UNSAFE, FG_FORK_CORRUPTS_MEMORY);
+}
+
 void fg_hazard_assess(struct fg_hazard *hazard)
 {
-    const bool has_libfabric = fg_fabric_is_loaded(FG_LIBFABRIC);
-    if (has_libfabric)
+    if (fg_fabric_is_loaded(FG_LIBFABRIC))
         fg_handlers_adopt();
 
     *hazard = (struct fg_hazard){.armed = fg_handlers_armed()};
     fg_devices_read(&hazard->devices);
+    if (hazard->devices.pinned_kib > 0)
+        hazard->is_marked = fg_marks_are_made();
+    /* From 5.9 Linux copies ordinary pinned pages, but it says so only from 5.13, with huge ones.
+     */
+    hazard->copies_ordinary_pages = hazard->devices.any_open != FG_NO &&
+                                    !hazard->devices.copy_on_fork && fg_kernel_is_at_least(5, 9);
     hazard->handlers_are_certain = assess_handlers(hazard);
-    const bool may_use_rdma = hazard->devices.any_open == FG_YES ||
-                              (hazard->devices.any_open == FG_CANNOT_TELL &&
-                               (has_libfabric || fg_fabric_is_loaded(FG_LIBIBVERBS)));
 
+    conclude_from_memory(hazard);
     if (hazard->aborting)
         conclude(hazard, FG_WILL_ABORT, FG_EFA_FORK_ABORT);
-    else if (!hazard->handlers_are_certain)
+    else if (!hazard->handlers_are_certain && hazard->verdict == FG_SAFE)
         conclude(hazard, FG_UNKNOWN, FG_EFA_FORK_ABORT);
-    else if (may_use_rdma)
-        conclude(hazard, FG_UNKNOWN, FG_FORK_CORRUPTS_MEMORY);
-    else
-        conclude(hazard, FG_SAFE, FG_NO_PROBLEM);
+}
+
+bool fg_hazard_is_marked_by_efa(const struct fg_hazard *hazard)
+{
+    return hazard->is_marked == FG_YES && fg_fork_switches() == FG_SWITCH_EFA &&
+           fg_loaded_libfabric_release().number >= FG_RELEASE(1, 13, 0);
 }
 
 bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard)
@@ -97,7 +128,8 @@ bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard)
         if ((hazard->aborting & 1u << index) && (registration->parent || registration->child))
             return false;
     }
-    return hazard->handlers_are_certain && fg_hazard_is_false_alarm(hazard);
+    return hazard->handlers_are_certain && fg_hazard_is_false_alarm(hazard) &&
+           hazard->is_marked == FG_NO;
 }
 
 const char *fg_verdict_name(enum fg_verdict verdict)
@@ -106,6 +138,8 @@ const char *fg_verdict_name(enum fg_verdict verdict)
         [FG_SAFE] = "safe",
         [FG_UNKNOWN] = "unknown",
         [FG_WILL_ABORT] = "will-abort",
+        [FG_UNSAFE] = "unsafe",
+        [FG_CHILD_MAY_CRASH] = "child-may-crash",
     };
     return names[verdict];
 }

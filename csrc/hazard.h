@@ -8,7 +8,9 @@
 enum fg_verdict {
     FG_SAFE,
     FG_UNKNOWN,
-    FG_WILL_ABORT
+    FG_WILL_ABORT,
+    FG_UNSAFE,
+    FG_CHILD_MAY_CRASH
 };
 
 struct fg_hazard {
@@ -18,6 +20,8 @@ struct fg_hazard {
     bool handlers_are_certain; /* We know every handler, and what each would do. */
     struct fg_release release; /* of the libfabric to blame */
     struct fg_devices devices;
+    enum fg_answer is_marked;   /* Children do not inherit the registered pages. */
+    bool copies_ordinary_pages; /* a kernel between none and full copy-on-fork */
 };
 
 void fg_hazard_assess(struct fg_hazard *hazard);
@@ -27,6 +31,9 @@ bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard);
 
 /* Without its aborting handlers, the fork would be safe. */
 bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard);
+
+/* Pages are kept from children only because FI_EFA_FORK_SAFE asked for it, as fix mode does. */
+bool fg_hazard_is_marked_by_efa(const struct fg_hazard *hazard);
 
 /* Writes the verdict, the problem and the fabric's state. */
 void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json);

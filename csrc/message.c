@@ -40,10 +40,10 @@ static void send(struct fg_text *text)
     fg_console_write(text->data, text->length);
 }
 
-static bool applies(const struct fg_line *line, const struct fg_story *story)
+static bool applies(const struct fg_line *line, enum fg_problem problem, const struct fg_memo *memo)
 {
-    const struct fg_facts *facts = story->facts;
-    if (line->problem != story->hazard->problem || (facts->conditions & line->when) != line->when ||
+    const struct fg_facts *facts = &memo->facts;
+    if (line->problem != problem || (facts->conditions & line->when) != line->when ||
         (facts->conditions & line->unless))
         return false;
     for (const char *at = strchr(line->text, FG_BLANK); at; at = strchr(at + 2, FG_BLANK)) {
@@ -63,46 +63,16 @@ static void add_filled(struct fg_text *text, const char *wording, const struct f
     }
 }
 
-static void add_native_place(struct fg_text *text, const struct fg_native_stack *stack)
-{
-    const int own = fg_native_first_own_frame(stack);
-    if (own < 0) {
-        fg_text_add(text, "an unknown place");
-        return;
-    }
-    const struct fg_native_frame *frame = &stack->frames[own];
-    fg_text_printable(text, fg_object_name(&frame->object));
-    fg_text_add(text, "+0x");
-    fg_text_hex(text, frame->address - frame->object.base, 1);
-    if (stack->symbols[own][0]) {
-        fg_text_add(text, " in ");
-        fg_text_printable(text, stack->symbols[own]);
-    }
-}
-
-static void add_place(struct fg_text *text, const struct fg_blame *blame)
-{
-    if (!blame->where.file[0]) {
-        add_native_place(text, &blame->native);
-        return;
-    }
-    struct fg_text place = FG_TEXT(scratch);
-    fg_frame_describe(&blame->where, &place);
-    fg_text_printable(text, place.data);
-    fg_text_add(text, " in ");
-    fg_text_printable(text, blame->where.function);
-}
-
-static void add_headline(struct fg_text *text, const struct fg_story *story)
+static void add_headline(struct fg_text *text, enum fg_problem problem, const struct fg_memo *memo)
 {
     for (const struct fg_line *line = fg_lines; line->text; line++) {
-        if (!line->label && applies(line, story)) {
-            add_filled(text, line->text, story->facts);
+        if (!line->label && applies(line, problem, memo)) {
+            add_filled(text, line->text, &memo->facts);
             break;
         }
     }
     fg_text_add(text, " (");
-    fg_text_add(text, fg_problem_names[story->hazard->problem]);
+    fg_text_add(text, fg_problem_names[problem]);
     fg_text_add(text, "; ");
     if (fg_process.place.rank >= 0) {
         fg_text_add(text, "rank ");
@@ -115,14 +85,14 @@ static void add_headline(struct fg_text *text, const struct fg_story *story)
     fg_text_add(text, ")");
 }
 
-static void add_advice(struct fg_text *text, const struct fg_story *story)
+static void add_advice(struct fg_text *text, enum fg_problem problem, const struct fg_memo *memo)
 {
     const char *previous_label = "";
     for (const struct fg_line *line = fg_lines; line->text; line++) {
-        if (!line->label || !applies(line, story))
+        if (!line->label || !applies(line, problem, memo))
             continue;
         start_labelled_line(text, strcmp(line->label, previous_label) == 0 ? "" : line->label);
-        add_filled(text, line->text, story->facts);
+        add_filled(text, line->text, &memo->facts);
         previous_label = line->label;
     }
 }
@@ -176,31 +146,31 @@ static void add_records_line(struct fg_text *text)
     }
 }
 
-void fg_message_diagnosis(const struct fg_story *story)
+void fg_message_diagnosis(enum fg_problem problem, const struct fg_memo *memo)
 {
     struct fg_text text = FG_TEXT(buffer);
     start_line(&text);
-    add_headline(&text, story);
+    add_headline(&text, problem, memo);
     start_labelled_line(&text, "at");
-    add_place(&text, story->blame);
-    if (story->source[0]) {
+    fg_text_printable(&text, memo->place);
+    if (memo->source[0]) {
         fg_text_add(&text, "    ");
-        fg_text_printable(&text, story->source);
+        fg_text_printable(&text, memo->source);
     }
     start_labelled_line(&text, "through");
-    fg_text_printable(&text, story->route->text);
-    add_advice(&text, story);
+    fg_text_printable(&text, memo->route.text);
+    add_advice(&text, problem, memo);
     add_records_line(&text);
     send(&text);
 }
 
-void fg_message_cure(const struct fg_story *story)
+void fg_message_cure(enum fg_problem problem, const struct fg_memo *memo)
 {
     struct fg_text text = FG_TEXT(buffer);
     start_line(&text);
-    add_place(&text, story->blame);
+    fg_text_printable(&text, memo->place);
     fg_text_add(&text, ": ");
-    add_headline(&text, story);
+    add_headline(&text, problem, memo);
     send(&text);
 }
 
@@ -212,13 +182,13 @@ void fg_message_line(const char *line)
     send(&text);
 }
 
-void fg_message_safe(const struct fg_story *story)
+void fg_message_safe(const struct fg_memo *memo)
 {
     struct fg_text text = FG_TEXT(buffer);
     start_line(&text);
     fg_text_add(&text, "safe fork at ");
-    add_place(&text, story->blame);
+    fg_text_printable(&text, memo->place);
     fg_text_add(&text, ", through ");
-    fg_text_printable(&text, story->route->text);
+    fg_text_printable(&text, memo->route.text);
     send(&text);
 }

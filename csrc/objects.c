@@ -4,6 +4,8 @@
 #include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "text.h"
 
@@ -86,7 +88,8 @@ bool fg_object_extent(const struct fg_object *object, struct fg_extent *extent)
     return extent->end != 0;
 }
 
-int fg_object_protection(const struct fg_object *object, uintptr_t address)
+/* The PROT_* flags that the loader left on an address of the object, or -1. */
+static int protection_of(const struct fg_object *object, uintptr_t address)
 {
     Elf64_Phdr segments[MAX_SEGMENTS];
     const size_t count = read_segments(object, segments);
@@ -106,6 +109,21 @@ int fg_object_protection(const struct fg_object *object, uintptr_t address)
                 PROT_READ | (flags & PF_W ? PROT_WRITE : 0) | (flags & PF_X ? PROT_EXEC : 0);
     }
     return protection;
+}
+
+bool fg_object_overwrite(const struct fg_object *object, uintptr_t address, uintptr_t value)
+{
+    const int protection = protection_of(object, address);
+    const uintptr_t page_size = getauxval(AT_PAGESZ), page = address & ~(page_size - 1);
+    const bool is_sealed = !(protection & PROT_WRITE);
+    /* The page keeps its other rights meanwhile: other threads may be running code in it. */
+    if (protection < 0 ||
+        (is_sealed && syscall(SYS_mprotect, page, page_size, protection | PROT_WRITE) != 0))
+        return false;
+    __atomic_store_n((uintptr_t *)address, value, __ATOMIC_RELEASE);
+    if (is_sealed)
+        syscall(SYS_mprotect, page, page_size, protection);
+    return true;
 }
 
 static struct fg_extent remembered[16];

@@ -34,8 +34,8 @@ const char *fg_object_name(const struct fg_object *object);
 
 bool fg_object_extent(const struct fg_object *object, struct fg_extent *extent);
 
-/* The PROT_* flags that the loader left on an address of the object, or -1. */
-int fg_object_protection(const struct fg_object *object, uintptr_t address);
+/* Stores a word in the object, even where the loader has made it read-only. */
+bool fg_object_overwrite(const struct fg_object *object, uintptr_t address, uintptr_t value);
 
 /* Hold the lock. */
 bool fg_object_at(uintptr_t address, struct fg_extent *extent);

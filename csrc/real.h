@@ -13,6 +13,8 @@
     X(PTHREAD_ATFORK, pthread_atfork)                                                              \
     X(CXA_FINALIZE, __cxa_finalize)                                                                \
     X(EXIT, _exit)                                                                                 \
+    X(SIGACTION, sigaction)                                                                        \
+    X(SIGNAL, signal)                                                                              \
     X(EXECVE, execve)                                                                              \
     X(EXECV, execv)                                                                                \
     X(EXECVP, execvp)                                                                              \

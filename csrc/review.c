@@ -39,6 +39,9 @@ static enum fg_action decide(const struct fg_hazard *hazard, const struct fg_cal
         return FG_ALLOWED;
     if (hazard->verdict == FG_UNKNOWN) /* A doubt is no reason to break a job that may work. */
         return FG_LOGGED;
+    if (mode == FG_MODE_FIX && hazard->verdict == FG_CHILD_MAY_CRASH &&
+        fg_hazard_is_marked_by_efa(hazard))
+        return FG_LOGGED; /* That is fix's own first cure at work: the parent's data is safe. */
     if (mode == FG_MODE_ABORT)
         return FG_ABORTED;
     const bool refuses = mode == FG_MODE_RAISE || mode == FG_MODE_FIX;
@@ -78,45 +81,60 @@ static bool is_first_telling(uint64_t place)
     return true;
 }
 
-static void tell(const struct fg_story *story, enum fg_action action, uint64_t place)
+static void tell(const struct fg_hazard *hazard, const struct fg_memo *memo, enum fg_action action,
+                 uint64_t place)
 {
-    const bool is_safe = story->hazard->verdict == FG_SAFE;
+    const bool is_safe = hazard->verdict == FG_SAFE;
     /* The fork server has a line of its own. */
     const bool is_silent =
         action == FG_ALLOWED || action == FG_SERVED || (is_safe && !fg_settings.is_verbose);
     if (is_silent || !is_first_telling(place))
         return;
     if (is_safe)
-        fg_message_safe(story);
-    else if (story->facts->conditions & FG_IF_CURED)
-        fg_message_cure(story);
+        fg_message_safe(memo);
+    else if (memo->facts.conditions & FG_IF_CURED)
+        fg_message_cure(hazard->problem, memo);
     else
-        fg_message_diagnosis(story);
+        fg_message_diagnosis(hazard->problem, memo);
 }
 
-static void describe(struct fg_site *site, const struct fg_story *story, const struct fg_call *call,
-                     enum fg_action action, bool is_shared)
+static const struct fg_memo *compose_memo(const struct fg_hazard *hazard, struct fg_blame *blame,
+                                          const struct fg_call *call, enum fg_action action)
 {
-    struct fg_text *json = fg_record_begin("fork");
-    fg_json_number(json, "site", fg_site_number(site));
+    static struct fg_memo memo;
+    struct fg_text place = FG_TEXT(memo.place);
+    fg_native_name(fg_blame_native_stack(blame));
+    fg_blame_describe(blame, &place);
+    fg_blame_route(blame, call->name, &memo.route);
+    fg_source_line(&blame->where, memo.source, sizeof memo.source);
+    fg_facts_gather(hazard, &memo.route, &memo.facts);
+    add_outcome(&memo.facts, call, action);
+    return &memo;
+}
+
+static void write_process(struct fg_text *json)
+{
+    /* Workers often set RANK themselves, long after we have started. */
+    const struct fg_rank place_now = fg_rank_read();
+    if (place_now.rank >= 0)
+        fg_process.place = place_now;
+
     fg_json_string(json, "host", fg_process.host);
     fg_json_number(json, "pid", fg_process.pid);
     fg_json_number(json, "rank", fg_process.place.rank);
     fg_json_number(json, "world_size", fg_process.place.world_size);
     fg_process_write_thread(json);
-    fg_json_string(json, "call", call->name);
-    fg_json_string(json, "action", action_names[action]);
-    fg_json_bool(json, "overflow", is_shared);
-    fg_frame_write(&story->blame->where, "where", json);
-    fg_json_string(json, "source", story->source);
-    fg_json_string(json, "through", story->route->text);
-    fg_facts_write(story->facts, json);
-    fg_hazard_write(story->hazard, json);
-    fg_json_bool(json, "native_thread", story->blame->is_borrowed);
-    fg_python_stack_write(story->blame->python_thread, json);
-    fg_native_write(&story->blame->native, json);
-    fg_record_end(json);
-    fg_site_describe(site, json);
+}
+
+static void write_place(const struct fg_blame *blame, const struct fg_memo *memo,
+                        struct fg_text *json)
+{
+    fg_frame_write(&blame->where, "where", json);
+    fg_json_string(json, "source", memo->source);
+    fg_json_string(json, "through", memo->route.text);
+    fg_json_bool(json, "native_thread", blame->is_borrowed);
+    fg_python_stack_write(blame->python_thread, json);
+    fg_native_write(&blame->native, json);
 }
 
 static int record(const struct fg_hazard *hazard, const struct fg_call *call, enum fg_action action)
@@ -137,25 +155,23 @@ static int record(const struct fg_hazard *hazard, const struct fg_call *call, en
         return fg_site_number(site);
     }
 
-    /* Workers often set RANK themselves, long after we have started. */
-    const struct fg_rank place_now = fg_rank_read();
-    if (place_now.rank >= 0)
-        fg_process.place = place_now;
+    const struct fg_memo *memo = compose_memo(hazard, blame, call, action);
+    struct fg_text *json = fg_record_begin("fork");
+    fg_json_number(json, "site", fg_site_number(site));
+    fg_json_string(json, "call", call->name);
+    fg_json_string(json, "action", action_names[action]);
+    fg_json_bool(json, "overflow", is_shared);
+    write_process(json);
+    fg_hazard_write(hazard, json);
+    fg_facts_write(&memo->facts, json);
+    write_place(blame, memo, json);
+    fg_record_end(json);
+    fg_site_describe(site, memo, json);
 
-    static struct fg_route route;
-    static char source[120];
-    fg_native_name(fg_blame_native_stack(blame));
-    fg_blame_route(blame, call->name, &route);
-    fg_source_line(&blame->where, source, sizeof source);
-    struct fg_facts *facts = fg_facts_gather(hazard, &route);
-    add_outcome(facts, call, action);
-    const struct fg_story story = {hazard, blame, &route, facts, source};
-
-    describe(site, &story, call, action, is_shared);
     fg_site_count(site);
     if (hazard->verdict != FG_SAFE)
         fg_sites_flush(); /* This may be the process's last moment. */
-    tell(&story, action, place);
+    tell(hazard, memo, action, place);
     return fg_site_number(site);
 }
 
@@ -179,6 +195,7 @@ struct fg_ruling fg_review(const struct fg_call *call)
     fg_hazard_assess(&hazard);
     ruling.reviewed = hazard.armed;
     ruling.action = decide(&hazard, call);
+    ruling.child_lacks_pages = hazard.is_marked == FG_YES;
     ruling.skipped = ruling.action == FG_SKIPPED ? hazard.aborting : 0;
     ruling.site = record(&hazard, call, ruling.action);
     if (hazard.verdict != FG_SAFE) /* Verbs may be linked into a library that we do not know. */

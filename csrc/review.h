@@ -35,6 +35,7 @@ struct fg_ruling {
     int site;                /* 0 when nothing was recorded */
     fg_handler_set reviewed; /* the fabric handlers that were taken into account */
     fg_handler_set skipped;
+    bool child_lacks_pages;
 };
 
 /* Does not return if the mode says to abort. Leaves errno alone. */

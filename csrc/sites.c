@@ -47,15 +47,24 @@ int fg_site_number(const struct fg_site *site)
     return (int)(site - sites) + 1;
 }
 
-void fg_site_describe(struct fg_site *site, const struct fg_text *record)
+const struct fg_site *fg_site_numbered(int number)
 {
-    /* Kept for events(), and to be written again if the file is lost. */
-    char *copy = (char *)syscall(SYS_mmap, NULL, record->length, PROT_READ | PROT_WRITE,
-                                 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return number > 0 && (size_t)number <= site_count ? &sites[number - 1] : NULL;
+}
+
+void fg_site_describe(struct fg_site *site, const struct fg_memo *memo,
+                      const struct fg_text *record)
+{
+    /* Kept for events() and mishaps, and to be written again if the file is lost. */
+    struct fg_memo *copy =
+        (void *)syscall(SYS_mmap, NULL, sizeof *memo + record->length, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (copy == MAP_FAILED)
         return;
-    site->record = memcpy(copy, record->data, record->length);
+    *copy = *memo;
     site->record_length = record->length;
+    site->record = memcpy(copy + 1, record->data, record->length);
+    site->memo = copy;
 }
 
 static const struct fg_text *count_record(const struct fg_site *site, bool is_exact)
@@ -143,7 +152,8 @@ void fg_sites_retire(void)
     /* Old sites stay for events(), but never at the cost of new ones. */
     if (site_count > MAX_SAFE_SITES / 2) {
         for (const struct fg_site *site = sites; site < sites + site_count; site++)
-            syscall(SYS_munmap, site->record, site->record_length);
+            if (site->memo)
+                syscall(SYS_munmap, site->memo, sizeof *site->memo + site->record_length);
         site_count = 0;
     }
     retired_count = site_count;

@@ -4,16 +4,16 @@
  * stays small however long the job runs. */
 #pragma once
 
-#include "json.h"
-#include "system.h"
+#include "message.h"
 
 struct fg_site {
     uint64_t key;
     int64_t count, written_count;
     bool is_dangerous;
-    bool written_is_exact; /* No repeat can have gone unwritten. */
-    unsigned file_number;  /* of the file that has its record */
-    const char *record;    /* NULL until fg_site_describe */
+    bool written_is_exact;      /* No repeat can have gone unwritten. */
+    unsigned file_number;       /* of the file that has its record */
+    const struct fg_memo *memo; /* NULL until fg_site_describe, and so is the record */
+    const char *record;
     size_t record_length;
 };
 
@@ -21,7 +21,11 @@ struct fg_site {
 struct fg_site *fg_site_for(uint64_t key, uint64_t kind, bool is_dangerous, bool *is_shared);
 int fg_site_number(const struct fg_site *site);
 
-void fg_site_describe(struct fg_site *site, const struct fg_text *record);
+/* NULL for 0. A new child may ask without the lock, before it has taken it once. */
+const struct fg_site *fg_site_numbered(int number);
+
+void fg_site_describe(struct fg_site *site, const struct fg_memo *memo,
+                      const struct fg_text *record);
 void fg_site_count(struct fg_site *site);
 
 bool fg_sites_are_empty(void);

@@ -50,6 +50,13 @@ void fg_text_hex(struct fg_text *text, uint64_t number, int least_digits)
     add_digits(text, number, 16, least_digits);
 }
 
+void fg_text_size(struct fg_text *text, int64_t kib)
+{
+    const int shift = kib >= 10 << 20 ? 20 : kib >= 10 << 10 || (kib && kib % 1024 == 0) ? 10 : 0;
+    fg_text_number(text, kib >> shift);
+    fg_text_add(text, shift == 20 ? " GiB" : shift == 10 ? " MiB" : " KiB");
+}
+
 size_t fg_utf8_length(const char *bytes)
 {
     const unsigned char *byte = (const unsigned char *)bytes;
@@ -123,6 +130,26 @@ int64_t fg_parse_number(const char *string, const char **rest)
     if (rest)
         *rest = string + digits;
     return digits == 0 || digits > 18 ? -1 : number;
+}
+
+uintptr_t fg_parse_hex(const char *string, const char **rest)
+{
+    static const char alphabet[] = "0123456789abcdef";
+    uintptr_t number = 0;
+    for (const char *digit; *string && (digit = strchr(alphabet, *string)); string++)
+        number = number * 16 + (uintptr_t)(digit - alphabet);
+    if (rest)
+        *rest = string;
+    return number;
+}
+
+int64_t fg_labelled_number(const char *file, const char *label)
+{
+    const char *field = strstr(file, label);
+    if (!field)
+        return -1;
+    field += strlen(label);
+    return fg_parse_number(field + strspn(field, " \t"), NULL);
 }
 
 uint64_t fg_hash_number(uint64_t hash, uint64_t number)

@@ -20,6 +20,9 @@ void fg_text_add_bytes(struct fg_text *text, const char *bytes, size_t count);
 void fg_text_number(struct fg_text *text, int64_t number);
 void fg_text_hex(struct fg_text *text, uint64_t number, int least_digits);
 
+/* "12 KiB", "64 MiB" or "30 GiB" */
+void fg_text_size(struct fg_text *text, int64_t kib);
+
 /* Adds the job's own text so that a terminal shows it and never obeys it. */
 void fg_text_printable(struct fg_text *text, const char *string);
 
@@ -33,6 +36,11 @@ const char *fg_basename(const char *path);
 
 /* Reads leading decimal digits; -1 if there are none or too many. */
 int64_t fg_parse_number(const char *string, const char **rest);
+
+uintptr_t fg_parse_hex(const char *string, const char **rest);
+
+/* The number after a label such as "VmPin:" in a file of /proc, or -1. */
+int64_t fg_labelled_number(const char *file, const char *label);
 
 #define FG_HASH_START UINT64_C(0xcbf29ce484222325)
 uint64_t fg_hash_string(uint64_t hash, const char *string);

@@ -25,15 +25,6 @@ static pid_t kernel_id_of(uintptr_t pthread)
     return ~(clock >> 3); /* The kernel's encoding of a thread's CPU clock. */
 }
 
-static uintptr_t parse_hex(const char *digits)
-{
-    static const char alphabet[] = "0123456789abcdef";
-    uintptr_t number = 0;
-    for (const char *digit; *digits && (digit = strchr(alphabet, *digits)); digits++)
-        number = number * 16 + (uintptr_t)(digit - alphabet);
-    return number;
-}
-
 /* 0 unless the thread is blocked. Its "syscall" file then ends with "0xSP 0xPC". */
 static uintptr_t stack_pointer_of(pid_t thread)
 {
@@ -48,7 +39,7 @@ static uintptr_t stack_pointer_of(pid_t thread)
         return 0;
     *last = '\0';
     const char *field = strrchr(line, 'x');
-    return field ? parse_hex(field + 1) : 0;
+    return field ? fg_parse_hex(field + 1, NULL) : 0;
 }
 
 static bool is_blocked_in(uintptr_t thread, const struct fg_extent *library)

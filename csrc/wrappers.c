@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "crash.h"
 #include "forking.h"
 #include "lifecycle.h"
 #include "python_hooks.h"
@@ -30,7 +31,7 @@ FG_EXPORT pid_t fork(void)
     if (!real)
         return -1;
     const pid_t child = real();
-    fg_fork_end(&outer);
+    fg_fork_end(&outer, child < 0);
     return child;
 }
 
@@ -44,7 +45,7 @@ FG_EXPORT pid_t forkpty(int *master, char *name, const void *terminal, const voi
     if (!real)
         return -1;
     const pid_t child = real(master, name, terminal, size);
-    fg_fork_end(&outer);
+    fg_fork_end(&outer, child < 0);
     return child;
 }
 
@@ -56,7 +57,7 @@ FG_EXPORT int daemon(int keep_directory, int keep_streams)
         return -1;
     fg_process_ending(); /* libc ends the parent without passing through our _exit. */
     const int result = real(keep_directory, keep_streams);
-    fg_fork_end(&outer);
+    fg_fork_end(&outer, result < 0);
     return result;
 }
 
@@ -106,6 +107,24 @@ FG_EXPORT void _exit(int status)
         real(status);
     for (;;)
         syscall(SYS_exit_group, status);
+}
+
+FG_EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old)
+{
+    fg_start();
+    return fg_crash_sigaction(number, action, old);
+}
+
+FG_EXPORT sighandler_t signal(int number, sighandler_t handler)
+{
+    fg_start();
+    if (!fg_crash_is_watching(number)) {
+        sighandler_t (*real)(int, sighandler_t) = fg_real(FG_REAL_SIGNAL);
+        return real ? real(number, handler) : SIG_ERR;
+    }
+    const struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
+    struct sigaction old;
+    return fg_crash_sigaction(number, &action, &old) == 0 ? old.sa_handler : SIG_ERR;
 }
 
 /* Each library's start-up code calls this profiling hook if anybody defines it. That tells us of a

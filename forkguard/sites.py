@@ -138,3 +138,9 @@ def read_event(record: Record) -> ForkEvent:
         python_stack=tuple(map(read_frame, required(record, "python_stack", list))),
         native_stack=tuple(map(_read_native_frame, required(record, "native_stack", list))),
     )
+
+
+def read_mishap(record: Record) -> ForkEvent:
+    """Return the fork behind a mishap, with the mishap's problem and advice in place of its own."""
+    own = ("problem", "conditions", "values", "pid", "time_us")
+    return read_event({**required(record, "fork", dict), **{key: record.get(key) for key in own}})

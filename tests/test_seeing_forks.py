@@ -194,7 +194,7 @@ def test_the_shim_exports_only_its_wrappers_and_its_interface():
     assert exported == {
         *("fork", "__fork", "forkpty", "daemon", "__register_atfork", "pthread_atfork"),
         *("__cxa_finalize", "_exit", "__gmon_start__", "__asan_default_options"),
-        *("execv", "execve", "execvp", "execvpe"),
+        *("execv", "execve", "execvp", "execvpe", "sigaction", "signal"),
     }
 
 
@@ -202,7 +202,7 @@ def test_the_shim_takes_nothing_from_libc_that_allocates_locks_or_is_new():
     imported = dict(name.split("@") for name in dynamic_symbols("--undefined-only"))
     assert {name for name in imported if not re.match("mem|str[^dt]", name)} <= {
         *("__environ", "environ", "__errno_location", "_r_debug", "__stack_chk_fail"),
-        *("abort", "clone", "getauxval", "getenv", "sigaction", "syscall", "vfork"),
+        *("abort", "clone", "getauxval", "getenv", "syscall", "vfork"),
         "setenv",  # before main only
     }
     assert max(int(version.split(".")[1]) for version in imported.values()) <= 17

@@ -42,6 +42,11 @@ _LINES = (
         "{devices} is open and this kernel has no copy-on-fork: registered memory is at risk.",
         unless="false-alarm",
     ),
+    Line(
+        "why",
+        "Verbs fork support is on too, so without the abort a child would lack some pages.",
+        "marked",
+    ),
     *NOT_REDIRECTED,
     *option("mode", "fix", "lets the unchanged job finish", "skippable", "fix-mode cured"),
     *REDIRECT,

@@ -80,14 +80,14 @@ def _group(
     return [tally.result() for tally in tallies.values()]
 
 
-def _finding(fork: Fork) -> Finding:
-    assessment = fork.first.assessment
+def _finding(fork: Fork, *, has_happened: bool = False) -> Finding:
+    first, assessment = fork.first, fork.first.assessment
     problem = assessment.problem or ""
-    is_error = assessment.verdict != "unknown" and not fork.first.is_cured
-    has_title = is_error and problem in PROBLEMS
+    is_certain = has_happened or (first.verdict in ("will-abort", "unsafe") and not first.is_cured)
+    has_title = is_certain and problem in PROBLEMS
     return Finding(
         problem=problem,
-        severity="error" if is_error else "warning",
+        severity="error" if is_certain or first.action in ("refused", "aborted") else "warning",
         title=PROBLEMS[problem].title if has_title else assessment.advice.headline,
         advice=assessment.advice,
         ranks=fork.ranks,
@@ -95,6 +95,19 @@ def _finding(fork: Fork) -> Finding:
         where=fork.where,
         fork=fork,
     )
+
+
+def _findings(
+    events: Sequence[tuple[ForkEvent, bool]], mishaps: list[ForkEvent]
+) -> tuple[Finding, ...]:
+    in_order = ((mishap, True) for mishap in sorted(mishaps, key=lambda mishap: mishap.time))
+    happened = [_finding(fork, has_happened=True) for fork in _group(in_order, lambda m: m.problem)]
+    troubling = [pair for pair in events if pair[0].problem and pair[0].action != "allowed"]
+    forks = _group(troubling, lambda e: (e.problem, e.verdict, e.is_cured and e.action))
+    # That a child may crash is no news once one has.
+    known = {(finding.problem, finding.where) for finding in happened}
+    foreseen = [_finding(fork) for fork in forks if (fork.first.problem, fork.where) not in known]
+    return tuple(sorted(happened + foreseen, key=lambda finding: finding.severity != "error"))
 
 
 def _coverage(files: Sequence[RecordFile]) -> Coverage:
@@ -173,13 +186,6 @@ def merge(
         for site, event in file.events.items()
     ]
     events.sort(key=lambda pair: pair[0].time)
-    troubling = [pair for pair in events if pair[0].problem and pair[0].action != "allowed"]
-    findings = map(
-        _finding,
-        _group(
-            troubling, lambda event: (event.problem, event.verdict, event.is_cured and event.action)
-        ),
-    )
 
     coverage = _coverage(files)
     notes = _notes(files, coverage)
@@ -190,7 +196,7 @@ def merge(
         directory=directory,
         run=earliest.run if earliest else run,
         started=earliest.time if earliest else None,
-        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
+        findings=_findings(events, [mishap for file in files for mishap in file.mishaps]),
         forks=tuple(_group(events, lambda event: (event.verdict, event.action))),
         settings=tuple(sorted({setting for file in files for setting in file.settings})),
         coverage=coverage,

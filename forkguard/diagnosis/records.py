@@ -9,7 +9,7 @@ from typing import BinaryIO, Iterator, NamedTuple
 from forkguard.diagnosis.model import Unguarded
 from forkguard.errors import InputError
 from forkguard.runs import is_record_name
-from forkguard.sites import ForkEvent, Record, optional, read_event, required
+from forkguard.sites import ForkEvent, Record, optional, read_event, read_mishap, required
 
 NEWEST_FORMAT = 1
 LONGEST_LINE = 1 << 20  # The shim writes at most 96 KiB.
@@ -33,6 +33,7 @@ class RecordFile:
         self.replaced_pid: tuple[str, int] | None = None  # host and pid that exec took from us
         self.world_size = self.unlisted_forks = 0
         self.has_lost_danger = False
+        self.mishaps: list[ForkEvent] = []
         self.settings: set[str] = set()
         self.inexact_sites: set[int] = set()
         self.damaged_lines: list[int] = []
@@ -46,6 +47,8 @@ class RecordFile:
         elif kind == "fork":
             self.events[required(record, "site", int)] = read_event(record)
             self.world_size = optional(record, "world_size", int) or 0
+        elif kind == "mishap":
+            self.mishaps.append(read_mishap(record))
         elif kind == "unlisted":
             self.unlisted_forks = required(record, "count", int)
         elif kind == "count":
