@@ -20,6 +20,10 @@ sys.path[:] = sys.argv[3:]
 from forkguard._job.workers.server import detach_and_serve
 detach_and_serve(int(sys.argv[1]), int(sys.argv[2]))
 """
+_EVERY_WORKER_NEEDS = (
+    *("multiprocessing.popen_fork", "multiprocessing.queues", "multiprocessing.synchronize"),
+    *("forkguard._job.workers.locks", "forkguard._job.workers.popen"),
+)
 _SAFE_TO_INTERRUPT = ("mpi4py", "horovod", "forkguard")
 
 
@@ -64,9 +68,11 @@ def _above_standard_streams(end: channel.Socket) -> int:
 class Link:
     def __init__(self) -> None:
         self.descriptor, theirs = map(_above_standard_streams, channel.pair())
+        self.is_dead = False  # A dying server's socket takes requests for a moment longer.
         self._identity = os.fstat(self.descriptor)
         rank = os.getpid()
         try:
+            shim.load()  # Once for both processes.
             is_copy = _can_fork_server()
             self._requested = set(sys.modules) if is_copy else set()
             starter = server.fork_quietly() if is_copy else _spawn_server(theirs)
@@ -100,7 +106,7 @@ class Link:
         ]
 
     def request(self, modules: list[str], worker_descriptors: Sequence[int] = ()) -> None:
-        if not self.is_ours():
+        if self.is_dead or not self.is_ours():
             raise BrokenPipeError
         message: dict[str, object] = {"modules": modules}
         if modules:
@@ -167,7 +173,8 @@ def start_ahead(*, is_late: bool) -> None:
                 )
             link = current()
             slow = workers.SLOW_TO_IMPORT
-            link.request([name for name in link.unrequested(slow) if name in slow])
+            heavy = [name for name in link.unrequested(slow) if name in slow]
+            link.request([*heavy, *_EVERY_WORKER_NEEDS])
 
 
 def import_alongside(name: str) -> None:

@@ -49,8 +49,6 @@ class ServedPopen:
         self.returncode: int | None = None
         self._polling = threading.RLock()
         with link.lock, contextlib.ExitStack() as temporary:
-            _tell_once()
-            shim.load().note_served()
             parcel = temporary.enter_context(packing.pack(process))
             self.sentinel, status_pipe = os.pipe()
             parent_sentinel, parent_alive = os.pipe()
@@ -59,7 +57,9 @@ class ServedPopen:
             ours, theirs = channel.pair()
             temporary.callback(ours.close)
             try:
-                server = _request_worker(parcel.packages, [theirs.fileno(), status_pipe])
+                server = self._server = _request_worker(
+                    parcel.packages, [theirs.fileno(), status_pipe]
+                )
             finally:
                 theirs.close()
                 os.close(status_pipe)
@@ -67,6 +67,9 @@ class ServedPopen:
                 private = (ours.fileno(), server.descriptor, self.sentinel, parent_alive)
                 descriptors.send_all(ours, but=private)
                 channel.send(ours, (surroundings.capture(), parcel.label, parent_sentinel))
+            # The first record is slow, so it is made while the worker unpacks.
+            _tell_once()
+            shim.load().note_served()
             try:
                 (self.pid, failure), _ = channel.receive(ours)
             except (EOFError, ConnectionError):
@@ -86,8 +89,10 @@ class ServedPopen:
         if self.returncode is None and self._has_ended(timeout):
             with self._polling:
                 if self.returncode is None:
+                    report = os.read(self.sentinel, 16)
                     # With no report the server has died, and the kernel has killed its workers.
-                    self.returncode = int(os.read(self.sentinel, 16) or -signal.SIGKILL)
+                    self._server.is_dead |= not report
+                    self.returncode = int(report or -signal.SIGKILL)
         return self.returncode
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:
