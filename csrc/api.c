@@ -74,7 +74,7 @@ FG_EXPORT size_t forkguard_check(char *into, size_t size)
     static struct fg_facts facts;
     struct fg_hazard hazard;
     const struct fg_held held = fg_enter();
-    fg_hazard_assess(&hazard);
+    fg_hazard_assess(&hazard, true);
     fg_facts_gather(&hazard, NULL, &facts);
     struct fg_text *json = fg_record_begin("check");
     fg_hazard_write(&hazard, json);

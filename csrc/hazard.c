@@ -22,7 +22,7 @@ static enum fg_outlook infer(const struct fg_fabric_handler *handler)
     return handler->switches_at_start ? FG_OUTLOOK_RETURNS : FG_OUTLOOK_ABORTS;
 }
 
-static enum fg_outlook foresee(struct fg_fabric_handler *handler, const struct fg_devices *devices)
+static enum fg_outlook foresee(struct fg_fabric_handler *handler, bool may_probe)
 {
     /* No release has a handler that lets one fork pass and aborts a later one. */
     if (handler->has_returned)
@@ -31,7 +31,7 @@ static enum fg_outlook foresee(struct fg_fabric_handler *handler, const struct f
     const unsigned switches = fg_fork_switches();
     const bool is_current = handler->is_probed && handler->switches_at_probe == switches;
     if (!is_current) {
-        if (devices->any_open != FG_NO && devices->pinned_kib != 0)
+        if (!may_probe)
             return infer(handler);
         handler->probe_result = fg_probe(handler->registration.prepare);
         handler->switches_at_probe = switches;
@@ -41,14 +41,14 @@ static enum fg_outlook foresee(struct fg_fabric_handler *handler, const struct f
 }
 
 /* Returns whether every handler's outlook is known. */
-static bool assess_handlers(struct fg_hazard *hazard)
+static bool assess_handlers(struct fg_hazard *hazard, bool may_probe)
 {
     bool is_certain = fg_handlers_are_all_known();
     for (int index = 0; hazard->armed >> index; index++) {
         if (!(hazard->armed & 1u << index))
             continue;
         struct fg_fabric_handler *handler = fg_fabric_handler(index);
-        const enum fg_outlook outlook = foresee(handler, &hazard->devices);
+        const enum fg_outlook outlook = foresee(handler, may_probe);
         if (outlook == FG_OUTLOOK_ABORTS)
             hazard->aborting |= (fg_handler_set)(1u << index);
         if (outlook == FG_OUTLOOK_ABORTS || !hazard->release.number)
@@ -87,7 +87,7 @@ static void conclude_from_memory(struct fg_hazard *hazard)
         conclude(hazard, FG_UNSAFE, FG_FORK_CORRUPTS_MEMORY);
 }
 
-void fg_hazard_assess(struct fg_hazard *hazard)
+void fg_hazard_assess(struct fg_hazard *hazard, bool may_probe)
 {
     if (fg_fabric_is_loaded(FG_LIBFABRIC))
         fg_handlers_adopt();
@@ -100,7 +100,9 @@ void fg_hazard_assess(struct fg_hazard *hazard)
      */
     hazard->copies_ordinary_pages = hazard->devices.any_open != FG_NO &&
                                     !hazard->devices.copy_on_fork && fg_kernel_is_at_least(5, 9);
-    hazard->handlers_are_certain = assess_handlers(hazard);
+    const bool is_nothing_pinned =
+        hazard->devices.any_open == FG_NO || hazard->devices.pinned_kib == 0;
+    hazard->handlers_are_certain = assess_handlers(hazard, may_probe && is_nothing_pinned);
 
     conclude_from_memory(hazard);
     if (hazard->aborting)

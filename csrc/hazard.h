@@ -24,7 +24,8 @@ struct fg_hazard {
     bool copies_ordinary_pages; /* a kernel between none and full copy-on-fork */
 };
 
-void fg_hazard_assess(struct fg_hazard *hazard);
+/* A probe costs a fork, once. Without one, the release has to say what a handler does. */
+void fg_hazard_assess(struct fg_hazard *hazard, bool may_probe);
 
 /* The abort protects nothing: no device is open, or the kernel copies pinned pages. */
 bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard);

@@ -192,7 +192,7 @@ struct fg_ruling fg_review(const struct fg_call *call)
         return ruling;
 
     const struct fg_held held = fg_enter();
-    fg_hazard_assess(&hazard);
+    fg_hazard_assess(&hazard, call->purpose != FG_PURPOSE_SERVED);
     ruling.reviewed = hazard.armed;
     ruling.action = decide(&hazard, call);
     ruling.child_lacks_pages = hazard.is_marked == FG_YES;

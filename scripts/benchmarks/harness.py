@@ -33,18 +33,20 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
+def from_pairs(name: str, pairs: Sequence[tuple[float, float]]) -> Row:
+    """Each pair is a measurement and its baseline."""
+    low, middle, high = statistics.quantiles([value / base for value, base in pairs], n=4)
+    baseline = statistics.median(base for _, base in pairs)
+    return Row(name, f"{middle:.3g}x", f"{low:.3g} to {high:.3g}", _duration(baseline))
+
+
 def ratio(name: str, measured: Measure, baseline: Measure, pairs: int) -> Row:
-    measured()
-    baseline()
-    ratios, bases = [], []
-    for turn in range(pairs):
+    def pair(turn: int) -> tuple[float, float]:
         # Whichever runs second finds warmer caches, so they swap places.
-        base, value = (baseline(), measured()) if turn % 2 else (measured(), baseline())[::-1]
-        ratios.append(value / base)
-        bases.append(base)
-    low, middle, high = statistics.quantiles(ratios, n=4)
-    spread = f"{low:.3g} to {high:.3g}"
-    return Row(name, f"{middle:.3g}x", spread, _duration(statistics.median(bases)))
+        return (baseline(), measured())[::-1] if turn % 2 else (measured(), baseline())
+
+    pair(0)
+    return from_pairs(name, [pair(turn) for turn in range(pairs)])
 
 
 class Bench:
