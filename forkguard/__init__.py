@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from forkguard.errors import ForkguardError, SettingError, UnsafeForkError
+from forkguard.errors import ForkguardError, NotCarriedError, SettingError, UnsafeForkError
 
 __version__ = "0.1.0"
 
@@ -11,6 +11,7 @@ __all__ = [
     "ForkEvent",
     "ForkguardError",
     "Frame",
+    "NotCarriedError",
     "SettingError",
     "UnsafeForkError",
     "allow",

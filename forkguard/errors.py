@@ -27,6 +27,12 @@ class CommandError(ForkguardError):
         self.status = status
 
 
+class NotCarriedError(ForkguardError):
+    """A worker of the fork server needs something that only its rank has."""
+
+    __module__ = "forkguard"
+
+
 class UnsafeForkError(ForkguardError, RuntimeError):
     """forkguard refused a dangerous fork.
 

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NoReturn
 
-from forkguard.errors import ForkguardError
+from forkguard.errors import NotCarriedError
 
 MAKE_IT_THERE = "Create it inside the worker, for example in an initializer or worker_init_fn"
 USE_IT_IN_THE_RANK = "Use it in the rank only, and give the worker the result"
-
-
-class NotCarriedError(ForkguardError):
-    """A worker of the fork server needs something that only its rank has."""
 
 
 def explain(what: str, why: str, remedy: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from forkguard._job import shim
 from forkguard._job.workers import channel, descriptors, link, packing, surroundings
-from forkguard._job.workers.absent import NotCarriedError
+from forkguard.errors import NotCarriedError
 
 _DIFFERENCES = (
     "workers come from a fork server: unlike forked ones, they get copies of the script's globals "
