@@ -17,8 +17,9 @@ from importlib import import_module
 from typing import IO, Any, Iterator, NamedTuple
 
 from forkguard._job.workers import PACKAGES, definitions, library_state, ownership
-from forkguard._job.workers.absent import Absent, NotCarriedError, explain
+from forkguard._job.workers.absent import Absent, explain
 from forkguard._job.workers.pickler import Pickler
+from forkguard.errors import NotCarriedError
 
 _BIG_BUFFER = 1 << 16
 _DATA_LOADER = "torch.utils.data._utils.worker"
