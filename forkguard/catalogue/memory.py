@@ -52,7 +52,7 @@ _CHILD_SEGFAULT = (
     Line("why", "Verbs fork support is on, so children do not inherit registered pages.", "marked"),
     Line(
         "why",
-        "A child dies by SIGSEGV if it touches one, or any other data on the same page.",
+        "A child that uses any data on such a page dies by SIGSEGV, or reads garbage.",
         "marked",
         "crashed",
     ),
@@ -88,6 +88,7 @@ _CHILD_SEGFAULT = (
         "no help",
         "a newer kernel alone: before rdma-core 51, pages are left out even with copy-on-fork",
         "marked-by-variable",
+        "copy-on-fork",
     ),
 )
 
