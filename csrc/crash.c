@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "lock.h"
 #include "mishap.h"
 #include "real.h"
 
@@ -24,7 +25,7 @@ static int real_sigaction(int number, const struct sigaction *action, struct sig
 
 static void on_segfault(int number, siginfo_t *details, void *context)
 {
-    if (details->si_code == SEGV_MAPERR)
+    if (details->si_code == SEGV_MAPERR && !fg_lock_is_held_here())
         fg_mishap_segfault(&watch.site, (uintptr_t)details->si_addr, watch.parent);
 
     const struct sigaction jobs = watch.jobs_action;

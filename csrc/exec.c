@@ -3,7 +3,6 @@
 #include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -54,7 +53,7 @@ static bool is_program(const char *path, struct stat *status)
 static bool find_program(const char *name, bool searches_path, struct fg_text *path,
                          struct stat *status)
 {
-    const char *rest = searches_path && !strchr(name, '/') ? getenv("PATH") : NULL;
+    const char *rest = searches_path && !strchr(name, '/') ? fg_getenv("PATH") : NULL;
     do {
         const size_t length = rest ? strcspn(rest, ":") : 0;
         path->length = 0;
@@ -125,7 +124,8 @@ void fg_exec_begin(const char *program, bool searches_path, char *const *environ
     note->path[0] = '\0';
     fg_process_ending();
     /* install() makes no promise about other programs. */
-    if (!fg_settings.is_enabled || !fg_settings.is_preloaded || !fg_settings.out[0] || !program)
+    if (!fg_settings.is_enabled || !fg_settings.is_preloaded || !fg_settings.out[0] || !program ||
+        !fg_is_memory_trusted())
         return;
 
     char found[512];

@@ -90,6 +90,7 @@ static void add_memory(struct fg_facts *facts, const struct fg_hazard *hazard)
     }
     const bool is_marked = hazard->is_marked == FG_YES;
     fg_facts_set(facts, FG_IF_COPIES_ORDINARY_PAGES, hazard->copies_ordinary_pages);
+    fg_facts_set(facts, FG_IF_HUGE_PAGES_DEMANDED, fg_huge_pages_are_demanded());
     fg_facts_set(facts, FG_IF_MARKED, is_marked);
     fg_facts_set(facts, FG_IF_MARKED_BY_VARIABLE,
                  is_marked && fg_fork_switches() & FG_SWITCH_VERBS);

@@ -1,7 +1,6 @@
 #include "forking.h"
 
 #include <errno.h>
-#include <signal.h>
 #include <string.h>
 
 #include "crash.h"
@@ -10,6 +9,7 @@
 #include "mishap.h"
 #include "python.h"
 #include "python_stack.h"
+#include "sigterm.h"
 
 /* Initial-exec: the other models may call malloc at a thread's first access. */
 static __thread __attribute__((tls_model("initial-exec"))) struct {
@@ -107,21 +107,14 @@ static void in_parent(void)
         thread.passage = (struct fg_passage){0};
 }
 
-/* libfabric 1.11.0 catches SIGTERM to unlink its shared memory, and then does not die. A worker
- * would remove its parent's files and survive Pool.terminate(), which waits for it for ever. */
-static void let_sigterm_kill(void)
-{
-    struct sigaction action;
-    if (sigaction(SIGTERM, NULL, &action) == 0 && fg_fabric_holds((uintptr_t)action.sa_handler))
-        sigaction(SIGTERM, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
-}
-
 static void in_child(void)
 {
     fg_lock_forget_holder();
+    if (thread.passage.child_lacks_pages)
+        fg_distrust_memory();
     fg_crash_watch(thread.passage.child_lacks_pages ? fg_site_numbered(thread.passage.site) : NULL);
     if (thread.passage.skipped) {
-        let_sigterm_kill();
+        fg_sigterm_take_back();
         fg_devices_disown();
     }
     if (accepting_blocks != thread.accept_depth)

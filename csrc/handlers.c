@@ -1,6 +1,5 @@
 #include "handlers.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "forking.h"
@@ -40,13 +39,23 @@ EACH_INDEX(DEFINE_TRAMPOLINE)
 static const fg_handler trampolines[FG_MAX_FABRIC_HANDLERS] = {EACH_INDEX(NAME_TRAMPOLINE)};
 /* clang-format on */
 
+/* As libfabric reads its own variables. */
+static bool is_on(const char *name)
+{
+    const char *value = fg_getenv(name);
+    return value && value[0] && (strchr("1tTyY", value[0]) || strcmp(value, "on") == 0);
+}
+
 unsigned fg_fork_switches(void)
 {
-    const char *efa = getenv("FI_EFA_FORK_SAFE");
-    const bool efa_is_on = efa && efa[0] && (strchr("1tTyY", efa[0]) || strcmp(efa, "on") == 0);
     /* libfabric reads these two as on whatever their value. */
-    return (getenv("RDMAV_FORK_SAFE") || getenv("IBV_FORK_SAFE") ? FG_SWITCH_VERBS : 0) |
-           (efa_is_on ? FG_SWITCH_EFA : 0);
+    return (fg_getenv("RDMAV_FORK_SAFE") || fg_getenv("IBV_FORK_SAFE") ? FG_SWITCH_VERBS : 0) |
+           (is_on("FI_EFA_FORK_SAFE") ? FG_SWITCH_EFA : 0);
+}
+
+bool fg_huge_pages_are_demanded(void)
+{
+    return is_on("FI_EFA_USE_HUGE_PAGE") || fg_getenv("RDMAV_HUGEPAGES_SAFE");
 }
 
 static bool is_same(const struct fg_registration *one, const struct fg_registration *other)

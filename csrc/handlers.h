@@ -44,6 +44,9 @@ enum {
 };
 unsigned fg_fork_switches(void);
 
+/* A variable asks for huge pages. libfabric will not start with that and fork support together. */
+bool fg_huge_pages_are_demanded(void);
+
 /* Notes a registration, and returns the prepare handler to pass on to libc. */
 fg_handler fg_handlers_add(const struct fg_registration *registration);
 void fg_handlers_remove(void *library);

@@ -17,6 +17,7 @@ static const uint64_t deferrable_signals =
 
 /* The holder's process id, so that a child made by a raw clone can tell a lock it inherited. */
 static pid_t holder;
+static const int *holders_errno; /* Its address tells the thread, with no system call. */
 
 struct fg_held fg_lock(void)
 {
@@ -28,14 +29,21 @@ struct fg_held fg_lock(void)
         const struct timespec pause = {.tv_nsec = 20000};
         syscall(SYS_nanosleep, &pause, NULL);
     }
+    holders_errno = &errno;
     return held;
 }
 
 void fg_unlock(struct fg_held held)
 {
+    holders_errno = NULL;
     __atomic_store_n(&holder, 0, __ATOMIC_RELEASE);
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &held.signal_mask, NULL, 8);
     errno = held.caller_errno;
+}
+
+bool fg_lock_is_held_here(void)
+{
+    return holders_errno == &errno;
 }
 
 void fg_lock_forget_holder(void)

@@ -4,6 +4,7 @@
  * take part in a deadlock. It is never held across a fork of the job. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 struct fg_held {
@@ -15,6 +16,9 @@ struct fg_held fg_lock(void);
 
 /* Also gives errno back as it was. */
 void fg_unlock(struct fg_held held);
+
+/* For a handler of SIGSEGV, the one signal that can interrupt the holder. */
+bool fg_lock_is_held_here(void);
 
 /* In a new child: the thread that held the lock did not come along. */
 void fg_lock_forget_holder(void);

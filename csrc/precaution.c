@@ -4,6 +4,7 @@
 
 #include "catalogue.h"
 #include "devices.h"
+#include "handlers.h"
 #include "lifecycle.h"
 #include "message.h"
 #include "records.h"
@@ -13,7 +14,9 @@
 
 bool fg_precaution_is_due(void)
 {
-    return !getenv(VARIABLE) && fg_host_has_rdma() && !fg_kernel_copies_on_fork();
+    /* Once it has started, the variable may be old libfabric's own and not the user's. */
+    const bool would_clash = fg_huge_pages_are_demanded() && !fg_fabric_is_loaded(FG_LIBFABRIC);
+    return !getenv(VARIABLE) && !would_clash && fg_host_has_rdma() && !fg_kernel_copies_on_fork();
 }
 
 void fg_precaution_note(void)

@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-/* The host has an RDMA device and no copy-on-fork, and the user has not set FI_EFA_FORK_SAFE. */
+/* The host has an RDMA device and no copy-on-fork, and no variable of the user's is in the way. */
 bool fg_precaution_is_due(void);
 
 /* Tells and records that FI_EFA_FORK_SAFE has been set. Hold the lock. */

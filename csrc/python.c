@@ -1,6 +1,5 @@
 #include "python.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -79,7 +78,7 @@ void fg_python_check_start_directory(const char *relative_name)
     static bool is_checked;
     /* The job may have changed directory before install(). Python leaves PWD as the shell set it.
      */
-    const char *shells = is_checked ? NULL : getenv("PWD");
+    const char *shells = is_checked ? NULL : fg_getenv("PWD");
     is_checked = true;
     if (shells && !holds(start_directory, relative_name) && holds(shells, relative_name))
         fg_copy(start_directory, sizeof start_directory, shells);

@@ -1,6 +1,5 @@
 #include "python_hooks.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "dynamic.h"
@@ -245,7 +244,7 @@ void fg_python_hooks_install(void)
 void fg_python_hooks_request(void)
 {
     static bool is_requested;
-    const char *workers = getenv("FORKGUARD_WORKERS");
+    const char *workers = fg_getenv("FORKGUARD_WORKERS");
     if (is_requested || !workers || strcmp(workers, "server") != 0 || !fg_settings.is_preloaded ||
         !is_usable_python() || !fg_python.add_pending_call || !fg_python.is_initialized())
         return;

@@ -1,6 +1,5 @@
 #include "rank.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "text.h"
@@ -39,7 +38,7 @@ enum {
 
 static int small_number(const char *name)
 {
-    const char *value = getenv(name), *rest = "";
+    const char *value = fg_getenv(name), *rest = "";
     const int64_t number = value ? fg_parse_number(value, &rest) : -1;
     return *rest || number > INT32_MAX ? -1 : (int)number;
 }
@@ -49,13 +48,13 @@ static int rank_from(int launcher)
     const int rank = small_number(launchers[launcher].rank);
     /* sbatch sets SLURM_PROCID=0 in the batch script too, which is no rank. */
     const bool is_batch_script =
-        launcher == SLURM && rank == 0 && getenv("SLURM_JOB_ID") && !getenv("SLURM_STEP_ID");
+        launcher == SLURM && rank == 0 && fg_getenv("SLURM_JOB_ID") && !fg_getenv("SLURM_STEP_ID");
     return is_batch_script ? -1 : rank;
 }
 
 static char *inherited_lineage(void)
 {
-    char *value = getenv("FORKGUARD_LINEAGE");
+    char *value = fg_getenv("FORKGUARD_LINEAGE");
     return value && strlen(value) == FIELD_COUNT * FIELD_WIDTH ? value : NULL;
 }
 
@@ -79,7 +78,7 @@ static bool field_holds(const char *fields, int field, int number)
 static int first_launcher(const char *differing_from)
 {
     /* torchrun runs inside other launchers, and next to never around one. */
-    for (int i = getenv("TORCHELASTIC_RUN_ID") ? -1 : 0; i < LAUNCHER_COUNT; i++) {
+    for (int i = fg_getenv("TORCHELASTIC_RUN_ID") ? -1 : 0; i < LAUNCHER_COUNT; i++) {
         const int launcher = i < 0 ? TORCH : i, rank = rank_from(launcher);
         if (rank >= 0 && !(differing_from && field_holds(differing_from, launcher, rank)))
             return launcher;

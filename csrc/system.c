@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -211,9 +212,35 @@ bool fg_peek_string(char *into, uintptr_t address, size_t size)
     return true;
 }
 
+static bool has_holes;
+
+void fg_distrust_memory(void)
+{
+    has_holes = true;
+}
+
+bool fg_is_memory_trusted(void)
+{
+    return !has_holes;
+}
+
+char *fg_getenv(const char *name)
+{
+    if (!has_holes)
+        return getenv(name);
+    const size_t length = strlen(name);
+    char *entry, copy[160];
+    for (char **at = environ; fg_peek(&entry, (uintptr_t)at, sizeof entry) && entry; at++) {
+        if (fg_peek_string(copy, (uintptr_t)entry, sizeof copy) && fg_starts_with(copy, name) &&
+            copy[length] == '=' && strlen(copy) < sizeof copy - 1)
+            return entry + length + 1;
+    }
+    return NULL;
+}
+
 bool fg_load(void *into, uintptr_t address, size_t size, bool stable)
 {
-    if (!stable)
+    if (!stable || has_holes)
         return fg_peek(into, address, size);
     memcpy(into, (const void *)address, size);
     return true;

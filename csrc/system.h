@@ -44,5 +44,12 @@ bool fg_each_numbered_entry(const char *directory, bool (*visit)(int number, voi
 bool fg_peek(void *into, uintptr_t address, size_t size);
 bool fg_peek_string(char *into, uintptr_t address, size_t size);
 
+/* In a child that lacks some of its parent's pages, no memory of the job's is stable. */
+void fg_distrust_memory(void);
+bool fg_is_memory_trusted(void);
+
+/* getenv, for which a variable on a missing page is unset. */
+char *fg_getenv(const char *name);
+
 /* As fg_peek, but a plain copy when the caller knows that the memory is stable. */
 bool fg_load(void *into, uintptr_t address, size_t size, bool stable);

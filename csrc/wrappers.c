@@ -11,6 +11,7 @@
 #include "lifecycle.h"
 #include "python_hooks.h"
 #include "real.h"
+#include "sigterm.h"
 
 #define CALLER __builtin_return_address(0)
 
@@ -112,6 +113,8 @@ FG_EXPORT void _exit(int status)
 FG_EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old)
 {
     fg_start();
+    if (number == SIGTERM && action)
+        fg_sigterm_note_change(action);
     return fg_crash_sigaction(number, action, old);
 }
 

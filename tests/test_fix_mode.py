@@ -104,6 +104,20 @@ def test_sigterm_ends_a_worker_although_libfabric_swallows_it(sandbox, efa):
     assert sandbox.guard(*command, mode="fix", stack=efa).stdout == "-15\n"
 
 
+def test_a_worker_gets_back_the_sigterm_handler_that_libfabric_displaced(sandbox, efa):
+    job = sandbox.script("""
+        import signal
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
+        from mpi4py import MPI
+        if os.fork() == 0:
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(9)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """)
+    command = ["mpirun", "-n", "1", PYTHON, job]
+    assert sandbox.guard(*command, mode="fix", stack=efa).stdout == "7\n"
+
+
 def test_2000_forks_among_allocating_threads_never_hang(sandbox, efa):
     job = sandbox.script("""
         import threading, time
@@ -160,10 +174,11 @@ SHOW_VARIABLES = ["sh", "-c", "echo ${FI_EFA_FORK_SAFE-unset} ${RDMAV_FORK_SAFE-
     [
         (PRETEND_DEVICE, "fix", {}, "1"),
         (PRETEND_DEVICE, "fix", {"FI_EFA_FORK_SAFE": 0}, "0"),
+        (PRETEND_DEVICE, "fix", {"FI_EFA_USE_HUGE_PAGE": 1}, "unset"),
         (PRETEND_DEVICE, "spawn", {}, "unset"),
         ("true", "fix", {}, "unset"),
     ],
-    ids=["device", "the user's own value", "another mode", "no device"],
+    ids=["device", "the user's own value", "a clashing variable", "another mode", "no device"],
 )
 def test_the_variable_is_set_only_where_it_is_needed(sandbox, setup, mode, own, expected):
     stack = sandbox.in_mount_namespace(setup)

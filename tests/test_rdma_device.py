@@ -131,6 +131,7 @@ def add_python_jobs(machine):
         settings=[FORK_SAFE],
     )
     machine.add("unrelated", *job, "unrelated_crashes")
+    machine.add("missing environment", *job, "missing_environment", settings=[FORK_SAFE])
     importable = f"PYTHONPATH={IMPORTABLE['PYTHONPATH']}"
     machine.add("late", *job, "late_install", mode=None, settings=[FORK_SAFE, importable])
     machine.add("fix huge pages", *job, "huge_pages", mode="fix")
@@ -233,6 +234,10 @@ def test_a_crash_of_another_kind_is_not_laid_on_the_fork(machine):
     assert case.stdout.splitlines() == ["worker: -11"] * 2
     assert summary(case) == [("child-segfault", "warning")]
     assert "A library turned that on by ibv_fork_init" in case.stderr
+
+
+def test_the_shim_itself_survives_in_a_child_that_lacks_pages(machine):
+    assert machine["missing environment"].stdout == "worker: 0\n"
 
 
 def test_a_late_install_finds_the_marks(machine):

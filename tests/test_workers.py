@@ -351,3 +351,52 @@ def test_no_descriptor_piles_up_and_a_killed_server_is_replaced(sandbox, efa):
         """
     )
     assert cure(sandbox, efa, PYTHON, job).stdout == "True True\n-9 True\n"
+
+
+def test_wrappers_mappings_and_settings_arrive_as_after_a_fork(sandbox, efa):
+    job = sandbox.script(
+        RUN
+        + """
+    import builtins, collections, csv, decimal, tempfile
+    start_fabric()
+    class Wrapper:
+        def __init__(self, inner): self.inner = inner
+        def __getattr__(self, name): return getattr(self.inner, name)
+    class Recent(collections.OrderedDict):
+        def __init__(self, size): self.size = size; self["a"] = 1
+    class Vocabulary(collections.defaultdict):
+        def __init__(self): super().__init__(int)
+    sys.stdout = Wrapper(sys.stdout)
+    items, recent, words = Wrapper([1, 1]), Recent(3), Vocabulary()
+    scratch = tempfile.NamedTemporaryFile()
+    builtins.SCALE, decimal.getcontext().prec = 5, 2
+    csv.field_size_limit(99)
+    def work():
+        print(items.count(1), recent.size, *recent, words["x"], os.path.getsize(scratch.name))
+        print(SCALE, decimal.Decimal(1) / 3, csv.field_size_limit())
+    print(run(work), os.path.exists(scratch.name))
+    """
+    )
+    assert cure(sandbox, efa, PYTHON, job).stdout == "2 3 a 0 0\n5 0.33 99\n0 True\n"
+
+
+def test_an_object_that_cannot_be_rebuilt_is_named_and_no_copy_is_finalized(sandbox, efa):
+    job = sandbox.script(
+        RUN
+        + """
+    import tempfile
+    start_fabric()
+    class Node:
+        def __hash__(self): return self.key
+    scratch, graph = tempfile.NamedTemporaryFile(), Node()
+    graph.key, graph.file = 1, scratch
+    graph.neighbours = {graph}
+    try:
+        run(lambda: graph)
+    except Exception as error:
+        print(str(error).splitlines()[0], os.path.exists(scratch.name))
+    """
+    )
+    output = cure(sandbox, efa, PYTHON, job).stdout
+    assert "__main__.graph could not be rebuilt" in output
+    assert output.endswith(" True\n")

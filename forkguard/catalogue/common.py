@@ -52,6 +52,16 @@ REDIRECT = (
     *USE_SERVER,
 )
 
+
+def efa_fork_safe(when: str) -> tuple[Line, ...]:
+    cure = "export FI_EFA_FORK_SAFE=1 before the job starts"
+    clashing = "and unset FI_EFA_USE_HUGE_PAGE and RDMAV_HUGEPAGES_SAFE"
+    return (
+        Line("fix", cure, when, "huge-pages-demanded"),
+        Line("fix", f"{cure}, {clashing}", f"{when} huge-pages-demanded"),
+    )
+
+
 AVOID_THE_FORK = (
     Line("fix", "num_workers=0 avoids the fork, at the cost of the workers", "data-loader"),
     Line(

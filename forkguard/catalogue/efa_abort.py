@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from forkguard.catalogue.common import AVOID_THE_FORK, NOT_REDIRECTED, REDIRECT, option, origin
+from forkguard.catalogue.common import (
+    AVOID_THE_FORK,
+    NOT_REDIRECTED,
+    REDIRECT,
+    efa_fork_safe,
+    option,
+    origin,
+)
 from forkguard.catalogue.terms import Line, Problem
 
 _LINES = (
@@ -50,7 +57,7 @@ _LINES = (
     *NOT_REDIRECTED,
     *option("mode", "fix", "lets the unchanged job finish", "skippable", "fix-mode cured"),
     *REDIRECT,
-    Line("fix", "export FI_EFA_FORK_SAFE=1 before the job starts", "from-1.13"),
+    *efa_fork_safe("from-1.13"),
     Line(
         "fix",
         "export OMPI_MCA_btl=^ofi,openib,uct to keep Open MPI from starting libfabric",

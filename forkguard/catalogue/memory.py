@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from forkguard.catalogue.common import AVOID_THE_FORK, NOT_REDIRECTED, REDIRECT, USE_SERVER, origin
+from forkguard.catalogue.common import (
+    AVOID_THE_FORK,
+    NOT_REDIRECTED,
+    REDIRECT,
+    USE_SERVER,
+    efa_fork_safe,
+    origin,
+)
 from forkguard.catalogue.terms import Line, Problem
 
 _CORRUPTS_MEMORY = (
@@ -30,13 +37,14 @@ _CORRUPTS_MEMORY = (
     *REDIRECT,
     Line("fix", "a kernel with copy-on-fork: Linux 5.13 or newer, or one with the backport"),
     Line("fix", "keep registered buffers out of huge pages", "copies-ordinary-pages"),
-    Line("fix", "export FI_EFA_FORK_SAFE=1 before the job starts", "efa from-1.13"),
+    *efa_fork_safe("efa from-1.13"),
     *AVOID_THE_FORK,
     Line("risky", "RDMAV_FORK_SAFE=1 protects the parent, but workers may then crash"),
     Line(
         "risky",
         "with huge pages it needs RDMAV_HUGEPAGES_SAFE=1 too, or registration can fail",
         "copies-ordinary-pages",
+        "efa",
     ),
     Line("no help", "an exec soon after the fork: the parent may write first"),
 )

@@ -38,6 +38,7 @@ CONDITIONS = {
     "marked": "Verbs fork support is on: children do not inherit registered pages.",
     "copies-ordinary-pages": "The kernel copies pinned pages at a fork, except huge ones.",
     "huge-pages-short": "Too few huge pages are free to copy the pinned ones.",
+    "huge-pages-demanded": "FI_EFA_USE_HUGE_PAGE=1 or RDMAV_HUGEPAGES_SAFE is set.",
     "overcommit": "The kernel's overcommit policy has no room for a copy of the process.",
     "efa": "There is evidence of an EFA device.",
     "from-1.19": "libfabric is 1.19 or newer.",

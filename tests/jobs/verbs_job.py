@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import mmap
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
@@ -73,6 +74,15 @@ def late_install():
     in_worker(ctypes.string_at, address, 1)
     deregister()
     print(forkguard.check().verdict)
+
+
+def missing_environment():
+    """The child forks in turn, though a variable lies on a page that it lacks."""
+    libc = ctypes.CDLL(None)
+    address = register()[0]
+    ctypes.memmove(address, b"RANK=1\0", 7)
+    libc.putenv(ctypes.c_void_p(address))
+    in_worker(lambda: os.fork() and os.wait())
 
 
 def huge_pages():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import builtins
 import sys
 import warnings
 from importlib import import_module
@@ -10,6 +11,21 @@ from typing import Any, Callable, Iterator
 
 from forkguard._job.workers import PACKAGES, stand_ins
 from forkguard._job.workers.absent import Absent
+
+_SETTABLE = {
+    "tempfile": ("tempdir",),
+    "PIL.Image": ("MAX_IMAGE_PIXELS",),
+    "PIL.ImageFile": ("LOAD_TRUNCATED_IMAGES",),
+}
+
+# This module is imported late, so the job may have added its own names already.
+_STOCK_BUILTINS = {
+    name
+    for name, member in vars(builtins).items()
+    if name.startswith("_")
+    or name in ("True", "False", "None", "Ellipsis", "NotImplemented", "open")
+    or getattr(member, "__module__", None) in ("builtins", "_sitebuiltins")
+}
 
 
 def _set_attributes(module: str, values: dict[str, object]) -> None:
@@ -88,8 +104,19 @@ def capture() -> Iterator[tuple[Callable[..., None], tuple[Any, ...]]]:
     yield _set_warning_filters, (list(warnings.filters),)
     if logging := loaded.get("logging"):
         yield _set_loggers, (logging.root.manager.disable, _logger_settings(logging))
-    if tempfile := loaded.get("tempfile"):
-        yield _set_attributes, ("tempfile", {"tempdir": tempfile.tempdir})
+    for module, names in _SETTABLE.items():
+        if module in loaded:
+            members = vars(loaded[module])
+            yield (
+                _set_attributes,
+                (module, {name: members[name] for name in names if name in members}),
+            )
+    added = {name: it for name, it in vars(builtins).items() if name not in _STOCK_BUILTINS}
+    yield _set_attributes, ("builtins", added)
+    if csv := loaded.get("_csv"):
+        yield csv.field_size_limit, (csv.field_size_limit(),)
+    if decimal := loaded.get("decimal"):
+        yield decimal.setcontext, (decimal.getcontext(),)
     if hasattr(numpy := loaded.get("numpy"), "geterr") and numpy:
         state = "numpy.random" in loaded and numpy.random.get_state()
         yield _set_numpy, (state, numpy.geterr())

@@ -28,7 +28,8 @@ _UNREACHED = (
     "Name it in the worker's function, or pass it as an argument",
 )
 
-_servers_globals: list[object] = []
+_never_finalized: list[object] = []  # The rank owns the files and the like behind these.
+_in_hand = "the worker's surroundings"
 
 
 class Parcel(NamedTuple):
@@ -65,9 +66,18 @@ def _memory_file() -> IO[bytes]:
         return tempfile.TemporaryFile()
 
 
-def _set_globals(values: dict[str, dict[str, Any]]) -> None:
-    for module, members in values.items():
-        vars(sys.modules[module]).update(members)
+def _set_global(module: str, name: str, value: object) -> None:
+    vars(sys.modules[module])[name] = value
+
+
+def _take_in_hand(what: str) -> None:
+    global _in_hand
+    _in_hand = what
+
+
+def in_hand() -> str:
+    """Return what is being packed or unpacked, for an error to name."""
+    return _in_hand
 
 
 def _is_definition(value: object) -> bool:
@@ -79,16 +89,23 @@ def _is_definition(value: object) -> bool:
 def _write(pickler: Pickler, process: Any) -> None:
     reach = pickler.reach
 
+    def write(what: str, call: tuple[object, object]) -> None:
+        _take_in_hand(what)
+        pickler.dump((_take_in_hand, (what,)))
+        pickler.dump(call)
+
     def write_due_globals() -> None:
         while due := reach.take_due():
-            pickler.dump((_set_globals, (due,)))
+            for module, members in due.items():
+                for name, value in members.items():
+                    write(f"{module}.{name}", (_set_global, (module, name, value)))
 
     reach.want_cheap()
     write_due_globals()
-    pickler.dump((None, process))
+    write(f"the function or the arguments of {process.name}", (None, process))
     write_due_globals()
     for call in library_state.capture():
-        pickler.dump(call)
+        write("the settings of a library", call)
     write_due_globals()
     # What arrives later through a queue may name any function or class. A DataLoader's cannot.
     target = getattr(process, "_target", None)
@@ -124,9 +141,7 @@ def pack(process: Any) -> Iterator[Parcel]:
             _write(pickler, process)
         except (pickle.PicklingError, RecursionError) as error:
             remedy = "Create that object inside the worker"
-            raise NotCarriedError(
-                explain(f"what {process.name} needs", str(error), remedy)
-            ) from error
+            raise NotCarriedError(explain(in_hand(), str(error), remedy)) from error
         finally:
             for context in contexts:
                 context.set_spawning_popen(None)
@@ -146,7 +161,7 @@ def _empty_own_modules(names: dict[str, list[str]]) -> None:
     """Leave no value from the time when the server started."""
     for name, members in names.items():
         namespace = vars(sys.modules.setdefault(name, types.ModuleType(name)))
-        _servers_globals.append(dict(namespace))  # Their finalizers are the rank's to run.
+        _never_finalized.append(dict(namespace))
         namespace.clear()
         for member in members:
             if not member.startswith("__"):
@@ -175,6 +190,7 @@ def unpack(label: dict[str, Any]) -> Any:
     with open(label["stream"], "rb") as stream:
         stream.seek(0)
         unpickler = pickle.Unpickler(stream, buffers=buffers)
+        _never_finalized.append(unpickler)  # Its memo holds every copy.
         for function, arguments in iter(unpickler.load, None):
             if function:
                 function(*arguments)

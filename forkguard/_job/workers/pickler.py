@@ -14,7 +14,7 @@ import typing
 from importlib import import_module
 from typing import Any, Callable
 
-from forkguard._job.workers import PACKAGES, definitions, memory, reducers, stand_ins
+from forkguard._job.workers import PACKAGES, definitions, instances, memory, reducers, stand_ins
 from forkguard._job.workers.absent import (
     MAKE_IT_THERE,
     USE_IT_IN_THE_RANK,
@@ -116,7 +116,11 @@ class Pickler(pickle.Pickler):
 
     def _reduce_as_pickle_does(self, value: Any, kind: type) -> Any:
         registered = self._registered.get(kind)
-        return registered(value) if registered else value.__reduce_ex__(PROTOCOL)
+        if registered:
+            return registered(value)
+        return instances.reduce_mapping(value) or instances.with_direct_state(
+            kind, value.__reduce_ex__(PROTOCOL)
+        )
 
     def _is_library_name(self, value: Any) -> bool:
         return getattr(value, "__module__", None) not in self._own and is_importable(value)

@@ -21,11 +21,11 @@ def run(end: channel.Socket) -> int:
         surroundings.let_signals_in(around)
     except BaseException as error:
         failure = (
-            f"an object could not be rebuilt in the worker ({error!r}). Create it inside the "
-            f"worker, or give its class a working __reduce__.\n{traceback.format_exc()}"
+            f"{packing.in_hand()} could not be rebuilt in the worker ({error!r}). Create it "
+            f"inside the worker, or give its class a working __reduce__.\n{traceback.format_exc()}"
         )
         channel.send(end, (0, failure))
-        return 1
+        os._exit(1)  # At once: no half-built copy may be finalized.
     channel.send(end, (os.getpid(), ""))
     end.close()
 
