@@ -1,0 +1,296 @@
+"""Which variables are useless or harmful in which release, and which ones to try as a cure."""
+
+from __future__ import annotations
+
+import re
+from typing import Callable, Mapping, NamedTuple, Tuple
+
+Release = Tuple[int, ...]
+Environment = Mapping[str, str]
+
+_VERBS_SWITCHES = ("RDMAV_FORK_SAFE", "IBV_FORK_SAFE")
+_KNOWN = (
+    *_VERBS_SWITCHES,
+    "RDMAV_HUGEPAGES_SAFE",
+    "FI_EFA_FORK_SAFE",
+    "FI_EFA_USE_HUGE_PAGE",
+    "FI_PROVIDER",
+    "OMPI_MCA_btl",
+    "OMPI_MCA_mtl",
+    "OMPI_MCA_pml",
+    "OMPI_MCA_mpi_warn_on_fork",
+    "UCX_IB_FORK_INIT",
+)
+_MISSPELT = re.compile(r"(FI|EFA|OFI|RDMAV?|IBV?)_(\w+_)?(FORK_?SAFE|SAFE_?FORK)", re.IGNORECASE)
+
+
+class Stack(NamedTuple):
+    """What doctor has found on a host."""
+
+    libfabrics: tuple[Release, ...] = ()
+    rdma_cores: tuple[Release, ...] = ()
+    open_mpi: Release | None = None
+    has_rdma: bool = False
+    has_efa: bool = False
+    has_huge_pages: bool = False
+    copy_on_fork: bool | None = None
+    problems: frozenset[str] = frozenset()
+    problems_under_mpi: frozenset[str] = frozenset()
+
+    def has_libfabric(self, start: Release = (), before: Release = (1000,)) -> bool:
+        return any(start <= release < before for release in self.libfabrics)
+
+    def has_only_libfabric_before(self, release: Release) -> bool:
+        return self.has_libfabric() and not self.has_libfabric(release)
+
+
+class Remark(NamedTuple):
+    name: str
+    value: str
+    effect: str  # useless or harmful
+    why: str
+
+
+class _Rule(NamedTuple):
+    names: tuple[str, ...]
+    effect: str
+    why: str
+    holds: Callable[[str, Environment, Stack], bool]  # given the variable's value
+
+
+def _is_off(value: str) -> bool:
+    return value.lower() in ("", "0", "no", "n", "false", "off")
+
+
+def _asks_for_fork_support(environment: Environment) -> bool:
+    is_verbs_on = any(name in environment for name in _VERBS_SWITCHES)
+    return is_verbs_on or not _is_off(environment.get("FI_EFA_FORK_SAFE", ""))
+
+
+def _aborts_without_efa(stack: Stack) -> bool:
+    return "efa-fork-abort" in stack.problems and stack.has_libfabric((1, 11), (1, 11, 2))
+
+
+def _leaves_pages_out_needlessly(stack: Stack) -> bool:
+    return bool(stack.copy_on_fork) and any(release < (51,) for release in stack.rdma_cores)
+
+
+# The first rule that holds for a variable is the one shown.
+_RULES = (
+    _Rule(
+        _VERBS_SWITCHES,
+        "harmful",
+        "libfabric reads any value as on and rdma-core 40+ reads 0 as off: "
+        "the abort can be silenced with nothing protected",
+        lambda value, _, __: value.lower() in ("0", "no", "false"),
+    ),
+    _Rule(
+        _VERBS_SWITCHES,
+        "harmful",
+        "with EFA and MPI it makes libfabric 1.11.1 to 1.12.1 abort at start",
+        lambda _, __, stack: stack.has_efa and stack.has_libfabric((1, 11, 1), (1, 13)),
+    ),
+    _Rule(
+        _VERBS_SWITCHES,
+        "harmful",
+        "this kernel has no need of it, and before rdma-core 51 it still takes pages from children",
+        lambda _, __, stack: _leaves_pages_out_needlessly(stack),
+    ),
+    _Rule(
+        _VERBS_SWITCHES,
+        "useless",
+        "this kernel copies pinned pages by itself",
+        lambda _, __, stack: (
+            bool(stack.copy_on_fork) and not stack.has_libfabric(before=(1, 13, 1))
+        ),
+    ),
+    _Rule(
+        _VERBS_SWITCHES,
+        "harmful",
+        "without RDMAV_HUGEPAGES_SAFE=1, registering part of a huge page fails",
+        lambda _, environment, stack: (
+            stack.has_rdma
+            and stack.has_huge_pages
+            and not stack.has_efa
+            and "RDMAV_HUGEPAGES_SAFE" not in environment
+        ),
+    ),
+    _Rule(
+        ("RDMAV_HUGEPAGES_SAFE",),
+        "harmful",
+        "beside fork support it keeps libfabric 1.13+ from using EFA",
+        lambda _, environment, stack: (
+            stack.has_efa and stack.has_libfabric((1, 13)) and _asks_for_fork_support(environment)
+        ),
+    ),
+    _Rule(
+        ("FI_EFA_FORK_SAFE",),
+        "useless",
+        "libfabric reads it only from 1.13",
+        lambda _, __, stack: stack.has_only_libfabric_before((1, 13)),
+    ),
+    _Rule(
+        ("FI_EFA_USE_HUGE_PAGE",),
+        "useless",
+        "libfabric reads it only from 1.19",
+        lambda _, __, stack: stack.has_only_libfabric_before((1, 19)),
+    ),
+    _Rule(
+        ("FI_EFA_USE_HUGE_PAGE",),
+        "harmful",
+        "beside a fork-safe variable, with no copy-on-fork, it makes libfabric abort at start",
+        lambda value, environment, stack: (
+            not _is_off(value)
+            and stack.has_efa
+            and not stack.copy_on_fork
+            and stack.has_libfabric((1, 19))
+            and _asks_for_fork_support(environment)
+        ),
+    ),
+    _Rule(
+        ("FI_PROVIDER",),
+        "useless",
+        "libfabric 1.11.0 and 1.11.1 arm their handler whichever provider is chosen",
+        lambda value, _, stack: _aborts_without_efa(stack) and not _selects(value, "efa"),
+    ),
+    _Rule(
+        ("OMPI_MCA_mtl",),
+        "useless",
+        "alone it does not stop the abort: Open MPI's ofi BTL starts libfabric too",
+        lambda value, environment, stack: (
+            "efa-fork-abort" in stack.problems_under_mpi
+            and not _selects(value, "ofi")
+            and not shuts_out_libfabric(environment)
+        ),
+    ),
+    _Rule(
+        ("OMPI_MCA_mpi_warn_on_fork",),
+        "useless",
+        "it hides Open MPI's own warning, and does nothing about libfabric's abort",
+        lambda _, __, stack: "efa-fork-abort" in stack.problems,
+    ),
+    _Rule(
+        ("OMPI_MCA_mpi_warn_on_fork",),
+        "useless",
+        "Open MPI 5 never prints that warning",
+        lambda _, __, stack: (stack.open_mpi or ()) >= (5,),
+    ),
+)
+
+
+def bearing_on_forks(environment: Environment) -> dict[str, str]:
+    names = (name for name in environment if name in _KNOWN or _MISSPELT.fullmatch(name))
+    return {name: environment[name] for name in sorted(names)}
+
+
+def remarks(environment: Environment, stack: Stack) -> tuple[Remark, ...]:
+    found = []
+    for name, value in bearing_on_forks(environment).items():
+        rules = (r for r in _RULES if name in r.names and r.holds(value, environment, stack))
+        rule = next(rules, None)
+        if rule:
+            found.append(Remark(name, value, rule.effect, rule.why))
+        elif name not in _KNOWN:
+            why = "the names that libraries read are FI_EFA_FORK_SAFE and RDMAV_FORK_SAFE"
+            found.append(Remark(name, value, "useless", why))
+    return tuple(found)
+
+
+class Change(NamedTuple):
+    name: str
+    value: str | None  # None unsets it.
+
+
+class Remedy(NamedTuple):
+    applies: Callable[[Stack], bool]
+    changes: Callable[[Environment], tuple[Change, ...]]
+    caution: str = ""
+
+
+def _selects(selection: str, component: str) -> bool:
+    """Read a list of Open MPI's or libfabric's, which a leading ^ turns into its opposite."""
+    is_listed = component in selection.lstrip("^").split(",")
+    return not selection or is_listed != selection.startswith("^")
+
+
+def shuts_out_libfabric(environment: Environment) -> bool:
+    return not _selects(environment.get("OMPI_MCA_btl", ""), "ofi")
+
+
+def _without(environment: Environment, framework: str, *components: str) -> Change:
+    """Take components out of an Open MPI list, and keep the rest of the user's choice."""
+    name = f"OMPI_MCA_{framework}"
+    selection = environment.get(name, "")
+    listed = list(filter(None, selection.lstrip("^").split(",")))
+    remaining = [component for component in listed if component not in components]
+    if remaining and not selection.startswith("^"):
+        return Change(name, ",".join(remaining))
+    return Change(name, "^" + ",".join([*components, *remaining]))
+
+
+def _open_mpi_aborts(stack: Stack) -> bool:
+    """With EFA, to shut libfabric out would cost the job its network."""
+    return (
+        bool(stack.open_mpi) and "efa-fork-abort" in stack.problems_under_mpi and not stack.has_efa
+    )
+
+
+def _setting(**values: str | None) -> Callable[[Environment], tuple[Change, ...]]:
+    return lambda _: tuple(Change(*item) for item in values.items())
+
+
+# The mildest first. doctor advises one only after it has seen it work.
+REMEDIES = (
+    Remedy(
+        lambda stack: (
+            stack.has_libfabric((1, 13))
+            and (
+                "efa-fork-abort" in stack.problems
+                or (stack.has_efa and "fork-corrupts-memory" in stack.problems)
+            )
+        ),
+        _setting(FI_EFA_FORK_SAFE="1"),
+    ),
+    Remedy(
+        lambda stack: _open_mpi_aborts(stack) and not stack.has_rdma,
+        lambda environment: (_without(environment, "btl", "ofi", "openib", "uct"),),
+        "That keeps Open MPI from starting libfabric. It does not help a program that starts it.",
+    ),
+    Remedy(
+        _open_mpi_aborts,
+        lambda environment: (
+            _without(environment, "btl", "ofi"),
+            _without(environment, "mtl", "ofi"),
+        ),
+        "Open MPI then uses no libfabric transport, which may slow the job on an RDMA network.",
+    ),
+    Remedy(
+        lambda stack: "efa-fork-abort" in stack.problems and not stack.has_rdma,
+        _setting(RDMAV_FORK_SAFE="1"),
+        "Keep RDMAV_FORK_SAFE to hosts with no RDMA device: on the others, children may crash.",
+    ),
+    Remedy(
+        lambda stack: "child-segfault" in stack.problems,
+        _setting(RDMAV_FORK_SAFE=None, IBV_FORK_SAFE=None),
+    ),
+    Remedy(
+        lambda stack: "child-segfault" in stack.problems_under_mpi and bool(stack.copy_on_fork),
+        _setting(UCX_IB_FORK_INIT="n"),
+    ),
+    Remedy(
+        lambda stack: (
+            "child-segfault" in stack.problems_under_mpi
+            and bool(stack.copy_on_fork and stack.open_mpi)
+        ),
+        lambda environment: (
+            Change("UCX_IB_FORK_INIT", "n"),
+            _without(environment, "btl", "openib"),
+        ),
+        "Without openib, Open MPI needs UCX or libfabric to use the RDMA network.",
+    ),
+    Remedy(
+        lambda stack: "fork-corrupts-memory" in stack.problems and not stack.has_efa,
+        _setting(RDMAV_FORK_SAFE="1", RDMAV_HUGEPAGES_SAFE="1"),
+        "That protects the parent's data, but a child that touches a registered page then crashes.",
+    ),
+)

@@ -1,0 +1,82 @@
+"""forkguard doctor"""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from typing import NoReturn
+
+from forkguard import installation, settings
+from forkguard.cli.common import Parser, write
+from forkguard.diagnosis.model import reaches
+from forkguard.errors import ForkguardError
+
+_EXAMPLES = """\
+  forkguard doctor                               this host, with the job's variables set
+  forkguard doctor --python env/bin/python       with the libraries of that environment
+  mpirun -n 16 forkguard doctor                  every host of the job, equal ones merged
+"""
+_LONGEST_TIMEOUT = 600
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) <= _LONGEST_TIMEOUT:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is no number above 0 and up to {_LONGEST_TIMEOUT}")
+
+
+def _parser() -> Parser:
+    purpose = "Say before the job starts what a fork would do on this host, and what to set."
+    parser = Parser("doctor", purpose, _EXAMPLES)
+    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument(
+        "--python", metavar="PATH", help="the job's Python (default: the first on PATH)"
+    )
+    parser.add_argument(
+        "--fail-on",
+        metavar="LEVEL",
+        help="exit 1 on such a finding: error (the default), warning or never",
+    )
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=_seconds,
+        default=20.0,
+        help="how long a library may take to start and fork (default: 20)",
+    )
+    return parser
+
+
+def _leave_tidily(number: int, _frame: object) -> NoReturn:
+    sys.exit(128 + number)
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    chosen = settings.resolve({"fail_on": options.fail_on}, as_flags=True)
+    obstacle = installation.obstacle()
+    if obstacle:
+        raise ForkguardError(f"doctor cannot work here: {obstacle}")
+
+    # These need Linux even to be imported.
+    from forkguard.diagnosis.host import examine, exchange, interpreter, merge
+    from forkguard.render import doctor_json, doctor_text
+
+    python = None if options.python is None else interpreter.locate(options.python)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, no trial's end would show.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _leave_tidily)
+
+    gathered = exchange.gather(
+        lambda: examine.examine(python, options.timeout), python, options.timeout
+    )
+    if not gathered.examinations:
+        return 0  # Another rank prints, and a launcher that saw us fail might kill it first.
+    diagnosis = merge.merge(gathered)
+    write(sys.stdout, (doctor_json if options.format == "json" else doctor_text).render(diagnosis))
+    return int(reaches((finding for finding, _ in diagnosis.findings), chosen.fail_on or "error"))

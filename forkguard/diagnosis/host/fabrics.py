@@ -1,0 +1,132 @@
+"""Starts libfabric and libibverbs as a job would. Only a throw-away process may call them."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import os
+from typing import Any, Iterator
+
+from forkguard.diagnosis.host import machine
+from forkguard.diagnosis.host.throwaway import Tell
+from forkguard.errors import ForkguardError
+
+# Only the leading members, which have kept their places since libfabric 1.0.
+_DECLARATIONS = """
+    struct fi_fabric_attr { void *fabric; char *name; char *prov_name; };
+    struct fi_info {
+        struct fi_info *next;
+        uint64_t caps, mode;
+        uint32_t addr_format;
+        size_t src_addrlen, dest_addrlen;
+        void *src_addr, *dest_addr, *handle, *tx_attr, *rx_attr, *ep_attr, *domain_attr;
+        struct fi_fabric_attr *fabric_attr;
+    };
+    struct fi_ops_fabric { size_t size; int (*domain)(void *, struct fi_info *, void **, void *); };
+    struct fid_fabric { size_t fclass; void *context, *fid_ops; struct fi_ops_fabric *ops; };
+    uint32_t fi_version(void);
+    int fi_getinfo(uint32_t, char *, char *, uint64_t, struct fi_info *, struct fi_info **);
+    int fi_fabric(struct fi_fabric_attr *, struct fid_fabric **, void *);
+
+    void **ibv_get_device_list(int *);
+    char *ibv_get_device_name(void *);
+    void *ibv_open_device(void *);
+    void *ibv_alloc_pd(void *);
+    void *ibv_reg_mr(void *, void *, size_t, int);
+"""
+_FI_ENODATA = 61
+_IBV_ACCESS_LOCAL_WRITE = 1
+_MAP_HUGETLB = 0x40000
+
+_in_use: list[object] = []  # cffi would unload a library, and mmap unmap a buffer.
+
+
+@functools.lru_cache(maxsize=None)
+def declarations() -> Any:
+    import cffi
+
+    ffi = cffi.FFI()
+    ffi.cdef(_DECLARATIONS)
+    return ffi
+
+
+def _load(path: str) -> Any:
+    try:
+        library = declarations().dlopen(path, os.RTLD_LAZY)
+    except OSError as error:
+        cause = str(error).partition("': ")[2].partition(".  Additionally")[0] or str(error)
+        raise ForkguardError(f"it cannot be loaded: {cause}") from None
+    _in_use.append(library)
+    return library
+
+
+def _offers(library: Any) -> Iterator[Any]:
+    ffi = declarations()
+    first = ffi.new("struct fi_info **")
+    status = library.fi_getinfo(library.fi_version(), ffi.NULL, ffi.NULL, 0, ffi.NULL, first)
+    if status not in (0, -_FI_ENODATA):
+        raise ForkguardError(f"fi_getinfo failed: {os.strerror(abs(status))}")
+    offer = first[0]
+    while offer:
+        yield offer
+        offer = offer.next
+
+
+def _open_domain(library: Any, offer: Any) -> int:
+    ffi = declarations()
+    fabric, domain = ffi.new("struct fid_fabric **"), ffi.new("void **")
+    status = library.fi_fabric(offer.fabric_attr, fabric, ffi.NULL)
+    return int(status or fabric[0].ops.domain(fabric[0], offer, domain, ffi.NULL))
+
+
+def start_libfabric(path: str, tell: Tell) -> None:
+    library = _load(path)
+    packed = library.fi_version()
+    tell(version=f"{packed >> 16}.{packed & 0xFFFF}")
+    providers: dict[str, Any] = {}
+    for offer in _offers(library):
+        name = os.fsdecode(declarations().string(offer.fabric_attr.prov_name))
+        providers.setdefault(name.partition(";")[0], offer)
+    tell(started=sorted(name for name in providers if not name.startswith("ofi_")))
+
+    # From 1.11.2 the handler is armed only with an EFA fabric, and from 1.13 with its domain.
+    for name in ("efa", "verbs"):
+        status = _open_domain(library, providers[name]) if name in providers else 0
+        if status:
+            raise ForkguardError(f"its {name} domain does not open: {os.strerror(abs(status))}")
+
+
+def _buffer(is_huge: bool) -> Any:
+    size = machine.memory_figure("Hugepagesize") * 1024 if is_huge else mmap.PAGESIZE
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | (_MAP_HUGETLB if is_huge else 0))
+    except OSError as error:
+        raise ForkguardError(f"no page could be had: {error.strerror}") from None
+    memory[0] = 1
+    _in_use.append(memory)
+    return declarations().from_buffer(memory)
+
+
+def start_verbs(path: str, tell: Tell, *, with_huge_page: bool) -> Any:
+    """Register one buffer with every device. Return it, or None if the library sees no device."""
+    ffi, library = declarations(), _load(path)
+    count = ffi.new("int *")
+    devices = library.ibv_get_device_list(count)
+    if not devices or not count[0]:
+        return None
+    buffer = _buffer(with_huge_page)
+    registered, failures = [], []
+    for device in devices[0 : count[0]]:
+        name = os.fsdecode(ffi.string(library.ibv_get_device_name(device)))
+        context = library.ibv_open_device(device)
+        domain = context and library.ibv_alloc_pd(context)
+        if domain and library.ibv_reg_mr(domain, buffer, len(buffer), _IBV_ACCESS_LOCAL_WRITE):
+            registered.append(name)
+        else:
+            step = "registers no memory (see ulimit -l)" if domain else "does not open"
+            failures.append(f"{name} {step}: {os.strerror(ffi.errno)}")
+    # A scheduler often grants a job only some of the devices, and one is enough to judge by.
+    if not registered:
+        raise ForkguardError(failures[0])
+    tell(started=registered)
+    return buffer

@@ -1,0 +1,57 @@
+"""What the kernel shows of this host."""
+
+from __future__ import annotations
+
+import os
+
+from forkguard.diagnosis.host.model import Device, Machine
+
+_DEVICES = "/sys/class/infiniband"
+_VERBS_DEVICES = "/sys/class/infiniband_verbs"
+_NODES = "/dev/infiniband"
+
+
+def entries(directory: str) -> list[str]:
+    try:
+        return sorted(os.listdir(directory))
+    except OSError:
+        return []
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def _driver(directory: str) -> str | None:
+    try:
+        return os.path.basename(os.readlink(f"{directory}/device/driver"))
+    except OSError:
+        return None
+
+
+def _devices() -> tuple[Device, ...]:
+    usable = {
+        _read(f"{_VERBS_DEVICES}/{node}/ibdev") or node
+        for node in entries(_NODES)
+        if node.startswith("uverbs")
+    }
+    return tuple(
+        Device(name, _driver(f"{_DEVICES}/{name}"), name in usable)
+        for name in sorted(usable.union(entries(_DEVICES)))
+    )
+
+
+def memory_figure(name: str) -> int:
+    for line in _read("/proc/meminfo").splitlines():
+        if line.startswith(f"{name}:"):
+            return int(line.split()[1])
+    return 0
+
+
+def read() -> Machine:
+    surplus = _read("/proc/sys/vm/nr_overcommit_hugepages") not in ("", "0")
+    return Machine(os.uname().release, _devices(), memory_figure("HugePages_Total") > 0 or surplus)

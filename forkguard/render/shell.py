@@ -1,0 +1,27 @@
+"""Lines for the user to paste into a shell."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from forkguard.diagnosis.host.model import Cure
+
+_PLAIN = re.compile(r"[\w^,.:/+-]+", re.ASCII)
+
+
+def _quoted(value: str) -> str:
+    if _PLAIN.fullmatch(value):
+        return value
+    if value.isascii() and value.isprintable():
+        return "'" + value.replace("'", "'\\''") + "'"
+    # Octal escapes keep the line printable, and the value what it was.
+    escaped = (chr(b) if chr(b).isalnum() and b < 128 else f"\\{b:03o}" for b in os.fsencode(value))
+    return f"\"$(printf '{''.join(escaped)}')\""
+
+
+def cure_lines(cure: Cure | None) -> list[str]:
+    return [
+        f"unset {name}" if value is None else f"export {name}={_quoted(value)}"
+        for name, value in (cure.changes if cure else ())
+    ]
