@@ -254,7 +254,7 @@ REMEDIES = (
     Remedy(
         lambda stack: _open_mpi_aborts(stack) and not stack.has_rdma,
         lambda environment: (_without(environment, "btl", "ofi", "openib", "uct"),),
-        "That keeps Open MPI from starting libfabric. It does not help a program that starts it.",
+        "OMPI_MCA_btl cures MPI's use of libfabric, not a program that starts libfabric by itself.",
     ),
     Remedy(
         _open_mpi_aborts,
@@ -262,7 +262,7 @@ REMEDIES = (
             _without(environment, "btl", "ofi"),
             _without(environment, "mtl", "ofi"),
         ),
-        "Open MPI then uses no libfabric transport, which may slow the job on an RDMA network.",
+        "Without its ofi components, Open MPI may be slower on an RDMA network.",
     ),
     Remedy(
         lambda stack: "efa-fork-abort" in stack.problems and not stack.has_rdma,
@@ -270,8 +270,13 @@ REMEDIES = (
         "Keep RDMAV_FORK_SAFE to hosts with no RDMA device: on the others, children may crash.",
     ),
     Remedy(
-        lambda stack: "child-segfault" in stack.problems,
+        lambda stack: "child-segfault" in stack.problems and bool(stack.copy_on_fork),
         _setting(RDMAV_FORK_SAFE=None, IBV_FORK_SAFE=None),
+    ),
+    Remedy(
+        lambda stack: "child-segfault" in stack.problems and not stack.copy_on_fork,
+        _setting(RDMAV_FORK_SAFE=None, IBV_FORK_SAFE=None),
+        "With no fork-safe variable, this kernel is safe only while no huge page is registered.",
     ),
     Remedy(
         lambda stack: "child-segfault" in stack.problems_under_mpi and bool(stack.copy_on_fork),
@@ -291,6 +296,6 @@ REMEDIES = (
     Remedy(
         lambda stack: "fork-corrupts-memory" in stack.problems and not stack.has_efa,
         _setting(RDMAV_FORK_SAFE="1", RDMAV_HUGEPAGES_SAFE="1"),
-        "That protects the parent's data, but a child that touches a registered page then crashes.",
+        "RDMAV_FORK_SAFE protects the parent, but a child that touches a registered page crashes.",
     ),
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import signal
 import sys
+import time
 from typing import NoReturn
 
 from forkguard import installation, settings
@@ -18,6 +19,7 @@ _EXAMPLES = """\
   mpirun -n 16 forkguard doctor                  every host of the job, equal ones merged
 """
 _LONGEST_TIMEOUT = 600
+_SECONDS_FOR_OTHERS_TO_PRINT = 2
 
 
 def _seconds(text: str) -> float:
@@ -79,4 +81,7 @@ def main(arguments: list[str]) -> int:
         return 0  # Another rank prints, and a launcher that saw us fail might kill it first.
     diagnosis = merge.merge(gathered)
     write(sys.stdout, (doctor_json if options.format == "json" else doctor_text).render(diagnosis))
-    return int(reaches((finding for finding, _ in diagnosis.findings), chosen.fail_on or "error"))
+    has_failed = reaches((finding for finding, _ in diagnosis.findings), chosen.fail_on or "error")
+    if has_failed and diagnosis.missing_ranks:
+        time.sleep(_SECONDS_FOR_OTHERS_TO_PRINT)  # The launcher kills them once we fail.
+    return int(has_failed)

@@ -112,9 +112,9 @@ def _hosts(groups: Sequence[Group]) -> Iterator[str]:
 
 def _conclusion(group: Group, place: str) -> Iterator[str]:
     cure = group.examination.cure
+    yield from (f"note: {caution}" for caution in (cure.cautions if cure else ()))
     yield f"Verdict: {group.verdict}. {_MEANINGS[group.verdict]} {place}."
     if cure:
-        yield from cure.cautions
         yield f"With these lines in the job's script, the same trials came out {cure.verdict}:"
         yield from (f"  {line}" for line in cure_lines(cure))
     elif group.verdict not in ("safe", "unknown"):

@@ -107,12 +107,14 @@ class _Meeting:
         """Return whether this rank is the one to examine."""
         self._clear_what_killed_runs_left()
         os.makedirs(os.path.dirname(self._root), 0o700, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # Another doctor may just be tidying up.
+            os.makedirs(self._directory, 0o700, exist_ok=True)
         os.makedirs(self._directory, 0o700, exist_ok=True)
         self._create(self._signature)
         claim = f"{self._directory}/claim.{self._setting}"
         try:
             self._create(claim)
-        except FileExistsError:
+        except (FileExistsError, FileNotFoundError):  # Ours may be the signature that was awaited.
             return False
         self._own_files += [claim, f"{claim}.draft", self._result]
         return True
@@ -178,6 +180,8 @@ class _Meeting:
                     os.unlink(path)
             with contextlib.suppress(OSError):
                 os.rmdir(self._directory)
+        with contextlib.suppress(OSError):
+            os.rmdir(self._root)
 
 
 def gather(examine: Callable[[], Examination], python: str | None, seconds: float) -> Gathered:

@@ -87,13 +87,17 @@ def start_libfabric(path: str, tell: Tell) -> None:
     for offer in _offers(library):
         name = os.fsdecode(declarations().string(offer.fabric_attr.prov_name))
         providers.setdefault(name.partition(";")[0], offer)
-    tell(started=sorted(name for name in providers if not name.startswith("ofi_")))
+    started = {name: name for name in sorted(providers) if not name.startswith("ofi_")}
+    tell(started=list(started))
 
     # From 1.11.2 the handler is armed only with an EFA fabric, and from 1.13 with its domain.
-    for name in ("efa", "verbs"):
-        status = _open_domain(library, providers[name]) if name in providers else 0
-        if status:
-            raise ForkguardError(f"its {name} domain does not open: {os.strerror(abs(status))}")
+    for name in (name for name in ("efa", "verbs") if name in providers):
+        status = _open_domain(library, providers[name])
+        if status and name == "efa":
+            raise ForkguardError(f"its EFA domain does not open: {os.strerror(abs(status))}")
+        if not status:
+            started[name] = f"{name} (domain opened)"
+    tell(started=list(started.values()))
 
 
 def _buffer(is_huge: bool) -> Any:

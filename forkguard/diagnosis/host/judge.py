@@ -50,8 +50,8 @@ def basis(trial: Trial) -> str:
         is_ours = trial.library.name == "libibverbs"
         return "the child of a real fork died by SIGSEGV" + (" on a registered page" * is_ours)
     inferred = {
-        "safe": "" if is_proved(trial) else "; that data stays right is inferred from the kernel",
-        "unsafe": "; the corruption is inferred from the kernel, as only a transfer would show it",
+        "safe": "" if is_proved(trial) else "; intact data is inferred from the kernel, not seen",
+        "unsafe": "; stale data is inferred from the kernel, not seen",
         "child-may-crash": "; the crash is inferred from the pages that children do not inherit",
         "will-abort": ", though libfabric's handler was expected to abort it",
     }
@@ -125,7 +125,6 @@ def _finding(problem: str, verdict: str, trials: Sequence[Trial]) -> Finding:
         heading = advise(problem, {"undecided"}, {}).headline.replace("this fork", "a fork")
     elif verdict == "child-may-crash":
         heading = advise(problem, (), {}).headline.replace("this fork", "a fork")
-    # A cure for the MPI's way to libfabric is none if the job has another way too.
     advice = advices[0]._replace(headline=heading, why=why)
     severity = "error" if verdict in ("will-abort", "unsafe") else "warning"
     return Finding(problem, severity, heading, advice)
@@ -158,6 +157,11 @@ def notes(examination: Examination) -> Iterator[str]:
             )
     if "nccl-plugin" in names:
         yield "NCCL's plugin may set a fork-safe variable inside the job, which doctor cannot see."
+    changes = examination.cure.changes if examination.cure else ()
+    unforwarded = [name for name, value in changes if value and not name.startswith("OMPI_")]
+    if unforwarded and any(title(trial).startswith("Open MPI") for trial in trials):
+        flags = " ".join(f"-x {name}" for name in unforwarded)
+        yield f"Over ssh, Open MPI's mpirun needs {flags} to reach the other hosts."
     if not machine.has_rdma and machine.devices:
         yield "The RDMA devices have no node in /dev/infiniband here, so a job cannot use them."
     elif not machine.has_rdma:
@@ -166,6 +170,6 @@ def notes(examination: Examination) -> Iterator[str]:
         yield "No buffer was registered with a device, so what a fork does to one was not tried."
     if copy_on_fork(trials) is False and worst(verdicts(trials)) == "safe":
         yield (
-            "This kernel has no copy-on-fork, so huge pages matter: "
-            "a fork can corrupt registered ones. None were tried, as none are reserved."
+            "This kernel has no copy-on-fork, so a fork can corrupt registered huge pages. "
+            "None are reserved now."
         )

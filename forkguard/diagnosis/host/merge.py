@@ -60,8 +60,8 @@ def merge(gathered: Gathered) -> Diagnosis:
 
     seen = {rank for group in groups for rank in group.ranks}
     missing = tuple(rank for rank in range(gathered.world_size or 0) if rank not in seen)
-    cause = gathered.obstacle or "late, or with a state directory that is not shared"
-    notes = [f"This leaves out {ranks_phrase(missing)} ({cause}), which print their own."]
+    cause = gathered.obstacle or "they came late, or the state directory is not shared"
+    notes = [f"No answer from {ranks_phrase(missing)} ({cause}): look for a report of their own."]
     return Diagnosis(
         verdict=worst(group.verdict for group in groups),
         groups=tuple(groups),

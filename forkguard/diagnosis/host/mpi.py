@@ -12,7 +12,7 @@ from forkguard.errors import ForkguardError
 _THREAD_MULTIPLE = 3  # What mpi4py and Horovod ask for.
 _VERSION = re.compile(r"(Open MPI|\w*(?:MPICH|MVAPICH)\w*|Intel\(R\) MPI)\D*(\d[\w.]*)")
 _COMPONENT = re.compile(r"/mca_(pml|mtl|btl)_(\w+)\.so")
-_LAYERS = {"/libfabric": "libfabric", "/libucp": "UCX"}
+_LAYERS = {"/libfabric": "libfabric (loaded)", "/libucp": "UCX (loaded)"}
 
 
 def load(path: str) -> ctypes.CDLL:

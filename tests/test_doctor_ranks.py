@@ -1,0 +1,94 @@
+"""doctor under a launcher. A UTS namespace gives a rank a host name of its own."""
+
+import json
+
+from support import FORKGUARD, HEALTHY_MPI, PYTHON, need, validate, wait_until
+from test_doctor import troubled_libfabric
+
+DOCTOR = [FORKGUARD, "doctor", "--format", "json"]
+
+
+def on_hosts(sandbox, setup=":"):
+    """Two ranks to a host."""
+    need(sandbox.run("unshare", "-u", "true").returncode == 0, "the right to unshare")
+    script = f'node=node$((OMPI_COMM_WORLD_RANK / 2)); hostname $node; {setup}; exec "$@"'
+    return ["unshare", "-u", "sh", "-ec", script, "sh"]
+
+
+def documents(text):
+    found = [json.loads("{\n" + part) for part in f"\n{text}".split("\n{\n")[1:]]
+    for document in found:
+        validate(document, "doctor")
+    return found
+
+
+def slurm_task(rank, size=2):
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": size}
+    return {**HEALTHY_MPI, **step, "SLURM_PROCID": rank}
+
+
+def test_equal_hosts_are_merged_and_the_odd_one_is_shown(sandbox, efa):
+    ranks = on_hosts(sandbox, "[ $node = node1 ] || export OMPI_MCA_btl=^ofi,openib,uct")
+    result = sandbox.run(*efa, "mpirun", "-n", "6", *ranks, FORKGUARD, "doctor")
+    assert result.returncode == 1
+    usual, odd = result.stdout.split("\n\n")[:2]
+    assert usual.startswith("2 hosts alike: node0, node2, ranks 0, 1, 4, 5\n")
+    assert odd.startswith("Differs: node1, ranks 2, 3\n")
+    assert "will-abort" in odd and "kernel" not in odd
+    assert result.stdout.count("Verdict:") == 1
+    assert "will abort the job on node1, ranks 2, 3." in result.stdout
+
+
+def test_findings_blame_the_odd_ranks(sandbox, efa):
+    ranks = on_hosts(sandbox, "[ $node = node1 ] || export RDMAV_FORK_SAFE=1")
+    (document,) = documents(sandbox.run(*efa, "mpirun", "-n", "3", *ranks, *DOCTOR).stdout)
+    (finding,) = document["findings"]
+    assert (finding["ranks"], finding["hosts"]) == ([2], ["node1"])
+    assert [group["verdict"] for group in document["hosts"]] == ["safe", "will-abort"]
+
+
+def test_a_host_is_examined_once_and_nothing_is_left(sandbox):
+    count = 'fclose((fputs("x", file = fopen("starts", "a")), file))'
+    env = {**HEALTHY_MPI, **troubled_libfabric(sandbox, count), "OMPI_MCA_btl": "self"}
+    sandbox.run(FORKGUARD, "run", PYTHON, "-c", "pass")
+    state = sorted((sandbox.directory / "state").rglob("*"))
+
+    twice = ["sh", "-c", '"$@" && "$@"', "sh"]
+    result = sandbox.run("mpirun", "-n", "4", *twice, *DOCTOR, env=env)
+    assert result.returncode == 0
+    assert [each["hosts"][0]["ranks"] for each in documents(result.stdout)] == [[0, 1, 2, 3]] * 2
+    assert (sandbox.directory / "starts").read_text() == "xx"
+    assert sorted((sandbox.directory / "state").rglob("*")) == state
+
+
+def test_hosts_that_share_no_directory_each_print_their_own(sandbox, efa):
+    ranks = on_hosts(sandbox, "export XDG_STATE_HOME=$PWD/$node")
+    result = sandbox.run(*efa, "mpirun", "-n", "4", *ranks, *DOCTOR)
+    parts = [
+        (each["hosts"][0]["ranks"], each["missing_ranks"]) for each in documents(result.stdout)
+    ]
+    assert sorted(parts) == [([0, 1], [2, 3]), ([2, 3], [0, 1])]
+    assert result.returncode == 1
+    assert not list(sandbox.directory.glob("node*/forkguard/*"))
+
+
+def test_an_unwritable_state_directory_is_named(sandbox):
+    env = {**slurm_task(1), "XDG_STATE_HOME": sandbox.write("a file", "")}
+    (document,) = documents(sandbox.run(*DOCTOR, env=env).stdout)
+    assert (document["verdict"], document["missing_ranks"]) == ("safe", [0])
+    assert "Not a directory" in document["notes"][0]
+
+
+def test_what_a_killed_run_left_is_not_believed(sandbox, efa):
+    killed = sandbox.start(*DOCTOR, env=slurm_task(0))
+    wait_until(lambda: list(sandbox.directory.glob("state/forkguard/doctor/*/result.*")))
+    killed.kill()
+    killed.wait()
+    (stale,) = sandbox.directory.glob("state/forkguard/doctor/*/result.*")
+
+    first = sandbox.start(*efa, *DOCTOR, env=slurm_task(0))
+    wait_until(lambda: not stale.exists())
+    second = sandbox.run(*efa, *DOCTOR, env=slurm_task(1))
+    (document,) = documents(first.communicate(timeout=60)[0] + second.stdout)
+    assert (document["verdict"], document["hosts"][0]["ranks"]) == ("will-abort", [0, 1])
+    assert not (sandbox.directory / "state/forkguard/doctor").exists()
