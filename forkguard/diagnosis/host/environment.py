@@ -18,6 +18,7 @@ _LAUNCHERS = re.compile(
 
 _ALONE_AND_TIDY = {
     "OMPI_MCA_ess_singleton_isolated": "1",  # Else Open MPI 4 starts a daemon.
+    "HWLOC_COMPONENTS": "-gl",  # Else hwloc knocks at ten X displays.
     "IPATH_NO_BACKTRACE": "1",  # These two would write a file at every crash.
     "HFI_NO_BACKTRACE": "1",
 }
