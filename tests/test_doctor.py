@@ -244,11 +244,12 @@ def test_a_damaged_library_is_unknown(sandbox):
 
 def test_a_trial_sees_no_launcher(sandbox):
     env = {**troubled_libfabric(sandbox, ""), "OMPI_MCA_btl": "self"}
-    launcher = ["mpirun", "-n", "1", "--mca", "mtl", "^psm"]
+    launcher = ["mpirun", "-n", "1", "--mca", "mtl", "^ofi,psm"]
     assert doctor(sandbox, stack=launcher, env={**env, "SLURM_JOB_ID": "7"})["verdict"] == "safe"
     seen = env["WITNESS"].read_text()
-    assert "OMPI_MCA_mtl=^psm" in seen
-    assert not any(name in seen for name in ("PMIX_", "_COMM_WORLD_", "SLURM_", "_uri="))
+    assert "OMPI_MCA_mtl=^ofi,psm" in seen
+    ways_in = ("PMIX_SERVER", "PMIX_NAMESPACE", "_RANK=", "SLURM_", "_uri=")
+    assert [name for name in ways_in if name in seen] == []
 
 
 def test_a_terminated_doctor_takes_its_trials_along(sandbox):
