@@ -8,7 +8,22 @@ from __future__ import annotations
 import os
 from typing import Iterator
 
-_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "HOROVOD_RANK", "RANK")
+# Each rank variable with its world's size, in the shim's order.
+_SIZE_VARIABLES = {
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMIX_RANK": "SLURM_STEP_NUM_TASKS",
+    "PMI_RANK": "PMI_SIZE",
+    "HOROVOD_RANK": "HOROVOD_SIZE",
+    "RANK": "WORLD_SIZE",
+    "SLURM_PROCID": "SLURM_NTASKS",
+}
+_LARGEST_JOB = 1 << 20
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "")
+    is_sane = text.isdecimal() and len(text) < 9 and int(text) <= _LARGEST_JOB
+    return int(text) if is_sane else None
 
 
 def _is_slurm_task() -> bool:
@@ -20,8 +35,16 @@ def _is_slurm_task() -> bool:
     return task.isdigit() and not is_batch_script and not is_interactive_shell
 
 
+def rank_and_size() -> tuple[int | None, int | None]:
+    innermost = ["RANK"] if "TORCHELASTIC_RUN_ID" in os.environ else []
+    for name in (*innermost, *_SIZE_VARIABLES):
+        if _number(name) is not None and (name != "SLURM_PROCID" or _is_slurm_task()):
+            return _number(name), _number(_SIZE_VARIABLES[name])
+    return None, None
+
+
 def is_inside_launcher() -> bool:
-    return _is_slurm_task() or any(os.environ.get(name, "").isdigit() for name in _RANK_VARIABLES)
+    return rank_and_size()[0] is not None
 
 
 def _read_proc(pid: int, name: str) -> bytes:
@@ -66,9 +89,7 @@ def _rendezvous_job() -> str | None:
 def _common_ancestor() -> str:
     """The nearest process above us that is not part of this rank: the launcher, on this host."""
     ours = {
-        os.fsencode(f"{name}={os.environ[name]}")
-        for name in (*_RANK_VARIABLES, "SLURM_PROCID")
-        if name in os.environ
+        os.fsencode(f"{name}={os.environ[name]}") for name in _SIZE_VARIABLES if name in os.environ
     }
     ancestor = (0, "")
     for ancestor in _ancestors():
@@ -96,5 +117,5 @@ def recurring_job_identity() -> str:
 
 def rank_label() -> str:
     """Return text that tells this rank from the others."""
-    ranks = (os.environ.get(name, "") for name in (*_RANK_VARIABLES, "SLURM_PROCID"))
+    ranks = (os.environ.get(name, "") for name in _SIZE_VARIABLES)
     return "-".join(rank[:12] for rank in ranks if rank.isdigit())

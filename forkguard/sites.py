@@ -32,6 +32,8 @@ class Assessment(NamedTuple):
     problem: str | None
     advice: Advice
     fabric: Record  # libraries, handlers and devices, as in the record schema
+    conditions: tuple[str, ...]  # what the advice was chosen by, in the catalogue's terms
+    values: Mapping[str, str]
 
     @property
     def evidence(self) -> tuple[str, ...]:
@@ -107,15 +109,12 @@ def _read_native_frame(record: object) -> NativeFrame:
 
 def read_assessment(record: Record) -> Assessment:
     problem = optional(record, "problem", str)
-    values = required(record, "values", dict)
-    advice = advise(
-        problem or "",
-        required(record, "conditions", list),
-        {name: required(values, name, str) for name in values},
-    )
-    return Assessment(
-        required(record, "verdict", str), problem, advice, required(record, "fabric", dict)
-    )
+    conditions = tuple(required(record, "conditions", list))
+    blanks = required(record, "values", dict)
+    values = {name: required(blanks, name, str) for name in blanks}
+    verdict, fabric = required(record, "verdict", str), required(record, "fabric", dict)
+    advice = advise(problem or "", conditions, values)
+    return Assessment(verdict, problem, advice, fabric, conditions, values)
 
 
 def read_event(record: Record) -> ForkEvent:

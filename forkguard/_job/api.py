@@ -275,7 +275,7 @@ def check() -> Assessment:
     if not isinstance(shim, str):
         return shim.check()
     reason = f"forkguard is off: {shim or 'FORKGUARD_DISABLE is set'}"
-    return Assessment("unknown", None, Advice("cannot tell", (reason,), (), (), ()), {})
+    return Assessment("unknown", None, Advice("cannot tell", (reason,), (), (), ()), {}, (), {})
 
 
 def events() -> list[ForkEvent]:

@@ -20,16 +20,6 @@ from forkguard.diagnosis.host import environment
 from forkguard.diagnosis.host.machine import entries
 from forkguard.diagnosis.host.model import Examination, Member, read_examination
 
-# In the shim's order (csrc/rank.c).
-_RANKS_AND_SIZES = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMIX_RANK", "SLURM_STEP_NUM_TASKS"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("HOROVOD_RANK", "HOROVOD_SIZE"),
-    ("RANK", "WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
-_LARGEST_JOB = 1 << 20
 _SECONDS_FOR_THE_NEXT_RANK = 5.0
 _LIMITS_PER_EXAMINATION = 6  # It may run several rounds of trials.
 _ABANDONED_AFTER_SECONDS = 3600
@@ -39,20 +29,6 @@ class Gathered(NamedTuple):
     examinations: list[tuple[Member, Examination]]
     world_size: int | None = None
     obstacle: str | None = None  # why this rank could not meet the others
-
-
-def _number(name: str) -> int | None:
-    text = os.environ.get(name, "")
-    is_sane = text.isdecimal() and len(text) < 9 and int(text) <= _LARGEST_JOB
-    return int(text) if is_sane else None
-
-
-def _rank_and_size() -> tuple[int | None, int | None]:
-    innermost = (("RANK", "WORLD_SIZE"),) if "TORCHELASTIC_RUN_ID" in os.environ else ()
-    for rank, size in (*innermost, *_RANKS_AND_SIZES) if launchers.is_inside_launcher() else ():
-        if _number(rank) is not None:
-            return _number(rank), _number(size)
-    return None, None
 
 
 def _digest(value: object) -> str:
@@ -187,7 +163,7 @@ class _Meeting:
 def gather(examine: Callable[[], Examination], python: str | None, seconds: float) -> Gathered:
     """Return what this process should print: under a launcher, nothing in all ranks but one."""
     host = os.uname().nodename
-    rank, size = _rank_and_size()
+    rank, size = launchers.rank_and_size()
     me = Member(host, rank)
     if rank is None or size == 1:
         return Gathered([(me, examine())], size)

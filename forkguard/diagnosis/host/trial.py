@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import json
 import os
 import re
 import signal
@@ -20,15 +19,8 @@ _PR_SET_DUMPABLE = 4
 _LONGEST_QUOTE = 200
 
 
-def _shims_facts() -> Any:
-    """check() words its advice for a line of the caller's. doctor words it for the job to come."""
-    text = ctypes.create_string_buffer(1 << 20)
-    ctypes.PyDLL(None).forkguard_check(text, ctypes.c_size_t(len(text)))
-    return json.loads(text.value)
-
-
 def _tell_verdict(trial: Trial, tell: Tell) -> None:
-    assessment, facts = forkguard.check(), _shims_facts()
+    assessment = forkguard.check()
     loaded = assessment.fabric["libraries"]
     for library in loaded:
         if library["path"] == os.path.realpath(trial.library.path) and library["version"]:
@@ -36,8 +28,8 @@ def _tell_verdict(trial: Trial, tell: Tell) -> None:
     tell(
         foreseen=assessment.verdict,
         problem=assessment.problem,
-        conditions=facts["conditions"],
-        values=facts["values"],
+        conditions=assessment.conditions,
+        values=assessment.values,
         copy_on_fork=assessment.fabric["copy_on_fork"],
         loaded=[(library["name"], library["path"]) for library in loaded],
     )
