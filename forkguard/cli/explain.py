@@ -1,0 +1,50 @@
+"""forkguard explain"""
+
+from __future__ import annotations
+
+import sys
+
+from forkguard import settings
+from forkguard.cli.common import Parser, say, write
+from forkguard.diagnosis.logs.explanation import explain
+from forkguard.diagnosis.model import reaches
+from forkguard.render import explanation_json, explanation_text
+
+_UNREADABLE_INPUT = 2
+_RENDERERS = {"text": explanation_text.render, "json": explanation_json.render}
+
+_EXAMPLES = """\
+  forkguard explain slurm-7718.out               what ended the job, and what to do
+  forkguard explain logs/                        a directory with a file for each rank
+  kubectl logs launcher | forkguard explain -    from a pipe
+"""
+
+
+def _parser() -> Parser:
+    parser = Parser("explain", "Diagnose the logs of one job that has already run.", _EXAMPLES)
+    parser.add_argument(
+        "logs", metavar="LOG", nargs="+", help="a file (compressed or not), a directory, or -"
+    )
+    parser.add_argument("--format", choices=tuple(_RENDERERS), default="text")
+    parser.add_argument(
+        "--fail-on",
+        metavar="LEVEL",
+        help="exit 1 on such a finding: error (the default), warning or never",
+    )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    # Intermixed parsing lets an option stand between two logs, but mistakes what follows "--".
+    parse = parser.parse_args if "--" in arguments else parser.parse_intermixed_args
+    options = parse(arguments)
+    chosen = settings.resolve({"fail_on": options.fail_on}, as_flags=True)
+    explanation = explain(options.logs)
+    for name, cause in explanation.unread:
+        say(f"cannot read {name!r}: {cause}")
+    write(sys.stdout, _RENDERERS[options.format](explanation))
+    if explanation.unread:
+        return _UNREADABLE_INPUT
+    findings = (found.finding for found in explanation.findings)
+    return int(reaches(findings, chosen.fail_on or "error"))

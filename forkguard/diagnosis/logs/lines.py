@@ -1,0 +1,176 @@
+"""Takes off what launchers, collectors, terminals and pastes did to a line, and finds its rank."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Iterator, NamedTuple
+
+
+class Line(NamedTuple):
+    number: int
+    body: str
+    rank: int | None
+    is_rank_global: bool  # Under torchrun, a label is a node's number or a local rank.
+    is_ours: bool  # forkguard printed it.
+    joint: str = "\n"  # What stood before it until the text was wrapped.
+
+
+_NOISE = re.compile(
+    r"(?:\x1b|\^\[|#033|\\x1b|\\033|\\u001b|\u241b)\[[0-9;?]{0,32}[A-Za-z]"
+    r"|\x1b\][^\a\x1b\n]{0,512}(?:\a|\x1b\\)|\x1b\(B|[\0\ufeff\u200b]+"
+)
+_LOOKALIKES = {
+    "^M": "\r",
+    "#015": "\r",
+    "#011": "\t",
+    "#012": "\r",
+    "\xa0": " ",
+    "\u201c": '"',
+    "\u201d": '"',
+    "&lt;": "<",
+    "&gt;": ">",
+    "&quot;": '"',
+}
+_JSON_MESSAGE = re.compile(
+    r'"@?(?:log|message|msg|text|textPayload|line|body|event|exc_info|exception|stack_trace)"'
+    r'\s*:\s*("[^"\\]*(?:\\.[^"\\]*)*")',
+    re.I,
+)
+_JSON_RANK = re.compile(r'"(?:global_|world_|mpi_)?rank"\s*:\s*"?(\d{1,7})\b', re.I)
+_JSON_SCAFFOLD = re.compile(r'\s*(?:[{}]|\},|"\w+": .*)\s*$')
+
+_TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[ ]?[+-]\d\d:?\d\d|[ ]UTC)?"
+_DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ]|(?:[A-Z][a-z]{2}[ ]){1,2}[ \d]?\d[ ])"
+_STAMP = rf"{_DATE}?{_TIME}(?:[ ]\d{{4}}(?![\d:]))?"
+# Open MPI writes its tag before every write, so it turns up in the middle of lines too.
+_STREAM_TAG = r"\[(?:[\w@.-]{1,64},)?(?P<mpi>\d{1,7})\](?:\[[\w.-]+:\d+\])?<std(?:err|out|diag)>:"
+_PREFIX = re.compile(
+    rf"""
+      [ ]?{_STREAM_TAG}
+    | [ ]?\[[Rr]ank[ ]?(?P<torch>\d{{1,7}})\]:?
+    | [ ]?(?P<ours>forkguard)(?:\[(?P<own>\d{{1,7}})\])?:(?=[ ]|$)
+    | [ ]?\[(?:default|trainer|worker)(?P<local>\d{{1,4}})\]:
+    # A line that is all one list is an entry of Horovod's stall warning.
+    | [ ]{{0,6}}(?P<srun>\d{{1,7}}):(?:[ ](?!\[[^\]]*\]?\s*$)|$)
+    | \[(?P<hydra>\d{{1,7}})\](?:[ ]|$)
+    | (?:{_STAMP}|\[{_STAMP}\]|\[[ ]*\d+\.\d+\]|\d{{10}}(?:\d{{3}}|\.\d+))
+      (?:[ ]std(?:err|out)[ ][FP]|[ ][\w.-]+[ ][\w.-]+\[\d+\]:|[ ][|-](?=[ ]))?[ \t,]?
+    | \[pod/[^\]\s]+\][ ]? | [\w.-]+[ ]+\|[ ] | \([\w. ]*pid=\d+[^)]{{0,40}}\)[ ] | >[ ]
+    | (?:\d+\.\d+\.\d+\.\d+|[a-z][a-z.-]{{0,40}}\d[a-z\d.-]{{0,40}}):[ ]
+    """,
+    re.X,
+)
+_LABELS = ("local", "srun", "hydra")
+
+_INNER_TAG = re.compile(
+    rf"(?={_STREAM_TAG.replace('?P<mpi>', '?:')}|\[rank\d+\]:|forkguard\[\d+\]:)"
+)
+# Where a paste joined lines, the kind of prefix that the first one has marks the others.
+_JOINTS = (
+    (re.compile(r"\[pod/"), re.compile(r" (?=\[pod/)")),
+    (re.compile(rf"\[?{_STAMP}"), re.compile(rf"(?<!:) (?=\[?{_DATE}{_TIME})")),
+    (re.compile(r" *\d+: "), re.compile(r"(?<=[^\d ]) +(?=\d+: (?!\[))|(?<=\d) +(?=\d+: (?!\[))")),
+    (re.compile(r"\[\d+\] "), re.compile(r" (?=\[\d+\] (?!NCCL|/))")),
+    (re.compile(r"\[default\d"), re.compile(r" (?=\[default\d+\]:)")),
+    (re.compile(""), re.compile(r" (?=forkguard: )")),
+)
+_SHORTEST_JOINED = 200
+_WRAP_WIDTHS = range(30, 261)
+
+
+def _json_text(raw: str) -> tuple[str, int | None]:
+    """Return the messages in a JSON line, or the line itself."""
+    try:
+        messages = [json.loads(text, strict=False) for text in _JSON_MESSAGE.findall(raw)]
+        if not messages and raw.startswith('{"'):
+            texts = [value for value in json.loads(raw).values() if isinstance(value, str)]
+            messages = [max(texts, key=len)]
+    except (ValueError, RecursionError):
+        return raw, None
+    if not messages:
+        return "" if _JSON_SCAFFOLD.match(raw) else raw, None
+    ranks = _JSON_RANK.findall(raw)
+    return _cleaned("\n".join(messages)), int(ranks[0]) if len(ranks) == 1 else None
+
+
+def _cleaned(text: str) -> str:
+    text = _NOISE.sub("", text)
+    for lookalike, meaning in _LOOKALIKES.items():
+        text = text.replace(lookalike, meaning)
+    return text
+
+
+def _pieces(text: str) -> list[str]:
+    """Split one line of the file into the lines that the job wrote."""
+    if text.count("\\n") > 2:
+        text = text.replace("\\n", "\n").replace('\\"', '"')
+    pieces = text.split("\n")
+    if len(text) > _SHORTEST_JOINED:
+        for opening, joint in _JOINTS:
+            pieces = [
+                part
+                for piece in pieces
+                for part in (joint.split(piece) if opening.match(piece) else [piece])
+            ]
+    return pieces
+
+
+def _untagged(text: str, line: Line) -> Line:
+    """Take the prefixes off. The innermost launcher's rank counts."""
+    rank, is_global, is_ours = line.rank, line.is_rank_global, line.is_ours
+    at, has_label = 0, False
+    while prefix := _PREFIX.match(text, at):
+        kind = prefix.lastgroup
+        if kind in ("srun", "hydra") and has_label:
+            break
+        at = prefix.end()
+        is_ours = is_ours or kind in ("ours", "own")
+        if kind and kind != "ours":
+            rank, is_global, has_label = int(prefix[kind]), kind not in _LABELS, True
+    return Line(line.number, text[at:], rank, is_global, is_ours)
+
+
+def _lines_in(raw: str, blank: Line) -> Iterator[Line]:
+    if '":' in raw or _JSON_SCAFFOLD.match(raw):
+        raw, rank = _json_text(raw)
+        if rank is not None:
+            blank = blank._replace(rank=rank, is_rank_global=True)
+    for piece in _pieces(raw):
+        line = blank
+        for redrawn in piece.split("\r"):
+            has_inner_tag = redrawn.count("<std") + redrawn.count("]:") > redrawn.startswith("[")
+            for part in _INNER_TAG.split(redrawn) if has_inner_tag else [redrawn]:
+                line = _untagged(part, line._replace(is_ours=False) if line.is_ours else line)
+                yield line
+
+
+def _wrap_joint(before: str, raw: str, width: int, is_cut_in_words: bool) -> str | None:
+    """Return what joins `raw` to the line before, if wrapping at that width explains the break."""
+    if width not in _WRAP_WIDTHS or not raw.strip() or raw.startswith("-----"):
+        return None
+    if is_cut_in_words and len(before) == width:
+        return ""
+    # A terminal cuts anywhere and a copy drops the last space; an editor cuts between words.
+    room = 1 if is_cut_in_words else len(raw.split()[0]) + 1
+    return " " if len(before) + room >= width and not raw.startswith("  ") else None
+
+
+def parse(data: bytes, first_number: int, file_rank: int | None) -> list[Line]:
+    raws = [raw.rstrip("\r") for raw in _cleaned(data.decode(errors="replace")).split("\n")]
+    lengths = [len(raw) for raw in raws]
+    width = max(lengths)
+    nearly_full = sum(width - 8 <= length < width - 1 for length in lengths)
+    is_cut_in_words = lengths.count(width) > max(1, nearly_full // 2)
+
+    lines: list[Line] = []
+    before = ""
+    for number, raw in enumerate(raws, first_number):
+        blank = Line(number, raw, file_rank, False, False)
+        found = list(_lines_in(raw, blank))
+        joint = found == [blank] and lines and _wrap_joint(before, raw, width, is_cut_in_words)
+        if isinstance(joint, str) and lines[-1].number == number - 1:
+            found = [lines[-1]._replace(number=number, body=raw, joint=joint)]
+        lines += [line for line in found if line.body.strip() or len(raw) == width]
+        before = raw
+    return lines

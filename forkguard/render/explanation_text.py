@@ -1,0 +1,71 @@
+"""The explanation of a log, for a terminal."""
+
+from __future__ import annotations
+
+from typing import Iterator, Sequence
+
+from forkguard.diagnosis.logs.explanation import CAUSE, CONSEQUENCE, OTHER, Explanation, LogFinding
+from forkguard.diagnosis.logs.sightings import Quote
+from forkguard.phrases import counted, ranks_phrase
+from forkguard.render.layout import advice_lines, join, labelled
+
+_HEADINGS = {
+    CAUSE: "What ended the job:",
+    CONSEQUENCE: "What followed from it:",
+    OTHER: "Also in the log, and not shown to have ended the job:",
+}
+
+
+def cited(quote: Quote, has_many_logs: bool) -> str:
+    place = f"{quote.file}:{quote.line}" if has_many_logs else f"line {quote.line}"
+    return f"{place}: {quote.text}"
+
+
+def _quotes(quotes: Sequence[Quote], explanation: Explanation) -> Iterator[str]:
+    return labelled("log", [cited(quote, len(explanation.logs) > 1) for quote in quotes])
+
+
+def _finding(found: LogFinding, explanation: Explanation) -> Iterator[str]:
+    finding = found.finding
+    facts = [finding.problem]
+    if finding.ranks:
+        role = {"stall": "missing ", "mpi-peer-lost": "lost "}.get(finding.problem, "")
+        facts.append(role + ranks_phrase(finding.ranks))
+    if finding.total > 1:
+        facts.append(
+            "at least " * (not explanation.counts_are_exact) + counted(finding.total, "time")
+        )
+    yield f"{finding.severity}: {finding.title} ({'; '.join(facts)})"
+    yield from labelled("at", [str(finding.where)] if finding.where else [])
+    if finding.problem == "mpi-peer-lost" and found.reporters:
+        yield from labelled("seen by", [ranks_phrase(found.reporters)])
+    yield from _quotes(found.quotes, explanation)
+    yield from advice_lines(finding.advice)
+    yield from labelled("next", [found.next_step] if found.next_step else [])
+
+
+def _sections(explanation: Explanation) -> Iterator[list[str]]:
+    ending, logs = explanation.ending, explanation.logs
+    if not explanation.findings:
+        yield [f"{logs[0] if len(logs) == 1 else counted(len(logs), 'log')}: nothing recognised"]
+    elif not ending:
+        yield ["Nothing in the log shows a failure that ended the job."]
+    if ending and not ending.problem:
+        ranks = f" ({ranks_phrase(ending.ranks)})" if ending.ranks else ""
+        yield [
+            _HEADINGS[CAUSE],
+            f"{ending.summary}{ranks}, which the log does not tie to a fork",
+            *labelled("at", [str(ending.where)] if ending.where else []),
+            *_quotes([ending.quote] if ending.quote else [], explanation),
+        ]
+    role = None
+    for found in explanation.findings:
+        heading = [_HEADINGS[found.role]] if ending and found.role != role else []
+        role = found.role
+        yield [*heading, *_finding(found, explanation)]
+    if explanation.notes:
+        yield [f"note: {note}" for note in explanation.notes]
+
+
+def render(explanation: Explanation) -> str:
+    return "\n".join(map(join, _sections(explanation))) if explanation.logs else ""
