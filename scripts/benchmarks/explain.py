@@ -51,6 +51,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     for name, block, size in (
         ("1 GiB log", _training(), GIB),
         ("1 GiB log with a match on every other line", _training(flooded=True), GIB),
+        ("1 GiB log of nothing but aborts", ABORT * 1000, GIB),
         ("two 100 MiB lines", _training().replace(b"\n", b" "), 200 << 20),
     ):
         _write(log, block, size)

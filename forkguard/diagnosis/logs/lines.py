@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 
 class Line(NamedTuple):
@@ -76,7 +76,9 @@ _JOINTS = (
     (re.compile(""), re.compile(r" (?=forkguard: )")),
 )
 _SHORTEST_JOINED = 200
-_WRAP_WIDTHS = range(30, 261)
+_LONGEST_BODY = 4000
+_WRAP_WIDTHS = range(40, 261)
+_USUAL_WIDTHS = (72, 79, 80, 100, 120, 132)
 
 
 def _json_text(raw: str) -> tuple[str, int | None]:
@@ -145,32 +147,51 @@ def _lines_in(raw: str, blank: Line) -> Iterator[Line]:
                 yield line
 
 
-def _wrap_joint(before: str, raw: str, width: int, is_cut_in_words: bool) -> str | None:
-    """Return what joins `raw` to the line before, if wrapping at that width explains the break."""
-    if width not in _WRAP_WIDTHS or not raw.strip() or raw.startswith("-----"):
-        return None
-    if is_cut_in_words and len(before) == width:
-        return ""
-    # A terminal cuts anywhere and a copy drops the last space; an editor cuts between words.
-    room = 1 if is_cut_in_words else len(raw.split()[0]) + 1
-    return " " if len(before) + room >= width and not raw.startswith("  ") else None
+def _widths(texts: Sequence[str]) -> list[int]:
+    return [len(text.rstrip("\r")) for text in texts]
+
+
+def _joints(raws: Sequence[str], widths: Sequence[int], bare: Iterable[int]) -> dict[int, str]:
+    """Among the lines without a prefix, find those that wrapping broke off, and what joins them."""
+    full = max(widths)
+    if full not in _WRAP_WIDTHS:
+        return {}
+    nearly_full = sum(full - 8 <= width < full - 1 for width in widths)
+    is_cut_in_words = widths.count(full) > nearly_full // 2
+    joints = {}
+    for index in bare:
+        raw, before = raws[index], widths[index - 1]
+        if not index or not raw.strip() or raw.startswith("-----"):
+            continue
+        if is_cut_in_words and before == full:
+            joints[index] = ""
+        elif before + len(raw.split()[0]) >= full and not raw.startswith("  "):
+            joints[index] = " "
+    # Some line is always the longest. That alone is no sign of wrapping.
+    return joints if len(joints) > 1 or full in _USUAL_WIDTHS else {}
+
+
+def _short(line: Line) -> Iterator[Line]:
+    """Split a huge line, so that quoting from it costs no more than from any other."""
+    if len(line.body) <= _LONGEST_BODY:
+        yield line
+        return
+    for start in range(0, len(line.body), _LONGEST_BODY):
+        body = line.body[start : start + _LONGEST_BODY]
+        yield line._replace(body=body, joint="" if start else line.joint)
 
 
 def parse(data: bytes, first_number: int, file_rank: int | None) -> list[Line]:
-    raws = [raw.rstrip("\r") for raw in _cleaned(data.decode(errors="replace")).split("\n")]
-    lengths = [len(raw) for raw in raws]
-    width = max(lengths)
-    nearly_full = sum(width - 8 <= length < width - 1 for length in lengths)
-    is_cut_in_words = lengths.count(width) > max(1, nearly_full // 2)
-
-    lines: list[Line] = []
-    before = ""
-    for number, raw in enumerate(raws, first_number):
-        blank = Line(number, raw, file_rank, False, False)
-        found = list(_lines_in(raw, blank))
-        joint = found == [blank] and lines and _wrap_joint(before, raw, width, is_cut_in_words)
-        if isinstance(joint, str) and lines[-1].number == number - 1:
-            found = [lines[-1]._replace(number=number, body=raw, joint=joint)]
-        lines += [line for line in found if line.body.strip() or len(raw) == width]
-        before = raw
-    return lines
+    text = data.decode(errors="replace")
+    raws = [raw.rstrip("\r") for raw in _cleaned(text).split("\n")]
+    blanks = [Line(n, raw, file_rank, False, False) for n, raw in enumerate(raws, first_number)]
+    found = [list(_lines_in(blank.body, blank)) for blank in blanks]
+    bare = [index for index, blank in enumerate(blanks) if found[index] == [blank]]
+    # A terminal wraps what it shows, and an editor counts the escape codes too.
+    joints = max(
+        (_joints(raws, _widths(texts), bare) for texts in (raws, text.split("\n"))), key=len
+    )
+    for index, joint in joints.items():
+        start, number = found[index - 1][-1], first_number + index
+        found[index] = [start._replace(number=number, body=raws[index], joint=joint)]
+    return [part for lines in found for line in lines if line.body.strip() for part in _short(line)]

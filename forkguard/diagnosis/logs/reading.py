@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, Sequence
 
 from forkguard.diagnosis.logs import files, lines, own_messages, signs, stalls, tracebacks
 from forkguard.diagnosis.logs.excerpts import Cutter, Excerpt
+from forkguard.diagnosis.logs.lines import Line
 from forkguard.diagnosis.logs.passage import Passage
 from forkguard.diagnosis.logs.sightings import Sighting, Sightings
 from forkguard.errors import InputError
@@ -16,14 +18,27 @@ _OTHER_PHRASES = (*stalls.PHRASES, *tracebacks.PHRASES, *own_messages.PHRASES)
 MESSAGE_PHRASES = [text.encode() for text in (*signs.phrases_of(signs.MESSAGES), *_OTHER_PHRASES)]
 CLUE_PHRASES = [text.encode() for text in signs.phrases_of(signs.CLUES)]
 
+_CARRIED_PER_RANK = 24
+_MOST_CARRIED = 50_000
 
-def _sightings(excerpt: Excerpt, name: str, file_rank: int | None) -> Iterator[Sighting]:
-    parsed = lines.parse(excerpt.data, excerpt.first_number, file_rank)
+
+def _carried(previous: Sequence[Line], excerpt: Excerpt) -> list[Line]:
+    """Keep each rank's last lines: among many ranks, one message outspans the overlap."""
+    by_rank: dict[int | None, list[Line]] = {}
+    for line in previous[-_MOST_CARRIED:] if excerpt.read_before else ():
+        if line.number < excerpt.first_number:
+            by_rank.setdefault(line.rank, []).append(line)
+    return [line for own in by_rank.values() for line in own[-_CARRIED_PER_RANK:]]
+
+
+def _sightings(parsed: Sequence[Line], excerpt: Excerpt, name: str) -> Iterator[Sighting]:
     # Our advice names variables and libraries, which is no evidence that the job had them.
     theirs = Passage(line for line in parsed if not line.is_ours)
     yield from signs.find(theirs, name, is_start=excerpt.first_number == 1)
-    yield from tracebacks.find(theirs, name)
-    yield from stalls.find(theirs, name)
+    # These would look new when read again without their start.
+    for seen in itertools.chain(tracebacks.find(theirs, name), stalls.find(theirs, name)):
+        if seen.last_line > excerpt.read_before or seen.last_line == excerpt.first_number:
+            yield seen
     yield from own_messages.find(Passage(line for line in parsed if line.is_ours), name)
 
 
@@ -67,9 +82,12 @@ class Reading:
                 failures.append(error)
 
         cutter, has_text = Cutter(MESSAGE_PHRASES, CLUE_PHRASES), False
+        parsed: list[Line] = []
         for excerpt in cutter.cut(chunks()):
             has_text = has_text or bool(excerpt.data)
-            self.seen.add(_sightings(excerpt, name, files.rank_in_path(path)), excerpt.read_before)
+            parsed = _carried(parsed, excerpt)
+            parsed += lines.parse(excerpt.data, excerpt.first_number, files.rank_in_path(path))
+            self.seen.add(_sightings(parsed, excerpt, name), excerpt.read_before)
         self.has_sampled |= cutter.has_sampled
         if has_text:
             self.logs.append(name)

@@ -12,7 +12,7 @@ from forkguard.diagnosis.logs.passage import Passage, squeezed
 from forkguard.diagnosis.logs.sightings import Sighting, sight
 
 _NEAR = 700
-_MOST_RANKS = 1 << 20
+MOST_RANKS = 1 << 20
 
 
 class Sign(NamedTuple):
@@ -206,7 +206,7 @@ def rank_list(text: str) -> tuple[int, ...]:
     """Read "0-3,7"."""
     ranks: set[int] = set()
     for first, last in re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", text):
-        ranks.update(range(int(first), min(int(last or first), _MOST_RANKS) + 1))
+        ranks.update(range(int(first), min(int(last or first), MOST_RANKS) + 1))
     return tuple(sorted(ranks))
 
 

@@ -6,6 +6,7 @@ from typing import Iterator, NamedTuple, Sequence
 
 from forkguard.diagnosis.logs import deaths
 from forkguard.diagnosis.logs.sightings import Sighting, Sightings
+from forkguard.diagnosis.logs.signs import MOST_RANKS
 from forkguard.sites import Frame
 
 
@@ -154,7 +155,7 @@ def _ompi_warnings(seen: Sightings) -> Iterator[Suspect]:
 
 def _world_size(seen: Sightings, highest_listed: int) -> int | None:
     sizes = [int(sign.detail) for sign in seen.of("world-size")]
-    return next((size for size in sizes if size > highest_listed), None)
+    return next((size for size in sizes if highest_listed < size <= MOST_RANKS), None)
 
 
 def _stalls(seen: Sightings) -> Iterator[Suspect]:

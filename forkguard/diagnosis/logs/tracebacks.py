@@ -9,7 +9,14 @@ from forkguard.diagnosis.logs.passage import Passage, View, squeezed
 from forkguard.diagnosis.logs.sightings import Sighting, sight
 from forkguard.sites import Frame
 
-PHRASES = ("most recent call", ", line ", "Fatal Python error", "Errno 12")
+PHRASES = (
+    "most recent call",
+    ", line ",
+    "Fatal Python error",
+    "Errno 12",
+    "os.fork(",
+    "fork_exec(",
+)
 
 _TOKEN = re.compile(
     r"""(?P<end>\0) | (?P<start>Traceback\s\(most\srecent|Exception\signored\sin)
