@@ -25,7 +25,8 @@ def on(rank, text):
 
 
 def traceback(source, error, file="/app/train.py"):
-    return f'Traceback (most recent call last):\n  File "{file}", line 7, in go\n    {source}\n{error}\n'
+    frame = f'  File "{file}", line 7, in go\n    {source}\n'
+    return f"Traceback (most recent call last):\n{frame}{error}\n"
 
 
 def exited(rank):
@@ -33,7 +34,7 @@ def exited(rank):
 
 
 def signalled(rank, number):
-    return f"mpirun noticed that process rank {rank} with PID 5 on node n1 exited on signal {number}.\n"
+    return f"mpirun noticed that process rank {rank} with PID 5 exited on signal {number}.\n"
 
 
 def ours(headline, problem):
@@ -174,6 +175,24 @@ CASES = {
         on(0, "hvd.init() done\n") + on(2, "calling os.execv\n") + "CANCELLED DUE TO TIME LIMIT\n",
         "cause error exec-after-mpi-init [2]",
     ),
+    "a restart whose help text was lost": (
+        on(1, "restarting\n" + INIT),
+        "cause error exec-after-mpi-init [1]; consequence error mpi-init-failed [1]",
+    ),
+    "torchrun names an unrelated exception": (
+        textwrap.indent(BUG, "[rank2]: ")
+        + textwrap.indent(OLD_ABORT, "[rank1]: ")
+        + "torchrun (first observed failure):\n rank : 2\n exitcode : 1 (pid: 9)\n",
+        "other error efa-fork-abort [1]",
+    ),
+    "an export as CSV": (
+        '17,[0]<stderr>:Missing ranks:\n18,"[0]<stderr>:2: [a, b]"\n19,"[0]<stderr>:5: [a, b]"\n',
+        "cause error stall [2, 5]",
+    ),
+    "our message behind an unknown prefix": (
+        textwrap.indent(ours("this fork will abort the job", "efa-fork-abort"), "[ci] "),
+        "cause error efa-fork-abort [2]",
+    ),
     "a refusal that was caught": (
         ours("refused a fork that would abort the job", "efa-fork-abort"),
         "other error efa-fork-abort [2]",
@@ -217,6 +236,7 @@ def test_conclusion(read, name):
         traceback("os.fork()", "BlockingIOError: [Errno 11] Resource temporarily unavailable"),
         "mpirun -n 2 job\nre-exec with a new LD_LIBRARY_PATH\n" + STEPS,
         "forkguard[0]: safe fork at a.py:1 in f, through os.fork\n",
+        "MPI is not started yet: re-exec\n" + "wrote a file\n" * 5,
         "efa:domain: ibv_fork_init failed\n",
     ],
 )

@@ -20,11 +20,17 @@ def manner(death: Sighting) -> str:
     return next((name for name, how in _MANNERS.items() if re.fullmatch(how, death.detail)), "exit")
 
 
+def _reported(seen: Sightings) -> list[Sighting]:
+    """Around torchrun, srun counts nodes and not ranks. It alone words a death without a number."""
+    is_nested = seen.has("torchrun")
+    return [death for death in seen.of("death") if not (is_nested and death.detail.isalpha())]
+
+
 def first_deaths(seen: Sightings) -> list[Sighting]:
     """Return the first death that each log's launcher reports. It kills the rest itself."""
     firsts: dict[str, Sighting] = {}
     bereaved = {sign.rank for sign in seen.of("peer-lost")}
-    for death in sorted(seen.of("death"), key=lambda death: death.quote.line):
+    for death in sorted(_reported(seen), key=lambda death: death.quote.line):
         is_victim = death.named and bereaved.issuperset(death.named)
         if manner(death) != "told to stop" and not is_victim:
             firsts.setdefault(death.quote.file, death)
@@ -42,10 +48,8 @@ def blamed(seen: Sightings, signs: Sequence[Sighting], expected_manner: str) -> 
     ranks = writers(seen, signs)
     if ranks and (any(sign.is_rank_global for sign in signs) or not seen.has("torchrun")):
         return ranks
-    deaths = seen.of("death") if expected_manner == "abort" else first_deaths(seen)
+    deaths = _reported(seen) if expected_manner == "abort" else first_deaths(seen)
     alike = [death for death in deaths if manner(death) == expected_manner]
-    if seen.has("torchrun"):  # srun then counts nodes, not ranks.
-        alike = [death for death in alike if death.detail.lstrip("-").isdigit()]
     return tuple(sorted({rank for death in alike for rank in death.named})) or ranks
 
 

@@ -126,7 +126,7 @@ def _fits(suspect: Suspect, death: Sighting) -> bool:
 
 def _cause(seen: Sightings, fatal: list[Suspect], foreign: Ending | None) -> Suspect | None:
     crashes = [suspect for suspect in fatal if suspect.problem != "stall"]
-    first_deaths = [] if seen.has("torchrun") else deaths.first_deaths(seen)
+    first_deaths = deaths.first_deaths(seen)
     fitting = [s for s in crashes if any(_fits(s, death) for death in first_deaths)]
     if foreign and first_deaths and not fitting:
         has_own_cause = foreign.where or deaths.manner(first_deaths[0]) != "exit"

@@ -141,9 +141,12 @@ def _lines_in(raw: str, blank: Line) -> Iterator[Line]:
     for piece in _pieces(raw):
         line = blank
         for redrawn in piece.split("\r"):
-            has_inner_tag = redrawn.count("<std") + redrawn.count("]:") > redrawn.startswith("[")
-            for part in _INNER_TAG.split(redrawn) if has_inner_tag else [redrawn]:
-                line = _untagged(part, line._replace(is_ours=False) if line.is_ours else line)
+            line = _untagged(redrawn, line._replace(is_ours=False) if line.is_ours else line)
+            has_more_tags = "<std" in line.body or "]:" in line.body
+            first, *others = _INNER_TAG.split(line.body) if has_more_tags else [line.body]
+            yield line._replace(body=first) if others else line
+            for other in others:
+                line = _untagged(other, line._replace(is_ours=False))
                 yield line
 
 

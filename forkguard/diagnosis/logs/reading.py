@@ -88,6 +88,8 @@ class Reading:
             parsed = _carried(parsed, excerpt)
             parsed += lines.parse(excerpt.data, excerpt.first_number, files.rank_in_path(path))
             self.seen.add(_sightings(parsed, excerpt, name), excerpt.read_before)
+            if parsed:
+                self.seen.last_lines[name] = parsed[-1].number
         self.has_sampled |= cutter.has_sampled
         if has_text:
             self.logs.append(name)

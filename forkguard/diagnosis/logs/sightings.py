@@ -8,6 +8,7 @@ from forkguard.diagnosis.logs.passage import View
 from forkguard.sites import Frame
 
 _MOST_OF_A_KIND = 8192
+_CLOSING_LINES = 3
 
 
 class Quote(NamedTuple):
@@ -39,6 +40,7 @@ def sight(kind: str, view: View, position: int, file: str) -> Sighting:
 class Sightings:
     def __init__(self) -> None:
         self._by_kind: dict[str, dict[object, Sighting]] = {}
+        self.last_lines: dict[str, int] = {}  # by file
         self.has_dropped = False
 
     def add(self, found: Iterable[Sighting], read_before: int) -> None:
@@ -60,6 +62,9 @@ class Sightings:
 
     def has(self, *kinds: str) -> bool:
         return any(kind in self._by_kind for kind in kinds)
+
+    def is_near_the_end(self, event: Sighting) -> bool:
+        return self.last_lines[event.quote.file] - event.last_line <= _CLOSING_LINES
 
     def after(self, event: Sighting, *kinds: str) -> list[Sighting]:
         """Lines of different files have no order, so only the event's own file counts."""

@@ -98,7 +98,7 @@ MESSAGES = (
         | Local abort before MPI_INIT""",
     ),
     Sign("init-abort", "Local abort before", r":(?P<detail>\d+)\] Local abort before MPI_INIT"),
-    Sign("init-again", "local rank failed", rf"getting local rank failed {_SOME} No permission"),
+    Sign("init-again", "No permission", r"""Returned (?:value|") No permission"? \(-17\)"""),
     Sign(
         "peer-lost",
         "mca_btl_tcp_frag|unexpectedly disconnected|has lost communication|has been shut down"
@@ -145,8 +145,8 @@ MESSAGES = (
     Sign("stopped", "DUE TO TIME LIMIT|DUE TO PREEMPTION|job killed: walltime|TERM_RUNLIMIT"),
     Sign(
         "exec",
-        "execv|execl|re-exec|Re-exec|reexec",
-        r"os\.exec[lv] | (?:via|by|with|calling) execv | execv\( | [Rr]e-?exec(?!utor|ution)",
+        "execv|execl|re-exec|Re-exec|reexec|by exec|via exec",
+        r"os\.exec[lv] | (?:via|by|with|calling) exec(?!u) | execv\( | [Rr]e-?exec(?!utor|ution)",
     ),
 )
 
@@ -166,7 +166,7 @@ CLUES = (
     Sign("efa-fork-safe", "FI_EFA_FORK_SAFE", rf"FI_EFA_FORK_SAFE (?:environment var)? {_IS_ON}"),
     Sign("no-huge-pages", "FI_EFA_USE_HUGE_PAGE=0"),
     Sign("open-mpi", "Process received signal|OMPI_|orte_init|Open MPI|Primary job|mpirun noticed"),
-    Sign("mpi", "hvd.init|Horovod|horovod|MPI_Init|mpi4py|mpirun|mpiexec|MPI up|MPI ready"),
+    Sign("mpi", "hvd.init|Horovod|horovod|MPI|mpi4py|mpirun|mpiexec"),
     Sign("torchrun", "torch.distributed.elastic|torch/distributed/elastic|torchrun"),
     Sign(
         "spawn",

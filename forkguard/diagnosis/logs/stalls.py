@@ -17,7 +17,7 @@ _BY_OPERATION = re.compile(r"\[(ready|missing)ranks:([\d,]+)(?:\.\.\.)?\]")
 _NEW_WARNING = re.compile(r"Stalledops:|remainderofranks|\0")
 _HEADING = re.compile(r"(?:Stalled|Missing)\s*ranks\s*:")
 _ADJOINING_ENTRY = re.compile(r"\s*(\d{1,7})!?\s*:\s*\[[^\]\0]*\]?")
-_LINE_ENTRY = re.compile(r"^[ \t]*(\d{1,7})!?: \[[^\]\0]*\]?(?=\s*$)", re.M)
+_LINE_ENTRY = re.compile(r"^[ \t]*(\d{1,7})!?: \[[^\]\0]*\]?(?=[\s\"]*$)", re.M)
 _WIDEST_GAP = 600  # Untagged output of other ranks can stand between two entries.
 
 

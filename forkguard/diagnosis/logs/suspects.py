@@ -190,7 +190,8 @@ def _stalls(seen: Sightings) -> Iterator[Suspect]:
 
 def _restarts_before(seen: Sightings, failures: Sequence[Sighting]) -> list[Sighting]:
     """Return what shows that a rank which failed in MPI_Init had replaced itself."""
-    hints = seen.of("exec")
+    failed = deaths.writers(seen, failures)
+    hints = seen.of("exec") + [sign for sign in seen.of("restart") if sign.rank in failed]
     if seen.has("init-again"):
         aborted = {sign.detail for sign in seen.of("init-abort")}
         hints += seen.of("restart") or [pid for pid in seen.of("pid") if pid.detail in aborted]
@@ -234,8 +235,8 @@ def _silent_restarts(seen: Sightings) -> Iterator[Suspect]:
         return
     activity = ("progress", "finish", "exception", "death")
     signs = [sign for sign in seen.of("exec")[-64:] if not seen.after(sign, *activity)]
-    if signs:
-        was_ended = seen.has("stopped", "cancelled", "stall-warning")
+    was_ended = seen.has("stopped", "cancelled", "stall-warning")
+    if signs and (was_ended or seen.is_near_the_end(signs[-1])):
         yield Suspect(
             "exec-after-mpi-init",
             signs,
