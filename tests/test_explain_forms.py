@@ -107,7 +107,16 @@ def test_form_changes_nothing(tmp_path, name, form):
 
 @pytest.mark.parametrize(
     "prefix",
-    ["{}: ", " {}: ", "[{}] ", "[{}]<stderr>:", "[rank{}]: ", "[default{}]:", "0: [rank{}]: "],
+    [
+        "{}: ",
+        " {}: ",
+        "[{}] ",
+        "[{}]<stderr>:",
+        "[rank{}]: ",
+        "rank {}: ",
+        "[default{}]:",
+        "0: [rank{}]: ",
+    ],
 )
 def test_launcher_prefixes(tmp_path, prefix):
     text = (LOGS / "efa-abort-mpirun-tagged.log").read_text().partition("-----")[0]

@@ -185,6 +185,14 @@ CASES = {
         + "torchrun (first observed failure):\n rank : 2\n exitcode : 1 (pid: 9)\n",
         "other error efa-fork-abort [1]",
     ),
+    "the size stands deep in the log": (
+        "installing\n" * 9000 + "world size 4\n" + "loading\n" * 9000 + "a [ready ranks: 0, 1, 2]",
+        "cause error stall [3]",
+    ),
+    "an indented summary": (
+        "    forkguard: warning: cured (efa-fork-abort; 1 fork on rank 1), skipped\n",
+        "other warning efa-fork-abort [1]",
+    ),
     "an export as CSV": (
         '17,[0]<stderr>:Missing ranks:\n18,"[0]<stderr>:2: [a, b]"\n19,"[0]<stderr>:5: [a, b]"\n',
         "cause error stall [2, 5]",

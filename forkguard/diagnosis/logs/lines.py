@@ -48,7 +48,7 @@ _STREAM_TAG = r"\[(?:[\w@.-]{1,64},)?(?P<mpi>\d{1,7})\](?:\[[\w.-]+:\d+\])?<std(
 _PREFIX = re.compile(
     rf"""
       [ ]?{_STREAM_TAG}
-    | [ ]?\[[Rr]ank[ ]?(?P<torch>\d{{1,7}})\]:?
+    | [ ]?\[(?i:rank)[ =:]?(?P<torch>\d{{1,7}})\]:? | [Rr]ank[ ](?P<said>\d{{1,7}}):[ ]
     | [ ]?(?P<ours>forkguard)(?:\[(?P<own>\d{{1,7}})\])?:(?=[ ]|$)
     | [ ]?\[(?:default|trainer|worker)(?P<local>\d{{1,4}})\]:
     # A line that is all one list is an entry of Horovod's stall warning.
@@ -64,7 +64,7 @@ _PREFIX = re.compile(
 _LABELS = ("local", "srun", "hydra")
 
 _INNER_TAG = re.compile(
-    rf"(?={_STREAM_TAG.replace('?P<mpi>', '?:')}|\[rank\d+\]:|forkguard\[\d+\]:)"
+    rf"(?={_STREAM_TAG.replace('?P<mpi>', '?:')}|\[rank\d+\]:|forkguard(?:\[\d+\])?: )"
 )
 # Where a paste joined lines, the kind of prefix that the first one has marks the others.
 _JOINTS = (
@@ -73,7 +73,7 @@ _JOINTS = (
     (re.compile(r" *\d+: "), re.compile(r"(?<=[^\d ]) +(?=\d+: (?!\[))|(?<=\d) +(?=\d+: (?!\[))")),
     (re.compile(r"\[\d+\] "), re.compile(r" (?=\[\d+\] (?!NCCL|/))")),
     (re.compile(r"\[default\d"), re.compile(r" (?=\[default\d+\]:)")),
-    (re.compile(""), re.compile(r" (?=forkguard: )")),
+    (re.compile(""), re.compile(r"(?<![:\]]) (?=Traceback \(most)")),
 )
 _SHORTEST_JOINED = 200
 _LONGEST_BODY = 4000
@@ -106,7 +106,7 @@ def _cleaned(text: str) -> str:
 def _pieces(text: str) -> list[str]:
     """Split one line of the file into the lines that the job wrote."""
     if text.count("\\n") > 2:
-        text = text.replace("\\n", "\n").replace('\\"', '"')
+        text = text.replace("\\n", "\n").replace('\\"', '"').replace("\\'", "'")
     pieces = text.split("\n")
     if len(text) > _SHORTEST_JOINED:
         for opening, joint in _JOINTS:
@@ -142,7 +142,7 @@ def _lines_in(raw: str, blank: Line) -> Iterator[Line]:
         line = blank
         for redrawn in piece.split("\r"):
             line = _untagged(redrawn, line._replace(is_ours=False) if line.is_ours else line)
-            has_more_tags = "<std" in line.body or "]:" in line.body
+            has_more_tags = "<std" in line.body or "]:" in line.body or "forkguard:" in line.body
             first, *others = _INNER_TAG.split(line.body) if has_more_tags else [line.body]
             yield line._replace(body=first) if others else line
             for other in others:

@@ -16,7 +16,7 @@ from forkguard.phrases import some_of
 
 _OTHER_PHRASES = (*stalls.PHRASES, *tracebacks.PHRASES, *own_messages.PHRASES)
 MESSAGE_PHRASES = [text.encode() for text in (*signs.phrases_of(signs.MESSAGES), *_OTHER_PHRASES)]
-CLUE_PHRASES = [text.encode() for text in signs.phrases_of(signs.CLUES)]
+CLUE_PHRASES = [text.encode() for text in (*signs.phrases_of(signs.CLUES), *signs.SIZE_PHRASES)]
 
 _CARRIED_PER_RANK = 24
 _MOST_CARRIED = 50_000

@@ -184,6 +184,7 @@ _WORLD_SIZE = re.compile(
     | \brank[ ]\d+[ ]?(?:of|/)[ ]?(\d{1,7})\b | (?<!of[ ])\b(\d{1,7})[ ]ranks\b(?!:)""",
     re.X | re.I,
 )
+SIZE_PHRASES = ("orld size", "orld_size", "WORLD_SIZE", "orovod size", " -np ")
 _OWN_PID = re.compile(r"\b(?:pid|PID)[ =:]{1,2}(\d+)")
 _PROGRESS = re.compile(
     r"(?:(?<![Jj]ob )[Ss]tep|[Ee]poch|[Ii]ter(?:ation)?|[Bb]atch)[\"']?[ :=#\[]{1,3}\d[^\n]{0,100}"
@@ -242,8 +243,9 @@ def _by_words(passage: Passage, file: str, is_start: bool) -> Iterator[Sighting]
     if any(word in lowered for word in _FINISH_WORDS):
         for match in _FINISH.finditer(view.text):
             yield sight("finish", view, match.start(), file)
-    if is_start:
-        for kind, pattern in (("world-size", _WORLD_SIZE), ("pid", _OWN_PID)):
+    has_size = any(phrase in view.text for phrase in SIZE_PHRASES)
+    for kind, pattern in (("world-size", _WORLD_SIZE), ("pid", _OWN_PID)):
+        if is_start or (has_size and kind == "world-size"):
             for match in pattern.finditer(view.text):
                 yield sight(kind, view, match.start(), file)._replace(
                     detail=match[match.lastindex or 0]
