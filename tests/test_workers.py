@@ -400,3 +400,17 @@ def test_an_object_that_cannot_be_rebuilt_is_named_and_no_copy_is_finalized(sand
     output = cure(sandbox, efa, PYTHON, job).stdout
     assert "__main__.graph could not be rebuilt" in output
     assert output.endswith(" True\n")
+
+
+def test_a_data_loaders_worker_prints_what_it_cannot_rebuild(sandbox, efa):
+    job = sandbox.script("""
+        from torch.utils.data import DataLoader
+        start_fabric()
+        class Fragile(list):
+            def __reduce__(self): return int, ("not a number",)
+        next(iter(DataLoader(Fragile([1]), num_workers=1)))
+    """)
+    result = sandbox.run(*efa, *served(sandbox), PYTHON, job)
+    assert result.returncode == 1
+    assert "the arguments of Process-1 could not be rebuilt in the worker" in result.stderr
+    assert "exited unexpectedly" in result.stderr

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Iterator
 
-from benchmarks.harness import EFA_STACK, FORKGUARD, Bench, Row, other_python, ratio
+from benchmarks.harness import EFA_STACK, FORKGUARD, QUIETLY, Bench, Row, other_python, ratio
 
 LARGE_PARENT = """
     import ctypes, statistics, subprocess, time
@@ -42,8 +42,7 @@ HEALTHY = [*EFA_STACK, "env", "RDMAV_FORK_SAFE=1"]
 
 
 def _cured(mode: str) -> list[str]:
-    quiet = ["sh", "-c", 'exec "$@" 2>/dev/null', "sh"]
-    return [*quiet, *EFA_STACK, FORKGUARD, "run", "--mode", mode]
+    return [*QUIETLY, *EFA_STACK, FORKGUARD, "run", "--mode", mode]
 
 
 def rows(bench: Bench) -> Iterator[Row]:

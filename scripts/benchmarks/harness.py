@@ -13,6 +13,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 REPOSITORY = Path(__file__).parents[2]
 FORKGUARD = str(Path(sys.executable).with_name("forkguard"))
+QUIETLY = ["sh", "-c", 'exec "$@" 2>/dev/null', "sh"]
 EFA_STACK = [str(REPOSITORY / "scripts/efa-stack"), "--"]
 
 Measure = Callable[[], float]

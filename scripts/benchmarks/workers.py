@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Iterator
 
-from benchmarks.harness import EFA_STACK, FORKGUARD, Bench, Row, ratio
+from benchmarks.harness import EFA_STACK, FORKGUARD, QUIETLY, Bench, Row, ratio
 
 FIRST_BATCH = """
     import sys, time, warnings
@@ -38,8 +38,8 @@ RANK = ["mpirun", "-n", "1", "--bind-to", "none", sys.executable]
 def rows(bench: Bench) -> Iterator[Row]:
     job = [*RANK, bench.write("first_batch.py", FIRST_BATCH)]
     with_server = [FORKGUARD, "run", "--workers", "server", "--"]
-    served = bench.printed([*EFA_STACK, *with_server, *job, "fork"])
+    served = bench.printed([*QUIETLY, *EFA_STACK, *with_server, *job, "fork"])
     forked = bench.printed([*WITHOUT_LIBFABRIC, *EFA_STACK, *job, "fork"])
     spawned = bench.printed([*WITHOUT_LIBFABRIC, *EFA_STACK, *job, "spawn"])
-    yield ratio("first batch with `--workers server`, to fork's", served, forked, 6)
+    yield ratio("first batch with `--workers server`, to fork's", served, forked, 8)
     yield ratio("first batch with spawn, to `--workers server`'s", spawned, served, 3)

@@ -86,6 +86,10 @@ def _is_definition(value: object) -> bool:
     )
 
 
+def is_data_loaders(process: object) -> bool:
+    return getattr(getattr(process, "_target", None), "__module__", None) == _DATA_LOADER
+
+
 def _write(pickler: Pickler, process: Any) -> None:
     reach = pickler.reach
 
@@ -108,8 +112,7 @@ def _write(pickler: Pickler, process: Any) -> None:
         write("the settings of a library", call)
     write_due_globals()
     # What arrives later through a queue may name any function or class. A DataLoader's cannot.
-    target = getattr(process, "_target", None)
-    if pickler.has_connection and getattr(target, "__module__", None) != _DATA_LOADER:
+    if pickler.has_connection and not is_data_loaders(process):
         reach.want_values(_is_definition)
         write_due_globals()
     # A result goes back under the name of its class.

@@ -20,6 +20,7 @@ _DIFFERENCES = (
     "time, and cannot call MPI"
 )
 _has_told = False
+_packages_so_far: set[str] = set()
 
 
 def _tell_once() -> None:
@@ -29,15 +30,47 @@ def _tell_once() -> None:
         shim.load().say(_DIFFERENCES)
 
 
-def _request_worker(packages: set[str], handed_over: list[int]) -> link.Link:
+class _Blank:
+    """A child of the server that waits to be told which worker it is."""
+
+    def __init__(self, packages: set[str]) -> None:
+        self.status, status_pipe = os.pipe()
+        self.end, theirs = channel.pair()
+        try:
+            try:
+                self._request(packages, [theirs.fileno(), status_pipe])
+            except ConnectionError:  # Someone has killed the server.
+                link.forget()
+                self._request(packages, [theirs.fileno(), status_pipe])
+        except BaseException:
+            self.dismiss()
+            raise
+        finally:
+            theirs.close()
+            os.close(status_pipe)
+
+    def _request(self, packages: set[str], handed_over: list[int]) -> None:
+        self.server = link.current()
+        self.server.request(self.server.unrequested(packages), handed_over)
+
+    def dismiss(self) -> None:
+        self.end.close()
+        os.close(self.status)
+
+
+def _pack_for_blank(process: Any, stack: contextlib.ExitStack) -> tuple[packing.Parcel, _Blank]:
+    """The server forks while we pack. Only a package that it lacks makes it fork again."""
+    blank = _Blank(_packages_so_far)
     try:
-        server = link.current()
-        server.request(server.unrequested(packages), handed_over)
-    except ConnectionError:  # Someone has killed it.
-        link.forget()
-        server = link.current()
-        server.request(server.unrequested(packages), handed_over)
-    return server
+        parcel = stack.enter_context(packing.pack(process))
+    except BaseException:
+        blank.dismiss()
+        raise
+    _packages_so_far.update(parcel.packages)
+    if not parcel.packages.isdisjoint(blank.server.unrequested(parcel.packages)):
+        blank.dismiss()
+        blank = _Blank(_packages_so_far)
+    return parcel, blank
 
 
 class ServedPopen:
@@ -48,30 +81,29 @@ class ServedPopen:
         util._flush_std_streams()
         self.returncode: int | None = None
         self._polling = threading.RLock()
+        # A DataLoader watches its workers by itself, so they can unpack side by side.
+        is_awaited = not packing.is_data_loaders(process)
         with link.lock, contextlib.ExitStack() as temporary:
-            parcel = temporary.enter_context(packing.pack(process))
-            self.sentinel, status_pipe = os.pipe()
+            parcel, blank = _pack_for_blank(process, temporary)
+            ours, server = blank.end, blank.server
+            self.sentinel, self._server = blank.status, server
+            temporary.callback(ours.close)
             parent_sentinel, parent_alive = os.pipe()
             temporary.callback(os.close, parent_sentinel)
             self.finalizer = util.Finalize(self, util.close_fds, (self.sentinel, parent_alive))
-            ours, theirs = channel.pair()
-            temporary.callback(ours.close)
-            try:
-                server = self._server = _request_worker(
-                    parcel.packages, [theirs.fileno(), status_pipe]
-                )
-            finally:
-                theirs.close()
-                os.close(status_pipe)
             with contextlib.suppress(ConnectionError):  # The reply says why.
                 private = (ours.fileno(), server.descriptor, self.sentinel, parent_alive)
                 descriptors.send_all(ours, but=private)
-                channel.send(ours, (surroundings.capture(), parcel.label, parent_sentinel))
+                channel.send(
+                    ours, (surroundings.capture(), parcel.label, parent_sentinel, is_awaited)
+                )
             # The first record is slow, so it is made while the worker unpacks.
             _tell_once()
             shim.load().note_served()
             try:
                 (self.pid, failure), _ = channel.receive(ours)
+                if is_awaited and not failure:
+                    failure, _ = channel.receive(ours)
             except (EOFError, ConnectionError):
                 failure = "it died before it was ready"
             if failure:

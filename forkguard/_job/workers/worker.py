@@ -13,8 +13,9 @@ from forkguard._job.workers import channel, descriptors, packing, surroundings
 def run(end: channel.Socket) -> int:
     """Return the exit code."""
     atexit._clear()
+    channel.send(end, (os.getpid(), ""))
     end = descriptors.receive_all(end)
-    (around, label, parent_sentinel), _ = channel.receive(end)
+    (around, label, parent_sentinel, is_awaited), _ = channel.receive(end)
     try:
         surroundings.restore(around)
         process = packing.unpack(label)
@@ -24,9 +25,13 @@ def run(end: channel.Socket) -> int:
             f"{packing.in_hand()} could not be rebuilt in the worker ({error!r}). Create it "
             f"inside the worker, or give its class a working __reduce__.\n{traceback.format_exc()}"
         )
-        channel.send(end, (0, failure))
+        if is_awaited:
+            channel.send(end, failure)
+        else:
+            os.write(2, f"forkguard's fork server: {failure}".encode(errors="backslashreplace"))
         os._exit(1)  # At once: no half-built copy may be finalized.
-    channel.send(end, (os.getpid(), ""))
+    if is_awaited:
+        channel.send(end, "")
     end.close()
 
     if sys.version_info < (3, 12, 4):
