@@ -62,13 +62,13 @@ def test_a_host_is_examined_once_and_nothing_is_left(sandbox):
 
 
 def test_hosts_that_share_no_directory_each_print_their_own(sandbox, efa):
-    ranks = on_hosts(sandbox, "export XDG_STATE_HOME=$PWD/$node")
-    result = sandbox.run(*efa, "mpirun", "-n", "4", *ranks, *DOCTOR)
-    parts = [
-        (each["hosts"][0]["ranks"], each["missing_ranks"]) for each in documents(result.stdout)
-    ]
+    # mpirun would mix the two outputs, and end the slower host when the other exits 1.
+    ranks = on_hosts(sandbox, "export XDG_STATE_HOME=$PWD/$node; exec >>$node.json")
+    result = sandbox.run(*efa, "mpirun", "-n", "4", *ranks, *DOCTOR, "--fail-on", "never")
+    found = documents("".join(path.read_text() for path in sandbox.directory.glob("node*.json")))
+    parts = [(each["hosts"][0]["ranks"], each["missing_ranks"]) for each in found]
     assert sorted(parts) == [([0, 1], [2, 3]), ([2, 3], [0, 1])]
-    assert result.returncode == 1
+    assert (result.returncode, [each["verdict"] for each in found]) == (0, ["will-abort"] * 2)
     assert not list(sandbox.directory.glob("node*/forkguard/*"))
 
 
