@@ -76,7 +76,7 @@ class Machine:
         guard = [*self._guard, f"FORKGUARD_MODE={mode}"] if mode else []
         command = shlex.join(map(str, ["env", *guard, out, *filter(None, settings), *words]))
         number = len(self._names)
-        self.shell(f"mkdir {number}; timeout 100 {command} >{number}.out 2>{number}.err")
+        self.shell(f"mkdir {number}; timeout -s KILL 100 {command} >{number}.out 2>{number}.err")
         self._names.append(name)
 
     def boot(self):
@@ -109,9 +109,11 @@ def add_other_users_of_verbs(machine, forker):
     preload = ["sh", "-c", f'LD_PRELOAD=$LD_PRELOAD:{forker} exec "$@"', "sh"]
     pingpong = ["fi_pingpong", "-p", "verbs", "-e", "msg", "-d", "rxe0"]
     for setting in ("", FORK_SAFE):
-        machine.shell(f"(sleep 3; timeout 5 {shlex.join(pingpong)} 192.0.2.1) >/dev/null 2>&1 &")
+        # The server registers memory once a client comes, and nothing shows when it listens.
+        client = f"timeout -s KILL 15 {shlex.join(pingpong)} 192.0.2.1"
+        machine.shell(f"(while [ ! -e served ]; do sleep 1; {client}; done) >/dev/null 2>&1 &")
         machine.add(("libfabric", setting), *preload, *pingpong, settings=[setting])
-        machine.shell("wait")
+        machine.shell("touch served; wait; rm served")
     perftest = ["ucx_perftest", "-l", "-t", "ucp_put_bw", "-n", "100000000"]
     for support in "yn":
         settings = [f"UCX_IB_FORK_INIT={support}", "UCX_TLS=rc_verbs,ud_verbs"]
