@@ -51,7 +51,8 @@ def main():
     show("signals", STATUS)
     show("signals kept", STATUS, restore_signals=False)
     show("umask", STATUS, umask=0o27)
-    show("identity", STATUS, user=65534, group=65534, extra_groups=[5, 6])
+    # With no LD_PRELOAD: another user may be unable to read the shim, and the loader would say so.
+    show("identity", STATUS, user=65534, group=65534, extra_groups=[5, 6], env={"PATH": "/bin"})
     show("group", LEADS, process_group=0)
     show("killed", "kill -9 $$", shell=True)
     show("no program", ["no-such-program"])
