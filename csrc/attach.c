@@ -3,16 +3,6 @@
 #include "dynamic.h"
 #include "real.h"
 
-#if defined(__x86_64__)
-#define IS_ADDRESS_SLOT(type)                                                                      \
-    ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT || (type) == R_X86_64_64)
-#elif defined(__aarch64__)
-#define IS_ADDRESS_SLOT(type)                                                                      \
-    ((type) == R_AARCH64_JUMP_SLOT || (type) == R_AARCH64_GLOB_DAT || (type) == R_AARCH64_ABS64)
-#else
-#error "forkguard supports x86-64 and aarch64"
-#endif
-
 /* A function has one definition for each of libc's parts and symbol versions. */
 #define MAX_DEFINITIONS (FG_WRAPPED_COUNT * 4)
 
@@ -58,24 +48,14 @@ static void redirect_libc(struct plan *plan, const struct fg_object *object)
     }
 }
 
-/* Calls that are bound already. One bound to somebody else's wrapper stays as it is. */
-static void rebind(struct plan *plan, const struct fg_object *object)
+/* A call that is bound to somebody else's wrapper stays as it is. */
+static void rebind(const struct fg_object *object, uintptr_t slot, const char *name, void *context)
 {
-    struct fg_dynamic dynamic;
-    if (!fg_dynamic_read(object, true, &dynamic))
-        return;
-    for (size_t table = 0; table < FG_COUNT(dynamic.relocations); table++) {
-        const Elf64_Rela *entries = (const Elf64_Rela *)dynamic.relocations[table].start;
-        const size_t count = entries ? dynamic.relocations[table].size / sizeof *entries : 0;
-        for (const Elf64_Rela *entry = entries; entry < entries + count; entry++) {
-            const uintptr_t slot = object->base + entry->r_offset;
-            if (!IS_ADDRESS_SLOT(ELF64_R_TYPE(entry->r_info)) || slot % sizeof slot)
-                continue;
-            for (size_t i = 0; i < plan->swap_count; i++) {
-                if (*(const uintptr_t *)slot == plan->swaps[i].original)
-                    plan->has_failed |= !fg_object_overwrite(object, slot, plan->swaps[i].wrapper);
-            }
-        }
+    (void)name;
+    struct plan *plan = context;
+    for (size_t i = 0; i < plan->swap_count; i++) {
+        if (*(const uintptr_t *)slot == plan->swaps[i].original)
+            plan->has_failed |= !fg_object_overwrite(object, slot, plan->swaps[i].wrapper);
     }
 }
 
@@ -93,7 +73,7 @@ bool fg_attach(void)
     }
     for (struct fg_object object = {0}; fg_object_next(&object, true);) {
         if (!fg_object_is_shim(&object) && !fg_is_part_of_libc((const char *)object.name))
-            rebind(&plan, &object);
+            fg_object_each_slot(&object, rebind, &plan);
     }
     return !plan.has_failed;
 }

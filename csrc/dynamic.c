@@ -4,6 +4,16 @@
 
 #include "text.h"
 
+#if defined(__x86_64__)
+#define IS_ADDRESS_SLOT(type)                                                                      \
+    ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT || (type) == R_X86_64_64)
+#elif defined(__aarch64__)
+#define IS_ADDRESS_SLOT(type)                                                                      \
+    ((type) == R_AARCH64_JUMP_SLOT || (type) == R_AARCH64_GLOB_DAT || (type) == R_AARCH64_ABS64)
+#else
+#error "forkguard supports x86-64 and aarch64"
+#endif
+
 #define HIDDEN_VERSION 0x8000
 #define LONGEST_CHAIN 4096 /* ends a walk through memory that was freed under us */
 
@@ -190,19 +200,42 @@ bool fg_object_needs(const struct fg_object *object, const char *library_prefix)
     return false;
 }
 
-uintptr_t fg_object_import_slot(const struct fg_object *object, const char *name)
+void fg_object_each_slot(const struct fg_object *object, fg_slot_visitor visit, void *context)
 {
     struct fg_dynamic dynamic;
     if (!fg_dynamic_read(object, true, &dynamic))
-        return 0;
-    const struct search search = {.dynamic = &dynamic, .name = name};
+        return;
+    const Elf64_Sym *symbols = (const Elf64_Sym *)dynamic.symbols;
     for (size_t table = 0; table < FG_COUNT(dynamic.relocations); table++) {
         const Elf64_Rela *entries = (const Elf64_Rela *)dynamic.relocations[table].start;
-        for (size_t i = 0; entries && i < dynamic.relocations[table].size / sizeof *entries; i++) {
-            if (has_name(&search,
-                         (const Elf64_Sym *)dynamic.symbols + ELF64_R_SYM(entries[i].r_info)))
-                return object->base + entries[i].r_offset;
+        const size_t count = entries ? dynamic.relocations[table].size / sizeof *entries : 0;
+        for (const Elf64_Rela *entry = entries; entry < entries + count; entry++) {
+            const uintptr_t slot = object->base + entry->r_offset;
+            if (IS_ADDRESS_SLOT(ELF64_R_TYPE(entry->r_info)) && slot % sizeof slot == 0)
+                visit(object, slot,
+                      (const char *)dynamic.strings + symbols[ELF64_R_SYM(entry->r_info)].st_name,
+                      context);
         }
     }
-    return 0;
+}
+
+struct wanted_slot {
+    const char *name;
+    uintptr_t address;
+};
+
+static void keep_if_wanted(const struct fg_object *object, uintptr_t slot, const char *name,
+                           void *context)
+{
+    (void)object;
+    struct wanted_slot *wanted = context;
+    if (!wanted->address && strcmp(name, wanted->name) == 0)
+        wanted->address = slot;
+}
+
+uintptr_t fg_object_import_slot(const struct fg_object *object, const char *name)
+{
+    struct wanted_slot wanted = {name, 0};
+    fg_object_each_slot(object, keep_if_wanted, &wanted);
+    return wanted.address;
 }

@@ -30,5 +30,9 @@ uintptr_t fg_lookup(const char *name, bool stable);
 
 bool fg_object_needs(const struct fg_object *object, const char *library_prefix);
 
+/* Visits each word in which a stable object keeps the address of a symbol. */
+typedef void (*fg_slot_visitor)(const struct fg_object *object, uintptr_t slot, const char *name,
+                                void *context);
+void fg_object_each_slot(const struct fg_object *object, fg_slot_visitor visit, void *context);
 /* Where a stable object keeps the address of a function that it calls, or 0. */
 uintptr_t fg_object_import_slot(const struct fg_object *object, const char *name);

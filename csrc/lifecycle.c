@@ -15,6 +15,7 @@
 #include "records.h"
 #include "settings.h"
 #include "sites.h"
+#include "starts.h"
 
 static bool is_resolved, is_started, is_watching;
 
@@ -64,6 +65,7 @@ static void take_in_new_objects(void)
         has_new_fabric |=
             fg_fabric_note_loaded(&object, (const char *)object.name, predates_install);
         fg_python_hooks_consider(&object, (const char *)object.name);
+        fg_starts_consider(&object, &before_new);
     }
     if (has_new_fabric)
         fg_python_hooks_install();

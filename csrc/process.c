@@ -6,6 +6,7 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include "procfs.h"
 #include "python.h"
 #include "settings.h"
 
@@ -28,21 +29,6 @@ bool fg_process_refresh(void)
     return true;
 }
 
-/* With the pid, this names a process for good: pids are reused, and exec keeps both. */
-static int64_t start_ticks(void)
-{
-    enum {
-        NAME_FIELD = 2,
-        START_FIELD = 22
-    };
-    char status[512];
-    const char *at =
-        fg_read_file("/proc/self/stat", status, sizeof status) ? strrchr(status, ')') : NULL;
-    for (int field = NAME_FIELD; at && field < START_FIELD; field++)
-        at = strchr(at + 1, ' ');
-    return at ? fg_parse_number(at + 1, NULL) : -1;
-}
-
 void fg_process_write(struct fg_text *json)
 {
     static char program[FG_PATH_SIZE];
@@ -52,7 +38,8 @@ void fg_process_write(struct fg_text *json)
     fg_json_string(json, "host", fg_process.host);
     fg_json_number(json, "pid", fg_process.pid);
     fg_json_number(json, "parent_pid", syscall(SYS_getppid));
-    fg_json_number(json, "start_ticks", start_ticks());
+    struct fg_task task;
+    fg_json_number(json, "start_ticks", fg_task_read(0, 0, &task) ? task.start_ticks : -1);
     fg_json_bool(json, "forked", fg_process.is_forked);
     fg_json_number(json, "rank", fg_process.place.rank);
     fg_json_number(json, "world_size", fg_process.place.world_size);

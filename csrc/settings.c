@@ -26,6 +26,19 @@ static bool is_on(const char *name)
            (strchr("1tTyY", value[0]) || ((value[0] | 32) == 'o' && (value[1] | 32) == 'n'));
 }
 
+/* "90" or "0.250"; 0 for anything else. */
+static int64_t milliseconds(const char *name)
+{
+    const char *rest;
+    const int64_t seconds = fg_parse_number(variable(name), &rest);
+    if (seconds < 0 || seconds > INT32_MAX)
+        return 0;
+    int64_t total = seconds * 1000;
+    for (int scale = *rest == '.' ? 100 : 0; scale && rest[1] >= '0' && rest[1] <= '9'; scale /= 10)
+        total += (*++rest - '0') * scale;
+    return total;
+}
+
 bool fg_settings_are_disabled(void)
 {
     return is_on("FORKGUARD_DISABLE");
@@ -35,6 +48,9 @@ void fg_settings_from_environment(void)
 {
     fg_settings.is_enabled = true;
     fg_settings.is_verbose = is_on("FORKGUARD_VERBOSE");
+    fg_settings.stall_after_ms = milliseconds("FORKGUARD_STALL_AFTER");
+    fg_settings.kills_on_stall = is_on("FORKGUARD_KILL_ON_STALL");
+    fg_settings.is_watched = fg_settings.stall_after_ms || is_on("FORKGUARD_WATCH");
     fg_settings_set_mode(variable("FORKGUARD_MODE"));
     fg_copy(fg_settings.run, sizeof fg_settings.run, variable("FORKGUARD_RUN"));
     fg_copy(fg_settings.out, sizeof fg_settings.out, variable("FORKGUARD_OUT"));

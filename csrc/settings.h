@@ -16,6 +16,9 @@ struct fg_settings {
     bool is_verbose;
     bool is_preloaded;
     bool is_interposed; /* The wrappers are in place, by LD_PRELOAD or by patching. */
+    bool is_watched;    /* A thread of ours answers `forkguard stacks`. */
+    bool kills_on_stall;
+    int64_t stall_after_ms; /* 0: off */
     enum fg_mode mode;
     char run[80];
     char out[FG_PATH_SIZE]; /* empty: keep no records */

@@ -16,6 +16,7 @@ SITE_FILE = "/etc/forkguard.toml"
 
 _LARGEST_FILE = 1 << 20
 _LONGEST_PATH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
+_SHORTEST_STALL, _LONGEST_STALL = 0.1, 365 * 86400
 _TRUE_WORDS = ("1", "true", "yes", "on")
 _FALSE_WORDS = ("0", "false", "no", "off")
 
@@ -27,6 +28,9 @@ class Settings(NamedTuple):
     workers: str = "fork"
     verbose: bool = False
     quiet: bool = False
+    stall_after: float = 0.0  # seconds; 0 is off
+    kill_on_stall: bool = False
+    watch: bool = False
 
 
 class _Source(NamedTuple):
@@ -57,6 +61,18 @@ def _switch(value: object) -> bool:
     return word in _TRUE_WORDS
 
 
+def _seconds(value: object) -> float:
+    if str(value).lower() in ("off", "false"):
+        return 0.0
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        raise ValueError(f"{value!r} is no number of seconds, nor off") from None
+    if not _SHORTEST_STALL <= seconds <= _LONGEST_STALL:
+        raise ValueError(f"{value!r} is not between {_SHORTEST_STALL} seconds and a year, nor off")
+    return seconds
+
+
 def _directory(value: object, base: str) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)) or not os.fspath(value):
         raise ValueError(f"{value!r} is not a path")
@@ -75,6 +91,9 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "workers": lambda value, _: _choice(value, WORKER_SOURCES),
     "verbose": lambda value, _: _switch(value),
     "quiet": lambda value, _: _switch(value),
+    "stall_after": lambda value, _: _seconds(value),
+    "kill_on_stall": lambda value, _: _switch(value),
+    "watch": lambda value, _: _switch(value),
 }
 
 
@@ -192,4 +211,6 @@ def resolve(given: Mapping[str, object], *, as_flags: bool = False) -> Settings:
                 chosen[name] = _READERS[name](value, source.directory)
             except (ValueError, OSError) as error:
                 raise SettingError(f"{source.describe(name)}: {error}") from None
+    if given.get("kill_on_stall") and not chosen.get("stall_after"):
+        raise SettingError(f"{describe('kill_on_stall')} needs {describe('stall_after')} SECONDS")
     return Settings(**chosen)

@@ -78,6 +78,12 @@ def efa_stack():
     return [REPOSITORY / "scripts/efa-stack", "--"]
 
 
+def horovod_stack():
+    """Put before a command, this runs it on Horovod 0.28, PyTorch 2.1 and MPICH."""
+    cached("horovod-stack/.complete")
+    return [REPOSITORY / "scripts/horovod-stack", "--"]
+
+
 def python_with_own_tests(version):
     """conda-forge leaves out CPython's test suite; a Python built from source has it."""
     versions = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv", "versions")

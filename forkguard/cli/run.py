@@ -50,6 +50,15 @@ def _parser() -> Parser:
         metavar="LEVEL",
         help="exit 1 if the job passes with such a finding: error, warning or never (the default)",
     )
+    parser.add_argument(
+        "--stall-after",
+        metavar="SECONDS",
+        help="when a rank has waited this long for others, report which ones and where they are",
+    )
+    parser.add_switch("--kill-on-stall", help="after that report, end the job and exit 124")
+    parser.add_switch(
+        "--watch", help="answer `forkguard stacks` from any host; --stall-after does so too"
+    )
     parser.add_switch("-v", "--verbose", help="list the safe forks too")
     parser.add_switch("-q", "--quiet", help="leave out the summary")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

@@ -71,8 +71,8 @@ def _preload(own: str, shim: str) -> str:
 
 
 def _python_path(own: str, package: str, settings: Settings) -> str:
-    # Only the fork server needs a sitecustomize.
-    names = ["startup", "importable"] if settings.workers == "server" else ["importable"]
+    needs_sitecustomize = settings.workers == "server" or settings.stall_after
+    names = ["startup", "importable"] if needs_sitecustomize else ["importable"]
     ours = [os.path.join(package, "_boot", name) for name in names]
     others = own.split(":") if own else []
     stale = ("/_boot/startup", "/_boot/importable")
@@ -91,5 +91,8 @@ def guarded(environment: dict[str, str], settings: Settings, run: runs.Run) -> d
         "FORKGUARD_RUN": run.id,
         "FORKGUARD_WORKERS": settings.workers,
         "FORKGUARD_VERBOSE": str(int(settings.verbose)),
+        "FORKGUARD_STALL_AFTER": f"{settings.stall_after:.3f}" if settings.stall_after else "off",
+        "FORKGUARD_KILL_ON_STALL": str(int(settings.kill_on_stall)),
+        "FORKGUARD_WATCH": str(int(settings.watch)),
         "FORKGUARD_LINEAGE": _NO_LINEAGE,
     }

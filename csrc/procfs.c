@@ -1,0 +1,109 @@
+#include "procfs.h"
+
+#include <fcntl.h>
+#include <string.h>
+
+#define FORKED_WITHOUT_EXEC 0x40 /* PF_FORKNOEXEC */
+
+struct fg_proc_path fg_proc_path(pid_t pid, pid_t thread, const char *name)
+{
+    struct fg_proc_path path;
+    struct fg_text text = FG_TEXT(path.text);
+    fg_text_add(&text, pid ? "/proc/" : "/proc/self");
+    if (pid)
+        fg_text_number(&text, pid);
+    if (thread) {
+        fg_text_add(&text, "/task/");
+        fg_text_number(&text, thread);
+    }
+    fg_text_add(&text, "/");
+    fg_text_add(&text, name);
+    return path;
+}
+
+/* Numbered as in proc(5), where the name is the second. */
+static int64_t field(const char *name_end, int wanted)
+{
+    const char *at = name_end;
+    for (int number = 2; at && number < wanted; number++)
+        at = strchr(at + 1, ' ');
+    return at ? fg_parse_number(at + 1, NULL) : -1;
+}
+
+bool fg_task_read(pid_t pid, pid_t thread, struct fg_task *task)
+{
+    char line[1024];
+    fg_read_file(fg_proc_path(pid, thread, "stat").text, line, sizeof line);
+    const char *name = strchr(line, '('), *end = strrchr(line, ')');
+    if (!name || !end || end < name || !end[1])
+        return false;
+    *task = (struct fg_task){
+        .state = end[2],
+        .parent = (pid_t)field(end, 4),
+        .is_forked = field(end, 9) & FORKED_WITHOUT_EXEC,
+        .cpu_ticks = field(end, 14) + field(end, 15),
+        .thread_count = (int)field(end, 20),
+        .start_ticks = field(end, 22),
+        .wait_status = (int)field(end, 52),
+    };
+    struct fg_text text = FG_TEXT(task->name);
+    fg_text_add_bytes(&text, name + 1, (size_t)(end - name - 1));
+    return true;
+}
+
+struct list {
+    pid_t *ids;
+    size_t count, room;
+    pid_t parent; /* whose children are being listed */
+};
+
+static bool add(int id, void *context)
+{
+    struct list *list = context;
+    if (list->count < list->room)
+        list->ids[list->count++] = id;
+    return list->count < list->room;
+}
+
+size_t fg_threads_list(pid_t pid, pid_t *threads, size_t room)
+{
+    struct list list = {threads, 0, room, 0};
+    fg_each_numbered_entry(fg_proc_path(pid, 0, "task").text, add, &list);
+    return list.count;
+}
+
+static bool add_children_of_thread(int thread, void *context)
+{
+    struct list *list = context;
+    char numbers[2048];
+    fg_read_file(fg_proc_path(list->parent, thread, "children").text, numbers, sizeof numbers);
+    const char *at = numbers;
+    for (int64_t child; (child = fg_parse_number(at, &at)) > 0 && *at++ == ' ';)
+        add((int)child, list);
+    return list->count < list->room;
+}
+
+static bool add_if_child(int pid, void *context)
+{
+    const struct list *list = context;
+    struct fg_task task;
+    const bool is_child = pid && fg_task_read(pid, 0, &task) && task.parent == list->parent;
+    return !is_child || add(pid, context);
+}
+
+size_t fg_descendants_list(pid_t pid, pid_t *descendants, size_t room)
+{
+    struct stat status;
+    /* Not every kernel is built with these files. */
+    const bool lists_children = fg_stat(fg_proc_path(0, fg_pid(), "children").text, &status);
+    struct list list = {descendants, 0, room, pid ? pid : fg_pid()};
+    for (size_t next = 0;; list.parent = descendants[next++]) {
+        if (lists_children)
+            fg_each_numbered_entry(fg_proc_path(list.parent, 0, "task").text,
+                                   add_children_of_thread, &list);
+        else
+            fg_each_numbered_entry("/proc", add_if_child, &list);
+        if (next == list.count || list.count == room)
+            return list.count;
+    }
+}

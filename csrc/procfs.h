@@ -1,0 +1,27 @@
+/* What /proc tells of processes and their threads. None of this needs the lock. */
+#pragma once
+
+#include "system.h"
+#include "text.h"
+
+/* Throughout, a pid of 0 is this process, and a thread of 0 is the process as a whole. */
+struct fg_task {
+    char name[17];
+    char state;     /* R, S, D, T, t or Z */
+    bool is_forked; /* It has not called exec. */
+    pid_t parent;
+    int thread_count;
+    int wait_status; /* of a zombie */
+    int64_t cpu_ticks;
+    int64_t start_ticks; /* With the pid, this names a process for good; exec keeps both. */
+};
+
+struct fg_proc_path {
+    char text[64];
+};
+
+struct fg_proc_path fg_proc_path(pid_t pid, pid_t thread, const char *name);
+bool fg_task_read(pid_t pid, pid_t thread, struct fg_task *task);
+/* These return how many they stored. Parents come before their children. */
+size_t fg_threads_list(pid_t pid, pid_t *threads, size_t room);
+size_t fg_descendants_list(pid_t pid, pid_t *descendants, size_t room);

@@ -1,0 +1,63 @@
+#include "starts.h"
+
+#include "divert.h"
+#include "dynamic.h"
+
+/* Horovod has one library for each framework, and each has these functions. */
+#define EACH_HOROVOD_ROW(X)                                                                        \
+    X(0, horovod_init)                                                                             \
+    X(1, horovod_init)                                                                             \
+    X(2, horovod_init_multi_comm)                                                                  \
+    X(3, horovod_init_multi_comm)
+
+static struct fg_diversion mpi_rows[2], horovod_rows[4];
+
+static int start_mpi(const struct fg_diversion *row, int *count, char ***arguments, int required,
+                     int *provided)
+{
+    int (*real)(int *, char ***, int, int *) = row->real; /* MPI_Init ignores the last two. */
+    return real(count, arguments, required, provided);
+}
+
+static int mpi_init(int *count, char ***arguments)
+{
+    return start_mpi(&mpi_rows[0], count, arguments, 0, NULL);
+}
+
+static int mpi_init_thread(int *count, char ***arguments, int required, int *provided)
+{
+    return start_mpi(&mpi_rows[1], count, arguments, required, provided);
+}
+
+typedef uintptr_t word;
+
+static bool start_horovod(const struct fg_diversion *row, word a, word b, word c, word d, word e)
+{
+    bool (*real)(word, word, word, word, word) = row->real;
+    return real(a, b, c, d, e);
+}
+
+#define AS_WRAPPER(index, name)                                                                    \
+    static bool name##_##index(word a, word b, word c, word d, word e)                             \
+    {                                                                                              \
+        return start_horovod(&horovod_rows[index], a, b, c, d, e);                                 \
+    }
+EACH_HOROVOD_ROW(AS_WRAPPER)
+
+#define AS_ROW(index, symbol) {.name = #symbol, .wrapper = symbol##_##index},
+static struct fg_diversion horovod_rows[] = {EACH_HOROVOD_ROW(AS_ROW)};
+static struct fg_diversion mpi_rows[] = {
+    {.name = "MPI_Init", .wrapper = mpi_init},
+    {.name = "MPI_Init_thread", .wrapper = mpi_init_thread},
+};
+
+void fg_starts_consider(const struct fg_object *object, const struct fg_object *before_new)
+{
+    struct fg_dynamic dynamic;
+    if (!fg_dynamic_read(object, true, &dynamic))
+        return;
+    if (fg_dynamic_lookup(&dynamic, "MPI_Init"))
+        fg_divert(object, before_new, mpi_rows, FG_COUNT(mpi_rows));
+    if (fg_dynamic_lookup(&dynamic, "horovod_init"))
+        fg_divert(object, before_new, horovod_rows, FG_COUNT(horovod_rows));
+}
