@@ -17,6 +17,7 @@ _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12}")
 _RECORD_FILE = re.compile(r"(.*)-(\d{1,9})-\d+\.(jsonl|lost)")
 _UNGUARDED_FILE = re.compile(r"unguarded-[0-9a-f]{16}\.jsonl")
 _TURNS = ".turns"
+_LIVE = ".live"  # See csrc/live.h.
 
 # Their times order the runs. They are empty, so they have no format.
 _STARTED, _ENDED = ".started", ".ended"
@@ -167,6 +168,7 @@ def _prune_one(directory: str, is_surplus: bool) -> None:
     for name, path in zip(names, paths):
         if name in (_STARTED, _ENDED) or is_record_name(name):
             os.unlink(path)
+    _remove_tree(os.path.join(directory, _LIVE))
     os.rmdir(directory)
 
 

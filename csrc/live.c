@@ -1,0 +1,28 @@
+#include "live.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "settings.h"
+#include "text.h"
+
+static bool descend(struct fg_text *path, const char *name)
+{
+    fg_text_add(path, "/");
+    fg_text_add(path, name);
+    return syscall(SYS_mkdirat, AT_FDCWD, path->data, 0700) == 0 || errno == EEXIST;
+}
+
+const char *fg_live_path(const char *name)
+{
+    static char buffer[FG_PATH_SIZE + 256];
+    struct fg_text path = FG_TEXT(buffer);
+    fg_text_add(&path, fg_settings.out);
+    if (!path.length || !descend(&path, ".live") || !descend(&path, fg_settings.run))
+        return NULL;
+    fg_text_add(&path, "/");
+    fg_text_add(&path, name);
+    return buffer;
+}
