@@ -35,6 +35,9 @@ FG_EXPORT size_t forkguard_settings(char *into, size_t size)
     fg_json_bool(json, "watching", fg_is_watching());
     fg_json_bool(json, "interposed", fg_settings.is_interposed);
     fg_json_bool(json, "verbose", fg_settings.is_verbose);
+    fg_json_bool(json, "watch", fg_settings.is_watched);
+    fg_json_number(json, "stall_after_ms", fg_settings.stall_after_ms);
+    fg_json_bool(json, "kill_on_stall", fg_settings.kills_on_stall);
     fg_json_string(json, "mode", fg_mode_name(fg_settings.mode));
     fg_json_string(json, "out", fg_settings.out);
     fg_json_string(json, "run", fg_settings.run);

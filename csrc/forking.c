@@ -3,7 +3,9 @@
 #include <errno.h>
 #include <string.h>
 
+#include "children.h"
 #include "crash.h"
+#include "progress.h"
 #include "devices.h"
 #include "lock.h"
 #include "mishap.h"
@@ -73,10 +75,11 @@ bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
     return true;
 }
 
-void fg_fork_end(const struct fg_passage *outer, bool has_failed)
+void fg_fork_end(const struct fg_passage *outer, pid_t child)
 {
+    fg_children_note_fork(child, thread.passage.site);
     const bool is_inner = outer->is_wrapped && outer->site == thread.passage.site;
-    if (has_failed && errno == ENOMEM && !is_inner)
+    if (child < 0 && errno == ENOMEM && !is_inner)
         fg_mishap_no_memory(thread.passage.site);
     thread.passage = *outer;
 }
@@ -110,6 +113,7 @@ static void in_parent(void)
 static void in_child(void)
 {
     fg_lock_forget_holder();
+    fg_progress_forget();
     if (thread.passage.child_lacks_pages)
         fg_distrust_memory();
     fg_crash_watch(thread.passage.child_lacks_pages ? fg_site_numbered(thread.passage.site) : NULL);

@@ -18,7 +18,7 @@ struct fg_passage {
 
 /* False, with errno set, if the fork is refused. Else pass "outer" to fg_fork_end afterwards. */
 bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer);
-void fg_fork_end(const struct fg_passage *outer, bool has_failed);
+void fg_fork_end(const struct fg_passage *outer, pid_t child);
 
 /* Returns whether the handler is to run. */
 bool fg_before_fabric_handler(int index);

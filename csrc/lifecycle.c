@@ -5,7 +5,12 @@
 
 #include "attach.h"
 #include "console.h"
+#include "dynamic.h"
 #include "family.h"
+#include "horovod.h"
+#include "mpi_calls.h"
+#include "mpi_groups.h"
+#include "watchdog.h"
 #include "forking.h"
 #include "precaution.h"
 #include "process.h"
@@ -17,7 +22,7 @@
 #include "sites.h"
 #include "starts.h"
 
-static bool is_resolved, is_started, is_watching;
+static bool is_resolved, is_started, is_watching, is_lead;
 
 /* The loader appends, so an unchanged last object means that there is nothing new to look at. */
 static uintptr_t last_object_seen;
@@ -48,6 +53,19 @@ static bool find_new_objects(struct fg_object *before_new, uintptr_t *last)
     return *last != last_object_seen;
 }
 
+/* True if one of them is a framework whose Python needs our hooks. */
+static bool start_recording(const struct fg_object *before_new)
+{
+    bool needs_hooks = false;
+    for (struct fg_object object = *before_new; fg_object_next(&object, true);) {
+        fg_mpi_calls_consider(&object, before_new);
+        fg_horovod_consider(&object, before_new);
+        const char *name = fg_basename((const char *)object.name);
+        needs_hooks |= fg_starts_with(name, "libtorch_python") || fg_starts_with(name, "libtensorflow");
+    }
+    return needs_hooks;
+}
+
 static void take_in_new_objects(void)
 {
     struct fg_object before_new = {0};
@@ -69,10 +87,11 @@ static void take_in_new_objects(void)
     }
     if (has_new_fabric)
         fg_python_hooks_install();
+    const bool has_new_framework = fg_settings.stall_after_ms && start_recording(&before_new);
     last_object_seen = last;
     fg_unlock(held);
-
-    if (has_new_fabric)
+    fg_horovod_prepare();
+    if (has_new_fabric || has_new_framework)
         fg_python_hooks_request();
 }
 
@@ -92,7 +111,8 @@ static void start_watching(void)
     fg_settings.is_interposed = fg_settings.is_preloaded || fg_attach();
 
     /* A build may start a million small tools. They get a file only if they fork. */
-    if (fg_settings.is_preloaded && (fg_rank_claim_lead() || fg_python.start)) {
+    is_lead = fg_settings.is_preloaded && fg_rank_claim_lead();
+    if (is_lead || (fg_settings.is_preloaded && fg_python.start)) {
         const struct fg_held held = fg_enter();
         fg_records_announce();
         fg_unlock(held);
@@ -122,6 +142,20 @@ static __attribute__((constructor)) void before_main(void)
     fg_start();
     if (fg_settings.is_enabled && fg_settings.mode == FG_MODE_FIX)
         fg_precaution_take();
+    if (fg_settings.is_watched && (fg_python.start || fg_lookup("PMPI_Init", true)))
+        fg_watchdog_start_with_program(is_lead);
+}
+
+void fg_watch_late(void)
+{
+    if (fg_settings.stall_after_ms) {
+        const struct fg_held held = fg_enter();
+        start_recording(&(struct fg_object){0});
+        fg_unlock(held);
+        fg_horovod_prepare();
+        fg_mpi_groups_begin();
+    }
+    fg_watchdog_start();
 }
 
 void fg_library_arrived(void)

@@ -18,5 +18,8 @@ struct fg_held fg_enter(void);
 void fg_library_arrived(void);
 void fg_library_leaving(void *library);
 
+/* Does for install() what the settings --watch and --stall-after do as a program starts. */
+void fg_watch_late(void);
+
 /* Safe in the child of a vfork. */
 void fg_process_ending(void);

@@ -34,7 +34,20 @@ static void start_labelled_line(struct fg_text *text, const char *label)
     fg_text_add_bytes(text, "         ", LABEL_WIDTH - strlen(label));
 }
 
-static void send(struct fg_text *text)
+struct fg_text fg_message_begin(void)
+{
+    return FG_TEXT(buffer);
+}
+
+void fg_message_next_line(struct fg_text *text, const char *label)
+{
+    if (label)
+        start_labelled_line(text, label);
+    else
+        start_line(text);
+}
+
+void fg_message_send(struct fg_text *text)
 {
     fg_text_add(text, "\n");
     fg_console_write(text->data, text->length);
@@ -63,16 +76,10 @@ static void add_filled(struct fg_text *text, const char *wording, const struct f
     }
 }
 
-static void add_headline(struct fg_text *text, enum fg_problem problem, const struct fg_memo *memo)
+void fg_message_add_identity(struct fg_text *text, const char *problem)
 {
-    for (const struct fg_line *line = fg_lines; line->text; line++) {
-        if (!line->label && applies(line, problem, memo)) {
-            add_filled(text, line->text, &memo->facts);
-            break;
-        }
-    }
     fg_text_add(text, " (");
-    fg_text_add(text, fg_problem_names[problem]);
+    fg_text_add(text, problem);
     fg_text_add(text, "; ");
     if (fg_process.place.rank >= 0) {
         fg_text_add(text, "rank ");
@@ -83,6 +90,17 @@ static void add_headline(struct fg_text *text, enum fg_problem problem, const st
     fg_text_add(text, ", pid ");
     fg_text_number(text, fg_process.pid);
     fg_text_add(text, ")");
+}
+
+static void add_headline(struct fg_text *text, enum fg_problem problem, const struct fg_memo *memo)
+{
+    for (const struct fg_line *line = fg_lines; line->text; line++) {
+        if (!line->label && applies(line, problem, memo)) {
+            add_filled(text, line->text, &memo->facts);
+            break;
+        }
+    }
+    fg_message_add_identity(text, fg_problem_names[problem]);
 }
 
 static void add_advice(struct fg_text *text, enum fg_problem problem, const struct fg_memo *memo)
@@ -132,7 +150,7 @@ static const char *failure_in_words(int failure)
     }
 }
 
-static void add_records_line(struct fg_text *text)
+void fg_message_add_records_line(struct fg_text *text)
 {
     if (!fg_settings.out[0])
         return;
@@ -160,8 +178,8 @@ void fg_message_diagnosis(enum fg_problem problem, const struct fg_memo *memo)
     start_labelled_line(&text, "through");
     fg_text_printable(&text, memo->route.text);
     add_advice(&text, problem, memo);
-    add_records_line(&text);
-    send(&text);
+    fg_message_add_records_line(&text);
+    fg_message_send(&text);
 }
 
 void fg_message_cure(enum fg_problem problem, const struct fg_memo *memo)
@@ -171,7 +189,7 @@ void fg_message_cure(enum fg_problem problem, const struct fg_memo *memo)
     fg_text_printable(&text, memo->place);
     fg_text_add(&text, ": ");
     add_headline(&text, problem, memo);
-    send(&text);
+    fg_message_send(&text);
 }
 
 void fg_message_line(const char *line)
@@ -179,7 +197,7 @@ void fg_message_line(const char *line)
     struct fg_text text = FG_TEXT(buffer);
     start_line(&text);
     fg_text_printable(&text, line);
-    send(&text);
+    fg_message_send(&text);
 }
 
 void fg_message_safe(const struct fg_memo *memo)
@@ -190,5 +208,5 @@ void fg_message_safe(const struct fg_memo *memo)
     fg_text_printable(&text, memo->place);
     fg_text_add(&text, ", through ");
     fg_text_printable(&text, memo->route.text);
-    send(&text);
+    fg_message_send(&text);
 }

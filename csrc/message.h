@@ -21,3 +21,11 @@ void fg_message_safe(const struct fg_memo *memo);
 
 /* One line about something other than a fork. */
 void fg_message_line(const char *line);
+
+/* The pieces, for a message that the catalogue does not word. A NULL label starts a headline. */
+struct fg_text fg_message_begin(void);
+void fg_message_next_line(struct fg_text *text, const char *label);
+/* " (stall; rank 1, node7, pid 4121)" */
+void fg_message_add_identity(struct fg_text *text, const char *problem);
+void fg_message_add_records_line(struct fg_text *text);
+void fg_message_send(struct fg_text *text);

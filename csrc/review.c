@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
+#include "children.h"
 #include "family.h"
 #include "lifecycle.h"
 #include "message.h"
@@ -201,6 +202,7 @@ struct fg_ruling fg_review(const struct fg_call *call)
     if (hazard.verdict != FG_SAFE) /* Verbs may be linked into a library that we do not know. */
         fg_python_hooks_install();
     fg_family_found();
+    fg_children_watch();
     fg_unlock(held);
 
     if (ruling.action == FG_ABORTED)

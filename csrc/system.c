@@ -33,6 +33,13 @@ int64_t fg_now_microseconds(void)
     return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
 }
 
+int64_t fg_uptime_ms(void)
+{
+    struct timespec now = {0};
+    syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000 + 1;
+}
+
 int fg_open(const char *path, int flags)
 {
     /* O_NONBLOCK: a FIFO in a file's place must not hang the job. */

@@ -19,6 +19,8 @@
 pid_t fg_pid(void);
 pid_t fg_tid(void);
 int64_t fg_now_microseconds(void);
+/* Never set back, and never 0. */
+int64_t fg_uptime_ms(void);
 
 int fg_open(const char *path, int flags);
 void fg_close(int fd);

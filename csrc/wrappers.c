@@ -12,6 +12,7 @@
 #include "python_hooks.h"
 #include "real.h"
 #include "sigterm.h"
+#include "watchdog.h"
 
 #define CALLER __builtin_return_address(0)
 
@@ -32,7 +33,7 @@ FG_EXPORT pid_t fork(void)
     if (!real)
         return -1;
     const pid_t child = real();
-    fg_fork_end(&outer, child < 0);
+    fg_fork_end(&outer, child);
     return child;
 }
 
@@ -46,7 +47,7 @@ FG_EXPORT pid_t forkpty(int *master, char *name, const void *terminal, const voi
     if (!real)
         return -1;
     const pid_t child = real(master, name, terminal, size);
-    fg_fork_end(&outer, child < 0);
+    fg_fork_end(&outer, child);
     return child;
 }
 
@@ -58,7 +59,7 @@ FG_EXPORT int daemon(int keep_directory, int keep_streams)
         return -1;
     fg_process_ending(); /* libc ends the parent without passing through our _exit. */
     const int result = real(keep_directory, keep_streams);
-    fg_fork_end(&outer, result < 0);
+    fg_fork_end(&outer, result);
     return result;
 }
 
@@ -102,6 +103,7 @@ FG_EXPORT void __cxa_finalize(void *library)
 /* Workers end this way, with no destructors, and their last counts would be lost. */
 FG_EXPORT void _exit(int status)
 {
+    fg_watchdog_note_exit(status);
     fg_process_ending();
     void (*real)(int) = fg_real(FG_REAL_EXIT);
     if (real)

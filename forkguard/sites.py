@@ -99,7 +99,7 @@ def read_frame(record: object) -> Frame:
     )
 
 
-def _read_native_frame(record: object) -> NativeFrame:
+def read_native_frame(record: object) -> NativeFrame:
     return NativeFrame(
         optional(record, "library", str) or "?",
         optional(record, "symbol", str),
@@ -135,7 +135,7 @@ def read_event(record: Record) -> ForkEvent:
         if record.get("overflow")
         else required(record, "through", str),
         python_stack=tuple(map(read_frame, required(record, "python_stack", list))),
-        native_stack=tuple(map(_read_native_frame, required(record, "native_stack", list))),
+        native_stack=tuple(map(read_native_frame, required(record, "native_stack", list))),
     )
 
 

@@ -9,6 +9,8 @@ try:
     __import__("forkguard")
     if os.environ.get("FORKGUARD_WORKERS") == "server":
         __import__("forkguard._job.workers", fromlist=["enable_for_run"]).enable_for_run()
+    if os.environ.get("FORKGUARD_STALL_AFTER", "")[:1].isdigit():
+        __import__("forkguard._job.collectives", fromlist=["enable"]).enable()
 except (ImportError, AttributeError):
     pass  # The shim still refuses the fork, and Python then raises OSError.
 finally:

@@ -91,19 +91,34 @@ def _take_precaution(shim: Shim) -> None:
     )
 
 
+def _watch(shim: Shim, changes: dict[str, Any]) -> None:
+    before = shim.watching()
+    wanted = before._replace(**changes)
+    if wanted != before:
+        shim.watch(wanted)
+    if wanted.stall_after:
+        import_module("forkguard._job.collectives").enable()
+
+
 def install(
     mode: str | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
     workers: str | None = None,
     verbose: bool | None = None,
+    stall_after: float | str | None = None,
+    kill_on_stall: bool | None = None,
+    watch: bool | None = None,
 ) -> None:
     """Guard this process and the children that it forks.
 
     Calling it again changes only the settings that are given. Where forkguard cannot work, it
     warns once and does nothing.
     """
-    chosen = settings.resolve({"mode": mode, "out": out, "workers": workers, "verbose": verbose})
+    watching = {"stall_after": stall_after, "kill_on_stall": kill_on_stall, "watch": watch}
+    chosen = settings.resolve(
+        {"mode": mode, "out": out, "workers": workers, "verbose": verbose, **watching}
+    )
     shim = _load_shim()
     if isinstance(shim, str):
         if shim:
@@ -128,6 +143,8 @@ def install(
         _take_precaution(shim)
     if not state.enabled or workers is not None:
         _serve_workers(chosen.workers == "server")
+    changed = [name for name, value in watching.items() if not state.enabled or value is not None]
+    _watch(shim, {name: getattr(chosen, name) for name in changed})
 
 
 def uninstall() -> None:
@@ -135,6 +152,7 @@ def uninstall() -> None:
     shim = _loaded_shim()
     if shim:
         _serve_workers(False)
+        _watch(shim, {"stall_after": 0.0, "kill_on_stall": False, "watch": False})
         shim.configure(shim.state()._replace(enabled=False))
 
 

@@ -23,6 +23,12 @@ class State(NamedTuple):
     verbose: bool
 
 
+class Watch(NamedTuple):
+    watch: bool
+    stall_after: float
+    kill_on_stall: bool
+
+
 class Shim:
     def __init__(self, library: ctypes.PyDLL) -> None:
         self._library = library
@@ -47,6 +53,14 @@ class Shim:
     def configure(self, state: State) -> None:
         texts = [os.fsencode(text or "") for text in (state.mode, state.out, state.run)]
         self._library.forkguard_configure(state.enabled, *texts, state.verbose)
+
+    def watching(self) -> Watch:
+        now = self._records("forkguard_settings")[0]
+        return Watch(now["watch"], now["stall_after_ms"] / 1000, now["kill_on_stall"])
+
+    def watch(self, wanted: Watch) -> None:
+        milliseconds = ctypes.c_int64(round(wanted.stall_after * 1000))
+        self._library.forkguard_watch(wanted.watch, milliseconds, wanted.kill_on_stall)
 
     def check(self) -> Assessment:
         return read_assessment(self._records("forkguard_check")[0])

@@ -1,12 +1,12 @@
-"""Finds the source line of a native fork in the program's debugging information."""
+"""Finds the source line of a native frame in the program's debugging information."""
 
 from __future__ import annotations
 
 import functools
 import os
-from typing import Any
+from typing import Any, Sequence
 
-from forkguard.sites import ForkEvent, Frame
+from forkguard.sites import Frame, NativeFrame
 
 _SYSTEM_DIRECTORIES = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/include/")
 _FRAMES_TRIED = 8
@@ -48,14 +48,14 @@ def _line_at(path: str, offset: int) -> tuple[str, int] | None:
     return None
 
 
-def locate(event: ForkEvent) -> Frame | None:
+def locate(stack: Sequence[NativeFrame], seen_at: float) -> Frame | None:
     """Return the innermost native frame that has a line of the user's, if any."""
-    for frame in event.native_stack[:_FRAMES_TRIED]:
+    for frame in stack[:_FRAMES_TRIED]:
         path = frame.library
         try:
             if path.startswith(_SYSTEM_DIRECTORIES) or not os.path.isfile(path):
                 continue
-            was_rebuilt = os.path.getmtime(path) > event.time
+            was_rebuilt = os.path.getmtime(path) > seen_at
             if was_rebuilt or not _mentions_line_table(path):
                 continue
             found = _line_at(path, frame.offset)

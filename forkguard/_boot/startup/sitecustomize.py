@@ -1,4 +1,4 @@
-"""Readies the fork server in the job's Python, then steps aside for the job's own sitecustomize.
+"""Starts our import hooks in the job's Python, then steps aside for the job's own sitecustomize.
 
 Every Python that the job starts reads this file, so its syntax must suit 2.7 too.
 """

@@ -11,7 +11,7 @@ from __future__ import annotations
 import os
 import sys
 
-from forkguard._job.workers import imports
+from forkguard._job import imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from forkguard._job.workers.absent import (
     explain,
 )
 from forkguard._job.workers.definitions import Reduction, is_importable, names_in, with_state
-from forkguard._job.workers.imports import starts_fabric
+from forkguard._job.imports import starts_fabric
 from forkguard._job.workers.reach import Reach
 
 PROTOCOL = 5

@@ -14,7 +14,8 @@ import warnings
 from typing import Any, NoReturn
 
 from forkguard._job import shim, workers
-from forkguard._job.workers import channel, descriptors, imports, ownership, stand_ins, worker
+from forkguard._job import imports
+from forkguard._job.workers import channel, descriptors, ownership, stand_ins, worker
 
 _LAUNCHER_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
 _PR_SET_PDEATHSIG = 1

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 _patches: dict[str, Callable[[Any], None]] = {}
+_listeners: list[Callable[[str], None]] = []
 
 
 def starts_fabric(module_name: str) -> bool:
@@ -31,11 +32,9 @@ class _PatchingLoader:
 
 
 class _Watcher:
-    def __init__(self, before_import: Callable[[str], None]) -> None:
-        self._before_import = before_import
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        self._before_import(name)
+        for listener in _listeners:
+            listener(name)
         if name in _patches:
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
                 spec: Any = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
@@ -45,8 +44,17 @@ class _Watcher:
         return None
 
 
+_watcher = _Watcher()
+
+
+def _begin_watching() -> None:
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+
+
 def watch(before_import: Callable[[str], None]) -> None:
-    sys.meta_path.insert(0, _Watcher(before_import))
+    _listeners.append(before_import)
+    _begin_watching()
 
 
 def after(name: str, patch: Callable[[Any], None]) -> None:
@@ -54,3 +62,4 @@ def after(name: str, patch: Callable[[Any], None]) -> None:
         patch(sys.modules[name])
     else:
         _patches[name] = patch
+        _begin_watching()

@@ -1,0 +1,131 @@
+#include "bell.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+
+#include "live.h"
+#include "settings.h"
+#include "text.h"
+
+#define BELL_FILE "bell"
+#define FORMAT_LINE "format: 1\n"
+/* A file is overwritten in one write and never truncated, so that no reader finds it empty. */
+#define FILE_SIZE 128
+
+static char directory[FG_PATH_SIZE + 128];
+
+static const char *path_of(const char *name, int64_t number)
+{
+    static char path[sizeof directory + 64];
+    struct fg_text text = FG_TEXT(path);
+    if (!directory[0])
+        return "";
+    fg_text_add(&text, directory);
+    fg_text_add(&text, name);
+    if (number >= 0)
+        fg_text_number(&text, number);
+    return path;
+}
+
+struct field {
+    const char *label;
+    int64_t value;
+};
+
+static bool store(const char *path, int flags, const struct field *fields, size_t count)
+{
+    char content[FILE_SIZE + 1];
+    struct fg_text text = FG_TEXT(content);
+    fg_text_add(&text, FORMAT_LINE);
+    for (const struct field *field = fields; field < fields + count; field++) {
+        fg_text_add(&text, field->label);
+        fg_text_number(&text, field->value);
+        fg_text_add(&text, "\n");
+    }
+    while (fg_text_room(&text))
+        fg_text_add(&text, "\n");
+    const int fd = fg_open(path, O_WRONLY | O_CREAT | O_NOFOLLOW | flags);
+    if (fd < 0)
+        return false;
+    fg_write(fd, content, FILE_SIZE);
+    fg_close(fd);
+    return true;
+}
+
+static const char *load(const char *path)
+{
+    static char content[FILE_SIZE + 1];
+    fg_read_file(path, content, sizeof content);
+    return fg_starts_with(content, FORMAT_LINE) ? content : "";
+}
+
+void fg_bell_prepare(void)
+{
+    const char *live = fg_live_path("");
+    fg_copy(directory, sizeof directory, live ? live : "");
+    static const char *const polled[] = {BELL_FILE, FG_ASK_FILE, FG_BUSY_FILE, FG_BEAT_FILE};
+    for (size_t i = 0; i < FG_COUNT(polled); i++)
+        store(path_of(polled[i], -1), O_EXCL, NULL, 0);
+}
+
+void fg_bell_read(struct fg_bell *bell)
+{
+    const char *content = load(path_of(BELL_FILE, -1));
+    const int64_t stall = fg_labelled_number(content, "stall:");
+    const int64_t phase = fg_labelled_number(content, "phase:");
+    if (stall >= bell->stall && phase >= FG_QUIET && phase <= FG_ENDING)
+        *bell = (struct fg_bell){stall, phase, (int)fg_labelled_number(content, "rank:")};
+}
+
+void fg_bell_write(const struct fg_bell *bell)
+{
+    const struct field fields[] = {
+        {"stall: ", bell->stall}, {"phase: ", bell->phase}, {"rank: ", bell->rank}};
+    store(path_of(BELL_FILE, -1), 0, fields, FG_COUNT(fields));
+}
+
+bool fg_bell_claim(int64_t stall)
+{
+    return store(path_of("stall-", stall), O_EXCL, NULL, 0) || errno != EEXIST;
+}
+
+int64_t fg_token_read(const char *name)
+{
+    return fg_labelled_number(load(path_of(name, -1)), "token:");
+}
+
+void fg_token_write(const char *name, int64_t token)
+{
+    store(path_of(name, -1), 0, &(struct field){"token: ", token}, 1);
+}
+
+static const char *roll_entry(int rank)
+{
+    return path_of(rank < 0 ? "lead" : "rank-", rank);
+}
+
+void fg_roll_sign(int rank)
+{
+    store(roll_entry(rank), 0, &(struct field){"pid: ", fg_pid()}, 1);
+}
+
+pid_t fg_roll_signer(int rank)
+{
+    return (pid_t)fg_labelled_number(load(roll_entry(rank)), "pid:");
+}
+
+bool fg_roll_is_complete(int world_size)
+{
+    static int signed_ranks;
+    struct stat status;
+    while (signed_ranks < world_size && fg_stat(roll_entry(signed_ranks), &status))
+        signed_ranks++;
+    return signed_ranks >= world_size;
+}
+
+bool fg_roll_has_supervisor(void)
+{
+    struct stat status;
+    return fg_stat(path_of("supervisor", -1), &status);
+}

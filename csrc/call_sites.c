@@ -1,0 +1,118 @@
+#include "call_sites.h"
+
+#include "blame.h"
+#include "lifecycle.h"
+#include "python.h"
+#include "source_line.h"
+
+#define MAX_SITES 1024
+#define BUCKETS (2 * MAX_SITES)
+/* Enough to get from a framework's wrappers out to the user's line. */
+#define FRAMES_IN_KEY 10
+
+static struct site {
+    int line;       /* 0 for native code, whose library is then the file */
+    int64_t offset; /* into that library */
+    char file[512], function[FG_NAME_SIZE], source[120];
+} sites[MAX_SITES];
+static int site_count;
+
+static struct {
+    uint64_t key;
+    int site;
+} buckets[BUCKETS];
+
+/* Frames are read directly only after the careful reader has made sense of some. */
+static bool are_frames_readable;
+
+static uint64_t mix(uint64_t hash, uint64_t word)
+{
+    hash = (hash ^ word) * UINT64_C(0x9e3779b97f4a7c15);
+    return hash ^ hash >> 32;
+}
+
+static uint64_t key_of(uintptr_t caller, uintptr_t thread)
+{
+    const struct fg_python_layout *layout = fg_python.layout;
+    uint64_t key = mix(0, caller);
+    uintptr_t frame = thread && are_frames_readable ? *(uintptr_t *)(thread + layout->thread_frame) : 0;
+    if (frame && layout->cframe_frame >= 0)
+        frame = *(uintptr_t *)(frame + (uintptr_t)layout->cframe_frame);
+    for (int depth = 0; frame && depth < FRAMES_IN_KEY; depth++) {
+        const uint64_t instruction = *(uint32_t *)(frame + layout->frame_instruction);
+        key = mix(key, *(uintptr_t *)(frame + layout->frame_code) ^ instruction << 32);
+        frame = *(uintptr_t *)(frame + layout->frame_previous);
+    }
+    return key | 1;
+}
+
+static size_t bucket_of(uint64_t key)
+{
+    size_t bucket = (key >> 1) % BUCKETS;
+    for (uint64_t found; (found = __atomic_load_n(&buckets[bucket].key, __ATOMIC_ACQUIRE));) {
+        if (found == key)
+            break;
+        bucket = (bucket + 1) % BUCKETS;
+    }
+    return bucket;
+}
+
+static void describe(struct site *site, struct fg_blame *blame)
+{
+    if (blame->where.file[0] && !blame->is_borrowed) {
+        are_frames_readable = true;
+        site->line = blame->where.line;
+        fg_copy(site->file, sizeof site->file, blame->where.file);
+        fg_copy(site->function, sizeof site->function, blame->where.function);
+        fg_source_line(&blame->where, site->source, sizeof site->source);
+        return;
+    }
+    struct fg_native_stack *stack = fg_blame_native_stack(blame);
+    const int own = fg_native_first_own_frame(stack);
+    if (own < 0)
+        return;
+    fg_native_name(stack);
+    site->offset = (int64_t)(stack->frames[own].address - stack->frames[own].object.base);
+    fg_object_path(&stack->frames[own].object, site->file, sizeof site->file);
+    fg_copy(site->function, sizeof site->function, stack->symbols[own]);
+}
+
+static int learn(uintptr_t caller, uintptr_t thread)
+{
+    const struct fg_held held = fg_enter();
+    int number = 0;
+    if (site_count < MAX_SITES) {
+        describe(&sites[site_count], fg_blame_now());
+        number = ++site_count;
+        const uint64_t key = key_of(caller, thread);
+        const size_t bucket = bucket_of(key);
+        buckets[bucket].site = number;
+        __atomic_store_n(&buckets[bucket].key, key, __ATOMIC_RELEASE);
+    }
+    fg_unlock(held);
+    return number;
+}
+
+int fg_call_site_now(uintptr_t caller)
+{
+    const uintptr_t thread =
+        fg_python.layout && fg_python.is_initialized() ? (uintptr_t)fg_python.this_thread() : 0;
+    const uint64_t key = key_of(caller, thread);
+    const size_t bucket = bucket_of(key);
+    if (buckets[bucket].key == key)
+        return buckets[bucket].site;
+    return site_count < MAX_SITES ? learn(caller, thread) : 0;
+}
+
+void fg_call_site_write(int number, struct fg_text *json)
+{
+    const struct site *site = number > 0 && number <= site_count ? &sites[number - 1] : NULL;
+    if (!site || !site->file[0])
+        return;
+    fg_json_open(json, site->line ? "where" : "caller", '{');
+    fg_json_string(json, site->line ? "file" : "library", site->file);
+    fg_json_number(json, site->line ? "line" : "offset", site->line ? site->line : site->offset);
+    fg_json_string(json, site->line ? "function" : "symbol", site->function);
+    fg_json_close(json, '}');
+    fg_json_string(json, "source", site->source);
+}

@@ -1,0 +1,110 @@
+#include "children.h"
+
+#include <signal.h>
+#include <sys/wait.h>
+
+#include "dynamic.h"
+#include "lifecycle.h"
+#include "process.h"
+#include "python.h"
+#include "records.h"
+#include "settings.h"
+#include "sites.h"
+
+#define MAX_RECORDED_DEATHS 64
+
+static struct {
+    pid_t pid;
+    int site;
+} births[256];
+static unsigned birth_count;
+
+static struct death {
+    pid_t parent, pid;
+    int signal;
+    int64_t at_ms;
+} deaths[4];
+static unsigned death_count;
+
+static pid_t (*real_waitpid)(pid_t pid, int *status, int options);
+
+static void write_death(const struct death *death, struct fg_text *json)
+{
+    fg_json_number(json, "pid", death->pid);
+    fg_json_number(json, "signal", death->signal);
+    fg_children_write_origin(death->pid, json);
+}
+
+static void note_death(pid_t child, int signal)
+{
+    const struct fg_held held = fg_enter();
+    struct death *death = &deaths[death_count++ % FG_COUNT(deaths)];
+    *death = (struct death){fg_process.pid, child, signal, fg_uptime_ms()};
+    if (fg_settings.is_enabled && death_count <= MAX_RECORDED_DEATHS) {
+        struct fg_text *json = fg_record_begin("death");
+        write_death(death, json);
+        fg_record_end(json);
+        fg_records_append(json->data, json->length);
+    }
+    fg_unlock(held);
+}
+
+static pid_t watched_waitpid(pid_t pid, int *status, int options)
+{
+    const pid_t child = real_waitpid(pid, status, options);
+    /* These two end children in the ordinary course of things. */
+    if (child > 0 && status && WIFSIGNALED(*status) && WTERMSIG(*status) != SIGPIPE &&
+        (WTERMSIG(*status) != SIGTERM || fg_settings.stall_after_ms))
+        note_death(child, WTERMSIG(*status));
+    return child;
+}
+
+void fg_children_watch(void)
+{
+    static bool is_tried;
+    struct fg_extent python;
+    if (is_tried || !fg_python.start || !fg_is_memory_trusted())
+        return;
+    is_tried = true;
+    const uintptr_t slot = fg_object_at(fg_python.start, &python)
+                               ? fg_object_import_slot(&python.object, "waitpid")
+                               : 0;
+    real_waitpid = slot ? (void *)fg_lookup("waitpid", false) : NULL;
+    if (real_waitpid)
+        fg_object_overwrite(&python.object, slot, (uintptr_t)watched_waitpid);
+}
+
+void fg_children_note_fork(pid_t child, int site)
+{
+    if (child <= 0 || !fg_settings.is_watched)
+        return;
+    const unsigned index = __atomic_fetch_add(&birth_count, 1, __ATOMIC_RELAXED) % FG_COUNT(births);
+    births[index].pid = child;
+    births[index].site = site;
+}
+
+void fg_children_write_origin(pid_t child, struct fg_text *json)
+{
+    for (size_t i = 0; i < birth_count && i < FG_COUNT(births); i++) {
+        const struct fg_site *site = births[i].pid == child ? fg_site_numbered(births[i].site) : NULL;
+        if (site && site->memo) {
+            fg_json_string(json, "forked_at", site->memo->place);
+            fg_json_string(json, "through", site->memo->route.text);
+            return;
+        }
+    }
+}
+
+void fg_children_write_deaths(struct fg_text *json)
+{
+    fg_json_open(json, "deaths", '[');
+    for (const struct death *death = deaths; death < deaths + FG_COUNT(deaths); death++) {
+        if (death->parent != fg_process.pid)
+            continue;
+        fg_json_open(json, NULL, '{');
+        write_death(death, json);
+        fg_json_number(json, "ago_ms", fg_uptime_ms() - death->at_ms);
+        fg_json_close(json, '}');
+    }
+    fg_json_close(json, ']');
+}

@@ -1,0 +1,14 @@
+/* Where this process's children were forked, and which of them a signal has killed. */
+#pragma once
+
+#include "json.h"
+
+/* Lets us see the deaths that Python reaps: a pool replaces a dead worker without a word, and then
+ * waits for its task for ever. Idempotent. Hold the lock. */
+void fg_children_watch(void);
+/* In the parent, after a fork. Needs no lock. */
+void fg_children_note_fork(pid_t child, int site);
+/* Adds "forked_at" and "through", if we saw that fork. Hold the lock. */
+void fg_children_write_origin(pid_t child, struct fg_text *json);
+/* Adds "deaths": the last few. Hold the lock. */
+void fg_children_write_deaths(struct fg_text *json);

@@ -1,0 +1,143 @@
+#include "mpi_calls.h"
+
+#include "divert.h"
+#include "dynamic.h"
+#include "mpi_groups.h"
+#include "progress.h"
+
+/* The function, its kind, and which argument, from 1, is its communicator, its peer, and the
+ * communicator that it makes. Those of the first list have twins for large counts, such as
+ * MPI_Bcast_c, which MPICH 4's callers use. */
+#define EACH_WITH_COUNTS(X)                                                                        \
+    X(Allgather, FG_COLLECTIVE, 7, 0, 0)                                                           \
+    X(Allgatherv, FG_COLLECTIVE, 8, 0, 0)                                                          \
+    X(Allreduce, FG_COLLECTIVE, 6, 0, 0)                                                           \
+    X(Alltoall, FG_COLLECTIVE, 7, 0, 0)                                                            \
+    X(Alltoallv, FG_COLLECTIVE, 9, 0, 0)                                                           \
+    X(Alltoallw, FG_COLLECTIVE, 9, 0, 0)                                                           \
+    X(Bcast, FG_COLLECTIVE, 5, 0, 0)                                                               \
+    X(Exscan, FG_COLLECTIVE, 6, 0, 0)                                                              \
+    X(Gather, FG_COLLECTIVE, 8, 0, 0)                                                              \
+    X(Gatherv, FG_COLLECTIVE, 9, 0, 0)                                                             \
+    X(Neighbor_allgather, FG_COLLECTIVE, 7, 0, 0)                                                  \
+    X(Neighbor_allgatherv, FG_COLLECTIVE, 8, 0, 0)                                                 \
+    X(Neighbor_alltoall, FG_COLLECTIVE, 7, 0, 0)                                                   \
+    X(Neighbor_alltoallv, FG_COLLECTIVE, 9, 0, 0)                                                  \
+    X(Neighbor_alltoallw, FG_COLLECTIVE, 9, 0, 0)                                                  \
+    X(Reduce, FG_COLLECTIVE, 7, 0, 0)                                                              \
+    X(Reduce_scatter, FG_COLLECTIVE, 6, 0, 0)                                                      \
+    X(Reduce_scatter_block, FG_COLLECTIVE, 6, 0, 0)                                                \
+    X(Scan, FG_COLLECTIVE, 6, 0, 0)                                                                \
+    X(Scatter, FG_COLLECTIVE, 8, 0, 0)                                                             \
+    X(Scatterv, FG_COLLECTIVE, 9, 0, 0)                                                            \
+    X(Win_allocate, FG_COLLECTIVE, 4, 0, 0)                                                        \
+    X(Win_allocate_shared, FG_COLLECTIVE, 4, 0, 0)                                                 \
+    X(Win_create, FG_COLLECTIVE, 5, 0, 0)                                                          \
+    X(Mrecv, FG_MESSAGE, 0, 0, 0)                                                                  \
+    X(Recv, FG_MESSAGE, 6, 4, 0)                                                                   \
+    X(Rsend, FG_MESSAGE, 6, 4, 0)                                                                  \
+    X(Send, FG_MESSAGE, 6, 4, 0)                                                                   \
+    X(Sendrecv, FG_MESSAGE, 11, 9, 0)                                                              \
+    X(Sendrecv_replace, FG_MESSAGE, 8, 6, 0)                                                       \
+    X(Ssend, FG_MESSAGE, 6, 4, 0)
+#define EACH_WITHOUT_COUNTS(X)                                                                     \
+    X(Barrier, FG_COLLECTIVE, 1, 0, 0)                                                             \
+    X(Cart_create, FG_COLLECTIVE, 1, 0, 6)                                                         \
+    X(Cart_sub, FG_COLLECTIVE, 1, 0, 3)                                                            \
+    X(Comm_create, FG_COLLECTIVE, 1, 0, 3)                                                         \
+    X(Comm_create_group, FG_COLLECTIVE, 0, 0, 0)                                                   \
+    X(Comm_dup, FG_COLLECTIVE, 1, 0, 2)                                                            \
+    X(Comm_dup_with_info, FG_COLLECTIVE, 1, 0, 3)                                                  \
+    X(Comm_split, FG_COLLECTIVE, 1, 0, 4)                                                          \
+    X(Comm_split_type, FG_COLLECTIVE, 1, 0, 5)                                                     \
+    X(File_close, FG_COLLECTIVE, 0, 0, 0)                                                          \
+    X(File_open, FG_COLLECTIVE, 1, 0, 0)                                                           \
+    X(Intercomm_create, FG_COLLECTIVE, 0, 0, 0)                                                    \
+    X(Intercomm_merge, FG_COLLECTIVE, 0, 0, 0)                                                     \
+    X(Win_fence, FG_COLLECTIVE, 0, 0, 0)                                                           \
+    X(Win_free, FG_COLLECTIVE, 0, 0, 0)                                                            \
+    X(Mprobe, FG_MESSAGE, 3, 1, 0)                                                                 \
+    X(Probe, FG_MESSAGE, 3, 1, 0)                                                                  \
+    X(Wait, FG_MESSAGE, 0, 0, 0)                                                                   \
+    X(Waitall, FG_MESSAGE, 0, 0, 0)                                                                \
+    X(Waitany, FG_MESSAGE, 0, 0, 0)                                                                \
+    X(Waitsome, FG_MESSAGE, 0, 0, 0)                                                               \
+    X(Comm_disconnect, FG_COLLECTIVE, 0, 0, FREES)                                                 \
+    X(Comm_free, FG_COLLECTIVE, 0, 0, FREES)                                                       \
+    X(Finalize, FG_SHUTDOWN, 0, 0, 0)
+
+#define FREES (-1)
+
+struct signature {
+    const char *name;
+    enum fg_step_kind kind;
+    int communicator, peer, made;
+};
+
+/* Every argument of these functions is an integer or a pointer, and none has more than twelve.
+ * Passing on more than were given does no harm. */
+typedef uintptr_t word;
+#define PARAMETERS                                                                                 \
+    word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k, word l
+#define ARGUMENTS a, b, c, d, e, f, g, h, i, j, k, l
+
+static inline __attribute__((always_inline)) int
+record(const struct signature signature, const struct fg_diversion *row, PARAMETERS)
+{
+    const word arguments[] = {0, ARGUMENTS};
+    struct fg_group *group = fg_mpi_group_of(arguments[signature.communicator]);
+    const struct fg_step step = {
+        .name = signature.name,
+        .kind = signature.kind,
+        .group = group ? group->id : 0,
+        .number = group && signature.kind == FG_COLLECTIVE ? ++group->calls : 0,
+        .peer = signature.peer ? (int)arguments[signature.peer] : -1,
+    };
+    if (signature.made == FREES)
+        fg_mpi_group_freed(a);
+    struct fg_lane *lane = fg_progress_enter(step, (uintptr_t)__builtin_return_address(0),
+                                             (uintptr_t)__builtin_frame_address(0));
+    const int result = ((int (*)(PARAMETERS))row->real)(ARGUMENTS);
+    fg_progress_leave(lane, result != 0);
+    if (signature.made > 0 && result == 0 && group)
+        fg_mpi_group_made(group, arguments[signature.made]);
+    return result;
+}
+
+#define AS_INDEX(name, ...) INDEX_##name,
+#define AS_INDICES(name, ...) INDEX_##name, INDEX_##name##_c,
+enum {
+    EACH_WITH_COUNTS(AS_INDICES) EACH_WITHOUT_COUNTS(AS_INDEX) ROW_COUNT
+};
+static struct fg_diversion rows[ROW_COUNT];
+
+#define WRAPPER(symbol, name, ...)                                                                 \
+    static int record_##symbol(PARAMETERS)                                                         \
+    {                                                                                              \
+        return record((struct signature){"MPI_" #name, __VA_ARGS__}, &rows[INDEX_##symbol],        \
+                      ARGUMENTS);                                                                  \
+    }
+#define AS_WRAPPER(name, ...) WRAPPER(name, name, __VA_ARGS__)
+#define AS_WRAPPERS(name, ...) WRAPPER(name, name, __VA_ARGS__) WRAPPER(name##_c, name, __VA_ARGS__)
+EACH_WITH_COUNTS(AS_WRAPPERS)
+EACH_WITHOUT_COUNTS(AS_WRAPPER)
+
+/* Filled in here, as a table of addresses would cost every process its relocation. */
+static void fill_rows(void)
+{
+#define FILL(symbol, ...)                                                                          \
+    rows[INDEX_##symbol].name = "MPI_" #symbol;                                                    \
+    rows[INDEX_##symbol].wrapper = record_##symbol;
+#define FILL_BOTH(symbol, ...) FILL(symbol) FILL(symbol##_c)
+    EACH_WITH_COUNTS(FILL_BOTH)
+    EACH_WITHOUT_COUNTS(FILL)
+}
+
+void fg_mpi_calls_consider(const struct fg_object *object, const struct fg_object *before_new)
+{
+    /* A profiler defines some of the names too. It comes first, and so takes those rows. */
+    if (!fg_object_lookup(object, "MPI_Finalize", true))
+        return;
+    fill_rows();
+    fg_divert(object, before_new, rows, ROW_COUNT);
+}

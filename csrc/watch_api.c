@@ -1,0 +1,59 @@
+/* What forkguard/_job/collectives/ calls, through ctypes. */
+
+#include <string.h>
+
+#include "groups.h"
+#include "lifecycle.h"
+#include "progress.h"
+#include "settings.h"
+#include "watchdog.h"
+
+FG_EXPORT void forkguard_watch(int is_watched, int64_t stall_after_ms, int kills_on_stall)
+{
+    fg_watchdog_stop();
+    fg_settings.stall_after_ms = stall_after_ms;
+    fg_settings.kills_on_stall = kills_on_stall;
+    fg_settings.is_watched = is_watched || stall_after_ms;
+    fg_watch_late();
+}
+
+FG_EXPORT void forkguard_learn_rank(int rank, int world_size)
+{
+    fg_watchdog_learn_rank(rank, world_size);
+}
+
+/* Python's groups go by their ids, in a range where no handle of MPI's lies. */
+static uint64_t handle_of(uint32_t group)
+{
+    return UINT64_C(1) << 63 | UINT64_C(1) << 40 | group;
+}
+
+FG_EXPORT void forkguard_join_group(uint32_t group, int size, int rank)
+{
+    const uint64_t handle = handle_of(group);
+    fg_group_add((struct fg_group){.handle = handle, .id = handle, .size = size, .rank = rank});
+}
+
+/* A call that Python's hooks are about to make. The name must never be freed. Returns what to give
+ * to forkguard_leave. */
+FG_EXPORT int forkguard_enter(const char *name, int kind, uint32_t group_id, int number, int peer,
+                              const char *label)
+{
+    struct fg_group *group = group_id ? fg_group_of(handle_of(group_id)) : NULL;
+    if (group && number > group->calls)
+        group->calls = number;
+    const struct fg_step step = {.name = name,
+                                 .kind = (uint8_t)kind,
+                                 .group = group ? group->id : 0,
+                                 .number = number,
+                                 .peer = peer};
+    struct fg_lane *lane = fg_progress_enter(step, 0, FG_OUTERMOST);
+    if (lane && label)
+        fg_copy(lane->label, sizeof lane->label, label);
+    return lane ? (int)(lane - fg_lanes) + 1 : 0;
+}
+
+FG_EXPORT void forkguard_leave(int lane, int has_failed)
+{
+    fg_progress_leave(lane ? &fg_lanes[lane - 1] : NULL, has_failed);
+}

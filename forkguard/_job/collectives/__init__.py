@@ -1,0 +1,41 @@
+"""Under --stall-after, tells the shim when Horovod or torch.distributed waits for other ranks.
+
+The hooks go on the extension modules' own functions, below anything that a job imports by name or
+that a compiler traces. Every Python of such a job imports this file, so the hooks themselves are
+imported only with their frameworks.
+"""
+
+from __future__ import annotations
+
+from forkguard._job import imports
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+_HOOKS = {
+    "horovod.torch.mpi_ops": ("horovod", "hook_torch"),
+    "horovod.tensorflow.mpi_ops": ("horovod", "hook_tensorflow"),
+    "torch.distributed.distributed_c10d": ("torch_distributed", "hook"),
+}
+_is_enabled = False
+
+
+def _hook_with(file: str, function: str) -> Callable[[Any], None]:
+    def patch(module: Any) -> None:
+        try:
+            getattr(__import__(f"{__name__}.{file}", fromlist=[function]), function)(module)
+        except Exception as error:  # A release that we do not know must still run.
+            import sys
+
+            print(f"forkguard: cannot follow {module.__name__}: {error!r}", file=sys.stderr)
+
+    return patch
+
+
+def enable() -> None:
+    global _is_enabled
+    if not _is_enabled:
+        _is_enabled = True
+        for name, hook in _HOOKS.items():
+            imports.after(name, _hook_with(*hook))
