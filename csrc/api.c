@@ -9,6 +9,7 @@
 #include "precaution.h"
 #include "python_hooks.h"
 #include "records.h"
+#include "restart.h"
 #include "settings.h"
 #include "sites.h"
 #include "spawn.h"
@@ -67,6 +68,7 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
         fg_python_hooks_install();
     }
     fg_unlock(held);
+    fg_restart_catch_up();
 }
 
 FG_EXPORT size_t forkguard_check(char *into, size_t size)

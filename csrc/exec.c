@@ -10,6 +10,7 @@
 
 #include "lifecycle.h"
 #include "process.h"
+#include "program.h"
 #include "records.h"
 #include "settings.h"
 
@@ -43,28 +44,6 @@ static bool is_static(const char *path)
             return false;
     }
     return is_read && !fg_starts_with(fg_basename(path), "ld-");
-}
-
-static bool is_program(const char *path, struct stat *status)
-{
-    return fg_stat(path, status) && S_ISREG(status->st_mode) && (status->st_mode & 0111);
-}
-
-static bool find_program(const char *name, bool searches_path, struct fg_text *path,
-                         struct stat *status)
-{
-    const char *rest = searches_path && !strchr(name, '/') ? fg_getenv("PATH") : NULL;
-    do {
-        const size_t length = rest ? strcspn(rest, ":") : 0;
-        path->length = 0;
-        fg_text_add_bytes(path, rest ? rest : "", length);
-        fg_text_add(path, length ? "/" : "");
-        fg_text_add(path, name);
-        if (is_program(path->data, status))
-            return true;
-        rest = rest && rest[length] ? rest + length + 1 : NULL;
-    } while (rest);
-    return false;
 }
 
 /* In the words of forkguard/launch/command.py, which asks the same of the first command. */
@@ -131,7 +110,7 @@ void fg_exec_begin(const char *program, bool searches_path, char *const *environ
     char found[512];
     struct fg_text path = FG_TEXT(found);
     struct stat status;
-    const char *reason = find_program(program, searches_path, &path, &status)
+    const char *reason = fg_program_find(program, searches_path, &path, &status)
                              ? obstacle(found, &status, environment)
                              : NULL;
     if (reason)

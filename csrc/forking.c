@@ -137,6 +137,16 @@ int fg_fork_take_outcome(void)
     return outcome;
 }
 
+bool fg_restart_review(const char *name, const struct fg_facts *facts)
+{
+    const struct fg_ruling ruling = review((struct fg_call){.name = name, .restart = facts});
+    if (ruling.action != FG_REFUSED)
+        return true;
+    thread.outcome = (int16_t)ruling.site;
+    errno = EPERM;
+    return false;
+}
+
 void fg_fork_note_served(void)
 {
     review((struct fg_call){.name = "os.fork", .purpose = FG_PURPOSE_SERVED});

@@ -31,6 +31,9 @@ void fg_fork_announce(enum fg_purpose purpose);
 #define FG_SPAWN_INSTEAD (-1)
 int fg_fork_take_outcome(void);
 
+/* Judges an exec or a second start. False, with errno and the outcome set, if it is refused. */
+bool fg_restart_review(const char *name, const struct fg_facts *facts);
+
 /* Records a worker that the fork server makes in place of a fork here. */
 void fg_fork_note_served(void);
 

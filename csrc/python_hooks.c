@@ -19,7 +19,8 @@ struct method {
 enum {
     TAKES_TUPLE = 0x1,
     TAKES_NOTHING = 0x4,
-    TAKES_ARRAY = 0x80
+    TAKES_ARRAY = 0x80,
+    TAKES_KEYWORDS_TOO = 0x82
 };
 
 /* All of these need the GIL, which a method's caller holds. */
@@ -41,6 +42,8 @@ static struct {
     void *(*forkpty)(void *module, void *unused);
     void *(*fork_exec_with_tuple)(void *module, void *arguments);
     void *(*fork_exec_with_array)(void *module, void *const *arguments, ssize_t count);
+    void *(*execv)(void *module, void *const *arguments, ssize_t count, void *no_keywords);
+    void *(*execve)(void *module, void *const *arguments, ssize_t count, void *keywords);
 } real;
 
 static bool is_installed;
@@ -116,6 +119,30 @@ static void *os_forkpty(void *module, void *unused)
     return bare_fork(real.forkpty, module);
 }
 
+/* Every os.exec* ends in one of these two. */
+static void *bare_exec(void *(*function)(void *, void *const *, ssize_t, void *), void *module,
+                       void *const *arguments, ssize_t count, void *keywords)
+{
+    fg_fork_announce(FG_PURPOSE_UNTOLD);
+    void *result = function(module, arguments, count, keywords);
+    const int outcome = fg_fork_take_outcome();
+    if (!outcome)
+        return result;
+    void *hooks = import_hooks();
+    return hooks ? finish_in_python(hooks, outcome, api.new_tuple(0))
+                 : function(module, arguments, count, keywords);
+}
+
+static void *os_execv(void *module, void *const *arguments, ssize_t count)
+{
+    return bare_exec(real.execv, module, arguments, count, NULL);
+}
+
+static void *os_execve(void *module, void *const *arguments, ssize_t count, void *keywords)
+{
+    return bare_exec(real.execve, module, arguments, count, keywords);
+}
+
 /* The last argument, except from 3.11 to 3.13; see forkguard/_job/spawn.py. */
 static ssize_t preexec_fn_index(ssize_t count)
 {
@@ -171,6 +198,8 @@ static void wrap_method(struct method *method, const char *name)
     } hooks[] = {
         {"fork", TAKES_NOTHING, os_fork, &real.fork},
         {"forkpty", TAKES_NOTHING, os_forkpty, &real.forkpty},
+        {"execv", TAKES_ARRAY, os_execv, &real.execv},
+        {"execve", TAKES_KEYWORDS_TOO, os_execve, &real.execve},
         {"fork_exec", TAKES_TUPLE, fork_exec_with_tuple, &real.fork_exec_with_tuple},
         {"fork_exec", TAKES_ARRAY, fork_exec_with_array, &real.fork_exec_with_array},
     };
@@ -193,7 +222,8 @@ static void wrap_methods_of(const struct fg_extent *extent)
         struct method *method = (struct method *)at;
         const int flags = method->flags;
         char name[12];
-        if ((flags == TAKES_TUPLE || flags == TAKES_NOTHING || flags == TAKES_ARRAY) &&
+        if ((flags == TAKES_TUPLE || flags == TAKES_NOTHING || flags == TAKES_ARRAY ||
+             flags == TAKES_KEYWORDS_TOO) &&
             method->function >= extent->start && method->function < extent->data_start &&
             method->name >= extent->start && method->name < extent->data_start &&
             fg_peek_string(name, method->name, sizeof name))

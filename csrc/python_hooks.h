@@ -1,9 +1,9 @@
 /* Lets Python finish what the shim starts: raise UnsafeForkError, or spawn the child.
  *
- * os.fork, os.forkpty and _posixsubprocess.fork_exec get a wrapper in their method tables. That
- * reaches them under any name and on any thread, also under python -I. It adds no frame, and none
- * of our Python is imported until a fork has been stopped. An audit hook would double the time of
- * code that calls id() often, such as deepcopy. */
+ * os.fork, os.forkpty, os.exec* and _posixsubprocess.fork_exec get a wrapper in their method
+ * tables. That reaches them under any name and on any thread, also under python -I. It adds no
+ * frame, and none of our Python is imported until a fork has been stopped. An audit hook would
+ * double the time of code that calls id() often, such as deepcopy. */
 #pragma once
 
 #include "objects.h"

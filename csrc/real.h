@@ -16,6 +16,10 @@
     X(SIGACTION, sigaction)                                                                        \
     X(SIGNAL, signal)                                                                              \
     X(EXECVE, execve)                                                                              \
+    X(EXECL, execl)                                                                                \
+    X(EXECLE, execle)                                                                              \
+    X(EXECLP, execlp)                                                                              \
+    X(FEXECVE, fexecve)                                                                            \
     X(EXECV, execv)                                                                                \
     X(EXECVP, execvp)                                                                              \
     X(EXECVPE, execvpe)

@@ -107,7 +107,10 @@ static const struct fg_memo *compose_memo(const struct fg_hazard *hazard, struct
     fg_blame_describe(blame, &place);
     fg_blame_route(blame, call->name, &memo.route);
     fg_source_line(&blame->where, memo.source, sizeof memo.source);
-    fg_facts_gather(hazard, &memo.route, &memo.facts);
+    if (call->restart)
+        memo.facts = *call->restart;
+    else
+        fg_facts_gather(hazard, &memo.route, &memo.facts);
     add_outcome(&memo.facts, call, action);
     return &memo;
 }
@@ -156,7 +159,7 @@ static int record(const struct fg_hazard *hazard, const struct fg_call *call, en
     }
 
     const struct fg_memo *memo = compose_memo(hazard, blame, call, action);
-    struct fg_text *json = fg_record_begin("fork");
+    struct fg_text *json = fg_record_begin(call->restart ? "restart" : "fork");
     fg_json_number(json, "site", fg_site_number(site));
     fg_json_string(json, "call", call->name);
     fg_json_string(json, "action", action_names[action]);
@@ -184,6 +187,15 @@ static _Noreturn void abort_plainly(void)
     abort();
 }
 
+static void assess_restart(const struct fg_facts *facts, struct fg_hazard *hazard)
+{
+    *hazard = (struct fg_hazard){
+        .verdict = facts->conditions & FG_IF_UNDECIDED ? FG_UNKNOWN : FG_UNSAFE,
+        .problem = FG_EXEC_AFTER_MPI_INIT,
+    };
+    fg_devices_read(&hazard->devices);
+}
+
 struct fg_ruling fg_review(const struct fg_call *call)
 {
     static struct fg_hazard hazard;
@@ -192,7 +204,10 @@ struct fg_ruling fg_review(const struct fg_call *call)
         return ruling;
 
     const struct fg_held held = fg_enter();
-    fg_hazard_assess(&hazard, call->purpose != FG_PURPOSE_SERVED);
+    if (call->restart)
+        assess_restart(call->restart, &hazard);
+    else
+        fg_hazard_assess(&hazard, call->purpose != FG_PURPOSE_SERVED);
     ruling.reviewed = hazard.armed;
     ruling.action = decide(&hazard, call);
     ruling.child_lacks_pages = hazard.is_marked == FG_YES;

@@ -1,6 +1,8 @@
-/* Judges one fork before it happens: decides what to do, records it and tells the user. */
+/* Judges one fork or restart before it happens: decides what to do, records it and tells the user.
+ */
 #pragma once
 
+#include "facts.h"
 #include "handlers.h"
 
 enum fg_action {
@@ -28,6 +30,7 @@ struct fg_call {
     enum fg_purpose purpose;
     bool is_accepted; /* inside allow() */
     bool is_too_late; /* Handlers are running already, so the fork cannot be refused. */
+    const struct fg_facts *restart; /* The call is no fork, but an exec or a second start. */
 };
 
 struct fg_ruling {

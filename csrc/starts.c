@@ -2,6 +2,7 @@
 
 #include "divert.h"
 #include "dynamic.h"
+#include "restart.h"
 
 /* Horovod has one library for each framework, and each has these functions. */
 #define EACH_HOROVOD_ROW(X)                                                                        \
@@ -12,9 +13,17 @@
 
 static struct fg_diversion mpi_rows[2], horovod_rows[4];
 
+/* MPI_ERR_OTHER */
+static int mpi_failure(void)
+{
+    return fg_lookup("ompi_mpi_comm_world", false) ? 16 : 15;
+}
+
 static int start_mpi(const struct fg_diversion *row, int *count, char ***arguments, int required,
                      int *provided)
 {
+    if (!fg_restart_may_start_mpi(row->name))
+        return mpi_failure();
     int (*real)(int *, char ***, int, int *) = row->real; /* MPI_Init ignores the last two. */
     return real(count, arguments, required, provided);
 }
@@ -33,6 +42,8 @@ typedef uintptr_t word;
 
 static bool start_horovod(const struct fg_diversion *row, word a, word b, word c, word d, word e)
 {
+    if (!fg_restart_may_start_horovod(row->name))
+        return false;
     bool (*real)(word, word, word, word, word) = row->real;
     return real(a, b, c, d, e);
 }
@@ -50,6 +61,11 @@ static struct fg_diversion mpi_rows[] = {
     {.name = "MPI_Init", .wrapper = mpi_init},
     {.name = "MPI_Init_thread", .wrapper = mpi_init_thread},
 };
+
+bool fg_starts_are_possible(void)
+{
+    return mpi_rows[0].real || horovod_rows[0].real;
+}
 
 void fg_starts_consider(const struct fg_object *object, const struct fg_object *before_new)
 {

@@ -5,3 +5,6 @@
 
 /* For each new object; its callers come after "before_new". Hold the lock. */
 void fg_starts_consider(const struct fg_object *object, const struct fg_object *before_new);
+
+/* Whether this process has ever loaded MPI or Horovod. */
+bool fg_starts_are_possible(void);

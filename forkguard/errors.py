@@ -34,7 +34,7 @@ class NotCarriedError(ForkguardError):
 
 
 class UnsafeForkError(ForkguardError, RuntimeError):
-    """forkguard refused a dangerous fork.
+    """forkguard refused a dangerous fork, or an exec that would break the job.
 
     It is no OSError on purpose: ctypes.util.find_library, platform and others swallow those.
     """

@@ -9,12 +9,12 @@ from __future__ import annotations
 import re
 from typing import Collection, Mapping
 
-from forkguard.catalogue import efa_abort, from_logs, memory
+from forkguard.catalogue import efa_abort, from_logs, memory, restart
 from forkguard.catalogue.terms import Advice
 
 __all__ = ["PROBLEMS", "SHIM_PROBLEMS", "Advice", "advise"]
 
-SHIM_PROBLEMS = {**efa_abort.PROBLEMS, **memory.PROBLEMS}
+SHIM_PROBLEMS = {**efa_abort.PROBLEMS, **memory.PROBLEMS, **restart.PROBLEMS}
 PROBLEMS = {
     name: problem._replace(lines=from_logs.EXTRA_LINES.get(name, ()) + problem.lines)
     for name, problem in {**SHIM_PROBLEMS, **from_logs.PROBLEMS}.items()

@@ -53,12 +53,10 @@ _STALL = (
 
 _EXEC = (
     Line("headline", "the job went silent after a rank restarted itself by exec", "went-silent"),
-    Line("why", "exec drops a rank's MPI state, and the launcher lets each rank start MPI once."),
+    Line("headline", "a rank restarted itself by exec after MPI_Init", "failed-again"),
     Line("why", "If MPI had started, the job hangs, often with no stall warning.", "went-silent"),
-    Line("why", "The log tells of a restart, and MPI_Init then fails.", unless="went-silent"),
-    Line("fix", "exit instead, and restart the whole job by a loop around the launcher"),
-    Line("fix", "or exec before hvd.init() and before importing mpi4py.MPI"),
-    Line("no help", "hvd.shutdown() before the exec: the second hvd.init() hangs"),
+    Line("why", "The log tells of a restart, and MPI_Init then fails.", "failed-again"),
+    _OUTLIVED,
 )
 
 _PEER_LOST = (
@@ -117,7 +115,6 @@ _INIT_FAILED = (
 PROBLEMS = {
     "ompi-fork-warning": Problem("Open MPI warns of a fork", _OMPI_WARNING),
     "stall": Problem("some ranks never reached a collective", _STALL),
-    "exec-after-mpi-init": Problem("a rank restarted itself by exec after MPI_Init", _EXEC),
     "mpi-peer-lost": Problem("ranks lost contact with a peer", _PEER_LOST),
     "mpi-init-failed": Problem("MPI failed to start", _INIT_FAILED),
 }
@@ -215,6 +212,7 @@ EXTRA_LINES = {
     ),
     "child-segfault": _CHILD_SEGFAULT,
     "fork-enomem": _FORK_ENOMEM,
+    "exec-after-mpi-init": _EXEC,
 }
 
 # libfabric's warnings, after which it does not abort but does without EFA.
@@ -237,7 +235,7 @@ _NEXT_STEPS = {
     "mpi-init-failed": _LIST_THE_FORKS,
     "mpi-peer-lost": "forkguard run -- YOUR COMMAND    shows whether a fork ended the peer",
     "stall": "py-spy dump --pid PID    on a missing rank, while it hangs, shows its line",
-    "exec-after-mpi-init": "grep -rn 'os.exec' .    in the job's source finds the restart",
+    "exec-after-mpi-init": "forkguard run -- YOUR COMMAND    names the restart's line and rank",
 }
 
 

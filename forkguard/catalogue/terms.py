@@ -43,6 +43,14 @@ CONDITIONS = {
     "efa": "There is evidence of an EFA device.",
     "from-1.19": "libfabric is 1.19 or newer.",
     "before-python-3.10": "The job's Python is older than 3.10.",
+    "second-start": "MPI or Horovod is started for a rank that has joined the job already.",
+    "in-child": "A descendant of the rank makes that start.",
+    "after-shutdown": "The rank has shut MPI or Horovod down before its exec.",
+    "alone": "The job is one process, and nothing keeps it from starting again.",
+    "readmits-all": "The launcher takes ranks back if all of them start again, as MPICH's does.",
+    "every-rank": "All of them did. Only a report can tell.",
+    "gloo": "Horovod uses its gloo controller.",
+    "elastic": "Horovod is elastic.",
 }
 
 # The blanks that the shim can fill, each with an example.
@@ -57,6 +65,8 @@ VALUES = {
     "huge_pages": "4 MiB",
     "address": "0x7f3a12c00000",
     "shortage": "3 GiB is wanted and 1 GiB is left",
+    "joined_at": "train.py:6",
+    "rank_pid": "4121",
 }
 
 

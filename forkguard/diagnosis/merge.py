@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from typing import Callable, Hashable, Iterable, Sequence
 
-from forkguard.catalogue import PROBLEMS
+from forkguard.catalogue import PROBLEMS, advise
 from forkguard.diagnosis import native_lines
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
 from forkguard.diagnosis.records import Header, RecordFile
@@ -97,9 +98,32 @@ def _finding(fork: Fork, *, has_happened: bool = False) -> Finding:
     )
 
 
+def _restart_findings(files: Sequence[RecordFile], world_size: int | None) -> list[Finding]:
+    events = sorted((event for file in files for event in file.restarts), key=lambda e: e.time)
+    # Ranks that restart together may do so from different lines, and some with allow().
+    times = Counter(event.rank for event in events if event.action in ("logged", "allowed"))
+    are_in_step = len(times) == world_size and len(set(times.values())) == 1
+
+    def judge(fork: Fork) -> Finding:
+        assessment = fork.first.assessment
+        finding = _finding(fork)._replace(title=assessment.advice.headline)
+        if not (
+            are_in_step
+            and fork.first.action == "logged"
+            and "readmits-all" in assessment.conditions
+        ):
+            return finding
+        advice = advise(finding.problem, (*assessment.conditions, "every-rank"), assessment.values)
+        return finding._replace(severity="warning", title=advice.headline, advice=advice)
+
+    troubling = ((event, True) for event in events if event.action != "allowed")
+    return [judge(fork) for fork in _group(troubling, lambda event: (event.verdict, event.action))]
+
+
 def _findings(
-    events: Sequence[tuple[ForkEvent, bool]], mishaps: list[ForkEvent]
+    events: Sequence[tuple[ForkEvent, bool]], files: Sequence[RecordFile], world_size: int | None
 ) -> tuple[Finding, ...]:
+    mishaps = [mishap for file in files for mishap in file.mishaps]
     in_order = ((mishap, True) for mishap in sorted(mishaps, key=lambda mishap: mishap.time))
     happened = [_finding(fork, has_happened=True) for fork in _group(in_order, lambda m: m.problem)]
     troubling = [pair for pair in events if pair[0].problem and pair[0].action != "allowed"]
@@ -107,7 +131,8 @@ def _findings(
     # That a child may crash is no news once one has.
     known = {(finding.problem, finding.where) for finding in happened}
     foreseen = [_finding(fork) for fork in forks if (fork.first.problem, fork.where) not in known]
-    return tuple(sorted(happened + foreseen, key=lambda finding: finding.severity != "error"))
+    findings = happened + foreseen + _restart_findings(files, world_size)
+    return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
 
 
 def _coverage(files: Sequence[RecordFile]) -> Coverage:
@@ -196,7 +221,7 @@ def merge(
         directory=directory,
         run=earliest.run if earliest else run,
         started=earliest.time if earliest else None,
-        findings=_findings(events, [mishap for file in files for mishap in file.mishaps]),
+        findings=_findings(events, files, coverage.world_size),
         forks=tuple(_group(events, lambda event: (event.verdict, event.action))),
         settings=tuple(sorted({setting for file in files for setting in file.settings})),
         coverage=coverage,

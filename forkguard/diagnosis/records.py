@@ -34,6 +34,7 @@ class RecordFile:
         self.world_size = self.unlisted_forks = 0
         self.has_lost_danger = False
         self.mishaps: list[ForkEvent] = []
+        self.restarts: list[ForkEvent] = []
         self.settings: set[str] = set()
         self.inexact_sites: set[int] = set()
         self.damaged_lines: list[int] = []
@@ -49,6 +50,8 @@ class RecordFile:
             self.world_size = optional(record, "world_size", int) or 0
         elif kind == "mishap":
             self.mishaps.append(read_mishap(record))
+        elif kind == "restart":
+            self.restarts.append(read_event(record))
         elif kind == "unlisted":
             self.unlisted_forks = required(record, "count", int)
         elif kind == "count":
@@ -79,7 +82,7 @@ class RecordFile:
     def _add_count(self, record: Record) -> None:
         site, count = required(record, "site", int), required(record, "count", int)
         if site not in self.events:
-            return  # Its site's line is the damaged one.
+            return  # Its site's line is the damaged one, or a restart that was tried again.
         if required(record, "exact", bool):
             self.inexact_sites.discard(site)
         else:

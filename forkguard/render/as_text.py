@@ -7,6 +7,7 @@ import shlex
 import time
 from typing import Iterator, Sequence
 
+from forkguard.catalogue import restart
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
 from forkguard.phrases import counted, ranks_phrase, some_of
 from forkguard.render.layout import advice_lines, join, labelled
@@ -36,7 +37,8 @@ def _place(fork: Fork) -> str:
 
 
 def _extent(fork: Fork) -> str:
-    forks = ("" if fork.total_is_exact else "at least ") + counted(fork.total, "fork")
+    noun = "restart" if fork.first.problem == restart.PROBLEM else "fork"
+    forks = ("" if fork.total_is_exact else "at least ") + counted(fork.total, noun)
     return f"{forks} on {ranks_phrase(fork.ranks)}" if fork.ranks else forks
 
 
@@ -99,6 +101,8 @@ def _conclusion(report: Report) -> str:
     forks = counted(
         sum(fork.total for fork in report.forks) + report.coverage.unlisted_forks, "fork"
     )
+    if any(finding.problem == restart.PROBLEM for finding in report.findings):
+        return f"{findings} in {_seen(report.coverage)}."
     return f"{findings} among {forks} in {_seen(report.coverage)}."
 
 

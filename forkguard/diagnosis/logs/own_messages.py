@@ -17,7 +17,8 @@ PHRASES = ("forkguard[", "forkguard: ")
 _HEADLINE_END = re.compile(
     rf"""\((?P<problem>{"|".join(SHIM_PROBLEMS)});\s*(?:
       (?:rank\s*(?P<rank>\d{{1,7}}),\s*)?[^\s,]{{0,255}},\s*pid\s*\d+\)
-    | (?:at\sleast\s)?(?P<forks>[\d,]{{1,20}})\sforks?(?:\son\sranks?\s(?P<ranks>[\d,\s-]+))?
+    | (?:at\sleast\s)?(?P<forks>[\d,]{{1,20}})\s(?:fork|restart)s?
+      (?:\son\sranks?\s(?P<ranks>[\d,\s-]+))?
       [^)\n]{{0,30}}\)(?:,\s(?P<action>\w+))?)""",
     re.X,
 )

@@ -211,7 +211,14 @@ def _failed_starts(seen: Sightings) -> Iterator[Suspect]:
     restarts = [] if seen.has("worker-exit") else _restarts_before(seen, signs)
     if restarts and not (workers and restarts[0].kind != "exec"):
         condition = "after-exec"
-        yield Suspect("exec-after-mpi-init", restarts, ranks, max(1, len(ranks)), True)
+        yield Suspect(
+            "exec-after-mpi-init",
+            restarts,
+            ranks,
+            max(1, len(ranks)),
+            True,
+            conditions=frozenset({"failed-again"}),
+        )
     elif workers:
         condition = "in-worker"
     else:
@@ -272,7 +279,7 @@ def _own(seen: Sightings) -> Iterator[Suspect]:
         if "refused" in conditions:
             is_fatal = bool(refusals)  # Else the job caught the error.
         else:
-            ends_by_itself = problem in ("efa-fork-abort", "fork-enomem")
+            ends_by_itself = problem in ("efa-fork-abort", "fork-enomem", "exec-after-mpi-init")
             is_fatal = is_error and (ends_by_itself or bool(conditions & {"aborted", "crashed"}))
         yield Suspect(
             problem,

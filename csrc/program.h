@@ -1,0 +1,15 @@
+/* What an exec is about to run. */
+#pragma once
+
+#include "system.h"
+#include "text.h"
+
+/* Finds the file as execvp would. Safe in the child of a vfork. */
+bool fg_program_find(const char *name, bool searches_path, struct fg_text *path,
+                     struct stat *status);
+
+/* The file, or NULL if the exec is going to fail. Hold the lock; valid until the next call. */
+const char *fg_program_to_be_run(const char *name, bool searches_path);
+
+/* For Python that is the same script, module or command, in any interpreter. Hold the lock. */
+bool fg_program_is_this_one(const char *path, char *const *arguments);
