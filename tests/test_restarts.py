@@ -21,7 +21,7 @@ from support import (
 )
 
 PROBLEM = "exec-after-mpi-init"
-OPEN_MPI_ERROR = "getting local rank failed"
+OPEN_MPI_ERROR = "An error occurred in MPI_Init"
 
 PRELUDE = """\
 import os, subprocess, sys
@@ -81,7 +81,8 @@ def test_an_exec_is_told_once_and_before_open_mpi_fails(sandbox, first):
     cause = explained(sandbox, result.stderr)[0]
     assert (cause["problem"], cause["role"], cause["ranks"]) == (PROBLEM, "cause", [0])
     assert cause["where"]["line"] == line_of(script)
-    assert (cause["evidence"], cause["fixes"]) == (finding["evidence"], finding["fixes"])
+    assert set(finding["evidence"]) < set(cause["evidence"])
+    assert cause["fixes"] == finding["fixes"]
 
 
 def test_one_rank_of_horovod_is_named_while_the_job_hangs(sandbox):
@@ -171,7 +172,9 @@ def test_all_ranks_of_mpich_restarting_together_is_a_warning(sandbox):
 
 def test_a_lone_rank_of_mpich_is_not_refused(sandbox):
     script = job(sandbox, "os.execv(sys.executable, again)")
-    assert on_mpich(sandbox, "python", script, mode="abort", ranks=1).stdout == "restarted\n"
+    result = on_mpich(sandbox, "python", script, mode="abort", ranks=1)
+    assert result.stdout == "restarted\n"
+    assert [found["severity"] for found in explained(sandbox, result.stderr)] == ["warning"]
     assert sandbox.finding()["severity"] == "warning"
 
 
@@ -186,6 +189,16 @@ def test_a_spawned_child_that_starts_mpi(sandbox):
     finding = sandbox.finding()
     assert (finding["action"], where(finding)) == ("refused", place(script, "joins"))
     assert "__main__" in finding["fixes"][0]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_child_under_install_is_known_as_its_ranks(sandbox, when):
+    install = f"forkguard.install('raise', {str(sandbox.out)!r})"
+    child = f"import forkguard; {install}; from mpi4py import MPI"
+    body = f"subprocess.run([sys.executable, '-c', {child!r}])"
+    script = job(sandbox, body, **{when: f"import forkguard; {install}"})
+    result = on_open_mpi(sandbox, PYTHON, script, mode=None)
+    assert (result.returncode, "refused a child's start" in result.stderr) == (0, True)
 
 
 def test_a_spawned_child_that_starts_horovod(sandbox):

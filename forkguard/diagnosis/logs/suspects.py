@@ -272,7 +272,9 @@ def _own(seen: Sightings) -> Iterator[Suspect]:
         groups.setdefault((sign.detail, sign.where, outcome), []).append(sign)
     for signs in groups.values():
         problem, conditions = signs[0].detail, _conditions(signs)
-        is_error = not conditions & {"cured", "undecided"}
+        if "readmits-all" in conditions:  # Only the summary knows what the other ranks did.
+            conditions |= _conditions(seen.of("own-summary")) & {"every-rank"}
+        is_error = not conditions & {"cured", "undecided", "every-rank"}
         refusals = _by_same_rank(seen.of("refusal"), signs) or [
             sign for sign in seen.of("refusal") if sign.rank is None
         ]
