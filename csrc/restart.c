@@ -135,13 +135,14 @@ static bool holds_launchers_socket(void)
 
 static void add_outlook(enum way way, bool has_launcher, struct fg_facts *facts)
 {
-    const bool is_readmitted = has_launcher && way == BY_MPI && holds_launchers_socket();
-    const bool is_alone = !has_launcher || ((is_readmitted && variable_is("PMI_SIZE", "1")) ||
-                                            (way == BY_GLOO && variable_is("HOROVOD_SIZE", "1")));
-    const bool is_elastic = way == BY_GLOO && variable_is("HOROVOD_ELASTIC", "1");
-    fg_facts_set(facts, FG_IF_ALONE | FG_IF_UNDECIDED, is_alone && !is_elastic);
-    fg_facts_set(facts, FG_IF_ELASTIC | FG_IF_UNDECIDED, is_elastic);
-    fg_facts_set(facts, FG_IF_READMITS_ALL, is_readmitted && !is_alone);
+    const bool readmits_all = way == BY_GLOO || holds_launchers_socket();
+    const bool is_only_rank = variable_is(way == BY_GLOO ? "HOROVOD_SIZE" : "PMI_SIZE", "1");
+    if (way == BY_GLOO && variable_is("HOROVOD_ELASTIC", "1"))
+        facts->conditions |= FG_IF_ELASTIC | FG_IF_UNDECIDED;
+    else if (!has_launcher || (readmits_all && is_only_rank))
+        facts->conditions |= FG_IF_ALONE | FG_IF_UNDECIDED;
+    else if (readmits_all)
+        facts->conditions |= FG_IF_READMITS_ALL;
     fg_facts_set(facts, FG_IF_GLOO, way == BY_GLOO);
 }
 

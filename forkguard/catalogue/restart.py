@@ -15,7 +15,7 @@ _LINES = (
     ),
     Line("headline", "stopping the job at a second start of this rank", "aborted second-start"),
     Line("headline", "stopping the job at an exec that would break it", "aborted"),
-    Line("headline", "all ranks restarted together, which only MPICH allows", "every-rank"),
+    Line("headline", "all ranks restarted together, which this launcher allows", "every-rank"),
     Line("headline", "this restart works only while the job is one process", "undecided alone"),
     Line("headline", "cannot tell whether the job survives this restart", "undecided"),
     Line("headline", "this child is joining the job in its rank's name", "second-start in-child"),
@@ -23,7 +23,7 @@ _LINES = (
     Line("headline", "this exec can hang or end the job"),
     Line(
         "why",
-        "MPICH takes the ranks back since all did the same. If one ever differs, the job hangs.",
+        "It works since all did the same. If one ever differs, the job hangs or fails.",
         "every-rank",
     ),
     Line("why", "With no other rank it does no harm. In a larger job it fails or hangs.", "alone"),
@@ -35,18 +35,12 @@ _LINES = (
     ),
     Line(
         "why",
-        "exec drops the rank's connections, and its peers do not connect to it again.",
-        "gloo",
-        "in-child undecided",
-    ),
-    Line(
-        "why",
         "The child has the launcher's variables of pid {rank_pid}, which has joined as this rank.",
         "in-child",
     ),
     Line(
         "why",
-        "MPICH takes a rank back only if all ranks start again together. Otherwise the job hangs.",
+        "This launcher takes a rank back only if all start again. Else the job hangs or fails.",
         "readmits-all",
         "every-rank",
     ),

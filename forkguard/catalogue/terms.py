@@ -47,7 +47,7 @@ CONDITIONS = {
     "in-child": "A descendant of the rank makes that start.",
     "after-shutdown": "The rank has shut MPI or Horovod down before its exec.",
     "alone": "The job is one process, and nothing keeps it from starting again.",
-    "readmits-all": "The launcher takes ranks back if all of them start again, as MPICH's does.",
+    "readmits-all": "Ranks may start again if all of them do, as under MPICH and gloo.",
     "every-rank": "All of them did. Only a report can tell.",
     "gloo": "Horovod uses its gloo controller.",
     "elastic": "Horovod is elastic.",
