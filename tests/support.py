@@ -84,6 +84,14 @@ def horovod_stack():
     return [REPOSITORY / "scripts/horovod-stack", "--"]
 
 
+def two_hosts(*unshared):
+    """Put after a stack and before a command, this runs it on node1, with node2 behind ssh."""
+    can_unshare = subprocess.run(["unshare", "-nump", "-f", "true"], check=False).returncode == 0
+    need(can_unshare, "the right to unshare")
+    options = [word for directory in unshared for word in ("--unshared", directory)]
+    return [REPOSITORY / "scripts/two-hosts", *options, "--"]
+
+
 def python_with_own_tests(version):
     """conda-forge leaves out CPython's test suite; a Python built from source has it."""
     versions = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv", "versions")

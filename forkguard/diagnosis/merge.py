@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from typing import Callable, Hashable, Iterable, Sequence
 
 from forkguard.catalogue import PROBLEMS
 from forkguard.diagnosis import native_lines
-from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
-from forkguard.diagnosis.records import Header, RecordFile
-from forkguard.phrases import counted, ranks_phrase, some_of
+from forkguard.diagnosis.coverage import coverage_notes, coverage_of, headers_of, ranks_of
+from forkguard.diagnosis.model import Finding, Fork, Report
+from forkguard.diagnosis.records import RecordFile
+from forkguard.phrases import counted
 from forkguard.sites import ForkEvent, Frame
-
-_LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun"}
-
-
-def _headers(files: Iterable[RecordFile]) -> list[Header]:
-    return [file.header for file in files if file.header]
-
-
-def _ranks(files: Sequence[RecordFile]) -> set[int]:
-    ranks = {header.rank for header in _headers(files)}
-    ranks |= {event.rank for file in files for event in file.events.values()}
-    return {rank for rank in ranks if rank is not None}
 
 
 def _latest_run(files: Sequence[RecordFile]) -> set[str | None]:
@@ -40,8 +28,8 @@ def _latest_run(files: Sequence[RecordFile]) -> set[str | None]:
     taken: set[int] = set()
     sizes: set[int | None] = set()
     for run, members in reversed(by_run.items()):
-        ranks = _ranks(members)
-        sizes |= {header.world_size for header in _headers(members) if header.rank is not None}
+        ranks = ranks_of(members)
+        sizes |= {header.world_size for header in headers_of(members) if header.rank is not None}
         if chosen and (not ranks or not taken or ranks & taken or len(sizes) > 1):
             break
         chosen.add(run)
@@ -110,75 +98,14 @@ def _findings(
     return tuple(sorted(happened + foreseen, key=lambda finding: finding.severity != "error"))
 
 
-def _coverage(files: Sequence[RecordFile]) -> Coverage:
-    # A wrapper that became an unguarded program tells nothing of what its rank did.
-    replaced = {file.replaced_pid for file in files}
-    guarded = [
-        file
-        for file in files
-        if not file.unguarded
-        and (file.header.identity[:2] not in replaced if file.header else file.events)
-    ]
-    sizes = [header.world_size or 0 for header in _headers(files)]
-    sizes += [file.world_size for file in files]
-    return Coverage(
-        processes=len({file.header.identity if file.header else file.name for file in guarded}),
-        ranks_seen=tuple(sorted(_ranks(guarded))),
-        world_size=max(sizes, default=0) or None,
-        unguarded=tuple(sorted({file.unguarded for file in files if file.unguarded})),
-        damaged_lines=sum(len(file.damaged_lines) for file in files),
-        lost_dangers=sum(file.has_lost_danger for file in files),
-        unlisted_forks=sum(file.unlisted_forks for file in files),
-    )
-
-
-def _unseen_ranks(coverage: Coverage) -> str | None:
-    size, seen = coverage.world_size or 0, set(coverage.ranks_seen)
-    missing = size - sum(rank < size for rank in seen)
-    if not missing:
-        return None
-    if size > 1 << 22:  # A wrong variable, most likely.
-        return counted(missing, "rank")
-    return ranks_phrase([rank for rank in range(size) if rank not in seen])
-
-
-def _notes(files: Sequence[RecordFile], coverage: Coverage) -> list[str]:
-    notes = [
-        f"{program} {reason}, so its own forks were not seen."
-        for program, reason, is_helper in coverage.unguarded
-        if not is_helper
-    ]
-    if coverage.lost_dangers:
-        notes.append(
-            f"{counted(coverage.lost_dangers, 'process')} could not record a dangerous fork: "
-            "the job's standard error has the diagnosis."
-        )
-    unseen = _unseen_ranks(coverage)
-    if unseen:
-        notes.append(f"Nothing is known of {unseen}: unguarded, or recording elsewhere.")
-    programs = {os.path.basename(header.program) for header in _headers(files)}
-    if programs & _LAUNCHERS and not coverage.ranks_seen:
-        notes.append("A launcher ran, but no rank was seen: nothing is known of its ranks.")
-    damaged = [f"{file.name} line {number}" for file in files for number in file.damaged_lines]
-    if damaged:
-        notes.append(
-            f"Skipped {counted(len(damaged), 'damaged line')}, cut short by a kill or a full disk: "
-            f"{some_of(damaged)}."
-        )
-    unread = [f"{file.name} ({file.obstacle})" for file in files if file.obstacle]
-    if unread:
-        notes.append(f"Could not read {counted(len(unread), 'record file')}: {some_of(unread)}.")
-    return notes
-
-
 def merge(
     directory: str, files: Sequence[RecordFile], *, run: str | None = None, every_run: bool = False
 ) -> Report:
     """Report on one run, by default the newest in the directory."""
-    all_runs = {header.run for header in _headers(files)}
+    all_runs = {header.run for header in headers_of(files)}
     runs = all_runs if every_run else {run} if run else _latest_run(files)
     files = [file for file in files if not file.header or file.header.run in runs]
-    earliest = min(_headers(files), key=lambda header: header.time, default=None)
+    earliest = min(headers_of(files), key=lambda header: header.time, default=None)
 
     events = [
         (event, site not in file.inexact_sites)
@@ -187,8 +114,8 @@ def merge(
     ]
     events.sort(key=lambda pair: pair[0].time)
 
-    coverage = _coverage(files)
-    notes = _notes(files, coverage)
+    coverage = coverage_of(files)
+    notes = coverage_notes(files, coverage)
     if all_runs - runs and not run:
         left_out = counted(len(all_runs - runs), "earlier run")
         notes.append(f"Left out {left_out} in this directory; --all merges them in.")

@@ -1,0 +1,83 @@
+"""How much of a job its records cover, and what a report therefore cannot vouch for."""
+
+from __future__ import annotations
+
+import os
+from typing import Iterable, Sequence
+
+from forkguard.diagnosis.model import Coverage
+from forkguard.diagnosis.records import Header, RecordFile
+from forkguard.phrases import counted, ranks_phrase, some_of
+
+_LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun"}
+
+
+def headers_of(files: Iterable[RecordFile]) -> list[Header]:
+    return [file.header for file in files if file.header]
+
+
+def ranks_of(files: Sequence[RecordFile]) -> set[int]:
+    ranks = {header.rank for header in headers_of(files)}
+    ranks |= {event.rank for file in files for event in file.events.values()}
+    return {rank for rank in ranks if rank is not None}
+
+
+def coverage_of(files: Sequence[RecordFile]) -> Coverage:
+    # A wrapper that became an unguarded program tells nothing of what its rank did.
+    replaced = {file.replaced_pid for file in files}
+    guarded = [
+        file
+        for file in files
+        if not file.unguarded
+        and (file.header.identity[:2] not in replaced if file.header else file.events)
+    ]
+    sizes = [header.world_size or 0 for header in headers_of(files)]
+    sizes += [file.world_size for file in files]
+    return Coverage(
+        processes=len({file.header.identity if file.header else file.name for file in guarded}),
+        ranks_seen=tuple(sorted(ranks_of(guarded))),
+        world_size=max(sizes, default=0) or None,
+        unguarded=tuple(sorted({file.unguarded for file in files if file.unguarded})),
+        damaged_lines=sum(len(file.damaged_lines) for file in files),
+        lost_dangers=sum(file.has_lost_danger for file in files),
+        unlisted_forks=sum(file.unlisted_forks for file in files),
+    )
+
+
+def _unseen_ranks(coverage: Coverage) -> str | None:
+    size, seen = coverage.world_size or 0, set(coverage.ranks_seen)
+    missing = size - sum(rank < size for rank in seen)
+    if not missing:
+        return None
+    if size > 1 << 22:  # A wrong variable, most likely.
+        return counted(missing, "rank")
+    return ranks_phrase([rank for rank in range(size) if rank not in seen])
+
+
+def coverage_notes(files: Sequence[RecordFile], coverage: Coverage) -> list[str]:
+    notes = [
+        f"{program} {reason}, so its own forks were not seen."
+        for program, reason, is_helper in coverage.unguarded
+        if not is_helper
+    ]
+    if coverage.lost_dangers:
+        notes.append(
+            f"{counted(coverage.lost_dangers, 'process')} could not record a dangerous fork: "
+            "the job's standard error has the diagnosis."
+        )
+    unseen = _unseen_ranks(coverage)
+    if unseen:
+        notes.append(f"Nothing is known of {unseen}: unguarded, or recording elsewhere.")
+    programs = {os.path.basename(header.program) for header in headers_of(files)}
+    if programs & _LAUNCHERS and not coverage.ranks_seen:
+        notes.append("A launcher ran, but no rank was seen: nothing is known of its ranks.")
+    damaged = [f"{file.name} line {number}" for file in files for number in file.damaged_lines]
+    if damaged:
+        notes.append(
+            f"Skipped {counted(len(damaged), 'damaged line')}, cut short by a kill or a full disk: "
+            f"{some_of(damaged)}."
+        )
+    unread = [f"{file.name} ({file.obstacle})" for file in files if file.obstacle]
+    if unread:
+        notes.append(f"Could not read {counted(len(unread), 'record file')}: {some_of(unread)}.")
+    return notes
