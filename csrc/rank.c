@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "text.h"
+#include "json.h"
 
 /* In the order of preference, for when several launchers' variables appear at once. */
 enum {
@@ -16,14 +16,14 @@ enum {
 };
 
 static const struct {
-    const char *rank, *size;
+    const char *name, *rank, *size;
 } launchers[LAUNCHER_COUNT] = {
-    [OPEN_MPI] = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-    [PMIX] = {"PMIX_RANK", "SLURM_STEP_NUM_TASKS"},
-    [PMI] = {"PMI_RANK", "PMI_SIZE"},
-    [HOROVOD] = {"HOROVOD_RANK", "HOROVOD_SIZE"},
-    [TORCH] = {"RANK", "WORLD_SIZE"},
-    [SLURM] = {"SLURM_PROCID", "SLURM_NTASKS"},
+    [OPEN_MPI] = {"open-mpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+    [PMIX] = {"pmix", "PMIX_RANK", "SLURM_STEP_NUM_TASKS"},
+    [PMI] = {"pmi", "PMI_RANK", "PMI_SIZE"},
+    [HOROVOD] = {"horovod", "HOROVOD_RANK", "HOROVOD_SIZE"},
+    [TORCH] = {"torch", "RANK", "WORLD_SIZE"},
+    [SLURM] = {"slurm", "SLURM_PROCID", "SLURM_NTASKS"},
 };
 
 /* FORKGUARD_LINEAGE is what the nearest leader saw: its pid, the launcher that it believed, and
@@ -120,6 +120,26 @@ struct fg_rank fg_rank_read(void)
     if (launcher < 0)
         return (struct fg_rank){-1, -1};
     return (struct fg_rank){rank_from(launcher), small_number(launchers[launcher].size)};
+}
+
+static const char *launcher_name(int launcher)
+{
+    /* Scripts set RANK too, to a rank that they have from another launcher. */
+    return launcher == TORCH && fg_getenv("TORCHELASTIC_RUN_ID") ? "torchrun"
+                                                                 : launchers[launcher].name;
+}
+
+void fg_rank_write_launchers(struct fg_text *json)
+{
+    const int innermost = innermost_launcher();
+    fg_json_open(json, "launchers", '[');
+    if (innermost >= 0)
+        fg_json_string(json, NULL, launcher_name(innermost));
+    for (int launcher = 0; launcher < LAUNCHER_COUNT; launcher++) {
+        if (launcher != innermost && rank_from(launcher) >= 0)
+            fg_json_string(json, NULL, launcher_name(launcher));
+    }
+    fg_json_close(json, ']');
 }
 
 bool fg_rank_claim_lead(void)

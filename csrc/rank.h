@@ -2,12 +2,16 @@
 #pragma once
 
 #include "system.h"
+#include "text.h"
 
 struct fg_rank {
     int rank, world_size; /* -1 when unknown */
 };
 
 struct fg_rank fg_rank_read(void);
+
+/* Adds "launchers": each one whose rank variable is set, the innermost first. */
+void fg_rank_write_launchers(struct fg_text *json);
 
 /* Whether this program starts a run or a rank, as opposed to being a helper of one. Call it once,
  * before main: it leaves word for the descendants in FORKGUARD_LINEAGE. */

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -61,6 +62,28 @@ static int open_named(int64_t created, int flags)
     return fg_open(file_path(created, ".jsonl"), O_WRONLY | O_APPEND | O_NOFOLLOW | flags);
 }
 
+/* `forkguard run` made it on its own host, and this one may not share that file system. */
+static void make_directory(void)
+{
+    static char path[FG_PATH_SIZE];
+    fg_copy(path, sizeof path, fg_settings.out);
+    for (char *end = path + 1; *end; end++) {
+        if (*end == '/') {
+            *end = '\0';
+            syscall(SYS_mkdirat, AT_FDCWD, path, 0700);
+            *end = '/';
+        }
+    }
+    syscall(SYS_mkdirat, AT_FDCWD, path, 0700);
+}
+
+/* Elsewhere than where the run began, a missing directory is not one that somebody deleted. */
+static bool may_lack_directory(void)
+{
+    const char *origin = fg_getenv("FORKGUARD_ORIGIN");
+    return origin && strcmp(origin, fg_process.host) != 0;
+}
+
 static int open_file(void)
 {
     if (file.created) {
@@ -70,7 +93,11 @@ static int open_file(void)
         fg_records_restart(); /* Somebody deleted it. */
     }
     const int64_t now = fg_now_microseconds();
-    const int fd = open_named(now, O_CREAT | O_EXCL);
+    int fd = open_named(now, O_CREAT | O_EXCL);
+    if (fd < 0 && errno == ENOENT && may_lack_directory()) {
+        make_directory();
+        fd = open_named(now, O_CREAT | O_EXCL);
+    }
     if (fd >= 0)
         file.created = now;
     return fd;
@@ -93,6 +120,7 @@ static bool write_header(int fd)
     fg_record_open(&json, "process");
     fg_json_number(&json, "format", FG_RECORD_FORMAT);
     fg_process_write(&json);
+    fg_rank_write_launchers(&json);
     fg_record_end(&json);
     return write_line(fd, json.data, json.length);
 }

@@ -9,6 +9,7 @@ import sys
 from forkguard import installation, launchers, runs, settings
 from forkguard.cli.common import Parser, say, write
 from forkguard.errors import CommandError, InputError, SettingError
+from forkguard.launch import adapters
 from forkguard.launch import command as commands
 from forkguard.launch import environment as environments
 
@@ -17,7 +18,7 @@ FAILURE_STATUS = 125  # As env(1): 1 and 2 may be the job's own.
 _EXAMPLES = """\
   forkguard run python train.py                  one process
   forkguard run mpirun -n 8 python train.py      around a launcher, with a summary at the end
-  mpirun -n 8 forkguard run python train.py      inside a launcher, on any number of hosts
+  mpirun -n 8 forkguard run python train.py      inside a launcher, with no process of ours
   forkguard run --mode fix python train.py       make the unchanged job finish
   forkguard run -v make                          list every fork, the safe ones too
 """
@@ -104,13 +105,21 @@ def _summarise(run: runs.Run, chosen: settings.Settings, has_job_failed: bool) -
     return report.reaches(chosen.fail_on or "never")
 
 
+def _adapted(
+    command: commands.Command, chosen: settings.Settings, run: runs.Run
+) -> tuple[commands.Command, dict[str, str]]:
+    return adapters.adapt(
+        command,
+        environments.users_environment(),
+        lambda variables: environments.guarded(variables, chosen, run),
+    )
+
+
 def _supervise(command: commands.Command, chosen: settings.Settings, run: runs.Run) -> int:
     from forkguard.launch import supervisor
 
     # The summary lists the safe forks, so the job need not.
-    environment = environments.guarded(
-        environments.users_environment(), chosen._replace(verbose=False), run
-    )
+    command, environment = _adapted(command, chosen._replace(verbose=False), run)
 
     def become_job() -> int:
         try:
@@ -153,7 +162,5 @@ def main(arguments: list[str]) -> int:
     run = _begin_run(chosen, is_rank)
     _say_if_unguardable(command, run)
     if is_rank:
-        commands.execute(
-            command, environments.guarded(environments.users_environment(), chosen, run)
-        )
+        commands.execute(*_adapted(command, chosen, run))
     return _supervise(command, chosen, run)

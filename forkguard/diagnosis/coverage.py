@@ -9,6 +9,7 @@ from forkguard.diagnosis.model import Coverage
 from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.phrases import counted, ranks_phrase, some_of
 
+_LARGEST_WORLD = 1 << 20
 _LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun"}
 
 
@@ -22,6 +23,31 @@ def ranks_of(files: Sequence[RecordFile]) -> set[int]:
     return {rank for rank in ranks if rank is not None}
 
 
+def _outer_launchers(headers: Iterable[Header]) -> set[str]:
+    """Return those whose tasks only started another launcher, as srun's do around torchrun."""
+    sizes: dict[tuple[str, ...], int] = {}
+    for header in headers:
+        if header.launchers and header.world_size:
+            sizes[header.launchers] = header.world_size
+
+    def is_inside(inner: tuple[str, ...], outer: tuple[str, ...]) -> bool:
+        # A script that copies its rank to RANK starts no new world.
+        is_new_world = inner[0] != "torch" or sizes[inner] > sizes[outer]
+        return is_new_world and outer[0] in inner[1:] and inner[0] not in outer
+
+    return {outer[0] for outer in sizes if any(is_inside(inner, outer) for inner in sizes)}
+
+
+def without_outer_tasks(files: Sequence[RecordFile]) -> list[RecordFile]:
+    """Return the files whose rank, if they have one, is a rank of the innermost world."""
+    outer = _outer_launchers(headers_of(files))
+    return [
+        file
+        for file in files
+        if not (file.header and outer.intersection(file.header.launchers[:1]))
+    ]
+
+
 def coverage_of(files: Sequence[RecordFile]) -> Coverage:
     # A wrapper that became an unguarded program tells nothing of what its rank did.
     replaced = {file.replaced_pid for file in files}
@@ -31,12 +57,15 @@ def coverage_of(files: Sequence[RecordFile]) -> Coverage:
         if not file.unguarded
         and (file.header.identity[:2] not in replaced if file.header else file.events)
     ]
-    sizes = [header.world_size or 0 for header in headers_of(files)]
-    sizes += [file.world_size for file in files]
+    inner = without_outer_tasks(files)
+    sizes = [header.world_size or 0 for header in headers_of(inner)]
+    size = max(sizes + [file.world_size for file in inner], default=0)
+    seen = ranks_of(list(set(guarded).intersection(inner)))
     return Coverage(
         processes=len({file.header.identity if file.header else file.name for file in guarded}),
-        ranks_seen=tuple(sorted(ranks_of(guarded))),
-        world_size=max(sizes, default=0) or None,
+        ranks_seen=tuple(sorted(seen)),
+        ranks_unseen=tuple(rank for rank in range(min(size, _LARGEST_WORLD)) if rank not in seen),
+        world_size=size or None,
         unguarded=tuple(sorted({file.unguarded for file in files if file.unguarded})),
         damaged_lines=sum(len(file.damaged_lines) for file in files),
         lost_dangers=sum(file.has_lost_danger for file in files),
@@ -45,13 +74,10 @@ def coverage_of(files: Sequence[RecordFile]) -> Coverage:
 
 
 def _unseen_ranks(coverage: Coverage) -> str | None:
-    size, seen = coverage.world_size or 0, set(coverage.ranks_seen)
-    missing = size - sum(rank < size for rank in seen)
-    if not missing:
-        return None
-    if size > 1 << 22:  # A wrong variable, most likely.
-        return counted(missing, "rank")
-    return ranks_phrase([rank for rank in range(size) if rank not in seen])
+    size = coverage.world_size or 0
+    if size > _LARGEST_WORLD:  # A wrong variable, most likely.
+        return counted(size - sum(rank < size for rank in coverage.ranks_seen), "rank")
+    return ranks_phrase(coverage.ranks_unseen) if coverage.ranks_unseen else None
 
 
 def coverage_notes(files: Sequence[RecordFile], coverage: Coverage) -> list[str]:

@@ -6,7 +6,13 @@ from typing import Callable, Hashable, Iterable, Sequence
 
 from forkguard.catalogue import PROBLEMS
 from forkguard.diagnosis import native_lines
-from forkguard.diagnosis.coverage import coverage_notes, coverage_of, headers_of, ranks_of
+from forkguard.diagnosis.coverage import (
+    coverage_notes,
+    coverage_of,
+    headers_of,
+    ranks_of,
+    without_outer_tasks,
+)
 from forkguard.diagnosis.model import Finding, Fork, Report
 from forkguard.diagnosis.records import RecordFile
 from forkguard.phrases import counted
@@ -28,8 +34,9 @@ def _latest_run(files: Sequence[RecordFile]) -> set[str | None]:
     taken: set[int] = set()
     sizes: set[int | None] = set()
     for run, members in reversed(by_run.items()):
-        ranks = ranks_of(members)
-        sizes |= {header.world_size for header in headers_of(members) if header.rank is not None}
+        inner = without_outer_tasks(members)
+        ranks = ranks_of(inner)
+        sizes |= {header.world_size for header in headers_of(inner) if header.rank is not None}
         if chosen and (not ranks or not taken or ranks & taken or len(sizes) > 1):
             break
         chosen.add(run)

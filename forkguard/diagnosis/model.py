@@ -46,6 +46,7 @@ class Unguarded(NamedTuple):
 class Coverage(NamedTuple):
     processes: int
     ranks_seen: tuple[int, ...]
+    ranks_unseen: tuple[int, ...]
     world_size: int | None
     unguarded: tuple[Unguarded, ...]
     damaged_lines: int

@@ -22,6 +22,7 @@ class Header(NamedTuple):
     rank: int | None
     world_size: int | None
     program: str
+    launchers: tuple[str, ...] = ()  # the innermost first
 
 
 class RecordFile:
@@ -74,6 +75,7 @@ class RecordFile:
             rank=optional(record, "rank", int),
             world_size=optional(record, "world_size", int),
             program=program,
+            launchers=tuple(map(str, optional(record, "launchers", list) or ())),
         )
 
     def _add_count(self, record: Record) -> None:

@@ -89,6 +89,7 @@ def guarded(environment: dict[str, str], settings: Settings, run: runs.Run) -> d
         "FORKGUARD_MODE": settings.mode,
         "FORKGUARD_OUT": run.directory,
         "FORKGUARD_RUN": run.id,
+        "FORKGUARD_ORIGIN": os.uname().nodename,
         "FORKGUARD_WORKERS": settings.workers,
         "FORKGUARD_VERBOSE": str(int(settings.verbose)),
         "FORKGUARD_STALL_AFTER": f"{settings.stall_after:.3f}" if settings.stall_after else "off",

@@ -87,6 +87,8 @@ def _seen(coverage: Coverage) -> str:
     if not coverage.ranks_seen:
         return processes
     world = f" of {coverage.world_size:,}" if coverage.world_size else ""
+    if coverage.ranks_unseen:
+        world = f": {len(coverage.ranks_seen):,}{world} ranks"
     return f"{processes} ({ranks_phrase(coverage.ranks_seen)}{world})"
 
 

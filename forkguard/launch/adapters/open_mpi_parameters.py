@@ -1,0 +1,56 @@
+"""The MCA parameters that Open MPI would take from its files and the environment."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Iterable, Mapping
+
+_PREFIX = "OMPI_MCA_"
+
+
+def _read(path: str) -> dict[str, str]:
+    found = {}
+    is_file = os.path.isfile(path)
+    with contextlib.suppress(OSError), open(path if is_file else os.devnull, "rb") as file:
+        for line in map(os.fsdecode, file):
+            words = line.split()
+            if words[:1] in (["-mca"], ["--mca"]) and len(words) > 2:
+                found[words[1]] = " ".join(words[2:]).strip("\"'")
+            elif "=" in line:
+                name, _, value = line.partition("=")
+                found[name.strip()] = value.strip()
+    return found
+
+
+def _default_files(launcher: str | None, environment: Mapping[str, str]) -> list[str]:
+    prefix = launcher and os.path.dirname(os.path.dirname(os.path.realpath(launcher)))
+    prefix = environment.get("OPAL_PREFIX") or prefix or "/usr"
+    directories = [f"{prefix}/etc"]
+    if "OPAL_SYSCONFDIR" in environment:
+        directories = [environment["OPAL_SYSCONFDIR"]]
+    elif "OPAL_DESTDIR" in environment:
+        directories.append(f"{environment['OPAL_DESTDIR']}/etc/openmpi")
+    elif prefix == "/usr":  # Debian
+        directories.append("/etc/openmpi")
+    elif prefix.startswith("/usr/lib64/"):  # Red Hat
+        directories.append(f"/etc/openmpi-{os.uname().machine}")
+    own = os.path.expanduser("~/.openmpi/mca-params.conf")
+    return [own, *(f"{directory}/openmpi-mca-params.conf" for directory in directories)]
+
+
+def in_effect(
+    launcher: str | None,
+    environment: Mapping[str, str],
+    given: Mapping[str, str],
+    tuning_files: Iterable[str] = (),
+) -> dict[str, str]:
+    """`given` are those on the command line."""
+    direct = {k[len(_PREFIX) :]: v for k, v in environment.items() if k.startswith(_PREFIX)}
+    direct.update(given)
+    named = direct.get("mca_base_param_files") or direct.get("mca_param_files")
+    files = named.replace(",", ":").split(":") if named else _default_files(launcher, environment)
+    from_files: dict[str, str] = {}
+    for path in (*tuning_files, *files):
+        from_files = {**_read(path), **from_files}
+    return {**from_files, **direct}
