@@ -122,6 +122,35 @@ def test_an_mpirun_in_a_script_is_guarded(sandbox, own):
     assert_all_seen(sandbox)
 
 
+def test_the_programs_of_an_app_file_are_guarded(sandbox):
+    app = sandbox.write("app", "-H node1 -n 1 true\n-H node2 -n 1 true\n")
+    assert on_two_hosts(sandbox, *MPIRUN, "--app", app).returncode == 0
+    assert_all_seen(sandbox)
+
+
+def test_a_scripts_newer_values_survive_when_a_scheduler_starts_the_daemons(sandbox):
+    srun = sandbox.write(
+        "bin/srun",
+        """\
+        #!/bin/bash
+        [[ $1 == --version || $1 == -V ]] && exec echo slurm 22.05.8
+        while [[ $1 == -* ]]; do shift; done
+        export SLURM_NODEID=0 SLURMD_NODENAME=node2
+        exec ssh node2 "$(export -p); ${*@Q}"
+        """,
+    )
+    srun.chmod(0o755)
+    script = sandbox.write(
+        "job.sh",
+        f"""\
+        export SLURM_JOBID=1 SLURM_NODELIST=node1,node2 SLURM_TASKS_PER_NODE=1,1
+        PATH={srun.parent}:$PATH PYTHONPATH=$PYTHONPATH:/newer mpirun --mca plm slurm "$@"
+        """,
+    )
+    assert shown_on_node2(on_two_hosts(sandbox, "bash", script, *SHOW)) == ("", [], ["/newer"])
+    assert_all_seen(sandbox)
+
+
 def test_a_path_that_needs_quotes_reaches_the_second_host(sandbox):
     sandbox.out = sandbox.directory / "it's $(a); b"
     assert on_two_hosts(sandbox, *MPIRUN, "true").returncode == 0
@@ -164,7 +193,8 @@ def test_horovodrun_guards_every_rank_over_gloo(sandbox):
         #!/usr/bin/env python
         from horovod.runner import launch
         launch.gloo_built = lambda verbose: True
-        launch.run_commandline()
+        if __name__ == "__main__":
+            launch.run_commandline()
         """,
     )
     horovodrun.chmod(0o755)

@@ -10,7 +10,7 @@ from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.phrases import counted, ranks_phrase, some_of
 
 _LARGEST_WORLD = 1 << 20
-_LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun"}
+_LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun", "pdsh"}
 
 
 def headers_of(files: Iterable[RecordFile]) -> list[Header]:

@@ -24,7 +24,7 @@ class Command(NamedTuple):
     words: list[str]
 
 
-def _head(path: str) -> bytes:
+def head_of(path: str) -> bytes:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return file.read(1 << 14)
     return b""  # A program may be executable and yet unreadable.
@@ -42,7 +42,7 @@ def find(words: list[str]) -> Command:
     existing = [p for p in (os.path.join(d, name) for d in directories) if os.path.exists(p)]
     for path in existing:
         if os.path.isfile(path) and os.access(path, os.X_OK):
-            interpreter = _interpreter(_head(path))
+            interpreter = _interpreter(head_of(path))
             if interpreter and not os.path.exists(interpreter):
                 raise CommandError(
                     f"{name!r}: its interpreter {interpreter!r} is missing", NOT_FOUND
@@ -84,7 +84,7 @@ def _linking_obstacle(path: str, head: bytes) -> str | None:
 def guarding_obstacle(path: str, depth: int = 0) -> str | None:
     """Return why the shim cannot be loaded into this program, if that can be seen from its file."""
     try:
-        head = _head(path)
+        head = head_of(path)
         interpreter = _interpreter(head)
         if interpreter:
             is_followed = depth < _DEEPEST_INTERPRETER and os.path.isfile(interpreter)

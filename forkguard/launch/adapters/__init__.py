@@ -59,7 +59,7 @@ def adapt(command: Command, users: Environment, guard: Guard) -> tuple[Command, 
     open_mpi.forget_outer_run(environment)
     found = _find_launcher(command)
     if not found:
-        if not launchers.is_inside_launcher():  # Else there are daemons already.
+        if not launchers.is_inside_launcher() and open_mpi.may_be_started_by(command):
             open_mpi.reach_daemons(environment, guard)
         return command, environment
     position, path, adapter = found

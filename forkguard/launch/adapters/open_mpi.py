@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from forkguard.launch.adapters import open_mpi_parameters as parameters
@@ -16,6 +17,7 @@ from forkguard.launch.adapters.common import (
     programs_named,
     with_ours,
 )
+from forkguard.launch.command import Command, head_of
 
 _LIST = "mca_base_env_list"
 _SETTERS = ("mca", "gmca", "omca", "gomca")
@@ -32,6 +34,8 @@ _DAEMONS = [
     ("prte_launch_agent", "PRTE_MCA_", "prted"),
 ]
 _OUR_SETTER = r"/usr/bin/env (\\\S+ )+"
+_LAUNCHER_OR_SHELL_SCRIPT = rb"mpirun|mpiexec|[op]rterun|\.sh$|^#!.*\b(ba|da|k|z|t?c)?sh\b"
+_WORDS_NAMING_SCRIPTS = 8
 _NEEDS_NO_QUOTES = r"[\w@%+=:,./-]*"
 
 
@@ -44,6 +48,14 @@ def forget_outer_run(environment: Environment) -> None:
     for parameter, prefix, daemon in _DAEMONS:
         if re.fullmatch(_OUR_SETTER + daemon, environment.get(prefix + parameter, "")):
             del environment[prefix + parameter]
+
+
+def may_be_started_by(command: Command) -> bool:
+    """Most commands start no mpirun, and are spared Open MPI's variables."""
+    paths = [command.path, *command.words[1:_WORDS_NAMING_SCRIPTS]]
+    heads = [head_of(path) for path in paths if os.path.isfile(path)]
+    texts = [*map(os.fsencode, command.words), *(head for head in heads if b"\0" not in head)]
+    return any(re.search(_LAUNCHER_OR_SHELL_SCRIPT, text) for text in texts)
 
 
 def reach_daemons(environment: Environment, guard: Guard) -> None:
@@ -80,6 +92,9 @@ def arguments(launch: Launch) -> list[str]:
         for position, name in options(words, _VALUE_COUNTS)
         if "=" not in words[position]
     ]
+    if any(name == "app" for _, _, name in found):  # Its lines take no notice of our options.
+        reach_daemons(launch.environment, launch.guard)
+        return launch.arguments
     given = {words[at]: words[at + 1] for words, at, name in found if name in _SETTERS}
     tuning = [path for words, at, name in found if name in _TUNERS for path in words[at].split(",")]
     in_effect = parameters.in_effect(launch.path, launch.environment, given, tuning)
