@@ -7,6 +7,7 @@ import shlex
 import time
 from typing import Iterator, Sequence
 
+from forkguard.catalogue import restart
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
 from forkguard.phrases import counted, ranks_phrase, some_of
 from forkguard.render.layout import advice_lines, join, labelled
@@ -36,7 +37,8 @@ def _place(fork: Fork) -> str:
 
 
 def _extent(fork: Fork) -> str:
-    forks = ("" if fork.total_is_exact else "at least ") + counted(fork.total, "fork")
+    noun = "restart" if fork.first.problem == restart.PROBLEM else "fork"
+    forks = ("" if fork.total_is_exact else "at least ") + counted(fork.total, noun)
     return f"{forks} on {ranks_phrase(fork.ranks)}" if fork.ranks else forks
 
 
@@ -87,6 +89,8 @@ def _seen(coverage: Coverage) -> str:
     if not coverage.ranks_seen:
         return processes
     world = f" of {coverage.world_size:,}" if coverage.world_size else ""
+    if coverage.ranks_unseen:
+        world = f": {len(coverage.ranks_seen):,}{world} ranks"
     return f"{processes} ({ranks_phrase(coverage.ranks_seen)}{world})"
 
 
@@ -99,6 +103,8 @@ def _conclusion(report: Report) -> str:
     forks = counted(
         sum(fork.total for fork in report.forks) + report.coverage.unlisted_forks, "fork"
     )
+    if any(finding.problem == restart.PROBLEM for finding in report.findings):
+        return f"{findings} in {_seen(report.coverage)}."
     return f"{findings} among {forks} in {_seen(report.coverage)}."
 
 
