@@ -6,6 +6,7 @@
 #include "forking.h"
 #include "lifecycle.h"
 #include "message.h"
+#include "portrait.h"
 #include "precaution.h"
 #include "python_hooks.h"
 #include "records.h"
@@ -89,6 +90,20 @@ FG_EXPORT size_t forkguard_sites(int only_site, char *into, size_t size)
 {
     const struct fg_held held = fg_enter();
     const size_t needed = fg_sites_export(only_site, into, size);
+    fg_unlock(held);
+    return needed;
+}
+
+/* 0 if the process is gone. 96 KiB is always enough. */
+FG_EXPORT size_t forkguard_portrait(int pid, char *into, size_t size)
+{
+    static char whole[96 * 1024];
+    const struct fg_held held = fg_enter();
+    struct fg_text json = FG_TEXT(whole);
+    fg_json_open(&json, NULL, '{');
+    const bool is_there = fg_portrait_write(pid, FG_FULL, 0, &json);
+    fg_json_close(&json, '}');
+    const size_t needed = is_there ? give(&json, into, size) : 0;
     fg_unlock(held);
     return needed;
 }

@@ -24,8 +24,7 @@ static bool is_outermost(struct fg_python_walk walk)
     return !fg_python_step(&walk, &outer);
 }
 
-/* The user's innermost frame; failing that, the innermost of an installed program. */
-static void find_where(uintptr_t thread, struct fg_frame *where)
+void fg_blame_find_where(uintptr_t thread, struct fg_frame *where)
 {
     static char environment[FG_PATH_SIZE];
     struct fg_python_walk walk = fg_python_walk(thread);
@@ -69,7 +68,7 @@ struct fg_blame *fg_blame_now(void)
     current.is_borrowed = !current.python_thread && fg_python_first_thread();
     if (current.is_borrowed)
         current.python_thread = fg_python_thread_behind(fg_blame_native_stack(&current));
-    find_where(current.python_thread, &current.where);
+    fg_blame_find_where(current.python_thread, &current.where);
     return &current;
 }
 

@@ -15,6 +15,9 @@ struct fg_blame {
 /* The result is shared scratch, valid until the lock is released. */
 struct fg_blame *fg_blame_now(void);
 
+/* The user's innermost frame; failing that, the innermost of an installed program. */
+void fg_blame_find_where(uintptr_t thread, struct fg_frame *where);
+
 /* Unwinding costs more than the rest together, so it waits until somebody asks. */
 struct fg_native_stack *fg_blame_native_stack(struct fg_blame *blame);
 

@@ -184,6 +184,16 @@ uintptr_t fg_lookup(const char *name, bool stable)
     return 0;
 }
 
+uintptr_t fg_object_dynamic_value(const struct fg_object *object, int64_t tag)
+{
+    Elf64_Dyn entry;
+    for (uintptr_t at = object->dynamic; next_entry(&at, &entry, false);) {
+        if (entry.d_tag == tag)
+            return entry.d_un.d_val;
+    }
+    return 0;
+}
+
 bool fg_object_needs(const struct fg_object *object, const char *library_prefix)
 {
     struct fg_dynamic dynamic;

@@ -28,6 +28,9 @@ uintptr_t fg_object_lookup(const struct fg_object *object, const char *name, boo
 /* The first definition in any object but the shim, or 0. */
 uintptr_t fg_lookup(const char *name, bool stable);
 
+/* The value of a DT_* entry, or 0. */
+uintptr_t fg_object_dynamic_value(const struct fg_object *object, int64_t tag);
+
 bool fg_object_needs(const struct fg_object *object, const char *library_prefix);
 
 /* Visits each word in which a stable object keeps the address of a symbol. */

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unwind.h>
 
+#include "frame_rules.h"
 #include "symbols.h"
 
 /* backtrace(3) would dlopen libgcc_s and take loader locks. The shim links its own copy of
@@ -13,49 +14,20 @@ struct unwind_bases {
     void *text, *data, *function;
 };
 
-struct unwind_index {
-    uint8_t version, frames_encoding, count_encoding, table_encoding;
-    int32_t frames;
-    uint32_t count;
-    struct {
-        int32_t function, description;
-    } table[];
-};
-
 struct __attribute__((packed)) frame_description {
     uint32_t size, common_part;
     int32_t function;
     uint32_t function_size;
 };
 
-/* What every linker writes: a sorted table of 32-bit offsets. */
-static bool has_usual_encoding(const struct unwind_index *index)
-{
-    return index->version == 1 && index->frames_encoding == 0x1b && index->count_encoding == 0x03 &&
-           index->table_encoding == 0x3b && index->count > 0;
-}
-
 /* Plain reads are safe here: an object with a frame on this thread's stack stays loaded. */
 const void *__wrap__Unwind_Find_FDE(void *code, struct unwind_bases *bases)
 {
     const uintptr_t address = (uintptr_t)code;
-    struct fg_extent extent;
-    if (!fg_object_at(address, &extent) || !extent.unwind_index)
+    uintptr_t function;
+    const uintptr_t found = fg_frame_description_near(address, true, &function);
+    if (!found)
         return NULL;
-    const struct unwind_index *index = (const struct unwind_index *)extent.unwind_index;
-    if (!has_usual_encoding(index))
-        return NULL;
-
-    size_t low = 0, high = index->count;
-    while (high - low > 1) {
-        const size_t middle = low + (high - low) / 2;
-        if (extent.unwind_index + index->table[middle].function <= address)
-            low = middle;
-        else
-            high = middle;
-    }
-    const uintptr_t function = extent.unwind_index + index->table[low].function;
-    const uintptr_t found = extent.unwind_index + index->table[low].description;
     const struct frame_description *description = (const struct frame_description *)found;
     const uintptr_t described =
         found + offsetof(struct frame_description, function) + description->function;

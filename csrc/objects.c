@@ -7,32 +7,48 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "text.h"
+#include "procfs.h"
+#include "subject.h"
 
 #define MAX_SEGMENTS 24
 
+static uintptr_t first_object(void)
+{
+    const struct fg_subject *other = fg_other_process();
+    return other ? other->first_object : (uintptr_t)_r_debug.r_map;
+}
+
 bool fg_object_next(struct fg_object *object, bool stable)
 {
-    const uintptr_t node = object->name ? object->next : (uintptr_t)_r_debug.r_map;
+    const uintptr_t node = object->name ? object->next : first_object();
     return node && fg_load(object, node, sizeof *object, stable) && object->name;
 }
 
 bool fg_object_is_shim(const struct fg_object *object)
 {
-    return object->dynamic == (uintptr_t)_DYNAMIC;
+    const struct fg_subject *other = fg_other_process();
+    return object->dynamic == (other ? other->shim_dynamic : (uintptr_t)_DYNAMIC);
 }
 
 bool fg_object_is_program(const struct fg_object *object)
 {
-    return object->dynamic == (uintptr_t)_r_debug.r_map->l_ld;
+    const struct fg_subject *other = fg_other_process();
+    return object->dynamic == (other ? other->program_dynamic : (uintptr_t)_r_debug.r_map->l_ld);
 }
 
 void fg_object_path(const struct fg_object *object, char *path, size_t size)
 {
+    const struct fg_subject *other = fg_other_process();
     if (fg_object_is_program(object))
-        fg_read_link("/proc/self/exe", path, size);
+        fg_read_link(fg_proc_path(other ? other->pid : 0, 0, "exe").text, path, size);
     else
         fg_peek_string(path, object->name, size);
+}
+
+void fg_object_directory(const struct fg_object *object, char *path, size_t size)
+{
+    fg_object_path(object, path, size);
+    path[fg_basename(path) - path] = '\0';
 }
 
 const char *fg_object_name(const struct fg_object *object)
@@ -46,9 +62,10 @@ static size_t read_segments(const struct fg_object *object, Elf64_Phdr *segments
 {
     uintptr_t table;
     size_t count;
-    if (fg_object_is_program(object)) {
-        table = getauxval(AT_PHDR);
-        count = getauxval(AT_PHNUM);
+    const struct fg_subject *other = fg_other_process();
+    if (fg_object_is_program(object) && (!other || other->segments)) {
+        table = other ? other->segments : getauxval(AT_PHDR);
+        count = other ? other->segment_count : getauxval(AT_PHNUM);
     } else {
         Elf64_Ehdr header;
         if (!fg_peek(&header, object->base, sizeof header) ||
@@ -126,14 +143,24 @@ bool fg_object_overwrite(const struct fg_object *object, uintptr_t address, uint
     return true;
 }
 
-static struct fg_extent remembered[16];
-static size_t remembered_count;
-static bool remembered_is_current;
+struct memo {
+    bool is_current;
+    size_t count;
+    struct fg_extent extents[24];
+};
+
+/* Apart, since a subject's objects may be another process's, or on their way out. */
+static struct memo own_memo, subjects_memo;
 
 void fg_objects_changed(void)
 {
-    if (__atomic_load_n(&remembered_is_current, __ATOMIC_RELAXED))
-        __atomic_store_n(&remembered_is_current, false, __ATOMIC_RELEASE);
+    if (__atomic_load_n(&own_memo.is_current, __ATOMIC_RELAXED))
+        __atomic_store_n(&own_memo.is_current, false, __ATOMIC_RELEASE);
+}
+
+void fg_objects_forget_subject(void)
+{
+    subjects_memo.is_current = false;
 }
 
 static bool covers(const struct fg_extent *extent, uintptr_t address)
@@ -143,11 +170,12 @@ static bool covers(const struct fg_extent *extent, uintptr_t address)
 
 bool fg_object_at(uintptr_t address, struct fg_extent *extent)
 {
-    if (!__atomic_exchange_n(&remembered_is_current, true, __ATOMIC_ACQUIRE))
-        remembered_count = 0;
-    for (size_t i = 0; i < remembered_count; i++) {
-        if (covers(&remembered[i], address)) {
-            *extent = remembered[i];
+    struct memo *memo = fg_subject() ? &subjects_memo : &own_memo;
+    if (!__atomic_exchange_n(&memo->is_current, true, __ATOMIC_ACQUIRE))
+        memo->count = 0;
+    for (size_t i = 0; i < memo->count; i++) {
+        if (covers(&memo->extents[i], address)) {
+            *extent = memo->extents[i];
             return true;
         }
     }
@@ -159,9 +187,9 @@ bool fg_object_at(uintptr_t address, struct fg_extent *extent)
     }
     if (!nearest.name || !fg_object_extent(&nearest, extent) || !covers(extent, address))
         return false;
-    if (remembered_count < FG_COUNT(remembered)) {
-        remembered[remembered_count] = *extent;
-        remembered_count++;
+    if (memo->count < FG_COUNT(memo->extents)) {
+        memo->extents[memo->count] = *extent;
+        memo->count++;
     }
     return true;
 }

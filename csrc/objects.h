@@ -28,6 +28,8 @@ bool fg_object_next(struct fg_object *object, bool stable);
 bool fg_object_is_shim(const struct fg_object *object);
 bool fg_object_is_program(const struct fg_object *object);
 void fg_object_path(const struct fg_object *object, char *path, size_t size);
+/* Ends in a slash. */
+void fg_object_directory(const struct fg_object *object, char *path, size_t size);
 
 /* The file's name without its directory. Hold the lock; valid until the next call. */
 const char *fg_object_name(const struct fg_object *object);
@@ -42,3 +44,4 @@ bool fg_object_at(uintptr_t address, struct fg_extent *extent);
 
 /* Something was loaded or unloaded, so what fg_object_at remembers is void. */
 void fg_objects_changed(void);
+void fg_objects_forget_subject(void);

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "objects.h"
+#include "subject.h"
 
 /* Packages that start processes, or run other people's code, for their callers. */
 static const char frameworks[] =
@@ -85,12 +85,14 @@ struct fg_authorship fg_path_authorship(const char *file)
 
 const char *fg_package_directory(void)
 {
+    static const char nowhere[] = "/nonexistent/";
     static char directory[FG_PATH_SIZE];
+    const struct fg_subject *other = fg_other_process();
+    if (other)
+        return other->package_directory[0] ? other->package_directory : nowhere;
     for (struct fg_object object = {0}; !directory[0] && fg_object_next(&object, false);) {
-        if (fg_object_is_shim(&object)) {
-            fg_object_path(&object, directory, sizeof directory);
-            directory[fg_basename(directory) - directory] = '\0';
-        }
+        if (fg_object_is_shim(&object))
+            fg_object_directory(&object, directory, sizeof directory);
     }
-    return directory[0] ? directory : "/nonexistent/";
+    return directory[0] ? directory : nowhere;
 }

@@ -5,10 +5,48 @@
 #include <unistd.h>
 
 #include "dynamic.h"
+#include "subject.h"
 #include "text.h"
 
 struct fg_python fg_python;
 static char start_directory[FG_PATH_SIZE];
+
+/* Raise the first number with any change to struct fg_python or struct published. */
+#define PUBLISHED_SHAPE (1 << 16 | sizeof(struct fg_python))
+
+/* For the shim of a process that looks at this one. */
+FG_EXPORT const struct published {
+    uint64_t shape;
+    const struct fg_python *python;
+    const char *start_directory;
+} forkguard_python = {PUBLISHED_SHAPE, &fg_python, start_directory};
+
+bool fg_python_read_published(uintptr_t address, struct fg_python *python,
+                              char directory[FG_PATH_SIZE])
+{
+    struct published published;
+    struct fg_python theirs;
+    if (!fg_peek(&published, address, sizeof published) || published.shape != PUBLISHED_SHAPE ||
+        !fg_peek(&theirs, (uintptr_t)published.python, sizeof theirs))
+        return false;
+    fg_peek_string(directory, (uintptr_t)published.start_directory, FG_PATH_SIZE);
+    *python = (struct fg_python){
+        .start = theirs.start,
+        .end = theirs.end,
+        .minor = theirs.minor,
+        .layout = fg_python_layout_of(theirs.minor, theirs.is_free_threaded),
+        .code_type = theirs.code_type,
+        .string_type = theirs.string_type,
+        .runtime = theirs.runtime,
+    };
+    return true;
+}
+
+const struct fg_python *fg_subject_python(void)
+{
+    const struct fg_subject *other = fg_other_process();
+    return other ? &other->python : &fg_python;
+}
 
 static bool read_version(struct fg_python *python, const char *banner)
 {
@@ -17,7 +55,8 @@ static bool read_version(struct fg_python *python, const char *banner)
     struct fg_text version = FG_TEXT(python->version);
     fg_text_add_bytes(&version, banner, strcspn(banner, " "));
     python->minor = (int)fg_parse_number(banner + 2, NULL);
-    python->layout = fg_python_layout_of(python->minor, strstr(banner, "free-threading") != NULL);
+    python->is_free_threaded = strstr(banner, "free-threading") != NULL;
+    python->layout = fg_python_layout_of(python->minor, python->is_free_threaded);
     return true;
 }
 
@@ -38,6 +77,7 @@ void fg_python_consider(const struct fg_object *object)
         .end = extent.end,
         .code_type = fg_lookup("PyCode_Type", true),
         .string_type = fg_lookup("PyUnicode_Type", true),
+        .runtime = (uintptr_t)FIND("_PyRuntime"),
         .is_initialized = FIND("Py_IsInitialized"),
         .this_thread = FIND("PyGILState_GetThisThreadState"),
         .main_interpreter = FIND("PyInterpreterState_Main"),
@@ -76,6 +116,8 @@ static bool holds(const char *directory, const char *name)
 void fg_python_check_start_directory(const char *relative_name)
 {
     static bool is_checked;
+    if (fg_other_process())
+        return;
     /* The job may have changed directory before install(). Python leaves PWD as the shell set it.
      */
     const char *shells = is_checked ? NULL : fg_getenv("PWD");
@@ -86,5 +128,6 @@ void fg_python_check_start_directory(const char *relative_name)
 
 const char *fg_python_start_directory(void)
 {
-    return start_directory;
+    const struct fg_subject *other = fg_other_process();
+    return other ? other->start_directory : start_directory;
 }

@@ -8,8 +8,10 @@ struct fg_python {
     uintptr_t start, end; /* of the object that holds the interpreter; 0 without one */
     char version[16];
     int minor;
+    bool is_free_threaded;
     const struct fg_python_layout *layout; /* NULL for a release that we cannot read */
     uintptr_t code_type, string_type;
+    uintptr_t runtime; /* _PyRuntime, from 3.7 */
 
     /* None of these needs the GIL. */
     int (*is_initialized)(void);
@@ -22,6 +24,13 @@ struct fg_python {
 };
 
 extern struct fg_python fg_python;
+
+/* That of the process which this thread is looking at: see subject.h. */
+const struct fg_python *fg_subject_python(void);
+
+/* Reads what the subject's shim exports as forkguard_python. False if it has another shape. */
+bool fg_python_read_published(uintptr_t address, struct fg_python *python,
+                              char directory[FG_PATH_SIZE]);
 
 /* Hold the lock, in a constructor: only there is the object known to be relocated. */
 void fg_python_consider(const struct fg_object *object);

@@ -6,12 +6,15 @@
 #include "python_lines.h"
 
 #define LONGEST_WALK 100000
-#define MAX_RECORDED_FRAMES 100
+#define MOST_HASHED_FRAMES 1000
 #define REFERENCE_TAG_BITS 3u
 
 /* Set once a frame has proved the layout right. Until then no read is trusted, so that a debug or
  * patched interpreter costs the stack and not the job. */
 static bool layout_is_proven;
+
+/* Whose frames the walk in hand reads. Each walk sets it as it starts. */
+static const struct fg_python *python = &fg_python;
 
 static uintptr_t word_at(uintptr_t address, bool stable)
 {
@@ -27,7 +30,7 @@ static int32_t int_at(uintptr_t address, bool stable)
 
 static bool has_type(uintptr_t object, uintptr_t type, bool stable)
 {
-    return object && word_at(object + fg_python.layout->object_size - 8, stable) == type;
+    return object && word_at(object + python->layout->object_size - 8, stable) == type;
 }
 
 uintptr_t fg_python_own_thread(void)
@@ -49,7 +52,7 @@ uintptr_t fg_python_next_thread(uintptr_t thread)
 
 uintptr_t fg_python_pthread_of(uintptr_t thread)
 {
-    return word_at(thread + fg_python.layout->thread_id, false);
+    return word_at(thread + fg_subject_python()->layout->thread_id, false);
 }
 
 struct fg_python_walk fg_python_walk(uintptr_t thread)
@@ -57,12 +60,14 @@ struct fg_python_walk fg_python_walk(uintptr_t thread)
     if (!thread)
         return (struct fg_python_walk){0};
 
+    if (python != fg_subject_python()) /* Writing would cost a copied page after each fork. */
+        python = fg_subject_python();
     /* Our own frames cannot change under us, unless a shutdown is freeing the thread. */
     const bool stable =
-        layout_is_proven && thread == fg_python_own_thread() && fg_python.is_initialized();
-    uintptr_t frame = word_at(thread + fg_python.layout->thread_frame, stable);
-    if (frame && fg_python.layout->cframe_frame >= 0)
-        frame = word_at(frame + (uintptr_t)fg_python.layout->cframe_frame, stable);
+        layout_is_proven && python == &fg_python && thread == fg_python_own_thread() && fg_python.is_initialized();
+    uintptr_t frame = word_at(thread + python->layout->thread_frame, stable);
+    if (frame && python->layout->cframe_frame >= 0)
+        frame = word_at(frame + (uintptr_t)python->layout->cframe_frame, stable);
     return (struct fg_python_walk){.next = frame, .stable = stable};
 }
 
@@ -84,8 +89,8 @@ static void add_character(struct fg_text *text, uint32_t character)
 
 static bool add_string(struct fg_text *text, uintptr_t string, bool stable)
 {
-    const struct fg_python_layout *layout = fg_python.layout;
-    if (!has_type(string, fg_python.string_type, stable))
+    const struct fg_python_layout *layout = python->layout;
+    if (!has_type(string, python->string_type, stable))
         return false;
     const uint32_t state =
         (uint32_t)int_at(string + layout->object_size + 16, stable) >> layout->unicode_kind_shift;
@@ -117,8 +122,8 @@ static bool add_string(struct fg_text *text, uintptr_t string, bool stable)
 static bool runs_python(const struct fg_python_walk *walk)
 {
     uint8_t owner = 0;
-    if (fg_python.layout->frame_owner)
-        fg_load(&owner, walk->frame + fg_python.layout->frame_owner, 1, walk->stable);
+    if (python->layout->frame_owner)
+        fg_load(&owner, walk->frame + python->layout->frame_owner, 1, walk->stable);
     return owner < FG_PY_FIRST_NATIVE_OWNER;
 }
 
@@ -139,7 +144,7 @@ static void make_absolute(char *file, size_t size)
 
 bool fg_python_step(struct fg_python_walk *walk, struct fg_frame *frame)
 {
-    const struct fg_python_layout *layout = fg_python.layout;
+    const struct fg_python_layout *layout = python->layout;
     while (walk->next && walk->steps++ < LONGEST_WALK) {
         walk->frame = walk->next;
         walk->next = word_at(walk->frame + layout->frame_previous, walk->stable);
@@ -147,13 +152,13 @@ bool fg_python_step(struct fg_python_walk *walk, struct fg_frame *frame)
             continue;
         walk->code = word_at(walk->frame + layout->frame_code, walk->stable) &
                      ~(uintptr_t)REFERENCE_TAG_BITS;
-        if (!has_type(walk->code, fg_python.code_type, walk->stable))
+        if (!has_type(walk->code, python->code_type, walk->stable))
             return false;
 
         struct fg_text file = FG_TEXT(frame->file);
         if (!add_string(&file, word_at(walk->code + layout->code_file, walk->stable), walk->stable))
             continue;
-        if (!layout_is_proven)
+        if (!layout_is_proven && python == &fg_python)
             layout_is_proven = true;
         /* From 3.13 a frame of the interpreter's own, "__init__", lies under a constructor. */
         if (file.length == 0 || strcmp(frame->file, "__init__") == 0)
@@ -166,7 +171,7 @@ bool fg_python_step(struct fg_python_walk *walk, struct fg_frame *frame)
 
 static int64_t instruction_offset(const struct fg_python_walk *walk)
 {
-    const struct fg_python_layout *layout = fg_python.layout;
+    const struct fg_python_layout *layout = python->layout;
     const uintptr_t field = walk->frame + layout->frame_instruction;
     if (!layout->code_instructions)
         return (int64_t)int_at(field, walk->stable) * (layout->lines == FG_LINES_RANGES ? 2 : 1);
@@ -184,7 +189,7 @@ static int64_t instruction_offset(const struct fg_python_walk *walk)
 
 void fg_python_complete(const struct fg_python_walk *walk, struct fg_frame *frame)
 {
-    const struct fg_python_layout *layout = fg_python.layout;
+    const struct fg_python_layout *layout = python->layout;
     struct fg_text function = FG_TEXT(frame->function);
     if (!add_string(&function, word_at(walk->code + layout->code_name, walk->stable),
                     walk->stable) ||
@@ -234,15 +239,30 @@ void fg_frame_describe(const struct fg_frame *frame, struct fg_text *text)
     fg_text_number(text, frame->line);
 }
 
+static struct fg_frame frame;
+
+uint64_t fg_python_position(uintptr_t thread)
+{
+    uint64_t hash = 0;
+    struct fg_python_walk walk = fg_python_walk(thread);
+    while (walk.steps < MOST_HASHED_FRAMES && fg_python_step(&walk, &frame))
+        hash = fg_hash_number(fg_hash_number(hash, walk.code), (uint64_t)instruction_offset(&walk));
+    return hash;
+}
+
 void fg_python_stack_write(uintptr_t thread, struct fg_text *json)
 {
-    static struct fg_frame frame;
+    fg_python_stack_write_inner(thread, FG_MAX_PYTHON_FRAMES, json);
+}
+
+void fg_python_stack_write_inner(uintptr_t thread, int most_frames, struct fg_text *json)
+{
     struct fg_python_walk walk = fg_python_walk(thread);
     int64_t written = 0, omitted = 0;
 
     fg_json_open(json, "python_stack", '[');
     while (fg_python_step(&walk, &frame)) {
-        if (written == MAX_RECORDED_FRAMES || fg_text_room(json) < json->size / 2) {
+        if (written == most_frames || fg_text_room(json) < json->size / 2) {
             omitted++;
             continue;
         }

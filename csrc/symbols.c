@@ -4,6 +4,9 @@
 #include <string.h>
 #include <sys/auxv.h>
 
+#include "procfs.h"
+#include "subject.h"
+
 /* A larger table would delay the fork by milliseconds; the exported names serve then. */
 #define LARGEST_FULL_TABLE (4u << 20)
 #define MAX_SECTIONS 128
@@ -17,9 +20,10 @@ static union {
 
 static bool is_the_loaded_file(const struct fg_object *object, const Elf64_Ehdr *on_disk)
 {
+    const struct fg_subject *other = fg_other_process();
     /* For a program that was started as "ld.so program", /proc/self/exe is the loader. */
     if (fg_object_is_program(object))
-        return object->base + on_disk->e_entry == getauxval(AT_ENTRY);
+        return object->base + on_disk->e_entry == (other ? other->entry : getauxval(AT_ENTRY));
     Elf64_Ehdr loaded;
     return fg_peek(&loaded, object->base, sizeof loaded) &&
            memcmp(&loaded, on_disk, sizeof loaded) == 0;
@@ -65,15 +69,28 @@ static void answer_from(int fd, const Elf64_Sym *symbol, const Elf64_Shdr *strin
     }
 }
 
+static int open_file_of(const struct fg_object *object)
+{
+    const struct fg_subject *other = fg_other_process();
+    if (fg_object_is_program(object))
+        return fg_open(fg_proc_path(other ? other->pid : 0, 0, "exe").text, O_RDONLY);
+
+    struct fg_text path = FG_TEXT(scratch.path);
+    char first;
+    /* Another process has its own working directory, and perhaps its own mounts. */
+    if (other && fg_peek(&first, object->name, 1))
+        fg_text_add(&path, fg_proc_path(other->pid, 0, first == '/' ? "root" : "cwd/").text);
+    fg_object_path(object, scratch.path + path.length, fg_text_room(&path));
+    return fg_open(scratch.path, O_RDONLY);
+}
+
 void fg_symbols_name(const struct fg_object *object, const struct fg_symbol_query *queries,
                      size_t count)
 {
     for (size_t i = 0; i < count; i++)
         queries[i].name[0] = '\0';
 
-    fg_object_path(object, scratch.path, sizeof scratch.path);
-    const int fd =
-        fg_open(fg_object_is_program(object) ? "/proc/self/exe" : scratch.path, O_RDONLY);
+    const int fd = open_file_of(object);
     if (fd < 0)
         return;
     Elf64_Shdr table, strings;

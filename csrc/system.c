@@ -11,6 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "subject.h"
 #include "text.h"
 
 #define SMALLEST_PAGE 4096u
@@ -175,6 +176,9 @@ bool fg_peek(void *into, uintptr_t address, size_t size)
 {
     static bool kernel_refuses;
 
+    const struct fg_subject *other = fg_other_process();
+    if (other)
+        return fg_read_at(other->memory, into, size, address) == (ssize_t)size;
     if (!kernel_refuses) {
         const struct iovec local = {into, size}, remote = {(void *)address, size};
         const ssize_t copied = syscall(SYS_process_vm_readv, fg_pid(), &local, 1, &remote, 1, 0);

@@ -40,7 +40,8 @@ size_t fg_write(int fd, const char *data, size_t size);
 bool fg_each_numbered_entry(const char *directory, bool (*visit)(int number, void *context),
                             void *context);
 
-/* Copies memory that may be unmapped, or that another thread may free meanwhile. */
+/* Copies memory that may be unmapped, or that another thread may free meanwhile. It is another
+ * process's while this thread has that one open: see subject.h. */
 bool fg_peek(void *into, uintptr_t address, size_t size);
 bool fg_peek_string(char *into, uintptr_t address, size_t size);
 

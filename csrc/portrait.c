@@ -1,0 +1,309 @@
+#include "portrait.h"
+
+#include <string.h>
+
+#include "blame.h"
+#include "procfs.h"
+#include "python_threads.h"
+#include "sampler.h"
+#include "source_line.h"
+#include "subject.h"
+#include "unwinder.h"
+
+#define MOST_THREADS 2048
+#define BRIEF_PYTHON_FRAMES 12
+#define BRIEF_NATIVE_FRAMES 8
+#define UNWIND_ATTEMPTS 3
+
+#define LEAST_ROOM 1024
+#define CLOSING_ROOM 256
+#define MOST_ROOM_PER_THREAD (40 * 1024)
+
+struct thread {
+    pid_t id;
+    struct fg_task task;
+    uintptr_t python;
+    uint64_t python_position, likeness;
+    struct fg_wait wait;
+    struct fg_trace trace;
+    int count; /* of the threads that it stands for; 0 if another stands for it */
+};
+
+/* The main thread comes first, then the thread of interest. */
+static struct thread threads[MOST_THREADS];
+static size_t thread_count;
+
+static struct fg_blame blame;
+static struct fg_glance glance;
+
+static bool is_ours(const struct fg_task *task)
+{
+    return strcmp(task->name, "forkguard") == 0;
+}
+
+static struct thread *find(pid_t id)
+{
+    for (size_t i = 0; i < thread_count; i++) {
+        if (threads[i].id == id)
+            return &threads[i];
+    }
+    return NULL;
+}
+
+static void add(pid_t id, const struct fg_task *task)
+{
+    threads[thread_count++] = (struct thread){.id = id, .task = *task, .count = 1};
+}
+
+static bool add_if_alive(pid_t pid, pid_t id)
+{
+    struct fg_task task;
+    const bool is_new = !find(id) && fg_task_read(pid, id, &task);
+    if (is_new)
+        add(id, &task);
+    return is_new;
+}
+
+struct census {
+    pid_t pid;
+    size_t room;
+    int64_t omitted;
+};
+
+static bool add_or_count(int id, void *context)
+{
+    struct census *census = context;
+    struct fg_task task;
+    if (find(id) || !fg_task_read(census->pid, id, &task) || is_ours(&task))
+        return true;
+    if (thread_count < census->room)
+        add(id, &task);
+    else
+        census->omitted++;
+    return true;
+}
+
+static void note_python(uintptr_t python, pid_t id, void *context)
+{
+    (void)context;
+    struct thread *thread = find(id);
+    if (thread && !thread->python)
+        thread->python = python;
+}
+
+static void sample_running_threads(void)
+{
+    pid_t running[FG_MOST_SAMPLES];
+    size_t count = 0;
+    for (size_t i = 0; i < thread_count && count < FG_COUNT(running); i++) {
+        if (threads[i].task.state == 'R' && threads[i].id != fg_tid())
+            running[count++] = threads[i].id;
+    }
+    fg_samples_take(running, count);
+}
+
+static void trace_caller(struct fg_trace *trace)
+{
+    fg_native_capture(&blame.native);
+    for (trace->depth = 0; trace->depth < blame.native.depth; trace->depth++)
+        trace->addresses[trace->depth] = blame.native.frames[trace->depth].address;
+}
+
+static void observe_native(pid_t pid, struct thread *thread, bool with_stack)
+{
+    thread->wait = FG_NO_WAIT;
+    if (!pid && thread->id == fg_tid()) {
+        if (with_stack)
+            trace_caller(&thread->trace);
+        return;
+    }
+    struct fg_blocked before, after;
+    for (int attempt = 0; attempt < UNWIND_ATTEMPTS && fg_blocked_read(pid, thread->id, &before);
+         attempt++) {
+        thread->wait = fg_wait_of(pid, &before);
+        if (!with_stack)
+            return;
+        const struct fg_registers registers =
+            fg_registers_at(before.stack_pointer, before.next_instruction);
+        fg_unwind(&registers, NULL, &thread->trace);
+        /* If it woke meanwhile, the stack changed under us. */
+        if (fg_blocked_read(pid, thread->id, &after) && memcmp(&before, &after, sizeof after) == 0)
+            return;
+        thread->trace.depth = 0;
+    }
+    const struct fg_sample *sample = with_stack && !pid ? fg_sample_of(thread->id) : NULL;
+    if (sample) {
+        thread->wait = FG_NO_WAIT;
+        fg_unwind(&sample->registers, &sample->stack, &thread->trace);
+    }
+}
+
+static void observe_all(pid_t pid, bool with_native)
+{
+    if (with_native && !pid)
+        sample_running_threads();
+    fg_python_each_thread(note_python, NULL);
+    for (struct thread *thread = threads; thread < threads + thread_count; thread++) {
+        observe_native(pid, thread, with_native);
+        thread->python_position = fg_python_position(thread->python);
+    }
+}
+
+/* 0 where nothing is known: such threads need not be alike. */
+static uint64_t likeness_of(const struct thread *thread)
+{
+    uint64_t hash = fg_hash_number(FG_HASH_START, thread->python_position);
+    hash = fg_hash_number(fg_hash_number(hash, thread->wait.kind), (uint64_t)thread->wait.pid);
+    for (size_t i = 0; i < thread->trace.depth; i++)
+        hash = fg_hash_number(hash, thread->trace.addresses[i]);
+    return thread->python_position || thread->trace.depth ? hash : 0;
+}
+
+static void merge_equals(size_t kept_apart)
+{
+    for (size_t i = 0; i < thread_count; i++) {
+        threads[i].likeness = likeness_of(&threads[i]);
+        for (size_t k = 0; i >= kept_apart && threads[i].likeness && k < i; k++) {
+            if (threads[k].likeness == threads[i].likeness) {
+                threads[k].count++;
+                threads[i].count = 0;
+                break;
+            }
+        }
+    }
+}
+
+/* Fills in blame, and the glance's source. */
+static void study(const struct thread *thread, size_t most_native_frames)
+{
+    fg_blame_find_where(thread->python, &blame.where);
+    fg_source_line(&blame.where, glance.source, sizeof glance.source);
+
+    blame.native.depth = 0;
+    struct fg_extent extent;
+    for (size_t i = 0; i < thread->trace.depth && i < most_native_frames &&
+                       fg_object_at(thread->trace.addresses[i], &extent);
+         i++)
+        blame.native.frames[blame.native.depth++] =
+            (struct fg_native_frame){thread->trace.addresses[i], extent.object};
+    fg_native_name(&blame.native);
+}
+
+static void write_state(const struct fg_task *task, struct fg_text *json)
+{
+    fg_json_string(json, "name", task->name);
+    fg_json_string(json, "state", (char[]){task->state, '\0'});
+}
+
+static void write_thread_keys(const struct thread *thread, enum fg_detail detail,
+                              struct fg_text *json)
+{
+    study(thread, detail == FG_BRIEF ? BRIEF_NATIVE_FRAMES : FG_MAX_NATIVE_FRAMES);
+    fg_json_number(json, "id", thread->id);
+    write_state(&thread->task, json);
+    fg_json_number(json, "count", thread->count);
+    fg_wait_write(&thread->wait, json);
+    fg_frame_write(&blame.where, "where", json);
+    fg_json_string(json, "source", glance.source);
+    fg_python_stack_write_inner(
+        thread->python, detail == FG_BRIEF ? BRIEF_PYTHON_FRAMES : FG_MAX_PYTHON_FRAMES, json);
+    fg_native_write(&blame.native, json);
+}
+
+/* Each thread gets a text of its own inside the whole, since the stacks size themselves by it. */
+static bool write_thread(const struct thread *thread, enum fg_detail detail, size_t sharers,
+                         struct fg_text *json)
+{
+    if (fg_text_room(json) < LEAST_ROOM)
+        return false;
+    const size_t start = json->length, share = (fg_text_room(json) - CLOSING_ROOM) / sharers;
+    fg_json_open(json, NULL, '{');
+    struct fg_text part = fg_text_over(json->data + json->length,
+                                       share < MOST_ROOM_PER_THREAD ? share : MOST_ROOM_PER_THREAD);
+    write_thread_keys(thread, detail, &part);
+    if (fg_text_room(&part) == 0) {
+        json->data[json->length = start] = '\0';
+        return false;
+    }
+    json->length += part.length;
+    fg_json_close(json, '}');
+    return true;
+}
+
+/* Returns how many threads found no room. */
+static int64_t write_threads(size_t leading, enum fg_detail detail, struct fg_text *json)
+{
+    int64_t omitted = 0;
+    fg_json_open(json, "threads", '[');
+    for (size_t i = 0; i < leading; i++)
+        omitted += write_thread(&threads[i], detail, leading - i, json) ? 0 : threads[i].count;
+    for (int wants_python = 1; wants_python >= 0; wants_python--) {
+        for (const struct thread *thread = threads + leading; thread < threads + thread_count;
+             thread++) {
+            if (thread->count && (thread->python != 0) == wants_python &&
+                !write_thread(thread, detail, 1, json))
+                omitted += thread->count;
+        }
+    }
+    fg_json_close(json, ']');
+    return omitted;
+}
+
+bool fg_portrait_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interest,
+                       struct fg_text *json)
+{
+    const pid_t id = pid ? pid : fg_pid();
+    pid = id == fg_pid() ? 0 : id;
+    struct fg_task task;
+    thread_count = 0;
+    if (id < 0 || fg_text_room(json) < LEAST_ROOM || !fg_task_read(pid, 0, &task) ||
+        !add_if_alive(pid, id))
+        return false;
+    if (thread_of_interest > 0)
+        add_if_alive(pid, thread_of_interest);
+    const size_t leading = thread_count;
+    struct census census = {pid, detail == FG_BRIEF ? leading : MOST_THREADS, 0};
+    fg_each_numbered_entry(fg_proc_path(pid, 0, "task").text, add_or_count, &census);
+
+    const char *obstacle = fg_subject_open(pid);
+    observe_all(pid, true);
+    merge_equals(leading);
+
+    /* A main thread that ended before the others is a zombie too. */
+    const bool has_ended = task.state == 'Z' && task.thread_count <= 1;
+    fg_json_number(json, "pid", id);
+    fg_json_number(json, "parent_pid", task.parent);
+    fg_json_number(json, "start_ticks", task.start_ticks);
+    write_state(&task, json);
+    fg_json_bool(json, "forked", task.is_forked);
+    fg_json_number(json, "wait_status", has_ended ? task.wait_status : -1);
+    fg_json_string(json, "obstacle", has_ended ? NULL : obstacle);
+    census.omitted += write_threads(leading, detail, json);
+    fg_json_number(json, "omitted_threads", census.omitted);
+    fg_subject_close();
+    return true;
+}
+
+const struct fg_glance *fg_glance_at(pid_t pid, pid_t thread, bool with_native)
+{
+    const pid_t id = pid ? pid : fg_pid();
+    pid = id == fg_pid() ? 0 : id;
+    thread_count = 0;
+    if (!add_if_alive(pid, thread ? thread : id))
+        return NULL;
+
+    fg_subject_open(pid);
+    observe_all(pid, with_native);
+    study(&threads[0], FG_MAX_NATIVE_FRAMES);
+    fg_frame_copy(&glance.where, &blame.where);
+    struct fg_text place = FG_TEXT(glance.place);
+    fg_blame_describe(&blame, &place);
+    glance.python_position = threads[0].python_position;
+    glance.wait = threads[0].wait;
+    glance.native = blame.native;
+    for (size_t i = 0; i < blame.native.depth; i++)
+        fg_copy(glance.libraries[i], sizeof glance.libraries[i],
+                fg_object_name(&blame.native.frames[i].object));
+    fg_subject_close();
+    return &glance;
+}

@@ -1,0 +1,17 @@
+/* Catches the registers and stack of this process's running threads. Hold the lock. */
+#pragma once
+
+#include "unwinder.h"
+
+#define FG_MOST_SAMPLES 32
+
+struct fg_sample {
+    struct fg_registers registers;
+    struct fg_stack_copy stack;
+};
+
+/* Takes about 100 ms at most. Gets nothing if the job has a use for SIGURG. */
+void fg_samples_take(const pid_t *threads, size_t count);
+
+/* From the last fg_samples_take, or NULL. */
+const struct fg_sample *fg_sample_of(pid_t thread);

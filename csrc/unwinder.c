@@ -1,0 +1,194 @@
+#include "unwinder.h"
+
+#include <string.h>
+
+#include "calls.h"
+
+#define SEARCHED_STACK_BYTES (64 * 1024)
+#define STACK_ALIGNMENT 16
+#define CONVINCING_FRAMES 16
+#define MOST_TRIALS 32
+
+/* aarch64 signs return addresses in the bits above these. */
+#define ADDRESS_BITS ((UINT64_C(1) << 48) - 1)
+
+enum outcome {
+    STEPPED,
+    OUTERMOST,
+    LACKS_REGISTER,
+    LOST,
+};
+
+static const struct fg_stack_copy *stack_copy;
+
+static bool read_stack(uintptr_t address, uintptr_t *word)
+{
+    if (!stack_copy)
+        return fg_peek(word, address, sizeof *word);
+    const uintptr_t offset = address - stack_copy->start;
+    if (offset > stack_copy->size || stack_copy->size - offset < sizeof *word)
+        return false;
+    memcpy(word, stack_copy->bytes + offset, sizeof *word);
+    return true;
+}
+
+static uintptr_t place_of(const struct fg_registers *frame)
+{
+    return frame->next_instruction - frame->is_in_call;
+}
+
+static bool apply(const struct fg_rule *rule, const struct fg_registers *frame, uintptr_t top,
+                  uintptr_t *value)
+{
+    if ((rule->kind != FG_RULE_VALUE && rule->kind != FG_RULE_SAVED) ||
+        (rule->base != FG_FRAME_TOP && !fg_register_is_known(frame, rule->base)))
+        return false;
+    *value = (rule->base == FG_FRAME_TOP ? top : frame->values[rule->base]) + rule->offset;
+    return rule->kind == FG_RULE_VALUE || read_stack(*value, value);
+}
+
+static bool find_top(const struct fg_registers *frame, const struct fg_frame_rules *rules,
+                     uintptr_t *top)
+{
+    if (apply(&rules->top, frame, 0, top))
+        return true;
+    /* After a search on aarch64 only the frame pointer is known. It points at its saved self. */
+    const struct fg_rule *saved = &rules->registers[FG_FRAME_POINTER];
+    *top = frame->values[FG_FRAME_POINTER] - saved->offset;
+    return !fg_register_is_known(frame, FG_STACK_POINTER) &&
+           fg_register_is_known(frame, FG_FRAME_POINTER) && saved->kind == FG_RULE_SAVED;
+}
+
+static bool is_return_address(uintptr_t address)
+{
+    /* A signal handler returns to code that never called it. */
+    static struct fg_frame_rules rules;
+    return fg_follows_call(address) ||
+           (fg_frame_rules_at(address - 1, &rules) && rules.is_signal_frame);
+}
+
+static enum outcome step_from(uintptr_t top, const struct fg_frame_rules *rules,
+                              struct fg_registers *frame)
+{
+    struct fg_registers caller = {.is_in_call = !rules->is_signal_frame};
+    for (unsigned i = 0; i < FG_REGISTER_COUNT; i++) {
+        uintptr_t value = frame->values[i];
+        if (rules->registers[i].kind == FG_RULE_UNCHANGED
+                ? fg_register_is_known(frame, i)
+                : apply(&rules->registers[i], frame, top, &value))
+            fg_register_set(&caller, i, value);
+    }
+    if (!fg_register_is_known(&caller, FG_RETURN_ADDRESS))
+        return rules->registers[FG_RETURN_ADDRESS].kind == FG_RULE_UNCHANGED ? LACKS_REGISTER
+                                                                             : LOST;
+    caller.next_instruction = caller.values[FG_RETURN_ADDRESS] & ADDRESS_BITS;
+    caller.known &= ~(UINT32_C(1) << FG_RETURN_ADDRESS);
+    fg_register_set(&caller, FG_STACK_POINTER, top);
+    if (caller.is_in_call &&
+        (top < frame->values[FG_STACK_POINTER] || !is_return_address(caller.next_instruction)))
+        return LOST;
+    *frame = caller;
+    return STEPPED;
+}
+
+static enum outcome step(struct fg_registers *frame, struct fg_frame_rules *rules)
+{
+    uintptr_t top;
+    if (!fg_frame_rules_at(place_of(frame), rules))
+        return LOST;
+    if (rules->registers[FG_RETURN_ADDRESS].kind == FG_RULE_UNDEFINED)
+        return OUTERMOST;
+    if (find_top(frame, rules, &top))
+        return step_from(top, rules, frame);
+    return rules->top.kind == FG_RULE_UNREADABLE || fg_register_is_known(frame, rules->top.base)
+               ? LOST
+               : LACKS_REGISTER;
+}
+
+/* Old calls leave return addresses behind, but the chain from one of those soon breaks. */
+static bool leads_outwards(struct fg_registers frame)
+{
+    struct fg_frame_rules rules;
+    for (int steps = 0; steps < CONVINCING_FRAMES; steps++) {
+        const enum outcome outcome = step(&frame, &rules);
+        if (outcome != STEPPED)
+            return outcome == OUTERMOST;
+    }
+    return true;
+}
+
+/* The caller's registers, if the frame pointer and the return address were saved at "record". */
+static bool suppose_record(uintptr_t record, const struct fg_frame_rules *rules,
+                           struct fg_registers *frame)
+{
+#if defined(__x86_64__)
+    fg_register_set(frame, FG_FRAME_POINTER, record);
+    uintptr_t top;
+    /* A function that realigns the stack keeps a copy of its return address in the record. */
+    return find_top(frame, rules, &top) && step_from(top, rules, frame) == STEPPED &&
+           fg_may_have_called(frame->next_instruction, rules->function);
+#else
+    const struct fg_rule *saved = &rules->registers[FG_FRAME_POINTER];
+    if (saved->kind == FG_RULE_SAVED)
+        return step_from(record - saved->offset, rules, frame) == STEPPED &&
+               fg_may_have_called(frame->next_instruction, rules->function);
+    /* A leaf has its return address in a register. The record is its caller's, which is skipped. */
+    uintptr_t outer_record, return_address;
+    if (!read_stack(record, &outer_record) || outer_record <= record ||
+        !read_stack(record + 8, &return_address))
+        return false;
+    *frame = (struct fg_registers){.next_instruction = return_address & ADDRESS_BITS,
+                                   .is_in_call = true};
+    fg_register_set(frame, FG_FRAME_POINTER, outer_record);
+    return fg_follows_call(frame->next_instruction);
+#endif
+}
+
+/* The kernel tells only two registers of a blocked thread, and some frames need a third. */
+static enum outcome search(struct fg_registers *frame, const struct fg_frame_rules *rules)
+{
+    if (!fg_register_is_known(frame, FG_STACK_POINTER))
+        return LOST;
+    const size_t frame_size = fg_least_frame_size(rules);
+    uintptr_t start = frame->values[FG_STACK_POINTER] + (frame_size > 16 ? frame_size - 16 : 0);
+#if defined(__aarch64__)
+    if (rules->registers[FG_FRAME_POINTER].kind == FG_RULE_SAVED)
+        start = frame->values[FG_STACK_POINTER]; /* Its record lies below its variables. */
+#endif
+    start += -start % STACK_ALIGNMENT;
+
+    int trials = 0;
+    uintptr_t return_address;
+    for (uintptr_t record = start; record < start + SEARCHED_STACK_BYTES && trials < MOST_TRIALS &&
+                                   read_stack(record + 8, &return_address);
+         record += STACK_ALIGNMENT) {
+        if (!fg_follows_call(return_address & ADDRESS_BITS))
+            continue;
+        trials++;
+        struct fg_registers caller = *frame;
+        if (suppose_record(record, rules, &caller) && leads_outwards(caller)) {
+            *frame = caller;
+            return STEPPED;
+        }
+    }
+    return LOST;
+}
+
+void fg_unwind(const struct fg_registers *registers, const struct fg_stack_copy *copy,
+               struct fg_trace *trace)
+{
+    struct fg_registers frame = *registers;
+    struct fg_frame_rules rules;
+    struct fg_extent extent;
+    stack_copy = copy;
+    trace->depth = 0;
+    for (int steps = 0; steps < 2 * FG_MAX_NATIVE_FRAMES && trace->depth < FG_MAX_NATIVE_FRAMES &&
+                        fg_object_at(place_of(&frame), &extent);
+         steps++) {
+        if (!fg_object_is_shim(&extent.object))
+            trace->addresses[trace->depth++] = place_of(&frame);
+        const enum outcome outcome = step(&frame, &rules);
+        if ((outcome == LACKS_REGISTER ? search(&frame, &rules) : outcome) != STEPPED)
+            return;
+    }
+}

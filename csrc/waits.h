@@ -1,0 +1,41 @@
+/* What a blocked thread waits for, read from the system call that it is in. */
+#pragma once
+
+#include "json.h"
+#include "system.h"
+
+enum fg_wait_kind {
+    FG_WAIT_NONE, /* running, or unknown */
+    FG_WAIT_CHILD,
+    FG_WAIT_LOCK,        /* Only a thread of the same process can end it. */
+    FG_WAIT_SHARED_LOCK, /* Another process can. */
+    FG_WAIT_SLEEP,
+    FG_WAIT_READ,
+    FG_WAIT_WRITE,
+    FG_WAIT_POLL,
+    FG_WAIT_OTHER,
+};
+
+struct fg_wait {
+    enum fg_wait_kind kind;
+    pid_t pid;          /* the awaited child, or 0 */
+    int64_t timeout_ms; /* At most this long is left; -1 if unbounded or unknown. */
+};
+
+#define FG_NO_WAIT ((struct fg_wait){.kind = FG_WAIT_NONE, .timeout_ms = -1})
+
+struct fg_blocked {
+    int64_t call; /* -1 outside a system call, as in a page fault or when stopped */
+    uintptr_t arguments[6];
+    uintptr_t stack_pointer, next_instruction;
+};
+
+/* False if the thread is running, gone, or not ours to look at. A pid of 0 is this process. */
+bool fg_blocked_read(pid_t pid, pid_t thread, struct fg_blocked *blocked);
+
+/* The process must be the open subject. */
+struct fg_wait fg_wait_of(pid_t pid, const struct fg_blocked *blocked);
+
+/* NULL for FG_WAIT_NONE. */
+const char *fg_wait_name(enum fg_wait_kind kind);
+void fg_wait_write(const struct fg_wait *wait, struct fg_text *json);
