@@ -164,9 +164,11 @@ bool fg_follows_call(uintptr_t return_address)
     return call_target(return_address) != 0;
 }
 
-bool fg_may_have_called(uintptr_t return_address, uintptr_t function)
+enum fg_evidence fg_has_called(uintptr_t return_address, uintptr_t function)
 {
     const uintptr_t target = past_stubs(call_target(return_address), function);
-    return target == ANYWHERE || target == function ||
-           (target && ends_by_jumping_to(target, function));
+    if (target == ANYWHERE)
+        return FG_PERHAPS;
+    return target == function || (target && ends_by_jumping_to(target, function)) ? FG_SURELY
+                                                                                  : FG_NEVER;
 }

@@ -5,8 +5,14 @@
 
 bool fg_follows_call(uintptr_t return_address);
 
-/* As fg_follows_call, but false also if that call is known to lead somewhere else. */
-bool fg_may_have_called(uintptr_t return_address, uintptr_t function);
+enum fg_evidence {
+    FG_NEVER,
+    FG_PERHAPS, /* The call went through a register. */
+    FG_SURELY,
+};
+
+/* Whether the call before a return address leads to the function. */
+enum fg_evidence fg_has_called(uintptr_t return_address, uintptr_t function);
 
 /* At least this much of the stack belongs to a function that is past its prologue. */
 size_t fg_least_frame_size(const struct fg_frame_rules *rules);

@@ -1,6 +1,9 @@
 #include "portrait.h"
 
 #include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
 
 #include "blame.h"
 #include "procfs.h"
@@ -13,7 +16,8 @@
 #define MOST_THREADS 2048
 #define BRIEF_PYTHON_FRAMES 12
 #define BRIEF_NATIVE_FRAMES 8
-#define UNWIND_ATTEMPTS 3
+#define ATTEMPTS 5
+#define MOST_PAUSES 20
 
 #define LEAST_ROOM 1024
 #define CLOSING_ROOM 256
@@ -23,7 +27,7 @@ struct thread {
     pid_t id;
     struct fg_task task;
     uintptr_t python;
-    uint64_t python_position, likeness;
+    uint64_t likeness;
     struct fg_wait wait;
     struct fg_trace trace;
     int count; /* of the threads that it stands for; 0 if another stands for it */
@@ -32,6 +36,7 @@ struct thread {
 /* The main thread comes first, then the thread of interest. */
 static struct thread threads[MOST_THREADS];
 static size_t thread_count;
+static int pauses_left;
 
 static struct fg_blame blame;
 static struct fg_glance glance;
@@ -109,6 +114,29 @@ static void trace_caller(struct fg_trace *trace)
         trace->addresses[trace->depth] = blame.native.frames[trace->depth].address;
 }
 
+static bool observe_blocked(pid_t pid, struct thread *thread, bool with_stack)
+{
+    struct fg_blocked before, after;
+    if (!fg_blocked_read(pid, thread->id, &before))
+        return false;
+    thread->wait = fg_wait_of(pid, &before);
+    if (!with_stack)
+        return true;
+    const struct fg_registers registers =
+        fg_registers_at(before.stack_pointer, before.next_instruction);
+    fg_unwind(&registers, NULL, &thread->trace);
+    if (fg_blocked_read(pid, thread->id, &after) && memcmp(&before, &after, sizeof after) == 0)
+        return true;
+    thread->trace.depth = 0; /* It woke, and the stack changed under us. */
+    return false;
+}
+
+static bool pause_briefly(void)
+{
+    const struct timespec pause = {.tv_nsec = 500000};
+    return pauses_left-- > 0 && syscall(SYS_nanosleep, &pause, NULL) == 0;
+}
+
 static void observe_native(pid_t pid, struct thread *thread, bool with_stack)
 {
     thread->wait = FG_NO_WAIT;
@@ -117,24 +145,16 @@ static void observe_native(pid_t pid, struct thread *thread, bool with_stack)
             trace_caller(&thread->trace);
         return;
     }
-    struct fg_blocked before, after;
-    for (int attempt = 0; attempt < UNWIND_ATTEMPTS && fg_blocked_read(pid, thread->id, &before);
-         attempt++) {
-        thread->wait = fg_wait_of(pid, &before);
-        if (!with_stack)
-            return;
-        const struct fg_registers registers =
-            fg_registers_at(before.stack_pointer, before.next_instruction);
-        fg_unwind(&registers, NULL, &thread->trace);
-        /* If it woke meanwhile, the stack changed under us. */
-        if (fg_blocked_read(pid, thread->id, &after) && memcmp(&before, &after, sizeof after) == 0)
-            return;
-        thread->trace.depth = 0;
-    }
     const struct fg_sample *sample = with_stack && !pid ? fg_sample_of(thread->id) : NULL;
-    if (sample) {
-        thread->wait = FG_NO_WAIT;
-        fg_unwind(&sample->registers, &sample->stack, &thread->trace);
+    /* One that was asleep a moment ago polls in a loop, and will be back. */
+    const int attempts = thread->task.state == 'R' ? 1 : ATTEMPTS;
+    for (int attempt = 1; !observe_blocked(pid, thread, with_stack); attempt++) {
+        if (sample) {
+            thread->wait = FG_NO_WAIT;
+            fg_unwind(&sample->registers, &sample->stack, &thread->trace);
+        }
+        if (attempt == attempts || !pause_briefly())
+            return;
     }
 }
 
@@ -142,21 +162,26 @@ static void observe_all(pid_t pid, bool with_native)
 {
     if (with_native && !pid)
         sample_running_threads();
+    pauses_left = MOST_PAUSES;
     fg_python_each_thread(note_python, NULL);
-    for (struct thread *thread = threads; thread < threads + thread_count; thread++) {
-        observe_native(pid, thread, with_native);
-        thread->python_position = fg_python_position(thread->python);
-    }
+    for (size_t i = 0; i < thread_count; i++)
+        observe_native(pid, &threads[i], with_native);
 }
 
 /* 0 where nothing is known: such threads need not be alike. */
 static uint64_t likeness_of(const struct thread *thread)
 {
-    uint64_t hash = fg_hash_number(FG_HASH_START, thread->python_position);
-    hash = fg_hash_number(fg_hash_number(hash, thread->wait.kind), (uint64_t)thread->wait.pid);
-    for (size_t i = 0; i < thread->trace.depth; i++)
-        hash = fg_hash_number(hash, thread->trace.addresses[i]);
-    return thread->python_position || thread->trace.depth ? hash : 0;
+    const struct fg_python *python = fg_subject_python();
+    const uint64_t lines = fg_python_stack_hash(thread->python, FG_BY_LINE);
+    uint64_t hash = fg_hash_number(fg_hash_number(FG_HASH_START, lines), thread->wait.kind);
+    hash = fg_hash_number(hash, (uint64_t)thread->wait.pid);
+    for (size_t i = 0; i < thread->trace.depth; i++) {
+        /* The interpreter takes other ways through the same line as it warms up. */
+        const uintptr_t address = thread->trace.addresses[i];
+        if (!lines || address < python->start || address >= python->end)
+            hash = fg_hash_number(hash, address);
+    }
+    return lines || thread->trace.depth ? hash : 0;
 }
 
 static void merge_equals(size_t kept_apart)
@@ -298,7 +323,7 @@ const struct fg_glance *fg_glance_at(pid_t pid, pid_t thread, bool with_native)
     fg_frame_copy(&glance.where, &blame.where);
     struct fg_text place = FG_TEXT(glance.place);
     fg_blame_describe(&blame, &place);
-    glance.python_position = threads[0].python_position;
+    glance.python_position = fg_python_stack_hash(threads[0].python, FG_BY_INSTRUCTION);
     glance.wait = threads[0].wait;
     glance.native = blame.native;
     for (size_t i = 0; i < blame.native.depth; i++)

@@ -241,12 +241,16 @@ void fg_frame_describe(const struct fg_frame *frame, struct fg_text *text)
 
 static struct fg_frame frame;
 
-uint64_t fg_python_position(uintptr_t thread)
+uint64_t fg_python_stack_hash(uintptr_t thread, enum fg_grain grain)
 {
     uint64_t hash = 0;
     struct fg_python_walk walk = fg_python_walk(thread);
-    while (walk.steps < MOST_HASHED_FRAMES && fg_python_step(&walk, &frame))
-        hash = fg_hash_number(fg_hash_number(hash, walk.code), (uint64_t)instruction_offset(&walk));
+    while (walk.steps < MOST_HASHED_FRAMES && fg_python_step(&walk, &frame)) {
+        if (grain == FG_BY_LINE)
+            fg_python_complete(&walk, &frame);
+        const int64_t position = grain == FG_BY_LINE ? frame.line : instruction_offset(&walk);
+        hash = fg_hash_number(fg_hash_number(hash, walk.code), (uint64_t)position);
+    }
     return hash;
 }
 

@@ -36,8 +36,13 @@ void fg_frame_write(const struct fg_frame *frame, const char *key, struct fg_tex
 /* "train.py:31", relative to the directory where the job started if the file is under it. */
 void fg_frame_describe(const struct fg_frame *frame, struct fg_text *text);
 
-/* A hash of the frames and the instructions that they are at; 0 if there are none. */
-uint64_t fg_python_position(uintptr_t thread);
+enum fg_grain {
+    FG_BY_LINE,
+    FG_BY_INSTRUCTION,
+};
+
+/* Of the frames and where each one stands; 0 if there are none. */
+uint64_t fg_python_stack_hash(uintptr_t thread, enum fg_grain grain);
 
 void fg_python_stack_write(uintptr_t thread, struct fg_text *json);
 void fg_python_stack_write_inner(uintptr_t thread, int most_frames, struct fg_text *json);

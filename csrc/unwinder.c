@@ -6,8 +6,8 @@
 
 #define SEARCHED_STACK_BYTES (64 * 1024)
 #define STACK_ALIGNMENT 16
-#define CONVINCING_FRAMES 16
-#define MOST_TRIALS 32
+#define CONVINCING_FRAMES 8
+#define MOST_TRIAL_STEPS 1000
 
 /* aarch64 signs return addresses in the bits above these. */
 #define ADDRESS_BITS ((UINT64_C(1) << 48) - 1)
@@ -105,43 +105,78 @@ static enum outcome step(struct fg_registers *frame, struct fg_frame_rules *rule
                : LACKS_REGISTER;
 }
 
-/* Old calls leave return addresses behind, but the chain from one of those soon breaks. */
-static bool leads_outwards(struct fg_registers frame)
+/* Steps as if the frame pointer and the return address had been saved at "record". */
+static enum fg_evidence suppose_record(uintptr_t record, const struct fg_frame_rules *rules,
+                                       struct fg_registers *frame)
 {
-    struct fg_frame_rules rules;
-    for (int steps = 0; steps < CONVINCING_FRAMES; steps++) {
-        const enum outcome outcome = step(&frame, &rules);
-        if (outcome != STEPPED)
-            return outcome == OUTERMOST;
-    }
-    return true;
-}
-
-/* The caller's registers, if the frame pointer and the return address were saved at "record". */
-static bool suppose_record(uintptr_t record, const struct fg_frame_rules *rules,
-                           struct fg_registers *frame)
-{
+    uintptr_t top;
 #if defined(__x86_64__)
     fg_register_set(frame, FG_FRAME_POINTER, record);
-    uintptr_t top;
-    /* A function that realigns the stack keeps a copy of its return address in the record. */
-    return find_top(frame, rules, &top) && step_from(top, rules, frame) == STEPPED &&
-           fg_may_have_called(frame->next_instruction, rules->function);
+    if (!find_top(frame, rules, &top))
+        return FG_NEVER;
 #else
     const struct fg_rule *saved = &rules->registers[FG_FRAME_POINTER];
-    if (saved->kind == FG_RULE_SAVED)
-        return step_from(record - saved->offset, rules, frame) == STEPPED &&
-               fg_may_have_called(frame->next_instruction, rules->function);
-    /* A leaf has its return address in a register. The record is its caller's, which is skipped. */
-    uintptr_t outer_record, return_address;
-    if (!read_stack(record, &outer_record) || outer_record <= record ||
-        !read_stack(record + 8, &return_address))
-        return false;
-    *frame = (struct fg_registers){.next_instruction = return_address & ADDRESS_BITS,
-                                   .is_in_call = true};
-    fg_register_set(frame, FG_FRAME_POINTER, outer_record);
-    return fg_follows_call(frame->next_instruction);
+    top = record - saved->offset;
+    if (saved->kind != FG_RULE_SAVED) {
+        /* A leaf has its return address in a register. This record is its caller's, which we miss. */
+        uintptr_t outer_record, return_address;
+        if (!read_stack(record, &outer_record) || outer_record <= record ||
+            !read_stack(record + 8, &return_address))
+            return FG_NEVER;
+        *frame = (struct fg_registers){.next_instruction = return_address & ADDRESS_BITS,
+                                       .is_in_call = true};
+        fg_register_set(frame, FG_FRAME_POINTER, outer_record);
+        return FG_PERHAPS;
+    }
 #endif
+    return step_from(top, rules, frame) == STEPPED
+               ? fg_has_called(frame->next_instruction, rules->function)
+               : FG_NEVER;
+}
+
+struct trials {
+    uintptr_t start;
+    int steps_left;
+    bool is_dead_end[SEARCHED_STACK_BYTES / STACK_ALIGNMENT]; /* by a frame's stack pointer */
+};
+
+/* False if a chain that broke has been here before. */
+static bool pass_through(struct trials *trials, const struct fg_registers *frame)
+{
+    const size_t index = (frame->values[FG_STACK_POINTER] - trials->start) / STACK_ALIGNMENT;
+    if (index >= FG_COUNT(trials->is_dead_end))
+        return true;
+    const bool is_new = !trials->is_dead_end[index];
+    trials->is_dead_end[index] = true;
+    return is_new;
+}
+
+/* Old calls leave return addresses behind. The chain from one of those either breaks, or runs into
+ * the function's real caller, which then takes its place. */
+static bool confirm(struct fg_registers *caller, enum fg_evidence evidence, uintptr_t function,
+                    struct trials *trials)
+{
+    struct fg_registers frame = *caller;
+    struct fg_frame_rules rules = {0};
+    for (int steps = 0; evidence != FG_NEVER && trials->steps_left-- > 0; steps++) {
+        if (evidence == FG_SURELY && steps >= CONVINCING_FRAMES)
+            return true;
+        if (evidence == FG_PERHAPS && !pass_through(trials, &frame))
+            return false;
+        const enum outcome outcome = step(&frame, &rules);
+        if (rules.top.base != FG_STACK_POINTER) /* With other registers it may end otherwise. */
+            memset(trials->is_dead_end, 0, sizeof trials->is_dead_end);
+        if (outcome != STEPPED)
+            return outcome == OUTERMOST;
+        if (evidence == FG_PERHAPS && rules.function != function &&
+            fg_has_called(frame.next_instruction, function) == FG_SURELY) {
+            *caller = frame;
+            /* Only the stack pointer is sure: the old calls' saved registers are stale. */
+            caller->known &= UINT32_C(1) << FG_STACK_POINTER;
+            return true;
+        }
+    }
+    return false;
 }
 
 /* The kernel tells only two registers of a blocked thread, and some frames need a third. */
@@ -157,16 +192,17 @@ static enum outcome search(struct fg_registers *frame, const struct fg_frame_rul
 #endif
     start += -start % STACK_ALIGNMENT;
 
-    int trials = 0;
+    static struct trials trials;
+    trials = (struct trials){.start = start, .steps_left = MOST_TRIAL_STEPS};
     uintptr_t return_address;
-    for (uintptr_t record = start; record < start + SEARCHED_STACK_BYTES && trials < MOST_TRIALS &&
+    for (uintptr_t record = start; record < start + SEARCHED_STACK_BYTES && trials.steps_left > 0 &&
                                    read_stack(record + 8, &return_address);
          record += STACK_ALIGNMENT) {
         if (!fg_follows_call(return_address & ADDRESS_BITS))
             continue;
-        trials++;
         struct fg_registers caller = *frame;
-        if (suppose_record(record, rules, &caller) && leads_outwards(caller)) {
+        const enum fg_evidence evidence = suppose_record(record, rules, &caller);
+        if (confirm(&caller, evidence, rules->function, &trials)) {
             *frame = caller;
             return STEPPED;
         }
