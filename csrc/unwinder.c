@@ -137,18 +137,23 @@ static enum fg_evidence suppose_record(uintptr_t record, const struct fg_frame_r
 struct trials {
     uintptr_t start;
     int steps_left;
-    bool is_dead_end[SEARCHED_STACK_BYTES / STACK_ALIGNMENT]; /* by a frame's stack pointer */
+    bool frame_pointer_matters;
+    struct visit {
+        bool is_made;
+        uint32_t frame_pointer;
+    } visits[SEARCHED_STACK_BYTES / STACK_ALIGNMENT]; /* by a frame's stack pointer */
 };
 
 /* False if a chain that broke has been here before. */
 static bool pass_through(struct trials *trials, const struct fg_registers *frame)
 {
     const size_t index = (frame->values[FG_STACK_POINTER] - trials->start) / STACK_ALIGNMENT;
-    if (index >= FG_COUNT(trials->is_dead_end))
+    if (index >= FG_COUNT(trials->visits))
         return true;
-    const bool is_new = !trials->is_dead_end[index];
-    trials->is_dead_end[index] = true;
-    return is_new;
+    const struct visit last = trials->visits[index];
+    const uint32_t frame_pointer = (uint32_t)frame->values[FG_FRAME_POINTER];
+    trials->visits[index] = (struct visit){true, frame_pointer};
+    return !last.is_made || (trials->frame_pointer_matters && last.frame_pointer != frame_pointer);
 }
 
 /* Old calls leave return addresses behind. The chain from one of those either breaks, or runs into
@@ -164,8 +169,7 @@ static bool confirm(struct fg_registers *caller, enum fg_evidence evidence, uint
         if (evidence == FG_PERHAPS && !pass_through(trials, &frame))
             return false;
         const enum outcome outcome = step(&frame, &rules);
-        if (rules.top.base != FG_STACK_POINTER) /* With other registers it may end otherwise. */
-            memset(trials->is_dead_end, 0, sizeof trials->is_dead_end);
+        trials->frame_pointer_matters |= rules.top.base != FG_STACK_POINTER;
         if (outcome != STEPPED)
             return outcome == OUTERMOST;
         if (evidence == FG_PERHAPS && rules.function != function &&
