@@ -1,0 +1,18 @@
+/* Reads just enough of the subject's machine code to check a return address. Hold the lock. */
+#pragma once
+
+#include "frame_rules.h"
+
+bool fg_follows_call(uintptr_t return_address);
+
+enum fg_evidence {
+    FG_NEVER,
+    FG_PERHAPS, /* The call went through a register. */
+    FG_SURELY,
+};
+
+/* Whether the call before a return address leads to the function. */
+enum fg_evidence fg_has_called(uintptr_t return_address, uintptr_t function);
+
+/* At least this much of the stack belongs to a function that is past its prologue. */
+size_t fg_least_frame_size(const struct fg_frame_rules *rules);
