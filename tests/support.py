@@ -84,6 +84,13 @@ def horovod_stack():
     return [REPOSITORY / "scripts/horovod-stack", "--"]
 
 
+def slurm(*configuration):
+    """Put before a command, this runs it beside a one-node Slurm with these slurm.conf lines."""
+    need(Path("/usr/sbin/slurmctld").exists(), "Slurm")
+    need(subprocess.run(["unshare", "-n", "true"]).returncode == 0, "the right to unshare")
+    return [REPOSITORY / "scripts/slurm", *(f"--set={line}" for line in configuration), "--"]
+
+
 def python_with_own_tests(version):
     """conda-forge leaves out CPython's test suite; a Python built from source has it."""
     versions = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv", "versions")

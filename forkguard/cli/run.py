@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 
-from forkguard import installation, launchers, runs, settings
+from forkguard import launchers, runs, settings
+from forkguard.cli import guarding
 from forkguard.cli.common import Parser, say, write
 from forkguard.errors import CommandError, InputError, SettingError
 from forkguard.launch import command as commands
@@ -30,50 +30,9 @@ def _parser() -> Parser:
         _EXAMPLES,
         usage="%(prog)s [OPTIONS] [--] COMMAND...",
     )
-    parser.add_argument(
-        "--mode",
-        metavar="MODE",
-        help="at a dangerous fork: log it (the default), raise an error, abort, spawn the child "
-        "if the call is fork + exec, or fix it by the mildest cure",
-    )
-    parser.add_argument(
-        "--workers",
-        metavar="SOURCE",
-        help="where multiprocessing's workers come from: fork (the default), or a server that "
-        "starts before the fabric",
-    )
-    parser.add_argument(
-        "--out", metavar="DIR", help="where the records go (default: your state directory)"
-    )
-    parser.add_argument(
-        "--fail-on",
-        metavar="LEVEL",
-        help="exit 1 if the job passes with such a finding: error, warning or never (the default)",
-    )
-    parser.add_argument(
-        "--stall-after",
-        metavar="SECONDS",
-        help="when a rank has waited this long for others, report which ones and where they are",
-    )
-    parser.add_switch("--kill-on-stall", help="after that report, end the job and exit 124")
-    parser.add_switch(
-        "--watch", help="answer `forkguard stacks` from any host; --stall-after does so too"
-    )
-    parser.add_switch("-v", "--verbose", help="list the safe forks too")
-    parser.add_switch("-q", "--quiet", help="leave out the summary")
+    guarding.add_setting_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
-
-
-def _begin_run(chosen: settings.Settings, is_rank: bool) -> runs.Run:
-    # Inside another guarded job we add to its run, unless the records are sent elsewhere.
-    shares_records = chosen.out is not None and chosen.out == os.environ.get("FORKGUARD_OUT")
-    inherited = runs.inherited_id() if is_rank or shares_records else None
-    run = runs.locate(inherited or runs.new_id(chosen.out), chosen.out)
-    obstacle = runs.begin(run)
-    if obstacle:
-        say(f"cannot keep records in {run.directory}: {obstacle}. The job is guarded all the same.")
-    return run
 
 
 def _say_if_unguardable(command: commands.Command, run: runs.Run) -> None:
@@ -146,11 +105,7 @@ def main(arguments: list[str]) -> int:
             "use `forkguard report --fail-on` after the job"
         )
     command = commands.find(words)
-    obstacle = installation.obstacle()
-    if obstacle:
-        raise SettingError(f"cannot guard anything here: {obstacle}")
-
-    run = _begin_run(chosen, is_rank)
+    run = guarding.begin_run(chosen, is_rank)
     _say_if_unguardable(command, run)
     if is_rank:
         commands.execute(
