@@ -7,6 +7,7 @@
 #include "console.h"
 #include "family.h"
 #include "forking.h"
+#include "own_command.h"
 #include "precaution.h"
 #include "process.h"
 #include "python.h"
@@ -85,14 +86,15 @@ static void start_watching(void)
                         NULL);
 
     fg_console_remember();
-    if (fg_settings.is_preloaded)
+    const bool is_in_job = fg_settings.is_preloaded && !fg_is_own_command();
+    if (is_in_job)
         fg_settings_from_environment();
     take_in_new_objects();
     is_watching = true;
     fg_settings.is_interposed = fg_settings.is_preloaded || fg_attach();
 
     /* A build may start a million small tools. They get a file only if they fork. */
-    if (fg_settings.is_preloaded && (fg_rank_claim_lead() || fg_python.start)) {
+    if (is_in_job && (fg_rank_claim_lead() || fg_python.start)) {
         const struct fg_held held = fg_enter();
         fg_records_announce();
         fg_unlock(held);

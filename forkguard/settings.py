@@ -14,6 +14,9 @@ WORKER_SOURCES = ("fork", "server")
 FAIL_LEVELS = ("error", "warning", "never")
 SITE_FILE = "/etc/forkguard.toml"
 
+# `forkguard env` lists here, as "mode=raise,watch=1", the variables that it filled from a file.
+FROM_FILES = "FORKGUARD_FROM_FILES"
+
 _LARGEST_FILE = 1 << 20
 _LONGEST_PATH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
 _SHORTEST_STALL, _LONGEST_STALL = 0.1, 365 * 86400
@@ -176,21 +179,36 @@ def _project_source() -> _Source | None:
             return None
 
 
-def _sources(given: _Source) -> Iterator[_Source]:
+def variable(name: str) -> str:
+    return f"FORKGUARD_{name.upper()}"
+
+
+def _variables() -> dict[str, str]:
+    return {name: value for name in _READERS if (value := os.environ.get(variable(name)))}
+
+
+def users_variables() -> dict[str, str]:
+    """Return the settings in the environment, less those that only repeat a file."""
+    repeated = os.environ.get(FROM_FILES, "").split(",")
+    return {name: text for name, text in _variables().items() if f"{name}={text}" not in repeated}
+
+
+def is_under_run() -> bool:
+    """Whether `forkguard run` made this environment, and so put every setting in a variable."""
+    return "FORKGUARD_LINEAGE" in os.environ and FROM_FILES not in os.environ
+
+
+def _sources(given: _Source, is_command: bool) -> Iterator[_Source]:
     yield given
-
-    def variable(name: str) -> str:
-        return f"FORKGUARD_{name.upper()}"
-
-    yield _Source({name: os.environ.get(variable(name)) or None for name in _READERS}, variable)
-    # `forkguard run` has put the files' settings in the variables, and the job's own Python
-    # may be unable to read TOML.
-    if "FORKGUARD_LINEAGE" in os.environ:
-        return
-    project = _project_source()
+    yield _Source(users_variables(), variable)
+    # A job's own Python may be unable to read TOML, and has the files' settings in variables.
+    reads_files = not is_under_run() if is_command else "FORKGUARD_LINEAGE" not in os.environ
+    project = _project_source() if reads_files else None
     if project:
         yield project
-    text = _read_text(SITE_FILE)
+    # A site's default, exported as a batch job began, yields to a project that the job enters.
+    yield _Source(_variables(), variable)
+    text = _read_text(SITE_FILE) if reads_files else None
     if text:
         document = _parse_toml(SITE_FILE, text)
         yield _file_source(SITE_FILE, _tool_table(document) or document)
@@ -203,7 +221,7 @@ def resolve(given: Mapping[str, object], *, as_flags: bool = False) -> Settings:
         return f"--{name.replace('_', '-')}" if as_flags else name
 
     chosen: dict[str, Any] = {}
-    for source in _sources(_Source(given, describe)):
+    for source in _sources(_Source(given, describe), is_command=as_flags):
         for name, value in source.values.items():
             if value is None or name in chosen:
                 continue

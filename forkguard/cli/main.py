@@ -20,6 +20,8 @@ COMMANDS = {
     "report": "merge a run's records into one report",
     "doctor": "say before the job what a fork would do on this host",
     "explain": "diagnose the log of a job that has already run",
+    "env": "print the lines that guard every later command of a shell or job",
+    "bundle": "write a folder that guards jobs in a container",
 }
 
 

@@ -57,7 +57,10 @@ def main(arguments: list[str]) -> int:
     )
     directory = options.directory if options.directory is not None else chosen.out or _last_run()
     files = _read(directory)
-    report = merge.merge(os.path.abspath(directory), files, every_run=options.all)
+    # After `forkguard env`, other jobs may have written to the same directory.
+    is_own_run = options.directory is None and chosen.out is not None and not options.all
+    run = runs.inherited_id() if is_own_run else None
+    report = merge.merge(os.path.abspath(directory), files, run=run, every_run=options.all)
 
     is_json = options.format == "json"
     write(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+from typing import Mapping
 
 from forkguard import installation, runs
 from forkguard.errors import ForkguardError
-from forkguard.settings import Settings
+from forkguard.settings import FROM_FILES, Settings, users_variables, variable
 
 # The shim rewrites this value in place (csrc/rank.c), so it has its full width from the start.
 _NO_LINEAGE = "0" * 64
@@ -83,7 +84,7 @@ def guarded(environment: dict[str, str], settings: Settings, run: runs.Run) -> d
     package = nameable_package_directory()
     shim = os.path.join(package, installation.SHIM_NAME)
     return {
-        **environment,
+        **{name: value for name, value in environment.items() if name != FROM_FILES},
         "LD_PRELOAD": _preload(environment.get("LD_PRELOAD", ""), shim),
         "PYTHONPATH": _python_path(environment.get("PYTHONPATH", ""), package, settings),
         "FORKGUARD_MODE": settings.mode,
@@ -96,3 +97,21 @@ def guarded(environment: dict[str, str], settings: Settings, run: runs.Run) -> d
         "FORKGUARD_WATCH": str(int(settings.watch)),
         "FORKGUARD_LINEAGE": _NO_LINEAGE,
     }
+
+
+def exports(flags: Mapping[str, object], settings: Settings, run: runs.Run) -> dict[str, str]:
+    """Return the variables that guard a shell's later commands, and leave them their own say."""
+    paths = {name: os.environ.get(name, "") for name in ("LD_PRELOAD", "PYTHONPATH")}
+    variables = guarded(paths, settings, run)
+    chosen_by_user = {*users_variables(), *(name for name in flags if flags[name] is not None)}
+    from_files = []
+    for name, value in settings._asdict().items():
+        key = variable(name)
+        if name in chosen_by_user:
+            variables.setdefault(key, "1" if value is True else str(value or 0))
+        elif name != "out" and key in variables:
+            if value == Settings._field_defaults[name] and not os.environ.get(key):
+                del variables[key]
+            else:
+                from_files.append(f"{name}={variables[key]}")
+    return {**variables, FROM_FILES: ",".join(from_files) or "none"}

@@ -10,11 +10,13 @@ from forkguard.diagnosis.host.model import Cure
 _PLAIN = re.compile(r"[\w^,.:/+-]+", re.ASCII)
 
 
-def _quoted(value: str) -> str:
+def quoted(value: str) -> str:
     if _PLAIN.fullmatch(value):
         return value
     if value.isascii() and value.isprintable():
         return "'" + value.replace("'", "'\\''") + "'"
+    if value.endswith("\n"):  # $(...) would drop it.
+        return quoted(value[:-1]) + "'\n'"
     # Octal escapes keep the line printable, and the value what it was.
     escaped = (chr(b) if chr(b).isalnum() and b < 128 else f"\\{b:03o}" for b in os.fsencode(value))
     return f"\"$(printf '{''.join(escaped)}')\""
@@ -22,6 +24,6 @@ def _quoted(value: str) -> str:
 
 def cure_lines(cure: Cure | None) -> list[str]:
     return [
-        f"unset {name}" if value is None else f"export {name}={_quoted(value)}"
+        f"unset {name}" if value is None else f"export {name}={quoted(value)}"
         for name, value in (cure.changes if cure else ())
     ]

@@ -1,0 +1,31 @@
+#include "own_command.h"
+
+#include <string.h>
+
+#include "system.h"
+#include "text.h"
+
+static const char *next_word(const char *word)
+{
+    return word + strlen(word) + 1;
+}
+
+static bool is_own_script(const char *name)
+{
+    return strcmp(name, "forkguard") == 0 || strcmp(name, "forkguard-run") == 0 ||
+           strcmp(name, "forkguard-task-prolog") == 0;
+}
+
+bool fg_is_own_command(void)
+{
+    /* The spare byte stays 0, so an empty word follows the last one. */
+    static char words[FG_PATH_SIZE + 1];
+    if (!fg_read_file("/proc/self/cmdline", words, sizeof words - 1))
+        return false;
+    const char *interpreter = fg_basename(words), *script = next_word(words);
+    if (!fg_starts_with(interpreter, "python"))
+        return strcmp(interpreter, "sh") == 0 && is_own_script(fg_basename(script));
+    while (script[0] == '-') /* -m among them */
+        script = next_word(script);
+    return is_own_script(fg_basename(script));
+}

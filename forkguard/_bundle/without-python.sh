@@ -1,0 +1,190 @@
+# shellcheck shell=sh
+# The least of `forkguard run`, for an image with no Python from 3.8. Sourced by the wrapper, which
+# has set _fg_root. It reads no settings file, prints no summary, and always execs the command.
+
+_fg_say() {
+    printf 'forkguard: %s' "$1" | FORKGUARD_DISABLE=1 tr '\000-\037\177' '?' >&2
+    echo >&2
+}
+
+_fg_fail() {
+    _fg_say "$1"
+    exit 125
+}
+
+# In a subshell of this, our tools are no part of a run that is already going.
+_fg_unguarded() (
+    export FORKGUARD_DISABLE=1
+    "$@"
+)
+
+_fg_usage() {
+    cat "$_fg_root/README"
+    exit 0
+}
+
+_fg_switch() {
+    case $2 in
+    1 | [Tt][Rr][Uu][Ee] | [Yy][Ee][Ss] | [Oo][Nn]) return 0 ;;
+    '' | 0 | [Ff][Aa][Ll][Ss][Ee] | [Nn][Oo] | [Oo][Ff][Ff]) return 1 ;;
+    esac
+    _fg_fail "$1: '$2' is neither true nor false"
+}
+
+# Prints this rank's variable as NAME=NUMBER, by the rules of launchers.py.
+_fg_rank() {
+    for name in ${TORCHELASTIC_RUN_ID:+RANK} OMPI_COMM_WORLD_RANK PMIX_RANK PMI_RANK HOROVOD_RANK RANK; do
+        eval "number=\${$name-}"
+        case $number in '' | *[!0-9]*) ;; *) echo "$name=$number" && return ;; esac
+    done
+    [ -z "${SLURM_STEP_ID-}" ] || [ -n "${SLURM_PTY_PORT-}" ] || echo "SLURM_PROCID=${SLURM_PROCID-}"
+}
+
+# Prints text that is the same in all ranks of the job, likewise.
+_fg_job() {
+    launcher=$PPID
+    while tr '\0' '\n' <"/proc/$launcher/environ" | grep -qx "$_fg_own_rank"; do
+        launcher=$(sed 's/.*) . //; s/ .*//' "/proc/$launcher/stat")
+    done
+    job=${OMPI_MCA_orte_precondition_transports:-${PMIX_NAMESPACE-}}
+    : "${job:=$(tr '\0' '\n' <"/proc/$launcher/cmdline" | sed -n '/^--control-port$/{n;p;}')}"
+    : "${job:=${HOROVOD_GLOO_RENDEZVOUS_PORT:+$HOROVOD_GLOO_RENDEZVOUS_PORT ${HOROVOD_GLOO_RENDEZVOUS_ADDR-}}}"
+    : "${job:=${SLURM_STEP_ID:+${SLURM_JOB_ID-} $SLURM_STEP_ID ${SLURM_RESTART_COUNT-}}}"
+    if [ "${LOCAL_WORLD_SIZE-}" != "${WORLD_SIZE-}" ]; then
+        : "${job:=${MASTER_ADDR:+$MASTER_ADDR ${MASTER_PORT-} ${TORCHELASTIC_RUN_ID-}}}"
+    fi
+    echo "${job:-$(uname -n) $launcher $(sed 's/.*) //' "/proc/$launcher/stat" | cut -d ' ' -f 20)}"
+} 2>/dev/null
+
+_fg_new_run() {
+    if [ -n "$_fg_own_rank" ]; then
+        _fg_job | cksum | { read -r sum size && printf 'job-%08x%04x' "$sum" $((size % 65536)); }
+    else
+        printf '%s-%06x' "$(date +%Y%m%d-%H%M%S)" $(($$ % 16777216))
+    fi
+}
+
+_fg_make_directory() {
+    umask 077
+    mkdir -p "$_fg_out" && [ -w "$_fg_out" ] || return
+    [ -z "$_fg_is_default" ] || true >>"$_fg_out/.started"
+} 2>/dev/null
+
+# LD_PRELOAD knows no quoting, so an awkward path is reached by a link in a private directory.
+_fg_link_package() {
+    for links in "${XDG_CACHE_HOME:-${HOME-}/.cache}/forkguard" "/tmp/forkguard-$(id -u)"; do
+        case $links in *[\ :\$]* | [!/]*) continue ;; esac
+        (umask 077 && mkdir -p "$links")
+        [ -n "$(find "$links" -prune -type d -user "$(id -u)" ! -perm -020 ! -perm -002)" ] || continue
+        link=$links/$(echo "$_fg_package" | cksum | tr ' ' -)
+        ln -sn "$_fg_package" "$link"
+        [ "$(readlink "$link")" = "$_fg_package" ] && echo "$link" && return
+    done
+    return 1
+} 2>/dev/null
+
+# Prints the list $1 without the entries that an outer forkguard put there.
+_fg_others() {
+    rest=${1:+$1:} kept=
+    while [ -n "$rest" ]; do
+        case ${rest%%:*} in
+        */libforkguard.so | */_boot/startup | */_boot/importable) ;;
+        *) kept=$kept:${rest%%:*} ;;
+        esac
+        rest=${rest#*:}
+    done
+    printf %s "${kept#:}"
+}
+
+case ${1-} in
+run) shift ;;
+-h | --help) _fg_unguarded _fg_usage && exit ;;
+*) _fg_fail "with no Python from 3.8 here, the only command is run" ;;
+esac
+
+_fg_mode=${FORKGUARD_MODE:-log} _fg_out=${FORKGUARD_OUT-} _fg_workers=${FORKGUARD_WORKERS:-fork}
+_fg_stall=${FORKGUARD_STALL_AFTER:-off} _fg_kill=${FORKGUARD_KILL_ON_STALL:-0}
+_fg_watch=${FORKGUARD_WATCH:-0} _fg_verbose=${FORKGUARD_VERBOSE:-0} _fg_needs_limit=
+while [ $# -gt 0 ]; do
+    case $1 in -*) _fg_option=$1 && shift ;; *) break ;; esac
+    case $_fg_option in
+    --mode=* | --out=* | --workers=* | --stall-after=*)
+        set -- "${_fg_option#*=}" "$@"
+        _fg_option=${_fg_option%%=*}
+        ;;
+    esac
+    case $_fg_option in
+    --) break ;;
+    -h | --help) _fg_unguarded _fg_usage && exit ;;
+    --kill-on-stall) _fg_kill=1 _fg_needs_limit=1 && continue ;;
+    --watch) _fg_watch=1 && continue ;;
+    -v | --verbose) _fg_verbose=1 && continue ;;
+    -q | --quiet) continue ;;
+    --mode) _fg_mode=${1-} ;;
+    --out) _fg_out=${1-} ;;
+    --workers) _fg_workers=${1-} ;;
+    --stall-after) _fg_stall=${1-} ;;
+    *) _fg_fail "with no Python from 3.8 here, run has no option '$_fg_option' (see --help)" ;;
+    esac
+    [ -n "${1-}" ] || _fg_fail "$_fg_option needs a value"
+    shift
+done
+[ $# -gt 0 ] || _fg_fail "no command given"
+if _fg_switch FORKGUARD_DISABLE "${FORKGUARD_DISABLE-}"; then
+    exec "$@"
+fi
+
+case $_fg_mode in
+log | raise | abort | spawn | fix) ;;
+*) _fg_fail "the mode '$_fg_mode' is unknown: choose from log, raise, abort, spawn, fix" ;;
+esac
+case $_fg_workers in
+fork | server) ;;
+*) _fg_fail "the workers '$_fg_workers' are unknown: choose from fork, server" ;;
+esac
+case $_fg_stall in .*) _fg_stall=0$_fg_stall ;; esac
+case $_fg_stall in
+off) [ -z "$_fg_needs_limit" ] || _fg_fail "--kill-on-stall needs --stall-after SECONDS" ;;
+*[!0-9.]* | *.*.* | 0 | 0. | 0.0*) _fg_fail "stall-after: '$_fg_stall' is neither 0.1 seconds or more, nor off" ;;
+esac
+_fg_switch FORKGUARD_KILL_ON_STALL "$_fg_kill"
+_fg_switch FORKGUARD_WATCH "$_fg_watch"
+_fg_switch FORKGUARD_VERBOSE "$_fg_verbose"
+
+_fg_package=$_fg_root/lib/forkguard
+case $_fg_package in
+*[\ :\$]*)
+    _fg_package=$(_fg_unguarded _fg_link_package) ||
+        _fg_fail "LD_PRELOAD cannot name '$_fg_root', and no link to it can be made: mount it at a path with no space, colon or dollar sign"
+    ;;
+esac
+if ! _fg_complaint=$(FORKGUARD_DISABLE=1 LD_PRELOAD=$_fg_package/libforkguard.so /bin/sh -c : 2>&1) ||
+    [ -n "$_fg_complaint" ]; then
+    _fg_fail "cannot guard anything here: it needs glibc, and the bundle's own architecture. $_fg_complaint"
+fi
+
+_fg_own_rank=$(_fg_rank) _fg_run='' _fg_is_default=
+case $_fg_out in '' | /*) ;; *) _fg_out=$PWD/$_fg_out ;; esac
+if [ -n "$_fg_own_rank" ] || [ "$_fg_out" = "${FORKGUARD_OUT:-none}" ]; then
+    _fg_run=${FORKGUARD_RUN-}
+fi
+case $_fg_run in '' | *[!0-9a-z-]*) _fg_run=$(_fg_unguarded _fg_new_run) ;; esac
+if [ -z "$_fg_out" ]; then
+    _fg_out=${XDG_STATE_HOME:-${HOME-}/.local/state}/forkguard/runs/$_fg_run _fg_is_default=1
+fi
+_fg_unguarded _fg_make_directory ||
+    _fg_say "cannot keep records in $_fg_out: name another with --out. The job is guarded all the same."
+
+_fg_path=$_fg_package/_boot/importable
+[ "$_fg_workers $_fg_stall" = "fork off" ] || _fg_path=$_fg_package/_boot/startup:$_fg_path
+_fg_own_path=$(_fg_others "${PYTHONPATH-}")
+_fg_own_preload=$(_fg_others "$(printf %s "${LD_PRELOAD-}" | FORKGUARD_DISABLE=1 tr ' ' :)")
+FORKGUARD_LINEAGE=$(printf %064d 0)
+unset FORKGUARD_FROM_FILES
+export PYTHONPATH="$_fg_path${_fg_own_path:+:$_fg_own_path}" \
+    LD_PRELOAD="${_fg_own_preload:+$_fg_own_preload:}$_fg_package/libforkguard.so" \
+    FORKGUARD_MODE="$_fg_mode" FORKGUARD_OUT="$_fg_out" FORKGUARD_RUN="$_fg_run" \
+    FORKGUARD_WORKERS="$_fg_workers" FORKGUARD_VERBOSE="$_fg_verbose" \
+    FORKGUARD_STALL_AFTER="$_fg_stall" FORKGUARD_KILL_ON_STALL="$_fg_kill" \
+    FORKGUARD_WATCH="$_fg_watch" FORKGUARD_LINEAGE
+exec "$@"

@@ -1,0 +1,51 @@
+"""forkguard bundle"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from forkguard import installation
+from forkguard.cli.common import Parser, write
+from forkguard.errors import SettingError
+from forkguard.launch import bundle
+from forkguard.render.shell import quoted
+
+_EXAMPLES = """\
+  forkguard bundle ~/fg                          write it, or bring it up to date
+  ~/fg/bin/forkguard run python train.py         use it, wherever it is moved or mounted
+"""
+
+_DIRECTIONS = """\
+Wrote a bundle to {directory}. Mount it anywhere in a container, and put it before the command:
+
+  apptainer exec --bind {directory}:/opt/forkguard IMAGE \\
+      /opt/forkguard/bin/forkguard run --out records python train.py
+  forkguard report records
+
+forkguard-run, at its top, is short for bin/forkguard run. Its README has more examples.
+"""
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "bundle", "Write a folder that guards a job where forkguard is not installed.", _EXAMPLES
+    )
+    parser.add_argument(
+        "directory", metavar="DIR", help="a new or empty directory, or an earlier bundle"
+    )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    directory = parser.parse_args(arguments).directory
+    if not directory:
+        parser.error("DIR is empty")
+    obstacle = installation.obstacle()
+    if obstacle:
+        raise SettingError(f"cannot make a bundle here: {obstacle}")
+    directory = os.path.abspath(directory)
+    bundle.write(directory)
+    write(sys.stdout, _DIRECTIONS.format(directory=quoted(directory)))
+    return 0

@@ -1,0 +1,65 @@
+"""forkguard env"""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+
+from forkguard import runs, settings
+from forkguard.cli import guarding
+from forkguard.cli.common import Parser, write
+from forkguard.launch import environment as environments
+from forkguard.render import exports
+
+_GUARDED_JOB = "FORKGUARD_SLURM_JOB"
+
+_EXAMPLES = """\
+  eval "$(forkguard env)"                        in a shell or a batch script
+  eval "$(forkguard env --mode raise)"           with any setting of forkguard run
+  forkguard env --format github >> "$GITHUB_ENV" for the later steps of a workflow
+  forkguard env --format slurm                   in a TaskProlog
+"""
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "env",
+        "Print the lines that guard every later command, into one run for `forkguard report`.",
+        _EXAMPLES,
+    )
+    parser.add_argument(
+        "--format", choices=exports.FORMATS, default="shell", help="who reads them (default: shell)"
+    )
+    guarding.add_setting_options(parser)
+    return parser
+
+
+def _leave_submitters_run(job: str) -> None:
+    """A job that another one submitted inherits its variables, but is a run of its own."""
+    if os.environ.get(_GUARDED_JOB, job) != job:
+        inherited = os.environ.pop("FORKGUARD_RUN", "")
+        if os.environ.get("FORKGUARD_OUT") == runs.locate(inherited, None).directory:
+            del os.environ["FORKGUARD_OUT"]
+
+
+def main(arguments: list[str]) -> int:
+    flags = vars(_parser().parse_args(arguments))
+    format_name = flags.pop("format")
+    is_prolog = format_name == "slurm"
+    # `forkguard run srun` has made every choice, down to which forkguard it is.
+    if settings.is_disabled() or (is_prolog and settings.is_under_run()):
+        return 0
+    job = f"{os.environ.get('SLURM_JOB_ID', '')}.{os.environ.get('SLURM_RESTART_COUNT', '0')}"
+    if is_prolog:
+        _leave_submitters_run(job)
+
+    chosen = settings.resolve(flags, as_flags=True)
+    variables = environments.exports(flags, chosen, guarding.begin_run(chosen, is_rank=False))
+    if is_prolog:
+        variables[_GUARDED_JOB] = job
+    lines = exports.render(variables, format_name)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="latin-1")  # A path's bytes pass as they are.
+    write(sys.stdout, lines.decode("latin-1"))
+    return 0
