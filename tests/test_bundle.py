@@ -62,7 +62,7 @@ def test_a_moved_bundle_guards_a_job_that_cannot_see_the_install(
 
     run = [*efa, *image, bundle / "bin/forkguard", "run", "--out", "records"]
     logged = sandbox.run(*run, SYSTEM_PYTHON, job, env=way)
-    assert logged.returncode in (134, -6)
+    assert logged.returncode == unguarded.returncode != 0
     assert OUR_HEADLINE.partition(";")[0] in logged.stderr
     assert where(sandbox.finding()) == place(job)
 
@@ -99,7 +99,10 @@ def test_both_ways_make_the_same_environment(sandbox, bundle):
     bundle = bundle.rename(sandbox.directory / "plain")
     options = ["--mode", "fix", "--out", "a b", "--stall-after", "1.500", "--kill-on-stall"]
     options += ["--watch", "--workers", "server", "-v"]
-    theirs = {"LD_PRELOAD": "libm.so.6 /old/libforkguard.so", "PYTHONPATH": "/mine::/old/_boot/startup"}
+    theirs = {
+        "LD_PRELOAD": "libm.so.6 /old/libforkguard.so",
+        "PYTHONPATH": "/mine::/old/_boot/startup",
+    }
     theirs |= {"RANK": 0, "FORKGUARD_RUN": "job-0123456789ab", "FORKGUARD_DISABLE": 0}
 
     def environment(interpreter):
@@ -142,7 +145,9 @@ def test_links_to_it_and_the_default_place_for_records(sandbox, bundle, way):
 def test_a_read_only_home(sandbox, efa, bundle, job, way):
     bundle = bundle.rename(sandbox.directory / "plain")
     home = sandbox.in_mount_namespace('mount --bind -o ro "$HOME" "$HOME"')
-    result = sandbox.run(*efa, *home, bundle / "forkguard-run", "--mode", "fix", PYTHON, job, env=way)
+    result = sandbox.run(
+        *efa, *home, bundle / "forkguard-run", "--mode", "fix", PYTHON, job, env=way
+    )
     assert result.returncode == 0
     assert "cannot keep records" in result.stderr
 

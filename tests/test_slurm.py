@@ -12,8 +12,8 @@ def in_batch(sandbox, script):
     sandbox.write("batch.sh", f"#!/bin/bash\n{script}\n")
     # sbatch --wait sleeps for seconds between its looks.
     return (
-        'sbatch --quiet -n 2 -o batch.log batch.sh; while [ -n "$(squeue -h)" ]; do sleep 0.1; done; '
-        "cat batch.log"
+        'sbatch --quiet -n 2 -o batch.log batch.sh; while [ -n "$(squeue -h)" ]; do '
+        "sleep 0.1; done; cat batch.log"
     )
 
 
