@@ -120,13 +120,16 @@ def test_users_outrank_the_site(sandbox, site, is_batch):
 
 def test_nothing_broken_fails_a_job(sandbox, site):
     sandbox.write("project/pyproject.toml", "[tool.forkguard")
-    step = "srun -n 2 printenv HOME"
-    script = f"set -e; {step}; (cd project; {step}); mv fg gone; {step}"
-    result = site('mod = "fix"', script)
-    assert (result.returncode, result.stdout) == (0, f"{sandbox.directory}\n" * 6)
-    assert "/etc/forkguard.toml: the key 'mod' is unknown" in result.stderr
-    assert "pyproject.toml: not valid TOML" in result.stderr
-    assert result.stderr.count("the job goes on") == 3
+    step = "srun printenv FORKGUARD_PROLOG_SAYS"
+    script = f"set -e; {step}; (cd project; {step}); mv fg gone; {step}; "
+    result = site('mod = "fix"', script + in_batch(sandbox, "echo done"))
+    site_file, project_file, no_bundle, *batch_log = result.stdout.splitlines()
+    assert result.returncode == 0
+    assert "/etc/forkguard.toml: the key 'mod' is unknown" in site_file
+    assert "pyproject.toml: not valid TOML" in project_file
+    assert "No such file" in no_bundle
+    assert "the job goes on" in batch_log[-2]
+    assert batch_log[-1] == "done"
 
 
 def test_a_path_stays_text_through_the_prolog(sandbox, site):
