@@ -56,9 +56,14 @@ _fg_job() {
     echo "${job:-$(uname -n) $launcher $(sed 's/.*) //' "/proc/$launcher/stat" | cut -d ' ' -f 20)}"
 } 2>/dev/null
 
+# BusyBox may lack POSIX's cksum.
+_fg_digest() {
+    sha256sum | cut -c 1-12
+}
+
 _fg_new_run() {
     if [ -n "$_fg_own_rank" ]; then
-        _fg_job | cksum | { read -r sum size && printf 'job-%08x%04x' "$sum" $((size % 65536)); }
+        echo "job-$(_fg_job | _fg_digest)"
     else
         printf '%s-%06x' "$(date +%Y%m%d-%H%M%S)" $(($$ % 16777216))
     fi
@@ -76,7 +81,7 @@ _fg_link_package() {
         case $links in *[\ :\$]* | [!/]*) continue ;; esac
         (umask 077 && mkdir -p "$links")
         [ -n "$(find "$links" -prune -type d -user "$(id -u)" ! -perm -020 ! -perm -002)" ] || continue
-        link=$links/$(echo "$_fg_package" | cksum | tr ' ' -)
+        link=$links/$(echo "$_fg_package" | _fg_digest)
         ln -sn "$_fg_package" "$link"
         [ "$(readlink "$link")" = "$_fg_package" ] && echo "$link" && return
     done
@@ -180,11 +185,12 @@ _fg_path=$_fg_package/_boot/importable
 _fg_own_path=$(_fg_others "${PYTHONPATH-}")
 _fg_own_preload=$(_fg_others "$(printf %s "${LD_PRELOAD-}" | FORKGUARD_DISABLE=1 tr ' ' :)")
 FORKGUARD_LINEAGE=$(printf %064d 0)
+FORKGUARD_ORIGIN=$(FORKGUARD_DISABLE=1 uname -n)
 unset FORKGUARD_FROM_FILES
 export PYTHONPATH="$_fg_path${_fg_own_path:+:$_fg_own_path}" \
     LD_PRELOAD="${_fg_own_preload:+$_fg_own_preload:}$_fg_package/libforkguard.so" \
     FORKGUARD_MODE="$_fg_mode" FORKGUARD_OUT="$_fg_out" FORKGUARD_RUN="$_fg_run" \
     FORKGUARD_WORKERS="$_fg_workers" FORKGUARD_VERBOSE="$_fg_verbose" \
     FORKGUARD_STALL_AFTER="$_fg_stall" FORKGUARD_KILL_ON_STALL="$_fg_kill" \
-    FORKGUARD_WATCH="$_fg_watch" FORKGUARD_LINEAGE
+    FORKGUARD_WATCH="$_fg_watch" FORKGUARD_LINEAGE FORKGUARD_ORIGIN
 exec "$@"
