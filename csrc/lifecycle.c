@@ -12,6 +12,7 @@
 #include "mpi_groups.h"
 #include "watchdog.h"
 #include "forking.h"
+#include "own_command.h"
 #include "precaution.h"
 #include "process.h"
 #include "python.h"
@@ -104,15 +105,16 @@ static void start_watching(void)
                         NULL);
 
     fg_console_remember();
-    if (fg_settings.is_preloaded)
+    const bool is_in_job = fg_settings.is_preloaded && !fg_is_own_command();
+    if (is_in_job)
         fg_settings_from_environment();
     take_in_new_objects();
     is_watching = true;
     fg_settings.is_interposed = fg_settings.is_preloaded || fg_attach();
 
     /* A build may start a million small tools. They get a file only if they fork. */
-    is_lead = fg_settings.is_preloaded && fg_rank_claim_lead();
-    if (is_lead || (fg_settings.is_preloaded && fg_python.start)) {
+    is_lead = is_in_job && fg_rank_claim_lead();
+    if (is_lead || (is_in_job && fg_python.start)) {
         const struct fg_held held = fg_enter();
         fg_records_announce();
         fg_unlock(held);
