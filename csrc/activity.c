@@ -159,8 +159,12 @@ void fg_activity_restart(void)
 const char *fg_activity_name(enum fg_activity activity)
 {
     static const char *const names[] = {
-        [FG_IDLE] = "idle",           [FG_SPINNING] = "spinning",         [FG_SLEEPING] = "sleeping",
-        [FG_COMPUTING] = "computing", [FG_TRANSFERRING] = "transferring", [FG_CALLING] = "calling",
+        [FG_IDLE] = "idle",
+        [FG_SPINNING] = "spinning",
+        [FG_SLEEPING] = "sleeping",
+        [FG_COMPUTING] = "computing",
+        [FG_TRANSFERRING] = "transferring",
+        [FG_CALLING] = "calling",
     };
     return names[activity];
 }

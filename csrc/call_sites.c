@@ -35,7 +35,8 @@ static uint64_t key_of(uintptr_t caller, uintptr_t thread)
 {
     const struct fg_python_layout *layout = fg_python.layout;
     uint64_t key = mix(0, caller);
-    uintptr_t frame = thread && are_frames_readable ? *(uintptr_t *)(thread + layout->thread_frame) : 0;
+    uintptr_t frame =
+        thread && are_frames_readable ? *(uintptr_t *)(thread + layout->thread_frame) : 0;
     if (frame && layout->cframe_frame >= 0)
         frame = *(uintptr_t *)(frame + (uintptr_t)layout->cframe_frame);
     for (int depth = 0; frame && depth < FRAMES_IN_KEY; depth++) {

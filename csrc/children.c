@@ -86,7 +86,8 @@ void fg_children_note_fork(pid_t child, int site)
 void fg_children_write_origin(pid_t child, struct fg_text *json)
 {
     for (size_t i = 0; i < birth_count && i < FG_COUNT(births); i++) {
-        const struct fg_site *site = births[i].pid == child ? fg_site_numbered(births[i].site) : NULL;
+        const struct fg_site *site =
+            births[i].pid == child ? fg_site_numbered(births[i].site) : NULL;
         if (site && site->memo) {
             fg_json_string(json, "forked_at", site->memo->place);
             fg_json_string(json, "through", site->memo->route.text);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "json.h"
+#include "system.h"
 
 /* Lets us see the deaths that Python reaps: a pool replaces a dead worker without a word, and then
  * waits for its task for ever. Idempotent. Hold the lock. */

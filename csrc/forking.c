@@ -5,10 +5,10 @@
 
 #include "children.h"
 #include "crash.h"
-#include "progress.h"
 #include "devices.h"
 #include "lock.h"
 #include "mishap.h"
+#include "progress.h"
 #include "python.h"
 #include "python_stack.h"
 #include "sigterm.h"

@@ -7,11 +7,10 @@
 #include "console.h"
 #include "dynamic.h"
 #include "family.h"
+#include "forking.h"
 #include "horovod.h"
 #include "mpi_calls.h"
 #include "mpi_groups.h"
-#include "watchdog.h"
-#include "forking.h"
 #include "own_command.h"
 #include "precaution.h"
 #include "process.h"
@@ -22,6 +21,7 @@
 #include "settings.h"
 #include "sites.h"
 #include "starts.h"
+#include "watchdog.h"
 
 static bool is_resolved, is_started, is_watching, is_lead;
 
@@ -62,7 +62,8 @@ static bool start_recording(const struct fg_object *before_new)
         fg_mpi_calls_consider(&object, before_new);
         fg_horovod_consider(&object, before_new);
         const char *name = fg_basename((const char *)object.name);
-        needs_hooks |= fg_starts_with(name, "libtorch_python") || fg_starts_with(name, "libtensorflow");
+        needs_hooks |=
+            fg_starts_with(name, "libtorch_python") || fg_starts_with(name, "libtensorflow");
     }
     return needs_hooks;
 }

@@ -81,8 +81,8 @@ typedef uintptr_t word;
     word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k, word l
 #define ARGUMENTS a, b, c, d, e, f, g, h, i, j, k, l
 
-static inline __attribute__((always_inline)) int
-record(const struct signature signature, const struct fg_diversion *row, PARAMETERS)
+static inline __attribute__((always_inline)) int record(const struct signature signature,
+                                                        const struct fg_diversion *row, PARAMETERS)
 {
     const word arguments[] = {0, ARGUMENTS};
     struct fg_group *group = fg_mpi_group_of(arguments[signature.communicator]);

@@ -100,7 +100,8 @@ void fg_mpi_group_made(const struct fg_group *parent, uintptr_t address)
     const handle made = handle_at(address);
     if (!made)
         return;
-    uint64_t id = fg_hash_number(fg_hash_number(FG_HASH_START, parent->id), (uint64_t)parent->calls);
+    uint64_t id =
+        fg_hash_number(fg_hash_number(FG_HASH_START, parent->id), (uint64_t)parent->calls);
     id = fg_hash_number(id, (uint64_t)first_member(made, parent->handle));
     fg_group_add(describe(made, id));
 }

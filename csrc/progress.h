@@ -6,6 +6,7 @@
 #pragma once
 
 #include "json.h"
+#include "system.h"
 
 #define FG_MAX_LANES 64
 #define FG_KEPT_STEPS 4

@@ -101,7 +101,8 @@ static void *finish_in_python(void *hooks, int outcome, void *arguments)
 
 static void *bare_fork(void *(*function)(void *, void *), void *module)
 {
-    const bool is_aside = fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS && fg_watchdog_step_aside();
+    const bool is_aside =
+        fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS && fg_watchdog_step_aside();
     void *result = function(module, NULL);
     const int outcome = fg_fork_take_outcome();
     if (is_aside)
@@ -269,8 +270,8 @@ void fg_python_hooks_install(void)
     const bool is_needed =
         (fg_settings.mode != FG_MODE_LOG && fg_settings.mode != FG_MODE_ABORT) ||
         (fg_settings.is_watched && fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS);
-    if (is_installed || !is_needed ||
-        !is_usable_python() || !fg_object_at(fg_python.start, &python) || !find_api(&python.object))
+    if (is_installed || !is_needed || !is_usable_python() ||
+        !fg_object_at(fg_python.start, &python) || !find_api(&python.object))
         return;
     is_installed = true;
     compose_boot_source();
@@ -283,9 +284,10 @@ void fg_python_hooks_request(void)
 {
     static bool is_requested;
     const char *workers = fg_getenv("FORKGUARD_WORKERS");
-    const bool is_wanted = fg_settings.stall_after_ms || (workers && strcmp(workers, "server") == 0);
-    if (is_requested || !is_wanted || !fg_settings.is_preloaded ||
-        !is_usable_python() || !fg_python.add_pending_call || !fg_python.is_initialized())
+    const bool is_wanted =
+        fg_settings.stall_after_ms || (workers && strcmp(workers, "server") == 0);
+    if (is_requested || !is_wanted || !fg_settings.is_preloaded || !is_usable_python() ||
+        !fg_python.add_pending_call || !fg_python.is_initialized())
         return;
     is_requested = true;
 

@@ -56,7 +56,8 @@ static void add_place(struct fg_text *text, const struct fg_glance *glance)
     fg_text_printable(text, glance->source);
 }
 
-static void add_headline(struct fg_text *text, const struct fg_dump *dump, const struct fg_bell *bell)
+static void add_headline(struct fg_text *text, const struct fg_dump *dump,
+                         const struct fg_bell *bell)
 {
     const struct fg_waiting *waiting = &dump->standing->waiting;
     if (dump->is_waiting) {

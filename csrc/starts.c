@@ -2,7 +2,11 @@
 
 #include "divert.h"
 #include "dynamic.h"
+#include "mpi_groups.h"
+#include "progress.h"
 #include "restart.h"
+#include "settings.h"
+#include "watchdog.h"
 
 /* Horovod has one library for each framework, and each has these functions. */
 #define EACH_HOROVOD_ROW(X)                                                                        \
@@ -19,23 +23,37 @@ static int mpi_failure(void)
     return fg_lookup("ompi_mpi_comm_world", false) ? 16 : 15;
 }
 
-static int start_mpi(const struct fg_diversion *row, int *count, char ***arguments, int required,
-                     int *provided)
+#define CALLER ((uintptr_t)__builtin_return_address(0))
+
+static struct fg_lane *enter(const char *name, uintptr_t caller)
+{
+    fg_watchdog_start();
+    const struct fg_step step = {.name = name, .kind = FG_START, .peer = -1};
+    return fg_progress_enter(step, caller, (uintptr_t)__builtin_frame_address(0));
+}
+
+static int start_mpi(const struct fg_diversion *row, uintptr_t caller, int *count,
+                     char ***arguments, int required, int *provided)
 {
     if (!fg_restart_may_start_mpi(row->name))
         return mpi_failure();
     int (*real)(int *, char ***, int, int *) = row->real; /* MPI_Init ignores the last two. */
-    return real(count, arguments, required, provided);
+    struct fg_lane *lane = enter("MPI_Init", caller);
+    const int result = real(count, arguments, required, provided);
+    fg_progress_leave(lane, result != 0);
+    if (fg_settings.stall_after_ms)
+        fg_mpi_groups_begin();
+    return result;
 }
 
 static int mpi_init(int *count, char ***arguments)
 {
-    return start_mpi(&mpi_rows[0], count, arguments, 0, NULL);
+    return start_mpi(&mpi_rows[0], CALLER, count, arguments, 0, NULL);
 }
 
 static int mpi_init_thread(int *count, char ***arguments, int required, int *provided)
 {
-    return start_mpi(&mpi_rows[1], count, arguments, required, provided);
+    return start_mpi(&mpi_rows[1], CALLER, count, arguments, required, provided);
 }
 
 typedef uintptr_t word;
@@ -45,7 +63,10 @@ static bool start_horovod(const struct fg_diversion *row, word a, word b, word c
     if (!fg_restart_may_start_horovod(row->name))
         return false;
     bool (*real)(word, word, word, word, word) = row->real;
-    return real(a, b, c, d, e);
+    struct fg_lane *lane = enter("hvd.init", 0);
+    const bool has_started = real(a, b, c, d, e);
+    fg_progress_leave(lane, !has_started);
+    return has_started;
 }
 
 #define AS_WRAPPER(index, name)                                                                    \

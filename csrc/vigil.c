@@ -28,7 +28,7 @@ static struct vigil {
     /* The present stall. */
     int64_t stall, heard_ms;
     bool is_sketched, is_answered, was_waiting, is_told_slow;
-    int64_t busy_ms;               /* when this rank last showed itself slow rather than stuck */
+    int64_t busy_ms; /* when this rank last showed itself slow rather than stuck */
     int64_t busy_token, anyone_busy_ms;
     int64_t ending_ms;
 
@@ -118,8 +118,9 @@ static void ring_if_due(void)
         return;
     fg_bell_read(&vigil.bell);
     /* A bell that rang before this wait began was for another one. */
-    const bool is_covered = vigil.stall != vigil.bell.stall || !is_late ||
-                            vigil.heard_ms + FG_ACTIVITY_WINDOW_MS >= vigil.standing->waiting.since_ms;
+    const bool is_covered =
+        vigil.stall != vigil.bell.stall || !is_late ||
+        vigil.heard_ms + FG_ACTIVITY_WINDOW_MS >= vigil.standing->waiting.since_ms;
     if (is_ringing() && (is_covered || vigil.bell.phase == FG_ENDING))
         return;
     const int64_t stall = vigil.bell.stall + 1;

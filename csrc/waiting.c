@@ -51,7 +51,8 @@ static int64_t later(int64_t one, int64_t other)
 
 /* A thread may listen for messages for the whole life of a healthy job. So a message is awaited
  * only for as long as the rest of the process stands still. */
-static int64_t counted_from(const struct fg_lane *lane, const struct fg_step *step, int64_t since_ms)
+static int64_t counted_from(const struct fg_lane *lane, const struct fg_step *step,
+                            int64_t since_ms)
 {
     if (step->kind != FG_MESSAGE)
         return since_ms;

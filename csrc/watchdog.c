@@ -78,7 +78,8 @@ static void *keep_watch(void *unused)
 static void launch(void)
 {
     const int caller_errno = errno;
-    static int (*create)(uintptr_t *pthread, void *attributes, void *(*run)(void *), void *argument);
+    static int (*create)(uintptr_t *pthread, void *attributes, void *(*run)(void *),
+                         void *argument);
     create = create ?: (void *)fg_lookup("pthread_create", false);
     dog.must_leave = dog.thread = 0;
     const uint64_t every_signal = UINT64_MAX;

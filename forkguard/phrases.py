@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Iterable
 
@@ -24,6 +25,19 @@ def printable(text: str) -> str:
 def counted(count: int, noun: str) -> str:
     plural = noun + ("es" if noun.endswith("s") else "s")
     return f"{count:,} {noun if count == 1 else plural}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 180 else f"{seconds / 60:,.0f} min"
+
+
+def short_path(path: str) -> str:
+    """Return the path from the current directory, if it lies below that."""
+    try:
+        here = os.path.join(os.getcwd(), "")
+    except OSError:
+        return path
+    return path[len(here) :] if here != "/" and path.startswith(here) else path
 
 
 def some_of(items: list[str], listed: int = 3) -> str:

@@ -80,6 +80,12 @@ def new_id(out: str | None) -> str:
     return f"job-{_digest(identity)}"
 
 
+def writer_of(name: str) -> tuple[str, int] | None:
+    """Return the host and the pid that a record file's name gives."""
+    match = _RECORD_FILE.fullmatch(name)
+    return (match[1], int(match[2])) if match else None
+
+
 def is_record_name(name: str) -> bool:
     return bool(_RECORD_FILE.fullmatch(name) or _UNGUARDED_FILE.fullmatch(name))
 
@@ -148,9 +154,9 @@ def _is_running(names: list[str]) -> bool | None:
     """Judge a run by its files' names. None when this host cannot tell."""
     if _ENDED in names:
         return False
-    writers = [match for match in map(_RECORD_FILE.fullmatch, names) if match]
-    local = [writer for writer in writers if writer[1] == os.uname().nodename]
-    if any(os.path.exists(f"/proc/{writer[2]}") for writer in local):
+    writers = [match for match in map(writer_of, names) if match]
+    local = [writer for writer in writers if writer[0] == os.uname().nodename]
+    if any(os.path.exists(f"/proc/{writer[1]}") for writer in local):
         return True
     return False if local and len(local) == len(writers) else None
 

@@ -18,6 +18,7 @@ INTERRUPTED = 130
 COMMANDS = {
     "run": "guard a command and everything that it starts",
     "report": "merge a run's records into one report",
+    "stacks": "show where every process of a running job is",
     "doctor": "say before the job what a fork would do on this host",
     "explain": "diagnose the log of a job that has already run",
     "env": "print the lines that guard every later command of a shell or job",

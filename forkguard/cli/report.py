@@ -34,13 +34,13 @@ def _parser() -> Parser:
     return parser
 
 
-def _last_run() -> str:
+def last_run() -> str:
     for directory in runs.default_runs():
         return directory
     raise InputError(f"no run is recorded in {runs.default_root()}: name the directory of one")
 
 
-def _read(directory: str) -> list[records.RecordFile]:
+def read_records(directory: str) -> list[records.RecordFile]:
     files = records.read_directory(directory)
     if not files:
         raise InputError(f"there are no records in {directory!r}: no guarded process wrote there")
@@ -55,8 +55,8 @@ def main(arguments: list[str]) -> int:
     chosen = settings.resolve(
         {"fail_on": options.fail_on, "verbose": options.verbose}, as_flags=True
     )
-    directory = options.directory if options.directory is not None else chosen.out or _last_run()
-    files = _read(directory)
+    directory = options.directory if options.directory is not None else chosen.out or last_run()
+    files = read_records(directory)
     # After `forkguard env`, other jobs may have written to the same directory.
     is_own_run = options.directory is None and chosen.out is not None and not options.all
     run = runs.inherited_id() if is_own_run else None

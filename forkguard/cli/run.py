@@ -20,6 +20,7 @@ _EXAMPLES = """\
   forkguard run mpirun -n 8 python train.py      around a launcher, with a summary at the end
   mpirun -n 8 forkguard run python train.py      inside a launcher, with no process of ours
   forkguard run --mode fix python train.py       make the unchanged job finish
+  forkguard run --stall-after 300 mpirun ...     name the rank that a hung job waits for
   forkguard run -v make                          list every fork, the safe ones too
 """
 
@@ -45,7 +46,9 @@ def _say_if_unguardable(command: commands.Command, run: runs.Run) -> None:
         unguarded.record(run, command.path, obstacle)
 
 
-def _summarise(run: runs.Run, chosen: settings.Settings, has_job_failed: bool) -> bool:
+def _summarise(
+    run: runs.Run, chosen: settings.Settings, has_job_failed: bool, told: set[str]
+) -> bool:
     """Return whether --fail-on is reached."""
     from forkguard.diagnosis import merge, records
     from forkguard.render import as_text
@@ -59,7 +62,9 @@ def _summarise(run: runs.Run, chosen: settings.Settings, has_job_failed: bool) -
     if not chosen.quiet:
         write(
             sys.stderr,
-            as_text.summarise(report, has_job_failed=has_job_failed, verbose=chosen.verbose),
+            as_text.summarise(
+                report, has_job_failed=has_job_failed, verbose=chosen.verbose, told=told
+            ),
         )
     return report.reaches(chosen.fail_on or "never")
 
@@ -87,10 +92,15 @@ def _supervise(command: commands.Command, chosen: settings.Settings, run: runs.R
             say(str(error))
             return error.status
 
-    ending = supervisor.supervise(become_job)
+    if chosen.stall_after:
+        from forkguard.cli import stalling
+
+        ending, told = stalling.supervise(become_job, environment, chosen, run)
+    else:
+        ending, told = supervisor.supervise(become_job), set()
     runs.end(run)
     needs_report = not chosen.quiet or chosen.fail_on not in (None, "never")
-    is_level_reached = needs_report and _summarise(run, chosen, ending.status != 0)
+    is_level_reached = needs_report and _summarise(run, chosen, ending.status != 0, told)
     if ending.was_interrupted:
         supervisor.die_of_interrupt()
     return ending.status or int(is_level_reached)

@@ -10,7 +10,7 @@ from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.phrases import counted, ranks_phrase, some_of
 
 _LARGEST_WORLD = 1 << 20
-_LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun", "pdsh"}
+LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun", "pdsh"}
 
 
 def headers_of(files: Iterable[RecordFile]) -> list[Header]:
@@ -95,7 +95,7 @@ def coverage_notes(files: Sequence[RecordFile], coverage: Coverage) -> list[str]
     if unseen:
         notes.append(f"Nothing is known of {unseen}: unguarded, or recording elsewhere.")
     programs = {os.path.basename(header.program) for header in headers_of(files)}
-    if programs & _LAUNCHERS and not coverage.ranks_seen:
+    if programs & LAUNCHERS and not coverage.ranks_seen:
         notes.append("A launcher ran, but no rank was seen: nothing is known of its ranks.")
     damaged = [f"{file.name} line {number}" for file in files for number in file.damaged_lines]
     if damaged:

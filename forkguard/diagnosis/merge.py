@@ -45,6 +45,11 @@ def _latest_run(files: Sequence[RecordFile]) -> set[str | None]:
     return chosen
 
 
+def of_latest_run(files: Sequence[RecordFile]) -> list[RecordFile]:
+    runs = _latest_run(files)
+    return [file for file in files if file.run in runs]
+
+
 class _Tally:
     def __init__(self, where: Frame | None, first: ForkEvent) -> None:
         self.where, self.first = where, first
@@ -68,7 +73,9 @@ def _group(
 ) -> list[Fork]:
     tallies: dict[Hashable, _Tally] = {}
     for event, is_exact in events:
-        where = event.where or (None if event.python_stack else native_lines.locate(event))
+        where = event.where or (
+            None if event.python_stack else native_lines.locate(event.native_stack, event.time)
+        )
         key = (where or event.through, outcome(event))
         if key not in tallies:
             tallies[key] = _Tally(where, event)
@@ -127,6 +134,10 @@ def _findings(
     known = {(finding.problem, finding.where) for finding in happened}
     foreseen = [_finding(fork) for fork in forks if (fork.first.problem, fork.where) not in known]
     findings = happened + foreseen + _restart_findings(files, world_size)
+    if any(file.journal for file in files):
+        from forkguard.diagnosis.stalls import recorded  # Most runs can spare the time.
+
+        findings += recorded.findings(files)
     return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
 
 
@@ -136,7 +147,7 @@ def merge(
     """Report on one run, by default the newest in the directory."""
     all_runs = {header.run for header in headers_of(files)}
     runs = all_runs if every_run else {run} if run else _latest_run(files)
-    files = [file for file in files if not file.header or file.header.run in runs]
+    files = [file for file in files if not (file.header or file.run) or file.run in runs]
     earliest = min(headers_of(files), key=lambda header: header.time, default=None)
 
     events = [

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from typing import BinaryIO, Iterator, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, Iterator, NamedTuple
 
 from forkguard.diagnosis.model import Unguarded
 from forkguard.errors import InputError
 from forkguard.runs import is_record_name
 from forkguard.sites import ForkEvent, Record, optional, read_event, read_mishap, required
 
+if TYPE_CHECKING:
+    from forkguard.diagnosis.stalls.dumps import Journal
+
+_WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit")
 NEWEST_FORMAT = 1
 LONGEST_LINE = 1 << 20  # The shim writes at most 96 KiB.
 
@@ -36,6 +40,8 @@ class RecordFile:
         self.has_lost_danger = False
         self.mishaps: list[ForkEvent] = []
         self.restarts: list[ForkEvent] = []
+        self.journal: Journal | None = None  # what a watchdog wrote
+        self.run: str | None = None
         self.settings: set[str] = set()
         self.inexact_sites: set[int] = set()
         self.damaged_lines: list[int] = []
@@ -53,12 +59,23 @@ class RecordFile:
             self.mishaps.append(read_mishap(record))
         elif kind == "restart":
             self.restarts.append(read_event(record))
+        elif kind in _WATCHDOG_KINDS:
+            self._add_to_journal(record)
+        elif kind == "observer":
+            self.run = required(record, "run", str)
         elif kind == "unlisted":
             self.unlisted_forks = required(record, "count", int)
         elif kind == "count":
             self._add_count(record)
         elif kind == "setting":
             self.settings.add(f"{required(record, 'name', str)}={required(record, 'value', str)}")
+
+    def _add_to_journal(self, record: Record) -> None:
+        if self.journal is None:
+            from forkguard.diagnosis.stalls.dumps import Journal  # Most runs can spare the time.
+
+            self.journal = Journal()
+        self.journal.add(record)
 
     def _add_header(self, record: Record, kind: str) -> None:
         version = required(record, "format", int)
@@ -71,8 +88,9 @@ class RecordFile:
             is_helper = bool(optional(record, "is_helper", bool))
             self.unguarded = Unguarded(program, required(record, "reason", str), is_helper)
             self.replaced_pid = None if is_helper else (host, pid)
+        self.run = optional(record, "run", str)
         self.header = Header(
-            run=optional(record, "run", str),
+            run=self.run,
             time=required(record, "time_us", int) / 1e6,
             identity=(host, pid, optional(record, "start_ticks", int)),
             rank=optional(record, "rank", int),
@@ -113,7 +131,9 @@ def read_file(path: str) -> RecordFile:
                     break
     except OSError as error:
         result.obstacle = error.strerror
-    if not (result.header or result.events or result.damaged_lines or result.obstacle):
+    if not (
+        result.header or result.run or result.events or result.damaged_lines or result.obstacle
+    ):
         is_empty = os.path.getsize(path) == 0
         result.obstacle = (
             "it is empty; the disk may have been full" if is_empty else "it is not ours"

@@ -18,6 +18,7 @@ _WATCHED = {int(number) for number in signal.valid_signals()} - {signal.SIGKILL,
 
 # The kernel signals a group's members one after another.
 _GROUP_DELAY_SECONDS = 0.02
+_LOOK_SECONDS = 0.2
 
 
 class Ending(NamedTuple):
@@ -81,11 +82,19 @@ def _stop_like(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [number])
 
 
-def _relay_until_exit(job: int, witness: _Witness | None) -> set[int]:
+def _relay_until_exit(
+    job: int, witness: _Witness | None, look: Callable[[int], None] | None
+) -> set[int]:
     """Return the signals that went to the whole group."""
     group_signals = set()
     while not os.waitid(os.P_PID, job, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-        received = signal.sigwaitinfo(_WATCHED)
+        if look:
+            look(job)
+        received = (
+            signal.sigtimedwait(_WATCHED, _LOOK_SECONDS) if look else signal.sigwaitinfo(_WATCHED)
+        )
+        if not received:
+            continue
         number = received.si_signo
         if number == signal.SIGCHLD or received.si_pid == os.getpid():
             continue
@@ -102,10 +111,11 @@ def _relay_until_exit(job: int, witness: _Witness | None) -> set[int]:
     return group_signals
 
 
-def supervise(become_job: Callable[[], int]) -> Ending:
+def supervise(become_job: Callable[[], int], look: Callable[[int], None] | None = None) -> Ending:
     """Call `become_job` in a child and wait for it.
 
-    `become_job` execs, or else returns the status to exit with.
+    `become_job` execs, or else returns the status to exit with. `look` is called with the job's
+    pid several times a second.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored, it would lose the status.
@@ -124,7 +134,7 @@ def supervise(become_job: Callable[[], int]) -> Ending:
     witness = None
     with contextlib.suppress(OSError):  # Without one, every signal is passed on.
         witness = _Witness(job)
-    group_signals = _relay_until_exit(job, witness)
+    group_signals = _relay_until_exit(job, witness, look)
     # The job is reaped last, so that its pid cannot be reused while the witness knows it.
     if witness:
         witness.dismiss()

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from forkguard.diagnosis.model import Finding, Fork, Report
+from forkguard.render import stall_json
 
 SCHEMA = 1
 
@@ -36,6 +37,7 @@ def finding_fields(finding: Finding) -> dict[str, Any]:
         "evidence": finding.advice.why,
         "fixes": finding.advice.all_fixes,
         "no_help": finding.advice.no_help,
+        **(stall_json.stall_fields(finding.stall) if finding.stall else {}),
     }
 
 

@@ -2,37 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 import time
-from typing import Iterator, Sequence
+from typing import Collection, Iterator, Sequence
 
 from forkguard.catalogue import restart
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
 from forkguard.phrases import counted, ranks_phrase, some_of
-from forkguard.render.layout import advice_lines, join, labelled
-from forkguard.sites import Frame, NativeFrame
+from forkguard.render import stall_text, symbols
+from forkguard.render.layout import advice_lines, frame_text, join, labelled, place_text
 
 _FINDINGS_IN_SUMMARY = 3
 
 
-def _frame(frame: Frame) -> str:
-    try:
-        here = os.path.join(os.getcwd(), "")
-    except OSError:
-        return str(frame)
-    is_below = here != "/" and frame.file.startswith(here)
-    return str(frame._replace(file=frame.file[len(here) :]) if is_below else frame)
-
-
-def _native_frame(frame: NativeFrame) -> str:
-    place = f"{os.path.basename(frame.library)}+{frame.offset:#x}"
-    return f"{place} in {frame.symbol}" if frame.symbol else place
-
-
 def _place(fork: Fork) -> str:
     if fork.where:
-        return _frame(fork.where) + (f"    {fork.first.source}" if fork.first.source else "")
+        return place_text(fork.where, fork.first.source)
     return "no line of yours" if fork.first.python_stack else "native code with no line table"
 
 
@@ -56,10 +41,6 @@ def _fix_label(fork: Fork) -> str:
     return "for good" if fork.first.is_cured else "fix"
 
 
-def _with_forks(report: Report) -> list[tuple[Finding, Fork]]:
-    return [(finding, finding.fork) for finding in report.findings if finding.fork]
-
-
 def _finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
     first = fork.first
     yield _heading(finding, fork)
@@ -68,9 +49,9 @@ def _finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
     yield from labelled("first", [f"on {first.host}, pid {first.pid}, {_moment(first.time)}"])
     yield from advice_lines(finding.advice, _fix_label(fork))
     if verbose:
-        yield from labelled("python", [_frame(frame) for frame in first.python_stack])
+        yield from labelled("python", [frame_text(frame) for frame in first.python_stack])
     if verbose or not fork.where:
-        yield from labelled("native", [_native_frame(frame) for frame in first.native_stack])
+        yield from labelled("native", [symbols.describe(frame) for frame in first.native_stack])
 
 
 def _fork_list(forks: Sequence[Fork]) -> Iterator[str]:
@@ -103,7 +84,7 @@ def _conclusion(report: Report) -> str:
     forks = counted(
         sum(fork.total for fork in report.forks) + report.coverage.unlisted_forks, "fork"
     )
-    if any(finding.problem == restart.PROBLEM for finding in report.findings):
+    if any(finding.problem in (restart.PROBLEM, "stall") for finding in report.findings):
         return f"{findings} in {_seen(report.coverage)}."
     return f"{findings} among {forks} in {_seen(report.coverage)}."
 
@@ -123,9 +104,12 @@ def _notes(report: Report) -> Iterator[str]:
 def _full(report: Report, verbose: bool) -> Iterator[str]:
     started = f", started {_moment(report.started)}" if report.started else ""
     yield f"Records in {report.directory}{started}"
-    for finding, fork in _with_forks(report):
+    for finding in report.findings:
         yield ""
-        yield from _finding(finding, fork, verbose)
+        if finding.stall:
+            yield from stall_text.finding_lines(finding, finding.stall, verbose=verbose)
+        elif finding.fork:
+            yield from _finding(finding, finding.fork, verbose)
     listed = [
         fork for fork in report.forks if verbose or fork.first.action in ("allowed", "served")
     ]
@@ -143,15 +127,23 @@ def render(report: Report, *, verbose: bool = False) -> str:
     return join(_full(report, verbose))
 
 
-def _summary(report: Report, verbose: bool) -> Iterator[str]:
+def _in_brief(finding: Finding, fork: Fork) -> Iterator[str]:
+    yield _heading(finding, fork)
+    yield from labelled("at", [_place(fork)])
+    if not fork.where:
+        yield from labelled("through", [fork.first.through])
+    yield from labelled("why", finding.advice.why[:1])
+    yield from labelled(_fix_label(fork), finding.advice.fixes[:1])
+
+
+def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[str]:
     yield _conclusion(report)
-    for finding, fork in _with_forks(report)[:_FINDINGS_IN_SUMMARY]:
-        yield _heading(finding, fork)
-        yield from labelled("at", [_place(fork)])
-        if not fork.where:
-            yield from labelled("through", [fork.first.through])
-        yield from labelled("why", finding.advice.why[:1])
-        yield from labelled(_fix_label(fork), finding.advice.fixes[:1])
+    for finding in report.findings[:_FINDINGS_IN_SUMMARY]:
+        if finding.stall:
+            is_news = finding.title not in told and finding.stall.outcome != "cleared"
+            yield from stall_text.finding_lines(finding, finding.stall, with_stacks=is_news)
+        elif finding.fork:
+            yield from _in_brief(finding, finding.fork)
     if len(report.findings) > _FINDINGS_IN_SUMMARY:
         yield f"and {len(report.findings) - _FINDINGS_IN_SUMMARY} more"
     if verbose:
@@ -161,11 +153,16 @@ def _summary(report: Report, verbose: bool) -> Iterator[str]:
         yield f"Full report: forkguard report {shlex.quote(report.directory)}"
 
 
-def summarise(report: Report, *, has_job_failed: bool, verbose: bool = False) -> str:
-    """Return nothing for a job that was seen whole and gave no reason to speak."""
+def summarise(
+    report: Report, *, has_job_failed: bool, verbose: bool = False, told: Collection[str] = ()
+) -> str:
+    """Return nothing for a job that was seen whole and gave no reason to speak.
+
+    `told` holds the titles of the stalls that were printed while the job ran.
+    """
     # Healthy jobs start unguarded helpers all the time. After a failure they are suspects.
     has_suspects = has_job_failed and report.coverage.unguarded
     has_news = report.findings or report.notes or has_suspects or report.coverage.processes == 0
     if not verbose and not has_news:
         return ""
-    return join(f"forkguard: {line}" for line in _summary(report, verbose))
+    return join(f"forkguard: {line}" for line in _summary(report, verbose, told))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Iterable, Iterator, Sequence
 
 from forkguard.catalogue import Advice
-from forkguard.phrases import printable
+from forkguard.phrases import printable, short_path
+from forkguard.sites import Frame
 
 
 def join(lines: Iterable[str]) -> str:
@@ -16,6 +17,14 @@ def join(lines: Iterable[str]) -> str:
 def labelled(label: str, texts: Sequence[str]) -> Iterator[str]:
     for position, text in enumerate(texts):
         yield f"  {'' if position else label:<9}{text}"
+
+
+def frame_text(frame: Frame) -> str:
+    return str(frame._replace(file=short_path(frame.file)))
+
+
+def place_text(frame: Frame, source: str | None) -> str:
+    return frame_text(frame) + (f"    {source}" if source else "")
 
 
 def advice_lines(advice: Advice, fix_label: str = "fix") -> Iterator[str]:

@@ -14,6 +14,7 @@ import typing
 from importlib import import_module
 from typing import Any, Callable
 
+from forkguard._job.imports import starts_fabric
 from forkguard._job.workers import PACKAGES, definitions, instances, memory, reducers, stand_ins
 from forkguard._job.workers.absent import (
     MAKE_IT_THERE,
@@ -23,7 +24,6 @@ from forkguard._job.workers.absent import (
     explain,
 )
 from forkguard._job.workers.definitions import Reduction, is_importable, names_in, with_state
-from forkguard._job.imports import starts_fabric
 from forkguard._job.workers.reach import Reach
 
 PROTOCOL = 5

@@ -13,8 +13,7 @@ import sys
 import warnings
 from typing import Any, NoReturn
 
-from forkguard._job import shim, workers
-from forkguard._job import imports
+from forkguard._job import imports, shim, workers
 from forkguard._job.workers import channel, descriptors, ownership, stand_ins, worker
 
 _LAUNCHER_PREFIXES = ("OMPI_", "PMI_", "PMIX_")

@@ -8,8 +8,8 @@ import types
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from forkguard._job.workers.absent import USE_IT_IN_THE_RANK, Absent, Answer, explain
 from forkguard._job.imports import starts_fabric
+from forkguard._job.workers.absent import USE_IT_IN_THE_RANK, Absent, Answer, explain
 
 WHY = "MPI runs in the rank alone"
 _HOROVOD_QUERIES = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")

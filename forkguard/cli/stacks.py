@@ -1,0 +1,53 @@
+"""forkguard stacks"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from forkguard import runs, settings
+from forkguard.cli.common import Parser, write
+from forkguard.cli.report import last_run, read_records
+from forkguard.diagnosis import merge
+from forkguard.diagnosis.stalls import snapshot
+from forkguard.errors import InputError
+from forkguard.render import stall_json, stall_text
+
+_PATIENCE_SECONDS = 5
+
+_EXAMPLES = """\
+  forkguard stacks                               the last run, which is still going
+  forkguard stacks records/ -v                   with every thread, and whole stacks
+  forkguard run --watch mpirun ...               lets stacks reach the ranks of other hosts
+"""
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "stacks", "Show where every process of a running job is, equal stacks merged.", _EXAMPLES
+    )
+    parser.add_argument(
+        "directory", metavar="DIR", nargs="?", help="the records (default: the last run's)"
+    )
+    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_switch("-v", "--verbose", help="show every thread, and whole stacks")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    chosen = settings.resolve({"verbose": options.verbose}, as_flags=True)
+    directory = options.directory if options.directory is not None else chosen.out or last_run()
+    files = merge.of_latest_run(read_records(directory))
+    run = runs.locate(files[0].run or "", os.path.abspath(directory))
+    taken = snapshot.take(run, files, _PATIENCE_SECONDS)
+    if not taken.stacks:
+        raise InputError(
+            " ".join([f"no running process was reached by {directory!r}.", *taken.notes])
+        )
+    is_json = options.format == "json"
+    write(
+        sys.stdout,
+        stall_json.render(taken) if is_json else stall_text.render(taken, verbose=chosen.verbose),
+    )
+    return 0

@@ -1,0 +1,281 @@
+"""What the watchdogs write, read from a record file or from a log."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple, TypeVar
+
+from forkguard.diagnosis import native_lines
+from forkguard.sites import (
+    Frame,
+    NativeFrame,
+    Record,
+    optional,
+    read_frame,
+    read_native_frame,
+    required,
+)
+
+_T = TypeVar("_T")
+LARGEST_WORLD = 1 << 20
+
+
+class Thread(NamedTuple):
+    id: int
+    name: str
+    state: str  # the kernel's letter
+    alike: int  # threads with this stack
+    where: Frame | None
+    source: str | None
+    python_stack: tuple[Frame, ...]
+    native_stack: tuple[NativeFrame, ...]
+    wait: str | None  # child, lock, shared-lock, sleep, read, write, poll or other
+    awaited_pid: int | None
+
+
+class Process(NamedTuple):
+    pid: int
+    parent_pid: int | None
+    name: str
+    state: str
+    is_forked: bool
+    wait_status: int | None  # of a zombie
+    obstacle: str | None  # why it has no stacks
+    threads: tuple[Thread, ...]  # the main one first
+    forked_at: str | None = None
+    through: str | None = None
+
+
+class Call(NamedTuple):
+    name: str
+    kind: str = "collective"  # or message, start, shutdown
+    group: int | None = None  # None: the whole world, for all that we know
+    number: int | None = None
+    peer: int | None = None
+    label: str | None = None
+    where: Frame | None = None
+    source: str | None = None
+
+
+class Membership(NamedTuple):
+    size: int
+    rank: int
+    calls: int
+
+
+class Death(NamedTuple):
+    pid: int
+    signal: int
+    forked_at: str | None
+    seconds_ago: float
+
+
+class Author(NamedTuple):
+    host: str
+    pid: int
+    rank: int | None
+    world_size: int | None
+    takes_part: bool  # It has begun to start MPI, Horovod or torch.distributed.
+    time: float  # by its own host's clock
+
+
+class Dump(NamedTuple):
+    author: Author
+    stall: int | None = None
+    ask: int | None = None
+    limit: float | None = None
+    quiet: float = 0.0  # seconds since it entered or left a call
+    activity: str | None = None  # None if it was not measured
+    is_overdue: bool = False
+    waiting: Call | None = None
+    waited: float = 0.0
+    left: tuple[Call, ...] = ()  # newest first
+    groups: tuple[tuple[int, Membership], ...] = ()
+    deaths: tuple[Death, ...] = ()
+    horovod_missing: str | None = None
+    process: Process | None = None
+    children: tuple[Process, ...] = ()
+
+    @property
+    def main(self) -> Thread | None:
+        return self.process.threads[0] if self.process and self.process.threads else None
+
+
+class Exit(NamedTuple):
+    author: Author
+    status: int
+    left: tuple[Call, ...]
+
+
+class Event(NamedTuple):
+    author: Author
+    stall: int
+    kind: str  # began, cleared, failed or ended
+    waited: float
+    ask: int | None  # The answers to this request are the stall's dumps.
+    missing: tuple[int, ...]  # if its author knows
+
+
+@functools.lru_cache(maxsize=4096)
+def _first_of_its_kind(value: Any) -> Any:
+    return value
+
+
+def _shared(value: _T) -> _T:
+    """Thousands of ranks have the same stack, and one copy of it will do."""
+    kept: _T = _first_of_its_kind(value)
+    return kept
+
+
+def _seconds(record: Record, key: str) -> float:
+    return (optional(record, key, int) or 0) / 1000
+
+
+def _list(record: Record, key: str) -> list[Any]:
+    return optional(record, key, list) or []
+
+
+def _where(record: Record) -> Frame | None:
+    where = optional(record, "where", dict)
+    return _shared(read_frame(where)) if where else None
+
+
+def _thread(record: Record) -> Thread:
+    python_stack = _shared(tuple(map(read_frame, _list(record, "python_stack"))))
+    native_stack = _shared(tuple(map(read_native_frame, _list(record, "native_stack"))))
+    wait = optional(record, "wait", dict) or {}
+    return Thread(
+        id=required(record, "id", int),
+        name=optional(record, "name", str) or "?",
+        state=optional(record, "state", str) or "?",
+        alike=optional(record, "count", int) or 1,
+        where=_where(record),
+        source=optional(record, "source", str),
+        python_stack=python_stack,
+        native_stack=native_stack,
+        wait=optional(wait, "kind", str),
+        awaited_pid=optional(wait, "pid", int),
+    )
+
+
+def read_process(record: Record, time: float) -> Process:
+    threads = [_thread(thread) for thread in _list(record, "threads")]
+    if threads and not any(thread.python_stack for thread in threads):
+        where = threads[0].where or native_lines.locate(threads[0].native_stack, time)
+        threads[0] = threads[0]._replace(where=where)
+    return Process(
+        pid=required(record, "pid", int),
+        parent_pid=optional(record, "parent_pid", int),
+        name=optional(record, "name", str) or "?",
+        state=optional(record, "state", str) or "?",
+        is_forked=bool(optional(record, "forked", bool)),
+        wait_status=optional(record, "wait_status", int),
+        obstacle=optional(record, "obstacle", str),
+        threads=tuple(threads),
+    )
+
+
+def _call(record: Record, time: float) -> Call:
+    caller = optional(record, "caller", dict)
+    return _shared(
+        Call(
+            name=required(record, "name", str),
+            kind=required(record, "kind", str),
+            group=optional(record, "group", int),
+            number=optional(record, "number", int),
+            peer=optional(record, "peer", int),
+            label=optional(record, "label", str),
+            where=native_lines.locate([read_native_frame(caller)], time)
+            if caller
+            else _where(record),
+            source=optional(record, "source", str),
+        )
+    )
+
+
+def _membership(record: Record) -> tuple[int, Membership]:
+    numbers = (required(record, key, int) for key in Membership._fields)
+    return required(record, "id", int), Membership(*numbers)
+
+
+def _death(record: Record) -> Death:
+    pid, signal = required(record, "pid", int), required(record, "signal", int)
+    return Death(pid, signal, optional(record, "forked_at", str), _seconds(record, "ago_ms"))
+
+
+def _author(record: Record) -> Author:
+    size = optional(record, "world_size", int)
+    return Author(
+        host=required(record, "host", str),
+        pid=required(record, "pid", int),
+        rank=optional(record, "rank", int),
+        world_size=size if size and size <= LARGEST_WORLD else None,
+        takes_part=bool(optional(record, "takes_part", bool)),
+        time=required(record, "time_us", int) / 1e6,
+    )
+
+
+class Journal:
+    """The watchdogs' records, each process's in the order in which it wrote them."""
+
+    def __init__(self) -> None:
+        self.watchers: list[Author] = []
+        self.dumps: list[Dump] = []
+        self.events: list[Event] = []
+        self.exits: dict[tuple[str, int], Exit] = {}
+        self._children: dict[tuple[str, int, int], list[Process]] = {}
+
+    def add(self, record: Record) -> None:
+        """Raises ValueError for a damaged record."""
+        kind, author = required(record, "type", str), _author(record)
+        if kind == "watch":
+            self.watchers.append(author)
+            self.exits.pop(author[:2], None)
+        elif kind == "exit":
+            left = tuple(_call(call, author.time) for call in _list(record, "left"))
+            self.exits[author[:2]] = Exit(author, required(record, "status", int), left)
+        elif kind == "stall":
+            stall, event = required(record, "stall", int), required(record, "event", str)
+            waited, ask = _seconds(record, "waited_ms"), optional(record, "ask", int)
+            missing = tuple(
+                required({"rank": rank}, "rank", int) for rank in _list(record, "missing")
+            )
+            self.events.append(Event(author, stall, event, waited, ask, missing))
+        elif kind == "child":
+            child = read_process(required(record, "process", dict), author.time)._replace(
+                forked_at=optional(record, "forked_at", str),
+                through=optional(record, "through", str),
+            )
+            key = (*author[:2], required(record, "dump", int))
+            self._children.setdefault(key, []).append(child)
+        elif kind == "dump":
+            self.dumps.append(self._dump(record, author))
+
+    def _dump(self, record: Record, author: Author) -> Dump:
+        waiting, process = optional(record, "waiting", dict), optional(record, "process", dict)
+        children = self._children.pop((*author[:2], required(record, "dump", int)), ())
+        return Dump(
+            author=author,
+            stall=optional(record, "stall", int),
+            ask=optional(record, "ask", int),
+            limit=_seconds(record, "limit_ms") or None,
+            quiet=_seconds(record, "quiet_ms"),
+            activity=optional(record, "activity", str),
+            is_overdue=bool(optional(record, "overdue", bool)),
+            waiting=_call(waiting, author.time) if waiting else None,
+            waited=_seconds(waiting or {}, "waited_ms"),
+            left=tuple(_call(call, author.time) for call in _list(record, "left")),
+            groups=tuple(map(_membership, _list(record, "groups"))),
+            deaths=tuple(map(_death, _list(record, "deaths"))),
+            horovod_missing=optional(record, "horovod_missing", str),
+            process=read_process(process, author.time) if process else None,
+            children=tuple(children),
+        )
+
+    def take_in(self, other: Journal) -> None:
+        for author in other.watchers:
+            self.exits.pop(author[:2], None)
+        self.watchers += other.watchers
+        self.dumps += other.dumps
+        self.events += other.events
+        self.exits.update(other.exits)

@@ -1,0 +1,96 @@
+"""Sorts dumps by the stall that they belong to. No two hosts' clocks are ever compared."""
+
+from __future__ import annotations
+
+from typing import Iterable, Iterator, NamedTuple
+
+from forkguard.diagnosis.stalls.dumps import Dump, Event, Journal
+
+
+class Episode(NamedTuple):
+    dumps: dict[int, Dump]  # by rank
+    world_size: int
+    outcome: str  # open, cleared, failed, or ended by --kill-on-stall
+    waited: float
+    began: float  # by the clock of the rank that noticed
+    named: frozenset[int]  # dead ranks, where no rank waits in a call
+
+
+def _fitness(dump: Dump) -> tuple[bool, int, bool]:
+    """A wrapper or an outer launcher may go by the same rank as the process that matters."""
+    return dump.author.takes_part, dump.author.world_size or 0, dump.activity is not None
+
+
+def by_rank(dumps: Iterable[Dump], *, newest: bool) -> dict[int, Dump]:
+    """Choose one dump of each process, and one process of each rank."""
+    by_process: dict[tuple[str, int], Dump] = {}
+    for dump in dumps:
+        kept = by_process.get(dump.author[:2])
+        if not kept or newest or not (kept.waiting or kept.activity or dump.waiting):
+            by_process[dump.author[:2]] = dump
+    chosen: dict[int, Dump] = {}
+    for dump in by_process.values():
+        rank = dump.author.rank
+        if rank is None and dump.author.takes_part:
+            rank = 0  # It runs alone.
+        if rank is not None and (rank not in chosen or _fitness(dump) > _fitness(chosen[rank])):
+            chosen[rank] = dump
+    return chosen
+
+
+def _episode(dumps: list[Dump], events: list[Event]) -> Episode:
+    kinds = {event.kind for event in events}
+    outcome = next((kind for kind in ("ended", "cleared", "failed") if kind in kinds), "open")
+    chosen = by_rank(dumps, newest=outcome in ("open", "ended"))
+    authors = [*(dump.author for dump in chosen.values()), *(event.author for event in events)]
+    sizes = [author.world_size or 0 for author in authors if author.takes_part]
+    sizes = sizes or [author.world_size or 0 for author in authors]
+    size = max(sizes, default=0) or max(chosen, default=0) + 1
+    waits = [*(event.waited for event in events), *(dump.waited for dump in chosen.values())]
+    began = [event.author.time - event.waited for event in events]
+    began += [dump.author.time - dump.waited for dump in dumps[:1]]
+    return Episode(
+        dumps={rank: dump for rank, dump in chosen.items() if rank < size},
+        world_size=size,
+        outcome=outcome,
+        waited=max(waits, default=0.0),
+        began=began[0],
+        named=frozenset(rank for event in events for rank in event.missing),
+    )
+
+
+def from_records(journal: Journal) -> Iterator[Episode]:
+    """The ranks that share a directory number their stalls alike."""
+    events: dict[int, list[Event]] = {}
+    for event in journal.events:
+        events.setdefault(event.stall, []).append(event)
+    stall_of_ask = {event.ask: event.stall for event in journal.events if event.ask}
+    dumps: dict[int, list[Dump]] = {}
+    last_stall_of: dict[tuple[str, int], int] = {}
+    for dump in journal.dumps:
+        stall = stall_of_ask.get(dump.ask or 0) if dump.stall is None else dump.stall
+        if stall is not None:
+            dumps.setdefault(stall, []).append(dump)
+            last_stall_of[dump.author[:2]] = max(stall, last_stall_of.get(dump.author[:2], 0))
+    for stall in sorted({*events, *dumps}):
+        own = events.get(stall, [])
+        episode = _episode(dumps.get(stall, []), own)
+        # A late rank rings anew, and the later picture of the same wait is the better one.
+        is_superseded = any(last_stall_of.get(event.author[:2], 0) > stall for event in own[:1])
+        if episode.outcome != "open" or not is_superseded:
+            yield episode
+
+
+def from_log(journal: Journal) -> Iterator[Episode]:
+    """Hosts that share no directory number their stalls apart, and only the last one is sure to be
+    the same for all. A rank that heard no bell has spoken unasked."""
+    last_words = by_rank(journal.dumps, newest=True)
+    numbered = {(dump.author.host, dump.stall) for dump in last_words.values()}
+    events = [event for event in journal.events if (event.author.host, event.stall) in numbered]
+    cleared = {event.stall for event in events if event.kind == "cleared"}
+    current = [dump for dump in last_words.values() if dump.stall not in cleared]
+    if any(dump.stall is not None for dump in current):
+        yield _episode(current, [event for event in events if event.stall not in cleared])
+    elif cleared:
+        dumps = [dump for dump in journal.dumps if dump.stall in cleared]
+        yield _episode([*dumps, *current], events)

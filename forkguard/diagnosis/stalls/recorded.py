@@ -1,0 +1,76 @@
+"""The stalls in a run's record files."""
+
+from __future__ import annotations
+
+from typing import Iterator, Sequence
+
+from forkguard import processes
+from forkguard.diagnosis.model import Finding
+from forkguard.diagnosis.records import RecordFile
+from forkguard.diagnosis.stalls import episodes, wording
+from forkguard.diagnosis.stalls.dumps import Journal
+from forkguard.diagnosis.stalls.states import History
+from forkguard.sites import ForkEvent
+
+
+def is_alive_here(file: RecordFile) -> bool:
+    if not file.header:
+        return False
+    host, pid, start_ticks = file.header.identity
+    return processes.is_here(host) and processes.is_alive(pid, start_ticks)
+
+
+def _oldest_first(files: Sequence[RecordFile]) -> list[RecordFile]:
+    """Only the files of one process, or of one rank, need their order: they share a clock."""
+    return sorted(files, key=lambda file: file.header.time if file.header else 0)
+
+
+def journal_of(files: Sequence[RecordFile]) -> Journal:
+    journal = Journal()
+    for file in _oldest_first(files):
+        if file.journal:
+            journal.take_in(file.journal)
+    return journal
+
+
+def _fatal_forks(file: RecordFile) -> Iterator[ForkEvent]:
+    for event in file.events.values():
+        has_gone_ahead = event.action in ("logged", "allowed")
+        if event.action == "aborted" or (event.verdict == "will-abort" and has_gone_ahead):
+            yield event
+
+
+def _history(files: Sequence[RecordFile], journal: Journal) -> History:
+    watched: dict[int, RecordFile] = {}
+    for file in _oldest_first(files):
+        for author in file.journal.watchers if file.journal else ():
+            if author.rank is not None:
+                watched[author.rank] = file
+    endings = {
+        rank: file.header and journal.exits.get(file.header.identity[:2])
+        for rank, file in watched.items()
+    }
+    restarts = (event for file in files for event in file.restarts)
+    return History(
+        watched=frozenset(watched),
+        alive=frozenset(rank for rank, file in watched.items() if is_alive_here(file)),
+        exits={rank: ending for rank, ending in endings.items() if ending},
+        fatal_forks={rank: fork for rank, file in watched.items() for fork in _fatal_forks(file)},
+        restarts={
+            event.rank: event
+            for event in restarts
+            if event.rank is not None and event.action in ("logged", "allowed")
+        },
+    )
+
+
+def findings(files: Sequence[RecordFile]) -> list[Finding]:
+    by_run: dict[str | None, list[RecordFile]] = {}
+    for file in files:
+        by_run.setdefault(file.run, []).append(file)
+    found = []
+    for members in by_run.values():  # Each run numbers its stalls from 1.
+        journal = journal_of(members)
+        if journal.events or journal.dumps:
+            found += wording.findings(episodes.from_records(journal), _history(members, journal))
+    return found

@@ -1,0 +1,92 @@
+"""Merges the equal stacks of many processes."""
+
+from __future__ import annotations
+
+from typing import Hashable, Iterable, Iterator
+
+from forkguard.diagnosis.model import Stack
+from forkguard.diagnosis.stalls.blame import shown
+from forkguard.diagnosis.stalls.dumps import Dump, Process, Thread
+from forkguard.diagnosis.stalls.states import signal_name
+
+_WAITS = {
+    "child": "waiting for a child",
+    "lock": "waiting on a lock",
+    "shared-lock": "waiting on a lock",
+    "sleep": "sleeping",
+    "read": "waiting for input",
+    "write": "waiting to write",
+    "poll": "waiting for input",
+}
+_STATES = {"R": "running", "D": "waiting for a disk or a device", "T": "stopped", "t": "stopped"}
+
+
+def doing(thread: Thread) -> str:
+    return _STATES.get(thread.state) or _WAITS.get(thread.wait or "", "blocked")
+
+
+def _without_threads(process: Process) -> str:
+    if process.wait_status is None:
+        return process.obstacle or "ending"
+    number = process.wait_status & 0x7F
+    return f"killed by {signal_name(number)}" if number else "ended, and not yet reaped"
+
+
+def _likeness(thread: Thread) -> Hashable:
+    """Ranks that poll in one call are each caught at another spot below it."""
+    if thread.python_stack:
+        return thread.python_stack
+    frames = thread.native_stack
+    calls = [at for at, frame in enumerate(frames) if "MPI_" in (frame.symbol or "")[:5]]
+    return frames[calls[-1] + 1 :] if calls else frames
+
+
+def _stacks_of(dump: Dump) -> Iterator[tuple[Hashable, Stack]]:
+    rank = dump.author.rank
+    for process in (*filter(None, [dump.process]), *dump.children):
+        is_child = process is not dump.process
+        base = Stack(
+            ranks=() if rank is None else (rank,),
+            processes=((dump.author.host, process.pid),),
+            role="child" if is_child else "other" if rank is None else "rank",
+            program=process.name,
+            thread=None,
+            threads=1,
+            doing=_without_threads(process),
+        )
+        if process.state == "Z" or not process.threads:
+            yield base[2:], base
+            continue
+        for position, thread in enumerate(process.threads):
+            waiting = None if is_child or position else dump.waiting
+            is_waiting = waiting and (waiting.where == thread.where or not thread.where)
+            stack = base._replace(
+                thread=thread.name if position else None,
+                threads=thread.alike,
+                doing=f"in {shown(waiting).name}" if waiting and is_waiting else doing(thread),
+                where=thread.where,
+                source=thread.source,
+                python_stack=thread.python_stack,
+                native_stack=thread.native_stack,
+                obstacle=process.obstacle,
+            )
+            yield (stack.role, stack.program, position > 0, _likeness(thread)), stack
+
+
+def merged(dumps: Iterable[Dump]) -> tuple[Stack, ...]:
+    """Ranks come before their children, main threads before the rest, and rare stacks first."""
+    alike: dict[Hashable, list[Stack]] = {}
+    for dump in dumps:
+        for key, stack in _stacks_of(dump):
+            alike.setdefault(key, []).append(stack)
+    stacks = [
+        max(same, key=lambda stack: bool(stack.native_stack))._replace(
+            ranks=tuple(sorted({rank for stack in same for rank in stack.ranks})),
+            processes=tuple(dict.fromkeys(stack.processes[0] for stack in same)),
+            threads=sum(stack.threads for stack in same),
+        )
+        for same in alike.values()
+    ]
+    roles = ("rank", "child", "other")
+    stacks.sort(key=lambda s: (bool(s.thread), roles.index(s.role), len(s.processes), s.ranks))
+    return tuple(stacks)

@@ -1,0 +1,54 @@
+"""The processes of this host, from /proc. psutil would do, but a bundle has no packages."""
+
+from __future__ import annotations
+
+import os
+from typing import Iterable, NamedTuple
+
+
+class Status(NamedTuple):
+    state: str
+    parent: int
+    start_ticks: int  # With the pid, this names a process for good.
+
+
+def read(pid: int, file_name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{file_name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def status(pid: int) -> Status | None:
+    fields = read(pid, "stat").rpartition(b")")[2].split()
+    return Status(fields[0].decode(), int(fields[1]), int(fields[19])) if fields else None
+
+
+def name(pid: int) -> str:
+    return os.fsdecode(read(pid, "comm")).rstrip("\n")
+
+
+def is_here(host: str) -> bool:
+    return host == os.uname().nodename
+
+
+def is_alive(pid: int, start_ticks: int | None) -> bool:
+    now = status(pid)
+    return now is not None and now.start_ticks == start_ticks and now.state not in "ZX"
+
+
+def everyone() -> dict[int, Status]:
+    found = ((int(name), status(int(name))) for name in os.listdir("/proc") if name.isdecimal())
+    return {pid: state for pid, state in found if state}
+
+
+def descendants(roots: Iterable[int], table: dict[int, Status]) -> list[int]:
+    """Parents come before their children."""
+    children: dict[int, list[int]] = {}
+    for pid, state in table.items():
+        children.setdefault(state.parent, []).append(pid)
+    found = [child for root in roots for child in children.pop(root, ())]
+    for pid in found:
+        found += children.pop(pid, ())
+    return found

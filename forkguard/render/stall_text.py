@@ -1,0 +1,122 @@
+"""Stalls and merged stacks for a terminal. Without -v they fit a screen, however large the job."""
+
+from __future__ import annotations
+
+import os
+from typing import Iterator, Sequence
+
+from forkguard.diagnosis.model import Finding, Snapshot, Stack, Stall
+from forkguard.phrases import counted, ranks_phrase
+from forkguard.render import symbols
+from forkguard.render.layout import advice_lines, frame_text, join, labelled, place_text
+
+_STACKS_IN_FINDING, _STACKS_IN_SNAPSHOT = 3, 12
+_INNER_FRAMES, _OUTER_FRAMES, _NATIVE_FRAMES = 2, 2, 5
+
+
+def whose(stack: Stack) -> str:
+    host, pid = stack.processes[0]
+    is_one = len(stack.processes) == 1
+    who = f"{stack.program} {pid}" if is_one else f"{len(stack.processes):,} x {stack.program}"
+    if stack.role == "rank":
+        who = ranks_phrase(stack.ranks) + (f" ({host}, pid {pid})" if is_one else "")
+    elif stack.ranks:
+        who += f", {'child' if is_one else 'children'} of {ranks_phrase(stack.ranks)}"
+    if stack.thread:
+        who += f", {counted(stack.threads, 'thread')} like {stack.thread!r}"
+    return who
+
+
+def _python_lines(stack: Stack) -> list[str]:
+    """The innermost frames, then the user's own with its callers."""
+    frames = stack.python_stack
+    own = frames.index(stack.where) if stack.where in frames else 0
+    kept = sorted({*range(min(own, _INNER_FRAMES)), *range(own, own + 1 + _OUTER_FRAMES)})
+    lines: list[str] = []
+    for position in (position for position in kept if position < len(frames)):
+        gap = " ..." if position + 1 < len(frames) and position + 1 not in kept else ""
+        source = stack.source if frames[position] == stack.where else None
+        lines.append(place_text(frames[position], source) + gap)
+    return lines
+
+
+def _native_line(stack: Stack) -> list[str]:
+    names: list[str] = []
+    for frame in stack.native_stack:
+        name = symbols.function_of(frame) or os.path.basename(frame.library)
+        if name.startswith(("_PyEval", "PyEval")):  # From here on, the Python stack says more.
+            break
+        if name not in names[-1:]:
+            names.append(name)
+    if len(names) > _NATIVE_FRAMES:
+        names[2 : 2 - _NATIVE_FRAMES] = ["..."]
+    return [" < ".join(names)] if names else []
+
+
+def _stack(stack: Stack, verbose: bool) -> Iterator[str]:
+    yield f"{whose(stack)}: {stack.doing}"
+    if stack.where and stack.where not in stack.python_stack:
+        yield from labelled("at", [place_text(stack.where, stack.source)])
+    if verbose:
+        yield from labelled("python", [frame_text(frame) for frame in stack.python_stack])
+        yield from labelled("native", [symbols.describe(frame) for frame in stack.native_stack])
+    else:
+        yield from labelled("python", _python_lines(stack))
+        yield from labelled("native", _native_line(stack))
+    if stack.obstacle and not stack.python_stack:
+        yield from labelled("no stack", [stack.obstacle])
+
+
+def _stacks(stacks: Sequence[Stack], room: int, verbose: bool) -> Iterator[str]:
+    shown = stacks if verbose else [s for s in stacks if s.python_stack or not s.thread][:room]
+    for stack in shown:
+        yield from _stack(stack, verbose)
+    if len(shown) < len(stacks):
+        yield f"-v shows {counted(len(stacks) - len(shown), 'more stack')}."
+
+
+def heading(finding: Finding) -> str:
+    times = [f"{finding.total:,} times"] if finding.total > 1 else []
+    about = "; ".join(
+        [finding.problem, *([ranks_phrase(finding.ranks)] if finding.ranks else []), *times]
+    )
+    return f"{finding.severity}: {finding.title} ({about})"
+
+
+def finding_lines(
+    finding: Finding, stall: Stall, *, verbose: bool = False, with_stacks: bool = True
+) -> Iterator[str]:
+    yield heading(finding)
+    if finding.where:
+        yield from labelled("at", [place_text(finding.where, stall.source)])
+    yield from advice_lines(finding.advice)
+    if with_stacks:
+        yield from (f"  {line}" for line in _stacks(stall.stacks, _STACKS_IN_FINDING, verbose))
+
+
+def news(finding: Finding, *, verbose: bool) -> str:
+    """For the job's standard error, while it runs."""
+    stall = finding.stall
+    is_over = not stall or stall.outcome == "cleared"
+    lines = (
+        finding_lines(finding, stall, verbose=verbose)
+        if stall and not is_over
+        else [heading(finding)]
+    )
+    return join(f"forkguard: {line}" for line in lines)
+
+
+def render(snapshot: Snapshot, *, verbose: bool) -> str:
+    processes = {process for stack in snapshot.stacks for process in stack.processes}
+    ranks = ""
+    if snapshot.ranks:
+        world = f" of {snapshot.world_size:,}" if snapshot.world_size else ""
+        ranks = f" ({ranks_phrase(snapshot.ranks)}{world})"
+    return join(
+        [
+            f"{counted(len(processes), 'process')}{ranks}, by the records in {snapshot.directory}",
+            "",
+            *_stacks(snapshot.stacks, _STACKS_IN_SNAPSHOT, verbose),
+            *(f"note: {note}" for note in snapshot.notes),
+        ]
+    )

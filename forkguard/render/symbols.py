@@ -1,0 +1,35 @@
+"""Native frames for people to read."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from forkguard.sites import NativeFrame
+
+_LONGEST_NAME = 100
+
+
+@functools.lru_cache(maxsize=None)
+def _demangled(symbol: str) -> str:
+    """By the C++ runtime, if this host has one. The arguments are left out."""
+    import ctypes
+
+    try:
+        demangle = getattr(ctypes.CDLL("libstdc++.so.6"), "__cxa_demangle")
+    except OSError:
+        return symbol
+    demangle.restype = ctypes.c_char_p
+    name: bytes | None = demangle(symbol.encode("ascii", "replace"), None, None, None)
+    text = name.decode("ascii", "replace") if name else symbol
+    return text.replace("(anonymous namespace)::", "").partition("(")[0][:_LONGEST_NAME]
+
+
+def function_of(frame: NativeFrame) -> str | None:
+    symbol = frame.symbol
+    return _demangled(symbol) if symbol and symbol.startswith("_Z") else symbol
+
+
+def describe(frame: NativeFrame) -> str:
+    place, function = f"{os.path.basename(frame.library)}+{frame.offset:#x}", function_of(frame)
+    return f"{place} in {function}" if function else place
