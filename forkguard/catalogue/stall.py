@@ -12,7 +12,7 @@ class Cause(NamedTuple):
     no_help: tuple[str, ...] = ()
 
 
-WAITS = "{ranks} [waits|wait] in {call}, for {seconds} now."
+WAITS = "{ranks} [waits|wait] in {call}, for {seconds}."
 WAITED = "{ranks} waited in {call}, for {seconds}."
 
 TITLES = {

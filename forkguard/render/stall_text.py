@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Iterator, Sequence
 
 from forkguard.diagnosis.model import Finding, Snapshot, Stack, Stall
@@ -12,6 +13,8 @@ from forkguard.render.layout import advice_lines, frame_text, join, labelled, pl
 
 _STACKS_IN_FINDING, _STACKS_IN_SNAPSHOT = 3, 12
 _INNER_FRAMES, _OUTER_FRAMES, _NATIVE_FRAMES = 2, 2, 5
+_LIBRARY_ROOT = re.compile(r".*/(?:site-packages|dist-packages|python3\.\d+t?)/")
+_CALL_PLUMBING = re.compile(r"cfunction_|method_vectorcall|_?Py(?:Object|Vectorcall|CFunction)_")
 
 
 def whose(stack: Stack) -> str:
@@ -36,7 +39,10 @@ def _python_lines(stack: Stack) -> list[str]:
     for position in (position for position in kept if position < len(frames)):
         gap = " ..." if position + 1 < len(frames) and position + 1 not in kept else ""
         source = stack.source if frames[position] == stack.where else None
-        lines.append(place_text(frames[position], source) + gap)
+        frame = frames[position]
+        if frame != stack.where:
+            frame = frame._replace(file=_LIBRARY_ROOT.sub("", frame.file))
+        lines.append(place_text(frame, source) + gap)
     return lines
 
 
@@ -46,7 +52,7 @@ def _native_line(stack: Stack) -> list[str]:
         name = symbols.function_of(frame) or os.path.basename(frame.library)
         if name.startswith(("_PyEval", "PyEval")):  # From here on, the Python stack says more.
             break
-        if name not in names[-1:]:
+        if name not in names[-1:] and not _CALL_PLUMBING.match(name):
             names.append(name)
     if len(names) > _NATIVE_FRAMES:
         names[2 : 2 - _NATIVE_FRAMES] = ["..."]

@@ -55,7 +55,8 @@ class Lookout:
         """A rank that is frozen, or is still a shell, has no watchdog to answer."""
         dumps = recorded.journal_of(files).dumps
         heard = {dump.author.rank for dump in dumps if dump.stall == self._bell.stall}
-        table, made = processes.everyone(), []
+        table = processes.everyone()
+        made: list[dict[str, object]] = []
         for file in sorted(files, key=lambda file: not file.journal):
             header = file.header
             if header and header.rank not in {None, *heard} and recorded.is_alive_here(file):

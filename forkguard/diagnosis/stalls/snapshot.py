@@ -63,7 +63,8 @@ def answers(run: runs.Run, files: Sequence[RecordFile], patience: float) -> tupl
 
 def _from_outside(newest: dict[RecordFile, Header], answered: list[Dump]) -> list[Dump]:
     local = [dump for dump in answered if processes.is_here(dump.author.host)]
-    seen = {process.pid for dump in local for process in (dump.author, *dump.children)}
+    seen = {dump.author.pid for dump in local}
+    seen |= {child.pid for dump in local for child in dump.children}
     alive = {header.identity[1]: header for file, header in newest.items() if is_alive_here(file)}
     table, journal = processes.everyone(), Journal()
     # A rank takes its children along. A launcher does not: they are other ranks.
@@ -93,7 +94,9 @@ def _notes(newest: dict[RecordFile, Header], dumps: list[Dump]) -> Iterator[str]
     }
     absent = absent if dumps else newest
     watched_ranks = {header.rank for file, header in absent.items() if _is_watched(file)}
-    ended, silent, unwatched = [], [], []
+    ended: list[Header] = []
+    silent: list[Header] = []
+    unwatched: list[Header] = []
     for file, header in absent.items():
         if header.rank in watched_ranks and not _is_watched(file):
             continue
