@@ -232,3 +232,15 @@ class Sandbox:
                     os.kill(pid, signal.SIGKILL)
             with contextlib.suppress(BrokenPipeError), process:
                 pass
+
+
+def stall_guard(sandbox, *, kill=True, limit=1):
+    """Put before a command, this runs it under --stall-after."""
+    kills = ["--kill-on-stall"] if kill else []
+    return [FORKGUARD, "run", "--out", sandbox.out, "--stall-after", limit, *kills, "--"]
+
+
+def stall_of(findings):
+    """Ranks of a loaded machine start far enough apart for a stall that clears."""
+    (stall,) = [found for found in findings if found["problem"] == "stall" and not found["cleared"]]
+    return stall

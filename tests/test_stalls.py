@@ -1,0 +1,323 @@
+"""Real jobs that hang, on Open MPI, MPICH and gloo."""
+
+import subprocess
+
+import pytest
+from support import (
+    FORKGUARD,
+    HEALTHY_MPI,
+    JOBS,
+    PYTHON,
+    TESTS,
+    cached,
+    horovod_stack,
+    line_of,
+    place,
+    processes_in_session,
+    stall_guard,
+    stall_of,
+    where,
+)
+
+STALLS = JOBS / "stalls.py"
+ENVIRONMENT = {**HEALTHY_MPI, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--standalone"]
+
+
+def launch(framework, ranks):
+    """Return what goes before forkguard, and what goes after it."""
+    if framework == "horovod":
+        return horovod_stack(), ["mpiexec", "-n", ranks, "python"]
+    if framework == "torch":
+        return [], [*TORCHRUN, "--nproc-per-node", ranks]
+    return [], ["mpirun", "-n", ranks, PYTHON]
+
+
+def hang(sandbox, framework, *words, ranks=2, env=None):
+    stack, launcher = launch(framework, ranks)
+    # Importing torch takes the ranks long enough to drift apart.
+    guard = stall_guard(sandbox, limit=1 if framework == "mpi" else 2)
+    result = sandbox.run(*stack, *guard, *launcher, *words, env={**ENVIRONMENT, **(env or {})})
+    assert result.returncode == 124
+    stall = stall_of(sandbox.report()["findings"])
+    assert stall["severity"] == "error"
+    assert stall["outcome"] == "ended"
+    assert stall["title"] in result.stderr
+    return stall
+
+
+def states(stall):
+    return [(party["ranks"], party["state"]) for party in stall["missing"]]
+
+
+def waiting(stall):
+    return [(camp["ranks"], camp["call"], where(camp)) for camp in stall["waiting"]]
+
+
+def test_without_forkguard_the_job_hangs_in_silence(sandbox):
+    job = sandbox.start("mpirun", "-n", 2, PYTHON, JOBS / "stall_mpi.py", env=HEALTHY_MPI)
+    with pytest.raises(subprocess.TimeoutExpired) as timeout:
+        job.communicate(timeout=4)
+    assert not timeout.value.stderr
+
+
+@pytest.mark.parametrize("mpi", ["Open MPI", "MPICH"])
+def test_worker_deadlocked_on_an_inherited_lock(sandbox, mpi):
+    job = JOBS / "stall_mpi.py"
+    stack, launcher = launch("mpi" if mpi == "Open MPI" else "horovod", 4)
+    process = sandbox.start(*stack, *stall_guard(sandbox), *launcher, job, env=ENVIRONMENT)
+    stderr = process.communicate(timeout=120)[1]
+    assert process.returncode == 124
+    assert processes_in_session(process.pid) == []
+
+    stall = stall_of(sandbox.report()["findings"])
+    assert (stall["ranks"], where(stall)) == ([1], place(job))
+    assert waiting(stall) == [([0, 2, 3], "allreduce", place(job, ".allreduce("))]
+    (child,) = [stack for stack in stall["stacks"] if stack["role"] == "child"]
+    assert child["where"]["function"] == "write_checkpoint"
+    assert child["native_stack"]
+    assert f"waiting for worker {child['processes'][0]['pid']}, which is blocked on a lock" in stderr
+    assert f"was forked at {job}:{line_of(job, 'writer.start')}" in stderr
+
+
+def test_horovod_rank_waits_for_a_batch(sandbox):
+    job = JOBS / "stall_horovod.py"
+    stall = hang(sandbox, "horovod", job, ranks=3)
+    assert (stall["ranks"], where(stall)) == ([1], place(job))
+    assert states(stall) == [([1], "stuck")]
+    assert waiting(stall) == [([0, 2], "allgather", place(job, "hvd.allgather"))]
+
+
+def test_horovod_rank_restarts_itself(sandbox):
+    job = JOBS / "restart_horovod.py"
+    stall = hang(sandbox, "horovod", job)
+    assert (stall["ranks"], where(stall)) == ([1], place(job))
+    assert stall["missing"][0]["cause"] == "restarted"
+    first = sandbox.report()["findings"][0]
+    assert (first["problem"], first["ranks"], where(first)) == ("exec-after-mpi-init", [1], place(job))
+
+
+def test_worker_killed_by_a_signal(sandbox):
+    stall = hang(sandbox, "mpi", STALLS, "mpi", "killed_worker")
+    assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "killed_worker here"))
+    evidence = " ".join(stall["evidence"])
+    assert "SIGKILL has killed worker" in evidence
+    assert f"forked at {STALLS}:{line_of(STALLS, 'pool made')}" in evidence
+
+
+def test_rank_leaves_its_loop_early(sandbox):
+    stall = hang(sandbox, "mpi", STALLS, "mpi", "early", ranks=3, env={"CULPRIT": 0})
+    assert states(stall) == [([0], "exited-early")]
+    assert where(stall) == place(STALLS, "mpi reduces")
+    assert "MPI_Finalize" in " ".join(stall["evidence"])
+
+
+@pytest.mark.parametrize("framework", ["mpi", "torch", "horovod"])
+def test_mismatched_collectives(sandbox, framework):
+    stall = hang(sandbox, framework, STALLS, framework, "other_collective", ranks=3)
+    assert states(stall) == [([1], "different-collective")]
+    assert where(stall) == place(STALLS, f"{framework} differs")
+    assert [(ranks, at) for ranks, _, at in waiting(stall)] == [
+        ([0, 2], place(STALLS, f"{framework} reduces"))
+    ]
+
+
+def test_same_collective_on_another_communicator(sandbox):
+    stall = hang(sandbox, "mpi", STALLS, "mpi", "other_communicator", ranks=3)
+    assert states(stall) == [([1], "different-communicator")]
+
+
+def test_receive_that_nobody_sends_to(sandbox):
+    stall = hang(sandbox, "mpi", STALLS, "mpi", "receive", ranks=3)
+    assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "receive here"))
+
+
+def test_rank_spins_in_c_with_the_gil(sandbox):
+    stall = hang(sandbox, "mpi", STALLS, "mpi", "spin")
+    assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "spin here"))
+    assert stall["missing"][0]["cause"] == "endless-spin"
+    assert stall["stacks"][0]["native_stack"][0]["symbol"] == "pthread_spin_lock"
+
+
+def test_rank_frozen_by_a_signal(sandbox):
+    stall = hang(sandbox, "mpi", STALLS, "mpi", "stopped")
+    assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "stopped here"))
+    assert stall["missing"][0]["cause"] == "stopped"
+
+
+def test_job_hangs_on_after_a_rank_died(sandbox):
+    stall = hang(sandbox, "mpi", STALLS, "mpi", "vanish", env={"OMPI_MCA_orte_enable_recovery": 1})
+    assert states(stall) == [([1], "dead")]
+
+
+def test_job_hangs_on_in_no_call_after_a_rank_aborted_at_a_fork(sandbox, efa):
+    job = sandbox.script("""
+        import threading
+        from mpi4py import MPI
+        start_fabric()
+        if MPI.COMM_WORLD.rank == 1:
+            reap(os.fork())  # blame
+        threading.Event().wait()
+    """)
+    launcher = ["mpirun", "--mca", "orte_enable_recovery", 1, "-n", 2, PYTHON, job]
+    result = sandbox.run(*efa, *stall_guard(sandbox), *launcher)
+    assert result.returncode == 124
+    stall = stall_of(sandbox.report()["findings"])
+    assert (states(stall), where(stall)) == ([([1], "dead")], place(job))
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "nap"])
+def test_long_checkpoint_is_slow_and_then_cleared(sandbox, way):
+    command = ["mpirun", "-n", 2, PYTHON, STALLS, "mpi", way]
+    result = sandbox.run(*stall_guard(sandbox), *command, env={**ENVIRONMENT, "CULPRIT": 0})
+    assert (result.returncode, result.stdout.count("finished")) == (0, 2)
+    assert result.stderr.index("rank 0 is slow") < result.stderr.index("the stall cleared")
+    findings = sandbox.report()["findings"]
+    assert {(found["severity"], found["cleared"]) for found in findings} == {("warning", True)}
+    assert [([0], "slow")] in [states(found) for found in findings]
+    assert sandbox.run(FORKGUARD, "report", sandbox.out).returncode == 0
+
+
+def test_ranks_that_all_compute_for_long_get_no_finding(sandbox):
+    command = ["mpirun", "-n", 2, PYTHON, STALLS, "mpi", "all_compute"]
+    result = sandbox.run(*stall_guard(sandbox, limit=2), *command, env=ENVIRONMENT)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert sandbox.report()["findings"] == []
+
+
+def test_listening_thread_is_no_stall(sandbox):
+    job = sandbox.script("""
+        import threading, time
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        listener = threading.Thread(target=world.recv)
+        listener.start()
+        for _ in range(40):
+            time.sleep(0.1)
+        world.send(None, 1 - world.rank)
+        listener.join()
+    """)
+    command = ["mpirun", "-n", 2, PYTHON, job]
+    assert sandbox.run(*stall_guard(sandbox, limit=2), *command, env=ENVIRONMENT).returncode == 0
+    assert sandbox.report()["findings"] == []
+
+
+def test_rank_never_gets_to_init(sandbox):
+    job = sandbox.script("""
+        import threading
+        if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+            threading.Event().wait()  # blame
+        from mpi4py import MPI
+    """)
+    stall = hang(sandbox, "mpi", job)
+    assert (stall["ranks"], where(stall)) == ([1], place(job))
+    assert waiting(stall) == [([0], "MPI_Init", place(job, "import MPI"))]
+
+
+def test_rank_is_still_a_shell(sandbox):
+    script = f'[ "$OMPI_COMM_WORLD_RANK" = 0 ] || sleep 100; {PYTHON} -c "from mpi4py import MPI"'
+    result = sandbox.run(*stall_guard(sandbox), "mpirun", "-n", 2, "sh", "-c", script, env=ENVIRONMENT)
+    stall = stall_of(sandbox.report()["findings"])
+    assert (result.returncode, stall["ranks"]) == (124, [1])
+    assert [stack["program"] for stack in stall["stacks"]] == ["sh", "sleep"]
+
+
+def test_rank_never_gets_to_shutdown(sandbox):
+    job = sandbox.script("""
+        import threading
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 1:
+            threading.Event().wait()  # blame
+    """)
+    stall = hang(sandbox, "mpi", job)
+    assert (states(stall), where(stall)) == ([([1], "stuck")], place(job))
+    assert stall["waiting"][0]["call"] == "MPI_Finalize"
+
+
+@pytest.mark.parametrize(
+    ("mpi", "way", "call", "marker", "ranks"),
+    [
+        ("Open MPI", "pairs", "MPI_Allreduce", "in pairs", 4),
+        ("MPICH", "pairs", "MPI_Allreduce", "in pairs", 4),
+        ("Open MPI", "message", "MPI_Wait", "for a message", 2),
+    ],
+)
+def test_c_program(sandbox, mpi, way, call, marker, ranks):
+    source, program = TESTS / "native/mpi_stall.c", sandbox.directory / "program"
+    if mpi == "MPICH":
+        root, stack = cached("horovod-stack"), horovod_stack()
+        compiler = ["cc", f"-I{root}/include", source, f"{root}/lib/libmpi.so"]
+        compiler += [f"-Wl,-rpath,{root}/lib,--allow-shlib-undefined"]
+    else:
+        stack, compiler = [], ["mpicc", source]
+    assert sandbox.run(*compiler, "-g", "-o", program).returncode == 0
+    command = ["mpiexec", "-n", ranks, program, way]
+    assert sandbox.run(*stack, *stall_guard(sandbox), *command, env=ENVIRONMENT).returncode == 124
+    stall = stall_of(sandbox.report()["findings"])
+    # Ranks 2 and 3 are idle too, but on another communicator, where nobody waits for them.
+    assert (stall["ranks"], where(stall)) == ([1], place(source))
+    assert waiting(stall) == [([0], call, place(source, marker))]
+
+
+def test_distributed_data_parallel_waits_for_a_stuck_loader(sandbox):
+    job = sandbox.script("""
+        import threading, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+
+        class Data(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+            def __getitem__(self, index):
+                if rank == 1 and index == 4:
+                    threading.Event().wait()  # the worker
+                return torch.ones(2)
+
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+        for batch in torch.utils.data.DataLoader(Data(), num_workers=2):  # blame
+            model(batch).sum().backward()  # the others
+    """)
+    stall = hang(sandbox, "torch", job)
+    assert (stall["ranks"], where(stall)) == ([1], place(job))
+    assert waiting(stall) == [([0], "DDP's allreduce", place(job, "the others"))]
+    assert f"job.py:{line_of(job, 'the worker')}." in stall["evidence"][1]
+
+
+def test_ranks_that_torch_spawned(sandbox):
+    job = sandbox.script("""
+        import threading, torch, torch.distributed as dist
+        def main(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            if rank == 1:
+                threading.Event().wait()  # blame
+            dist.barrier()
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, nprocs=2)
+    """)
+    result = sandbox.run(*stall_guard(sandbox, limit=3), PYTHON, job, env=ENVIRONMENT)
+    stall = stall_of(sandbox.report()["findings"])
+    assert (result.returncode, stall["ranks"], where(stall)) == (124, [1], place(job))
+
+
+def test_inside_the_launcher_each_rank_speaks_and_exits_124(sandbox):
+    command = [*stall_guard(sandbox), PYTHON, STALLS, "mpi", "blocked"]
+    result = sandbox.run("mpirun", "-n", 2, *command, env=ENVIRONMENT)
+    assert result.returncode == 124
+    assert "forkguard[1]: rank 0 waits for others: this rank is idle (stall; rank 1" in result.stderr
+    assert f"stalls.py:{line_of(STALLS, 'blocked here')} in blocked" in result.stderr
+    stall = stall_of(sandbox.report()["findings"])
+    assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "blocked here"))
+
+
+def test_install_watches_too(sandbox):
+    job = sandbox.script(f"""
+        import threading, forkguard
+        from mpi4py import MPI
+        forkguard.install(out={str(sandbox.out)!r}, stall_after=1, kill_on_stall=True)
+        if MPI.COMM_WORLD.rank == 1:
+            threading.Event().wait()  # blame
+        MPI.COMM_WORLD.Barrier()
+    """)
+    assert sandbox.run("mpirun", "-n", 2, PYTHON, job, env=ENVIRONMENT).returncode == 124
+    stall = stall_of(sandbox.report()["findings"])
+    assert (stall["ranks"], where(stall)) == ([1], place(job))
