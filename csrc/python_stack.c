@@ -63,8 +63,8 @@ struct fg_python_walk fg_python_walk(uintptr_t thread)
     if (python != fg_subject_python()) /* Writing would cost a copied page after each fork. */
         python = fg_subject_python();
     /* Our own frames cannot change under us, unless a shutdown is freeing the thread. */
-    const bool stable =
-        layout_is_proven && python == &fg_python && thread == fg_python_own_thread() && fg_python.is_initialized();
+    const bool stable = layout_is_proven && python == &fg_python &&
+                        thread == fg_python_own_thread() && fg_python.is_initialized();
     uintptr_t frame = word_at(thread + python->layout->thread_frame, stable);
     if (frame && python->layout->cframe_frame >= 0)
         frame = word_at(frame + (uintptr_t)python->layout->cframe_frame, stable);

@@ -118,7 +118,8 @@ static enum fg_evidence suppose_record(uintptr_t record, const struct fg_frame_r
     const struct fg_rule *saved = &rules->registers[FG_FRAME_POINTER];
     top = record - saved->offset;
     if (saved->kind != FG_RULE_SAVED) {
-        /* A leaf has its return address in a register. This record is its caller's, which we miss. */
+        /* A leaf has its return address in a register. This record is its caller's, which we miss.
+         */
         uintptr_t outer_record, return_address;
         if (!read_stack(record, &outer_record) || outer_record <= record ||
             !read_stack(record + 8, &return_address))

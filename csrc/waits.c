@@ -149,8 +149,8 @@ struct fg_wait fg_wait_of(pid_t pid, const struct fg_blocked *blocked)
 const char *fg_wait_name(enum fg_wait_kind kind)
 {
     static const char names[][12] = {
-        [FG_WAIT_CHILD] = "child", [FG_WAIT_LOCK] = "lock", [FG_WAIT_SHARED_LOCK] = "shared-lock",
-        [FG_WAIT_SLEEP] = "sleep", [FG_WAIT_READ] = "read", [FG_WAIT_WRITE] = "write",
+        [FG_WAIT_CHILD] = "child", [FG_WAIT_LOCK] = "lock",   [FG_WAIT_SHARED_LOCK] = "shared-lock",
+        [FG_WAIT_SLEEP] = "sleep", [FG_WAIT_READ] = "read",   [FG_WAIT_WRITE] = "write",
         [FG_WAIT_POLL] = "poll",   [FG_WAIT_OTHER] = "other",
     };
     return kind == FG_WAIT_NONE ? NULL : names[kind];

@@ -120,7 +120,8 @@ def wait_until(condition, seconds=30):
 
 def is_alive(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return fields[0] != "Z" or int(fields[17]) > 1  # Threads may outlive the main one.
     except OSError:
         return False
 

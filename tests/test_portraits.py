@@ -194,8 +194,9 @@ def test_thousands_of_portraits_interrupt_no_call_and_leave_nothing_behind(sandb
             return signals, timers, os.listdir("/proc/self/fd")
         signal.signal(signal.SIGUSR1, lambda *_: None)
         worker = start(native.call_and_compute)
-        before, caught = belongings(), 0
-        for _ in range(2000):
+        before, taken, caught = belongings(), 0, 0
+        while taken < 2000 or caught < 50:
+            taken += 1
             thread = portrait()["threads"][1]
             caught += not thread["wait"] and "call_and_compute" in names(thread)
         result = {"caught": caught, "by_us": interruptions.value, "same": before == belongings()}
@@ -205,7 +206,6 @@ def test_thousands_of_portraits_interrupt_no_call_and_leave_nothing_behind(sandb
         finish(result)
     """
     result = result_of(sandbox, body, library)
-    assert result["caught"] > 20
     assert (result["by_us"], result["same"]) == (0, True)
 
 
@@ -224,7 +224,8 @@ def test_a_job_that_uses_sigurg_keeps_it(sandbox, library, use):
         while not ctypes.c_long.in_dll(native, "rounds").value:
             time.sleep(0.01)
         seen = portrait()
-        assert "SigPnd:\\t" + "0" * 16 in open(f"/proc/self/task/{{spinner.native_id}}/status").read()
+        status = open(f"/proc/self/task/{{spinner.native_id}}/status").read()
+        assert "SigPnd:\\t" + "0" * 16 in status
         finish(seen)
     """
     spinner = result_of(sandbox, body, library)["threads"][1]
@@ -271,8 +272,11 @@ def test_too_many_deep_threads_are_counted_and_keep_their_inner_frames(sandbox):
             ctypes.CDLL(None).prctl(15, b"forkguard")  # PR_SET_NAME
             time.sleep(500)
         start(ours)
-        time.sleep(0.5)
-        finish(portrait_when(lambda p: sum(t["count"] for t in p["threads"]) + p["omitted_threads"] == 101))
+        def is_settled(seen):
+            written = sum(thread["count"] for thread in seen["threads"])
+            all_sleep = kinds(seen) == ["sleep"] * (written - 1)
+            return all_sleep and written + seen["omitted_threads"] == 101
+        finish(portrait_when(is_settled))
     """
     seen = result_of(sandbox, body)
     assert seen["omitted_threads"] > 0

@@ -58,7 +58,7 @@ void call_and_compute(void)
     static __thread char block[1 << 16];
     const struct timespec moment = {.tv_nsec = 1000};
     for (;;) {
-        for (volatile int i = 0; i < 50000; i++)
+        for (volatile int i = 0; i < 500000; i++)
             continue;
         interruptions += nanosleep(&moment, NULL) != 0;
         interruptions += poll(NULL, 0, rounds++ % 16 == 0) != 0;
