@@ -194,19 +194,22 @@ def test_thousands_of_portraits_interrupt_no_call_and_leave_nothing_behind(sandb
             return signals, timers, os.listdir("/proc/self/fd")
         signal.signal(signal.SIGUSR1, lambda *_: None)
         worker = start(native.call_and_compute)
+        while not ctypes.c_long.in_dll(native, "rounds").value:  # It opens a file first.
+            time.sleep(0.01)
         before, taken, caught = belongings(), 0, 0
         while taken < 2000 or caught < 50:
             taken += 1
             thread = portrait()["threads"][1]
             caught += not thread["wait"] and "call_and_compute" in names(thread)
-        result = {"caught": caught, "by_us": interruptions.value, "same": before == belongings()}
+        result = {"by_us": interruptions.value, "before": before, "after": belongings()}
         while not interruptions.value:  # An ordinary signal does what ours must not.
             signal.pthread_kill(worker.ident, signal.SIGUSR1)
             time.sleep(0.001)
         finish(result)
     """
     result = result_of(sandbox, body, library)
-    assert (result["by_us"], result["same"]) == (0, True)
+    assert result["by_us"] == 0
+    assert result["after"] == result["before"]
 
 
 @pytest.mark.parametrize(
