@@ -18,7 +18,7 @@ struct fg_passage {
 
 /* False, with errno set, if the fork is refused. Else pass "outer" to fg_fork_end afterwards. */
 bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer);
-void fg_fork_end(const struct fg_passage *outer, bool has_failed);
+void fg_fork_end(const struct fg_passage *outer, pid_t child);
 
 /* Returns whether the handler is to run. */
 bool fg_before_fabric_handler(int index);
@@ -30,6 +30,9 @@ void fg_fork_announce(enum fg_purpose purpose);
  * or else 0. */
 #define FG_SPAWN_INSTEAD (-1)
 int fg_fork_take_outcome(void);
+
+/* Judges an exec or a second start. False, with errno and the outcome set, if it is refused. */
+bool fg_restart_review(const char *name, const struct fg_facts *facts);
 
 /* Records a worker that the fork server makes in place of a fork here. */
 void fg_fork_note_served(void);

@@ -8,8 +8,10 @@
 #include "paths.h"
 #include "python.h"
 #include "settings.h"
+#include "watchdog.h"
 
 #define OLDEST_MINOR 8
+#define FIRST_MINOR_TO_COUNT_THREADS 12
 
 /* PyMethodDef and its flags, from the stable ABI. */
 struct method {
@@ -19,7 +21,8 @@ struct method {
 enum {
     TAKES_TUPLE = 0x1,
     TAKES_NOTHING = 0x4,
-    TAKES_ARRAY = 0x80
+    TAKES_ARRAY = 0x80,
+    TAKES_KEYWORDS_TOO = 0x82
 };
 
 /* All of these need the GIL, which a method's caller holds. */
@@ -41,6 +44,8 @@ static struct {
     void *(*forkpty)(void *module, void *unused);
     void *(*fork_exec_with_tuple)(void *module, void *arguments);
     void *(*fork_exec_with_array)(void *module, void *const *arguments, ssize_t count);
+    void *(*execv)(void *module, void *const *arguments, ssize_t count, void *no_keywords);
+    void *(*execve)(void *module, void *const *arguments, ssize_t count, void *keywords);
 } real;
 
 static bool is_installed;
@@ -96,8 +101,12 @@ static void *finish_in_python(void *hooks, int outcome, void *arguments)
 
 static void *bare_fork(void *(*function)(void *, void *), void *module)
 {
+    const bool is_aside =
+        fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS && fg_watchdog_step_aside();
     void *result = function(module, NULL);
     const int outcome = fg_fork_take_outcome();
+    if (is_aside)
+        fg_watchdog_come_back();
     if (result || !outcome)
         return result;
     void *hooks = import_hooks();
@@ -114,6 +123,30 @@ static void *os_forkpty(void *module, void *unused)
 {
     (void)unused;
     return bare_fork(real.forkpty, module);
+}
+
+/* Every os.exec* ends in one of these two. */
+static void *bare_exec(void *(*function)(void *, void *const *, ssize_t, void *), void *module,
+                       void *const *arguments, ssize_t count, void *keywords)
+{
+    fg_fork_announce(FG_PURPOSE_UNTOLD);
+    void *result = function(module, arguments, count, keywords);
+    const int outcome = fg_fork_take_outcome();
+    if (!outcome)
+        return result;
+    void *hooks = import_hooks();
+    return hooks ? finish_in_python(hooks, outcome, api.new_tuple(0))
+                 : function(module, arguments, count, keywords);
+}
+
+static void *os_execv(void *module, void *const *arguments, ssize_t count)
+{
+    return bare_exec(real.execv, module, arguments, count, NULL);
+}
+
+static void *os_execve(void *module, void *const *arguments, ssize_t count, void *keywords)
+{
+    return bare_exec(real.execve, module, arguments, count, keywords);
 }
 
 /* The last argument, except from 3.11 to 3.13; see forkguard/_job/spawn.py. */
@@ -171,6 +204,8 @@ static void wrap_method(struct method *method, const char *name)
     } hooks[] = {
         {"fork", TAKES_NOTHING, os_fork, &real.fork},
         {"forkpty", TAKES_NOTHING, os_forkpty, &real.forkpty},
+        {"execv", TAKES_ARRAY, os_execv, &real.execv},
+        {"execve", TAKES_KEYWORDS_TOO, os_execve, &real.execve},
         {"fork_exec", TAKES_TUPLE, fork_exec_with_tuple, &real.fork_exec_with_tuple},
         {"fork_exec", TAKES_ARRAY, fork_exec_with_array, &real.fork_exec_with_array},
     };
@@ -193,7 +228,8 @@ static void wrap_methods_of(const struct fg_extent *extent)
         struct method *method = (struct method *)at;
         const int flags = method->flags;
         char name[12];
-        if ((flags == TAKES_TUPLE || flags == TAKES_NOTHING || flags == TAKES_ARRAY) &&
+        if ((flags == TAKES_TUPLE || flags == TAKES_NOTHING || flags == TAKES_ARRAY ||
+             flags == TAKES_KEYWORDS_TOO) &&
             method->function >= extent->start && method->function < extent->data_start &&
             method->name >= extent->start && method->name < extent->data_start &&
             fg_peek_string(name, method->name, sizeof name))
@@ -231,8 +267,11 @@ void fg_python_hooks_consider(const struct fg_object *object, const char *path)
 void fg_python_hooks_install(void)
 {
     struct fg_extent python;
-    if (is_installed || fg_settings.mode == FG_MODE_LOG || fg_settings.mode == FG_MODE_ABORT ||
-        !is_usable_python() || !fg_object_at(fg_python.start, &python) || !find_api(&python.object))
+    const bool is_needed =
+        (fg_settings.mode != FG_MODE_LOG && fg_settings.mode != FG_MODE_ABORT) ||
+        (fg_settings.is_watched && fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS);
+    if (is_installed || !is_needed || !is_usable_python() ||
+        !fg_object_at(fg_python.start, &python) || !find_api(&python.object))
         return;
     is_installed = true;
     compose_boot_source();
@@ -245,8 +284,10 @@ void fg_python_hooks_request(void)
 {
     static bool is_requested;
     const char *workers = fg_getenv("FORKGUARD_WORKERS");
-    if (is_requested || !workers || strcmp(workers, "server") != 0 || !fg_settings.is_preloaded ||
-        !is_usable_python() || !fg_python.add_pending_call || !fg_python.is_initialized())
+    const bool is_wanted =
+        fg_settings.stall_after_ms || (workers && strcmp(workers, "server") == 0);
+    if (is_requested || !is_wanted || !fg_settings.is_preloaded || !is_usable_python() ||
+        !fg_python.add_pending_call || !fg_python.is_initialized())
         return;
     is_requested = true;
 

@@ -17,6 +17,7 @@ _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12}")
 _RECORD_FILE = re.compile(r"(.*)-(\d{1,9})-\d+\.(jsonl|lost)")
 _UNGUARDED_FILE = re.compile(r"unguarded-[0-9a-f]{16}\.jsonl")
 _TURNS = ".turns"
+_LIVE = ".live"  # See csrc/live.h.
 
 # Their times order the runs. They are empty, so they have no format.
 _STARTED, _ENDED = ".started", ".ended"
@@ -77,6 +78,12 @@ def new_id(out: str | None) -> str:
             os.makedirs(home, 0o700, exist_ok=True)
         identity += f" {_claim_turn(os.path.join(home, _TURNS, _digest(identity)))}"
     return f"job-{_digest(identity)}"
+
+
+def writer_of(name: str) -> tuple[str, int] | None:
+    """Return the host and the pid that a record file's name gives."""
+    match = _RECORD_FILE.fullmatch(name)
+    return (match[1], int(match[2])) if match else None
 
 
 def is_record_name(name: str) -> bool:
@@ -147,9 +154,9 @@ def _is_running(names: list[str]) -> bool | None:
     """Judge a run by its files' names. None when this host cannot tell."""
     if _ENDED in names:
         return False
-    writers = [match for match in map(_RECORD_FILE.fullmatch, names) if match]
-    local = [writer for writer in writers if writer[1] == os.uname().nodename]
-    if any(os.path.exists(f"/proc/{writer[2]}") for writer in local):
+    writers = [match for match in map(writer_of, names) if match]
+    local = [writer for writer in writers if writer[0] == os.uname().nodename]
+    if any(os.path.exists(f"/proc/{writer[1]}") for writer in local):
         return True
     return False if local and len(local) == len(writers) else None
 
@@ -167,6 +174,7 @@ def _prune_one(directory: str, is_surplus: bool) -> None:
     for name, path in zip(names, paths):
         if name in (_STARTED, _ENDED) or is_record_name(name):
             os.unlink(path)
+    _remove_tree(os.path.join(directory, _LIVE))
     os.rmdir(directory)
 
 

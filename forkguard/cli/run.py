@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 
-from forkguard import installation, launchers, runs, settings
+from forkguard import launchers, runs, settings
+from forkguard.cli import guarding
 from forkguard.cli.common import Parser, say, write
 from forkguard.errors import CommandError, InputError, SettingError
+from forkguard.launch import adapters
 from forkguard.launch import command as commands
 from forkguard.launch import environment as environments
 
@@ -17,8 +18,9 @@ FAILURE_STATUS = 125  # As env(1): 1 and 2 may be the job's own.
 _EXAMPLES = """\
   forkguard run python train.py                  one process
   forkguard run mpirun -n 8 python train.py      around a launcher, with a summary at the end
-  mpirun -n 8 forkguard run python train.py      inside a launcher, on any number of hosts
+  mpirun -n 8 forkguard run python train.py      inside a launcher, with no process of ours
   forkguard run --mode fix python train.py       make the unchanged job finish
+  forkguard run --stall-after 300 mpirun ...     name the rank that a hung job waits for
   forkguard run -v make                          list every fork, the safe ones too
 """
 
@@ -30,50 +32,9 @@ def _parser() -> Parser:
         _EXAMPLES,
         usage="%(prog)s [OPTIONS] [--] COMMAND...",
     )
-    parser.add_argument(
-        "--mode",
-        metavar="MODE",
-        help="at a dangerous fork: log it (the default), raise an error, abort, spawn the child "
-        "if the call is fork + exec, or fix it by the mildest cure",
-    )
-    parser.add_argument(
-        "--workers",
-        metavar="SOURCE",
-        help="where multiprocessing's workers come from: fork (the default), or a server that "
-        "starts before the fabric",
-    )
-    parser.add_argument(
-        "--out", metavar="DIR", help="where the records go (default: your state directory)"
-    )
-    parser.add_argument(
-        "--fail-on",
-        metavar="LEVEL",
-        help="exit 1 if the job passes with such a finding: error, warning or never (the default)",
-    )
-    parser.add_argument(
-        "--stall-after",
-        metavar="SECONDS",
-        help="when a rank has waited this long for others, report which ones and where they are",
-    )
-    parser.add_switch("--kill-on-stall", help="after that report, end the job and exit 124")
-    parser.add_switch(
-        "--watch", help="answer `forkguard stacks` from any host; --stall-after does so too"
-    )
-    parser.add_switch("-v", "--verbose", help="list the safe forks too")
-    parser.add_switch("-q", "--quiet", help="leave out the summary")
+    guarding.add_setting_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
-
-
-def _begin_run(chosen: settings.Settings, is_rank: bool) -> runs.Run:
-    # Inside another guarded job we add to its run, unless the records are sent elsewhere.
-    shares_records = chosen.out is not None and chosen.out == os.environ.get("FORKGUARD_OUT")
-    inherited = runs.inherited_id() if is_rank or shares_records else None
-    run = runs.locate(inherited or runs.new_id(chosen.out), chosen.out)
-    obstacle = runs.begin(run)
-    if obstacle:
-        say(f"cannot keep records in {run.directory}: {obstacle}. The job is guarded all the same.")
-    return run
 
 
 def _say_if_unguardable(command: commands.Command, run: runs.Run) -> None:
@@ -85,7 +46,9 @@ def _say_if_unguardable(command: commands.Command, run: runs.Run) -> None:
         unguarded.record(run, command.path, obstacle)
 
 
-def _summarise(run: runs.Run, chosen: settings.Settings, has_job_failed: bool) -> bool:
+def _summarise(
+    run: runs.Run, chosen: settings.Settings, has_job_failed: bool, told: set[str]
+) -> bool:
     """Return whether --fail-on is reached."""
     from forkguard.diagnosis import merge, records
     from forkguard.render import as_text
@@ -99,18 +62,28 @@ def _summarise(run: runs.Run, chosen: settings.Settings, has_job_failed: bool) -
     if not chosen.quiet:
         write(
             sys.stderr,
-            as_text.summarise(report, has_job_failed=has_job_failed, verbose=chosen.verbose),
+            as_text.summarise(
+                report, has_job_failed=has_job_failed, verbose=chosen.verbose, told=told
+            ),
         )
     return report.reaches(chosen.fail_on or "never")
+
+
+def _adapted(
+    command: commands.Command, chosen: settings.Settings, run: runs.Run
+) -> tuple[commands.Command, dict[str, str]]:
+    return adapters.adapt(
+        command,
+        environments.users_environment(),
+        lambda variables: environments.guarded(variables, chosen, run),
+    )
 
 
 def _supervise(command: commands.Command, chosen: settings.Settings, run: runs.Run) -> int:
     from forkguard.launch import supervisor
 
     # The summary lists the safe forks, so the job need not.
-    environment = environments.guarded(
-        environments.users_environment(), chosen._replace(verbose=False), run
-    )
+    command, environment = _adapted(command, chosen._replace(verbose=False), run)
 
     def become_job() -> int:
         try:
@@ -119,10 +92,15 @@ def _supervise(command: commands.Command, chosen: settings.Settings, run: runs.R
             say(str(error))
             return error.status
 
-    ending = supervisor.supervise(become_job)
+    if chosen.stall_after:
+        from forkguard.cli import stalling
+
+        ending, told = stalling.supervise(become_job, environment, chosen, run)
+    else:
+        ending, told = supervisor.supervise(become_job), set()
     runs.end(run)
     needs_report = not chosen.quiet or chosen.fail_on not in (None, "never")
-    is_level_reached = needs_report and _summarise(run, chosen, ending.status != 0)
+    is_level_reached = needs_report and _summarise(run, chosen, ending.status != 0, told)
     if ending.was_interrupted:
         supervisor.die_of_interrupt()
     return ending.status or int(is_level_reached)
@@ -146,14 +124,8 @@ def main(arguments: list[str]) -> int:
             "use `forkguard report --fail-on` after the job"
         )
     command = commands.find(words)
-    obstacle = installation.obstacle()
-    if obstacle:
-        raise SettingError(f"cannot guard anything here: {obstacle}")
-
-    run = _begin_run(chosen, is_rank)
+    run = guarding.begin_run(chosen, is_rank)
     _say_if_unguardable(command, run)
     if is_rank:
-        commands.execute(
-            command, environments.guarded(environments.users_environment(), chosen, run)
-        )
+        commands.execute(*_adapted(command, chosen, run))
     return _supervise(command, chosen, run)

@@ -211,7 +211,14 @@ def _failed_starts(seen: Sightings) -> Iterator[Suspect]:
     restarts = [] if seen.has("worker-exit") else _restarts_before(seen, signs)
     if restarts and not (workers and restarts[0].kind != "exec"):
         condition = "after-exec"
-        yield Suspect("exec-after-mpi-init", restarts, ranks, max(1, len(ranks)), True)
+        yield Suspect(
+            "exec-after-mpi-init",
+            restarts,
+            ranks,
+            max(1, len(ranks)),
+            True,
+            conditions=frozenset({"failed-again"}),
+        )
     elif workers:
         condition = "in-worker"
     else:
@@ -265,14 +272,16 @@ def _own(seen: Sightings) -> Iterator[Suspect]:
         groups.setdefault((sign.detail, sign.where, outcome), []).append(sign)
     for signs in groups.values():
         problem, conditions = signs[0].detail, _conditions(signs)
-        is_error = not conditions & {"cured", "undecided"}
+        if "readmits-all" in conditions:  # Only the summary knows what the other ranks did.
+            conditions |= _conditions(seen.of("own-summary")) & {"every-rank"}
+        is_error = not conditions & {"cured", "undecided", "every-rank"}
         refusals = _by_same_rank(seen.of("refusal"), signs) or [
             sign for sign in seen.of("refusal") if sign.rank is None
         ]
         if "refused" in conditions:
             is_fatal = bool(refusals)  # Else the job caught the error.
         else:
-            ends_by_itself = problem in ("efa-fork-abort", "fork-enomem")
+            ends_by_itself = problem in ("efa-fork-abort", "fork-enomem", "exec-after-mpi-init")
             is_fatal = is_error and (ends_by_itself or bool(conditions & {"aborted", "crashed"}))
         yield Suspect(
             problem,

@@ -1,0 +1,109 @@
+"""How much of a job its records cover, and what a report therefore cannot vouch for."""
+
+from __future__ import annotations
+
+import os
+from typing import Iterable, Sequence
+
+from forkguard.diagnosis.model import Coverage
+from forkguard.diagnosis.records import Header, RecordFile
+from forkguard.phrases import counted, ranks_phrase, some_of
+
+_LARGEST_WORLD = 1 << 20
+LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun", "pdsh"}
+
+
+def headers_of(files: Iterable[RecordFile]) -> list[Header]:
+    return [file.header for file in files if file.header]
+
+
+def ranks_of(files: Sequence[RecordFile]) -> set[int]:
+    ranks = {header.rank for header in headers_of(files)}
+    ranks |= {event.rank for file in files for event in file.events.values()}
+    return {rank for rank in ranks if rank is not None}
+
+
+def _outer_launchers(headers: Iterable[Header]) -> set[str]:
+    """Return those whose tasks only started another launcher, as srun's do around torchrun."""
+    sizes: dict[tuple[str, ...], int] = {}
+    for header in headers:
+        if header.launchers and header.world_size:
+            sizes[header.launchers] = header.world_size
+
+    def is_inside(inner: tuple[str, ...], outer: tuple[str, ...]) -> bool:
+        # A script that copies its rank to RANK starts no new world.
+        is_new_world = inner[0] != "torch" or sizes[inner] > sizes[outer]
+        return is_new_world and outer[0] in inner[1:] and inner[0] not in outer
+
+    return {outer[0] for outer in sizes if any(is_inside(inner, outer) for inner in sizes)}
+
+
+def without_outer_tasks(files: Sequence[RecordFile]) -> list[RecordFile]:
+    """Return the files whose rank, if they have one, is a rank of the innermost world."""
+    outer = _outer_launchers(headers_of(files))
+    return [
+        file
+        for file in files
+        if not (file.header and outer.intersection(file.header.launchers[:1]))
+    ]
+
+
+def coverage_of(files: Sequence[RecordFile]) -> Coverage:
+    # A wrapper that became an unguarded program tells nothing of what its rank did.
+    replaced = {file.replaced_pid for file in files}
+    guarded = [
+        file
+        for file in files
+        if not file.unguarded
+        and (file.header.identity[:2] not in replaced if file.header else file.events)
+    ]
+    inner = without_outer_tasks(files)
+    sizes = [header.world_size or 0 for header in headers_of(inner)]
+    size = max(sizes + [file.world_size for file in inner], default=0)
+    seen = ranks_of(list(set(guarded).intersection(inner)))
+    return Coverage(
+        processes=len({file.header.identity if file.header else file.name for file in guarded}),
+        ranks_seen=tuple(sorted(seen)),
+        ranks_unseen=tuple(rank for rank in range(min(size, _LARGEST_WORLD)) if rank not in seen),
+        world_size=size or None,
+        unguarded=tuple(sorted({file.unguarded for file in files if file.unguarded})),
+        damaged_lines=sum(len(file.damaged_lines) for file in files),
+        lost_dangers=sum(file.has_lost_danger for file in files),
+        unlisted_forks=sum(file.unlisted_forks for file in files),
+    )
+
+
+def _unseen_ranks(coverage: Coverage) -> str | None:
+    size = coverage.world_size or 0
+    if size > _LARGEST_WORLD:  # A wrong variable, most likely.
+        return counted(size - sum(rank < size for rank in coverage.ranks_seen), "rank")
+    return ranks_phrase(coverage.ranks_unseen) if coverage.ranks_unseen else None
+
+
+def coverage_notes(files: Sequence[RecordFile], coverage: Coverage) -> list[str]:
+    notes = [
+        f"{program} {reason}, so its own forks were not seen."
+        for program, reason, is_helper in coverage.unguarded
+        if not is_helper
+    ]
+    if coverage.lost_dangers:
+        notes.append(
+            f"{counted(coverage.lost_dangers, 'process')} could not record a dangerous fork: "
+            "the job's standard error has the diagnosis."
+        )
+    unseen = _unseen_ranks(coverage)
+    if unseen:
+        notes.append(f"Nothing is known of {unseen}: unguarded, or recording elsewhere.")
+    programs = {os.path.basename(header.program) for header in headers_of(files)}
+    if programs & LAUNCHERS and not coverage.ranks_seen:
+        notes.append("A launcher ran, but no rank was seen: nothing is known of its ranks.")
+    damaged = [f"{file.name} line {number}" for file in files for number in file.damaged_lines]
+    if damaged:
+        notes.append(
+            f"Skipped {counted(len(damaged), 'damaged line')}, cut short by a kill or a full disk: "
+            f"{some_of(damaged)}."
+        )
+    unread = [f"{file.name} ({file.obstacle})" for file in files if file.obstacle]
+    if unread:
+        notes.append(f"Could not read {counted(len(unread), 'record file')}: {some_of(unread)}.")
+    return notes
