@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "live.h"
+#include "rank.h"
 #include "settings.h"
 #include "text.h"
 
@@ -14,6 +15,8 @@
 #define FILE_SIZE 128
 
 static char directory[FG_PATH_SIZE + 128];
+/* The steps of one batch job share these files, and one must not be ended for another's stall. */
+static int64_t launch;
 
 static const char *path_of(const char *name, int64_t number)
 {
@@ -26,6 +29,12 @@ static const char *path_of(const char *name, int64_t number)
     if (number >= 0)
         fg_text_number(&text, number);
     return path;
+}
+
+/* Requests go to all launches. */
+static const char *token_path(const char *name)
+{
+    return path_of(name, strcmp(name, FG_ASK_FILE) == 0 ? -1 : launch);
 }
 
 struct field {
@@ -64,9 +73,11 @@ void fg_bell_prepare(void)
 {
     const char *live = fg_live_path("");
     fg_copy(directory, sizeof directory, live ? live : "");
-    static const char *const polled[] = {BELL_FILE, FG_ASK_FILE, FG_BUSY_FILE, FG_BEAT_FILE};
+    launch = fg_rank_launch();
+    static const char *const polled[] = {FG_ASK_FILE, FG_BUSY_FILE, FG_BEAT_FILE};
     for (size_t i = 0; i < FG_COUNT(polled); i++)
-        store(path_of(polled[i], -1), O_EXCL, NULL, 0);
+        store(token_path(polled[i]), O_EXCL, NULL, 0);
+    store(path_of(BELL_FILE, -1), O_EXCL, NULL, 0);
 }
 
 void fg_bell_read(struct fg_bell *bell)
@@ -74,30 +85,41 @@ void fg_bell_read(struct fg_bell *bell)
     const char *content = load(path_of(BELL_FILE, -1));
     const int64_t stall = fg_labelled_number(content, "stall:");
     const int64_t phase = fg_labelled_number(content, "phase:");
-    if (stall >= bell->stall && phase >= FG_QUIET && phase <= FG_ENDING)
+    if (fg_labelled_number(content, "launch:") == launch && stall >= bell->stall &&
+        phase >= FG_QUIET && phase <= FG_ENDING)
         *bell = (struct fg_bell){stall, phase, (int)fg_labelled_number(content, "rank:")};
 }
 
 void fg_bell_write(const struct fg_bell *bell)
 {
-    const struct field fields[] = {
-        {"stall: ", bell->stall}, {"phase: ", bell->phase}, {"rank: ", bell->rank}};
+    const struct field fields[] = {{"stall: ", bell->stall},
+                                   {"phase: ", bell->phase},
+                                   {"rank: ", bell->rank},
+                                   {"launch: ", launch}};
     store(path_of(BELL_FILE, -1), 0, fields, FG_COUNT(fields));
 }
 
-bool fg_bell_claim(int64_t stall)
+bool fg_bell_claim(int64_t *stall)
 {
-    return store(path_of("stall-", stall), O_EXCL, NULL, 0) || errno != EEXIST;
+    /* Numbers that other launches have taken are passed over. */
+    for (;; ++*stall) {
+        const char *path = path_of("stall-", *stall);
+        if (store(path, O_EXCL, &(struct field){"launch: ", launch}, 1) || errno != EEXIST)
+            return true;
+        const int64_t owner = fg_labelled_number(load(path), "launch:");
+        if (owner == launch || owner < 0)
+            return false;
+    }
 }
 
 int64_t fg_token_read(const char *name)
 {
-    return fg_labelled_number(load(path_of(name, -1)), "token:");
+    return fg_labelled_number(load(token_path(name)), "token:");
 }
 
 void fg_token_write(const char *name, int64_t token)
 {
-    store(path_of(name, -1), 0, &(struct field){"token: ", token}, 1);
+    store(token_path(name), 0, &(struct field){"token: ", token}, 1);
 }
 
 static const char *roll_entry(int rank)

@@ -22,13 +22,14 @@ void fg_bell_prepare(void);
 /* Leaves "bell" alone if the file cannot be read. */
 void fg_bell_read(struct fg_bell *bell);
 void fg_bell_write(const struct fg_bell *bell);
-/* Of the ranks that try for one number, one gets it. */
-bool fg_bell_claim(int64_t stall);
+/* Raises "stall" to a number that no other launch has. Of the ranks that try for it, one gets it.
+ */
+bool fg_bell_claim(int64_t *stall);
 
 /* These hold a number that changes: */
-#define FG_ASK_FILE "ask"   /* with each request for stacks */
-#define FG_BUSY_FILE "busy" /* while a missing rank is slow rather than stuck */
-#define FG_BEAT_FILE "beat" /* while the rank that rang is waiting */
+#define FG_ASK_FILE "ask"    /* with each request for stacks */
+#define FG_BUSY_FILE "busy-" /* while a missing rank is slow rather than stuck */
+#define FG_BEAT_FILE "beat-" /* while the rank that rang is waiting */
 int64_t fg_token_read(const char *name);
 void fg_token_write(const char *name, int64_t token);
 

@@ -81,7 +81,6 @@ static struct fg_text *begin(const struct fg_dump *dump)
     fg_json_number(json, "dump", serial);
     fg_json_number(json, "stall", dump->stall);
     fg_json_number(json, "ask", dump->ask);
-    fg_json_bool(json, "last", dump->is_last);
     fg_json_number(json, "limit_ms", fg_settings.stall_after_ms ?: -1);
     fg_json_number(json, "quiet_ms", dump->now_ms - dump->standing->quiet_since_ms);
     fg_json_string(json, "activity", dump->is_waiting ? NULL : fg_activity_name(dump->activity));

@@ -11,7 +11,6 @@ struct fg_dump {
     bool is_waiting;
     enum fg_activity activity; /* of a process that is not waiting */
     bool is_overdue;           /* It has been busy for longer than we are patient. */
-    bool is_last;              /* The job is being ended. */
 };
 
 void fg_dump_record(const struct fg_dump *dump);

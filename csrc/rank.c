@@ -17,13 +17,14 @@ enum {
 
 static const struct {
     const char *name, *rank, *size;
+    const char *job; /* the same in all ranks of one launch, if it is set */
 } launchers[LAUNCHER_COUNT] = {
-    [OPEN_MPI] = {"open-mpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-    [PMIX] = {"pmix", "PMIX_RANK", "SLURM_STEP_NUM_TASKS"},
-    [PMI] = {"pmi", "PMI_RANK", "PMI_SIZE"},
-    [HOROVOD] = {"horovod", "HOROVOD_RANK", "HOROVOD_SIZE"},
-    [TORCH] = {"torch", "RANK", "WORLD_SIZE"},
-    [SLURM] = {"slurm", "SLURM_PROCID", "SLURM_NTASKS"},
+    [OPEN_MPI] = {"open-mpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"},
+    [PMIX] = {"pmix", "PMIX_RANK", "SLURM_STEP_NUM_TASKS", "PMIX_NAMESPACE"},
+    [PMI] = {"pmi", "PMI_RANK", "PMI_SIZE", "PMI_JOBID"},
+    [HOROVOD] = {"horovod", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_GLOO_RENDEZVOUS_PORT"},
+    [TORCH] = {"torch", "RANK", "WORLD_SIZE", "MASTER_PORT"},
+    [SLURM] = {"slurm", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_STEP_ID"},
 };
 
 /* FORKGUARD_LINEAGE is what the nearest leader saw: its pid, the launcher that it believed, and
@@ -120,6 +121,13 @@ struct fg_rank fg_rank_read(void)
     if (launcher < 0)
         return (struct fg_rank){-1, -1};
     return (struct fg_rank){rank_from(launcher), small_number(launchers[launcher].size)};
+}
+
+int64_t fg_rank_launch(void)
+{
+    const int launcher = innermost_launcher();
+    const char *job = launcher < 0 ? NULL : fg_getenv(launchers[launcher].job);
+    return job ? (int64_t)(fg_hash_string(FG_HASH_START, job) >> 32) : 0;
 }
 
 static const char *launcher_name(int launcher)

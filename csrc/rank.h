@@ -10,6 +10,9 @@ struct fg_rank {
 
 struct fg_rank fg_rank_read(void);
 
+/* A number that tells apart the launches of one run, such as a batch job's steps; 0 if unknown. */
+int64_t fg_rank_launch(void);
+
 /* Adds "launchers": each one whose rank variable is set, the innermost first. */
 void fg_rank_write_launchers(struct fg_text *json);
 

@@ -109,6 +109,11 @@ static bool is_ringing(void)
     return vigil.bell.phase != FG_QUIET && vigil.bell.stall > vigil.older_stall;
 }
 
+static bool is_rank(void)
+{
+    return fg_watchdog_rank().rank >= 0 || fg_progress_takes_part();
+}
+
 static void ring_if_due(void)
 {
     const int64_t limit = fg_settings.stall_after_ms, warned = warned_ms();
@@ -123,9 +128,10 @@ static void ring_if_due(void)
         vigil.heard_ms + FG_ACTIVITY_WINDOW_MS >= vigil.standing->waiting.since_ms;
     if (is_ringing() && (is_covered || vigil.bell.phase == FG_ENDING))
         return;
-    const int64_t stall = vigil.bell.stall + 1;
-    if (!fg_bell_claim(stall)) {
-        vigil.bell = (struct fg_bell){stall, FG_RINGING, -1}; /* as its winner is about to write */
+    int64_t stall = vigil.bell.stall + 1;
+    if (!fg_bell_claim(&stall)) {
+        /* Its winner is about to ring. If that is past, the next tick tries the next number. */
+        vigil.bell = (struct fg_bell){stall, FG_QUIET, -1};
         return;
     }
     const bool has_wait = is_waiting();
@@ -178,16 +184,13 @@ static void answer_bell(enum fg_activity activity)
         fg_token_write(FG_BUSY_FILE, fg_now_microseconds());
     }
     const bool has_stopped = vigil.is_told_slow && vigil.now_ms - vigil.busy_ms >= ANSWER_MS / 2;
-    dump.is_last = vigil.bell.phase == FG_ENDING && !vigil.ending_ms;
     const bool has_news = has_stopped || dump.is_waiting != vigil.was_waiting;
-    if (dump.is_last)
-        vigil.ending_ms = vigil.now_ms;
-    if (vigil.is_answered && !(has_news && !is_slow) && !(dump.is_last && !dump.is_waiting))
+    if (vigil.is_answered && (is_slow || !has_news))
         return;
     dump.stall = vigil.stall;
     dump.is_overdue = !dump.is_waiting && !is_slow && activity > FG_IDLE;
     fg_dump_record(&dump);
-    if ((!vigil.is_answered || has_news) && must_tell())
+    if (must_tell())
         fg_stall_message_dump(&dump, &vigil.bell);
     vigil.is_answered = true;
     vigil.was_waiting = dump.is_waiting;
@@ -283,16 +286,14 @@ static void listen(void)
         close_rung(rung_outcome());
         ring_if_due();
     }
+    /* From here on, a dump would show the job's ending and not its stall. */
+    if (is_ringing() && is_rank() && vigil.bell.phase == FG_ENDING && !vigil.ending_ms)
+        vigil.ending_ms = vigil.now_ms;
     if (is_ringing() && vigil.stall != vigil.bell.stall) {
         vigil.stall = vigil.bell.stall;
         vigil.heard_ms = vigil.anyone_busy_ms = vigil.now_ms;
         vigil.is_sketched = vigil.is_answered = vigil.is_told_slow = false;
     }
-}
-
-static bool is_rank(void)
-{
-    return fg_watchdog_rank().rank >= 0 || fg_progress_takes_part();
 }
 
 static bool is_asked(void)
@@ -324,7 +325,8 @@ int64_t fg_vigil_tick(void)
 
     struct fg_held held = fg_enter();
     listen();
-    const bool is_wanted = is_asked() || (is_ringing() && is_rank()) || is_hint_due();
+    const bool is_wanted =
+        !vigil.ending_ms && (is_asked() || (is_ringing() && is_rank()) || is_hint_due());
     fg_unlock(held);
 
     const bool measures = is_wanted && !is_waiting();
@@ -340,8 +342,8 @@ int64_t fg_vigil_tick(void)
     if (fg_settings.kills_on_stall && is_ringing() && vigil.is_answered && !vigil.ending_ms &&
         (is_waiting() || fg_horovod_warning.first_ms))
         decide_on_ending();
-    /* The first rank to go makes the launcher kill the rest, so each leaves the others time. */
-    if (vigil.ending_ms && vigil.now_ms - vigil.ending_ms >= poll_ms() + ANSWER_MS * 2 / 3)
+    /* The first rank to go makes the launcher kill the rest, so each waits until all have heard. */
+    if (vigil.ending_ms && vigil.now_ms - vigil.ending_ms >= poll_ms() + 2 * TICK_MS)
         end_rank();
     fg_unlock(held);
     return measures ? FG_ACTIVITY_PAUSE_MS : TICK_MS;

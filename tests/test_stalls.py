@@ -76,7 +76,9 @@ def test_worker_deadlocked_on_an_inherited_lock(sandbox, mpi):
     (child,) = [stack for stack in stall["stacks"] if stack["role"] == "child"]
     assert child["where"]["function"] == "write_checkpoint"
     assert child["native_stack"]
-    assert f"waiting for worker {child['processes'][0]['pid']}, which is blocked on a lock" in stderr
+    assert (
+        f"waiting for worker {child['processes'][0]['pid']}, which is blocked on a lock" in stderr
+    )
     assert f"was forked at {job}:{line_of(job, 'writer.start')}" in stderr
 
 
@@ -94,7 +96,11 @@ def test_horovod_rank_restarts_itself(sandbox):
     assert (stall["ranks"], where(stall)) == ([1], place(job))
     assert stall["missing"][0]["cause"] == "restarted"
     first = sandbox.report()["findings"][0]
-    assert (first["problem"], first["ranks"], where(first)) == ("exec-after-mpi-init", [1], place(job))
+    assert (first["problem"], first["ranks"], where(first)) == (
+        "exec-after-mpi-init",
+        [1],
+        place(job),
+    )
 
 
 def test_worker_killed_by_a_signal(sandbox):
@@ -216,7 +222,9 @@ def test_rank_never_gets_to_init(sandbox):
 
 def test_rank_is_still_a_shell(sandbox):
     script = f'[ "$OMPI_COMM_WORLD_RANK" = 0 ] || sleep 100; {PYTHON} -c "from mpi4py import MPI"'
-    result = sandbox.run(*stall_guard(sandbox), "mpirun", "-n", 2, "sh", "-c", script, env=ENVIRONMENT)
+    result = sandbox.run(
+        *stall_guard(sandbox), "mpirun", "-n", 2, "sh", "-c", script, env=ENVIRONMENT
+    )
     stall = stall_of(sandbox.report()["findings"])
     assert (result.returncode, stall["ranks"]) == (124, [1])
     assert [stack["program"] for stack in stall["stacks"]] == ["sh", "sleep"]
@@ -303,7 +311,9 @@ def test_inside_the_launcher_each_rank_speaks_and_exits_124(sandbox):
     command = [*stall_guard(sandbox), PYTHON, STALLS, "mpi", "blocked"]
     result = sandbox.run("mpirun", "-n", 2, *command, env=ENVIRONMENT)
     assert result.returncode == 124
-    assert "forkguard[1]: rank 0 waits for others: this rank is idle (stall; rank 1" in result.stderr
+    assert (
+        "forkguard[1]: rank 0 waits for others: this rank is idle (stall; rank 1" in result.stderr
+    )
     assert f"stalls.py:{line_of(STALLS, 'blocked here')} in blocked" in result.stderr
     stall = stall_of(sandbox.report()["findings"])
     assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "blocked here"))

@@ -13,7 +13,7 @@ from forkguard import processes
 MARK = "FORKGUARD_SUPERVISOR"
 
 # The ranks write their last dumps and exit by themselves; then a launcher gets time to clean up.
-_STAGES = ((None, 2.5), (signal.SIGTERM, 2.0), (signal.SIGKILL, 1.0), (signal.SIGKILL, 1.0))
+_STAGES = ((None, 4.5), (signal.SIGTERM, 2.0), (signal.SIGKILL, 1.0), (signal.SIGKILL, 1.0))
 
 
 def own_mark() -> str:

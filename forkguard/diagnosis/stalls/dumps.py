@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple, TypeVar
+import os
+from typing import Any, NamedTuple, Sequence, TypeVar
 
 from forkguard.diagnosis import native_lines
 from forkguard.sites import (
@@ -140,6 +141,12 @@ def _where(record: Record) -> Frame | None:
     return _shared(read_frame(where)) if where else None
 
 
+def _native_line(stack: Sequence[NativeFrame], time: float) -> Frame | None:
+    """Python's own source is no line of the user's."""
+    is_python = any("python" in os.path.basename(frame.library) for frame in stack)
+    return None if is_python else native_lines.locate(stack, time)
+
+
 def _thread(record: Record) -> Thread:
     python_stack = _shared(tuple(map(read_frame, _list(record, "python_stack"))))
     native_stack = _shared(tuple(map(read_native_frame, _list(record, "native_stack"))))
@@ -161,7 +168,7 @@ def _thread(record: Record) -> Thread:
 def read_process(record: Record, time: float) -> Process:
     threads = [_thread(thread) for thread in _list(record, "threads")]
     if threads and not any(thread.python_stack for thread in threads):
-        where = threads[0].where or native_lines.locate(threads[0].native_stack, time)
+        where = threads[0].where or _native_line(threads[0].native_stack, time)
         threads[0] = threads[0]._replace(where=where)
     return Process(
         pid=required(record, "pid", int),
@@ -185,9 +192,7 @@ def _call(record: Record, time: float) -> Call:
             number=optional(record, "number", int),
             peer=optional(record, "peer", int),
             label=optional(record, "label", str),
-            where=native_lines.locate([read_native_frame(caller)], time)
-            if caller
-            else _where(record),
+            where=_native_line([read_native_frame(caller)], time) if caller else _where(record),
             source=optional(record, "source", str),
         )
     )

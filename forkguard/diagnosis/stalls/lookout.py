@@ -71,8 +71,8 @@ class Lookout:
         findings = recorded.findings(files)
         states = {m.cause for found in findings if found.stall for m in found.stall.missing}
         is_unsure = bool(states & {"unanswered", "unmeasured", "unwatched", "vanished"})
-        if is_unsure and self._bell.phase == live.RINGING and not self._has_looked_from_outside:
-            if now - self._rung_at < _LATEST_ANSWER:
+        if is_unsure and self._bell.phase != live.QUIET and not self._has_looked_from_outside:
+            if self._bell.phase == live.RINGING and now - self._rung_at < _LATEST_ANSWER:
                 return
             self._has_looked_from_outside = True
             self._portray_the_silent(files)
@@ -82,7 +82,7 @@ class Lookout:
 
     def _follow_bell(self, now: float) -> None:
         bell, before = live.read_bell(self._run), self._bell
-        if bell == self._first_bell or bell.stall < before.stall:
+        if bell == self._first_bell or not bell.stall:
             return
         self._bell = bell
         if bell.stall != before.stall:
@@ -90,7 +90,7 @@ class Lookout:
             self._has_looked_from_outside = False
             self._told = {news for news in self._told if "cleared" in news[0]}
         self.must_end_job |= bell.phase == live.ENDING
-        has_stopped = bell != before and bell.phase == live.QUIET
+        has_stopped = bell != before and bell.phase != live.RINGING
         if has_stopped or (bell.phase == live.RINGING and now >= self._next_reading):
             self._read_stall(now)
 

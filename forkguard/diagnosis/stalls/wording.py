@@ -72,6 +72,8 @@ def _astray(camp: Camp, verdict: Blame, episode: Episode, history: History) -> I
             cause = "message-cycle"
         elif call.group != other.group and call.group and other.group:
             cause = "different-communicator"
+        elif call.name == other.name and call.number != other.number:
+            call = call._replace(label=f"the group's collective number {call.number}")
         state = cause if cause.startswith("different") else "different-collective"
         first = Absence(ranks[0], state, cause, call.where, call.source)
     yield _Party(ranks, first, call)

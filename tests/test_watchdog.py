@@ -1,0 +1,160 @@
+"""The watchdog and the recorder leave a healthy job as it is."""
+
+import pytest
+from support import FORKGUARD, HEALTHY_MPI, JOBS, PYTHON, python, slurm, stall_guard, stall_of
+
+THREADS = "import os; print(sorted(open(f'/proc/self/task/{t}/comm').read() for t in os.listdir('/proc/self/task')))"  # noqa: E501
+
+
+def test_thread_and_recorder_come_only_with_the_flag(sandbox):
+    job = sandbox.script(f"""
+        {THREADS}
+        from mpi4py import MPI
+        mpi = ctypes.CDLL("libmpi.so.40")
+        addresses = [ctypes.cast(f, ctypes.c_void_p).value for f in (mpi.MPI_Bcast, mpi.PMPI_Bcast)]
+        print("recorded" if addresses[0] != addresses[1] else "direct")
+    """)
+    plain = sandbox.guard(PYTHON, job, env=HEALTHY_MPI).stdout
+    watched = sandbox.run(*stall_guard(sandbox, limit=60), PYTHON, job, env=HEALTHY_MPI).stdout
+    assert "forkguard" not in plain
+    assert "direct" in plain
+    assert "recorded" in watched
+
+
+def test_shells_get_no_thread(sandbox):
+    result = sandbox.run(*stall_guard(sandbox), "sh", "-c", "ls /proc/$$/task | wc -l")
+    assert result.stdout == "1\n"
+
+
+@pytest.mark.parametrize("version", ["3.12", "3.14"])
+@pytest.mark.parametrize("own_threads", [0, 1])
+def test_pythons_warning_at_fork_is_unchanged(sandbox, version, own_threads):
+    job = sandbox.script(f"""
+        import threading, time, warnings
+        for _ in range({own_threads}):
+            threading.Thread(target=time.sleep, args=[99], daemon=True).start()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(200):
+                reap(os.fork())
+        print(len(caught), len(os.listdir("/proc/self/task")))
+    """)
+    warnings, threads = map(int, sandbox.run(python(version), job).stdout.split())
+    assert warnings == 200 * own_threads
+    watched = sandbox.run(*stall_guard(sandbox), python(version), job)
+    assert watched.stdout.split() == [str(warnings), str(threads + 1)]
+
+
+def test_watchdog_takes_none_of_the_jobs_descriptors_or_signals(sandbox):
+    job = sandbox.script("""
+        import signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGUSR1)
+        numbers, end = set(), time.monotonic() + 1.5
+        while time.monotonic() < end:
+            numbers.add(os.open("/dev/null", os.O_RDONLY))
+            os.closerange(3, 100)
+        print(numbers, signal.sigwait([signal.SIGUSR1]))
+    """)
+    assert sandbox.run(*stall_guard(sandbox), PYTHON, job).stdout == "{3} 10\n"
+
+
+def test_program_that_ends_by_pthread_exit_still_ends(sandbox):
+    job = sandbox.script("""
+        libc = ctypes.CDLL(None)
+        libc.printf(b"buffered")
+        libc.pthread_exit(None)
+    """)
+    quiet = {"PYTHONUNBUFFERED": ""}
+    result = sandbox.run(*stall_guard(sandbox), PYTHON, job, env=quiet, timeout=20)
+    assert (result.returncode, result.stdout) == (0, "buffered")
+
+
+def test_collectives_write_nothing_and_give_the_same_results(sandbox):
+    job = sandbox.script("""
+        import numpy
+        from mpi4py import MPI
+        def written():
+            return open("/proc/thread-self/io").read().split()[3]
+        world = MPI.COMM_WORLD
+        halves, nobody = world.Split(world.rank % 2), world.Split(MPI.UNDEFINED)
+        grid, value, got = world.Create_cart([2]), numpy.full(2, world.rank + 1.0), numpy.zeros(2)
+        before = written()
+        for _ in range(2000):
+            world.Allreduce(value, got)
+        assert written() == before and got.tolist() == [3, 3] and nobody == MPI.COMM_NULL
+        grid.Sendrecv(value, 1 - world.rank, 7, got, 1 - world.rank, 7)
+        assert got[0] == 2 - world.rank and halves.allgather(world.rank) == [world.rank]
+        for _ in range(500):
+            world.Dup().Free()
+        try:
+            world.Bcast(value, root=5)
+        except MPI.Exception as error:
+            print(error.error_class == MPI.ERR_ROOT)
+    """)
+    command = ["mpirun", "-n", 2, PYTHON, job]
+    result = sandbox.run(*stall_guard(sandbox, limit=30), *command, env=HEALTHY_MPI)
+    assert (result.returncode, result.stdout.count("True"), result.stderr) == (0, 2, "")
+
+
+def test_hooks_suit_compiled_code_and_a_process_group_written_in_python(sandbox):
+    job = sandbox.script("""
+        import pickle, torch, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+        @torch.compile(backend="eager", fullgraph=True)
+        def step(tensor):
+            dist.all_reduce(tensor)
+            return tensor + 1
+
+        class Own(dist.ProcessGroup):
+            pass
+
+        print(step(torch.ones(1)), pickle.loads(pickle.dumps(dist.init_process_group)).__name__)
+        try:
+            Own(0, 1).barrier(dist.BarrierOptions())
+        except Exception as error:
+            print(type(error).__name__)
+        dist.destroy_process_group()
+    """)
+    environment = {"GLOO_SOCKET_IFNAME": "lo"}
+    plain = sandbox.run(PYTHON, job, env=environment)
+    watched = sandbox.run(*stall_guard(sandbox, limit=60), PYTHON, job, env=environment)
+    assert plain.returncode == watched.returncode == 0
+    assert (watched.stdout, watched.stderr) == (plain.stdout, plain.stderr)
+
+
+def test_ending_spares_what_the_job_did_not_start_and_takes_its_orphans(sandbox):
+    bystander = sandbox.start("sleep", 100)
+    script = (
+        f"(setsid sleep 100 & echo $! >orphan); mpirun -n 2 {PYTHON} {JOBS}/stalls.py mpi blocked"
+    )
+    result = sandbox.run(*stall_guard(sandbox), "sh", "-c", script, env=HEALTHY_MPI, timeout=60)
+    assert result.returncode == 124  # The orphan held our pipe, so it has ended too.
+    assert bystander.poll() is None
+
+
+def test_stall_of_one_step_leaves_another_step_of_the_run_alone(sandbox):
+    hung = f"mpirun -n 2 {PYTHON} {JOBS}/stalls.py mpi blocked"
+    patient = f"srun -n 2 --overcommit {PYTHON} -c 'import time; time.sleep(7); print(\"done\")'"
+    guard = f'eval "$({FORKGUARD} env --out {sandbox.out} --stall-after 1 --kill-on-stall)"'
+    script = f"{guard}; {patient} & {hung}; echo $?; wait"
+    result = sandbox.run(*slurm(), "sh", "-c", script, env=HEALTHY_MPI)
+    assert sorted(result.stdout.split()) == ["124", "done", "done"]
+    assert stall_of(sandbox.report()["findings"])["ranks"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--stall-after", "soon"], "'soon' is no number of seconds"),
+        (["--stall-after", "0"], "not between"),
+        (["--stall-after", "nan"], "not between"),
+        (["--kill-on-stall"], "--kill-on-stall needs --stall-after"),
+    ],
+)
+def test_bad_settings(sandbox, words, cause):
+    result = sandbox.run(FORKGUARD, "run", *words, "true")
+    assert result.returncode == 125
+    assert cause in result.stderr
