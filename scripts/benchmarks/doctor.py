@@ -5,17 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Iterator
 
-from benchmarks.harness import EFA_STACK, FORKGUARD, Bench, Row, other_python, ratio
+from benchmarks.harness import EFA_STACK, FORKGUARD, ON_LOOPBACK, Bench, Row, other_python, ratio
 
 DOCTOR = [FORKGUARD, "doctor", "--fail-on", "never"]
 STARTS_MPI = [sys.executable, "-c", "from mpi4py import MPI"]
-ON_LOOPBACK = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "OMPI_MCA_btl_tcp_if_include": "lo",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-}
 
 
 def rows(bench: Bench) -> Iterator[Row]:

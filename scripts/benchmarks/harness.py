@@ -15,6 +15,14 @@ REPOSITORY = Path(__file__).parents[2]
 FORKGUARD = str(Path(sys.executable).with_name("forkguard"))
 QUIETLY = ["sh", "-c", 'exec "$@" 2>/dev/null', "sh"]
 EFA_STACK = [str(REPOSITORY / "scripts/efa-stack"), "--"]
+ON_LOOPBACK = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+}
+OPEN_MPI = ["env", *map("=".join, ON_LOOPBACK.items()), "OMPI_MCA_btl=^uct,openib"]
 
 Measure = Callable[[], float]
 
