@@ -55,23 +55,34 @@ ALLREDUCE = """
         print(json.dumps(pairs))
 """
 
+# Likewise, the hooks are taken out and put back. Horovod's own MPI calls pass the recorder in both.
 TRAINING_STEP = """
-    import statistics, time
+    import json, time, warnings
+    warnings.simplefilter("ignore")
     import horovod.torch as hvd, torch
+
+    library = hvd.mpi_ops.mpi_lib
+    hooked = {name: value for name, value in vars(library).items() if hasattr(value, "__wrapped__")}
+    direct = {name: value.__wrapped__ for name, value in hooked.items()}
+    assert hooked
 
     hvd.init()
     model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8)))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
-    batch, times = torch.ones(64, 512), []
-    for _ in range(100):
+    batch = torch.ones(64, 512)
+
+    def measure(functions):
+        vars(library).update(functions)
         started = time.perf_counter()
         optimizer.zero_grad()
         model(batch).sum().backward()
         optimizer.step()
-        times.append(time.perf_counter() - started)
+        return time.perf_counter() - started
+
+    pairs = [(measure(hooked), measure(direct)) for _ in range(400)]
     if hvd.rank() == 0:
-        print(statistics.median(times[10:]))
+        print(json.dumps(pairs[10:]))
 """
 
 HANG = """
@@ -138,8 +149,8 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield from_pairs("mpi4py's Allreduce of one number, on 2 ranks", pairs)
 
     job = ["mpiexec", "-n", "2", "python", bench.write("step.py", TRAINING_STEP)]
-    watched, plain = (bench.printed([*HOROVOD_STACK, *guard, *job]) for guard in (WATCHED, []))
-    yield ratio("a Horovod training step with 16 tensors, on 2 ranks", watched, plain, 12)
+    pairs = json.loads(bench.output([*HOROVOD_STACK, *WATCHED, *job]))
+    yield from_pairs("a Horovod training step with 16 tensors, on 2 ranks", pairs)
 
     delays = [_lateness(bench, bench.directory / f"hung-{turn}") for turn in range(5)]
     low, middle, high = statistics.quantiles(delays, n=4)
