@@ -29,14 +29,28 @@ static void add_encoded(struct fg_text *text, const unsigned char *bytes, size_t
     }
 }
 
+/* zlib's, so that a reader can check it quickly. */
+static uint32_t crc32_of(const struct fg_text *record)
+{
+    uint32_t crc = UINT32_MAX;
+    for (size_t at = 0; at < record->length; at++) {
+        crc ^= (unsigned char)record->data[at];
+        for (int bit = 0; bit < 8; bit++)
+            crc = crc >> 1 ^ (crc & 1 ? 0xedb88320 : 0);
+    }
+    return ~crc;
+}
+
 static void send_record(const struct fg_text *record)
 {
+    /* The checksum alone would give two of a large job's records one name. */
+    const uint64_t name = fg_hash_string(FG_HASH_START, record->data) << 32 | crc32_of(record);
     const size_t pieces = (record->length + PIECE_SIZE - 1) / PIECE_SIZE;
     for (size_t piece = 0; piece < pieces; piece++) {
         const size_t start = piece * PIECE_SIZE, left = record->length - start;
         struct fg_text text = fg_message_begin();
         fg_message_next_line(&text, "data");
-        fg_text_hex(&text, fg_hash_string(FG_HASH_START, record->data), 16);
+        fg_text_hex(&text, name, 16);
         fg_text_add(&text, ":");
         fg_text_number(&text, (int64_t)piece + 1);
         fg_text_add(&text, "/");
@@ -136,6 +150,7 @@ void fg_stall_message_dump(const struct fg_dump *dump, const struct fg_bell *bel
 
 void fg_stall_message_event(const char *news, const struct fg_text *record)
 {
-    fg_message_line(news);
+    if (news)
+        fg_message_line(news);
     send_record(record);
 }

@@ -40,7 +40,9 @@ static struct vigil {
 
     /* Dumps that nobody asked for. */
     int64_t hinted_quiet_since_ms, hinted_asleep_since_ms, next_hint_ms;
+    int64_t longest_hinted_ms;
     int busy_hints;
+    bool has_hinted;
 } vigil;
 
 /* The more ranks poll one file server, the less often. */
@@ -85,7 +87,7 @@ static void note_stall(int64_t stall, const char *event, int64_t waited, const c
     fg_json_number(json, "waited_ms", waited);
     fg_record_end(json);
     fg_records_append(json->data, json->length);
-    if (news && must_tell())
+    if (must_tell())
         fg_stall_message_event(news, json);
 }
 
@@ -252,11 +254,28 @@ static void hint(enum fg_activity activity)
     vigil.next_hint_ms = vigil.now_ms + quiet_ms;
     if (vigil.now_ms - vigil.standing->asleep_since_ms >= fg_settings.stall_after_ms)
         vigil.hinted_asleep_since_ms = vigil.standing->asleep_since_ms;
-    if (activity > FG_IDLE && vigil.busy_hints++ >= MAX_BUSY_HINTS)
+    /* A job whose every step is long must not fill its log. A far longer step is still news. */
+    if (activity > FG_IDLE && vigil.busy_hints++ >= MAX_BUSY_HINTS &&
+        quiet_ms < vigil.longest_hinted_ms * 3 / 2)
         return;
-    const struct fg_dump dump = dump_of(activity);
+    if (quiet_ms > vigil.longest_hinted_ms)
+        vigil.longest_hinted_ms = quiet_ms;
+    vigil.has_hinted = true;
+    struct fg_dump dump = dump_of(activity);
+    dump.is_overdue = activity > FG_IDLE && quiet_ms >= fg_activity_patience_ms(activity);
     fg_dump_record(&dump);
     fg_stall_message_dump(&dump, NULL);
+}
+
+/* Else a later stall would be blamed on the line of the last hint. */
+static void withdraw_hint(void)
+{
+    if (!vigil.has_hinted || vigil.standing->quiet_since_ms == vigil.hinted_quiet_since_ms)
+        return;
+    vigil.has_hinted = false;
+    struct fg_text *json = fg_watch_record_begin("resumed");
+    fg_record_end(json);
+    fg_stall_message_event("this rank has moved on", json);
 }
 
 static void poll_files(void)
@@ -323,6 +342,7 @@ int64_t fg_vigil_tick(void)
     vigil.standing = fg_standing_update(vigil.now_ms);
 
     struct fg_held held = fg_enter();
+    withdraw_hint();
     listen();
     const bool is_wanted = is_asked() || (is_ringing() && is_rank()) || is_hint_due();
     fg_unlock(held);

@@ -222,10 +222,17 @@ NOTES = {
     "efa-huge-pages-safe": "EFA rejects RDMAV_HUGEPAGES_SAFE beside fork support: unset it.",
 }
 
+# For a missing rank of which the log holds no dump.
+SILENT_RANK_FIXES = (
+    "check that the log has that rank's stderr, and that it runs under --stall-after",
+    "if so it died or froze: read its last output, and dmesg on its host",
+)
+
 _FIND_THE_LINE = "forkguard run -- YOUR COMMAND    names the line and the rank of the fork"
 _LIST_THE_FORKS = "forkguard run -v -- YOUR COMMAND    lists every fork with its line and rank"
 _EXAMINE_THE_HOST = "forkguard doctor    shows the libraries and variables that the job would get"
 _NEXT_STEPS = {
+    "watched": "",
     "guarded": "forkguard report -v    shows the stacks that this run recorded",
     "efa-domain-abort": _EXAMINE_THE_HOST,
     "efa-huge-page-abort": _EXAMINE_THE_HOST,
@@ -234,7 +241,7 @@ _NEXT_STEPS = {
     "ompi-fork-warning": _LIST_THE_FORKS,
     "mpi-init-failed": _LIST_THE_FORKS,
     "mpi-peer-lost": "forkguard run -- YOUR COMMAND    shows whether a fork ended the peer",
-    "stall": "py-spy dump --pid PID    on a missing rank, while it hangs, shows its line",
+    "stall": "forkguard run --stall-after 300 -- YOUR COMMAND    shows where a missing rank is",
     "exec-after-mpi-init": "forkguard run -- YOUR COMMAND    names the restart's line and rank",
 }
 

@@ -11,7 +11,6 @@ from forkguard.diagnosis.model import reaches
 from forkguard.render import explanation_json, explanation_text
 
 _UNREADABLE_INPUT = 2
-_RENDERERS = {"text": explanation_text.render, "json": explanation_json.render}
 
 _EXAMPLES = """\
   forkguard explain slurm-7718.out               what ended the job, and what to do
@@ -25,7 +24,8 @@ def _parser() -> Parser:
     parser.add_argument(
         "logs", metavar="LOG", nargs="+", help="a file (compressed or not), a directory, or -"
     )
-    parser.add_argument("--format", choices=tuple(_RENDERERS), default="text")
+    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show a stall's stacks in full")
     parser.add_argument(
         "--fail-on",
         metavar="LEVEL",
@@ -43,7 +43,10 @@ def main(arguments: list[str]) -> int:
     explanation = explain(options.logs)
     for name, cause in explanation.unread:
         say(f"cannot read {name!r}: {cause}")
-    write(sys.stdout, _RENDERERS[options.format](explanation))
+    if options.format == "json":
+        write(sys.stdout, explanation_json.render(explanation))
+    else:
+        write(sys.stdout, explanation_text.render(explanation, verbose=options.verbose))
     if explanation.unread:
         return _UNREADABLE_INPUT
     findings = (found.finding for found in explanation.findings)

@@ -15,6 +15,7 @@ def _finding(found: LogFinding, explanation: Explanation) -> dict[str, Any]:
     quoted = [cited(quote, len(explanation.logs) > 1) for quote in found.quotes]
     return {
         **fields,
+        **({"cleared": found.has_cleared} if found.finding.problem == "stall" else {}),
         "evidence": [*quoted, *fields["evidence"]],
         "role": found.role,
         "count_is_exact": explanation.counts_are_exact,

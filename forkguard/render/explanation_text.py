@@ -7,7 +7,8 @@ from typing import Iterator, Sequence
 from forkguard.diagnosis.logs.explanation import CAUSE, CONSEQUENCE, OTHER, Explanation, LogFinding
 from forkguard.diagnosis.logs.sightings import Quote
 from forkguard.phrases import counted, ranks_phrase
-from forkguard.render.layout import advice_lines, join, labelled
+from forkguard.render import stall_text
+from forkguard.render.layout import advice_lines, join, labelled, place_text
 
 _HEADINGS = {
     CAUSE: "What ended the job:",
@@ -25,7 +26,7 @@ def _quotes(quotes: Sequence[Quote], explanation: Explanation) -> Iterator[str]:
     return labelled("log", [cited(quote, len(explanation.logs) > 1) for quote in quotes])
 
 
-def _finding(found: LogFinding, explanation: Explanation) -> Iterator[str]:
+def _finding(found: LogFinding, explanation: Explanation, verbose: bool) -> Iterator[str]:
     finding = found.finding
     facts = [finding.problem]
     if finding.ranks:
@@ -36,15 +37,20 @@ def _finding(found: LogFinding, explanation: Explanation) -> Iterator[str]:
             "at least " * (not explanation.counts_are_exact) + counted(finding.total, "time")
         )
     yield f"{finding.severity}: {finding.title} ({'; '.join(facts)})"
-    yield from labelled("at", [str(finding.where)] if finding.where else [])
+    if finding.where and finding.stall:
+        yield from labelled("at", [place_text(finding.where, finding.stall.source)])
+    elif finding.where:
+        yield from labelled("at", [str(finding.where)])
     if finding.problem == "mpi-peer-lost" and found.reporters:
         yield from labelled("seen by", [ranks_phrase(found.reporters)])
     yield from _quotes(found.quotes, explanation)
     yield from advice_lines(finding.advice)
     yield from labelled("next", [found.next_step] if found.next_step else [])
+    if finding.stall and (verbose or not found.has_cleared):
+        yield from stall_text.stack_lines(finding.stall, verbose=verbose)
 
 
-def _sections(explanation: Explanation) -> Iterator[list[str]]:
+def _sections(explanation: Explanation, verbose: bool) -> Iterator[list[str]]:
     ending, logs = explanation.ending, explanation.logs
     if not explanation.findings:
         yield [f"{logs[0] if len(logs) == 1 else counted(len(logs), 'log')}: nothing recognised"]
@@ -62,10 +68,10 @@ def _sections(explanation: Explanation) -> Iterator[list[str]]:
     for found in explanation.findings:
         heading = [_HEADINGS[found.role]] if ending and found.role != role else []
         role = found.role
-        yield [*heading, *_finding(found, explanation)]
+        yield [*heading, *_finding(found, explanation, verbose)]
     if explanation.notes:
         yield [f"note: {note}" for note in explanation.notes]
 
 
-def render(explanation: Explanation) -> str:
-    return "\n".join(map(join, _sections(explanation))) if explanation.logs else ""
+def render(explanation: Explanation, *, verbose: bool = False) -> str:
+    return "\n".join(map(join, _sections(explanation, verbose))) if explanation.logs else ""

@@ -97,7 +97,11 @@ def finding_lines(
         yield from labelled("at", [place_text(finding.where, stall.source)])
     yield from advice_lines(finding.advice)
     if with_stacks:
-        yield from (f"  {line}" for line in _stacks(stall.stacks, _STACKS_IN_FINDING, verbose))
+        yield from stack_lines(stall, verbose=verbose)
+
+
+def stack_lines(stall: Stall, *, verbose: bool) -> Iterator[str]:
+    return (f"  {line}" for line in _stacks(stall.stacks, _STACKS_IN_FINDING, verbose))
 
 
 def news(finding: Finding, *, verbose: bool) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection, Iterable, Iterator, NamedTuple
+from typing import Callable, Collection, Iterable, Iterator, NamedTuple
 
 from forkguard.diagnosis.logs import search
 
@@ -23,6 +23,13 @@ class Excerpt(NamedTuple):
     first_number: int
     data: bytes
     read_before: int = 0  # Lines up to this number were in the previous excerpt too.
+
+
+class Sieve(NamedTuple):
+    """Takes out of a log what must not be sampled. It sees each chunk that holds its phrase."""
+
+    phrase: bytes
+    sift: Callable[[bytes, int, int], bytes]  # a buffer, where its news begins, its first line
 
 
 class Cutter:
@@ -71,13 +78,16 @@ class Cutter:
             number, data = number + data.count(b"\n", 0, start), data[start:]
         self._open = Excerpt(number, data, read_before)
 
-    def cut(self, chunks: Iterable[bytes]) -> Iterator[Excerpt]:
+    def cut(self, chunks: Iterable[bytes], sieve: Sieve | None = None) -> Iterator[Excerpt]:
         # Offsets count from the start of `buffer`, which is the last chunk's end and this chunk.
         kept, kept_number, taken, wanted = b"", 1, 0, EDGE
         for chunk in chunks:
             buffer = kept + chunk
             spans = [(taken, wanted)] if wanted > taken else []
-            for phrase in search.present(self._phrases, buffer):
+            phrases = search.present(self._phrases, buffer)
+            if sieve and sieve.phrase in phrases:
+                buffer = sieve.sift(buffer, len(kept), kept_number)
+            for phrase in phrases:
                 spans += self._spans_around(phrase, buffer, max(0, len(kept) - _LONGEST_PHRASE))
 
             counted, number = 0, kept_number

@@ -6,11 +6,12 @@ from typing import Iterator, NamedTuple, Sequence
 
 from forkguard.catalogue import PROBLEMS, Advice, advise
 from forkguard.catalogue.from_logs import NOTES, next_step
-from forkguard.diagnosis.logs import deaths, suspects
+from forkguard.diagnosis.logs import deaths, own_stalls, suspects
 from forkguard.diagnosis.logs.reading import Reading
 from forkguard.diagnosis.logs.sightings import Quote, Sighting, Sightings
 from forkguard.diagnosis.logs.suspects import Suspect
 from forkguard.diagnosis.model import Finding
+from forkguard.phrases import counted
 from forkguard.sites import Frame
 
 CAUSE, CONSEQUENCE, OTHER = ROLES = ("cause", "consequence", "other")
@@ -31,6 +32,7 @@ class LogFinding(NamedTuple):
     quotes: tuple[Quote, ...]
     reporters: tuple[int, ...]  # the ranks that wrote of it
     next_step: str
+    has_cleared: bool
 
 
 class Ending(NamedTuple):
@@ -141,6 +143,30 @@ def _cause(seen: Sightings, fatal: list[Suspect], foreign: Ending | None) -> Sus
     return None
 
 
+def _hang(seen: Sightings, fatal: list[Suspect]) -> Suspect | None:
+    """Return a stall of the watchdogs' after which no death is news: it was ended for hanging."""
+    is_last_news = seen.has("stopped", "cancelled") or not deaths.first_deaths(seen)
+    stalls = (suspect for suspect in reversed(fatal) if suspect.worded)
+    return next((stall for stall in stalls if is_last_news or "open" not in stall.conditions), None)
+
+
+def _origin(seen: Sightings, gathered: list[Suspect]) -> tuple[Suspect | None, Ending | None]:
+    """Return the problem that ended the job, or else what did."""
+    fatal = [suspect for suspect in gathered if suspect.is_fatal]
+    hang = _hang(seen, fatal)
+    if not hang:
+        ending = _foreign_ending(seen)
+        return _cause(seen, fatal, ending), ending
+    missing = set(hang.ranks)
+    for crash in fatal:
+        if crash.problem != "stall" and missing.intersection(crash.ranks):
+            return crash, None
+    for sign in _exceptions(seen) if "gone" in hang.conditions else ():
+        if sign.rank in missing:
+            return None, _by_exception(sign)
+    return hang, None
+
+
 def _role(suspect: Suspect, cause: Suspect | None, ending: Ending | None) -> str:
     if suspect is cause:
         return CAUSE
@@ -174,7 +200,7 @@ def _quotes(seen: Sightings, suspect: Suspect, role: str) -> tuple[Quote, ...]:
     return tuple(sorted({sign.quote for sign in signs}))
 
 
-def _finding(seen: Sightings, suspect: Suspect, role: str) -> LogFinding:
+def _worded(seen: Sightings, suspect: Suspect) -> Finding:
     advice = _advice(suspect, suspects.background(seen))
     # As in a report: our headline is in the present tense, so the title suits a plain error better.
     is_plain = "guarded" in suspect.conditions and suspect.problem in (
@@ -183,7 +209,7 @@ def _finding(seen: Sightings, suspect: Suspect, role: str) -> LogFinding:
     )
     is_plain &= not suspect.conditions & {"cured", "undecided", "refused", "aborted"}
     is_plain |= suspect.problem == "fork-enomem" or advice.headline == suspect.problem
-    finding = Finding(
+    return Finding(
         problem=suspect.problem,
         severity="error" if suspect.is_error else "warning",
         title=PROBLEMS[suspect.problem].title if is_plain else advice.headline,
@@ -192,9 +218,18 @@ def _finding(seen: Sightings, suspect: Suspect, role: str) -> LogFinding:
         total=suspect.total,
         where=suspect.where,
     )
+
+
+def _finding(seen: Sightings, suspect: Suspect, role: str) -> LogFinding:
+    finding = suspect.worded or _worded(seen, suspect)
     step = next_step(suspect.problem, suspect.conditions | {suspect.variant})
     reporters = deaths.writers(seen, suspect.signs)
-    return LogFinding(finding, role, _quotes(seen, suspect, role), reporters, step)
+    has_cleared = "outlived" in suspect.conditions
+    return LogFinding(finding, role, _quotes(seen, suspect, role), reporters, step, has_cleared)
+
+
+def _are_counts_exact(reading: Reading) -> bool:
+    return not (reading.has_sampled or reading.seen.has_dropped or reading.pieces.has_dropped)
 
 
 def _notes(reading: Reading, cause: Suspect | None) -> Iterator[str]:
@@ -205,7 +240,10 @@ def _notes(reading: Reading, cause: Suspect | None) -> Iterator[str]:
     for sign in _exceptions(reading.seen)[:1] if cause else ():
         place = f"{sign.quote.file}:{sign.quote.line}"
         yield f"{place}: There is a Python {sign.detail} too, which may deserve a look."
-    if reading.has_sampled or reading.seen.has_dropped:
+    if reading.pieces.damaged:
+        records = counted(reading.pieces.damaged, "record")
+        yield f"{records} in forkguard's data lines could not be read: cut, changed or too new."
+    if not _are_counts_exact(reading):
         yield "A message repeats so often that it was sampled: counts and ranks may be too few."
 
 
@@ -214,8 +252,8 @@ def explain(paths: Sequence[str]) -> Explanation:
     reading = Reading(paths)
     seen = reading.seen
     gathered = [_after_outcome(seen, suspect) for suspect in suspects.gather(seen)]
-    ending = _foreign_ending(seen)
-    cause = _cause(seen, [suspect for suspect in gathered if suspect.is_fatal], ending)
+    gathered = own_stalls.merged(reading, gathered)
+    cause, ending = _origin(seen, gathered)
     if cause:
         found = _finding(seen, cause, CAUSE)
         ending = Ending(
@@ -235,6 +273,6 @@ def explain(paths: Sequence[str]) -> Explanation:
         tuple(reading.unread),
         ending,
         tuple(findings),
-        counts_are_exact=not (reading.has_sampled or seen.has_dropped),
+        counts_are_exact=_are_counts_exact(reading),
         notes=tuple(_notes(reading, cause)),
     )

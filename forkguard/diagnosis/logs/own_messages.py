@@ -23,7 +23,7 @@ _HEADLINE_END = re.compile(
     re.X,
 )
 _PLACE = r"(\S[^\n]{0,1000}?):(\d{1,9})\sin\s([\w<>.]+)"
-_AT = re.compile(rf"\s*at\s+{_PLACE}")
+AT = re.compile(rf"\s*at\s+{_PLACE}")
 _CURE_PLACE = re.compile(rf"\s*{_PLACE}:\s")
 _LABEL = re.compile(r"^\s*(?:(?:why|fix|for good|risky|no help)\s+)?")
 _LONGEST_MESSAGE = 4000
@@ -66,7 +66,7 @@ def find(passage: Passage, file: str) -> Iterator[Sighting]:
     for match, end in zip(matches, ends):
         headline = view.text[max(0, match.start() - 1200) : match.start()].rpartition("\n")[2]
         body = view.text[match.end() : min(end, match.end() + _LONGEST_MESSAGE)].partition("\0")[0]
-        place = _CURE_PLACE.match(headline) or _AT.match(body)
+        place = _CURE_PLACE.match(headline) or AT.match(body)
         conditions = _headline_conditions(match["problem"], headline)
         if match["action"]:
             conditions.add(match["action"])

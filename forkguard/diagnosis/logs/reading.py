@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from typing import Iterable, Iterator, Sequence
 
-from forkguard.diagnosis.logs import files, lines, own_messages, signs, stalls, tracebacks
-from forkguard.diagnosis.logs.excerpts import Cutter, Excerpt
+from forkguard.diagnosis.logs import files, lines, own_messages, pieces, signs, stall_words, stalls, tracebacks
+from forkguard.diagnosis.logs.excerpts import Cutter, Excerpt, Sieve
 from forkguard.diagnosis.logs.lines import Line
 from forkguard.diagnosis.logs.passage import Passage
 from forkguard.diagnosis.logs.sightings import Sighting, Sightings
@@ -39,12 +40,15 @@ def _sightings(parsed: Sequence[Line], excerpt: Excerpt, name: str) -> Iterator[
     for seen in itertools.chain(tracebacks.find(theirs, name), stalls.find(theirs, name)):
         if seen.last_line > excerpt.read_before or seen.last_line == excerpt.first_number:
             yield seen
-    yield from own_messages.find(Passage(line for line in parsed if line.is_ours), name)
+    ours = Passage(line for line in parsed if line.is_ours)
+    yield from own_messages.find(ours, name)
+    yield from stall_words.find(ours, name)
 
 
 class Reading:
     def __init__(self, paths: Iterable[str]) -> None:
         self.seen = Sightings()
+        self.pieces = pieces.Collector()
         self.logs: list[str] = []
         self.unread: list[tuple[str, str]] = []  # a name and the cause
         self.notes: list[str] = []
@@ -83,11 +87,13 @@ class Reading:
 
         cutter, has_text = Cutter(MESSAGE_PHRASES, CLUE_PHRASES), False
         parsed: list[Line] = []
-        for excerpt in cutter.cut(chunks()):
+        sieve = Sieve(pieces.PHRASE, functools.partial(self.pieces.sift, name))
+        for excerpt in cutter.cut(chunks(), sieve):
             has_text = has_text or bool(excerpt.data)
             parsed = _carried(parsed, excerpt)
             parsed += lines.parse(excerpt.data, excerpt.first_number, files.rank_in_path(path))
             self.seen.add(_sightings(parsed, excerpt, name), excerpt.read_before)
+            self.pieces.mend(name, parsed)
             if parsed:
                 self.seen.last_lines[name] = parsed[-1].number
         self.has_sampled |= cutter.has_sampled

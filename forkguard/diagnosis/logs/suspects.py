@@ -7,6 +7,7 @@ from typing import Iterator, NamedTuple, Sequence
 from forkguard.diagnosis.logs import deaths
 from forkguard.diagnosis.logs.sightings import Sighting, Sightings
 from forkguard.diagnosis.logs.signs import MOST_RANKS
+from forkguard.diagnosis.model import Finding
 from forkguard.sites import Frame
 
 
@@ -22,6 +23,7 @@ class Suspect(NamedTuple):
     values: tuple[tuple[str, str], ...] = ()
     where: Frame | None = None
     variant: str = ""  # A condition under which the problem's usual lines would mislead.
+    worded: Finding | None = None  # a stall that the watchdogs saw
 
 
 _WORDINGS = {

@@ -38,7 +38,7 @@ def by_rank(dumps: Iterable[Dump], *, newest: bool) -> dict[int, Dump]:
     return chosen
 
 
-def _episode(dumps: list[Dump], events: list[Event]) -> Episode:
+def episode_of(dumps: list[Dump], events: list[Event]) -> Episode:
     kinds = {event.kind for event in events}
     outcome = next((kind for kind in ("ended", "cleared", "failed") if kind in kinds), "open")
     chosen = by_rank(dumps, newest=outcome in ("open", "ended"))
@@ -74,23 +74,8 @@ def from_records(journal: Journal) -> Iterator[Episode]:
             last_stall_of[dump.author[:2]] = max(stall, last_stall_of.get(dump.author[:2], 0))
     for stall in sorted({*events, *dumps}):
         own = events.get(stall, [])
-        episode = _episode(dumps.get(stall, []), own)
+        episode = episode_of(dumps.get(stall, []), own)
         # A late rank rings anew, and the later picture of the same wait is the better one.
         is_superseded = any(last_stall_of.get(event.author[:2], 0) > stall for event in own[:1])
         if episode.outcome != "open" or not is_superseded:
             yield episode
-
-
-def from_log(journal: Journal) -> Iterator[Episode]:
-    """Hosts that share no directory number their stalls apart, and only the last one is sure to be
-    the same for all. A rank that heard no bell has spoken unasked."""
-    last_words = by_rank(journal.dumps, newest=True)
-    numbered = {(dump.author.host, dump.stall) for dump in last_words.values()}
-    events = [event for event in journal.events if (event.author.host, event.stall) in numbered]
-    cleared = {event.stall for event in events if event.kind == "cleared"}
-    current = [dump for dump in last_words.values() if dump.stall not in cleared]
-    if any(dump.stall is not None for dump in current):
-        yield _episode(current, [event for event in events if event.stall not in cleared])
-    elif cleared:
-        dumps = [dump for dump in journal.dumps if dump.stall in cleared]
-        yield _episode([*dumps, *current], events)
