@@ -145,7 +145,9 @@ def _cause(seen: Sightings, fatal: list[Suspect], foreign: Ending | None) -> Sus
 
 def _hang(seen: Sightings, fatal: list[Suspect]) -> Suspect | None:
     """Return a stall of the watchdogs' after which no death is news: it was ended for hanging."""
-    is_last_news = seen.has("stopped", "cancelled") or not deaths.first_deaths(seen)
+    manners = {deaths.manner(death) for death in deaths.first_deaths(seen)}
+    has_other_end = manners - {"exit"} or (manners and _exceptions(seen))
+    is_last_news = seen.has("stopped", "cancelled") or not has_other_end
     stalls = (suspect for suspect in reversed(fatal) if suspect.worded)
     return next((stall for stall in stalls if is_last_news or "open" not in stall.conditions), None)
 

@@ -26,7 +26,8 @@ _TAIL_REACH, _TAILS_TRIED = 16 << 10, 3
 _MOST_VARIANTS, _MOST_GUESSES = 8, 64
 _MOST_UNFINISHED = 8192
 _MOST_NAMES = 1 << 17
-_MOST_BYTES = 48 << 20
+_MOST_PROCESSES = 1 << 15
+_MOST_BYTES = 64 << 20
 
 
 class Printed(NamedTuple):
@@ -66,11 +67,11 @@ def _guesses(buffer: bytes, head: re.Match[bytes]) -> Iterator[bytes]:
 class Collector:
     def __init__(self) -> None:
         self.by_process: dict[tuple[str, int], list[Printed]] = {}
+        self.last_lines: dict[tuple[str, int], int] = {}  # Those of copies count too.
         self.has_dropped = False
         self.unreadable = 0
         self._unfinished: dict[bytes, _Unfinished] = {}
-        self._finished: set[bytes] = set()
-        self._finished_earlier: set[bytes] = set()
+        self._writers: dict[bytes, tuple[str, int] | None] = {}  # of the finished records
         self._size = 0
 
     @property
@@ -108,7 +109,10 @@ class Collector:
     def _add(
         self, name: bytes, position: int, count: int, texts: list[bytes], file: str, line: int
     ) -> None:
-        if name in self._finished or name in self._finished_earlier:
+        if name in self._writers:
+            writer = self._writers[name]
+            if writer:
+                self.last_lines[writer] = max(line, self.last_lines[writer])
             return
         if name not in self._unfinished and len(self._unfinished) >= _MOST_UNFINISHED:
             del self._unfinished[next(iter(self._unfinished))]
@@ -124,20 +128,23 @@ class Collector:
 
     def _finish(self, name: bytes, printed: Printed) -> None:
         del self._unfinished[name]
-        if len(self._finished) >= _MOST_NAMES:
-            self._finished_earlier, self._finished = self._finished, set()
-        self._finished.add(name)
+        if len(self._writers) >= _MOST_NAMES:
+            self._writers = dict(list(self._writers.items())[_MOST_NAMES // 2 :])
+        self._writers[name] = None
         try:
             record = parsed(printed)
             process = required(record, "host", str), required(record, "pid", int)
         except (ValueError, RecursionError):
             self.unreadable += 1
             return
+        if process not in self.by_process and len(self.by_process) >= _MOST_PROCESSES:
+            self.has_dropped = True
+            return
         if self._size > _MOST_BYTES:
             self.has_dropped = True
-            if len(self.by_process) * _LONGEST_LINE > _MOST_BYTES:
-                return
             self._forget_the_oldest()
+        self._writers[name] = process
+        self.last_lines[process] = max(printed.line, self.last_lines.get(process, 0))
         self.by_process.setdefault(process, []).append(printed)
         self._size += len(printed.data)
 

@@ -85,9 +85,8 @@ def _sketch(word: Sighting, rank: int, known: Author | None) -> Dump:
     return Dump(author, activity=word.detail, process=process)
 
 
-def _stand_ins(entries: Sequence[Entry], words: Iterable[Sighting]) -> Iterator[Entry]:
+def _stand_ins(entries: Sequence[Entry], words: Iterable[Sighting], collector: pieces.Collector) -> Iterator[Entry]:
     """Data lines follow each word of a rank's. If none follows its last, they are lost."""
-    last = {entry.process: entry for entry in entries}
     authors = (entry.dump or entry.event for entry in entries)
     by_rank = {said.author.rank: said.author for said in authors if said}
     rings = {entry.process: entry.ring for entry in entries if entry.ring}
@@ -95,7 +94,7 @@ def _stand_ins(entries: Sequence[Entry], words: Iterable[Sighting]) -> Iterator[
     alike = {(call.name, call.where and call.where.line): call for call in calls}
     for word in sorted(words, key=lambda word: word.last_line):
         author = by_rank.get(word.rank)
-        if word.rank is None or (author and last[author[:2]].line >= word.last_line):
+        if word.rank is None or (author and collector.last_lines[author[:2]] >= word.last_line):
             continue
         entry = Entry(word.quote.file, word.last_line, author[:2] if author else ("", word.rank))
         if word.kind in ("rank-waits", "rank-absent"):
@@ -117,7 +116,8 @@ def _told(entries: Sequence[Entry]) -> Told:
     if not any(dump.author.world_size for dump in dumps):
         size = max((dump.author.rank or 0 for dump in dumps), default=0) + 1
         dumps = [dump._replace(author=dump.author._replace(world_size=size)) for dump in dumps]
-    return Told(episode_of(dumps, [entry.event for entry in entries if entry.event]), entries)
+    episode = episode_of(dumps, [entry.event for entry in entries if entry.event])
+    return Told(episode._replace(began=max(episode.began, 0.0)), entries)
 
 
 def _is_clearing(entry: Entry) -> bool:
@@ -193,7 +193,7 @@ def _last_of_each_host(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
 def stalls(collector: pieces.Collector, words: Iterable[Sighting]) -> Iterator[Told]:
     entries = sorted(_entries(collector), key=lambda entry: entry[:2])
     entries = list(_with_rings(entries))
-    entries = sorted([*entries, *_stand_ins(entries, words)], key=lambda entry: entry[:2])
+    entries = sorted([*entries, *_stand_ins(entries, words, collector)], key=lambda entry: entry[:2])
     has_order = len({entry.file for entry in entries}) == 1
     for group in _overlapping(entries) if has_order else _last_of_each_host(entries):
         yield _told([entry for entry in group if not entry.event or entry.event.kind != "ended"])

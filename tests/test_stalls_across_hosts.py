@@ -1,0 +1,314 @@
+"""With no shared directory, explain merges a stall from what the ranks printed."""
+
+import base64
+import gzip
+import hashlib
+import json
+import re
+import zlib
+
+import pytest
+from support import (
+    FORKGUARD,
+    HEALTHY_MPI,
+    JOBS,
+    PYTHON,
+    Sandbox,
+    horovod_stack,
+    place,
+    slurm,
+    stall_guard,
+    stall_of,
+    two_hosts,
+    validate,
+    wait_until,
+    where,
+)
+from test_explain_forms import FORMS
+
+from forkguard.diagnosis.logs import pieces
+from forkguard.diagnosis.logs.explanation import explain
+from forkguard.render import explanation_json, explanation_text
+
+LOCK_JOB, STALLS = JOBS / "stall_mpi.py", JOBS / "stalls.py"
+PIECE = re.compile(r"data +(\w{16}):(\d+)/\d+:(\S+);")
+
+
+def explained(*paths):
+    document = json.loads(explanation_json.render(explain([str(path) for path in paths])))
+    validate(document, "explain")
+    return document
+
+
+def of_text(sandbox, text):
+    path = sandbox.directory / "job.log"
+    path.write_bytes(text.encode())
+    return explained(path)
+
+
+def apart(sandbox, hosts, *job, inside=False, kill=True):
+    """Run the job on two hosts, each of which has a records directory of its own."""
+    sandbox.out.mkdir(exist_ok=True)
+    guard, mpirun = stall_guard(sandbox, kill=kill), ["mpirun", "-H", hosts]
+    launch = [*mpirun, *guard] if inside else [*guard, *mpirun]
+    return sandbox.run(*two_hosts(sandbox.out), *launch, PYTHON, *job, env=HEALTHY_MPI)
+
+
+def assert_blames_the_lock(document, rank=1):
+    stall = stall_of(document["findings"])
+    assert (stall["ranks"], where(stall), stall["role"]) == ([rank], place(LOCK_JOB), "cause")
+    assert [(party["state"], party["cause"]) for party in stall["missing"]] == [("stuck", "inherited-lock")]
+    assert [stack["role"] for stack in stall["stacks"]] == ["rank", "child"]
+    assert stall["stacks"][1]["where"]["function"] == "write_checkpoint"
+    assert all(stack["python_stack"] and stack["native_stack"] for stack in stall["stacks"])
+    assert (stall["outcome"], document["ended_by"]["problem"]) == ("ended", "stall")
+    return stall
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    """Rank 1 is stuck, alone on node2, where no bell reaches it."""
+    box = Sandbox(tmp_path_factory.mktemp("apart"))
+    try:
+        result = apart(box, "node1,node2", LOCK_JOB)
+        assert result.returncode == 124
+        assert stall_of(box.report()["findings"])["missing"][0]["state"] == "unknown"
+        return result.stderr
+    finally:
+        box.close()
+
+
+def records_in(log):
+    texts = {}
+    for name, _, text in PIECE.findall(log):
+        texts[name] = texts.get(name, "") + text
+    return [json.loads(base64.b64decode(text)) for text in texts.values()]
+
+
+def printed(records):
+    lines = []
+    for record in records:
+        data = json.dumps(record).encode()
+        name = hashlib.sha256(data).hexdigest()[:8] + f"{zlib.crc32(data):08x}"
+        texts = re.findall(".{1,800}", base64.b64encode(data).decode())
+        lines += [
+            f"forkguard[{record['rank']}]:   data     {name}:{at}/{len(texts)}:{text};\n"
+            for at, text in enumerate(texts, 1)
+        ]
+    return "".join(lines)
+
+
+def test_a_rank_that_no_bell_reaches_is_found(sandbox, log):
+    stall = assert_blames_the_lock(of_text(sandbox, log))
+    assert [camp["ranks"] for camp in stall["waiting"]] == [[0]]
+    result = sandbox.run(FORKGUARD, "explain", "-", stdin_text=log)
+    assert result.returncode == 1
+    assert "rank 1 (node2, pid" in result.stdout
+    assert "with cache_lock:" in result.stdout
+    assert "py-spy" not in result.stdout
+    in_full = sandbox.run(FORKGUARD, "explain", "-v", "-", stdin_text=log).stdout
+    assert len(in_full.splitlines()) > len(result.stdout.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("hosts", "inside", "host"), [("node1:2,node2", False, "node1"), ("node1,node2:2", True, "node2")]
+)
+def test_the_missing_rank_may_be_on_either_host(sandbox, hosts, inside, host):
+    result = apart(sandbox, hosts, LOCK_JOB, inside=inside)
+    assert result.returncode == 124
+    stall = assert_blames_the_lock(of_text(sandbox, result.stderr))
+    assert stall["stacks"][0]["processes"][0]["host"] == host
+
+
+def test_ranks_that_all_compute_for_long_give_no_finding(sandbox):
+    result = apart(sandbox, "node1,node2", STALLS, "mpi", "all_compute", kill=False)
+    assert (result.returncode, result.stderr.count("this rank is computing") > 1) == (0, True)
+    findings = of_text(sandbox, result.stderr)["findings"]
+    # On a loaded machine, the ranks may start far enough apart for a stall that clears.
+    assert [f for f in findings if not f["cleared"] or f["waiting"][0]["call"] == "MPI_Allreduce"] == []
+
+
+def by_rank(sandbox, log):
+    for rank in set(re.findall(r"^forkguard\[(\d+)\]", log, re.M)):
+        lines = re.findall(rf"^forkguard\[{rank}\].*\n", log, re.M)
+        sandbox.write(f"logs/rank.{rank}/stderr", "".join(lines))
+    return explained(sandbox.directory / "logs")
+
+
+def test_a_slow_checkpoint_is_cleared_and_no_error(sandbox):
+    result = apart(sandbox, "node1,node2", STALLS, "mpi", "checkpoint", inside=True, kill=False)
+    assert result.returncode == 0
+    for document in (of_text(sandbox, result.stderr), by_rank(sandbox, result.stderr)):
+        assert (document["ended_by"], {f["severity"] for f in document["findings"]}) == (None, {"warning"})
+        stall = max(document["findings"], key=lambda found: found["waited"])
+        assert (stall["cleared"], stall["ranks"], stall["where"]["function"]) == (True, [1], "compute")
+    cut_short = result.stderr[: result.stderr.rindex("forkguard[0]: the stall has cleared")]
+    assert not stall_of(of_text(sandbox, cut_short)["findings"])["cleared"]
+
+
+def test_under_srun_the_log_says_what_the_records_say(sandbox):
+    job = ["srun", "-l", "-n", "2", "--mpi=pmi2", *stall_guard(sandbox), "python", LOCK_JOB]
+    result = sandbox.run(*horovod_stack(), *slurm(), *job)
+    assert result.returncode == 124
+    stall = assert_blames_the_lock(of_text(sandbox, result.stderr))
+    reported = stall_of(sandbox.report()["findings"])
+    for key in ("title", "ranks", "where", "source", "missing", "waiting", "fixes"):
+        assert stall[key] == reported[key]
+
+
+def test_the_stall_that_run_prints_is_read_without_data_lines(sandbox):
+    command = [*stall_guard(sandbox), "mpirun", "-n", "2", PYTHON, LOCK_JOB]
+    log = sandbox.run(*command, env=HEALTHY_MPI).stderr
+    assert not PIECE.search(log)
+    before_the_summary = log[: re.search(r"forkguard: \d findings? in", log).start()]
+    for text in (log, before_the_summary):
+        stall = stall_of(of_text(sandbox, text)["findings"])
+        assert (stall["ranks"], stall["role"], stall["count"]) == ([1], "cause", 1)
+        assert (stall["where"]["line"], stall["severity"]) == (place(LOCK_JOB)[1], "error")
+        assert "os.register_at_fork" in stall["fixes"][1]
+    cleared = "forkguard: warning: rank 1 was slow, and the stall cleared (stall; rank 1)\n"
+    (only,) = of_text(sandbox, before_the_summary + cleared)["findings"]
+    assert (only["cleared"], only["severity"]) == (True, "warning")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_the_log_gives_the_same(sandbox, log, form):
+    changed = FORMS[form](log)
+    path = sandbox.directory / "job.log"
+    path.write_bytes(changed if isinstance(changed, bytes) else changed.encode())
+    assert_blames_the_lock(explained(path))
+
+
+def test_files_copies_and_escapes_change_nothing(sandbox, log):
+    assert_blames_the_lock(by_rank(sandbox, log))
+    assert assert_blames_the_lock(of_text(sandbox, log + log))["count"] == 1
+    wrapped = "".join(json.dumps({"log": line}) + "\n" for line in log.splitlines())
+    assert_blames_the_lock(of_text(sandbox, wrapped.replace("/", "\\/").replace("=", "\\u003d")))
+    packed = sandbox.directory / "job.log.gz"
+    packed.write_bytes(gzip.compress(log.replace("\n", "\r\n").encode()))
+    assert_blames_the_lock(explained(packed))
+
+
+@pytest.mark.parametrize("tag", ["", "[1,{}]<stderr>:"])
+def test_a_line_that_another_rank_cut_in_two_is_mended(sandbox, log, tag):
+    def cut(line):
+        own = tag.format(line[1])
+        return f"{own}{line[0][:60]}{tag.format(7)}loss 0.25\n{own}{line[0][60:]}"
+
+    document = of_text(sandbox, re.sub(r"forkguard\[(\d)\]: +data .{300,}", cut, log))
+    if tag:
+        assert_blames_the_lock(document)
+    else:  # Nothing marks the end of a last piece's first half, unless a line of ours follows.
+        mixed = re.sub(r"(forkguard\[\d\]: +data .{99})(.+)", r"\1forkguard[7]: hello\n\2", log)
+        assert_blames_the_lock(of_text(sandbox, mixed))
+        assert stall_of(document["findings"])["ranks"] == [1]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("damage", ["", r"\1AAAA"])
+def test_damaged_pieces_leave_the_plain_words(sandbox, log, rank, damage):
+    lost = rf"(forkguard\[{rank}\]: +data +\w+:1/\d+:.{{80}})" + (".{4}" if damage else ".*\n")
+    document = of_text(sandbox, re.sub(lost, damage, log))
+    stall = stall_of(document["findings"])
+    assert (stall["ranks"], where(stall)) == ([1], place(LOCK_JOB))
+    assert not damage or "could not be read" in document["notes"][0]
+
+
+def test_with_no_data_line_left_the_ranks_words_still_count(sandbox, log):
+    words = "".join(re.findall(r"forkguard\[\d\]: (?!  data).*\n", log))
+    stall = stall_of(of_text(sandbox, words)["findings"])
+    assert (stall["ranks"], where(stall), stall["outcome"]) == ([1], place(LOCK_JOB), "ended")
+
+
+@pytest.mark.parametrize("change", [{"format": 2}, {"dump": "x"}, {"host": None}, {"process": 3}])
+def test_a_bad_record_is_noted(sandbox, log, change):
+    dump = next(record for record in records_in(log) if record["type"] == "dump")
+    document = of_text(sandbox, printed([{**dump, **change}]) + log)
+    assert_blames_the_lock(document)
+    assert "1 record in forkguard's data lines could not be read" in document["notes"][0]
+
+
+@pytest.mark.parametrize("hours", [-5, 5])
+def test_clocks_may_differ(sandbox, log, hours):
+    records = records_in(log)
+    for record in records:
+        record["time_us"] += hours * 3600 * 10**6 * (record["host"] == "node2")
+    assert assert_blames_the_lock(of_text(sandbox, printed(records)))["waited"] < 60
+
+
+def test_a_hint_that_was_withdrawn_blames_no_line(sandbox, log):
+    records = records_in(log)
+    last = [record for record in records if record["rank"] == 1][-1]
+    stall = stall_of(of_text(sandbox, printed([*records, {**last, "type": "resumed"}]))["findings"])
+    assert (stall["ranks"], stall["where"], stall["missing"][0]["state"]) == ([1], None, "unknown")
+    assert "explain" not in " ".join(stall["fixes"])
+
+
+@pytest.mark.parametrize("most_bytes", [pieces._MOST_BYTES, 4 << 20])
+def test_the_one_missing_rank_of_a_thousand_is_not_sampled_away(sandbox, log, monkeypatch, most_bytes):
+    monkeypatch.setattr(pieces, "_MOST_BYTES", most_bytes)
+    records = [{**record, "world_size": 1000} for record in records_in(log)]
+    for record in records:
+        record["groups"] = [{**group, "size": 1000} for group in record.get("groups", ())]
+    waiting = [record for record in records if record.get("waiting")][-1]
+    others = [
+        {**waiting, "rank": rank, "pid": rank, "host": f"n{rank // 8}", "dump": copy, "groups": []}
+        for copy in range(8)
+        for rank in range(2, 1000)
+    ]
+    last_hint = max(record.get("dump", 0) for record in records if record["rank"] == 1)
+    records = [r for r in records if r["rank"] == 0 or r.get("dump") == last_hint]
+    text = printed([*others[:4000], *records, *others[4000:]])
+    assert len(text) > 6 << 20
+    stall = assert_blames_the_lock(of_text(sandbox, text))
+    assert sum(len(camp["ranks"]) for camp in stall["waiting"]) == 999
+    assert stall["count_is_exact"] == (most_bytes > 4 << 20)
+    shown = explanation_text.render(explain([str(sandbox.directory / "job.log")]))
+    assert len(shown.splitlines()) < 40
+
+
+def test_a_restart_is_the_cause_and_its_stall_follows(sandbox):
+    job = sandbox.write(
+        "job.py",
+        """\
+        import os, sys
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 1:
+            os.execv(sys.executable, [sys.executable, "-c", "import signal; signal.pause()"])  # blame
+        MPI.COMM_WORLD.Barrier()
+        """,
+    )
+    document = of_text(sandbox, apart(sandbox, "node1,node2", job, inside=True).stderr)
+    stall = stall_of(document["findings"])
+    assert (document["ended_by"]["problem"], stall["role"]) == ("exec-after-mpi-init", "consequence")
+    assert (stall["ranks"], stall["missing"][0]["cause"]) == ([1], "restarted")
+    assert where(stall) == ("job.py", place(job)[1])
+
+
+def test_an_aborting_fork_explains_a_silent_rank(sandbox, log):
+    abort = (
+        "forkguard[1]: this fork will abort the job (efa-fork-abort; rank 1, node2, pid 18)\n"
+        "forkguard[1]:   at       train.py:31 in main    for batch in loader:\n"
+    )
+    document = of_text(sandbox, abort + re.sub(r"forkguard\[1\].*\n", "", log))
+    stall = stall_of(document["findings"])
+    assert (document["ended_by"]["problem"], stall["role"]) == ("efa-fork-abort", "consequence")
+    assert (where(stall), stall["missing"][0]["state"]) == (("train.py", 31), "dead")
+
+
+def test_horovods_own_warning_is_merged(sandbox):
+    sandbox.out.mkdir()
+    job = ["mpiexec", "-hosts", "node1,node2", "-n", "2", "-prepend-rank"]
+    job += [*stall_guard(sandbox, kill=False), "python", STALLS, "horovod", "blocked"]
+    env = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 1}
+    log = sandbox.directory / "job.log"
+    with log.open("w") as file:
+        hosts = [*horovod_stack(), *two_hosts(sandbox.out)]
+        launcher = sandbox.start(*hosts, "sh", "-c", '"$@" & read _; kill $!; wait', "sh", *job, env=env, stderr=file)
+    said = ("Missing ranks:", "# horovod reduces", "# blocked here")
+    wait_until(lambda: all(words in log.read_text() for words in said), 90)
+    launcher.communicate("\n", 30)
+    document = explained(log)
+    stall = stall_of(document["findings"])
+    assert (stall["ranks"], where(stall), stall["role"]) == ([1], place(STALLS, "blocked here"), "cause")
+    assert any("One or more tensors" in quote["text"] for quote in stall["quotes"])
