@@ -57,7 +57,9 @@ def apart(sandbox, hosts, *job, inside=False, kill=True):
 def assert_blames_the_lock(document, rank=1):
     stall = stall_of(document["findings"])
     assert (stall["ranks"], where(stall), stall["role"]) == ([rank], place(LOCK_JOB), "cause")
-    assert [(party["state"], party["cause"]) for party in stall["missing"]] == [("stuck", "inherited-lock")]
+    assert [(party["state"], party["cause"]) for party in stall["missing"]] == [
+        ("stuck", "inherited-lock")
+    ]
     assert [stack["role"] for stack in stall["stacks"]] == ["rank", "child"]
     assert stall["stacks"][1]["where"]["function"] == "write_checkpoint"
     assert all(stack["python_stack"] and stack["native_stack"] for stack in stall["stacks"])
@@ -111,7 +113,8 @@ def test_a_rank_that_no_bell_reaches_is_found(sandbox, log):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "inside", "host"), [("node1:2,node2", False, "node1"), ("node1,node2:2", True, "node2")]
+    ("hosts", "inside", "host"),
+    [("node1:2,node2", False, "node1"), ("node1,node2:2", True, "node2")],
 )
 def test_the_missing_rank_may_be_on_either_host(sandbox, hosts, inside, host):
     result = apart(sandbox, hosts, LOCK_JOB, inside=inside)
@@ -125,7 +128,9 @@ def test_ranks_that_all_compute_for_long_give_no_finding(sandbox):
     assert (result.returncode, result.stderr.count("this rank is computing") > 1) == (0, True)
     findings = of_text(sandbox, result.stderr)["findings"]
     # On a loaded machine, the ranks may start far enough apart for a stall that clears.
-    assert [f for f in findings if not f["cleared"] or f["waiting"][0]["call"] == "MPI_Allreduce"] == []
+    assert [
+        f for f in findings if not f["cleared"] or f["waiting"][0]["call"] == "MPI_Allreduce"
+    ] == []
 
 
 def by_rank(sandbox, log):
@@ -139,9 +144,16 @@ def test_a_slow_checkpoint_is_cleared_and_no_error(sandbox):
     result = apart(sandbox, "node1,node2", STALLS, "mpi", "checkpoint", inside=True, kill=False)
     assert result.returncode == 0
     for document in (of_text(sandbox, result.stderr), by_rank(sandbox, result.stderr)):
-        assert (document["ended_by"], {f["severity"] for f in document["findings"]}) == (None, {"warning"})
+        assert (document["ended_by"], {f["severity"] for f in document["findings"]}) == (
+            None,
+            {"warning"},
+        )
         stall = max(document["findings"], key=lambda found: found["waited"])
-        assert (stall["cleared"], stall["ranks"], stall["where"]["function"]) == (True, [1], "compute")
+        assert (stall["cleared"], stall["ranks"], stall["where"]["function"]) == (
+            True,
+            [1],
+            "compute",
+        )
     cut_short = result.stderr[: result.stderr.rindex("forkguard[0]: the stall has cleared")]
     assert not stall_of(of_text(sandbox, cut_short)["findings"])["cleared"]
 
@@ -245,7 +257,9 @@ def test_a_hint_that_was_withdrawn_blames_no_line(sandbox, log):
 
 
 @pytest.mark.parametrize("most_bytes", [pieces._MOST_BYTES, 4 << 20])
-def test_the_one_missing_rank_of_a_thousand_is_not_sampled_away(sandbox, log, monkeypatch, most_bytes):
+def test_the_one_missing_rank_of_a_thousand_is_not_sampled_away(
+    sandbox, log, monkeypatch, most_bytes
+):
     monkeypatch.setattr(pieces, "_MOST_BYTES", most_bytes)
     records = [{**record, "world_size": 1000} for record in records_in(log)]
     for record in records:
@@ -274,13 +288,16 @@ def test_a_restart_is_the_cause_and_its_stall_follows(sandbox):
         import os, sys
         from mpi4py import MPI
         if MPI.COMM_WORLD.rank == 1:
-            os.execv(sys.executable, [sys.executable, "-c", "import signal; signal.pause()"])  # blame
+            os.execl(sys.executable, "py", "-c", "import signal; signal.pause()")  # blame
         MPI.COMM_WORLD.Barrier()
         """,
     )
     document = of_text(sandbox, apart(sandbox, "node1,node2", job, inside=True).stderr)
     stall = stall_of(document["findings"])
-    assert (document["ended_by"]["problem"], stall["role"]) == ("exec-after-mpi-init", "consequence")
+    assert (document["ended_by"]["problem"], stall["role"]) == (
+        "exec-after-mpi-init",
+        "consequence",
+    )
     assert (stall["ranks"], stall["missing"][0]["cause"]) == ([1], "restarted")
     assert where(stall) == ("job.py", place(job)[1])
 
@@ -304,11 +321,17 @@ def test_horovods_own_warning_is_merged(sandbox):
     log = sandbox.directory / "job.log"
     with log.open("w") as file:
         hosts = [*horovod_stack(), *two_hosts(sandbox.out)]
-        launcher = sandbox.start(*hosts, "sh", "-c", '"$@" & read _; kill $!; wait', "sh", *job, env=env, stderr=file)
+        launcher = sandbox.start(
+            *hosts, "sh", "-c", '"$@" & read _; kill $!; wait', "sh", *job, env=env, stderr=file
+        )
     said = ("Missing ranks:", "# horovod reduces", "# blocked here")
     wait_until(lambda: all(words in log.read_text() for words in said), 90)
     launcher.communicate("\n", 30)
     document = explained(log)
     stall = stall_of(document["findings"])
-    assert (stall["ranks"], where(stall), stall["role"]) == ([1], place(STALLS, "blocked here"), "cause")
+    assert (stall["ranks"], where(stall), stall["role"]) == (
+        [1],
+        place(STALLS, "blocked here"),
+        "cause",
+    )
     assert any("One or more tensors" in quote["text"] for quote in stall["quotes"])

@@ -25,7 +25,9 @@ def _parser() -> Parser:
         "logs", metavar="LOG", nargs="+", help="a file (compressed or not), a directory, or -"
     )
     parser.add_argument("--format", choices=("text", "json"), default="text")
-    parser.add_argument("-v", "--verbose", action="store_true", help="show a stall's stacks in full")
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="show a stall's stacks in full"
+    )
     parser.add_argument(
         "--fail-on",
         metavar="LEVEL",

@@ -1,4 +1,4 @@
-"""The stalls that forkguard saw in a job, by the ranks' data lines or else by the words of `run`."""
+"""The stalls that forkguard saw in a job, by the data lines or else by the words of `run`."""
 
 from __future__ import annotations
 
@@ -124,7 +124,11 @@ def _with_horovod(ours: list[Suspect], theirs: Suspect) -> list[Suspect]:
     last = max(theirs.signs, key=lambda sign: sign.last_line)
 
     def covers(suspect: Suspect) -> bool:
-        later = [s for s in suspect.signs if s.quote.file != last.quote.file or s.last_line > last.last_line]
+        later = [
+            s
+            for s in suspect.signs
+            if s.quote.file != last.quote.file or s.last_line > last.last_line
+        ]
         return suspect.is_error or not theirs.is_error or bool(later)
 
     fitting = [at for at, suspect in enumerate(ours) if covers(suspect)]

@@ -7,7 +7,16 @@ import itertools
 import os
 from typing import Iterable, Iterator, Sequence
 
-from forkguard.diagnosis.logs import files, lines, own_messages, pieces, signs, stall_words, stalls, tracebacks
+from forkguard.diagnosis.logs import (
+    files,
+    lines,
+    own_messages,
+    pieces,
+    signs,
+    stall_words,
+    stalls,
+    tracebacks,
+)
 from forkguard.diagnosis.logs.excerpts import Cutter, Excerpt, Sieve
 from forkguard.diagnosis.logs.lines import Line
 from forkguard.diagnosis.logs.passage import Passage

@@ -79,13 +79,17 @@ def _sketch(word: Sighting, rank: int, known: Author | None) -> Dump:
     host, pid = values.get("host", "?"), int(values.get("pid", 0))
     author = known or Author(host, pid, rank, None, True, 0.0)
     if word.kind == "rank-waits":
-        return Dump(author, waiting=Call(word.detail, where=word.where), waited=int(values["waited"]))
+        return Dump(
+            author, waiting=Call(word.detail, where=word.where), waited=int(values["waited"])
+        )
     main = Thread(pid, "?", "?", 1, word.where, None, (), (), None, None)
     process = Process(author.pid, None, "?", "?", False, None, "its data lines are lost", (main,))
     return Dump(author, activity=word.detail, process=process)
 
 
-def _stand_ins(entries: Sequence[Entry], words: Iterable[Sighting], collector: pieces.Collector) -> Iterator[Entry]:
+def _stand_ins(
+    entries: Sequence[Entry], words: Iterable[Sighting], collector: pieces.Collector
+) -> Iterator[Entry]:
     """Data lines follow each word of a rank's. If none follows its last, they are lost."""
     authors = (entry.dump or entry.event for entry in entries)
     by_rank = {said.author.rank: said.author for said in authors if said}
@@ -142,7 +146,9 @@ def _unresolved(entries: Sequence[Entry]) -> Iterator[Told]:
         return not is_sketch or entry.line > last_clearing.get(entry.file, 0)
 
     by_rank: dict[int | None, Entry] = {}
-    for entry in sorted(last.values(), key=lambda e: (bool(e.dump and e.dump.author.takes_part), e.line)):
+    for entry in sorted(
+        last.values(), key=lambda e: (bool(e.dump and e.dump.author.takes_part), e.line)
+    ):
         if entry.dump and holds(entry):
             by_rank[entry.dump.author.rank] = entry
     current = list(by_rank.values())
@@ -154,7 +160,9 @@ def _unresolved(entries: Sequence[Entry]) -> Iterator[Told]:
 
 def _overlapping(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
     """Group the rings that cleared, each group with the hints that held while it lasted."""
-    ends = {entry.ring: at for at, entry in enumerate(entries) if entry.ring and _is_clearing(entry)}
+    ends = {
+        entry.ring: at for at, entry in enumerate(entries) if entry.ring and _is_clearing(entry)
+    }
     groups: dict[_Ring, list[Entry]] = {}
     hints: dict[tuple[str, int], Entry] = {}
     group: list[Entry] = []
@@ -193,7 +201,9 @@ def _last_of_each_host(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
 def stalls(collector: pieces.Collector, words: Iterable[Sighting]) -> Iterator[Told]:
     entries = sorted(_entries(collector), key=lambda entry: entry[:2])
     entries = list(_with_rings(entries))
-    entries = sorted([*entries, *_stand_ins(entries, words, collector)], key=lambda entry: entry[:2])
+    entries = sorted(
+        [*entries, *_stand_ins(entries, words, collector)], key=lambda entry: entry[:2]
+    )
     has_order = len({entry.file for entry in entries}) == 1
     for group in _overlapping(entries) if has_order else _last_of_each_host(entries):
         yield _told([entry for entry in group if not entry.event or entry.event.kind != "ended"])
