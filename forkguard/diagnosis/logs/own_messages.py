@@ -12,7 +12,8 @@ from forkguard.diagnosis.logs.sightings import Sighting, sight
 from forkguard.diagnosis.logs.signs import rank_list
 from forkguard.sites import Frame
 
-PHRASES = ("forkguard[", "forkguard: ")
+# Each problem has a phrase of its own, so that thousands of waiting ranks cannot crowd it out.
+PHRASES = ("forkguard[", "forkguard: ", *(f"({problem};" for problem in SHIM_PROBLEMS))
 
 _HEADLINE_END = re.compile(
     rf"""\((?P<problem>{"|".join(SHIM_PROBLEMS)});\s*(?:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Container, Iterator, Sequence
 
 from forkguard.catalogue import Advice, restart
 from forkguard.catalogue import stall as catalogue
@@ -56,15 +56,20 @@ def _suspect(finding: Finding, signs: Sequence[Sighting], conditions: set[str]) 
 
 def _signs(seen: Sightings, finding: Finding, told: timeline.Told) -> list[Sighting]:
     """Return what is worth quoting: a wait, a missing rank's own word, and the outcome."""
-    kinds = {"rank-waits": None, "rank-absent": finding.ranks, f"rank-{told.episode.outcome}": None}
-    first = min(told.entries, key=lambda entry: entry[:2])
+    dumps = told.episode.dumps
+    speakers: dict[str, Container[int | None]] = {
+        "rank-waits": {rank for rank, dump in dumps.items() if dump.waiting},
+        "rank-absent": set(finding.ranks),
+        f"rank-{told.episode.outcome}": {e.event.author.rank for e in told.entries if e.event},
+    }
+    places = {dump.main.where for dump in dumps.values() if dump.main}
+    places |= {dump.waiting.where for dump in dumps.values() if dump.waiting}
+    lines = {None, *(place.line for place in places if place)}
     signs: list[Sighting] = []
-    for kind, ranks in kinds.items():
-        words = [word for word in seen.of(kind) if ranks is None or word.rank in ranks]
-        places = {dump.main.where for dump in told.episode.dumps.values() if dump.main}
-        places |= {dump.waiting.where for dump in told.episode.dumps.values() if dump.waiting}
-        lines = {None, *(place.line for place in places if place)}
+    for kind, ranks in speakers.items():
+        words = (word for word in seen.of(kind) if word.rank in ranks)
         signs += [word for word in words if (word.where and word.where.line) in lines][:1]
+    first = min(told.entries, key=lambda entry: entry[:2])
     quote = Quote(first.file, first.line, "(forkguard's data lines)")
     return signs or [Sighting("data", quote, None, False, last_line=first.line)]
 

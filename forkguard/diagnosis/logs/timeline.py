@@ -6,15 +6,18 @@ the order of the log joins them: no two clocks are compared.
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from forkguard.diagnosis.logs import pieces
 from forkguard.diagnosis.logs.sightings import Sighting
 from forkguard.diagnosis.records import NEWEST_FORMAT
+from forkguard.diagnosis.stalls.blame import shown
 from forkguard.diagnosis.stalls.dumps import Author, Call, Dump, Event, Journal, Process, Thread
 from forkguard.diagnosis.stalls.episodes import Episode, episode_of
 from forkguard.sites import required
 
+_MOST_UNORDERED = 64
 _Ring = Tuple[str, int, int]  # the host that rang, its number, and which job of the log it was
 
 
@@ -183,19 +186,31 @@ def _overlapping(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
     yield from [group] if group else []
 
 
-def _last_of_each_host(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
-    """Files have no order between them. The count of calls finds the hint that goes with a wait."""
-    rings = {entry.ring[0]: entry.ring for entry in entries if entry.ring and _is_clearing(entry)}
-    group = [entry for entry in entries if entry.ring and rings.get(entry.ring[0]) == entry.ring]
+def _calls_made(entry: Entry) -> int:
+    return sum(member.calls for _, member in entry.dump.groups) if entry.dump else 0
 
-    def calls(entry: Entry) -> int:
-        return sum(member.calls for _, member in entry.dump.groups) if entry.dump else 0
 
-    reached = max(map(calls, group), default=0)
+def _in_one_call(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """Files have no order between them, so the call that was waited in joins the cleared rings."""
+    cleared = {entry.ring for entry in entries if _is_clearing(entry)}
+    rings: dict[_Ring, list[Entry]] = {}
+    for entry in entries:
+        if entry.ring and entry.ring in cleared:
+            rings.setdefault(entry.ring, []).append(entry)
+    groups: dict[tuple[Call | None, int], list[Entry]] = {}
+    turns: Counter[tuple[Call | None, str]] = Counter()
+    for (host, _, _), own in rings.items():
+        waits = (entry.dump.waiting for entry in own if entry.dump and entry.dump.waiting)
+        call = next((shown(wait)._replace(peer=None) for wait in waits), None)
+        turns[call, host] += 1
+        groups.setdefault((call, turns[call, host]), []).extend(own)
+
     hints = [entry for entry in entries if entry.dump and not entry.ring]
-    hints.sort(key=lambda hint: -abs(reached - calls(hint)))
-    if group:
-        yield [*{hint.process: hint for hint in hints}.values(), *group]
+    for group in list(groups.values())[-_MOST_UNORDERED:]:
+        reached, heard = max(map(_calls_made, group)), {entry.process for entry in group}
+        nearest_last = sorted(hints, key=lambda hint: -abs(reached - _calls_made(hint)))
+        unheard = {hint.process: hint for hint in nearest_last if hint.process not in heard}
+        yield [*group, *unheard.values()]
 
 
 def stalls(collector: pieces.Collector, words: Iterable[Sighting]) -> Iterator[Told]:
@@ -205,6 +220,6 @@ def stalls(collector: pieces.Collector, words: Iterable[Sighting]) -> Iterator[T
         [*entries, *_stand_ins(entries, words, collector)], key=lambda entry: entry[:2]
     )
     has_order = len({entry.file for entry in entries}) == 1
-    for group in _overlapping(entries) if has_order else _last_of_each_host(entries):
+    for group in _overlapping(entries) if has_order else _in_one_call(entries):
         yield _told([entry for entry in group if not entry.event or entry.event.kind != "ended"])
     yield from _unresolved(entries)
