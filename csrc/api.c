@@ -1,6 +1,7 @@
 /* What forkguard/_job/shim.py calls, through ctypes. */
 #include <string.h>
 
+#include "assumption.h"
 #include "console.h"
 #include "facts.h"
 #include "forking.h"
@@ -69,10 +70,26 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
             fg_handlers_adopt();
         }
         fg_records_announce();
+        fg_assumption_announce();
         fg_python_hooks_install();
     }
     fg_unlock(held);
     fg_restart_catch_up();
+}
+
+FG_EXPORT void forkguard_assume(const char *profile)
+{
+    const struct fg_held held = fg_enter();
+    fg_assumption_set(profile);
+    fg_assumption_announce();
+    fg_unlock(held);
+    if (fg_restart_has_joined())
+        fg_assumption_begin_hazard("install()");
+}
+
+FG_EXPORT void forkguard_begin_hazard(const char *cause)
+{
+    fg_assumption_begin_hazard(cause);
 }
 
 FG_EXPORT size_t forkguard_check(char *into, size_t size)
@@ -81,6 +98,7 @@ FG_EXPORT size_t forkguard_check(char *into, size_t size)
     struct fg_hazard hazard;
     const struct fg_held held = fg_enter();
     fg_hazard_assess(&hazard, true);
+    fg_assumption_apply(&hazard);
     fg_facts_gather(&hazard, NULL, &facts);
     struct fg_text *json = fg_record_begin("check");
     fg_hazard_write(&hazard, json);

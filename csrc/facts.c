@@ -1,5 +1,7 @@
 #include "facts.h"
 
+#include "assumption.h"
+
 #include <string.h>
 
 #include "python.h"
@@ -120,9 +122,12 @@ void fg_facts_gather(const struct fg_hazard *hazard, const struct fg_route *rout
     fg_facts_set(facts, FG_IF_FIX_MODE, fg_settings.mode == FG_MODE_FIX);
     fg_facts_set(facts, FG_IF_OPEN_MPI, fg_fabric_uses_open_mpi());
     add_release(facts, hazard->release.number ? hazard->release : fg_loaded_libfabric_release());
-    add_origin(facts, hazard->problem == FG_EFA_FORK_ABORT ? FG_LIBFABRIC : FG_LIBIBVERBS);
+    if (!hazard->is_assumed)
+        add_origin(facts, hazard->problem == FG_EFA_FORK_ABORT ? FG_LIBFABRIC : FG_LIBIBVERBS);
     add_devices(facts, &hazard->devices);
     add_memory(facts, hazard);
+    if (hazard->is_assumed)
+        fg_assumption_add_facts(facts);
 }
 
 void fg_facts_write(const struct fg_facts *facts, struct fg_text *json)

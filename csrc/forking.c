@@ -19,6 +19,7 @@ static __thread __attribute__((tls_model("initial-exec"))) struct {
     int16_t accept_depth;
     int16_t outcome;
     uint8_t purpose;
+    bool is_spawn_on_cluster;
 } thread;
 
 static int accepting_blocks;
@@ -33,6 +34,7 @@ static bool is_accepted(void)
 static struct fg_ruling review(struct fg_call call)
 {
     call.is_accepted = is_accepted();
+    call.is_spawn_on_cluster = thread.is_spawn_on_cluster;
     return fg_review(&call);
 }
 
@@ -52,6 +54,15 @@ static void follow(const struct fg_ruling *ruling)
     thread.passage.site = (int16_t)ruling->site;
 }
 
+/* False if the fork is not to be made. */
+static bool keep_outcome(const struct fg_ruling *ruling)
+{
+    thread.outcome = (int16_t)(ruling->action == FG_SPAWNED   ? FG_SPAWN_INSTEAD
+                               : ruling->action == FG_REFUSED ? ruling->site
+                                                              : 0);
+    return !thread.outcome;
+}
+
 bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
 {
     const bool is_plain_fork = strcmp(name, "fork") == 0;
@@ -63,10 +74,7 @@ bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
 
     const struct fg_ruling ruling = review(
         (struct fg_call){.name = name, .caller = (uintptr_t)caller, .purpose = take_purpose()});
-    thread.outcome = (int16_t)(ruling.action == FG_SPAWNED   ? FG_SPAWN_INSTEAD
-                               : ruling.action == FG_REFUSED ? ruling.site
-                                                             : 0);
-    if (thread.outcome) {
+    if (!keep_outcome(&ruling)) {
         errno = EPERM; /* Not EAGAIN, which callers retry. */
         return false;
     }
@@ -132,6 +140,20 @@ void fg_fork_announce(enum fg_purpose purpose)
 {
     thread.purpose = (uint8_t)purpose;
     thread.outcome = 0;
+    thread.is_spawn_on_cluster = false;
+}
+
+void fg_fork_exempt(void)
+{
+    thread.is_spawn_on_cluster = true;
+}
+
+bool fg_fork_foresee(void)
+{
+    const struct fg_ruling ruling =
+        review((struct fg_call){.name = "fork", .purpose = thread.purpose});
+    fg_fork_exempt(); /* If this Python forks too, that is no news. */
+    return keep_outcome(&ruling);
 }
 
 int fg_fork_take_outcome(void)

@@ -26,6 +26,10 @@ bool fg_before_fabric_handler(int index);
 /* Says what this thread's next fork is for. */
 void fg_fork_announce(enum fg_purpose purpose);
 
+/* For --assume, after an announcement. The first says that the cluster's Python would not fork. The
+ * second reviews a fork that only the cluster's would make, and is false if that is stopped. */
+void fg_fork_exempt(void);
+bool fg_fork_foresee(void);
 /* Ends the announcement. Returns what became of the fork: the site of a refusal, FG_SPAWN_INSTEAD,
  * or else 0. */
 #define FG_SPAWN_INSTEAD (-1)

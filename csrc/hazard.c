@@ -114,12 +114,14 @@ void fg_hazard_assess(struct fg_hazard *hazard, bool may_probe)
 bool fg_hazard_is_marked_by_efa(const struct fg_hazard *hazard)
 {
     return hazard->is_marked == FG_YES && fg_fork_switches() == FG_SWITCH_EFA &&
-           fg_loaded_libfabric_release().number >= FG_RELEASE(1, 13, 0);
+           (hazard->is_assumed ? hazard->release : fg_loaded_libfabric_release()).number >=
+               FG_RELEASE(1, 13, 0);
 }
 
 bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard)
 {
-    return hazard->aborting && (hazard->devices.any_open == FG_NO || hazard->devices.copy_on_fork);
+    return hazard->verdict == FG_WILL_ABORT &&
+           (hazard->devices.any_open == FG_NO || hazard->devices.copy_on_fork);
 }
 
 bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard)

@@ -21,6 +21,7 @@ struct fg_hazard {
     struct fg_release release; /* of the libfabric to blame */
     struct fg_devices devices;
     enum fg_answer is_marked;   /* Children do not inherit the registered pages. */
+    bool is_assumed;            /* All this comes from a profile, and not from this machine. */
     bool copies_ordinary_pages; /* a kernel between none and full copy-on-fork */
 };
 

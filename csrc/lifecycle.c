@@ -54,18 +54,18 @@ static bool find_new_objects(struct fg_object *before_new, uintptr_t *last)
     return *last != last_object_seen;
 }
 
-/* True if one of them is a framework whose Python needs our hooks. */
-static bool start_recording(const struct fg_object *before_new)
+static void start_recording(const struct fg_object *before_new)
 {
-    bool needs_hooks = false;
     for (struct fg_object object = *before_new; fg_object_next(&object, true);) {
         fg_mpi_calls_consider(&object, before_new);
         fg_horovod_consider(&object, before_new);
-        const char *name = fg_basename((const char *)object.name);
-        needs_hooks |=
-            fg_starts_with(name, "libtorch_python") || fg_starts_with(name, "libtensorflow");
     }
-    return needs_hooks;
+}
+
+static bool is_framework(const char *path)
+{
+    const char *name = fg_basename(path);
+    return fg_starts_with(name, "libtorch_python") || fg_starts_with(name, "libtensorflow");
 }
 
 static void take_in_new_objects(void)
@@ -76,7 +76,7 @@ static void take_in_new_objects(void)
         return;
 
     const bool predates_install = !is_watching && !fg_settings.is_preloaded;
-    bool has_new_fabric = false;
+    bool has_new_fabric = false, has_new_framework = false;
     const struct fg_held held = fg_enter();
     fg_objects_changed();
     for (struct fg_object object = before_new; fg_object_next(&object, true);)
@@ -85,11 +85,13 @@ static void take_in_new_objects(void)
         has_new_fabric |=
             fg_fabric_note_loaded(&object, (const char *)object.name, predates_install);
         fg_python_hooks_consider(&object, (const char *)object.name);
+        has_new_framework |= is_framework((const char *)object.name);
         fg_starts_consider(&object, &before_new);
     }
     if (has_new_fabric)
         fg_python_hooks_install();
-    const bool has_new_framework = fg_settings.stall_after_ms && start_recording(&before_new);
+    if (fg_settings.stall_after_ms)
+        start_recording(&before_new);
     last_object_seen = last;
     fg_unlock(held);
     fg_horovod_prepare();

@@ -6,6 +6,7 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include "assumption.h"
 #include "procfs.h"
 #include "python.h"
 #include "settings.h"
@@ -46,6 +47,7 @@ void fg_process_write(struct fg_text *json)
     fg_json_string(json, "program", program);
     fg_json_string(json, "python", fg_python.version);
     fg_json_string(json, "mode", fg_mode_name(fg_settings.mode));
+    fg_json_string(json, "assume", fg_assumption_name());
     fg_json_bool(json, "preloaded", fg_settings.is_preloaded);
 }
 

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "assumption.h"
 #include "dynamic.h"
 #include "forking.h"
 #include "lock.h"
@@ -11,6 +12,8 @@
 #include "watchdog.h"
 
 #define OLDEST_MINOR 8
+#define FIRST_MINOR_TO_VFORK 10
+#define FEWEST_ARGUMENTS 17 /* of fork_exec */
 #define FIRST_MINOR_TO_COUNT_THREADS 12
 
 /* PyMethodDef and its flags, from the stable ABI. */
@@ -156,17 +159,42 @@ static ssize_t preexec_fn_index(ssize_t count)
 }
 
 /* The real function goes first. It checks the arguments, and only it knows whether it forks: from
- * 3.10 it usually does not. */
-static void announce_exec(void *preexec_fn)
+ * 3.10 it usually does not. False if an assumed fork has been stopped already. */
+static bool announce_exec(void *preexec_fn, bool changes_user)
 {
-    fg_fork_announce(preexec_fn == api.none ? FG_PURPOSE_EXEC : FG_PURPOSE_PREEXEC_FN);
+    const bool is_plain = preexec_fn == api.none;
+    fg_fork_announce(is_plain ? FG_PURPOSE_EXEC : FG_PURPOSE_PREEXEC_FN);
+    const int assumed = fg_assumed_python();
+    if (assumed >= FIRST_MINOR_TO_VFORK && is_plain && !changes_user)
+        fg_fork_exempt();
+    const bool only_cluster_forks =
+        assumed && assumed < FIRST_MINOR_TO_VFORK && fg_python.minor >= FIRST_MINOR_TO_VFORK;
+    return !(only_cluster_forks && is_plain) || fg_fork_foresee();
+}
+
+/* From 3.9 the group, the other groups, the user and the umask come before preexec_fn. */
+static bool changes_user(void *const *arguments, ssize_t count)
+{
+    bool is_changed = false;
+    for (ssize_t back = 2; fg_python.minor >= 9 && back <= 4; back++)
+        is_changed |= arguments[preexec_fn_index(count) - back] != api.none;
+    return is_changed;
+}
+
+static bool announce_call(void *const *arguments, ssize_t count)
+{
+    return count < FEWEST_ARGUMENTS ||
+           announce_exec(arguments[preexec_fn_index(count)], changes_user(arguments, count));
 }
 
 static void *fork_exec_with_tuple(void *module, void *arguments)
 {
     const ssize_t count = api.tuple_size(arguments);
-    announce_exec(count ? api.tuple_item(arguments, preexec_fn_index(count)) : NULL);
-    void *result = real.fork_exec_with_tuple(module, arguments);
+    void *items[32];
+    for (ssize_t i = 0; i < count && i < (ssize_t)FG_COUNT(items); i++)
+        items[i] = api.tuple_item(arguments, i);
+    const bool may_go = count > (ssize_t)FG_COUNT(items) || announce_call(items, count);
+    void *result = may_go ? real.fork_exec_with_tuple(module, arguments) : NULL;
     const int outcome = fg_fork_take_outcome();
     if (result || !outcome)
         return result;
@@ -179,8 +207,9 @@ static void *fork_exec_with_tuple(void *module, void *arguments)
 
 static void *fork_exec_with_array(void *module, void *const *arguments, ssize_t count)
 {
-    announce_exec(count ? arguments[preexec_fn_index(count)] : NULL);
-    void *result = real.fork_exec_with_array(module, arguments, count);
+    void *result = announce_call(arguments, count)
+                       ? real.fork_exec_with_array(module, arguments, count)
+                       : NULL;
     const int outcome = fg_fork_take_outcome();
     if (result || !outcome)
         return result;
@@ -268,6 +297,7 @@ void fg_python_hooks_install(void)
 {
     struct fg_extent python;
     const bool is_needed =
+        fg_assumed_python() ||
         (fg_settings.mode != FG_MODE_LOG && fg_settings.mode != FG_MODE_ABORT) ||
         (fg_settings.is_watched && fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS);
     if (is_installed || !is_needed || !is_usable_python() ||
@@ -284,8 +314,8 @@ void fg_python_hooks_request(void)
 {
     static bool is_requested;
     const char *workers = fg_getenv("FORKGUARD_WORKERS");
-    const bool is_wanted =
-        fg_settings.stall_after_ms || (workers && strcmp(workers, "server") == 0);
+    const bool is_wanted = fg_settings.stall_after_ms || fg_assumption_name() ||
+                           (workers && strcmp(workers, "server") == 0);
     if (is_requested || !is_wanted || !fg_settings.is_preloaded || !is_usable_python() ||
         !fg_python.add_pending_call || !fg_python.is_initialized())
         return;

@@ -15,6 +15,6 @@ void fg_python_hooks_install(void);
 /* _posixsubprocess may be a library of its own, and come later. Hold the lock. */
 void fg_python_hooks_consider(const struct fg_object *object, const char *path);
 
-/* For --workers server and --stall-after in a job that ignored or lost our PYTHONPATH: asks the
- * interpreter to start our Python at its next chance. Do not hold the lock. */
+/* For --workers server, --stall-after and --assume in a job that ignored or lost our PYTHONPATH:
+ * asks the interpreter to start our Python at its next chance. Do not hold the lock. */
 void fg_python_hooks_request(void);

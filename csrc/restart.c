@@ -261,6 +261,11 @@ bool fg_restart_may_exec(const char *call, const char *program, bool searches_pa
     return true;
 }
 
+bool fg_restart_has_joined(void)
+{
+    return own_membership() != NULL;
+}
+
 void fg_restart_exec_failed(void)
 {
     if (!own_membership())

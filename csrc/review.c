@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
+#include "assumption.h"
 #include "children.h"
 #include "family.h"
 #include "lifecycle.h"
@@ -209,9 +210,11 @@ struct fg_ruling fg_review(const struct fg_call *call)
         assess_restart(call->restart, &hazard);
     else
         fg_hazard_assess(&hazard, call->purpose != FG_PURPOSE_SERVED);
+    ruling.child_lacks_pages = hazard.is_marked == FG_YES;
+    if (!call->restart && !call->is_spawn_on_cluster)
+        fg_assumption_apply(&hazard);
     ruling.reviewed = hazard.armed;
     ruling.action = decide(&hazard, call);
-    ruling.child_lacks_pages = hazard.is_marked == FG_YES;
     ruling.skipped = ruling.action == FG_SKIPPED ? hazard.aborting : 0;
     ruling.site = record(&hazard, call, ruling.action);
     if (hazard.verdict != FG_SAFE) /* Verbs may be linked into a library that we do not know. */

@@ -28,8 +28,9 @@ struct fg_call {
     const char *name; /* "fork", "forkpty", ... */
     uintptr_t caller; /* a return address, to tell apart the calls that one line makes */
     enum fg_purpose purpose;
-    bool is_accepted; /* inside allow() */
-    bool is_too_late; /* Handlers are running already, so the fork cannot be refused. */
+    bool is_accepted;         /* inside allow() */
+    bool is_spawn_on_cluster; /* The assumed Python would not fork here. */
+    bool is_too_late;         /* Handlers are running already, so the fork cannot be refused. */
     const struct fg_facts *restart; /* The call is no fork, but an exec or a second start. */
 };
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "assumption.h"
 #include "text.h"
 
 struct fg_settings fg_settings;
@@ -51,6 +52,7 @@ void fg_settings_from_environment(void)
     fg_settings.stall_after_ms = milliseconds("FORKGUARD_STALL_AFTER");
     fg_settings.kills_on_stall = is_on("FORKGUARD_KILL_ON_STALL");
     fg_settings.is_watched = fg_settings.stall_after_ms || is_on("FORKGUARD_WATCH");
+    fg_assumption_set(variable("FORKGUARD_ASSUMED"));
     fg_settings_set_mode(variable("FORKGUARD_MODE"));
     fg_copy(fg_settings.run, sizeof fg_settings.run, variable("FORKGUARD_RUN"));
     fg_copy(fg_settings.out, sizeof fg_settings.out, variable("FORKGUARD_OUT"));

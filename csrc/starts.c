@@ -1,5 +1,6 @@
 #include "starts.h"
 
+#include "assumption.h"
 #include "divert.h"
 #include "dynamic.h"
 #include "mpi_groups.h"
@@ -41,6 +42,8 @@ static int start_mpi(const struct fg_diversion *row, uintptr_t caller, int *coun
     struct fg_lane *lane = enter("MPI_Init", caller);
     const int result = real(count, arguments, required, provided);
     fg_progress_leave(lane, result != 0);
+    if (result == 0)
+        fg_assumption_begin_hazard("MPI_Init");
     if (fg_settings.stall_after_ms)
         fg_mpi_groups_begin();
     return result;
@@ -65,6 +68,8 @@ static bool start_horovod(const struct fg_diversion *row, word a, word b, word c
     bool (*real)(word, word, word, word, word) = row->real;
     struct fg_lane *lane = enter("hvd.init", 0);
     const bool has_started = real(a, b, c, d, e);
+    if (has_started)
+        fg_assumption_begin_hazard("hvd.init");
     fg_progress_leave(lane, !has_started);
     return has_started;
 }

@@ -19,12 +19,13 @@ __all__ = [
     "events",
     "guard",
     "install",
+    "mark_hazard",
     "uninstall",
 ]
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every guarded Python.
 if TYPE_CHECKING:
-    from forkguard._job.api import allow, check, events, guard, install, uninstall
+    from forkguard._job.api import allow, check, events, guard, install, mark_hazard, uninstall
     from forkguard.sites import Assessment, ForkEvent, Frame
 else:
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 import sys
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 
+from forkguard.documents import nearest, read_text
 from forkguard.errors import SettingError
 
 MODES = ("log", "raise", "abort", "spawn", "fix")
@@ -17,7 +19,6 @@ SITE_FILE = "/etc/forkguard.toml"
 # `forkguard env` lists here, as "mode=raise,watch=1", the variables that it filled from a file.
 FROM_FILES = "FORKGUARD_FROM_FILES"
 
-_LARGEST_FILE = 1 << 20
 _LONGEST_PATH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
 _SHORTEST_STALL, _LONGEST_STALL = 0.1, 365 * 86400
 _TRUE_WORDS = ("1", "true", "yes", "on")
@@ -34,21 +35,15 @@ class Settings(NamedTuple):
     stall_after: float = 0.0  # seconds; 0 is off
     kill_on_stall: bool = False
     watch: bool = False
+    assume: str = ""  # a shipped profile's name, or an absolute path
+    baseline: str = ""  # absolute
+    allow: tuple[str, ...] = ()
 
 
 class _Source(NamedTuple):
     values: Mapping[str, object]
     describe: Callable[[str], str]  # how the user would name a setting there
     directory: str = ""  # that relative paths start from
-
-
-def nearest(word: str, choices: Collection[str]) -> str:
-    """Return a hint to append to an error about a word that is not among the choices."""
-    from difflib import get_close_matches
-
-    close = get_close_matches(word.lower(), choices, n=1)
-    hint = f"did you mean {close[0]}? " if close else ""
-    return f"{hint}Choose from {', '.join(choices)}"
 
 
 def _choice(value: object, choices: Collection[str]) -> str:
@@ -76,15 +71,40 @@ def _seconds(value: object) -> float:
     return seconds
 
 
-def _directory(value: object, base: str) -> str:
+def _path(value: object, base: str) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)) or not os.fspath(value):
         raise ValueError(f"{value!r} is not a path")
     path = os.path.abspath(os.path.join(base, os.path.expanduser(os.fsdecode(value))))
     if "\0" in path or len(os.fsencode(path)) > _LONGEST_PATH:
         raise ValueError("the path is too long, or holds a NUL")
+    return path
+
+
+def _directory(value: object, base: str) -> str:
+    path = _path(value, base)
     if os.path.exists(path) and not os.path.isdir(path):
         raise ValueError(f"{path!r} is not a directory")
     return path
+
+
+def _file_or_off(value: object, base: str) -> str:
+    return "" if value == "off" else _path(value, base)
+
+
+def _profile(value: object, base: str) -> str:
+    from forkguard.profiles import SHIPPED
+
+    return value if isinstance(value, str) and value in SHIPPED else _file_or_off(value, base)
+
+
+def _rules(value: object) -> tuple[str, ...]:
+    rules = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(rules, (list, tuple)):
+        raise ValueError(f'{value!r} is no list such as ["pkg.data", "pkg.io:save"]')
+    for rule in rules:
+        if not isinstance(rule, str) or not re.fullmatch(r"[\w.*?-]+|[\w.*?-]*:[\w.*?<>]+", rule):
+            raise ValueError(f"{rule!r} is neither MODULE nor MODULE:FUNCTION")
+    return tuple(rules)
 
 
 _READERS: dict[str, Callable[[object, str], object]] = {
@@ -97,6 +117,9 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "stall_after": lambda value, _: _seconds(value),
     "kill_on_stall": lambda value, _: _switch(value),
     "watch": lambda value, _: _switch(value),
+    "assume": _profile,
+    "baseline": _file_or_off,
+    "allow": lambda value, _: _rules(value),
 }
 
 
@@ -119,20 +142,6 @@ def _parse_toml(path: str, text: str) -> dict[str, Any]:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SettingError(f"{path}: not valid TOML: {error}") from None
-
-
-def _read_text(path: str) -> str | None:
-    if not os.path.isfile(path):
-        return None
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise SettingError(f"{path}: {error.strerror}") from None
-    if len(data) > _LARGEST_FILE:
-        raise SettingError(f"{path}: larger than {_LARGEST_FILE >> 20} MiB")
-    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
 
 
 def _tool_table(document: Mapping[str, Any]) -> object:
@@ -168,7 +177,7 @@ def _project_source() -> _Source | None:
     while True:
         path = os.path.join(directory, "pyproject.toml")
         is_usable = os.access(path, os.R_OK) and not _could_be_planted(path)
-        text = _read_text(path) if is_usable else None
+        text = read_text(path) if is_usable else None
         # A file that never mentions us is none of our business, even if it is broken.
         if text and "forkguard" in text:
             table = _tool_table(_parse_toml(path, text))
@@ -208,7 +217,7 @@ def _sources(given: _Source, is_command: bool) -> Iterator[_Source]:
         yield project
     # A site's default, exported as a batch job began, yields to a project that the job enters.
     yield _Source(_variables(), variable)
-    text = _read_text(SITE_FILE) if reads_files else None
+    text = read_text(SITE_FILE) if reads_files else None
     if text:
         document = _parse_toml(SITE_FILE, text)
         yield _file_source(SITE_FILE, _tool_table(document) or document)

@@ -11,7 +11,11 @@ try:
         __import__("forkguard._job.workers", fromlist=["enable_for_run"]).enable_for_run()
     if os.environ.get("FORKGUARD_STALL_AFTER", "")[:1].isdigit():
         __import__("forkguard._job.collectives", fromlist=["enable"]).enable()
-except (ImportError, AttributeError):
+    if os.environ.get("FORKGUARD_ASSUMED"):
+        __import__("forkguard._job.assuming", fromlist=["enable"]).enable(
+            os.environ["FORKGUARD_ASSUMED"]
+        )
+except (ImportError, AttributeError, ValueError):
     pass  # The shim still refuses the fork, and Python then raises OSError.
 finally:
     sys.path.remove(_stand_in)

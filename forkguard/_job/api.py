@@ -11,7 +11,7 @@ import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, TypeVar, cast, overload
 
-from forkguard import installation, runs, settings
+from forkguard import installation, profiles, runs, settings
 from forkguard.catalogue import Advice
 from forkguard.errors import ForkguardError
 from forkguard.sites import Assessment, ForkEvent
@@ -100,6 +100,13 @@ def _watch(shim: Shim, changes: dict[str, Any]) -> None:
         import_module("forkguard._job.collectives").enable()
 
 
+def _assume(shim: Shim, profile: profiles.Profile | None) -> None:
+    assumed = profiles.for_the_shim(profile) if profile else ""
+    shim.assume(assumed)
+    if assumed:
+        import_module("forkguard._job.assuming").enable(assumed)
+
+
 def install(
     mode: str | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -109,6 +116,7 @@ def install(
     stall_after: float | str | None = None,
     kill_on_stall: bool | None = None,
     watch: bool | None = None,
+    assume: str | os.PathLike[str] | None = None,
 ) -> None:
     """Guard this process and the children that it forks.
 
@@ -117,7 +125,14 @@ def install(
     """
     watching = {"stall_after": stall_after, "kill_on_stall": kill_on_stall, "watch": watch}
     chosen = settings.resolve(
-        {"mode": mode, "out": out, "workers": workers, "verbose": verbose, **watching}
+        {
+            "mode": mode,
+            "out": out,
+            "workers": workers,
+            "verbose": verbose,
+            "assume": assume,
+            **watching,
+        }
     )
     shim = _load_shim()
     if isinstance(shim, str):
@@ -126,6 +141,8 @@ def install(
         return
 
     state = shim.state()
+    is_assuming_anew = not state.enabled or assume is not None
+    profile = profiles.load(chosen.assume) if is_assuming_anew and chosen.assume else None
     if not state.enabled or out is not None:
         run = _begin_run(state.run, chosen.out)
         state = state._replace(out=run.directory, run=run.id)
@@ -143,6 +160,8 @@ def install(
         _take_precaution(shim)
     if not state.enabled or workers is not None:
         _serve_workers(chosen.workers == "server")
+    if is_assuming_anew:
+        _assume(shim, profile)
     changed = [name for name, value in watching.items() if not state.enabled or value is not None]
     _watch(shim, {name: getattr(chosen, name) for name in changed})
 
@@ -285,6 +304,17 @@ def _accepting() -> Iterator[None]:
 def allow() -> Scope:
     """Accept this thread's forks in one block or function: they are recorded, and go ahead."""
     return Scope(_accepting)
+
+
+def mark_hazard() -> None:
+    """Under --assume, judge this process's forks by the profile from here on. Else do nothing.
+
+    For the line at which the job would start its fabric on the cluster, if that is not by MPI,
+    Horovod or torch.distributed, or if CI skips it.
+    """
+    shim = _loaded_shim()
+    if shim:
+        shim.begin_hazard()
 
 
 def check() -> Assessment:

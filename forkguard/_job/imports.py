@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-_patches: dict[str, Callable[[Any], None]] = {}
+_patches: dict[str, list[Callable[[Any], None]]] = {}
 _listeners: list[Callable[[str], None]] = []
 
 
@@ -26,8 +26,7 @@ class _PatchingLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        patch = _patches.pop(module.__name__, None)
-        if patch:
+        for patch in _patches.pop(module.__name__, ()):
             patch(module)
 
 
@@ -61,5 +60,5 @@ def after(name: str, patch: Callable[[Any], None]) -> None:
     if name in sys.modules:
         patch(sys.modules[name])
     else:
-        _patches[name] = patch
+        _patches.setdefault(name, []).append(patch)
         _begin_watching()

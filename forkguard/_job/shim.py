@@ -62,6 +62,12 @@ class Shim:
         milliseconds = ctypes.c_int64(round(wanted.stall_after * 1000))
         self._library.forkguard_watch(wanted.watch, milliseconds, wanted.kill_on_stall)
 
+    def assume(self, profile: str) -> None:
+        self._library.forkguard_assume(profile.encode())
+
+    def begin_hazard(self) -> None:
+        self._library.forkguard_begin_hazard(b"mark_hazard()")
+
     def check(self) -> Assessment:
         return read_assessment(self._records("forkguard_check")[0])
 

@@ -22,6 +22,10 @@ def option(flag: str, value: str, effect: str, when: str, unless: str) -> tuple[
     )
 
 
+ASSUMED = Line(
+    "why", "This rests on an assumption: the profile {profile}, in force from {hazard_from}."
+)
+
 NOT_REDIRECTED = (
     Line(
         "why",

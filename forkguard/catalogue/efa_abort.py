@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from forkguard.catalogue.common import (
+    ASSUMED,
     AVOID_THE_FORK,
     NOT_REDIRECTED,
     REDIRECT,
@@ -29,7 +30,9 @@ _LINES = (
     Line("headline", "cannot tell whether this fork will abort the job", "undecided"),
     Line("headline", "refused a fork that would abort the job", "refused"),
     Line("headline", "stopping the job at a fork that would abort it", "aborted"),
+    Line("headline", "this fork would abort the job on the cluster", "assumed"),
     Line("headline", "this fork will abort the job"),
+    ASSUMED,
     Line("why", "{libfabric} has armed a handler that aborts on any fork.", unless="undecided"),
     Line("why", "{libfabric} may have a fork handler that could not be examined.", "undecided"),
     *origin("it"),
@@ -47,7 +50,13 @@ _LINES = (
     Line(
         "why",
         "{devices} is open and this kernel has no copy-on-fork: registered memory is at risk.",
-        unless="false-alarm",
+        unless="false-alarm assumed",
+    ),
+    Line(
+        "why",
+        "That kernel has no copy-on-fork: registered memory is at risk.",
+        "assumed",
+        "false-alarm",
     ),
     Line(
         "why",
@@ -62,6 +71,7 @@ _LINES = (
         "fix",
         "export OMPI_MCA_btl=^ofi,openib,uct to keep Open MPI from starting libfabric",
         "open-mpi no-device before-1.13",
+        "assumed",
     ),
     *AVOID_THE_FORK,
     Line(

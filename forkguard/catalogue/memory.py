@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from forkguard.catalogue.common import (
+    ASSUMED,
     AVOID_THE_FORK,
     NOT_REDIRECTED,
     REDIRECT,
@@ -18,7 +19,15 @@ _CORRUPTS_MEMORY = (
     Line("headline", "cannot tell whether this fork endangers registered memory", "undecided"),
     Line("headline", "refused a fork that may corrupt registered memory", "refused"),
     Line("headline", "stopping the job at a fork that may corrupt registered memory", "aborted"),
+    Line("headline", "this fork may corrupt registered memory on the cluster", "assumed"),
     Line("headline", "this fork may corrupt registered memory"),
+    ASSUMED,
+    Line(
+        "why",
+        "The fabric registers memory there, and the kernel has no copy-on-fork.",
+        "assumed",
+        "undecided",
+    ),
     Line("why", "{pinned} is registered through {devices}, and this kernel has no copy-on-fork."),
     Line(
         "why",
@@ -55,7 +64,9 @@ _CHILD_SEGFAULT = (
     Line("headline", "took the worker from the fork server, with no pages missing", "served"),
     Line("headline", "refused a fork whose child may crash", "refused"),
     Line("headline", "stopping the job at a fork whose child may crash", "aborted"),
+    Line("headline", "the child of this fork may crash on the cluster", "assumed"),
     Line("headline", "the child of this fork may crash"),
+    ASSUMED,
     Line("why", "It got SIGSEGV at {address}, on a page that its parent had registered for RDMA."),
     Line("why", "Verbs fork support is on, so children do not inherit registered pages.", "marked"),
     Line(

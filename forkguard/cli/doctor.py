@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import signal
 import sys
 import time
 from typing import NoReturn
 
-from forkguard import installation, settings
-from forkguard.cli.common import Parser, write
+from forkguard import installation, profiles, settings
+from forkguard.cli.common import Parser, say, write
 from forkguard.diagnosis.model import reaches
 from forkguard.errors import ForkguardError
 
@@ -17,6 +18,7 @@ _EXAMPLES = """\
   forkguard doctor                               this host, with the job's variables set
   forkguard doctor --python env/bin/python       with the libraries of that environment
   mpirun -n 16 forkguard doctor                  every host of the job, equal ones merged
+  forkguard doctor --save cluster.json           a profile for --assume
 """
 _LONGEST_TIMEOUT = 600
 _SECONDS_FOR_OTHERS_TO_PRINT = 2
@@ -35,6 +37,9 @@ def _parser() -> Parser:
     purpose = "Say before the job starts what a fork would do on this host, and what to set."
     parser = Parser("doctor", purpose, _EXAMPLES)
     parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument(
+        "--save", metavar="FILE", help="write a profile of these hosts, for --assume in CI"
+    )
     parser.add_argument(
         "--python", metavar="PATH", help="the job's Python (default: the first on PATH)"
     )
@@ -65,7 +70,7 @@ def main(arguments: list[str]) -> int:
         raise ForkguardError(f"doctor cannot work here: {obstacle}")
 
     # These need Linux even to be imported.
-    from forkguard.diagnosis.host import examine, exchange, interpreter, merge
+    from forkguard.diagnosis.host import examine, exchange, interpreter, merge, profile
     from forkguard.render import doctor_json, doctor_text
 
     python = None if options.python is None else interpreter.locate(options.python)
@@ -81,6 +86,9 @@ def main(arguments: list[str]) -> int:
         return 0  # Another rank prints, and a launcher that saw us fail might kill it first.
     diagnosis = merge.merge(gathered)
     write(sys.stdout, (doctor_json if options.format == "json" else doctor_text).render(diagnosis))
+    if options.save is not None:
+        profiles.save(options.save, profile.of(diagnosis))
+        say(f"saved the profile. In CI: forkguard run --assume {shlex.quote(options.save)} ...")
     has_failed = reaches((finding for finding, _ in diagnosis.findings), chosen.fail_on or "error")
     if has_failed and diagnosis.missing_ranks:
         time.sleep(_SECONDS_FOR_OTHERS_TO_PRINT)  # The launcher kills them once we fail.

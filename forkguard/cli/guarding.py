@@ -4,9 +4,19 @@ from __future__ import annotations
 
 import os
 
-from forkguard import installation, runs, settings
+from forkguard import installation, profiles, runs, settings
 from forkguard.cli.common import Parser, say
 from forkguard.errors import SettingError
+
+
+def add_acceptance_options(parser: Parser) -> None:
+    parser.add_argument("--baseline", metavar="FILE", help="accept the findings in this file")
+    parser.add_argument(
+        "--allow",
+        metavar="RULE",
+        action="append",
+        help="accept the findings in MODULE, or in MODULE:FUNCTION; may be repeated",
+    )
 
 
 def add_setting_options(parser: Parser) -> None:
@@ -39,6 +49,12 @@ def add_setting_options(parser: Parser) -> None:
     parser.add_switch(
         "--watch", help="answer `forkguard stacks` from any host; --stall-after does so too"
     )
+    parser.add_argument(
+        "--assume",
+        metavar="PROFILE",
+        help="judge forks as a cluster would: efa, verbs, or a file from `forkguard doctor --save`",
+    )
+    add_acceptance_options(parser)
     parser.add_switch("-v", "--verbose", help="list the safe forks too")
     parser.add_switch("-q", "--quiet", help="leave out the summary")
 
@@ -47,6 +63,14 @@ def begin_run(chosen: settings.Settings, is_rank: bool) -> runs.Run:
     obstacle = installation.obstacle()
     if obstacle:
         raise SettingError(f"cannot guard anything here: {obstacle}")
+
+    # Now, and not once the job has run.
+    if chosen.assume:
+        profiles.load(chosen.assume)
+    if chosen.baseline and not is_rank:
+        from forkguard.diagnosis import baseline
+
+        baseline.read(chosen.baseline)
 
     # Inside another guarded job we add to its run, unless the records are sent elsewhere.
     shares_records = chosen.out is not None and chosen.out == os.environ.get("FORKGUARD_OUT")

@@ -8,8 +8,8 @@ from typing import Sequence
 
 import forkguard
 from forkguard.cli.common import say, write
+from forkguard.documents import nearest
 from forkguard.errors import CommandError, ForkguardError
-from forkguard.settings import nearest
 
 BAD_USAGE = 2
 INTERRUPTED = 130

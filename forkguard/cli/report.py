@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
 
 from forkguard import runs, settings
-from forkguard.cli.common import Parser, write
-from forkguard.diagnosis import merge, records
+from forkguard.cli.common import Parser, say, write
+from forkguard.cli.guarding import add_acceptance_options
+from forkguard.diagnosis import acceptance, baseline, merge, records
+from forkguard.diagnosis.model import Report
 from forkguard.errors import InputError
-from forkguard.render import as_json, as_text
+from forkguard.phrases import counted
 
 _EXAMPLES = """\
   forkguard report                               the last run
   forkguard report -v                            with every fork, and the stacks
   forkguard report records/ --format json        for a program to read
+  forkguard report --write-baseline known.json   then --baseline known.json fails only on new ones
 """
 
 
@@ -28,6 +32,10 @@ def _parser() -> Parser:
         "--fail-on",
         metavar="LEVEL",
         help="exit 1 on such a finding: error (the default), warning or never",
+    )
+    add_acceptance_options(parser)
+    parser.add_argument(
+        "--write-baseline", metavar="FILE", help="accept this run's findings from now on"
     )
     parser.add_argument("--all", action="store_true", help="merge every run in DIR, not the last")
     parser.add_switch("-v", "--verbose", help="list the safe forks too, and show stacks")
@@ -50,21 +58,25 @@ def read_records(directory: str) -> list[records.RecordFile]:
     return files
 
 
+def _write_baseline(path: str, report: Report) -> None:
+    if report.blindness:
+        raise InputError(f"the baseline is left as it is. {report.blindness}")
+    entries = baseline.write(path, report.findings)
+    say(f"wrote {counted(entries, 'finding')} to {path}")
+
+
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
-    chosen = settings.resolve(
-        {"fail_on": options.fail_on, "verbose": options.verbose}, as_flags=True
-    )
+    names = ("fail_on", "verbose", "baseline", "allow")
+    chosen = settings.resolve({name: getattr(options, name) for name in names}, as_flags=True)
     directory = options.directory if options.directory is not None else chosen.out or last_run()
     files = read_records(directory)
-    # After `forkguard env`, other jobs may have written to the same directory.
-    is_own_run = options.directory is None and chosen.out is not None and not options.all
-    run = runs.inherited_id() if is_own_run else None
-    report = merge.merge(os.path.abspath(directory), files, run=run, every_run=options.all)
-
-    is_json = options.format == "json"
-    write(
-        sys.stdout,
-        as_json.render(report) if is_json else as_text.render(report, verbose=chosen.verbose),
-    )
+    report = merge.merge(os.path.abspath(directory), files, every_run=options.all)
+    if options.write_baseline is not None:
+        chosen = chosen._replace(baseline=os.path.abspath(options.write_baseline))
+        _write_baseline(options.write_baseline, report)
+    report = acceptance.accept(report, chosen)
+    renderer = import_module(f"forkguard.render.as_{options.format}")
+    is_text = options.format == "text"
+    write(sys.stdout, renderer.render(report, **({"verbose": chosen.verbose} if is_text else {})))
     return int(report.reaches(chosen.fail_on or "error"))

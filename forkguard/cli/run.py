@@ -59,6 +59,10 @@ def _summarise(
         files = []
         say(str(error))
     report = merge.merge(run.directory, files, run=run.id)
+    if chosen.baseline or chosen.allow:
+        from forkguard.diagnosis import acceptance
+
+        report = acceptance.accept(report, chosen)
     if not chosen.quiet:
         write(
             sys.stderr,

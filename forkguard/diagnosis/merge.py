@@ -87,7 +87,7 @@ def _finding(fork: Fork, *, has_happened: bool = False) -> Finding:
     first, assessment = fork.first, fork.first.assessment
     problem = assessment.problem or ""
     is_certain = has_happened or (first.verdict in ("will-abort", "unsafe") and not first.is_cured)
-    has_title = is_certain and problem in PROBLEMS
+    has_title = is_certain and problem in PROBLEMS and "assumed" not in assessment.conditions
     return Finding(
         problem=problem,
         severity="error" if is_certain or first.action in ("refused", "aborted") else "warning",
@@ -122,13 +122,19 @@ def _restart_findings(files: Sequence[RecordFile], world_size: int | None) -> li
     return [judge(fork) for fork in _group(troubling, lambda event: (event.verdict, event.action))]
 
 
+def _is_troubling(event: ForkEvent) -> bool:
+    """A fork that is cured on the runner is cured on the cluster, so it must pass the gate."""
+    is_rehearsed = event.is_cured and "assumed" in event.assessment.conditions
+    return bool(event.problem) and event.action != "allowed" and not is_rehearsed
+
+
 def _findings(
     events: Sequence[tuple[ForkEvent, bool]], files: Sequence[RecordFile], world_size: int | None
 ) -> tuple[Finding, ...]:
     mishaps = [mishap for file in files for mishap in file.mishaps]
     in_order = ((mishap, True) for mishap in sorted(mishaps, key=lambda mishap: mishap.time))
     happened = [_finding(fork, has_happened=True) for fork in _group(in_order, lambda m: m.problem)]
-    troubling = [pair for pair in events if pair[0].problem and pair[0].action != "allowed"]
+    troubling = [pair for pair in events if _is_troubling(pair[0])]
     forks = _group(troubling, lambda e: (e.problem, e.verdict, e.is_cured and e.action))
     # That a child may crash is no news once one has.
     known = {(finding.problem, finding.where) for finding in happened}
@@ -171,4 +177,6 @@ def merge(
         settings=tuple(sorted({setting for file in files for setting in file.settings})),
         coverage=coverage,
         notes=tuple(notes),
+        assumed=next((file.assumed for file in files if file.assumed), None),
+        hazard_processes=sum(file.has_reached_hazard for file in files),
     )

@@ -80,11 +80,32 @@ class Finding(NamedTuple):
     where: Frame | None = None
     fork: Fork | None = None  # Only records know the fork itself.
     stall: Stall | None = None
+    accepted: str | None = None  # by what: "the baseline", "the rule pkg.data"
+
+    @property
+    def source(self) -> str | None:
+        """The text of the blamed line."""
+        return self.fork.first.source if self.fork else self.stall.source if self.stall else None
+
+    @property
+    def assumed(self) -> str | None:
+        """The profile that the finding rests on."""
+        return self.fork.first.assessment.values.get("profile") if self.fork else None
 
 
 def reaches(findings: Iterable[Finding], level: str) -> bool:
-    """Whether a finding is as severe as a --fail-on level."""
-    return any(finding.severity in _SEVERITIES_REACHING[level] for finding in findings)
+    """Whether a finding that is not accepted is as severe as a --fail-on level."""
+    severities = _SEVERITIES_REACHING[level]
+    return any(finding.severity in severities and not finding.accepted for finding in findings)
+
+
+class Entry(NamedTuple):
+    """Of a baseline."""
+
+    problem: str
+    file: str
+    function: str
+    source: str
 
 
 class Unguarded(NamedTuple):
@@ -113,8 +134,24 @@ class Report(NamedTuple):
     settings: tuple[str, ...]  # "NAME=value", for each variable that fix mode set
     coverage: Coverage
     notes: tuple[str, ...]  # what the report cannot vouch for
+    assumed: str | None = None  # the profile
+    hazard_processes: int = 0  # that got to the point from which the profile holds
+    stale: tuple[Entry, ...] = ()  # the baseline's entries that fit no finding
+
+    @property
+    def blindness(self) -> str | None:
+        """Why a lack of findings would prove nothing."""
+        if self.coverage.processes == 0:
+            return "No process was seen, so nothing is known of this job's forks."
+        if self.coverage.lost_dangers:
+            return "A dangerous fork could not be recorded."
+        if self.assumed and not self.hazard_processes:
+            return (
+                "No process started MPI, Horovod or torch.distributed, or called "
+                f"forkguard.mark_hazard(), so no fork was judged by the profile {self.assumed}."
+            )
+        return None
 
     def reaches(self, level: str) -> bool:
-        """Whether --fail-on is reached. Having seen nothing, or lost a danger, is no pass."""
-        is_blind = self.coverage.processes == 0 or self.coverage.lost_dangers > 0
-        return (is_blind and level != "never") or reaches(self.findings, level)
+        """Whether --fail-on is reached. To have been blind is no pass."""
+        return bool(self.blindness and level != "never") or reaches(self.findings, level)

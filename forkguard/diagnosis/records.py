@@ -42,6 +42,8 @@ class RecordFile:
         self.restarts: list[ForkEvent] = []
         self.journal: Journal | None = None  # what a watchdog wrote
         self.run: str | None = None
+        self.assumed: str | None = None
+        self.has_reached_hazard = False
         self.settings: set[str] = set()
         self.inexact_sites: set[int] = set()
         self.damaged_lines: list[int] = []
@@ -61,6 +63,9 @@ class RecordFile:
             self.restarts.append(read_event(record))
         elif kind in _WATCHDOG_KINDS:
             self._add_to_journal(record)
+        elif kind == "assume":
+            self.assumed = required(record, "profile", str)
+            self.has_reached_hazard |= bool(optional(record, "hazard_from", str))
         elif kind == "observer":
             self.run = required(record, "run", str)
         elif kind == "unlisted":
@@ -89,6 +94,7 @@ class RecordFile:
             self.unguarded = Unguarded(program, required(record, "reason", str), is_helper)
             self.replaced_pid = None if is_helper else (host, pid)
         self.run = optional(record, "run", str)
+        self.assumed = optional(record, "assume", str)
         self.header = Header(
             run=self.run,
             time=required(record, "time_us", int) / 1e6,

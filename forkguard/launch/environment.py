@@ -7,7 +7,7 @@ import os
 import stat
 from typing import Mapping
 
-from forkguard import installation, runs
+from forkguard import installation, profiles, runs
 from forkguard.errors import ForkguardError
 from forkguard.settings import FROM_FILES, Settings, users_variables, variable
 
@@ -72,12 +72,24 @@ def _preload(own: str, shim: str) -> str:
 
 
 def _python_path(own: str, package: str, settings: Settings) -> str:
-    needs_sitecustomize = settings.workers == "server" or settings.stall_after
+    needs_sitecustomize = settings.workers == "server" or settings.stall_after or settings.assume
     names = ["startup", "importable"] if needs_sitecustomize else ["importable"]
     ours = [os.path.join(package, "_boot", name) for name in names]
     others = own.split(":") if own else []
     stale = ("/_boot/startup", "/_boot/importable")
     return ":".join([*ours, *(entry for entry in others if not entry.endswith(stale))])
+
+
+def _for_ci(settings: Settings) -> dict[str, str]:
+    """Most jobs need none of these. They are cleared only where they would be inherited."""
+    variables = {
+        variable("assume"): settings.assume,
+        variable("baseline"): settings.baseline,
+        variable("allow"): " ".join(settings.allow),
+        profiles.VARIABLE: settings.assume
+        and profiles.for_the_shim(profiles.load(settings.assume)),
+    }
+    return {name: value for name, value in variables.items() if value or name in os.environ}
 
 
 def guarded(environment: dict[str, str], settings: Settings, run: runs.Run) -> dict[str, str]:
@@ -97,6 +109,7 @@ def guarded(environment: dict[str, str], settings: Settings, run: runs.Run) -> d
         "FORKGUARD_KILL_ON_STALL": str(int(settings.kill_on_stall)),
         "FORKGUARD_WATCH": str(int(settings.watch)),
         "FORKGUARD_LINEAGE": _NO_LINEAGE,
+        **_for_ci(settings),
     }
 
 
@@ -109,7 +122,8 @@ def exports(flags: Mapping[str, object], settings: Settings, run: runs.Run) -> d
     for name, value in settings._asdict().items():
         key = variable(name)
         if name in chosen_by_user:
-            variables.setdefault(key, "1" if value is True else str(value or 0))
+            off = "off" if isinstance(value, str) else "0"
+            variables[key] = variables.get(key) or ("1" if value is True else str(value or off))
         elif name != "out" and key in variables:
             if value == Settings._field_defaults[name] and not os.environ.get(key):
                 del variables[key]

@@ -37,6 +37,8 @@ def finding_fields(finding: Finding) -> dict[str, Any]:
         "evidence": finding.advice.why,
         "fixes": finding.advice.all_fixes,
         "no_help": finding.advice.no_help,
+        "assumed": finding.assumed,
+        "accepted": finding.accepted,
         **(stall_json.stall_fields(finding.stall) if finding.stall else {}),
     }
 
@@ -66,6 +68,10 @@ def render(report: Report) -> str:
             **coverage._asdict(),
             "unguarded": [program._asdict() for program in coverage.unguarded],
         },
+        "assumed": report.assumed
+        and {"profile": report.assumed, "processes_at_hazard": report.hazard_processes},
+        "blind": report.blindness,
+        "stale": [entry._asdict() for entry in report.stale],
         "notes": report.notes,
     }
     return json.dumps(document, indent=2) + "\n"

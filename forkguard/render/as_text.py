@@ -76,9 +76,12 @@ def _seen(coverage: Coverage) -> str:
 
 
 def _conclusion(report: Report) -> str:
-    if report.coverage.processes == 0:
-        return "No process was seen, so nothing is known of this job's forks."
+    if report.blindness and not (report.findings or report.coverage.lost_dangers):
+        return report.blindness
     findings = counted(len(report.findings), "finding") if report.findings else "No findings"
+    accepted = sum(bool(finding.accepted) for finding in report.findings)
+    if accepted:
+        findings += f" ({'all' if accepted == len(report.findings) else accepted} accepted)"
     if report.coverage.lost_dangers and not report.findings:
         findings = "The findings were lost"
     forks = counted(
@@ -91,6 +94,14 @@ def _conclusion(report: Report) -> str:
 
 def _notes(report: Report) -> Iterator[str]:
     yield from (f"note: {note}" for note in report.notes)
+    if report.blindness and report.findings and not report.coverage.lost_dangers:
+        yield f"note: {report.blindness}"
+    elif report.hazard_processes:
+        processes = counted(report.hazard_processes, "process")
+        yield f"note: The forks of {processes} were judged by the profile {report.assumed}."
+    for entry in report.stale:
+        place = f"{entry.file} in {entry.function}" if entry.file else "no line"
+        yield f"stale: The baseline's {entry.problem} at {place} did not occur:    {entry.source}"
     helpers = [
         f"{item.program} {item.reason}" for item in report.coverage.unguarded if item.is_helper
     ]
@@ -101,12 +112,19 @@ def _notes(report: Report) -> Iterator[str]:
         yield f"note: {unlisted} in short-lived children are counted but not listed."
 
 
+def _accepted(finding: Finding) -> str:
+    place = f" at {place_text(finding.where, finding.source)}" if finding.where else ""
+    return f"accepted by {finding.accepted}: {finding.problem}{place}"
+
+
 def _full(report: Report, verbose: bool) -> Iterator[str]:
     started = f", started {_moment(report.started)}" if report.started else ""
     yield f"Records in {report.directory}{started}"
     for finding in report.findings:
         yield ""
-        if finding.stall:
+        if finding.accepted and not verbose:
+            yield _accepted(finding)
+        elif finding.stall:
             yield from stall_text.finding_lines(finding, finding.stall, verbose=verbose)
         elif finding.fork:
             yield from _finding(finding, finding.fork, verbose)
@@ -139,7 +157,9 @@ def _in_brief(finding: Finding, fork: Fork) -> Iterator[str]:
 def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[str]:
     yield _conclusion(report)
     for finding in report.findings[:_FINDINGS_IN_SUMMARY]:
-        if finding.stall:
+        if finding.accepted:
+            yield _accepted(finding)
+        elif finding.stall:
             is_news = finding.title not in told and finding.stall.outcome != "cleared"
             yield from stall_text.finding_lines(finding, finding.stall, with_stacks=is_news)
         elif finding.fork:
@@ -162,7 +182,7 @@ def summarise(
     """
     # Healthy jobs start unguarded helpers all the time. After a failure they are suspects.
     has_suspects = has_job_failed and report.coverage.unguarded
-    has_news = report.findings or report.notes or has_suspects or report.coverage.processes == 0
+    has_news = report.findings or report.notes or has_suspects or report.blindness or report.stale
     if not verbose and not has_news:
         return ""
     return join(f"forkguard: {line}" for line in _summary(report, verbose, told))

@@ -1,0 +1,131 @@
+#include "assumption.h"
+
+#include <string.h>
+
+#include "lifecycle.h"
+#include "python_hooks.h"
+#include "records.h"
+#include "settings.h"
+
+static struct {
+    char text[256];
+    const char *name;
+    enum fg_verdict verdict;
+    int python, release;
+    bool open_mpi, device, efa, copy_on_fork;
+} profile;
+
+static struct {
+    bool has_begun;
+    unsigned switches;
+    char origin[256]; /* "MPI_Init at train.py:3" */
+} hazard;
+
+static int field(const char *label)
+{
+    const int64_t number = fg_labelled_number(profile.text, label);
+    return number > 0 && number <= INT32_MAX ? (int)number : 0;
+}
+
+void fg_assumption_set(const char *text)
+{
+    if (strcmp(text, profile.text) == 0)
+        return;
+    fg_copy(profile.text, sizeof profile.text, text);
+    const char *name = strstr(profile.text, " name:");
+    profile.name = name ? name + strlen(" name:") : NULL;
+    profile.verdict = field("verdict:") <= FG_CHILD_MAY_CRASH ? field("verdict:") : FG_UNKNOWN;
+    profile.python = field("python:");
+    profile.release = field("libfabric:");
+    profile.open_mpi = field("open_mpi:");
+    profile.device = field("rdma_device:");
+    profile.efa = field("efa:");
+    profile.copy_on_fork = field("copy_on_fork:");
+    hazard.has_begun = false;
+}
+
+const char *fg_assumption_name(void)
+{
+    return profile.name;
+}
+
+void fg_assumption_announce(void)
+{
+    if (!profile.name)
+        return;
+    struct fg_text *json = fg_record_begin("assume");
+    fg_json_string(json, "profile", profile.name);
+    fg_json_string(json, "hazard_from", hazard.has_begun ? hazard.origin : NULL);
+    fg_record_end(json);
+    fg_records_append(json->data, json->length);
+}
+
+void fg_assumption_begin_hazard(const char *cause)
+{
+    if (!profile.name || hazard.has_begun || !fg_settings.is_enabled)
+        return;
+    const struct fg_held held = fg_enter();
+    struct fg_blame *blame = fg_blame_now();
+    struct fg_text origin = FG_TEXT(hazard.origin);
+    fg_text_add(&origin, cause);
+    if (blame->where.file[0]) {
+        fg_text_add(&origin, " at ");
+        fg_frame_describe(&blame->where, &origin);
+    }
+    hazard.switches = fg_fork_switches();
+    hazard.has_begun = true;
+    fg_assumption_announce();
+    fg_python_hooks_install();
+    fg_unlock(held);
+}
+
+/* The job's own variables count as they would on the cluster. */
+static enum fg_verdict verdict_with_switches(void)
+{
+    const bool is_new = profile.release >= FG_RELEASE(1, 13, 0);
+    const bool aborts = profile.verdict == FG_WILL_ABORT;
+    const bool aborts_at_start =
+        aborts && profile.efa && !is_new && profile.release >= FG_RELEASE(1, 11, 1);
+    const bool by_verbs = hazard.switches & FG_SWITCH_VERBS && !aborts_at_start;
+    const bool by_efa = hazard.switches & FG_SWITCH_EFA && is_new && (aborts || profile.efa);
+    if (profile.verdict == FG_UNKNOWN || !(by_verbs || by_efa))
+        return profile.verdict;
+    return profile.device && (by_verbs || !profile.copy_on_fork) ? FG_CHILD_MAY_CRASH : FG_SAFE;
+}
+
+void fg_assumption_apply(struct fg_hazard *real)
+{
+    const enum fg_verdict verdict = hazard.has_begun ? verdict_with_switches() : FG_SAFE;
+    if (verdict == FG_SAFE || (real->verdict != FG_SAFE && real->verdict != FG_UNKNOWN))
+        return;
+    const bool is_abort = verdict == FG_WILL_ABORT || (verdict == FG_UNKNOWN && !profile.device);
+    real->is_assumed = real->handlers_are_certain = true;
+    real->verdict = verdict;
+    real->problem = is_abort                        ? FG_EFA_FORK_ABORT
+                    : verdict == FG_CHILD_MAY_CRASH ? FG_CHILD_SEGFAULT
+                                                    : FG_FORK_CORRUPTS_MEMORY;
+    real->release = (struct fg_release){profile.release, false};
+    real->is_marked = verdict == FG_CHILD_MAY_CRASH ? FG_YES : FG_NO;
+    real->copies_ordinary_pages = false;
+    real->devices = (struct fg_devices){.any_open = profile.device ? FG_YES : FG_NO,
+                                        .pinned_kib = -1,
+                                        .copy_on_fork = profile.copy_on_fork};
+    fg_copy(real->devices.names, sizeof real->devices.names,
+            profile.device ? "an RDMA device" : "");
+}
+
+void fg_assumption_add_facts(struct fg_facts *facts)
+{
+    facts->conditions &= ~(FG_IF_OPEN_MPI | FG_IF_EFA | FG_IF_BEFORE_PYTHON_3_10);
+    fg_facts_set(facts, FG_IF_ASSUMED, true);
+    fg_facts_set(facts, FG_IF_OPEN_MPI, profile.open_mpi);
+    fg_facts_set(facts, FG_IF_EFA, profile.efa);
+    fg_facts_set(facts, FG_IF_BEFORE_PYTHON_3_10, profile.python < 10);
+    fg_copy(facts->values[FG_VALUE_PROFILE], sizeof facts->values[0], profile.name);
+    fg_copy(facts->values[FG_VALUE_HAZARD_FROM], sizeof facts->values[0], hazard.origin);
+}
+
+int fg_assumed_python(void)
+{
+    return hazard.has_begun ? profile.python : 0;
+}

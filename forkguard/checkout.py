@@ -1,0 +1,51 @@
+"""Names a source file the same way in every checkout of its repository."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from typing import Iterator
+
+_INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python3\.\d+t?)/")
+
+
+def installed_name(path: str) -> str | None:
+    """Return "torch/cuda/__init__.py" for a file of an installed package, or of Python's own."""
+    match = _INSTALLED.match(path)
+    return path[match.end() :] if match else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _nearest_with(marker: str, directory: str) -> str | None:
+    if os.path.lexists(os.path.join(directory, marker)):
+        return directory
+    parent = os.path.dirname(directory)
+    return _nearest_with(marker, parent) if parent != directory else None
+
+
+def _roots(path: str) -> Iterator[str | None]:
+    try:
+        here = os.getcwd()
+    except OSError:
+        here = "/"
+    yield _nearest_with(".git", here)
+    yield from (os.environ.get(name) for name in ("GITHUB_WORKSPACE", "CI_PROJECT_DIR"))
+    if len(path) < 1024 and "\0" not in path:
+        yield _nearest_with(".git", os.path.dirname(path))
+    yield _nearest_with("pyproject.toml", here)
+    yield here
+
+
+def relative(path: str) -> str | None:
+    """Return the path from the top of the repository, or None for a file that is no part of it."""
+    if path.startswith("<") or installed_name(path):
+        return None
+    path = os.path.normpath(path)
+    if not os.path.isabs(path):
+        return None if path.startswith("../") else path
+    for root in _roots(path):
+        for form in {root, os.path.realpath(root)} if root and root != "/" else ():
+            if path.startswith(os.path.join(form, "")):
+                return os.path.relpath(path, form)
+    return None

@@ -1,0 +1,99 @@
+"""Reads and writes the small files that users keep: settings, profiles and baselines."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any, Collection, Mapping
+
+from forkguard.errors import SettingError
+
+LARGEST_FILE = 1 << 20
+_KIND_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
+
+
+def nearest(word: str, choices: Collection[str]) -> str:
+    """Return a hint to append to an error about a word that is not among the choices."""
+    from difflib import get_close_matches
+
+    close = get_close_matches(word.lower()[:200], choices, n=1)
+    hint = f"did you mean {close[0]}? " if close else ""
+    return f"{hint}Choose from {', '.join(choices)}"
+
+
+def read_text(path: str, largest: int = LARGEST_FILE) -> str | None:
+    """Return None if there is no such file."""
+    if not os.path.isfile(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            data = file.read(largest + 1)
+    except OSError as error:
+        raise SettingError(f"{path}: {error.strerror}") from None
+    if len(data) > largest:
+        raise SettingError(f"{path}: larger than {largest >> 20} MiB")
+    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+
+
+def read_json(path: str, kind: str, newest_format: int, largest: int = LARGEST_FILE) -> Any:
+    """Return the object in a file that says `"forkguard": kind`."""
+    import json
+
+    text = read_text(path, largest)
+    if text is None:
+        cause = "it is no file" if os.path.exists(path) else "there is no such file"
+        raise SettingError(f"{path}: cannot read the {kind}: {cause}")
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise SettingError(f"{path}: the {kind} is not valid JSON: {cause}") from None
+    if not isinstance(document, dict) or document.get("forkguard", kind) != kind:
+        raise SettingError(
+            f'{path}: this is no {kind}, which is an object with "forkguard": "{kind}"'
+        )
+    version = document.get("format")
+    if isinstance(version, int) and version > newest_format:
+        raise SettingError(f"{path}: it has format {version}, which needs a newer forkguard")
+    return document
+
+
+def check_keys(
+    place: str, table: object, kinds: Mapping[str, type], required: Collection[str]
+) -> dict[str, Any]:
+    """Return the table without its nulls. `place` names it in an error."""
+    if not isinstance(table, dict):
+        raise SettingError(f"{place}: {table!r:.40} is no object")
+    for key, value in table.items():
+        if key not in kinds:
+            raise SettingError(f"{place}: the key {key!r:.80} is unknown: {nearest(key, kinds)}")
+        if value is not None and type(value) is not kinds[key]:
+            raise SettingError(f"{place}: {key}: {value!r:.40} is not {_KIND_NAMES[kinds[key]]}")
+    for key in required:
+        if table.get(key) is None:
+            raise SettingError(f"{place}: the key {key!r} is missing")
+    return {key: value for key, value in table.items() if value is not None}
+
+
+def write_json(path: str, document: Mapping[str, object]) -> None:
+    """Replace the file at one stroke, so that a failure leaves the old one whole."""
+    import json
+
+    target = os.path.realpath(path)
+    draft = f"{target}.{os.urandom(4).hex()}.new"
+    try:
+        if os.path.exists(target) and not os.path.isfile(target):
+            raise SettingError(f"{path}: cannot write there: it is no file")
+        with open(draft, "x", encoding="ascii") as file:
+            file.write(json.dumps(document, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            os.chmod(draft, os.stat(target).st_mode & 0o777)
+        os.replace(draft, target)
+    except OSError as error:
+        raise SettingError(f"{path}: cannot write there: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)

@@ -1,0 +1,91 @@
+"""What a fork does on a cluster, for --assume to judge by on a machine that has no fabric."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from forkguard import documents
+from forkguard.errors import SettingError
+
+FORMAT = 1
+VARIABLE = "FORKGUARD_ASSUMED"  # The shim reads no JSON, and another host may lack the file.
+_VERDICTS = ("safe", "unknown", "will-abort", "unsafe", "child-may-crash")  # as in csrc/hazard.h
+_VERSION = re.compile(r"(\d{1,2})\.(\d{1,3})(?:\.(\d{1,3}))?", re.A)
+
+
+class Profile(NamedTuple):
+    name: str
+    verdict: str  # of a fork, once the job has started its fabric
+    python: str
+    libfabric: str | None = None
+    open_mpi: bool = False
+    rdma_device: bool = False
+    efa: bool = False
+    copy_on_fork: bool = False
+
+
+SHIPPED = {
+    "efa": Profile("efa", "will-abort", "3.9", "1.12.1", open_mpi=True, rdma_device=True, efa=True),
+    "verbs": Profile("verbs", "unsafe", "3.9", rdma_device=True),
+}
+_KINDS = {
+    "forkguard": str,
+    "format": int,
+    **dict.fromkeys(("name", "verdict", "python", "libfabric"), str),
+    **dict.fromkeys(("open_mpi", "rdma_device", "efa", "copy_on_fork"), bool),
+}
+
+
+def _numbers(version: str | None) -> tuple[int, ...]:
+    match = _VERSION.match(version or "")
+    return tuple(int(part or 0) for part in match.groups()) if match else (0, 0, 0)
+
+
+def _name_of(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def load(choice: str) -> Profile:
+    """`choice` is a shipped profile's name, or an absolute path."""
+    if choice in SHIPPED:
+        return SHIPPED[choice]
+    if not os.path.exists(choice):
+        hint = documents.nearest(os.path.basename(choice), SHIPPED)
+        raise SettingError(
+            f"the profile {choice!r} is no file, and is not shipped: {hint}, or a file from "
+            "forkguard doctor --save"
+        )
+    document = documents.read_json(choice, "profile", FORMAT)
+    fields = documents.check_keys(choice, document, _KINDS, ("format", "verdict", "python"))
+    fields = {key: fields[key] for key in Profile._fields if key in fields}
+    profile = Profile(**{"name": _name_of(choice), **fields})
+    if profile.verdict not in _VERDICTS:
+        hint = documents.nearest(profile.verdict, _VERDICTS)
+        raise SettingError(f"{choice}: verdict: {profile.verdict!r:.80} is unknown: {hint}")
+    if _numbers(profile.python)[0] != 3:
+        raise SettingError(f'{choice}: python: {profile.python!r:.80} is no version such as "3.9"')
+    if profile.libfabric is not None and not _VERSION.match(profile.libfabric):
+        raise SettingError(
+            f'{choice}: libfabric: {profile.libfabric!r:.80} is no version such as "1.11.0"'
+        )
+    return profile
+
+
+def save(path: str, profile: Profile) -> None:
+    named = profile._replace(name=_name_of(path))
+    documents.write_json(path, {"forkguard": "profile", "format": FORMAT, **named._asdict()})
+
+
+def for_the_shim(profile: Profile) -> str:
+    """Return the value of VARIABLE, which csrc/assumption.c reads."""
+    major, minor, patch = _numbers(profile.libfabric)
+    numbers = {
+        "verdict": _VERDICTS.index(profile.verdict),
+        "python": _numbers(profile.python)[1],
+        "libfabric": (major * 1000 + minor) * 1000 + patch,
+        **{key: int(value) for key, value in profile._asdict().items() if isinstance(value, bool)},
+    }
+    name = re.sub(r"[^\w.+-]", "_", profile.name, flags=re.A)[:60] or "_"
+    return " ".join([*(f"{key}:{number}" for key, number in numbers.items()), f"name:{name}"])
