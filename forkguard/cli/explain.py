@@ -24,7 +24,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "logs", metavar="LOG", nargs="+", help="a file (compressed or not), a directory, or -"
     )
-    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("--format", choices=("text", "json", "html"), default="text")
     parser.add_argument(
         "-v", "--verbose", action="store_true", help="show a stall's stacks in full"
     )
@@ -47,6 +47,10 @@ def main(arguments: list[str]) -> int:
         say(f"cannot read {name!r}: {cause}")
     if options.format == "json":
         write(sys.stdout, explanation_json.render(explanation))
+    elif options.format == "html":
+        from forkguard.render import as_html
+
+        write(sys.stdout, as_html.render_explanation(explanation))
     else:
         write(sys.stdout, explanation_text.render(explanation, verbose=options.verbose))
     if explanation.unread:

@@ -27,7 +27,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "directory", metavar="DIR", nargs="?", help="the records (default: the last run's)"
     )
-    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("--format", choices=("text", "json", "html"), default="text")
     parser.add_argument(
         "--fail-on",
         metavar="LEVEL",
@@ -71,7 +71,7 @@ def main(arguments: list[str]) -> int:
     chosen = settings.resolve({name: getattr(options, name) for name in names}, as_flags=True)
     directory = options.directory if options.directory is not None else chosen.out or last_run()
     files = read_records(directory)
-    report = merge.merge(os.path.abspath(directory), files, every_run=options.all)
+    report = merge.merge(os.path.abspath(directory), files, every_run=options.all, with_timeline=options.format == "html")
     if options.write_baseline is not None:
         chosen = chosen._replace(baseline=os.path.abspath(options.write_baseline))
         _write_baseline(options.write_baseline, report)

@@ -148,7 +148,7 @@ def _findings(
 
 
 def merge(
-    directory: str, files: Sequence[RecordFile], *, run: str | None = None, every_run: bool = False
+    directory: str, files: Sequence[RecordFile], *, run: str | None = None, every_run: bool = False, with_timeline: bool = False
 ) -> Report:
     """Report on one run, by default the newest in the directory."""
     all_runs = {header.run for header in headers_of(files)}
@@ -168,7 +168,7 @@ def merge(
     if all_runs - runs and not run:
         left_out = counted(len(all_runs - runs), "earlier run")
         notes.append(f"Left out {left_out} in this directory; --all merges them in.")
-    return Report(
+    report = Report(
         directory=directory,
         run=earliest.run if earliest else run,
         started=earliest.time if earliest else None,
@@ -180,3 +180,8 @@ def merge(
         assumed=next((file.assumed for file in files if file.assumed), None),
         hazard_processes=sum(file.has_reached_hazard for file in files),
     )
+    if not with_timeline:
+        return report
+    from forkguard.diagnosis import timeline  # Most runs can spare the time.
+
+    return report._replace(timeline=timeline.of(files, report.findings))

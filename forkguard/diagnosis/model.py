@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable, NamedTuple
+from typing import Iterable, Mapping, NamedTuple
 
 from forkguard.catalogue import Advice
 from forkguard.sites import ForkEvent, Frame, NativeFrame
@@ -125,6 +125,45 @@ class Coverage(NamedTuple):
     unlisted_forks: int  # safe ones, in short-lived children
 
 
+class Moment(NamedTuple):
+    """Something that the ranks of a lane did. Times count from each rank's own start."""
+
+    kind: str  # fabric, hazard, fork, restart, death, stall or exit
+    severity: str  # error, warning or none
+    text: str
+    place: Frame | str | None
+    start: float  # of the earliest rank's first time
+    end: float  # of the latest rank's first time
+    total: int = 1
+    total_is_exact: bool = True
+
+
+class Lane(NamedTuple):
+    """Ranks that did the same things, or the processes that have no rank."""
+
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...]
+    programs: tuple[str, ...]
+    moments: tuple[Moment, ...]
+
+
+class Branch(NamedTuple):
+    """Processes that look alike, and so do their children."""
+
+    program: str
+    processes: tuple[tuple[str, int], ...]  # hosts and pids
+    ranks: tuple[int, ...]  # if they are the ranks themselves
+    remarks: tuple[tuple[str, str], ...]  # severities and texts
+    forks: int
+    children: tuple[Branch, ...]
+
+
+class Timeline(NamedTuple):
+    lanes: tuple[Lane, ...]  # the troubled and the rare first
+    tree: tuple[Branch, ...]
+    other_stacks: Mapping[float, tuple[Stack, ...]]  # by Stall.began: what Stall.stacks leaves out
+
+
 class Report(NamedTuple):
     directory: str
     run: str | None
@@ -137,6 +176,7 @@ class Report(NamedTuple):
     assumed: str | None = None  # the profile
     hazard_processes: int = 0  # that got to the point from which the profile holds
     stale: tuple[Entry, ...] = ()  # the baseline's entries that fit no finding
+    timeline: Timeline | None = None  # only on request
 
     @property
     def blindness(self) -> str | None:

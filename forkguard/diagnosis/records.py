@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO, Iterator, NamedTuple
 from forkguard.diagnosis.model import Unguarded
 from forkguard.errors import InputError
 from forkguard.runs import is_record_name
-from forkguard.sites import ForkEvent, Record, optional, read_event, read_mishap, required
+from forkguard.sites import ForkEvent, Frame, Record, optional, read_event, read_frame, read_mishap, required
 
 if TYPE_CHECKING:
     from forkguard.diagnosis.stalls.dumps import Journal
@@ -27,6 +27,30 @@ class Header(NamedTuple):
     world_size: int | None
     program: str
     launchers: tuple[str, ...] = ()  # the innermost first
+    parent_pid: int | None = None
+
+
+class Milestone(NamedTuple):
+    """What only a timeline shows."""
+
+    time: float
+    kind: str  # loaded, armed, assumed or death
+    subject: str  # the library or the profile
+    place: Frame | str | None
+    pid: int = 0
+    signal: int = 0
+
+
+def _milestone(record: Record, kind: str) -> Milestone:
+    time = required(record, "time_us", int) / 1e6
+    if kind == "assume":
+        return Milestone(time, "assumed", record["profile"], record.get("hazard_from"))
+    if kind == "death":
+        pid, signal = required(record, "pid", int), required(record, "signal", int)
+        return Milestone(time, kind, "", optional(record, "forked_at", str), pid, signal)
+    library = f"{required(record, 'name', str)} {optional(record, 'version', str) or ''}".strip()
+    where = None if record.get("before_install") else optional(record, "where", dict)
+    return Milestone(time, required(record, "event", str), library, read_frame(where) if where else None)
 
 
 class RecordFile:
@@ -40,6 +64,7 @@ class RecordFile:
         self.has_lost_danger = False
         self.mishaps: list[ForkEvent] = []
         self.restarts: list[ForkEvent] = []
+        self.milestones: list[Milestone] = []
         self.journal: Journal | None = None  # what a watchdog wrote
         self.run: str | None = None
         self.assumed: str | None = None
@@ -66,6 +91,9 @@ class RecordFile:
         elif kind == "assume":
             self.assumed = required(record, "profile", str)
             self.has_reached_hazard |= bool(optional(record, "hazard_from", str))
+            self.milestones.append(_milestone(record, kind))
+        elif kind in ("fabric", "death"):
+            self.milestones.append(_milestone(record, kind))
         elif kind == "observer":
             self.run = required(record, "run", str)
         elif kind == "unlisted":
@@ -103,6 +131,7 @@ class RecordFile:
             world_size=optional(record, "world_size", int),
             program=program,
             launchers=tuple(map(str, optional(record, "launchers", list) or ())),
+            parent_pid=optional(record, "parent_pid", int),
         )
 
     def _add_count(self, record: Record) -> None:

@@ -26,7 +26,7 @@ def _quotes(quotes: Sequence[Quote], explanation: Explanation) -> Iterator[str]:
     return labelled("log", [cited(quote, len(explanation.logs) > 1) for quote in quotes])
 
 
-def _finding(found: LogFinding, explanation: Explanation, verbose: bool) -> Iterator[str]:
+def facts_of(found: LogFinding, explanation: Explanation) -> list[str]:
     finding = found.finding
     facts = [finding.problem]
     if finding.ranks:
@@ -36,7 +36,12 @@ def _finding(found: LogFinding, explanation: Explanation, verbose: bool) -> Iter
         facts.append(
             "at least " * (not explanation.counts_are_exact) + counted(finding.total, "time")
         )
-    yield f"{finding.severity}: {finding.title} ({'; '.join(facts)})"
+    return facts
+
+
+def _finding(found: LogFinding, explanation: Explanation, verbose: bool) -> Iterator[str]:
+    finding = found.finding
+    yield f"{finding.severity}: {finding.title} ({'; '.join(facts_of(found, explanation))})"
     if finding.where and finding.stall:
         yield from labelled("at", [place_text(finding.where, finding.stall.source)])
     elif finding.where:

@@ -1,0 +1,161 @@
+"""A report or an explanation as one page, which runs no script and requests nothing."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import math
+import os
+import time
+from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, Sequence
+
+from forkguard import __version__, checkout
+from forkguard.diagnosis.model import Finding, Lane, Report, Stack
+from forkguard.diagnosis.process_tree import severity_of_fork
+from forkguard.errors import SettingError
+from forkguard.phrases import counted, printable, ranks_phrase, short_path, some_of
+from forkguard.render import as_text, sources, stall_text, symbols
+from forkguard.sites import Frame
+
+if TYPE_CHECKING:
+    from forkguard.diagnosis.logs.explanation import Explanation
+
+_TEMPLATES = os.path.join(os.path.dirname(__file__), "templates")
+_LONGEST_TEXT = 2000
+_MOMENTS_IN_LANE = 16
+_STRIP_CELLS = 128
+_UNITS = ((7200, 3600, "h"), (180, 60, "min"), (0, 1, "s"))
+
+
+class _Axis(NamedTuple):
+    length: float  # seconds
+    ticks: list[tuple[float, str]]
+
+    def percent(self, seconds: float) -> str:
+        return f"{100 * seconds / self.length:.2f}%"
+
+
+def _axis(lanes: Sequence[Lane]) -> _Axis:
+    longest = max([0.01, *(moment.end for lane in lanes for moment in lane.moments)])
+    size, unit = next((size, unit) for least, size, unit in _UNITS if longest > least)
+    power = 10 ** math.floor(math.log10(longest / size / 5))
+    step = next(n * power for n in (1, 2, 5, 10) if 5 * n * power * size >= longest * 0.999)
+    steps = math.ceil(longest / size / step)
+    ticks = [(n * step * size, f"{n * step:g} {unit}") for n in range(steps + 1)]
+    return _Axis(ticks[-1][0], ticks)
+
+
+def _clock(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.2f} s"
+    return f"{seconds // 3600:.0f}:{seconds // 60 % 60:02.0f}:{int(seconds % 60):02}"
+
+
+def _abridged(lane: Lane) -> Lane:
+    by_weight = sorted(lane.moments, key=lambda m: (m.severity == "none", m.kind == "fork"))
+    kept = sorted(by_weight[:_MOMENTS_IN_LANE], key=lambda moment: moment.start)
+    return lane._replace(moments=tuple(kept))
+
+
+def _strip(ranks: Sequence[int], world_size: int) -> list[tuple[str, str]]:
+    """Return the left edges and widths of the parts of the world that these ranks make up."""
+    cells = min(world_size, _STRIP_CELLS)
+    filled = {rank * cells // world_size for rank in ranks if rank < world_size}
+    starts = sorted(cell for cell in filled if cell - 1 not in filled)
+    ends = sorted(cell + 1 for cell in filled if cell + 1 not in filled)
+    return [(f"{a / cells:.2%}", f"{(b - a) / cells:.2%}") for a, b in zip(starts, ends)]
+
+
+def _path(path: str) -> str:
+    return checkout.installed_name(path) or checkout.relative(path) or short_path(path)
+
+
+def _place(place: Frame | str) -> str:
+    return place if isinstance(place, str) else f"{_path(place.file)}:{place.line}"
+
+
+def _stacks(finding: Finding, report: Report | None = None) -> Iterator[tuple[str, Stack]]:
+    """Yield each stack with its heading."""
+    if finding.fork:
+        fork, first = finding.fork, finding.fork.first
+        who = ranks_phrase(fork.ranks) if fork.ranks else f"pid {first.pid}"
+        lines = (fork.where, first.source, first.python_stack, first.native_stack)
+        yield who, Stack(fork.ranks, (), "rank", "", None, 1, first.through, *lines)
+    elif finding.stall:
+        timeline = report.timeline if report else None
+        others = timeline.other_stacks.get(finding.stall.began, ()) if timeline else ()
+        every = sorted((*finding.stall.stacks, *others), key=lambda stack: bool(stack.thread))
+        yield from ((stall_text.whose(stack), stack) for stack in every)
+
+
+def _as_text(value: object) -> object:
+    """All that a template prints passes through here, and is then escaped."""
+    if hasattr(value, "__html__"):
+        return value
+    text = str(value)
+    return printable(text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}...")
+
+
+def _page(template: str, **values: Any) -> str:
+    try:
+        import jinja2
+    except ImportError:
+        raise SettingError(
+            "--format html needs Jinja2, which this Python lacks (a bundle has no packages): "
+            "run the command where forkguard was installed by pip"
+        ) from None
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        abridged=_abridged,
+        clock=_clock,
+        counted=counted,
+        is_installed=checkout.installed_name,
+        native=symbols.describe,
+        path=_path,
+        place=_place,
+        ranks=ranks_phrase,
+        severity=severity_of_fork,
+        some_of=some_of,
+        strip=_strip,
+    )
+    environment.globals.update(sources=sources, stacks_of=_stacks, version=__version__)
+    with open(os.path.join(_TEMPLATES, "page.css"), encoding="ascii") as file:
+        style = file.read()
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    page = environment.get_template(template).render(style=style, style_digest=digest, **values)
+    # In ASCII the page is the same whatever the locale that it is written in.
+    return f"{page}\n".encode("ascii", "xmlcharrefreplace").decode()
+
+
+def render(report: Report) -> str:
+    started = report.started and time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(report.started))
+    return _page(
+        "report.html",
+        report=report,
+        directory=short_path(report.directory),
+        started=started,
+        conclusion=as_text._conclusion(report),
+        notes=[note.partition(": ")[2] for note in as_text._notes(report)],
+        extent=as_text._extent,
+        axis=_axis(report.timeline.lanes if report.timeline else ()),
+    )
+
+
+def render_explanation(explanation: Explanation) -> str:
+    from forkguard.render import explanation_text  # A report can spare the log reader's imports.
+
+    return _page(
+        "explanation.html",
+        explanation=explanation,
+        headings=explanation_text._HEADINGS,
+        facts=lambda found: explanation_text.facts_of(found, explanation),
+        cited=lambda quote: explanation_text.cited(quote, len(explanation.logs) > 1),
+    )
