@@ -1,5 +1,7 @@
 #include "source_line.h"
 
+#include "secrets.h"
+
 #include <fcntl.h>
 
 #define LARGEST_SOURCE (16 << 20)
@@ -34,17 +36,17 @@ void fg_source_line(const struct fg_frame *where, char *into, size_t size)
     const int fd = fg_open(where->file, O_RDONLY);
     if (fd < 0)
         return;
-    copy_line(fd, where->line, &text);
+    char whole[512];
+    struct fg_text line = FG_TEXT(whole);
+    copy_line(fd, where->line, &line);
     fg_close(fd);
+    fg_text_add_masked(
+        &text, whole + (fg_starts_with(whole, byte_order_mark) ? sizeof byte_order_mark - 1 : 0));
 
     if (fg_text_room(&text) == 0) {
         text.length -= sizeof ellipsis - 1;
         while (text.length && (into[text.length] & 0xc0) == 0x80)
             text.length--; /* Back to the start of a character. */
         fg_text_add(&text, ellipsis);
-    }
-    if (fg_starts_with(into, byte_order_mark)) {
-        text.length = 0;
-        fg_text_add(&text, into + sizeof byte_order_mark - 1);
     }
 }

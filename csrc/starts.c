@@ -16,7 +16,8 @@
     X(2, horovod_init_multi_comm)                                                                  \
     X(3, horovod_init_multi_comm)
 
-static struct fg_diversion mpi_rows[2], horovod_rows[4];
+static struct fg_diversion mpi_rows[2], horovod_rows[4], fabric_row;
+static bool is_starting_mpi;
 
 /* MPI_ERR_OTHER */
 static int mpi_failure(void)
@@ -40,7 +41,9 @@ static int start_mpi(const struct fg_diversion *row, uintptr_t caller, int *coun
         return mpi_failure();
     int (*real)(int *, char ***, int, int *) = row->real; /* MPI_Init ignores the last two. */
     struct fg_lane *lane = enter("MPI_Init", caller);
+    is_starting_mpi = true;
     const int result = real(count, arguments, required, provided);
+    is_starting_mpi = false;
     fg_progress_leave(lane, result != 0);
     if (result == 0)
         fg_assumption_begin_hazard("MPI_Init");
@@ -88,6 +91,17 @@ static struct fg_diversion mpi_rows[] = {
     {.name = "MPI_Init_thread", .wrapper = mpi_init_thread},
 };
 
+/* A job may start libfabric by itself. This runner's is harmless; the cluster's may not be. */
+static int start_fabric(word a, word b, word c, word d, word e, word f)
+{
+    const int result =
+        ((int (*)(word, word, word, word, word, word))fabric_row.real)(a, b, c, d, e, f);
+    if (!is_starting_mpi)
+        fg_assumption_begin_hazard("fi_getinfo");
+    return result;
+}
+static struct fg_diversion fabric_row = {.name = "fi_getinfo", .wrapper = start_fabric};
+
 bool fg_starts_are_possible(void)
 {
     return mpi_rows[0].real || horovod_rows[0].real;
@@ -100,6 +114,8 @@ void fg_starts_consider(const struct fg_object *object, const struct fg_object *
         return;
     if (fg_dynamic_lookup(&dynamic, "MPI_Init"))
         fg_divert(object, before_new, mpi_rows, FG_COUNT(mpi_rows));
+    if (fg_assumption_name() && fg_dynamic_lookup(&dynamic, fabric_row.name))
+        fg_divert(object, before_new, &fabric_row, 1);
     if (fg_dynamic_lookup(&dynamic, "horovod_init"))
         fg_divert(object, before_new, horovod_rows, FG_COUNT(horovod_rows));
 }

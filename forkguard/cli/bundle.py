@@ -27,7 +27,7 @@ forkguard-run, at its top, is short for bin/forkguard run. Its README has more e
 """
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     parser = Parser(
         "bundle", "Write a folder that guards a job where forkguard is not installed.", _EXAMPLES
     )
@@ -38,7 +38,7 @@ def _parser() -> Parser:
 
 
 def main(arguments: list[str]) -> int:
-    parser = _parser()
+    parser = make_parser()
     directory = parser.parse_args(arguments).directory
     if not directory:
         parser.error("DIR is empty")

@@ -8,6 +8,7 @@ import os
 import sys
 from typing import NoReturn, TextIO
 
+from forkguard.cli import terminal
 from forkguard.errors import SettingError
 from forkguard.phrases import printable
 
@@ -26,6 +27,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SettingError(f"{message} (see {self.prog} --help)")
 
+    def print_help(self, file: object = None) -> None:
+        write(sys.stdout, self.format_help())
+
     def add_switch(self, *flags: str, help: str) -> None:
         """A switch that is None when absent, so that a variable or a file can still set it."""
         self.add_argument(*flags, action="store_const", const=True, help=help)
@@ -35,6 +39,7 @@ def write(stream: TextIO | None, text: str) -> None:
     """Write what the stream's encoding can hold, and stay quiet if nobody is reading."""
     if stream is None:
         return
+    text = terminal.painted(text, stream)
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -33,7 +33,7 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is no number above 0 and up to {_LONGEST_TIMEOUT}")
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     purpose = "Say before the job starts what a fork would do on this host, and what to set."
     parser = Parser("doctor", purpose, _EXAMPLES)
     parser.add_argument("--format", choices=("text", "json"), default="text")
@@ -63,7 +63,7 @@ def _leave_tidily(number: int, _frame: object) -> NoReturn:
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().parse_args(arguments)
+    options = make_parser().parse_args(arguments)
     chosen = settings.resolve({"fail_on": options.fail_on}, as_flags=True)
     obstacle = installation.obstacle()
     if obstacle:

@@ -22,7 +22,7 @@ _EXAMPLES = """\
 """
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     parser = Parser(
         "env",
         "Print the lines that guard every later command, into one run for `forkguard report`.",
@@ -44,7 +44,7 @@ def _leave_submitters_run(job: str) -> None:
 
 
 def main(arguments: list[str]) -> int:
-    flags = vars(_parser().parse_args(arguments))
+    flags = vars(make_parser().parse_args(arguments))
     format_name = flags.pop("format")
     is_prolog = format_name == "slurm"
     # `forkguard run srun` has made every choice, down to which forkguard it is.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from forkguard import settings
+from forkguard.cli import terminal
 from forkguard.cli.common import Parser, say, write
 from forkguard.diagnosis.logs.explanation import explain
 from forkguard.diagnosis.model import reaches
@@ -19,7 +20,7 @@ _EXAMPLES = """\
 """
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     parser = Parser("explain", "Diagnose the logs of one job that has already run.", _EXAMPLES)
     parser.add_argument(
         "logs", metavar="LOG", nargs="+", help="a file (compressed or not), a directory, or -"
@@ -37,12 +38,13 @@ def _parser() -> Parser:
 
 
 def main(arguments: list[str]) -> int:
-    parser = _parser()
+    parser = make_parser()
     # Intermixed parsing lets an option stand between two logs, but mistakes what follows "--".
     parse = parser.parse_args if "--" in arguments else parser.parse_intermixed_args
     options = parse(arguments)
     chosen = settings.resolve({"fail_on": options.fail_on}, as_flags=True)
-    explanation = explain(options.logs)
+    with terminal.showing_progress():
+        explanation = explain(options.logs)
     for name, cause in explanation.unread:
         say(f"cannot read {name!r}: {cause}")
     if options.format == "json":

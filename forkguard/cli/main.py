@@ -23,11 +23,12 @@ COMMANDS = {
     "explain": "diagnose the log of a job that has already run",
     "env": "print the lines that guard every later command of a shell or job",
     "bundle": "write a folder that guards jobs in a container",
+    "completion": "print the script that lets a shell complete these commands",
 }
 
 
 def _help() -> str:
-    commands = "".join(f"  {name:<9}{purpose}\n" for name, purpose in COMMANDS.items())
+    commands = "".join(f"  {name:<12}{purpose}\n" for name, purpose in COMMANDS.items())
     return (
         f"usage: forkguard [--version] COMMAND ...\n\n{forkguard.__doc__}\n\n"
         f"commands:\n{commands}\n"

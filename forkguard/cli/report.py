@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 
 from forkguard import runs, settings
+from forkguard.cli import terminal
 from forkguard.cli.common import Parser, say, write
 from forkguard.cli.guarding import add_acceptance_options
 from forkguard.diagnosis import acceptance, baseline, merge, records
@@ -22,7 +23,7 @@ _EXAMPLES = """\
 """
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     parser = Parser("report", "Merge a run's records, finished or not, into one report.", _EXAMPLES)
     parser.add_argument(
         "directory", metavar="DIR", nargs="?", help="the records (default: the last run's)"
@@ -49,7 +50,8 @@ def last_run() -> str:
 
 
 def read_records(directory: str) -> list[records.RecordFile]:
-    files = records.read_directory(directory)
+    with terminal.showing_progress():
+        files = records.read_directory(directory)
     if not files:
         raise InputError(f"there are no records in {directory!r}: no guarded process wrote there")
     if not any(file.header or file.events or file.has_lost_danger for file in files):
@@ -66,7 +68,7 @@ def _write_baseline(path: str, report: Report) -> None:
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().parse_args(arguments)
+    options = make_parser().parse_args(arguments)
     names = ("fail_on", "verbose", "baseline", "allow")
     chosen = settings.resolve({name: getattr(options, name) for name in names}, as_flags=True)
     directory = options.directory if options.directory is not None else chosen.out or last_run()

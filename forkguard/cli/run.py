@@ -25,7 +25,7 @@ _EXAMPLES = """\
 """
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     parser = Parser(
         "run",
         "Guard a command and everything that it starts.",
@@ -111,7 +111,7 @@ def _supervise(command: commands.Command, chosen: settings.Settings, run: runs.R
 
 
 def main(arguments: list[str]) -> int:
-    parser = _parser()
+    parser = make_parser()
     options = vars(parser.parse_args(arguments))
     words = options.pop("command")
     words = words[1:] if words[:1] == ["--"] else words

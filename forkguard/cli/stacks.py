@@ -22,7 +22,7 @@ _EXAMPLES = """\
 """
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     parser = Parser(
         "stacks", "Show where every process of a running job is, equal stacks merged.", _EXAMPLES
     )
@@ -35,7 +35,7 @@ def _parser() -> Parser:
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().parse_args(arguments)
+    options = make_parser().parse_args(arguments)
     chosen = settings.resolve({"verbose": options.verbose}, as_flags=True)
     directory = options.directory if options.directory is not None else chosen.out or last_run()
     files = merge.of_latest_run(read_records(directory))

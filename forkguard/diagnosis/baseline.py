@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections import Counter
 from typing import Iterable
 
@@ -60,10 +61,20 @@ def read(path: str) -> Counter[Entry]:
     return places
 
 
+def _reasons_in(path: str) -> dict[Entry, str]:
+    """People write these into the file. One that cannot be read is kept beside the new one."""
+    if not os.path.isfile(path) or not os.path.getsize(path):
+        return {}
+    try:
+        return {key_of(entry): reason for entry, _, reason in _read(path) if reason}
+    except SettingError:
+        shutil.copy2(path, f"{path}.old")
+        return {}
+
+
 def write(path: str, findings: Iterable[Finding]) -> int:
-    """Return the number of entries. The reasons that people wrote into the old file stay."""
-    has_content = os.path.isfile(path) and os.path.getsize(path) > 0
-    reasons = {key_of(entry): why for entry, _, why in (_read(path) if has_content else ()) if why}
+    """Return the number of entries."""
+    reasons = _reasons_in(path)
     lines: dict[Entry, set[object]] = {}
     shown: dict[Entry, Entry] = {}
     for finding in findings:

@@ -6,6 +6,7 @@ import json
 import os
 from typing import TYPE_CHECKING, BinaryIO, Iterator, NamedTuple
 
+from forkguard import meter
 from forkguard.diagnosis.model import Unguarded
 from forkguard.errors import InputError
 from forkguard.runs import is_record_name
@@ -163,7 +164,8 @@ def read_directory(directory: str) -> list[RecordFile]:
         raise InputError(f"cannot read records in {directory!r}: {error.strerror}") from None
 
     files: dict[str, RecordFile] = {}
-    for name in names:
+    for done, name in enumerate(names):
+        meter.tell(directory, done, len(names))
         stem, extension = os.path.splitext(name)
         path = os.path.join(directory, name)
         # A job may keep its own JSON Lines there, and a user may have renamed ours.

@@ -1,0 +1,56 @@
+"""forkguard completion"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from importlib import import_module
+
+from forkguard import profiles, settings
+from forkguard.cli.common import Parser, write
+from forkguard.cli.main import COMMANDS
+from forkguard.errors import ForkguardError
+
+_EXAMPLES = """\
+  eval "$(forkguard completion bash)"            in ~/.bashrc
+  forkguard completion zsh > ~/.zfunc/_forkguard with ~/.zfunc in $fpath
+  forkguard completion fish | source             in config.fish
+"""
+
+# The settings check these themselves, to suggest the nearest.
+_CHOICES = {
+    "mode": settings.MODES,
+    "workers": settings.WORKER_SOURCES,
+    "fail_on": settings.FAIL_LEVELS,
+    "assume": tuple(profiles.SHIPPED),
+}
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        "completion", "Print the script that lets a shell complete forkguard.", _EXAMPLES
+    )
+    parser.add_argument("shell", choices=("bash", "zsh", "fish", "tcsh"))
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    shell = make_parser().parse_args(arguments).shell
+    try:
+        import shtab
+    except ImportError:
+        raise ForkguardError("completion needs the package shtab, which a bundle lacks") from None
+
+    whole = argparse.ArgumentParser(prog="forkguard")
+    whole.add_argument("--version", action="store_true", help="show the version")
+    commands = whole.add_subparsers()
+    paths = {"DIR": shtab.DIRECTORY, **dict.fromkeys(("FILE", "LOG", "PATH"), shtab.FILE)}
+    for name, purpose in COMMANDS.items():
+        command = import_module(f"forkguard.cli.{name}").make_parser()
+        for action in command._actions:
+            action.choices = action.choices or _CHOICES.get(action.dest)
+            if action.metavar in paths:
+                action.complete = paths[action.metavar]
+        commands.add_parser(name, help=purpose, parents=[command], add_help=False)
+    write(sys.stdout, shtab.complete(whole, shell))
+    return 0

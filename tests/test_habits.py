@@ -1,0 +1,146 @@
+"""The habits of a good command, and what it keeps to itself."""
+
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+from support import FORKGUARD, PACKAGE, PYTHON, TESTS
+
+from forkguard.cli.main import COMMANDS
+from forkguard.masking import masked
+
+SAMPLE = TESTS / "samples/records-format-1"
+SECRET = "s3cr3tS3CR3Ts3cr3tS3CR3T"
+
+
+def on_a_terminal(sandbox, *words, stdin=subprocess.DEVNULL, **environment):
+    ours, theirs = pty.openpty()
+    streams = {"stdin": stdin, "stdout": theirs, "stderr": theirs}
+    process = sandbox.start(*words, env={"TERM": "xterm", **environment}, **streams)
+    os.close(theirs)
+    shown = b""
+    with open(ours, "rb", 0) as terminal, pytest.raises(OSError, match="Input/output"):
+        while True:
+            shown += terminal.read(1 << 16)
+    process.wait(30)
+    return shown.decode()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_examples(sandbox, command):
+    result = sandbox.run(FORKGUARD, command, "--help")
+    assert result.returncode == 0
+    assert f"forkguard {command}" in result.stdout.partition("examples:")[2]
+
+
+def test_version_by_either_name(sandbox):
+    by_module = sandbox.run(PYTHON, "-m", "forkguard", "--version").stdout
+    assert by_module == sandbox.run(FORKGUARD, "--version").stdout
+    assert by_module.startswith("forkguard 0.")
+    assert (PACKAGE / "py.typed").exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("forkguard sta", ["stacks"]),
+        ("forkguard run --kill", ["--kill-on-stall"]),
+        ("forkguard run --mode ra", ["raise"]),
+        ("forkguard report --format js", ["json"]),
+        ("forkguard explain job.l", ["job.log"]),
+    ],
+)
+def test_bash_completes(sandbox, typed, offered):
+    sandbox.write("job.log", "")
+    script = f"""
+        eval "$(forkguard completion bash)"
+        COMP_WORDS=({typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+        $(complete -p forkguard | sed 's/.*-F //; s/ .*//'); echo "${{COMPREPLY[@]}}"
+    """
+    assert sandbox.run("bash", "-c", script).stdout.split() == offered
+
+
+def test_colour_only_on_a_terminal_and_never_with_no_color(sandbox):
+    report = [FORKGUARD, "report", SAMPLE]
+    assert "\x1b[1;31merror:" in on_a_terminal(sandbox, *report)
+    assert "\x1b" not in on_a_terminal(sandbox, *report, NO_COLOR="1")
+    assert "\x1b" not in on_a_terminal(sandbox, *report, "--format", "json")
+    assert "\x1b" not in sandbox.run(*report, env={"TERM": "xterm"}).stdout
+
+
+def test_progress_bar_only_on_a_long_read_at_a_terminal(sandbox):
+    slowly = f"(echo one; sleep 2; echo two) | {FORKGUARD} explain -"
+    assert "reading -" in on_a_terminal(sandbox, "sh", "-c", slowly)
+    assert sandbox.run("sh", "-c", slowly).stderr == ""
+    assert "reading" not in on_a_terminal(sandbox, FORKGUARD, "report", SAMPLE)
+
+
+@pytest.mark.parametrize(
+    "words", [["report", SAMPLE], ["--help"], ["run", "--help"], ["env"], ["completion", "zsh"]]
+)
+def test_quiet_on_a_closed_pipe(sandbox, words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = sandbox.start(FORKGUARD, *words, stdout=writer, env={"PYTHONUNBUFFERED": ""})
+    os.close(writer)
+    assert process.communicate(timeout=30)[1] == ""
+
+
+LINES_WITH_SECRETS = [
+    f'run(["tool", "--token", "{SECRET}"])',
+    f'run("tool --api-key={SECRET} --fast")',
+    f"run('PASSWORD={SECRET} tool')",
+    f'run(env={{"HF_TOKEN": "{SECRET}"}})',
+    f'run(password="{SECRET}")',
+    f"run(\"curl -H 'Authorization: Bearer {SECRET}'\")",
+    f'run("git clone https://me:{SECRET}@example.org/x")',
+    f'run("login hf_{SECRET}")',
+]
+INNOCENT_LINES = [
+    'tokens = run(tokenizer("bert"), "https://example.org:80/a")',
+    "token = run(secret, max_tokens=5)",
+]
+
+
+def test_records_and_reports_hold_no_secret(sandbox):
+    lines = [*LINES_WITH_SECRETS, *INNOCENT_LINES]
+    sandbox.script("run = lambda *a, **k: reap(os.fork())", "site-packages/tool.py")
+    header = "from tool import run\ntokenizer, secret = str, 0\n"
+    job = sandbox.script(header + "\n".join(lines))
+    result = sandbox.run(
+        *(FORKGUARD, "run", "-v", "--watch", "--out", sandbox.out, PYTHON, job, f"--key={SECRET}"),
+        env={"AWS_SECRET_ACCESS_KEY": SECRET, "ANY_OTHER": SECRET, "PYTHONPATH": "site-packages"},
+    )
+    sources = [fork["source"] for fork in sandbox.report()["forks"]]
+    assert sources[-2:] == INNOCENT_LINES
+    assert sources[0] == 'run(["tool", "--token", "***"])'
+    assert len(sources) == len(lines)
+    stored = [path.read_text() for path in sandbox.out.rglob("*") if path.is_file()]
+    assert SECRET not in "".join([result.stderr, *stored])
+
+
+@pytest.mark.parametrize("line", [*LINES_WITH_SECRETS, f"mpirun -x WANDB_API_KEY={SECRET} python"])
+def test_quoted_lines_are_masked(line):
+    assert SECRET not in masked(line)
+
+
+def test_explain_masks_what_it_quotes(sandbox):
+    log = f"""\
+        Traceback (most recent call last):
+          File "/job/train.py", line 3, in <module>
+            upload()
+        subprocess.CalledProcessError: Command '['up', '--token', '{SECRET}']' returned 1.
+    """
+    text = sandbox.run(
+        FORKGUARD, "explain", "--format", "json", sandbox.write("job.log", log)
+    ).stdout
+    assert "--token" in json.loads(text)["ended_by"]["quote"]["text"]
+    assert SECRET not in text
+
+
+def test_doctor_shows_no_other_variables(sandbox):
+    result = sandbox.run(FORKGUARD, "doctor", "--format", "json", env={"MY_TOKEN": SECRET})
+    assert json.loads(result.stdout)["schema"] == 1
+    assert SECRET not in result.stdout
