@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import stat
 import textwrap
 from typing import NamedTuple
 
+from forkguard.masking import masked
 from forkguard.sites import Frame
 
 _SUFFIXES = (".py", ".pyx", ".c", ".cc", ".cpp", ".cxx", ".cu", ".h", ".hpp")
@@ -21,11 +21,6 @@ _AROUND = 3
 _SHORTEST_PROOF = 6  # Anybody can guess an empty line, or "pass".
 _CUT_FROM = 110  # bytes. The shim ends a longer line with "...".
 _LONGEST_LINE = 200
-_SECRET = re.compile(
-    r"(?:passw|secret|token(?!iz|s)|credential|authoriz|(?:api|access|private)_?key).*['\"]"
-    r"|://[^/\s]*:[^/\s]*@",
-    re.IGNORECASE,
-)
 
 
 class Line(NamedTuple):
@@ -69,12 +64,9 @@ def _agreeing(where: Frame, recorded: str | None) -> tuple[str, ...]:
     return lines if now == recorded or (is_cut and now.startswith(recorded[:-3])) else ()
 
 
-def _shown(text: str, *, is_recorded: bool = False) -> str:
-    text = text.expandtabs(4)
-    text = text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}..."
-    indent = text[: len(text) - len(text.lstrip(" "))]
-    is_hidden = not is_recorded and _SECRET.search(text)
-    return f"{indent}(left out: this line may hold a secret)" if is_hidden else text
+def _shown(line: str) -> str:
+    text = masked(line[: 2 * _LONGEST_LINE]).expandtabs(4)
+    return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}..."
 
 
 def around(where: Frame, recorded: str | None) -> list[Line]:
@@ -83,7 +75,7 @@ def around(where: Frame, recorded: str | None) -> list[Line]:
     if not lines:
         return [Line(where.line, recorded)] if recorded else []
     numbers = range(max(1, where.line - _AROUND), min(len(lines), where.line + _AROUND) + 1)
-    shown = (_shown(lines[number - 1], is_recorded=number == where.line) for number in numbers)
+    shown = (_shown(lines[number - 1]) for number in numbers)
     texts = textwrap.dedent("\n".join(shown))
     excerpt = [Line(*pair) for pair in zip(numbers, texts.split("\n"))]
     written = [at for at, line in enumerate(excerpt) if line.text or line.number == where.line]

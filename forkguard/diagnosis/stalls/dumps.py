@@ -19,6 +19,7 @@ from forkguard.sites import (
 
 _T = TypeVar("_T")
 LARGEST_WORLD = 1 << 20
+_ACTIVITIES = ("idle", "spinning", "sleeping", "computing", "transferring", "calling")
 
 
 class Thread(NamedTuple):
@@ -265,7 +266,7 @@ class Journal:
             ask=optional(record, "ask", int),
             limit=_seconds(record, "limit_ms") or None,
             quiet=_seconds(record, "quiet_ms"),
-            activity=optional(record, "activity", str),
+            activity=record["activity"] if record.get("activity") in _ACTIVITIES else None,
             is_overdue=bool(optional(record, "overdue", bool)),
             waiting=_call(waiting, author.time) if waiting else None,
             waited=_seconds(waiting or {}, "waited_ms"),
