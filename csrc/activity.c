@@ -25,6 +25,7 @@ static struct tasks before_start, servants, scratch;
 struct counters {
     int64_t own_ticks, children_ticks, moved_bytes, main_written, main_nanoseconds;
     uint64_t calls;
+    bool awaits_disk;
 };
 
 static struct {
@@ -75,6 +76,13 @@ static int64_t ticks_of(pid_t pid, pid_t thread)
     return fg_task_read(pid, thread, &task) ? task.cpu_ticks : 0;
 }
 
+/* One large write, or an fsync, shows in no counter until it is over. */
+static bool awaits_disk(pid_t pid, pid_t thread)
+{
+    struct fg_task task;
+    return fg_task_read(pid, thread, &task) && task.state == 'D';
+}
+
 static int64_t bytes_of(pid_t pid, pid_t thread, bool counts_reads)
 {
     char counts[256];
@@ -97,9 +105,13 @@ static struct counters count(void)
         now.own_ticks -= ticks_of(0, servants.ids[i]);
         now.moved_bytes -= bytes_of(0, servants.ids[i], true);
     }
+    scratch.count = fg_threads_list(0, scratch.ids, MAX_TASKS);
+    for (size_t i = 0; i < scratch.count; i++)
+        now.awaits_disk |= awaits_disk(0, scratch.ids[i]);
     scratch.count = fg_descendants_list(0, scratch.ids, MAX_TASKS);
     for (size_t i = 0; i < scratch.count; i++) {
         now.children_ticks += ticks_of(scratch.ids[i], 0);
+        now.awaits_disk |= awaits_disk(scratch.ids[i], 0);
         now.moved_bytes += bytes_of(scratch.ids[i], 0, true);
     }
     return now;
@@ -125,9 +137,12 @@ static enum fg_activity judge(const struct fg_glance *glance)
         return FG_COMPUTING;
     if (is_running)
         return window.has_moved || !window.position ? FG_COMPUTING : FG_SPINNING;
-    if (last.own_ticks - first.own_ticks >= BUSY_TICKS)
+    if (last.own_ticks - first.own_ticks >= BUSY_TICKS || (first.awaits_disk && last.awaits_disk))
         return FG_COMPUTING;
     const bool is_unwoken = last.main_nanoseconds == first.main_nanoseconds;
+    /* The kernel counts no bytes for send and recv, but they wake whoever makes headway. */
+    if (!is_unwoken && glance && (glance->wait.kind == FG_WAIT_READ || glance->wait.kind == FG_WAIT_WRITE))
+        return FG_COMPUTING;
     return is_unwoken && glance && is_short_sleep(glance) ? FG_SLEEPING : FG_IDLE;
 }
 

@@ -17,6 +17,7 @@
 static char directory[FG_PATH_SIZE + 128];
 /* The steps of one batch job share these files, and one must not be ended for another's stall. */
 static int64_t launch;
+static bool had_bell;
 
 static const char *path_of(const char *name, int64_t number)
 {
@@ -69,6 +70,12 @@ static const char *load(const char *path)
     return fg_starts_with(content, FORMAT_LINE) ? content : "";
 }
 
+static bool exists(const char *path)
+{
+    struct stat status;
+    return fg_stat(path, &status);
+}
+
 void fg_bell_prepare(void)
 {
     const char *live = fg_live_path("");
@@ -78,6 +85,12 @@ void fg_bell_prepare(void)
     for (size_t i = 0; i < FG_COUNT(polled); i++)
         store(token_path(polled[i]), O_EXCL, NULL, 0);
     store(path_of(BELL_FILE, -1), O_EXCL, NULL, 0);
+    had_bell |= exists(path_of(BELL_FILE, -1));
+}
+
+bool fg_bell_is_lost(void)
+{
+    return had_bell && !exists(token_path(FG_BUSY_FILE));
 }
 
 void fg_bell_read(struct fg_bell *bell)
@@ -87,7 +100,8 @@ void fg_bell_read(struct fg_bell *bell)
     const int64_t phase = fg_labelled_number(content, "phase:");
     if (fg_labelled_number(content, "launch:") == launch && stall >= bell->stall &&
         phase >= FG_QUIET && phase <= FG_ENDING)
-        *bell = (struct fg_bell){stall, phase, (int)fg_labelled_number(content, "rank:")};
+        *bell = (struct fg_bell){stall, phase, (int)fg_labelled_number(content, "rank:"),
+ fg_labelled_number(content, "waited:")};
 }
 
 void fg_bell_write(const struct fg_bell *bell)
@@ -95,6 +109,7 @@ void fg_bell_write(const struct fg_bell *bell)
     const struct field fields[] = {{"stall: ", bell->stall},
                                    {"phase: ", bell->phase},
                                    {"rank: ", bell->rank},
+ {"waited: ", bell->waited_ms},
                                    {"launch: ", launch}};
     store(path_of(BELL_FILE, -1), 0, fields, FG_COUNT(fields));
 }
@@ -140,14 +155,12 @@ pid_t fg_roll_signer(int rank)
 bool fg_roll_is_complete(int world_size)
 {
     static int signed_ranks;
-    struct stat status;
-    while (signed_ranks < world_size && fg_stat(roll_entry(signed_ranks), &status))
+    while (signed_ranks < world_size && exists(roll_entry(signed_ranks)))
         signed_ranks++;
     return signed_ranks >= world_size;
 }
 
 bool fg_roll_has_supervisor(void)
 {
-    struct stat status;
-    return fg_stat(path_of("supervisor", -1), &status);
+    return exists(path_of("supervisor", -1));
 }

@@ -15,6 +15,7 @@ struct fg_bell {
     int64_t stall; /* counts the run's stalls, from 1 */
     enum fg_phase phase;
     int rank; /* that rang, or -1 */
+    int64_t waited_ms; /* by that rank, when it rang */
 };
 
 /* Makes the files that will be polled: NFS remembers for long that a file was missing. */
@@ -41,3 +42,6 @@ pid_t fg_roll_signer(int rank);
 bool fg_roll_is_complete(int world_size);
 /* Whether `forkguard run` waits outside the launcher, and reads this directory. */
 bool fg_roll_has_supervisor(void);
+
+/* Whether somebody has deleted these files since the process began. */
+bool fg_bell_is_lost(void);

@@ -19,14 +19,14 @@
 #define MAX_BUSY_HINTS 8
 
 static struct vigil {
-    int64_t now_ms, polled_ms;
+    int64_t now_ms, polled_ms, paused_ms;
     const struct fg_standing *standing;
     struct fg_bell bell;
     int64_t older_stall, first_beat; /* That stall predates this process. */
     int64_t ask, answered_ask;
 
     /* The present stall. */
-    int64_t stall, heard_ms;
+    int64_t stall, heard_ms, began_ms;
     bool is_sketched, is_answered, was_waiting, is_told_slow;
     int64_t busy_ms; /* when this rank last showed itself slow rather than stuck */
     int64_t busy_token, anyone_busy_ms;
@@ -93,7 +93,7 @@ static void note_stall(int64_t stall, const char *event, int64_t waited, const c
 
 static void set_bell(int64_t stall, enum fg_phase phase)
 {
-    vigil.bell = (struct fg_bell){stall, phase, fg_watchdog_rank().rank};
+    vigil.bell = (struct fg_bell){stall, phase, fg_watchdog_rank().rank, vigil.now_ms - vigil.rung.since_ms};
     fg_bell_write(&vigil.bell);
 }
 
@@ -133,7 +133,7 @@ static void ring_if_due(void)
     int64_t stall = vigil.bell.stall + 1;
     if (!fg_bell_claim(&stall)) {
         /* Its winner is about to ring. If that is past, the next tick tries the next number. */
-        vigil.bell = (struct fg_bell){stall, FG_QUIET, -1};
+        vigil.bell = (struct fg_bell){.stall = stall, .phase = FG_QUIET, .rank = -1};
         return;
     }
     const bool has_wait = is_waiting();
@@ -176,15 +176,31 @@ static struct fg_dump dump_of(enum fg_activity activity)
                             .activity = activity};
 }
 
-static void answer_bell(enum fg_activity activity)
+/* Part of a job may work on for long, with calls too far apart for one window to catch. */
+static bool keeps_calling(void)
 {
-    struct fg_dump dump = dump_of(activity);
+    const int64_t called_ms = vigil.standing->quiet_since_ms;
+    return fg_progress_total() && called_ms > vigil.began_ms + FG_ACTIVITY_WINDOW_MS &&
+           vigil.now_ms - called_ms < fg_settings.stall_after_ms;
+}
+
+/* For how long this rank has held the others up with no call of its own. */
+static int64_t overdue_ms(void)
+{
     const int64_t stalled_ms = vigil.now_ms - vigil.heard_ms + fg_settings.stall_after_ms;
-    const bool is_slow = !dump.is_waiting && stalled_ms < fg_activity_patience_ms(activity);
-    if (is_slow) {
+    const int64_t quiet_ms = vigil.now_ms - vigil.standing->quiet_since_ms;
+    return quiet_ms < stalled_ms ? quiet_ms : stalled_ms;
+}
+
+static void answer_bell(enum fg_activity measured)
+{
+    const enum fg_activity activity = measured == FG_IDLE && keeps_calling() ? FG_CALLING : measured;
+    struct fg_dump dump = dump_of(activity);
+    const bool is_slow = !dump.is_waiting && overdue_ms() < fg_activity_patience_ms(activity);
+    if (is_slow)
         vigil.busy_ms = vigil.now_ms;
+    if (is_slow || keeps_calling())
         fg_token_write(FG_BUSY_FILE, fg_now_microseconds());
-    }
     const bool has_stopped = vigil.is_told_slow && vigil.now_ms - vigil.busy_ms >= ANSWER_MS / 2;
     const bool has_news = has_stopped || dump.is_waiting != vigil.was_waiting;
     if (vigil.is_answered && (is_slow || !has_news))
@@ -208,9 +224,18 @@ static void sketch(void)
     vigil.is_sketched = true;
 }
 
+/* Some waits give the others no way to say that they are only slow. */
+static int64_t least_wait_ms(void)
+{
+    if (fg_bell_is_lost())
+        return fg_activity_patience_ms(FG_COMPUTING);
+    const bool is_starting = is_waiting() && vigil.standing->waiting.step.kind == FG_START;
+    return is_starting ? fg_activity_patience_ms(FG_SPINNING) : fg_settings.stall_after_ms;
+}
+
 static void decide_on_ending(void)
 {
-    const int64_t token = fg_token_read(FG_BUSY_FILE), limit = fg_settings.stall_after_ms;
+    const int64_t token = fg_token_read(FG_BUSY_FILE), limit = least_wait_ms();
     if (token != vigil.busy_token)
         vigil.anyone_busy_ms = vigil.now_ms;
     vigil.busy_token = token;
@@ -311,6 +336,7 @@ static void listen(void)
     if (is_ringing() && vigil.stall != vigil.bell.stall) {
         vigil.stall = vigil.bell.stall;
         vigil.heard_ms = vigil.anyone_busy_ms = vigil.now_ms;
+        vigil.began_ms = vigil.now_ms - vigil.bell.waited_ms;
         vigil.is_sketched = vigil.is_answered = vigil.is_told_slow = false;
     }
 }
@@ -333,13 +359,25 @@ static void answer(enum fg_activity activity)
         hint(activity);
 }
 
+/* Time that the job spent suspended counts against nobody, and its ranks do not all wake at once. */
+static void resume(int64_t suspended_ms)
+{
+    fg_standing_postpone(suspended_ms);
+    fg_activity_restart();
+    vigil.heard_ms += suspended_ms;
+    vigil.began_ms += suspended_ms;
+    vigil.rung.since_ms += suspended_ms;
+    vigil.busy_ms += suspended_ms;
+    vigil.anyone_busy_ms = vigil.now_ms;
+}
+
 int64_t fg_vigil_tick(void)
 {
     const int64_t before_ms = vigil.now_ms;
     vigil.now_ms = fg_uptime_ms();
-    /* The job was suspended, and its ranks do not all wake at once. */
-    if (vigil.now_ms - before_ms > 5 * ANSWER_MS && !vigil.rung.stall)
-        fg_standing_restart(vigil.now_ms);
+    /* A tick itself may be long, on a slow file server. */
+    if (vigil.now_ms - vigil.paused_ms > ANSWER_MS || vigil.now_ms - before_ms > 5 * ANSWER_MS)
+        resume(vigil.now_ms - before_ms - TICK_MS);
     vigil.standing = fg_standing_update(vigil.now_ms);
 
     struct fg_held held = fg_enter();
@@ -366,12 +404,13 @@ int64_t fg_vigil_tick(void)
     if (vigil.ending_ms && vigil.now_ms - vigil.ending_ms >= poll_ms() + 2 * TICK_MS)
         end_rank();
     fg_unlock(held);
+    vigil.paused_ms = fg_uptime_ms();
     return measures ? FG_ACTIVITY_PAUSE_MS : TICK_MS;
 }
 
 void fg_vigil_begin(void)
 {
-    vigil = (struct vigil){.now_ms = fg_uptime_ms()};
+    vigil = (struct vigil){.now_ms = fg_uptime_ms(), .paused_ms = fg_uptime_ms()};
     fg_standing_restart(vigil.now_ms);
     fg_activity_restart();
     fg_bell_read(&vigil.bell);

@@ -26,6 +26,14 @@ void fg_standing_restart(int64_t now_ms)
     sleep.is_known = false;
 }
 
+void fg_standing_postpone(int64_t ms)
+{
+    standing.quiet_since_ms += ms;
+    standing.asleep_since_ms += ms;
+    for (size_t i = 0; i < FG_MAX_LANES; i++)
+        lanes_seen[i].since_ms += ms;
+}
+
 /* DistributedDataParallel waits in C++, where no hook of ours is called. */
 static const char *native_wait(void)
 {

@@ -17,6 +17,8 @@ struct fg_standing {
 };
 
 void fg_standing_restart(int64_t now_ms);
+/* Leaves this much time out of every wait. */
+void fg_standing_postpone(int64_t ms);
 /* Call at every tick. */
 const struct fg_standing *fg_standing_update(int64_t now_ms);
 

@@ -158,3 +158,70 @@ def test_bad_settings(sandbox, words, cause):
     result = sandbox.run(FORKGUARD, "run", *words, "true")
     assert result.returncode == 125
     assert cause in result.stderr
+
+
+PATIENT_JOB = """
+    import shutil, signal, socket, subprocess, threading, time
+    from mpi4py import MPI
+    world = MPI.COMM_WORLD
+
+    def farm():
+        for task in range(5):
+            if world.rank == 0:
+                world.send(task, 1)
+                world.recv(source=1)
+            elif world.rank == 1:
+                world.recv(source=0)
+                for _ in range(15):
+                    time.sleep(0.1)
+                world.send(task, 0)
+
+    def upload():
+        ours, theirs = socket.socketpair()
+        def serve():
+            while theirs.recv(65536):
+                time.sleep(0.05)
+        threading.Thread(target=serve, daemon=True).start()
+        ours.sendall(bytes(130 * 65536))
+
+    def disk():  # Until its child execs, the caller of posix_spawn sleeps as on a disk.
+        os.mkfifo("fifo")
+        subprocess.Popen("sleep 7; : >fifo", shell=True)
+        opening = (os.POSIX_SPAWN_OPEN, 0, "fifo", os.O_RDONLY, 0)
+        os.posix_spawn("/bin/true", ["true"], {}, file_actions=[opening])
+
+    def deleted():
+        shutil.rmtree("records")
+        time.sleep(7)
+
+    world.Barrier()
+    if world.rank == 0 or sys.argv[1] == "farm":
+        globals()[sys.argv[1]]()
+    world.Barrier()
+"""
+
+
+@pytest.mark.parametrize("way", ["farm", "upload", "disk", "deleted"])
+def test_job_that_gets_on_without_using_cpu_is_not_ended(sandbox, way):
+    command = ["mpirun", "-n", 3 if way == "farm" else 2, PYTHON, sandbox.script(PATIENT_JOB), way]
+    result = sandbox.run(*stall_guard(sandbox, limit=2), *command, env=HEALTHY_MPI)
+    assert result.returncode == 0
+    assert "the stall" in result.stderr
+    assert "is stuck" not in result.stderr
+
+
+def test_time_spent_suspended_is_no_wait(sandbox):
+    job = sandbox.script("""
+        import subprocess, time
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        pids = " ".join(map(str, world.allgather(os.getpid())))
+        if world.rank == 0:
+            time.sleep(0.5)
+            subprocess.run(f"kill -STOP {pids}; sleep 5; kill -CONT {pids}", shell=True)
+            time.sleep(1)
+        world.Barrier()
+    """)
+    result = sandbox.run(*stall_guard(sandbox, limit=4), "mpirun", "-n", 2, PYTHON, job, env=HEALTHY_MPI)
+    assert result.returncode == 0
+    assert "MPI_Barrier" not in result.stderr

@@ -24,6 +24,7 @@ TITLES = {
     "different-communicator": "{ranks} [is on a different communicator|differ in the communicator]",
     "unknown": "the others wait for {ranks}",
     "all-present": "every rank is in the collective, and it does not finish",
+    "all-starting": "every rank is starting up, and that does not finish",
 }
 CLEARED_TITLES = {
     "slow": "{ranks} [was|were] slow, and the stall cleared",
@@ -57,7 +58,7 @@ CAUSES = {
     "computing": _slow("still computing"),
     "spinning": _slow("still computing, in one native call"),
     "transferring": _slow("still reading or writing"),
-    "calling": _slow("busy with other collectives"),
+    "calling": _slow("still making other calls"),
     "sleeping": _slow("in a sleep that ends soon"),
     "idle": _slow("{doing}"),
     "brief": Cause(
@@ -66,9 +67,8 @@ CAUSES = {
     "unplaced": Cause("It cleared before a late rank was found.", _PATIENT),
     "blocked": Cause(
         "{ranks} never got there: [it is|they are] {doing}{at}, and [uses|use] no CPU.",
-        ("find what should have ended that wait: the stacks of all threads are below",),
+        ("find what should have ended that wait: report -v shows every thread", *_PATIENT),
         ("last_call",),
-        _NO_TIMEOUT,
     ),
     "stopped": Cause(
         "{ranks} never got there: a signal or a debugger has stopped [it|them]{at}.",
@@ -85,9 +85,8 @@ CAUSES = {
     "child-blocked": Cause(
         "{ranks} never got there: [it is|they are]{at}, waiting for {child}, "
         "which is {child_doing}{child_at}.",
-        ("find what should have ended the child's wait",),
+        ("find what should have ended the child's wait", *_PATIENT),
         ("forked_at",),
-        _NO_TIMEOUT,
     ),
     "inherited-lock": Cause(
         "{ranks} never got there: [it is|they are]{at}, waiting for {child}, "
@@ -126,7 +125,7 @@ CAUSES = {
     ),
     "exited": Cause("{ranks} ran to [its|their] end, and exited.", _UNEVEN[:1], ("last_call",)),
     "shutting-down": Cause(
-        "{ranks} [has|have] finished, and [waits|wait] in {call}.",
+        "{ranks} [has|have] finished or raised, and [waits|wait] in {call}.",
         _UNEVEN,
         ("last_call",),
         _NO_TIMEOUT,
@@ -147,6 +146,10 @@ CAUSES = {
     "all-present": Cause(
         "No rank is missing: the transfer is long, the network fails, or the arguments differ.",
         ("check that counts, types and the root agree on every rank", "check the network"),
+    ),
+    "all-starting": Cause(
+        "No rank is missing: the start is slow, or the ranks cannot reach one another.",
+        ("check the network, and the interface that the job picks", *_PATIENT),
     ),
     "unmeasured": Cause(
         "{ranks} had not got there: [it is|they are] {doing}{at}.",

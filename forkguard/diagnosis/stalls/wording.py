@@ -152,7 +152,8 @@ def _advice(verdict: Blame, parties: list[_Party], episode: Episode) -> Advice:
         ranks = tuple(r for party in parties if party.first.state == state for r in party.ranks)
     else:
         is_cleared = episode.outcome == "cleared"
-        state = "brief" if is_cleared else "all-present"
+        is_start = any(camp.call.kind == "start" for camp in verdict.waiting)
+        state = "brief" if is_cleared else "all-starting" if is_start else "all-present"
         cause, ranks = catalogue.CAUSES["unplaced" if is_cleared else state], ()
         why.append(cause.story)
     titles = catalogue.CLEARED_TITLES if episode.outcome == "cleared" else catalogue.TITLES
