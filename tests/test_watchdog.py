@@ -225,3 +225,10 @@ def test_time_spent_suspended_is_no_wait(sandbox):
     result = sandbox.run(*stall_guard(sandbox, limit=4), "mpirun", "-n", 2, PYTHON, job, env=HEALTHY_MPI)
     assert result.returncode == 0
     assert "MPI_Barrier" not in result.stderr
+
+
+def test_rank_that_is_a_script_may_go_on_after_a_failed_program(sandbox):
+    script = f"{PYTHON} -c 'exit(1)'; sleep 5; echo done"
+    command = ["mpirun", "-n", 2, "sh", "-c", script]
+    result = sandbox.run(*stall_guard(sandbox), *command, env=HEALTHY_MPI)
+    assert (result.returncode, result.stdout) == (0, "done\ndone\n")

@@ -14,7 +14,10 @@ from forkguard.render.layout import advice_lines, frame_text, join, labelled, pl
 _STACKS_IN_FINDING, _STACKS_IN_SNAPSHOT = 3, 12
 _INNER_FRAMES, _OUTER_FRAMES, _NATIVE_FRAMES = 2, 2, 5
 _LIBRARY_ROOT = re.compile(r".*/(?:site-packages|dist-packages|python3\.\d+t?)/")
-_CALL_PLUMBING = re.compile(r"cfunction_|method_vectorcall|_?Py(?:Object|Vectorcall|CFunction)_")
+_CALL_PLUMBING = re.compile(
+    r"cfunction_|method_vectorcall|_?Py(?:Object|Vectorcall|CFunction)_|(?:_ZZ?N8)?pybind11"
+)
+_OWN_HOOKS = "/forkguard/_job/collectives/"
 
 
 def whose(stack: Stack) -> str:
@@ -32,7 +35,7 @@ def whose(stack: Stack) -> str:
 
 def _python_lines(stack: Stack) -> list[str]:
     """The innermost frames, then the user's own with its callers."""
-    frames = stack.python_stack
+    frames = [frame for frame in stack.python_stack if _OWN_HOOKS not in frame.file]
     own = frames.index(stack.where) if stack.where in frames else 0
     kept = sorted({*range(min(own, _INNER_FRAMES)), *range(own, own + 1 + _OUTER_FRAMES)})
     lines: list[str] = []

@@ -19,6 +19,7 @@ from forkguard.sites import (
 
 _T = TypeVar("_T")
 LARGEST_WORLD = 1 << 20
+_ACTIVITIES = ("idle", "spinning", "sleeping", "computing", "transferring", "calling")
 
 
 class Thread(NamedTuple):
@@ -258,6 +259,7 @@ class Journal:
 
     def _dump(self, record: Record, author: Author) -> Dump:
         waiting, process = optional(record, "waiting", dict), optional(record, "process", dict)
+        activity = optional(record, "activity", str)
         children = self._children.pop((*author[:2], required(record, "dump", int)), ())
         return Dump(
             author=author,
@@ -265,7 +267,7 @@ class Journal:
             ask=optional(record, "ask", int),
             limit=_seconds(record, "limit_ms") or None,
             quiet=_seconds(record, "quiet_ms"),
-            activity=optional(record, "activity", str),
+            activity=activity if activity in _ACTIVITIES else None,
             is_overdue=bool(optional(record, "overdue", bool)),
             waiting=_call(waiting, author.time) if waiting else None,
             waited=_seconds(waiting or {}, "waited_ms"),

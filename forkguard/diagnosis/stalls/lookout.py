@@ -140,10 +140,14 @@ class Lookout:
             )
             return token if are_idle else None
         were_all_seen = len({author.rank for author in watchers}) >= death.world_size
-        hangs = any(
-            processes.is_alive(pid, was.start_ticks) for pid, was in death.launchers.items()
-        )
-        return token if were_all_seen and hangs else None
+        launchers = [
+            pid for pid, was in death.launchers.items() if processes.is_alive(pid, was.start_ticks)
+        ]
+        # A rank may be a script, which goes on after one of its programs has failed.
+        launched = set(processes.descendants(launchers, processes.everyone())) - set(launchers)
+        headers = (file.header for file in files if recorded.is_alive_here(file))
+        goes_on = any(h and h.rank == death.rank and h.identity[1] in launched for h in headers)
+        return token if were_all_seen and launchers and not goes_on else None
 
     def _hold_inquest(self, death: _Death) -> None:
         """A job may hang on after a rank's death with nobody in a call, so nobody rings."""
