@@ -91,19 +91,46 @@ static bool add_if_child(int pid, void *context)
     return !is_child || add(pid, context);
 }
 
-size_t fg_descendants_list(pid_t pid, pid_t *descendants, size_t room)
+static struct {
+    pid_t owner, pid;
+    int64_t start_ticks;
+} server;
+
+void fg_descendants_adopt(pid_t worker)
+{
+    struct fg_task own, task, parent;
+    /* If the server has just died, the parent is some reaper that is older than we are. */
+    if (fg_task_read(0, 0, &own) && fg_task_read(worker, 0, &task) && task.parent > 1 &&
+        fg_task_read(task.parent, 0, &parent) && parent.start_ticks > own.start_ticks)
+        server = (typeof(server)){fg_pid(), task.parent, parent.start_ticks};
+}
+
+static bool has_server(void)
+{
+    struct fg_task task;
+    return server.owner == fg_pid() && fg_task_read(server.pid, 0, &task) &&
+           task.start_ticks == server.start_ticks;
+}
+
+static void add_children(pid_t parent, struct list *list)
 {
     struct stat status;
     /* Not every kernel is built with these files. */
     const bool lists_children = fg_stat(fg_proc_path(0, fg_pid(), "children").text, &status);
-    struct list list = {descendants, 0, room, pid ? pid : fg_pid()};
-    for (size_t next = 0;; list.parent = descendants[next++]) {
-        if (lists_children)
-            fg_each_numbered_entry(fg_proc_path(list.parent, 0, "task").text,
-                                   add_children_of_thread, &list);
-        else
-            fg_each_numbered_entry("/proc", add_if_child, &list);
-        if (next == list.count || list.count == room)
-            return list.count;
-    }
+    list->parent = parent;
+    if (lists_children)
+        fg_each_numbered_entry(fg_proc_path(parent, 0, "task").text, add_children_of_thread, list);
+    else
+        fg_each_numbered_entry("/proc", add_if_child, list);
+}
+
+size_t fg_descendants_list(pid_t pid, pid_t *descendants, size_t room)
+{
+    struct list list = {descendants, 0, room, 0};
+    add_children(pid ? pid : fg_pid(), &list);
+    if (!pid && has_server())
+        add_children(server.pid, &list);
+    for (size_t next = 0; next < list.count && list.count < room; next++)
+        add_children(descendants[next], &list);
+    return list.count;
 }

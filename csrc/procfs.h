@@ -25,3 +25,5 @@ bool fg_task_read(pid_t pid, pid_t thread, struct fg_task *task);
 /* These return how many they stored. Parents come before their children. */
 size_t fg_threads_list(pid_t pid, pid_t *threads, size_t room);
 size_t fg_descendants_list(pid_t pid, pid_t *descendants, size_t room);
+/* The fork server is no child of ours, but from now on its workers count as our descendants. */
+void fg_descendants_adopt(pid_t worker);

@@ -1,9 +1,10 @@
-/* What forkguard/_job/collectives/ calls, through ctypes. */
+/* What forkguard/_job/ calls under --stall-after, through ctypes. */
 
 #include <string.h>
 
 #include "groups.h"
 #include "lifecycle.h"
+#include "procfs.h"
 #include "progress.h"
 #include "settings.h"
 #include "watchdog.h"
@@ -20,6 +21,15 @@ FG_EXPORT void forkguard_watch(int is_watched, int64_t stall_after_ms, int kills
 FG_EXPORT void forkguard_learn_rank(int rank, int world_size)
 {
     fg_watchdog_learn_rank(rank, world_size);
+}
+
+FG_EXPORT void forkguard_adopt_worker(pid_t worker)
+{
+    if (!fg_settings.is_watched)
+        return;
+    const struct fg_held held = fg_enter();
+    fg_descendants_adopt(worker);
+    fg_unlock(held);
 }
 
 /* Python's groups go by their ids, in a range where no handle of MPI's lies. */

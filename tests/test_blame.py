@@ -97,3 +97,10 @@ def test_large_world_in_many_places_fits_a_screen_and_keeps_text_harmless(sandbo
     assert "\\x1b[2J{x}[a|b].py" in text
     assert "\x1b" not in text
     assert stall_of(sandbox.report()["findings"])["ranks"] == list(range(0, 2000, 3))
+
+
+def test_activity_that_we_do_not_know_is_unmeasured(sandbox):
+    sandbox.out.mkdir()
+    for path in (TESTS / "samples/records-format-1-stall").glob("*.jsonl"):
+        (sandbox.out / path.name).write_text(path.read_text().replace('"idle"', '"dancing"'))
+    assert stall_of(sandbox.report()["findings"])["ranks"] == [1]

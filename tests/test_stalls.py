@@ -331,3 +331,22 @@ def test_install_watches_too(sandbox):
     assert sandbox.run("mpirun", "-n", 2, PYTHON, job, env=ENVIRONMENT).returncode == 124
     stall = stall_of(sandbox.report()["findings"])
     assert (stall["ranks"], where(stall)) == ([1], place(job))
+
+
+def test_worker_of_the_fork_server_counts_as_a_child(sandbox):
+    job = sandbox.script("""
+        import multiprocessing, threading
+        from mpi4py import MPI
+        def work():
+            threading.Event().wait()  # the worker
+        if MPI.COMM_WORLD.rank == 1:
+            worker = multiprocessing.get_context("fork").Process(target=work)
+            worker.start()
+            worker.join()  # blame
+        MPI.COMM_WORLD.Barrier()
+    """)
+    stall = hang(sandbox, "mpi", job, env={"FORKGUARD_WORKERS": "server"})
+    assert (stall["ranks"], where(stall)) == ([1], place(job))
+    (child,) = [stack for stack in stall["stacks"] if stack["role"] == "child"]
+    assert where(child) == place(job, "the worker")
+    assert f"waiting for worker {child['processes'][0]['pid']}" in stall["evidence"][1]

@@ -62,6 +62,10 @@ class Shim:
         milliseconds = ctypes.c_int64(round(wanted.stall_after * 1000))
         self._library.forkguard_watch(wanted.watch, milliseconds, wanted.kill_on_stall)
 
+    def adopt_worker(self, pid: int) -> None:
+        """Let the watchdog count the fork server's workers as this process's children."""
+        self._library.forkguard_adopt_worker(pid)
+
     def check(self) -> Assessment:
         return read_assessment(self._records("forkguard_check")[0])
 

@@ -102,6 +102,8 @@ class ServedPopen:
             shim.load().note_served()
             try:
                 (self.pid, failure), _ = channel.receive(ours)
+                if self.pid:
+                    shim.load().adopt_worker(self.pid)
                 if is_awaited and not failure:
                     failure, _ = channel.receive(ours)
             except (EOFError, ConnectionError):

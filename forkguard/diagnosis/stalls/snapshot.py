@@ -130,7 +130,11 @@ def take(run: runs.Run, files: Sequence[RecordFile], patience: float) -> Snapsho
     inner = set(without_outer_tasks(files))
     outer = {header.identity[:2] for file, header in newest.items() if file not in inner}
     dumps = answers(run, files, patience)[1]
-    dumps += _from_outside(newest, dumps)
+    spoken_for = {dump.author.rank for dump in dumps if dump.author.takes_part}
+    portraits = _from_outside(newest, dumps)
+    # A rank's fork server, or its wrapper, goes by the same number.
+    outer |= {dump.author[:2] for dump in portraits if dump.author.rank in spoken_for}
+    dumps += portraits
     dumps = [
         dump._replace(author=dump.author._replace(rank=None)) if dump.author[:2] in outer else dump
         for dump in dumps
