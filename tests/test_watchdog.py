@@ -222,7 +222,9 @@ def test_time_spent_suspended_is_no_wait(sandbox):
             time.sleep(1)
         world.Barrier()
     """)
-    result = sandbox.run(*stall_guard(sandbox, limit=4), "mpirun", "-n", 2, PYTHON, job, env=HEALTHY_MPI)
+    result = sandbox.run(
+        *stall_guard(sandbox, limit=4), "mpirun", "-n", 2, PYTHON, job, env=HEALTHY_MPI
+    )
     assert result.returncode == 0
     assert "MPI_Barrier" not in result.stderr
 

@@ -66,6 +66,12 @@ class Shim:
         """Let the watchdog count the fork server's workers as this process's children."""
         self._library.forkguard_adopt_worker(pid)
 
+    def assume(self, profile: str) -> None:
+        self._library.forkguard_assume(profile.encode())
+
+    def begin_hazard(self) -> None:
+        self._library.forkguard_begin_hazard(b"mark_hazard()")
+
     def check(self) -> Assessment:
         return read_assessment(self._records("forkguard_check")[0])
 

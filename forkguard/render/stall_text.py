@@ -110,6 +110,8 @@ def stack_lines(stall: Stall, *, verbose: bool) -> Iterator[str]:
 def news(finding: Finding, *, verbose: bool) -> str:
     """For the job's standard error, while it runs."""
     stall = finding.stall
+    if stall and stall.outcome == "open" and {party.state for party in stall.missing} == {"slow"}:
+        finding = finding._replace(severity="warning")  # It may well clear.
     is_over = not stall or stall.outcome == "cleared"
     lines = (
         finding_lines(finding, stall, verbose=verbose)
