@@ -141,7 +141,8 @@ static enum fg_activity judge(const struct fg_glance *glance)
         return FG_COMPUTING;
     const bool is_unwoken = last.main_nanoseconds == first.main_nanoseconds;
     /* The kernel counts no bytes for send and recv, but they wake whoever makes headway. */
-    if (!is_unwoken && glance && (glance->wait.kind == FG_WAIT_READ || glance->wait.kind == FG_WAIT_WRITE))
+    if (!is_unwoken && glance &&
+        (glance->wait.kind == FG_WAIT_READ || glance->wait.kind == FG_WAIT_WRITE))
         return FG_COMPUTING;
     return is_unwoken && glance && is_short_sleep(glance) ? FG_SLEEPING : FG_IDLE;
 }

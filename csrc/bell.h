@@ -14,7 +14,7 @@ enum fg_phase {
 struct fg_bell {
     int64_t stall; /* counts the run's stalls, from 1 */
     enum fg_phase phase;
-    int rank; /* that rang, or -1 */
+    int rank;          /* that rang, or -1 */
     int64_t waited_ms; /* by that rank, when it rang */
 };
 

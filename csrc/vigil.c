@@ -93,7 +93,8 @@ static void note_stall(int64_t stall, const char *event, int64_t waited, const c
 
 static void set_bell(int64_t stall, enum fg_phase phase)
 {
-    vigil.bell = (struct fg_bell){stall, phase, fg_watchdog_rank().rank, vigil.now_ms - vigil.rung.since_ms};
+    vigil.bell =
+        (struct fg_bell){stall, phase, fg_watchdog_rank().rank, vigil.now_ms - vigil.rung.since_ms};
     fg_bell_write(&vigil.bell);
 }
 
@@ -194,7 +195,8 @@ static int64_t overdue_ms(void)
 
 static void answer_bell(enum fg_activity measured)
 {
-    const enum fg_activity activity = measured == FG_IDLE && keeps_calling() ? FG_CALLING : measured;
+    const enum fg_activity activity =
+        measured == FG_IDLE && keeps_calling() ? FG_CALLING : measured;
     struct fg_dump dump = dump_of(activity);
     const bool is_slow = !dump.is_waiting && overdue_ms() < fg_activity_patience_ms(activity);
     if (is_slow)
@@ -359,7 +361,8 @@ static void answer(enum fg_activity activity)
         hint(activity);
 }
 
-/* Time that the job spent suspended counts against nobody, and its ranks do not all wake at once. */
+/* Time that the job spent suspended counts against nobody, and its ranks do not all wake at once.
+ */
 static void resume(int64_t suspended_ms)
 {
     fg_standing_postpone(suspended_ms);
