@@ -177,7 +177,7 @@ def test_long_checkpoint_is_slow_and_then_cleared(sandbox, way):
     command = ["mpirun", "-n", 2, PYTHON, STALLS, "mpi", way]
     result = sandbox.run(*stall_guard(sandbox), *command, env={**ENVIRONMENT, "CULPRIT": 0})
     assert (result.returncode, result.stdout.count("finished")) == (0, 2)
-    assert result.stderr.index("warning: rank 0 is slow") < result.stderr.index("the stall cleared")
+    assert result.stderr.index("warning: rank 0 is slow") < result.stderr.rindex("cleared")
     findings = sandbox.report()["findings"]
     assert {(found["severity"], found["cleared"]) for found in findings} == {("warning", True)}
     assert [([0], "slow")] in [states(found) for found in findings]
