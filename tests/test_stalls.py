@@ -177,7 +177,7 @@ def test_long_checkpoint_is_slow_and_then_cleared(sandbox, way):
     command = ["mpirun", "-n", 2, PYTHON, STALLS, "mpi", way]
     result = sandbox.run(*stall_guard(sandbox), *command, env={**ENVIRONMENT, "CULPRIT": 0})
     assert (result.returncode, result.stdout.count("finished")) == (0, 2)
-    assert result.stderr.index("rank 0 is slow") < result.stderr.index("the stall cleared")
+    assert result.stderr.index("warning: rank 0 is slow") < result.stderr.rindex("cleared")
     findings = sandbox.report()["findings"]
     assert {(found["severity"], found["cleared"]) for found in findings} == {("warning", True)}
     assert [([0], "slow")] in [states(found) for found in findings]
@@ -331,3 +331,22 @@ def test_install_watches_too(sandbox):
     assert sandbox.run("mpirun", "-n", 2, PYTHON, job, env=ENVIRONMENT).returncode == 124
     stall = stall_of(sandbox.report()["findings"])
     assert (stall["ranks"], where(stall)) == ([1], place(job))
+
+
+def test_worker_of_the_fork_server_counts_as_a_child(sandbox):
+    job = sandbox.script("""
+        import multiprocessing, threading
+        from mpi4py import MPI
+        def work():
+            threading.Event().wait()  # the worker
+        if MPI.COMM_WORLD.rank == 1:
+            worker = multiprocessing.get_context("fork").Process(target=work)
+            worker.start()
+            worker.join()  # blame
+        MPI.COMM_WORLD.Barrier()
+    """)
+    stall = hang(sandbox, "mpi", job, env={"FORKGUARD_WORKERS": "server"})
+    assert (stall["ranks"], where(stall)) == ([1], place(job))
+    (child,) = [stack for stack in stall["stacks"] if stack["role"] == "child"]
+    assert where(child) == place(job, "the worker")
+    assert f"waiting for worker {child['processes'][0]['pid']}" in stall["evidence"][1]
