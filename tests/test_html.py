@@ -105,7 +105,9 @@ def aborted(tmp_path_factory):
 @pytest.fixture(scope="module")
 def stalled(tmp_path_factory):
     with project(tmp_path_factory, "stall_mpi.py") as box:
-        result = box.run(*MPIRUN, *stall_guard(box, limit=2), PYTHON, "stall_mpi.py", env=HEALTHY_MPI)
+        result = box.run(
+            *MPIRUN, *stall_guard(box, limit=2), PYTHON, "stall_mpi.py", env=HEALTHY_MPI
+        )
         box.write("job.log", result.stderr)
     return box
 
@@ -359,7 +361,9 @@ def test_a_log_of_a_stall_shows_its_stacks(show, stalled):
 
 
 def test_a_log_with_a_foreign_ending_or_none(show, sandbox):
-    traceback = 'Traceback (most recent call last):\n  File "<b>.py", line 1, in f\nOSError: <img>\n'
+    traceback = (
+        'Traceback (most recent call last):\n  File "<b>.py", line 1, in f\nOSError: <img>\n'
+    )
     page = show("explain", sandbox.write("failed.log", traceback), status=0)
     assert "a Python OSError" in texts(page, ".finding h3")[0]
     assert "OSError: <img>" in texts(page, ".quotes li")[0]

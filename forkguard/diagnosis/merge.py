@@ -148,7 +148,12 @@ def _findings(
 
 
 def merge(
-    directory: str, files: Sequence[RecordFile], *, run: str | None = None, every_run: bool = False, with_timeline: bool = False
+    directory: str,
+    files: Sequence[RecordFile],
+    *,
+    run: str | None = None,
+    every_run: bool = False,
+    with_timeline: bool = False,
 ) -> Report:
     """Report on one run, by default the newest in the directory."""
     all_runs = {header.run for header in headers_of(files)}

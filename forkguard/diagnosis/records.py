@@ -10,7 +10,16 @@ from forkguard import meter
 from forkguard.diagnosis.model import Unguarded
 from forkguard.errors import InputError
 from forkguard.runs import is_record_name
-from forkguard.sites import ForkEvent, Frame, Record, optional, read_event, read_frame, read_mishap, required
+from forkguard.sites import (
+    ForkEvent,
+    Frame,
+    Record,
+    optional,
+    read_event,
+    read_frame,
+    read_mishap,
+    required,
+)
 
 if TYPE_CHECKING:
     from forkguard.diagnosis.stalls.dumps import Journal
@@ -51,7 +60,9 @@ def _milestone(record: Record, kind: str) -> Milestone:
         return Milestone(time, kind, "", optional(record, "forked_at", str), pid, signal)
     library = f"{required(record, 'name', str)} {optional(record, 'version', str) or ''}".strip()
     where = None if record.get("before_install") else optional(record, "where", dict)
-    return Milestone(time, required(record, "event", str), library, read_frame(where) if where else None)
+    return Milestone(
+        time, required(record, "event", str), library, read_frame(where) if where else None
+    )
 
 
 class RecordFile:

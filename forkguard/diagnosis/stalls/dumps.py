@@ -259,6 +259,7 @@ class Journal:
 
     def _dump(self, record: Record, author: Author) -> Dump:
         waiting, process = optional(record, "waiting", dict), optional(record, "process", dict)
+        activity = optional(record, "activity", str)
         children = self._children.pop((*author[:2], required(record, "dump", int)), ())
         return Dump(
             author=author,
@@ -266,7 +267,7 @@ class Journal:
             ask=optional(record, "ask", int),
             limit=_seconds(record, "limit_ms") or None,
             quiet=_seconds(record, "quiet_ms"),
-            activity=record["activity"] if record.get("activity") in _ACTIVITIES else None,
+            activity=activity if activity in _ACTIVITIES else None,
             is_overdue=bool(optional(record, "overdue", bool)),
             waiting=_call(waiting, author.time) if waiting else None,
             waited=_seconds(waiting or {}, "waited_ms"),
