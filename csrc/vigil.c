@@ -260,6 +260,8 @@ static void end_rank(void)
     const size_t count = fg_descendants_list(0, descendants, FG_COUNT(descendants));
     for (size_t i = 0; i < count; i++)
         syscall(SYS_kill, descendants[i], SIGKILL);
+    if (are_peers_out_of_reach())
+        fg_watchdog_ask_launcher_to_abort();
     syscall(SYS_exit_group, STALLED_STATUS);
 }
 

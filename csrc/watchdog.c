@@ -31,21 +31,43 @@ static struct {
     pid_t thread;
     uintptr_t pthread; /* 0 while it is not running */
     int must_leave;    /* a futex */
+    int launcher_fd;   /* or 0 */
     int64_t due_ms;
     struct fg_rank learnt; /* a world of 0 if no framework has said */
 } dog;
 
+/* MPICH's line to its launcher, if we may need it; else the last of the standard streams. */
+static int highest_kept_descriptor(void)
+{
+    const char *value = fg_settings.kills_on_stall ? fg_getenv("PMI_FD") : NULL;
+    const int64_t fd = value ? fg_parse_number(value, NULL) : -1;
+    struct stat status;
+    const bool is_open = fd > STDERR_FILENO && fd < FD_SETSIZE && fg_fstat((int)fd, &status);
+    return is_open && S_ISSOCK(status.st_mode) ? (int)fd : STDERR_FILENO;
+}
+
 /* The job may close any descriptor, or count on getting the lowest free one. */
 static void take_own_descriptors(void)
 {
-    /* Output stays: if we are the last thread, exit flushes the job's buffers through us. */
-    if (syscall(CLOSE_RANGE_CALL, STDERR_FILENO + 1, UINT_MAX, CLOSE_RANGE_UNSHARING) != 0) {
+    const int kept = highest_kept_descriptor();
+    if (syscall(CLOSE_RANGE_CALL, kept + 1, UINT_MAX, CLOSE_RANGE_UNSHARING) != 0) {
         if (syscall(SYS_unshare, CLONE_FILES) != 0)
             return;
-        for (int fd = STDERR_FILENO + 1; fd < FD_SETSIZE; fd++)
+        for (int fd = kept + 1; fd < FD_SETSIZE; fd++)
             fg_close(fd);
     }
+    /* Output stays: if we are the last thread, exit flushes the job's buffers through us. */
     fg_close(STDIN_FILENO);
+    for (int fd = STDERR_FILENO + 1; fd < kept; fd++)
+        fg_close(fd);
+    dog.launcher_fd = kept > STDERR_FILENO ? kept : 0;
+}
+
+void fg_watchdog_ask_launcher_to_abort(void)
+{
+    static const char request[] = "cmd=abort exitcode=124\n";
+    if (dog.launcher_fd)
+        fg_write(dog.launcher_fd, request, sizeof request - 1);
 }
 
 /* A program may end by pthread_exit in main, and then lives for as long as any thread does. */

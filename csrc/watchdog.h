@@ -23,5 +23,9 @@ void fg_watchdog_learn_rank(int rank, int world_size);
 /* Hold the lock. */
 struct fg_rank fg_watchdog_rank(void);
 
+/* From the watchdog. When a rank merely exits, MPICH's launcher leaves other hosts' ranks running.
+ */
+void fg_watchdog_ask_launcher_to_abort(void);
+
 /* Safe in the child of a vfork. */
 void fg_watchdog_note_exit(int status);

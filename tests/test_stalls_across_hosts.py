@@ -335,3 +335,12 @@ def test_horovods_own_warning_is_merged(sandbox):
         "cause",
     )
     assert any("One or more tensors" in quote["text"] for quote in stall["quotes"])
+
+
+def test_mpich_ends_the_rank_that_no_bell_reaches(sandbox):
+    sandbox.out.mkdir()
+    mpiexec = ["mpiexec", "-hosts", "node1,node2"]
+    job = [*mpiexec, *stall_guard(sandbox), "python", LOCK_JOB]
+    result = sandbox.run(*horovod_stack(), *two_hosts(sandbox.out), *job, timeout=60)
+    assert result.returncode == 124
+    assert stall_of(of_text(sandbox, result.stderr)["findings"])["ranks"] == [1]
