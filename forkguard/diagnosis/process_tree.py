@@ -84,7 +84,7 @@ class _Family:
 
     def roots(self) -> list[Branch]:
         nodes = [node for namesakes in self._nodes.values() for node in namesakes.values()]
-        tops = []
+        tops: list[_Node] = []
         for node in nodes:
             parent = self._find(node.parent_pid, node.rank)
             (parent.children if parent else tops).append(node)
