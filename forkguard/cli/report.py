@@ -19,6 +19,7 @@ _EXAMPLES = """\
   forkguard report                               the last run
   forkguard report -v                            with every fork, and the stacks
   forkguard report records/ --format json        for a program to read
+  forkguard report --format html > report.html   one page, with a timeline and the stacks
   forkguard report --write-baseline known.json   then --baseline known.json fails only on new ones
 """
 
@@ -49,9 +50,9 @@ def last_run() -> str:
     raise InputError(f"no run is recorded in {runs.default_root()}: name the directory of one")
 
 
-def read_records(directory: str) -> list[records.RecordFile]:
+def read_records(directory: str, with_milestones: bool = False) -> list[records.RecordFile]:
     with terminal.showing_progress():
-        files = records.read_directory(directory)
+        files = records.read_directory(directory, with_milestones)
     if not files:
         raise InputError(f"there are no records in {directory!r}: no guarded process wrote there")
     if not any(file.header or file.events or file.has_lost_danger for file in files):
@@ -72,12 +73,10 @@ def main(arguments: list[str]) -> int:
     names = ("fail_on", "verbose", "baseline", "allow")
     chosen = settings.resolve({name: getattr(options, name) for name in names}, as_flags=True)
     directory = options.directory if options.directory is not None else chosen.out or last_run()
-    files = read_records(directory)
+    is_html = options.format == "html"
+    files = read_records(directory, with_milestones=is_html)
     report = merge.merge(
-        os.path.abspath(directory),
-        files,
-        every_run=options.all,
-        with_timeline=options.format == "html",
+        os.path.abspath(directory), files, every_run=options.all, with_timeline=is_html
     )
     if options.write_baseline is not None:
         chosen = chosen._replace(baseline=os.path.abspath(options.write_baseline))

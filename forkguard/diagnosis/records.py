@@ -41,7 +41,7 @@ class Header(NamedTuple):
 
 
 class Milestone(NamedTuple):
-    """What only a timeline shows."""
+    """What only a timeline shows. Other reports spare the time and the memory."""
 
     time: float
     kind: str  # loaded, armed, assumed or death
@@ -66,8 +66,9 @@ def _milestone(record: Record, kind: str) -> Milestone:
 
 
 class RecordFile:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, with_milestones: bool = False) -> None:
         self.name = name
+        self._wanted = ("fabric", "assume", "death") if with_milestones else ()
         self.header: Header | None = None
         self.unguarded: Unguarded | None = None
         self.events: dict[int, ForkEvent] = {}
@@ -103,9 +104,6 @@ class RecordFile:
         elif kind == "assume":
             self.assumed = required(record, "profile", str)
             self.has_reached_hazard |= bool(optional(record, "hazard_from", str))
-            self.milestones.append(_milestone(record, kind))
-        elif kind in ("fabric", "death"):
-            self.milestones.append(_milestone(record, kind))
         elif kind == "observer":
             self.run = required(record, "run", str)
         elif kind == "unlisted":
@@ -114,6 +112,8 @@ class RecordFile:
             self._add_count(record)
         elif kind == "setting":
             self.settings.add(f"{required(record, 'name', str)}={required(record, 'value', str)}")
+        if kind in self._wanted:
+            self.milestones.append(_milestone(record, kind))
 
     def _add_to_journal(self, record: Record) -> None:
         if self.journal is None:
@@ -164,8 +164,8 @@ def _lines(file: BinaryIO) -> Iterator[bytes]:
             line = file.readline(LONGEST_LINE)
 
 
-def read_file(path: str) -> RecordFile:
-    result = RecordFile(os.path.basename(path))
+def read_file(path: str, with_milestones: bool = False) -> RecordFile:
+    result = RecordFile(os.path.basename(path), with_milestones)
     try:
         with open(path, "rb") as file:
             for number, line in enumerate(_lines(file), 1):
@@ -196,7 +196,7 @@ def _starts_like_ours(path: str) -> bool:
         return False
 
 
-def read_directory(directory: str) -> list[RecordFile]:
+def read_directory(directory: str, with_milestones: bool = False) -> list[RecordFile]:
     try:
         with os.scandir(directory) as entries:
             names = sorted(entry.name for entry in entries if entry.is_file())
@@ -210,7 +210,7 @@ def read_directory(directory: str) -> list[RecordFile]:
         path = os.path.join(directory, name)
         # A job may keep its own JSON Lines there, and a user may have renamed ours.
         if extension == ".jsonl" and (is_record_name(name) or _starts_like_ours(path)):
-            files[stem] = read_file(path)
+            files[stem] = read_file(path, with_milestones)
         elif extension == ".lost" and is_record_name(name):
             files.setdefault(stem, RecordFile(name)).has_lost_danger = True
     return list(files.values())
