@@ -1,4 +1,5 @@
 import functools
+import signal
 import subprocess
 import sysconfig
 
@@ -9,6 +10,9 @@ from support import TESTS, Sandbox, efa_stack
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell's background job ignores it, and every job that we start would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
