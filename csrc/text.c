@@ -85,7 +85,9 @@ void fg_text_printable(struct fg_text *text, const char *string)
         const size_t length = fg_utf8_length(string);
         const bool is_control =
             byte[0] < 0x20 || byte[0] == 0x7f || (byte[0] == 0xc2 && byte[1] < 0xa0);
-        if (length && !is_control) {
+        /* A GitHub runner obeys "##[" anywhere in a line. */
+        const bool is_command = byte[0] == '[' && fg_ends_with(text->data, "##");
+        if (length && !is_control && !is_command) {
             fg_text_add_bytes(text, string, length);
             string += length;
         } else {

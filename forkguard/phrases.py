@@ -19,7 +19,8 @@ def printable(text: str) -> str:
             return f"\\x{code & 0xFF:02x}"
         return f"\\u{code:04x}"
 
-    return text if text.isprintable() else re.sub(_UNPRINTABLE, escape, text)
+    text = text if text.isprintable() else re.sub(_UNPRINTABLE, escape, text)
+    return text.replace("##[", "##\\x5b")  # A GitHub runner obeys this anywhere in a line.
 
 
 def counted(count: int, noun: str) -> str:

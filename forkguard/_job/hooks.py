@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from forkguard._job import shim, spawn
 from forkguard.errors import UnsafeForkError
+from forkguard.phrases import printable
 
 _SPAWN_INSTEAD = -1
 
@@ -14,7 +15,7 @@ def _refusal(site: int) -> UnsafeForkError:
         place = f" at {event.where}" if event.where else ""
         cures = [f"Fix: {cure}." for cure in advice.fixes[:1]]
         sentences = [f"forkguard {advice.headline} ({event.problem}){place}.", *advice.why, *cures]
-        return UnsafeForkError(" ".join(sentences), event)
+        return UnsafeForkError(printable(" ".join(sentences)), event)
     return UnsafeForkError("forkguard refused a dangerous fork")
 
 

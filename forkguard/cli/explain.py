@@ -8,13 +8,14 @@ from forkguard import settings
 from forkguard.cli.common import Parser, say, write
 from forkguard.diagnosis.logs.explanation import explain
 from forkguard.diagnosis.model import reaches
-from forkguard.render import explanation_json, explanation_text
+from forkguard.render import explanation_json, explanation_text, outcome
 
 _UNREADABLE_INPUT = 2
 
 _EXAMPLES = """\
   forkguard explain slurm-7718.out               what ended the job, and what to do
   forkguard explain logs/                        a directory with a file for each rank
+  forkguard explain job.log --format markdown    a bug report to paste
   kubectl logs launcher | forkguard explain -    from a pipe
 """
 
@@ -24,7 +25,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "logs", metavar="LOG", nargs="+", help="a file (compressed or not), a directory, or -"
     )
-    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("--format", choices=("text", "json", *outcome.FORMATS), default="text")
     parser.add_argument(
         "-v", "--verbose", action="store_true", help="show a stall's stacks in full"
     )
@@ -45,11 +46,15 @@ def main(arguments: list[str]) -> int:
     explanation = explain(options.logs)
     for name, cause in explanation.unread:
         say(f"cannot read {name!r}: {cause}")
-    if options.format == "json":
+    level = chosen.fail_on or "error"
+    if options.format in outcome.FORMATS:
+        judged = explanation_text.outcome_of(explanation, level, verbose=options.verbose)
+        write(sys.stdout, outcome.render(judged, options.format))
+    elif options.format == "json":
         write(sys.stdout, explanation_json.render(explanation))
     else:
         write(sys.stdout, explanation_text.render(explanation, verbose=options.verbose))
     if explanation.unread:
         return _UNREADABLE_INPUT
     findings = (found.finding for found in explanation.findings)
-    return int(reaches(findings, chosen.fail_on or "error"))
+    return int(reaches(findings, level))

@@ -13,11 +13,13 @@ from forkguard.diagnosis import acceptance, baseline, merge, records
 from forkguard.diagnosis.model import Report
 from forkguard.errors import InputError
 from forkguard.phrases import counted
+from forkguard.render import as_text, outcome
 
 _EXAMPLES = """\
   forkguard report                               the last run
   forkguard report -v                            with every fork, and the stacks
   forkguard report records/ --format json        for a program to read
+  forkguard report --format github               annotations on the offending lines
   forkguard report --write-baseline known.json   then --baseline known.json fails only on new ones
 """
 
@@ -27,7 +29,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "directory", metavar="DIR", nargs="?", help="the records (default: the last run's)"
     )
-    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("--format", choices=("text", "json", *outcome.FORMATS), default="text")
     parser.add_argument(
         "--fail-on",
         metavar="LEVEL",
@@ -76,7 +78,12 @@ def main(arguments: list[str]) -> int:
         chosen = chosen._replace(baseline=os.path.abspath(options.write_baseline))
         _write_baseline(options.write_baseline, report)
     report = acceptance.accept(report, chosen)
+    level = chosen.fail_on or "error"
+    if options.format in outcome.FORMATS:
+        judged = as_text.outcome_of(report, level, verbose=chosen.verbose)
+        write(sys.stdout, outcome.render(judged, options.format))
+        return int(report.reaches(level))
     renderer = import_module(f"forkguard.render.as_{options.format}")
     is_text = options.format == "text"
     write(sys.stdout, renderer.render(report, **({"verbose": chosen.verbose} if is_text else {})))
-    return int(report.reaches(chosen.fail_on or "error"))
+    return int(report.reaches(level))

@@ -11,6 +11,11 @@ from forkguard.render import stall_json
 SCHEMA = 1
 
 
+def dumps(document: object) -> str:
+    """The same JSON, spelled so that a GitHub runner finds no command in it."""
+    return json.dumps(document, indent=2).replace("##[", "##\\u005b") + "\n"
+
+
 def _fork(fork: Fork) -> dict[str, Any]:
     return {
         "where": fork.where._asdict() if fork.where else None,
@@ -74,4 +79,4 @@ def render(report: Report) -> str:
         "stale": [entry._asdict() for entry in report.stale],
         "notes": report.notes,
     }
-    return json.dumps(document, indent=2) + "\n"
+    return dumps(document)

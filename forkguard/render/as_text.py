@@ -11,6 +11,7 @@ from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
 from forkguard.phrases import counted, ranks_phrase, some_of
 from forkguard.render import stall_text, symbols
 from forkguard.render.layout import advice_lines, frame_text, join, labelled, place_text
+from forkguard.render.outcome import Outcome, item_of
 
 _FINDINGS_IN_SUMMARY = 3
 
@@ -143,6 +144,24 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
 
 def render(report: Report, *, verbose: bool = False) -> str:
     return join(_full(report, verbose))
+
+
+def outcome_of(report: Report, fail_on: str, *, verbose: bool = False) -> Outcome:
+    """The same words, in the pieces that a pipeline's formats are made of."""
+
+    def lines(finding: Finding) -> Iterator[str]:
+        if finding.stall:
+            yield from stall_text.finding_lines(finding, finding.stall, verbose=verbose)
+        elif finding.fork:
+            yield from _finding(finding, finding.fork, verbose)
+
+    return Outcome(
+        conclusion=_conclusion(report),
+        items=tuple(item_of(finding, lines(finding), fail_on) for finding in report.findings),
+        gaps=(report.blindness,) if report.blindness else (),
+        gaps_fail=report._replace(findings=()).reaches(fail_on),
+        notes=tuple(_notes(report)),
+    )
 
 
 def _in_brief(finding: Finding, fork: Fork) -> Iterator[str]:

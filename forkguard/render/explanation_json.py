@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from forkguard.diagnosis.logs.explanation import Ending, Explanation, LogFinding
-from forkguard.render.as_json import SCHEMA, finding_fields
+from forkguard.render.as_json import SCHEMA, dumps, finding_fields
 from forkguard.render.explanation_text import cited
 
 
@@ -42,4 +41,4 @@ def render(explanation: Explanation) -> str:
         "findings": [_finding(found, explanation) for found in explanation.findings],
         "notes": explanation.notes,
     }
-    return json.dumps(document, indent=2) + "\n"
+    return dumps(document)

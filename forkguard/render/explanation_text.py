@@ -9,6 +9,7 @@ from forkguard.diagnosis.logs.sightings import Quote
 from forkguard.phrases import counted, ranks_phrase
 from forkguard.render import stall_text
 from forkguard.render.layout import advice_lines, join, labelled, place_text
+from forkguard.render.outcome import Outcome, item_of
 
 _HEADINGS = {
     CAUSE: "What ended the job:",
@@ -50,7 +51,7 @@ def _finding(found: LogFinding, explanation: Explanation, verbose: bool) -> Iter
         yield from stall_text.stack_lines(finding.stall, verbose=verbose)
 
 
-def _sections(explanation: Explanation, verbose: bool) -> Iterator[list[str]]:
+def _opening(explanation: Explanation) -> Iterator[list[str]]:
     ending, logs = explanation.ending, explanation.logs
     if not explanation.findings:
         yield [f"{logs[0] if len(logs) == 1 else counted(len(logs), 'log')}: nothing recognised"]
@@ -64,7 +65,11 @@ def _sections(explanation: Explanation, verbose: bool) -> Iterator[list[str]]:
             *labelled("at", [str(ending.where)] if ending.where else []),
             *_quotes([ending.quote] if ending.quote else [], explanation),
         ]
-    role = None
+
+
+def _sections(explanation: Explanation, verbose: bool) -> Iterator[list[str]]:
+    yield from _opening(explanation)
+    ending, role = explanation.ending, None
     for found in explanation.findings:
         heading = [_HEADINGS[found.role]] if ending and found.role != role else []
         role = found.role
@@ -75,3 +80,24 @@ def _sections(explanation: Explanation, verbose: bool) -> Iterator[list[str]]:
 
 def render(explanation: Explanation, *, verbose: bool = False) -> str:
     return "\n".join(map(join, _sections(explanation, verbose))) if explanation.logs else ""
+
+
+def outcome_of(explanation: Explanation, fail_on: str, *, verbose: bool = False) -> Outcome:
+    """The same words, in the pieces that a pipeline's formats are made of."""
+    ending, findings = explanation.ending, explanation.findings
+    count = counted(len(findings), "finding") if findings else "Nothing recognised"
+    cause = f" {_HEADINGS[CAUSE]} {ending.summary}." if ending else ""
+    opening = [line for section in _opening(explanation) for line in section]
+    return Outcome(
+        conclusion=f"{count} in {counted(len(explanation.logs), 'log')}.{cause}",
+        items=tuple(
+            item_of(found.finding, _finding(found, explanation, verbose), fail_on)
+            for found in findings
+        ),
+        gaps=tuple(f"Cannot read {name}: {cause}." for name, cause in explanation.unread),
+        gaps_fail=True,
+        notes=(
+            *(opening if findings or ending else ()),
+            *(f"note: {n}" for n in explanation.notes),
+        ),
+    )

@@ -9,9 +9,15 @@ from forkguard.phrases import printable, short_path
 from forkguard.sites import Frame
 
 
+def _line(text: str) -> str:
+    text = printable(text)
+    # A GitHub runner obeys a line that begins so.
+    return text.replace(":", "\\x3a", 1) if text.lstrip().startswith("::") else text
+
+
 def join(lines: Iterable[str]) -> str:
     """Every line passes through here, so that no text of the user's can steer the terminal."""
-    return "".join(f"{printable(line)}\n" for line in lines)
+    return "".join(f"{_line(line)}\n" for line in lines)
 
 
 def labelled(label: str, texts: Sequence[str]) -> Iterator[str]:

@@ -1,0 +1,48 @@
+"""Finds the line of the repository that a finding should be shown on."""
+
+from __future__ import annotations
+
+import itertools
+import os
+
+from forkguard import checkout
+from forkguard.diagnosis.model import Finding
+from forkguard.sites import Frame
+
+_DEEPEST_TAIL = 16
+
+
+def _holds(path: str, number: int, source: str) -> bool:
+    try:
+        if not os.path.isfile(path):
+            return False
+        with open(path, encoding="utf-8", errors="surrogateescape") as file:
+            line = next(itertools.islice(file, number - 1, None), "")
+    except (OSError, ValueError):
+        return False
+    return line.strip().startswith(source)  # A record cuts a long line short.
+
+
+def _original(where: Frame, source: str) -> str | None:
+    """The job may have run a copy: installed by pip, mounted in a container, or on a cluster."""
+    parts = where.file.split("/")[-_DEEPEST_TAIL:]
+    for start, top in itertools.product(range(len(parts)), ("", "src")):
+        path = os.path.join(top, *parts[start:])
+        if _holds(path, where.line, source) and (name := checkout.relative(os.path.abspath(path))):
+            return name
+    return None
+
+
+def line_to_mark(finding: Finding) -> Frame | None:
+    """Return the blamed line, or failing that the nearest of its callers in the repository."""
+    where = finding.where
+    if not where:
+        return None
+    name = checkout.relative(where.file) or (finding.source and _original(where, finding.source))
+    if name:
+        return where._replace(file=name)
+    stack = finding.fork.first.python_stack if finding.fork else ()
+    for caller in stack[stack.index(where) :] if where in stack else ():
+        if name := checkout.relative(caller.file):
+            return caller._replace(file=name)
+    return None

@@ -1,0 +1,313 @@
+import functools
+import json
+import os
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from readers import (
+    Markdown,
+    junit_cases,
+    junit_failures,
+    marked_lines,
+    sarif_place,
+    sarif_run,
+    workflow_commands,
+)
+from support import FORKGUARD, HEALTHY_MPI, PYTHON, TESTS, line_of
+
+from forkguard.diagnosis import merge, records
+from forkguard.diagnosis.logs.explanation import explain
+from forkguard.diagnosis.model import Entry
+from forkguard.phrases import printable
+from forkguard.render import as_json, as_text, explanation_json, explanation_text, outcome
+from forkguard.sites import Frame
+
+FORK = "reap(os.fork())  # blame"
+JOB = f"import forkguard\nforkguard.mark_hazard()\n{FORK}\n"
+STALL = TESTS / "samples/records-format-1-stall"
+ABORT_LOG = TESTS / "logs/efa-abort-mpirun-tagged.log"
+
+
+def record(sandbox, job, *flags):
+    (sandbox.directory / ".git").mkdir(exist_ok=True)
+    run = [FORKGUARD, "run", "--out", sandbox.out, "--assume", "efa", *flags]
+    return sandbox.run(*run, PYTHON, job)
+
+
+def in_every_format(sandbox, *words, status, **options):
+    """Return each format's output, having checked that it says what the exit status does."""
+    texts = {}
+    for name in outcome.FORMATS:
+        result = sandbox.run(FORKGUARD, *words, "--format", name, **options)
+        assert result.returncode == status
+        texts[name] = result.stdout
+    fails = status != 0
+    assert bool(junit_failures(texts["junit"])) == fails
+    assert any(r["level"] == "error" for r in sarif_run(texts["sarif"])["results"]) == fails
+    assert any(command.name == "error" for command in workflow_commands(texts["github"])) == fails
+    assert Markdown(texts["markdown"]).text.startswith(
+        f"forkguard: check {'failed' if fails else 'passed'}"
+    )
+    return texts
+
+
+def sarif_results(sandbox, **options):
+    report = sandbox.run(FORKGUARD, "report", sandbox.out, "--format", "sarif", **options)
+    return sarif_run(report.stdout)["results"]
+
+
+def test_a_fork_is_marked_at_its_line_from_any_directory(sandbox):
+    job = sandbox.script(JOB, "src/my job.py")
+    record(sandbox, job)
+    texts = in_every_format(sandbox, "report", sandbox.out, status=1, cwd=job.parent)
+    file, line = "src/my job.py", line_of(job)
+    assert marked_lines(texts["github"]) == [(file, line)]
+    (result,) = sarif_run(texts["sarif"])["results"]
+    assert (result["ruleId"], sarif_place(result)) == ("efa-fork-abort", (file, line))
+    assert result["properties"]["assumed"] == "efa"
+    (case,) = junit_failures(texts["junit"])
+    assert case.name == f"efa-fork-abort at {file}:{line} in <module>"
+    assert f"Fails: {case.name}" in Markdown(texts["markdown"]).text
+    assert all(FORK in text and "posix_spawn" in text for text in texts.values())
+
+
+def test_a_finding_below_the_level_is_shown_and_does_not_fail(sandbox):
+    job = sandbox.script(JOB)
+    record(sandbox, job)
+    texts = in_every_format(sandbox, "report", sandbox.out, "--fail-on", "never", status=0)
+    assert marked_lines(texts["github"], "warning") == [("job.py", line_of(job))]
+    assert all(FORK in text for text in texts.values())
+
+
+def test_a_warning_fails_only_when_asked_to(sandbox):
+    log = TESTS / "logs/ompi-warning-at-import.log"
+    in_every_format(sandbox, "explain", log, status=0)
+    in_every_format(sandbox, "explain", log, "--fail-on", "warning", status=1)
+
+
+def test_an_accepted_finding_is_shown_as_such(sandbox):
+    record(sandbox, sandbox.script(JOB))
+    texts = in_every_format(sandbox, "report", sandbox.out, "--allow", "job", status=0)
+    (result,) = sarif_run(texts["sarif"])["results"]
+    assert [one["justification"] for one in result["suppressions"]] == ["accepted by the rule job"]
+    assert junit_cases(texts["junit"])[0].is_skipped
+    assert not workflow_commands(texts["github"])
+    assert all("by the rule job" in text for text in texts.values())
+
+
+def test_a_clean_run_is_a_passing_test_and_not_an_empty_file(sandbox):
+    record(sandbox, sandbox.script(JOB.replace(FORK, "")))
+    texts = in_every_format(sandbox, "report", sandbox.out, status=0)
+    assert [case.is_passed for case in junit_cases(texts["junit"])] == [True]
+    assert all("No findings" in text for text in texts.values())
+
+
+@pytest.mark.parametrize(("level", "status"), [("error", 1), ("never", 0)])
+def test_a_run_that_never_reached_the_hazard_says_so(sandbox, level, status):
+    record(sandbox, sandbox.script(FORK))
+    texts = in_every_format(sandbox, "report", sandbox.out, "--fail-on", level, status=status)
+    assert not sarif_run(texts["sarif"])["invocations"][0]["executionSuccessful"]
+    assert all("No process started MPI" in text for text in texts.values())
+
+
+def test_an_unread_log_fails_beside_a_healthy_one(sandbox):
+    healthy = TESTS / "logs/healthy-efa-job.log"
+    in_every_format(sandbox, "explain", healthy, status=0)
+    texts = in_every_format(sandbox, "explain", healthy, "absent.log", status=2)
+    assert all("absent.log" in text for text in texts.values())
+
+
+def test_a_stall_is_shown_with_its_stacks(sandbox):
+    (finding,) = sandbox.report(STALL)["findings"]
+    texts = in_every_format(sandbox, "report", STALL, "--fail-on", "warning", status=1)
+    (result,) = sarif_run(texts["sarif"])["results"]
+    assert (result["ruleId"], sarif_place(result)[1]) == ("stall", finding["where"]["line"])
+    assert all(finding["title"] in text and "python " in text for text in texts.values())
+
+
+def test_a_restart_is_marked_at_its_line(sandbox):
+    body = "from mpi4py import MPI\nos.execv(sys.executable, ['python', '-c', 'import mpi4py.MPI'])"
+    job = sandbox.script(body)
+    sandbox.guard("mpirun", "-n", 2, PYTHON, job, env=HEALTHY_MPI)
+    texts = in_every_format(sandbox, "report", sandbox.out, "--fail-on", "warning", status=1)
+    assert ("job.py", line_of(job, "execv")) in marked_lines(texts["github"])
+    assert all("exec-after-mpi-init" in text for text in texts.values())
+
+
+@pytest.mark.parametrize("log", sorted((TESTS / "logs").glob("*.log")), ids=lambda log: log.stem)
+def test_every_finding_of_a_log_is_in_every_format(log):
+    explanation = explain([str(log)])
+    judged = explanation_text.outcome_of(explanation, "warning")
+    problems = [found.finding.problem for found in explanation.findings]
+    cases = junit_failures(outcome.render(judged, "junit"))
+    assert [case.result[0].type for case in cases] == problems
+    results = sarif_run(outcome.render(judged, "sarif"))["results"]
+    assert [result["ruleId"] for result in results] == problems
+    assert len(workflow_commands(outcome.render(judged, "github"))) == len(problems)
+    assert Markdown(outcome.render(judged, "markdown")).tags.count("h3") == len(problems)
+
+
+def test_fingerprints_survive_moved_lines_and_another_checkout(sandbox):
+    def fingerprints(checkout, padding):
+        job = sandbox.script(f"{padding}{JOB}{padding}{FORK}\n", f"{checkout}/job.py")
+        (job.parent / ".git").mkdir()
+        record(sandbox, job)
+        shutil.rmtree(sandbox.directory / ".git")
+        return [result["partialFingerprints"] for result in sarif_results(sandbox, cwd=job.parent)]
+
+    first, second = fingerprints("here", "")
+    assert first != second
+    assert fingerprints("there", "\n\n") == [first, second]
+
+
+def test_an_installed_copy_is_marked_in_the_repository_only_if_the_line_is_the_same(sandbox):
+    record(sandbox, sandbox.script(JOB, "env/site-packages/trainer/data.py"))
+    original = sandbox.script(JOB, "src/trainer/data.py")
+    assert sarif_place(*sarif_results(sandbox)) == ("src/trainer/data.py", line_of(original))
+    sandbox.script(JOB.replace(FORK, "pass"), "src/trainer/data.py")
+    assert sarif_place(*sarif_results(sandbox))[0].startswith("file:///")
+
+
+def test_a_bundle_writes_every_format(sandbox):
+    sandbox.run(FORKGUARD, "bundle", "fg")
+    for name in outcome.FORMATS:
+        words = ["report", STALL, "--format", name]
+        bundled = sandbox.run(PYTHON, "-IS", "fg/libexec/forkguard", *words)
+        assert "stall" in bundled.stdout
+
+
+@functools.lru_cache(maxsize=None)
+def sample_report(directory):
+    return merge.merge(str(directory), records.read_directory(str(directory)))
+
+
+@functools.lru_cache(maxsize=None)
+def sample_explanation():
+    return explain([str(ABORT_LOG)])
+
+
+def test_markdown_of_very_many_findings_fits_in_an_issue():
+    report = sample_report(TESTS / "samples/records-format-1")
+    many = report._replace(findings=report.findings[:1] * 1000)
+    text = outcome.render(as_text.outcome_of(many, "error"), "markdown")
+    assert len(text) < 65536
+    assert "780 more" in text
+
+
+PIECES = [
+    *("<script>", "]]>", "::error::", "##[error]", "#", "[", "`", "```", "~~~", "\n", "\r", " "),
+    *(
+        "'",
+        '"',
+        "\x1b[31m",
+        "\x00",
+        "\udcff",
+        "\ud800",
+        "\uffff",
+        "\u2028",
+        "\x85",
+        "%0A",
+        ",line=9",
+    ),
+    *("{0}", "[a](b)", "@name", "www.example.com", "&amp;", "*", "_", "|", "\\", "<!--", "\xa0"),
+]
+HOSTILE = st.lists(st.sampled_from(PIECES) | st.characters(), min_size=1, max_size=6).map("".join)
+
+
+def outcomes_holding(text):
+    """Of a report and an explanation with the text wherever a job has a say."""
+    frame = Frame(f"a{text}.py".replace("/", "_"), 7, text)
+    report = sample_report(TESTS / "samples/records-format-1")
+    forked, stalled = report.findings[0], sample_report(STALL).findings[0]
+    first = forked.fork.first._replace(
+        source=text, through=text, host=text, python_stack=(frame, frame)
+    )
+    common = {"where": frame, "title": text, "advice": forked.advice._replace(why=(text, text))}
+    forked = forked._replace(fork=forked.fork._replace(where=frame, first=first), **common)
+    stalled = stalled._replace(stall=stalled.stall._replace(source=text), **common)
+    report = report._replace(
+        findings=(forked, stalled, forked._replace(accepted=f"the rule {text}")),
+        notes=(text,),
+        assumed=text,
+        stale=(Entry("stall", text, text, text),),
+    )
+    explanation = sample_explanation()
+    found = explanation.findings[0]
+    quotes = (found.quotes[0]._replace(file=text, text=text),) * 2
+    explanation = explanation._replace(
+        logs=(text, text),
+        unread=((text, text),),
+        ending=explanation.ending._replace(summary=text),
+        findings=(found._replace(finding=found.finding._replace(**common), quotes=quotes),),
+    )
+    for printed in (
+        as_text.render(report, verbose=True),
+        as_text.summarise(report, has_job_failed=True),
+        as_json.render(report),
+        explanation_text.render(explanation),
+        explanation_text.render(explanation._replace(logs=(text,), findings=())),
+        explanation_json.render(explanation),
+    ):
+        assert not workflow_commands(printed)
+    return frame, [
+        as_text.outcome_of(report, "warning", verbose=True),
+        explanation_text.outcome_of(explanation, "warning"),
+    ]
+
+
+@settings(max_examples=60)
+@given(HOSTILE)
+def test_what_a_job_names_stays_text(text):
+    frame, outcomes = outcomes_holding(text)
+    shown = printable(text)
+    for judged in outcomes:
+        texts = {name: outcome.render(judged, name) for name in outcome.FORMATS}
+        failing = sum(item.fails for item in judged.items)
+        for name, written in texts.items():
+            assert not set(written.encode()) & {*range(10), *range(11, 32), 127}
+            assert name == "github" or not workflow_commands(written)
+
+        gap, *marks = workflow_commands(texts["github"])
+        assert [command.name for command in (gap, *marks)] == ["error"] * (failing + 1)
+        for mark in marks:
+            assert mark.properties.keys() == {"file", "line", "title"}
+            assert shown in mark.message
+            assert (mark.properties["file"], mark.properties["line"]) == (
+                printable(frame.file),
+                "7",
+            )
+
+        cases = junit_failures(texts["junit"])
+        assert len(cases) == failing + 1
+        assert cases[0].result[0].message == shown.replace("\uffff", "\\uffff")
+
+        results = sarif_run(texts["sarif"])["results"]
+        assert len(results) == len(judged.items) + 1
+        assert results[0]["locations"][0]["logicalLocations"][0]["name"] == shown
+        assert "\ud800" in text or sarif_place(results[0]) == (frame.file, 7)
+
+        page = Markdown(texts["markdown"])
+        assert set(page.tags) <= {"h2", "h3", "p", "strong", "pre", "code", "ul", "li"}
+        assert (page.tags.count("h3"), page.tags.count("strong")) == (failing, 1)
+        assert page.tags.count("pre") == failing + bool(judged.notes)
+        assert shown in page.text
+
+
+@pytest.mark.parametrize("mode", ["log", "raise"])
+def test_a_real_job_with_hostile_names_gives_a_runner_no_command(sandbox, mode):
+    name = os.fsdecode(b"a\n::error::b ##[error]c <script>]]>`\x1b[31m\xff,%0A.py")
+    fork = "reap(os.fork())  # ##[error]d \x1b[2J"
+    body = f"try:\n    {fork}\nexcept RuntimeError as error:\n    print(error)"
+    job = sandbox.script(JOB.replace(FORK, body), name)
+    result = record(sandbox, job, "--mode", mode)
+    assert "forkguard:   at " in result.stderr
+    assert "##\\x5berror]d" in result.stderr
+    assert not workflow_commands(result.stdout + result.stderr)
+
+    texts = in_every_format(sandbox, "report", sandbox.out, status=1)
+    line = line_of(job, "os.fork")
+    assert len(workflow_commands(texts["github"])) == 1
+    assert marked_lines(texts["github"]) == [(printable(name), line)]
+    assert sarif_place(*json.loads(texts["sarif"])["runs"][0]["results"]) == (name, line)
