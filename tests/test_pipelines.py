@@ -212,6 +212,7 @@ def test_the_files_fit_their_schemas(sandbox, schema, path):
 @pytest.mark.parametrize(("script", "failures"), [(HEALTHY_JOB, 0), (FORKING_JOB, 1)])
 def test_the_gitlab_recipe_leaves_a_junit_file(sandbox, project, script, failures):
     (project / "train.py").write_text(script)
+    (project / "pyproject.toml").unlink()
     job = load(project / ".gitlab-ci.yml")["forks"]
     env = {**NO_FABRIC, **job["variables"], "CI_PROJECT_DIR": project}
     status, _ = (

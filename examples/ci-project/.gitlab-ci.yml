@@ -1,7 +1,9 @@
-# tools/forkguard is a copy of forkguard, such as a submodule. pyproject.toml has the settings.
+# tools/forkguard is a copy of forkguard, such as a submodule.
 forks:
   image: python:3.12
   variables:
+    FORKGUARD_ASSUME: efa
+    FORKGUARD_FAIL_ON: warning
     GIT_SUBMODULE_STRATEGY: normal
     OMPI_ALLOW_RUN_AS_ROOT: "1"
     OMPI_ALLOW_RUN_AS_ROOT_CONFIRM: "1"

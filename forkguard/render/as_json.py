@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from forkguard.diagnosis.model import Finding, Fork, Report
 from forkguard.render import stall_json
+from forkguard.render.layout import dumps
 
 SCHEMA = 1
-
-
-def dumps(document: object) -> str:
-    """The same JSON, spelled so that a GitHub runner finds no command in it."""
-    return json.dumps(document, indent=2).replace("##[", "##\\u005b") + "\n"
 
 
 def _fork(fork: Fork) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from forkguard import checkout
 from forkguard.catalogue import PROBLEMS
 from forkguard.diagnosis import baseline
 from forkguard.phrases import printable
-from forkguard.render.as_json import dumps
+from forkguard.render.layout import dumps
 from forkguard.render.outcome import Item, Outcome
 from forkguard.sites import Frame
 
@@ -74,7 +74,7 @@ def _result(item: Item, fingerprint: str) -> dict[str, Any]:
     finding, where = item.finding, item.where
     is_blamed_line = where and finding.where and where[1:] == finding.where[1:]
     source = finding.source if is_blamed_line else None
-    result = {
+    result: dict[str, Any] = {
         "ruleId": printable(finding.problem),
         "level": "error" if item.fails else "note" if finding.accepted else "warning",
         "message": _message(*item.lines),

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from forkguard.diagnosis.host import judge
 from forkguard.diagnosis.host.model import Diagnosis, Group, Trial
 from forkguard.render.as_json import SCHEMA, finding_fields
+from forkguard.render.layout import dumps
 from forkguard.render.shell import cure_lines
 
 
@@ -68,4 +68,4 @@ def render(diagnosis: Diagnosis) -> str:
         "missing_ranks": diagnosis.missing_ranks,
         "notes": diagnosis.notes,
     }
-    return json.dumps(document, indent=2) + "\n"
+    return dumps(document)

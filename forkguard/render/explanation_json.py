@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from forkguard.diagnosis.logs.explanation import Ending, Explanation, LogFinding
-from forkguard.render.as_json import SCHEMA, dumps, finding_fields
+from forkguard.render.as_json import SCHEMA, finding_fields
 from forkguard.render.explanation_text import cited
+from forkguard.render.layout import dumps
 
 
 def _finding(found: LogFinding, explanation: Explanation) -> dict[str, Any]:

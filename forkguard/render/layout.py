@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Iterable, Iterator, Sequence
 
 from forkguard.catalogue import Advice
@@ -18,6 +19,11 @@ def _line(text: str) -> str:
 def join(lines: Iterable[str]) -> str:
     """Every line passes through here, so that no text of the user's can steer the terminal."""
     return "".join(f"{_line(line)}\n" for line in lines)
+
+
+def dumps(document: object) -> str:
+    """JSON, spelled so that a GitHub runner finds no command in it."""
+    return json.dumps(document, indent=2).replace("##[", "##\\u005b") + "\n"
 
 
 def labelled(label: str, texts: Sequence[str]) -> Iterator[str]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from forkguard.diagnosis.model import Snapshot, Stack, Stall
+from forkguard.render.layout import dumps
 from forkguard.sites import Frame
 
 SCHEMA = 1
@@ -40,4 +40,4 @@ def stall_fields(stall: Stall) -> dict[str, Any]:
 
 def render(snapshot: Snapshot) -> str:
     document = {**snapshot._asdict(), "stacks": [_stack(stack) for stack in snapshot.stacks]}
-    return json.dumps({"schema": SCHEMA, **document}, indent=2) + "\n"
+    return dumps({"schema": SCHEMA, **document})
