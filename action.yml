@@ -53,6 +53,6 @@ runs:
         INPUT_MODE: ${{ inputs.mode }}
         INPUT_WORKERS: ${{ inputs.workers }}
         INPUT_PYTHON: ${{ inputs.python }}
-        # If this step were guarded, it would count as a process of the job.
-        LD_PRELOAD: ""
+        # This step leaves no records, or it would count as a process of the job.
+        FORKGUARD_OUT: ""
       run: bash "$GITHUB_ACTION_PATH/scripts/github-action"

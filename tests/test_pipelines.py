@@ -142,6 +142,13 @@ def test_the_reporting_step_does_not_count_as_a_guarded_one(project, play):
     assert "check failed" in runner.summary
 
 
+def test_the_jobs_own_preload_stays(play):
+    own = {"run": 'echo LD_PRELOAD=libm.so.6 >>"$GITHUB_ENV"'}
+    show = "printenv LD_PRELOAD"
+    runner = play(own, action(phase="guard"), {"run": show}, action(run=show))
+    assert runner.log.count("libm.so.6:") == 2
+
+
 def test_a_failed_command_is_red_and_still_reported_on(project, play):
     (project / "train.py").write_text(FORKING_JOB)
     runner = play(action(run="python train.py; exit 7", fail_on="never"))
