@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from forkguard.diagnosis.model import Finding, Fork, Report
 from forkguard.render import stall_json
+from forkguard.render.layout import dumps
 
 SCHEMA = 1
 
@@ -74,4 +74,4 @@ def render(report: Report) -> str:
         "stale": [entry._asdict() for entry in report.stale],
         "notes": report.notes,
     }
-    return json.dumps(document, indent=2) + "\n"
+    return dumps(document)
