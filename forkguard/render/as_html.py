@@ -137,14 +137,15 @@ def _page(template: str, **values: Any) -> str:
 
 def render(report: Report) -> str:
     started = report.started and time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(report.started))
+    worded = as_text.outcome_of(report, "never")
     return _page(
         "report.html",
         report=report,
         directory=short_path(report.directory),
         started=started,
-        conclusion=as_text._conclusion(report),
-        notes=[note.partition(": ")[2] for note in as_text._notes(report)],
-        extent=as_text._extent,
+        conclusion=worded.conclusion,
+        notes=[note.partition(": ")[2] for note in worded.notes],
+        extent=as_text.extent,
         axis=_axis(report.timeline.lanes if report.timeline else ()),
     )
 
@@ -155,7 +156,7 @@ def render_explanation(explanation: Explanation) -> str:
     return _page(
         "explanation.html",
         explanation=explanation,
-        headings=explanation_text._HEADINGS,
+        headings=explanation_text.HEADINGS,
         facts=lambda found: explanation_text.facts_of(found, explanation),
         cited=lambda quote: explanation_text.cited(quote, len(explanation.logs) > 1),
     )

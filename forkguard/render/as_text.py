@@ -11,6 +11,7 @@ from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
 from forkguard.phrases import counted, ranks_phrase, some_of
 from forkguard.render import stall_text, symbols
 from forkguard.render.layout import advice_lines, frame_text, join, labelled, place_text
+from forkguard.render.outcome import Outcome, item_of
 
 _FINDINGS_IN_SUMMARY = 3
 
@@ -21,7 +22,7 @@ def _place(fork: Fork) -> str:
     return "no line of yours" if fork.first.python_stack else "native code with no line table"
 
 
-def _extent(fork: Fork) -> str:
+def extent(fork: Fork) -> str:
     noun = "restart" if fork.first.problem == restart.PROBLEM else "fork"
     forks = ("" if fork.total_is_exact else "at least ") + counted(fork.total, noun)
     return f"{forks} on {ranks_phrase(fork.ranks)}" if fork.ranks else forks
@@ -33,7 +34,7 @@ def _outcome(fork: Fork) -> str:
 
 def _heading(finding: Finding, fork: Fork) -> str:
     outcome = "" if fork.first.is_cured else _outcome(fork)  # A cure is in the title already.
-    return f"{finding.severity}: {finding.title} ({finding.problem}; {_extent(fork)}){outcome}"
+    return f"{finding.severity}: {finding.title} ({finding.problem}; {extent(fork)}){outcome}"
 
 
 def _fix_label(fork: Fork) -> str:
@@ -58,7 +59,7 @@ def _fork_list(forks: Sequence[Fork]) -> Iterator[str]:
     for fork in forks:
         place = _place(fork) if fork.where else fork.first.through
         yield f"{fork.first.verdict}{_outcome(fork)}: {place}"
-        yield f"  {_extent(fork)}" + (f"; through {fork.first.through}" if fork.where else "")
+        yield f"  {extent(fork)}" + (f"; through {fork.first.through}" if fork.where else "")
 
 
 def _moment(seconds: float) -> str:
@@ -143,6 +144,24 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
 
 def render(report: Report, *, verbose: bool = False) -> str:
     return join(_full(report, verbose))
+
+
+def outcome_of(report: Report, fail_on: str, *, verbose: bool = False) -> Outcome:
+    """The same words, in the pieces that a pipeline's formats are made of."""
+
+    def lines(finding: Finding) -> Iterator[str]:
+        if finding.stall:
+            yield from stall_text.finding_lines(finding, finding.stall, verbose=verbose)
+        elif finding.fork:
+            yield from _finding(finding, finding.fork, verbose)
+
+    return Outcome(
+        conclusion=_conclusion(report),
+        items=tuple(item_of(finding, lines(finding), fail_on) for finding in report.findings),
+        gaps=(report.blindness,) if report.blindness else (),
+        gaps_fail=report._replace(findings=()).reaches(fail_on),
+        notes=tuple(_notes(report)),
+    )
 
 
 def _in_brief(finding: Finding, fork: Fork) -> Iterator[str]:

@@ -9,8 +9,9 @@ from forkguard.diagnosis.logs.sightings import Quote
 from forkguard.phrases import counted, ranks_phrase
 from forkguard.render import stall_text
 from forkguard.render.layout import advice_lines, join, labelled, place_text
+from forkguard.render.outcome import Outcome, item_of
 
-_HEADINGS = {
+HEADINGS = {
     CAUSE: "What ended the job:",
     CONSEQUENCE: "What followed from it:",
     OTHER: "Also in the log, and not shown to have ended the job:",
@@ -55,7 +56,7 @@ def _finding(found: LogFinding, explanation: Explanation, verbose: bool) -> Iter
         yield from stall_text.stack_lines(finding.stall, verbose=verbose)
 
 
-def _sections(explanation: Explanation, verbose: bool) -> Iterator[list[str]]:
+def _opening(explanation: Explanation) -> Iterator[list[str]]:
     ending, logs = explanation.ending, explanation.logs
     if not explanation.findings:
         yield [f"{logs[0] if len(logs) == 1 else counted(len(logs), 'log')}: nothing recognised"]
@@ -64,14 +65,18 @@ def _sections(explanation: Explanation, verbose: bool) -> Iterator[list[str]]:
     if ending and not ending.problem:
         ranks = f" ({ranks_phrase(ending.ranks)})" if ending.ranks else ""
         yield [
-            _HEADINGS[CAUSE],
+            HEADINGS[CAUSE],
             f"{ending.summary}{ranks}, which the log does not tie to a fork",
             *labelled("at", [str(ending.where)] if ending.where else []),
             *_quotes([ending.quote] if ending.quote else [], explanation),
         ]
-    role = None
+
+
+def _sections(explanation: Explanation, verbose: bool) -> Iterator[list[str]]:
+    yield from _opening(explanation)
+    ending, role = explanation.ending, None
     for found in explanation.findings:
-        heading = [_HEADINGS[found.role]] if ending and found.role != role else []
+        heading = [HEADINGS[found.role]] if ending and found.role != role else []
         role = found.role
         yield [*heading, *_finding(found, explanation, verbose)]
     if explanation.notes:
@@ -80,3 +85,24 @@ def _sections(explanation: Explanation, verbose: bool) -> Iterator[list[str]]:
 
 def render(explanation: Explanation, *, verbose: bool = False) -> str:
     return "\n".join(map(join, _sections(explanation, verbose))) if explanation.logs else ""
+
+
+def outcome_of(explanation: Explanation, fail_on: str, *, verbose: bool = False) -> Outcome:
+    """The same words, in the pieces that a pipeline's formats are made of."""
+    ending, findings = explanation.ending, explanation.findings
+    count = counted(len(findings), "finding") if findings else "Nothing recognised"
+    cause = f" {HEADINGS[CAUSE]} {ending.summary}." if ending else ""
+    opening = [line for section in _opening(explanation) for line in section]
+    return Outcome(
+        conclusion=f"{count} in {counted(len(explanation.logs), 'log')}.{cause}",
+        items=tuple(
+            item_of(found.finding, _finding(found, explanation, verbose), fail_on)
+            for found in findings
+        ),
+        gaps=tuple(f"Cannot read {name}: {cause}." for name, cause in explanation.unread),
+        gaps_fail=True,
+        notes=(
+            *(opening if findings or ending else ()),
+            *(f"note: {n}" for n in explanation.notes),
+        ),
+    )
