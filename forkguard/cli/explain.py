@@ -26,7 +26,9 @@ def make_parser() -> Parser:
     parser.add_argument(
         "logs", metavar="LOG", nargs="+", help="a file (compressed or not), a directory, or -"
     )
-    parser.add_argument("--format", choices=("text", "json", "html", *outcome.FORMATS), default="text")
+    parser.add_argument(
+        "--format", choices=("text", "json", "html", *outcome.FORMATS), default="text"
+    )
     parser.add_argument(
         "-v", "--verbose", action="store_true", help="show a stall's stacks in full"
     )

@@ -31,7 +31,9 @@ def make_parser() -> Parser:
     parser.add_argument(
         "directory", metavar="DIR", nargs="?", help="the records (default: the last run's)"
     )
-    parser.add_argument("--format", choices=("text", "json", "html", *outcome.FORMATS), default="text")
+    parser.add_argument(
+        "--format", choices=("text", "json", "html", *outcome.FORMATS), default="text"
+    )
     parser.add_argument(
         "--fail-on",
         metavar="LEVEL",
