@@ -117,6 +117,15 @@ FG_EXPORT size_t forkguard_sites(int only_site, char *into, size_t size)
     return needed;
 }
 
+/* Writes the counts that are otherwise put off. */
+FG_EXPORT void forkguard_flush(void)
+{
+    const struct fg_held held = fg_enter();
+    if (fg_sites_are_behind())
+        fg_sites_flush();
+    fg_unlock(held);
+}
+
 /* 0 if the process is gone. 96 KiB is always enough. */
 FG_EXPORT size_t forkguard_portrait(int pid, char *into, size_t size)
 {

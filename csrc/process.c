@@ -48,6 +48,7 @@ void fg_process_write(struct fg_text *json)
     fg_json_string(json, "python", fg_python.version);
     fg_json_string(json, "mode", fg_mode_name(fg_settings.mode));
     fg_json_string(json, "assume", fg_assumption_name());
+    fg_json_string(json, "tag", fg_getenv("FORKGUARD_TAG"));
     fg_json_bool(json, "preloaded", fg_settings.is_preloaded);
 }
 

@@ -1,4 +1,7 @@
-"""Names the line and the rank whose fork breaks an MPI, Horovod or NCCL job."""
+"""Names the line and the rank whose fork breaks an MPI, Horovod or NCCL job.
+
+PYTEST_DONT_REWRITE: else pytest warns when a guarded Python has imported its plugin's package.
+"""
 
 from __future__ import annotations
 

@@ -94,6 +94,11 @@ def locate(run_id: str, out: str | None) -> Run:
     return Run(run_id, out or os.path.join(default_root(), run_id), out is None)
 
 
+def live_directory(run: Run, topic: str) -> str:
+    """Return a place for files by which the ranks of a running job reach each other."""
+    return os.path.join(run.directory, _LIVE, _digest(f"{run.id} {topic}"))
+
+
 def _touch(path: str) -> None:
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
 

@@ -223,7 +223,17 @@ def _sources(given: _Source, is_command: bool) -> Iterator[_Source]:
         yield _file_source(SITE_FILE, _tool_table(document) or document)
 
 
-def resolve(given: Mapping[str, object], *, as_flags: bool = False) -> Settings:
+def read(name: str, value: object, origin: str, directory: str = "") -> Any:
+    """Check one setting. `origin` is how the user would name it."""
+    try:
+        return _READERS[name](value, directory)
+    except (ValueError, OSError) as error:
+        raise SettingError(f"{origin}: {error}") from None
+
+
+def resolve(
+    given: Mapping[str, object], *, as_flags: bool = False, default_mode: str = "log"
+) -> Settings:
     """Complete the given settings, where None means "not given", and check all of them."""
 
     def describe(name: str) -> str:
@@ -232,12 +242,9 @@ def resolve(given: Mapping[str, object], *, as_flags: bool = False) -> Settings:
     chosen: dict[str, Any] = {}
     for source in _sources(_Source(given, describe), is_command=as_flags):
         for name, value in source.values.items():
-            if value is None or name in chosen:
-                continue
-            try:
-                chosen[name] = _READERS[name](value, source.directory)
-            except (ValueError, OSError) as error:
-                raise SettingError(f"{source.describe(name)}: {error}") from None
+            if value is not None and name not in chosen:
+                chosen[name] = read(name, value, source.describe(name), source.directory)
+    chosen.setdefault("mode", default_mode)
     if given.get("kill_on_stall") and not chosen.get("stall_after"):
         raise SettingError(f"{describe('kill_on_stall')} needs {describe('stall_after')} SECONDS")
     return Settings(**chosen)

@@ -78,6 +78,9 @@ class Shim:
             for site, tally in zip(records[::2], records[1::2])
         ]
 
+    def flush(self) -> None:
+        self._library.forkguard_flush()
+
     def is_precaution_due(self) -> bool:
         """Whether fix mode should set FI_EFA_FORK_SAFE on this host."""
         return bool(self._library.forkguard_precaution_is_due())

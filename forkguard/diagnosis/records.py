@@ -27,6 +27,7 @@ class Header(NamedTuple):
     world_size: int | None
     program: str
     launchers: tuple[str, ...] = ()  # the innermost first
+    tag: str | None = None  # of the pytest process that it descends from
 
 
 class RecordFile:
@@ -103,6 +104,7 @@ class RecordFile:
             world_size=optional(record, "world_size", int),
             program=program,
             launchers=tuple(map(str, optional(record, "launchers", list) or ())),
+            tag=optional(record, "tag", str),
         )
 
     def _add_count(self, record: Record) -> None:

@@ -15,7 +15,7 @@ from forkguard.render.layout import advice_lines, frame_text, join, labelled, pl
 _FINDINGS_IN_SUMMARY = 3
 
 
-def _place(fork: Fork) -> str:
+def blamed_line(fork: Fork) -> str:
     if fork.where:
         return place_text(fork.where, fork.first.source)
     return "no line of yours" if fork.first.python_stack else "native code with no line table"
@@ -31,7 +31,7 @@ def _outcome(fork: Fork) -> str:
     return "" if fork.first.action == "logged" else f", {fork.first.action}"
 
 
-def _heading(finding: Finding, fork: Fork) -> str:
+def heading(finding: Finding, fork: Fork) -> str:
     outcome = "" if fork.first.is_cured else _outcome(fork)  # A cure is in the title already.
     return f"{finding.severity}: {finding.title} ({finding.problem}; {_extent(fork)}){outcome}"
 
@@ -43,8 +43,8 @@ def _fix_label(fork: Fork) -> str:
 
 def _finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
     first = fork.first
-    yield _heading(finding, fork)
-    yield from labelled("at", [_place(fork)])
+    yield heading(finding, fork)
+    yield from labelled("at", [blamed_line(fork)])
     yield from labelled("through", [first.through])
     yield from labelled("first", [f"on {first.host}, pid {first.pid}, {_moment(first.time)}"])
     yield from advice_lines(finding.advice, _fix_label(fork))
@@ -56,7 +56,7 @@ def _finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
 
 def _fork_list(forks: Sequence[Fork]) -> Iterator[str]:
     for fork in forks:
-        place = _place(fork) if fork.where else fork.first.through
+        place = blamed_line(fork) if fork.where else fork.first.through
         yield f"{fork.first.verdict}{_outcome(fork)}: {place}"
         yield f"  {_extent(fork)}" + (f"; through {fork.first.through}" if fork.where else "")
 
@@ -75,7 +75,7 @@ def _seen(coverage: Coverage) -> str:
     return f"{processes} ({ranks_phrase(coverage.ranks_seen)}{world})"
 
 
-def _conclusion(report: Report) -> str:
+def conclusion(report: Report) -> str:
     if report.blindness and not (report.findings or report.coverage.lost_dangers):
         return report.blindness
     findings = counted(len(report.findings), "finding") if report.findings else "No findings"
@@ -92,7 +92,7 @@ def _conclusion(report: Report) -> str:
     return f"{findings} among {forks} in {_seen(report.coverage)}."
 
 
-def _notes(report: Report) -> Iterator[str]:
+def notes(report: Report) -> Iterator[str]:
     yield from (f"note: {note}" for note in report.notes)
     if report.blindness and report.findings and not report.coverage.lost_dangers:
         yield f"note: {report.blindness}"
@@ -112,7 +112,7 @@ def _notes(report: Report) -> Iterator[str]:
         yield f"note: {unlisted} in short-lived children are counted but not listed."
 
 
-def _accepted(finding: Finding) -> str:
+def accepted_line(finding: Finding) -> str:
     place = f" at {place_text(finding.where, finding.source)}" if finding.where else ""
     return f"accepted by {finding.accepted}: {finding.problem}{place}"
 
@@ -123,7 +123,7 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
     for finding in report.findings:
         yield ""
         if finding.accepted and not verbose:
-            yield _accepted(finding)
+            yield accepted_line(finding)
         elif finding.stall:
             yield from stall_text.finding_lines(finding, finding.stall, verbose=verbose)
         elif finding.fork:
@@ -137,8 +137,8 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
     yield ""
     for setting in report.settings:
         yield f"forkguard set {setting}. Export it in the job's script, and it need not."
-    yield from _notes(report)
-    yield _conclusion(report) + (" -v lists every fork." if report.forks and not verbose else "")
+    yield from notes(report)
+    yield conclusion(report) + (" -v lists every fork." if report.forks and not verbose else "")
 
 
 def render(report: Report, *, verbose: bool = False) -> str:
@@ -146,8 +146,8 @@ def render(report: Report, *, verbose: bool = False) -> str:
 
 
 def _in_brief(finding: Finding, fork: Fork) -> Iterator[str]:
-    yield _heading(finding, fork)
-    yield from labelled("at", [_place(fork)])
+    yield heading(finding, fork)
+    yield from labelled("at", [blamed_line(fork)])
     if not fork.where:
         yield from labelled("through", [fork.first.through])
     yield from labelled("why", finding.advice.why[:1])
@@ -155,10 +155,10 @@ def _in_brief(finding: Finding, fork: Fork) -> Iterator[str]:
 
 
 def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[str]:
-    yield _conclusion(report)
+    yield conclusion(report)
     for finding in report.findings[:_FINDINGS_IN_SUMMARY]:
         if finding.accepted:
-            yield _accepted(finding)
+            yield accepted_line(finding)
         elif finding.stall:
             is_news = finding.title not in told and finding.stall.outcome != "cleared"
             yield from stall_text.finding_lines(finding, finding.stall, with_stacks=is_news)
@@ -168,7 +168,7 @@ def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[s
         yield f"and {len(report.findings) - _FINDINGS_IN_SUMMARY} more"
     if verbose:
         yield from _fork_list(report.forks)
-    yield from _notes(report)
+    yield from notes(report)
     if report.coverage.processes:
         yield f"Full report: forkguard report {shlex.quote(report.directory)}"
 

@@ -10,5 +10,6 @@ import sys as _sys
 _package = _os.path.normpath(_os.path.join(__file__, *[_os.pardir] * 4))
 __path__[:] = [_package]
 __file__ = _os.path.join(_package, "__init__.py")
-_loader = _sys.modules[__name__].__loader__
-exec(type(_loader)(__name__, __file__).get_code(__name__))  # type: ignore[call-arg, union-attr]
+# Not this module's own loader, which may be pytest's.
+_loader = _sys.modules["_frozen_importlib_external"].SourceFileLoader(__name__, __file__)
+exec(_loader.get_code(__name__))

@@ -1,0 +1,147 @@
+"""Follows the records of one pytest process and of its children, while they are written."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from typing import TYPE_CHECKING, NamedTuple
+
+from forkguard import runs
+from forkguard.diagnosis import coverage, merge, records
+from forkguard.diagnosis.model import Report
+from forkguard.diagnosis.records import Header, RecordFile
+from forkguard.errors import InputError
+from forkguard.sites import ForkEvent
+
+if TYPE_CHECKING:
+    from forkguard._job.shim import Shim
+
+# The loop below runs three times a test, perhaps while the test has these replaced by mocks.
+_open, _listdir, _stat, _loads = open, os.listdir, os.stat, json.loads
+
+
+class News(NamedTuple):
+    files: list[RecordFile]  # Each holds only what is new.
+    repeats: list[ForkEvent]  # Their stacks are those of an earlier fork from the same line.
+
+
+class _Follower:
+    def __init__(self, path: str) -> None:
+        self.file = RecordFile(os.path.basename(path))
+        self._path, self._offset = path, 0
+        self._counts: dict[int, int] = {}
+
+    def read(self) -> bool:
+        """Return whether there was more."""
+        try:
+            if _stat(self._path).st_size <= self._offset:
+                return False
+            with _open(self._path, "rb") as file:
+                file.seek(self._offset)
+                *lines, _unfinished = file.read().split(b"\n")
+        except OSError:
+            return False
+        for line in lines:
+            self._offset += len(line) + 1
+            with contextlib.suppress(ValueError, RecursionError):  # The summary tells of damage.
+                self.file.add(_loads(line))
+        return True
+
+    def take(self, news: News) -> None:
+        new = RecordFile(self.file.name)
+        new.header, new.run = self.file.header, self.file.run
+        new.mishaps, self.file.mishaps = self.file.mishaps, []
+        new.restarts, self.file.restarts = self.file.restarts, []
+        for site, event in self.file.events.items():
+            known = self._counts.get(site, 0)
+            if event.count > known:
+                self._counts[site] = event.count
+                new.events[site] = event._replace(count=event.count - known)
+                news.repeats.extend([new.events[site]] if known else [])
+        if new.events or new.mishaps or new.restarts:
+            news.files.append(new)
+
+
+class Ledger:
+    def __init__(self, shim: Shim, run: runs.Run, tag: str) -> None:
+        self.run = run
+        self._shim, self._tag = shim, tag
+        self._host, self._pid = os.uname().nodename, os.getpid()
+        self._state = shim.state()
+        self._directories: dict[str, set[str]] = {run.directory: set()}  # with the names seen
+        self._followers: list[_Follower] = []
+
+    def _is_this_process(self, header: Header) -> bool:
+        return header.run == self.run.id and header.identity[:2] == (self._host, self._pid)
+
+    def _has_ended(self, header: Header | None) -> bool:
+        if not header or header.identity[0] != self._host or self._is_this_process(header):
+            return False
+        try:
+            _stat(f"/proc/{header.identity[1]}")
+        except OSError:
+            return True
+        return False
+
+    def _find_new_files(self) -> None:
+        self._shim.flush()
+        # The code under test may call install(out=...) itself.
+        self._directories.setdefault(self._shim.state().out or self.run.directory, set())
+        for directory, seen in self._directories.items():
+            with contextlib.suppress(OSError):
+                names = set(_listdir(directory)) - seen
+                seen |= names
+                self._followers += [
+                    _Follower(f"{directory}/{name}")
+                    for name in sorted(names)
+                    if name.endswith(".jsonl") and runs.writer_of(name)
+                ]
+
+    def news(self) -> News:
+        """Return what has happened since the last call."""
+        self._find_new_files()
+        news, still_followed = News([], []), []
+        for follower in self._followers:
+            has_ended = self._has_ended(follower.file.header)  # First, to miss no last word.
+            has_grown = follower.read()
+            header = follower.file.header
+            if header and header.tag != self._tag and not self._is_this_process(header):
+                continue
+            if has_grown:
+                follower.take(news)
+            if not has_ended:
+                still_followed.append(follower)
+        self._followers = still_followed
+        return news
+
+    def resume(self) -> None:
+        """Undo what the code under test did by install() or uninstall()."""
+        if self._shim.state() != self._state:
+            self._shim.configure(self._state)
+
+    def report_on(self, files: list[RecordFile]) -> Report:
+        return merge.merge(self.run.directory, files, every_run=True)
+
+    def _is_of_session(self, file: RecordFile) -> bool:
+        if not file.header:
+            writer = runs.writer_of(file.name)
+            return bool(writer) and file.has_lost_danger
+        is_below = f"{file.header.tag}/".startswith(f"{self._tag}/")
+        return is_below or self._is_this_process(file.header)
+
+    def whole(self) -> Report:
+        """Report on this session, xdist's workers included, and on nothing else of its run."""
+        self._find_new_files()
+        files: list[RecordFile] = []
+        for directory in self._directories:
+            with contextlib.suppress(InputError):  # The report then says that it saw nothing.
+                files += filter(self._is_of_session, records.read_directory(directory))
+        report = self.report_on(files)
+        if not any(
+            h.rank is not None and self._is_this_process(h) for h in coverage.headers_of(files)
+        ):
+            return report
+        # Each other rank has a session of its own.
+        seen = report.coverage._replace(ranks_unseen=())
+        return report._replace(coverage=seen, notes=tuple(coverage.coverage_notes(files, seen)))

@@ -1,0 +1,48 @@
+"""From pytest's flags and ini options to settings."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+import pytest
+
+from forkguard import settings
+from forkguard.pytest_plugin import OPTIONS, flag, ini_value
+
+_ON, _OFF = ("on", "true"), ("off", "false")
+
+
+def give_back_path(args: list[str], parser: pytest.Parser, flags: argparse.Namespace) -> None:
+    """In `--forkguard tests/`, argparse has taken the path for a mode."""
+    for position, (word, following) in enumerate(zip(args, args[1:])):
+        is_mode = following in (*settings.MODES, *_ON, *_OFF) and not os.path.exists(following)
+        if word == flag("forkguard") and not is_mode:
+            args[position] += "=on"
+    again = parser.parse_known_args(args)
+    flags.forkguard, flags.file_or_dir = again.forkguard, again.file_or_dir
+
+
+def choose(config: pytest.Config, flags: argparse.Namespace) -> settings.Settings | None:
+    """Return None if the plugin is switched off."""
+    if settings.is_disabled():
+        return None
+    given: dict[str, object] = {}
+    for option in OPTIONS:
+        name = option.partition("_")[2] or "mode"
+        # An ini option that names a mode says more than a bare flag does.
+        sources = [(getattr(flags, option), flag(option), "")]
+        if ini_value(config, option):
+            origin = f"{config.inipath}: {option}" if config.inipath else option
+            directory = config.inipath.parent if config.inipath else config.rootpath
+            sources.append((ini_value(config, option), origin, str(directory)))
+        for value, origin, base in sources:
+            if value is None or name in given or (name == "mode" and value.lower() in _ON):
+                continue
+            if name != "mode" or value.lower() not in _OFF:
+                given[name] = settings.read(name, value, origin, base) or "off"
+            elif not base or all(getattr(flags, other) is None for other in OPTIONS):
+                return None
+    # Under a profile nothing really aborts, so the test may run to its end.
+    default_mode = "log" if settings.resolve(given).assume else "raise"
+    return settings.resolve(given, default_mode=default_mode)

@@ -1,0 +1,86 @@
+"""Guards pytest's process and all that it starts, for the length of one session."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from typing import Iterator, Mapping
+
+import pytest
+
+from forkguard import installation, profiles, runs
+from forkguard._job import api
+from forkguard.diagnosis import baseline
+from forkguard.errors import ForkguardError
+from forkguard.launch import environment
+from forkguard.phrases import printable
+from forkguard.pytest_plugin import JUDGE, options
+from forkguard.pytest_plugin.judge import Judge
+from forkguard.pytest_plugin.ledger import Ledger
+from forkguard.pytest_plugin.ranks import Ranks
+from forkguard.settings import Settings
+
+_TAG = "FORKGUARD_TAG"  # The shim copies it into each process's first record.
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _guard_children(chosen: Settings, run: runs.Run, tag: str) -> set[str]:
+    """Return the names of the variables that changed."""
+    wanted = {**environment.guarded(dict(os.environ), chosen, run), _TAG: tag}
+    if "FORKGUARD_LINEAGE" in os.environ:  # An outer `forkguard run` knows our rank by it.
+        wanted["FORKGUARD_LINEAGE"] = os.environ["FORKGUARD_LINEAGE"]
+    changes = {name: wanted.get(name) for name, _ in wanted.items() ^ os.environ.items()}
+    _set_variables(changes)
+    return set(changes)
+
+
+@contextlib.contextmanager
+def _guarding(chosen: Settings) -> Iterator[Judge]:
+    obstacle = installation.obstacle()
+    if obstacle:
+        raise ForkguardError(f"forkguard cannot guard anything here: {obstacle}")
+    from forkguard._job import shim as shims
+
+    if chosen.baseline:
+        baseline.read(chosen.baseline)  # Now, and not once the tests have run.
+    shim = shims.load()
+    outer_state, outer_variables = shim.state(), dict(os.environ)
+    api.install(chosen.mode, chosen.out, assume=chosen.assume or "off")
+    state = shim.state()
+    changed = {"FORKGUARD_RUN"}
+    try:
+        if not state.enabled:
+            raise ForkguardError("forkguard cannot guard this process: its shim is switched off")
+        run = runs.locate(state.run or "", state.out)
+        obstacle = runs.begin(run)
+        if obstacle:
+            raise ForkguardError(f"forkguard cannot keep records in {run.directory}: {obstacle}")
+        tag = f"{os.environ.get(_TAG, '')}/{os.urandom(4).hex()}"
+        changed |= _guard_children(chosen, run, tag)
+        with contextlib.closing(Judge(chosen, Ledger(shim, run, tag), Ranks(run))) as judge:
+            yield judge
+    finally:
+        _set_variables({name: outer_variables.get(name) for name in changed})
+        if not outer_state.enabled:
+            api.uninstall()
+        shim.configure(outer_state)  # A later pytest.main() is a run of its own.
+        shim.assume(outer_variables.get(profiles.VARIABLE, ""))
+
+
+def start(config: pytest.Config, flags: argparse.Namespace) -> None:
+    session = contextlib.ExitStack()
+    config.add_cleanup(session.close)
+    try:
+        chosen = options.choose(config, flags)
+        if chosen:
+            config.pluginmanager.register(session.enter_context(_guarding(chosen)), JUDGE)
+    except ForkguardError as error:
+        raise pytest.UsageError(printable(str(error))) from None

@@ -1,0 +1,93 @@
+"""What the plugin prints."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from itertools import takewhile
+from typing import Collection, Iterator, Mapping, Sequence
+
+from forkguard.diagnosis.model import Finding, Fork, Report
+from forkguard.phrases import counted, printable, short_path, some_of
+from forkguard.render import as_text, symbols
+from forkguard.render.layout import advice_lines, frame_text, join, labelled
+from forkguard.settings import Settings
+from forkguard.sites import ForkEvent, Frame
+
+
+def key(finding: Finding) -> str:
+    """The same in a test's finding and in the session's, and plain enough for xdist to send."""
+    return ascii((finding.problem, finding.where or (finding.fork and finding.fork.first.through)))
+
+
+def header(chosen: Settings) -> str:
+    files = {"profile": chosen.assume, "baseline": chosen.baseline}
+    parts = [f"{name} {short_path(value)}" for name, value in files.items() if value]
+    return printable(", ".join([f"forkguard: mode {chosen.mode}", *parts]))
+
+
+def _is_pytests(frame: Frame) -> bool:
+    return "/_pytest/" in frame.file or "/pluggy/" in frame.file
+
+
+def _stack(fork: Fork, is_repeat: bool) -> Iterator[str]:
+    stack = fork.first.python_stack
+    inner = stack.index(fork.where) + 1 if fork.where in stack else 0
+    callers = takewhile(lambda frame: not _is_pytests(frame), stack[inner:])
+    frames = [*stack[:inner], *(() if is_repeat and inner else callers)]
+    lines = [frame_text(frame) for frame in frames if not frame.file.startswith("<frozen import")]
+    if is_repeat:
+        lines.append("(This line has forked before, and only its first callers are recorded.)")
+    yield from labelled("stack", lines)
+    if not fork.where:
+        yield from labelled("native", [symbols.describe(f) for f in fork.first.native_stack])
+
+
+def _failure(finding: Finding, fork: Fork, is_repeat: bool) -> Iterator[str]:
+    first = fork.first
+    yield as_text.heading(finding, fork)
+    yield from labelled("at", [as_text.blamed_line(fork)])
+    yield from labelled("through", [first.through])
+    if first.pid != os.getpid():
+        yield from labelled("in", [f"a process that pytest started: pid {first.pid}"])
+    yield from advice_lines(finding.advice)
+    yield from _stack(fork, is_repeat)
+
+
+def failure(findings: Sequence[Finding], repeats: Sequence[ForkEvent]) -> str:
+    texts = [
+        join(_failure(finding, finding.fork, finding.fork.first in repeats))
+        for finding in findings
+        if finding.fork
+    ]
+    return "\n".join(texts).rstrip("\n")
+
+
+def _summary(report: Report, blamed: Mapping[str, Collection[str]]) -> Iterator[str]:
+    for finding in report.findings:
+        if finding.accepted:
+            yield as_text.accepted_line(finding)
+        elif finding.fork:
+            tests = list(blamed.get(key(finding), ()))
+            yield as_text.heading(finding, finding.fork)
+            yield from labelled("at", [as_text.blamed_line(finding.fork)])
+            yield from labelled("by", [some_of(tests) or "no test that ran to its end"])
+            if not tests:  # So no failure above tells the rest.
+                yield from advice_lines(finding.advice)
+                yield from _stack(finding.fork, is_repeat=False)
+        else:
+            yield f"{finding.severity}: {finding.title} ({finding.problem})"
+    yield from as_text.notes(report)
+    yield as_text.conclusion(report)
+    yield f"Full report: forkguard report {shlex.quote(report.directory)}"
+
+
+def summary(report: Report, blamed: Mapping[str, Collection[str]]) -> str:
+    return join(_summary(report, blamed))
+
+
+def verdict(failing: Sequence[Finding], is_blind: bool) -> str | None:
+    """pytest's own last line counts only tests, so it may be green all the same."""
+    if failing:
+        return f"forkguard fails this session: {counted(len(failing), 'finding')}."
+    return "forkguard fails this session: it could not judge the forks." if is_blind else None
