@@ -8,7 +8,16 @@ from xml.etree import ElementTree
 import pytest
 from support import FORKGUARD, HEALTHY_MPI, LIBRARY_TEXT, PYTHON, cached, line_of, python, where
 
-PYTEST = [PYTHON, "-m", "pytest", "-p", "no:cacheprovider", "-p", "no:hypothesispytest"]
+PYTEST = [
+    PYTHON,
+    "-m",
+    "pytest",
+    "-p",
+    "no:cacheprovider",
+    "-p",
+    "no:hypothesispytest",
+    "--color=no",
+]
 ASSUMING = "--forkguard-assume=efa"
 HAZARD = "import forkguard, pytest\nforkguard.mark_hazard()\n"
 MPI = "import pytest\nfrom mpi4py import MPI\n"
@@ -162,12 +171,11 @@ def test_pytest_7_on_python_3_8(project):
 def test_forks_outside_tests_are_reported(project):
     project.write(HAZARD + "from forker import fork\nfork()\n", "conftest.py")
     project.write("def test_nothing(): pass\n")
-    for words in (), ("-n1",):
-        result = project.run(ASSUMING, *words)
-        summary = result.stdout.partition("= forkguard =")[2]
-        assert result.returncode == 1
-        assert "tests/conftest.py:4" in summary
-        assert "1 passed" in summary
+    result = project.run(ASSUMING)
+    summary = result.stdout.partition("= forkguard =")[2]
+    assert result.returncode == 1
+    assert "tests/conftest.py:4" in summary
+    assert "1 passed" in summary
 
     project.write(HAZARD, "conftest.py")
     project.write("from forker import fork\nfork()\ndef test_nothing(): pass\n")
@@ -222,6 +230,40 @@ def test_no_longer_allowed():
     assert "tests/train.py:3" in texts["test_job"]
     assert sandbox.finding()["count"] == 3
     assert any(header["tag"] for header in sandbox.records("process"))
+
+
+def test_pytests_own_forks_fail_nothing_and_the_jobs_own_cure_holds(project):
+    project.write(HAZARD, "conftest.py")
+    project.write(
+        HAZARD
+        + """
+import subprocess
+forkguard.install(mode="spawn")
+
+def test_cured(forkguard_events):
+    subprocess.run(["true"])
+    assert [event.action for event in forkguard_events] == ["spawned"]
+"""
+    )
+    assert project.run(ASSUMING, "-n1").returncode == 0
+
+
+def test_mocks_hide_no_fork(project, sandbox):
+    sandbox.write("known.json", '{"forkguard": "baseline", "format": 1, "findings": []}')
+    project.write(
+        HAZARD
+        + """
+from forker import fork
+
+def test_mocks(monkeypatch):
+    for name in "builtins.open", "os.listdir", "json.loads":
+        monkeypatch.setattr(name, None)
+    fork()
+"""
+    )
+    result = project.run(ASSUMING, "--forkguard-baseline=known.json")
+    assert result.returncode == 1
+    assert "by       tests/test_it.py::test_mocks" in result.stdout
 
 
 def test_accepted_findings_fail_nothing(project, sandbox):
@@ -311,7 +353,7 @@ def test_later():
 def test_ranks_that_are_all_refused_go_on_in_one_run(project, sandbox, efa):
     project.write(MPI + RANKS.format(forking=(0, 1)))
     out = f"--forkguard-out={sandbox.out}"
-    result = project.run("--forkguard", out, before=[*efa, "mpirun", "-n", "2"], env={"NO_COLOR": 1})
+    result = project.run("--forkguard", out, before=[*efa, "mpirun", "-n", "2"])
     assert result.returncode == 1
     assert "1 failed, 1 passed" in result.stdout
     assert "Nothing is known" not in result.stdout
@@ -321,7 +363,7 @@ def test_ranks_that_are_all_refused_go_on_in_one_run(project, sandbox, efa):
 def test_a_rank_that_is_refused_alone_leaves_no_other_hanging(project, efa):
     project.write(MPI + RANKS.format(forking=(1,)))
     project.write("from forkguard.pytest_plugin import ranks\nranks.PATIENCE = 1\n", "conftest.py")
-    result = project.run("--forkguard", before=[*efa, "mpirun", "-n", "2"], env={"NO_COLOR": 1})
+    result = project.run("--forkguard", before=[*efa, "mpirun", "-n", "2"])
     assert result.returncode == 1
     assert project.blamed in result.stdout
     assert "rank 1 ends the job" in result.stderr

@@ -6,6 +6,7 @@ from forkguard._job import shim, spawn
 from forkguard.errors import UnsafeForkError
 
 _SPAWN_INSTEAD = -1
+__tracebackhide__ = True  # pytest then ends a traceback at the line that forked.
 
 
 def _refusal(site: int) -> UnsafeForkError:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import json
 import os
+from json import loads  # By name: a test under the pytest plugin may mock json.loads.
 from typing import Any, Callable, NamedTuple
 
 from forkguard import installation
@@ -40,7 +40,7 @@ class Shim:
             buffer = ctypes.create_string_buffer(size)
             needed = function(*arguments, buffer, ctypes.c_size_t(size))
             if needed <= size:
-                return [json.loads(line) for line in buffer.value.splitlines()]
+                return [loads(line) for line in buffer.value.splitlines()]
             size = needed * 2
 
     def state(self) -> State:

@@ -12,6 +12,8 @@ from forkguard._job import api
 from forkguard.catalogue import restart
 from forkguard.diagnosis import acceptance
 from forkguard.diagnosis.model import Finding, Report, reaches
+from forkguard.errors import ForkguardError
+from forkguard.phrases import printable
 from forkguard.pytest_plugin import MARKER, wording
 from forkguard.pytest_plugin.ledger import Ledger, News
 from forkguard.pytest_plugin.ranks import Ranks
@@ -80,7 +82,11 @@ class Judge:
         news = self._take_news()
         if not news.files:
             return
-        findings = acceptance.accept(self._ledger.report_on(news.files), self._chosen).findings
+        try:
+            findings = acceptance.accept(self._ledger.report_on(news.files), self._chosen).findings
+        except Exception:  # A fixture may have mocked open(). Its teardown brings another try.
+            self._unjudged = news
+            return
         setattr(report, _BLAMED, [wording.key(finding) for finding in findings])
         failing = list(filter(self._fails, findings))
         if not failing:
@@ -149,7 +155,10 @@ class Judge:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(session.config, "workerinput"):
             return
-        self._report = report = acceptance.accept(self._ledger.whole(), self._chosen)
+        try:
+            self._report = report = acceptance.accept(self._ledger.whole(), self._chosen)
+        except ForkguardError as error:
+            pytest.exit(printable(f"forkguard: {error}"), pytest.ExitCode.USAGE_ERROR)
         has_run_tests = session.testscollected and not session.config.option.collectonly
         self._is_blind = bool(
             report.blindness and has_run_tests and self._chosen.fail_on != "never"

@@ -116,9 +116,12 @@ class Ledger:
         return news
 
     def resume(self) -> None:
-        """Undo what the code under test did by install() or uninstall()."""
-        if self._shim.state() != self._state:
+        """Undo an uninstall() or a new `out`. A new mode stays: it may be the job's cure."""
+        state = self._shim.state()
+        if not state.enabled:
             self._shim.configure(self._state)
+        elif state.out != self._state.out:
+            self._shim.configure(state._replace(out=self._state.out))
 
     def report_on(self, files: list[RecordFile]) -> Report:
         return merge.merge(self.run.directory, files, every_run=True)

@@ -15,7 +15,7 @@ from forkguard.diagnosis import baseline
 from forkguard.errors import ForkguardError
 from forkguard.launch import environment
 from forkguard.phrases import printable
-from forkguard.pytest_plugin import JUDGE, options
+from forkguard.pytest_plugin import JUDGE, options, own_forks
 from forkguard.pytest_plugin.judge import Judge
 from forkguard.pytest_plugin.ledger import Ledger
 from forkguard.pytest_plugin.ranks import Ranks
@@ -80,7 +80,11 @@ def start(config: pytest.Config, flags: argparse.Namespace) -> None:
     config.add_cleanup(session.close)
     try:
         chosen = options.choose(config, flags)
-        if chosen:
-            config.pluginmanager.register(session.enter_context(_guarding(chosen)), JUDGE)
+        if not chosen:
+            return
+        own_forks.make_early(has_junit_report=bool(getattr(flags, "xmlpath", None)))
+        config.pluginmanager.register(session.enter_context(_guarding(chosen)), JUDGE)
+        if chosen.assume:
+            config.pluginmanager.register(own_forks.StartOfWorkers())
     except ForkguardError as error:
         raise pytest.UsageError(printable(str(error))) from None

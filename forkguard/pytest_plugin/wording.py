@@ -14,6 +14,8 @@ from forkguard.render.layout import advice_lines, frame_text, join, labelled
 from forkguard.settings import Settings
 from forkguard.sites import ForkEvent, Frame
 
+_NO_TEST = "no finished test: a conftest file, a hook, or a worker that crashed"
+
 
 def key(finding: Finding) -> str:
     """The same in a test's finding and in the session's, and plain enough for xdist to send."""
@@ -71,7 +73,7 @@ def _summary(report: Report, blamed: Mapping[str, Collection[str]]) -> Iterator[
             tests = list(blamed.get(key(finding), ()))
             yield as_text.heading(finding, finding.fork)
             yield from labelled("at", [as_text.blamed_line(finding.fork)])
-            yield from labelled("by", [some_of(tests) or "no test that ran to its end"])
+            yield from labelled("by", [some_of(tests) or _NO_TEST])
             if not tests:  # So no failure above tells the rest.
                 yield from advice_lines(finding.advice)
                 yield from _stack(finding.fork, is_repeat=False)
