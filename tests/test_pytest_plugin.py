@@ -248,6 +248,26 @@ def test_cured(forkguard_events):
     assert project.run(ASSUMING, "-n1").returncode == 0
 
 
+def test_the_fork_server_cures_a_pool_in_a_test(project):
+    project.write(
+        MPI
+        + """
+import logging, multiprocessing
+
+def double(number):
+    logging.warning("doubling")
+    assert number
+    return 2 * number
+
+def test_pool():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.map_async(double, [1, 2]).get(30) == [2, 4]
+"""
+    )
+    assert project.run(ASSUMING).returncode == 1
+    assert project.run(ASSUMING, env={"FORKGUARD_WORKERS": "server"}).returncode == 0
+
+
 def test_mocks_hide_no_fork(project, sandbox):
     sandbox.write("known.json", '{"forkguard": "baseline", "format": 1, "findings": []}')
     project.write(

@@ -208,6 +208,10 @@ class Pickler(pickle.Pickler):
             self.has_connection |= part == "connection"
         if hasattr(kind, "_make_methods") and hasattr(value, "_semlock"):
             return self._reduce_process_lock(value)
+        if package == "_pytest" and kind.__name__ == "AssertionRewritingHook":
+            return type(None), ()  # A test module's loader, which holds pytest's whole session.
+        if package == "_pytest" and kind.__name__ == "Config":
+            return self._absent(value, "it holds pytest's whole session", USE_IT_IN_THE_RANK)
         if kind is mmap.mmap:
             return memory.reduce_mmap(value)
         if kind is _CACHED_FUNCTION and not self._is_library_name(value):
