@@ -156,11 +156,11 @@ def outcome_of(report: Report, fail_on: str, *, verbose: bool = False) -> Outcom
             yield from _finding(finding, finding.fork, verbose)
 
     return Outcome(
-        conclusion=_conclusion(report),
+        conclusion=conclusion(report),
         items=tuple(item_of(finding, lines(finding), fail_on) for finding in report.findings),
         gaps=(report.blindness,) if report.blindness else (),
         gaps_fail=report._replace(findings=()).reaches(fail_on),
-        notes=tuple(_notes(report)),
+        notes=tuple(notes(report)),
     )
 
 
