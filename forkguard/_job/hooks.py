@@ -7,6 +7,7 @@ from forkguard.errors import UnsafeForkError
 from forkguard.phrases import printable
 
 _SPAWN_INSTEAD = -1
+__tracebackhide__ = True  # pytest then ends a traceback at the line that forked.
 
 
 def _refusal(site: int) -> UnsafeForkError:

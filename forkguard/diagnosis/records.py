@@ -37,6 +37,7 @@ class Header(NamedTuple):
     world_size: int | None
     program: str
     launchers: tuple[str, ...] = ()  # the innermost first
+    tag: str | None = None  # of the pytest process that it descends from
     parent_pid: int | None = None
 
 
@@ -143,6 +144,7 @@ class RecordFile:
             world_size=optional(record, "world_size", int),
             program=program,
             launchers=tuple(map(str, optional(record, "launchers", list) or ())),
+            tag=optional(record, "tag", str),
             parent_pid=optional(record, "parent_pid", int),
         )
 

@@ -16,7 +16,7 @@ from forkguard.render.outcome import Outcome, item_of
 _FINDINGS_IN_SUMMARY = 3
 
 
-def _place(fork: Fork) -> str:
+def blamed_line(fork: Fork) -> str:
     if fork.where:
         return place_text(fork.where, fork.first.source)
     return "no line of yours" if fork.first.python_stack else "native code with no line table"
@@ -32,7 +32,7 @@ def _outcome(fork: Fork) -> str:
     return "" if fork.first.action == "logged" else f", {fork.first.action}"
 
 
-def _heading(finding: Finding, fork: Fork) -> str:
+def heading(finding: Finding, fork: Fork) -> str:
     outcome = "" if fork.first.is_cured else _outcome(fork)  # A cure is in the title already.
     return f"{finding.severity}: {finding.title} ({finding.problem}; {extent(fork)}){outcome}"
 
@@ -44,8 +44,8 @@ def _fix_label(fork: Fork) -> str:
 
 def _finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
     first = fork.first
-    yield _heading(finding, fork)
-    yield from labelled("at", [_place(fork)])
+    yield heading(finding, fork)
+    yield from labelled("at", [blamed_line(fork)])
     yield from labelled("through", [first.through])
     yield from labelled("first", [f"on {first.host}, pid {first.pid}, {_moment(first.time)}"])
     yield from advice_lines(finding.advice, _fix_label(fork))
@@ -57,7 +57,7 @@ def _finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
 
 def _fork_list(forks: Sequence[Fork]) -> Iterator[str]:
     for fork in forks:
-        place = _place(fork) if fork.where else fork.first.through
+        place = blamed_line(fork) if fork.where else fork.first.through
         yield f"{fork.first.verdict}{_outcome(fork)}: {place}"
         yield f"  {extent(fork)}" + (f"; through {fork.first.through}" if fork.where else "")
 
@@ -76,7 +76,7 @@ def _seen(coverage: Coverage) -> str:
     return f"{processes} ({ranks_phrase(coverage.ranks_seen)}{world})"
 
 
-def _conclusion(report: Report) -> str:
+def conclusion(report: Report) -> str:
     if report.blindness and not (report.findings or report.coverage.lost_dangers):
         return report.blindness
     findings = counted(len(report.findings), "finding") if report.findings else "No findings"
@@ -93,7 +93,7 @@ def _conclusion(report: Report) -> str:
     return f"{findings} among {forks} in {_seen(report.coverage)}."
 
 
-def _notes(report: Report) -> Iterator[str]:
+def notes(report: Report) -> Iterator[str]:
     yield from (f"note: {note}" for note in report.notes)
     if report.blindness and report.findings and not report.coverage.lost_dangers:
         yield f"note: {report.blindness}"
@@ -113,7 +113,7 @@ def _notes(report: Report) -> Iterator[str]:
         yield f"note: {unlisted} in short-lived children are counted but not listed."
 
 
-def _accepted(finding: Finding) -> str:
+def accepted_line(finding: Finding) -> str:
     place = f" at {place_text(finding.where, finding.source)}" if finding.where else ""
     return f"accepted by {finding.accepted}: {finding.problem}{place}"
 
@@ -124,7 +124,7 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
     for finding in report.findings:
         yield ""
         if finding.accepted and not verbose:
-            yield _accepted(finding)
+            yield accepted_line(finding)
         elif finding.stall:
             yield from stall_text.finding_lines(finding, finding.stall, verbose=verbose)
         elif finding.fork:
@@ -138,8 +138,8 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
     yield ""
     for setting in report.settings:
         yield f"forkguard set {setting}. Export it in the job's script, and it need not."
-    yield from _notes(report)
-    yield _conclusion(report) + (" -v lists every fork." if report.forks and not verbose else "")
+    yield from notes(report)
+    yield conclusion(report) + (" -v lists every fork." if report.forks and not verbose else "")
 
 
 def render(report: Report, *, verbose: bool = False) -> str:
@@ -156,17 +156,17 @@ def outcome_of(report: Report, fail_on: str, *, verbose: bool = False) -> Outcom
             yield from _finding(finding, finding.fork, verbose)
 
     return Outcome(
-        conclusion=_conclusion(report),
+        conclusion=conclusion(report),
         items=tuple(item_of(finding, lines(finding), fail_on) for finding in report.findings),
         gaps=(report.blindness,) if report.blindness else (),
         gaps_fail=report._replace(findings=()).reaches(fail_on),
-        notes=tuple(_notes(report)),
+        notes=tuple(notes(report)),
     )
 
 
 def _in_brief(finding: Finding, fork: Fork) -> Iterator[str]:
-    yield _heading(finding, fork)
-    yield from labelled("at", [_place(fork)])
+    yield heading(finding, fork)
+    yield from labelled("at", [blamed_line(fork)])
     if not fork.where:
         yield from labelled("through", [fork.first.through])
     yield from labelled("why", finding.advice.why[:1])
@@ -174,10 +174,10 @@ def _in_brief(finding: Finding, fork: Fork) -> Iterator[str]:
 
 
 def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[str]:
-    yield _conclusion(report)
+    yield conclusion(report)
     for finding in report.findings[:_FINDINGS_IN_SUMMARY]:
         if finding.accepted:
-            yield _accepted(finding)
+            yield accepted_line(finding)
         elif finding.stall:
             is_news = finding.title not in told and finding.stall.outcome != "cleared"
             yield from stall_text.finding_lines(finding, finding.stall, with_stacks=is_news)
@@ -187,7 +187,7 @@ def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[s
         yield f"and {len(report.findings) - _FINDINGS_IN_SUMMARY} more"
     if verbose:
         yield from _fork_list(report.forks)
-    yield from _notes(report)
+    yield from notes(report)
     if report.coverage.processes:
         yield f"Full report: forkguard report {shlex.quote(report.directory)}"
 
