@@ -30,27 +30,35 @@ void fg_blame_find_where(uintptr_t thread, struct fg_frame *where)
     struct fg_python_walk walk = fg_python_walk(thread);
     bool called_worker_start = false;
 
-    where->file[0] = environment[0] = '\0';
-    while (fg_python_step(&walk, &frame)) {
-        const struct fg_authorship authorship = fg_path_authorship(frame.file);
+    if (environment[0])
+        environment[0] = '\0';
+    /* Until a frame has been kept, the result is the scratch too: that spares a page. */
+    struct fg_frame *seen = where;
+    while (fg_python_step(&walk, seen)) {
+        const struct fg_authorship authorship = fg_path_authorship(seen->file);
         /* "python -c" is the user's, unless multiprocessing wrote it to start a worker. */
         const bool is_command =
-            strcmp(frame.file, "<string>") == 0 && !called_worker_start && is_outermost(walk);
-        const bool is_users = is_command || (authorship.author == FG_BY_USER &&
-                                             !is_console_script(frame.file, environment));
-        if (is_users || (authorship.author == FG_BY_PACKAGE && !where->file[0])) {
-            fg_python_complete(&walk, &frame);
-            fg_frame_copy(where, &frame);
-        }
-        if (is_users)
+            strcmp(seen->file, "<string>") == 0 && !called_worker_start && is_outermost(walk);
+        if (is_command ||
+            (authorship.author == FG_BY_USER && !is_console_script(seen->file, environment))) {
+            fg_python_complete(&walk, seen);
+            if (seen != where)
+                fg_frame_copy(where, seen);
             return;
+        }
         if (authorship.prefix_length) {
             struct fg_text text = FG_TEXT(environment);
-            fg_text_add_bytes(&text, frame.file, authorship.prefix_length);
+            fg_text_add_bytes(&text, seen->file, authorship.prefix_length);
         }
         called_worker_start =
-            fg_ends_with(frame.file, "/spawn.py") || fg_ends_with(frame.file, "/forkserver.py");
+            fg_ends_with(seen->file, "/spawn.py") || fg_ends_with(seen->file, "/forkserver.py");
+        if (authorship.author == FG_BY_PACKAGE && seen == where) {
+            fg_python_complete(&walk, where);
+            seen = &frame;
+        }
     }
+    if (seen == where)
+        where->file[0] = '\0';
 }
 
 struct fg_native_stack *fg_blame_native_stack(struct fg_blame *blame)

@@ -200,7 +200,7 @@ static void assess_restart(const struct fg_facts *facts, struct fg_hazard *hazar
 
 struct fg_ruling fg_review(const struct fg_call *call)
 {
-    static struct fg_hazard hazard;
+    struct fg_hazard hazard;
     struct fg_ruling ruling = {.action = FG_LOGGED, .reviewed = (fg_handler_set)~0u};
     if (!fg_settings.is_enabled)
         return ruling;

@@ -15,9 +15,9 @@
 /* Up to here every repeat is written; after it, each time the count has grown by an eighth. */
 #define EXACT_COUNT 64
 
-static struct fg_site sites[MAX_SITES];
+static struct fg_site sites[MAX_SITES] FG_WRITTEN_AT_FORK(3);
 static size_t site_count, retired_count;
-static bool is_behind;
+static bool is_behind FG_WRITTEN_AT_FORK(2);
 
 static struct fg_site *find(uint64_t key)
 {

@@ -12,6 +12,9 @@
 #include <sys/types.h>
 
 #define FG_EXPORT __attribute__((visibility("default")))
+/* After a fork, each page that the parent writes is copied, and that is most of what we cost. So
+ * what every fork writes lies together, in this order. */
+#define FG_WRITTEN_AT_FORK(order) __attribute__((section(".bss.fork" #order)))
 #define FG_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define FG_PATH_SIZE 4096
 #define FG_NAME_SIZE 128
