@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from importlib import import_module
 from typing import Sequence
@@ -13,6 +14,7 @@ from forkguard.errors import CommandError, ForkguardError
 
 BAD_USAGE = 2
 INTERRUPTED = 130
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 # Only the chosen command's module is imported: `run` starts once in every rank.
 COMMANDS = {
@@ -37,7 +39,7 @@ def _help() -> str:
     )
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _dispatch(arguments: Sequence[str] | None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if not words:
         say(f"no command given: choose from {', '.join(COMMANDS)} (see forkguard --help)")
@@ -61,3 +63,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(getattr(command, "FAILURE_STATUS", BAD_USAGE))
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # Collecting garbage among fresh modules, and again at exit, took a sixth of `forkguard run`.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        return _dispatch(arguments)
+    finally:
+        gc.freeze()
