@@ -16,7 +16,8 @@ from setuptools.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # The build reads the catalogue.
 
-SOURCES = sorted(str(path) for path in Path("csrc").glob("*.c"))
+SOURCES = sorted(str(path) for path in Path("csrc").rglob("*.c"))
+INCLUDES = sorted({f"-iquote{path.parent}" for path in Path("csrc").rglob("*.h")})
 
 COMPILE_FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-fPIC"]
 COMPILE_FLAGS += ["-fvisibility=hidden", "-fasynchronous-unwind-tables"]
@@ -26,7 +27,7 @@ LINK_FLAGS = [
     # Lazy binding would enter the loader, on whatever small stack the fork came with.
     "-Wl,-z,now,-z,relro,-z,nodelete,-z,noseparate-code,-Bsymbolic-functions",
     "-Wl,--sort-section=name",  # for FG_WRITTEN_AT_FORK
-    # Our own copy of the unwinder: see csrc/native_stack.c.
+    # Our own copy of the unwinder: see csrc/stacks/native_stack.c.
     "-static-libgcc",
     "-Wl,--exclude-libs,ALL",
     "-Wl,--wrap=_Unwind_Find_FDE,--wrap=pthread_once,--wrap=__pthread_key_create",
@@ -47,7 +48,14 @@ class BuildShim(build_ext):
         # Not Python's own flags, which would tie the shim to this Python's directories.
         compiler = shlex.split(os.environ.get("CC", "cc"))
         extra = shlex.split(f"{os.environ.get('CFLAGS', '')} {os.environ.get('LDFLAGS', '')}")
-        command = [*compiler, *COMPILE_FLAGS, f"-I{generated}", *SOURCES, str(catalogue_source)]
+        command = [
+            *compiler,
+            *COMPILE_FLAGS,
+            *INCLUDES,
+            f"-I{generated}",
+            *SOURCES,
+            str(catalogue_source),
+        ]
         try:
             subprocess.run([*command, *LINK_FLAGS, *extra, "-o", str(target)], check=True)
         except FileNotFoundError:

@@ -1,6 +1,6 @@
 """Whether this process is a rank of a launcher, and which job it belongs to.
 
-The shim reads the rank itself (csrc/rank.c): it is there in processes where Python is not.
+The shim reads the rank itself (csrc/base/rank.c): it is there in processes where Python is not.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Hides secrets in a line that a report quotes: people attach reports to public bug reports.
 
-csrc/secrets.c does the like for the line of source in a record.
+csrc/stacks/secrets.c does the like for the line of source in a record.
 """
 
 from __future__ import annotations

@@ -11,7 +11,13 @@ from forkguard.errors import SettingError
 
 FORMAT = 1
 VARIABLE = "FORKGUARD_ASSUMED"  # The shim reads no JSON, and another host may lack the file.
-_VERDICTS = ("safe", "unknown", "will-abort", "unsafe", "child-may-crash")  # as in csrc/hazard.h
+_VERDICTS = (
+    "safe",
+    "unknown",
+    "will-abort",
+    "unsafe",
+    "child-may-crash",
+)  # as in csrc/verdict/hazard.h
 _VERSION = re.compile(r"(\d{1,2})\.(\d{1,3})(?:\.(\d{1,3}))?", re.A)
 
 
@@ -79,7 +85,7 @@ def save(path: str, profile: Profile) -> None:
 
 
 def for_the_shim(profile: Profile) -> str:
-    """Return the value of VARIABLE, which csrc/assumption.c reads."""
+    """Return the value of VARIABLE, which csrc/verdict/assumption.c reads."""
     major, minor, patch = _numbers(profile.libfabric)
     numbers = {
         "verdict": _VERDICTS.index(profile.verdict),

@@ -17,7 +17,7 @@ _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12}")
 _RECORD_FILE = re.compile(r"(.*)-(\d{1,9})-\d+\.(jsonl|lost)")
 _UNGUARDED_FILE = re.compile(r"unguarded-[0-9a-f]{16}\.jsonl")
 _TURNS = ".turns"
-_LIVE = ".live"  # See csrc/live.h.
+_LIVE = ".live"  # See csrc/output/live.h.
 
 # Their times order the runs. They are empty, so they have no format.
 _STARTED, _ENDED = ".started", ".ended"

@@ -228,3 +228,10 @@ def test_broken_profile_stops_the_job_before_it_starts(sandbox, text, cause):
     assert (result.returncode, result.stdout) == (125, "")
     assert "site.json" in result.stderr
     assert cause in result.stderr
+
+
+def test_fork_server_starts_before_the_mark(sandbox):
+    job = sandbox.write("job.py", f"{MARKED}import multiprocessing as m\nm.Process().start()")
+    options = ["--workers", "server", "--fail-on", "warning"]
+    assert assume(sandbox, "efa", PYTHON, job, options=options).returncode == 0
+    assert "served" in [fork["action"] for fork in sandbox.report()["forks"]]

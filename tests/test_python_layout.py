@@ -13,7 +13,12 @@ each_python = pytest.mark.parametrize("version", PYTHON_VERSIONS)
 def test_the_table_matches_the_headers(build, version):
     ask = [python(version), "-c", "import sysconfig; print(sysconfig.get_path('include'))"]
     include = subprocess.check_output(ask, text=True).strip()
-    program = build("print_python_layout.c", "layout", f"-isystem{include}", f"-I{REPOSITORY}/csrc")
+    program = build(
+        "print_python_layout.c",
+        "layout",
+        f"-isystem{include}",
+        *(f"-iquote{REPOSITORY}/csrc/{folder}" for folder in ("base", "stacks")),
+    )
     rows = [line.split() for line in subprocess.check_output([program], text=True).splitlines()]
     assert len(rows) >= 14
     assert [row for row in rows if row[1] != row[2]] == []

@@ -314,6 +314,8 @@ def mark_hazard() -> None:
     """
     shim = _loaded_shim()
     if shim:
+        if _are_workers_served():  # On the cluster, the fabric's import would have started it.
+            sys.modules["forkguard._job.workers"].start_server()
         shim.begin_hazard()
 
 

@@ -1,4 +1,4 @@
-"""Finishes a call whose fork the shim has stopped. csrc/python_hooks.c calls this."""
+"""Finishes a call whose fork the shim has stopped. csrc/hooks/python_hooks.c calls this."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The shim's functions (csrc/api.c), reached through ctypes."""
+"""The shim's functions (csrc/hooks/api.c), reached through ctypes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Hands a call of _posixsubprocess.fork_exec to the shim's spawn (csrc/spawn.c).
+"""Hands a call of _posixsubprocess.fork_exec to the shim's spawn (csrc/cures/spawn.c).
 
 That function is private and its parameters change by release, so only this module knows them.
 """

@@ -11,7 +11,7 @@ from forkguard import installation, profiles, runs
 from forkguard.errors import ForkguardError
 from forkguard.settings import FROM_FILES, Settings, users_variables, variable
 
-# The shim rewrites this value in place (csrc/rank.c), so it has its full width from the start.
+# The shim rewrites this value in place (csrc/base/rank.c), so it has its full width from the start.
 _NO_LINEAGE = "0" * 64
 
 # The loader splits LD_PRELOAD at these and expands the last, and knows no quoting.

@@ -77,7 +77,8 @@ def _seen(coverage: Coverage) -> str:
 
 
 def conclusion(report: Report) -> str:
-    if report.blindness and not (report.findings or report.coverage.lost_dangers):
+    is_silent = not (report.findings or report.coverage.lost_dangers)
+    if report.blindness and (is_silent or not report.coverage.processes):
         return report.blindness
     findings = counted(len(report.findings), "finding") if report.findings else "No findings"
     accepted = sum(bool(finding.accepted) for finding in report.findings)

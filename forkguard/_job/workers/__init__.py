@@ -43,7 +43,7 @@ def is_fabric_loaded() -> bool:
     return any(f"/{name}" in maps for name in _FABRIC_LIBRARIES)
 
 
-def _start_server(*, is_late: bool = False) -> None:
+def start_server(*, is_late: bool = False) -> None:
     from forkguard._job.workers import link
 
     link.start_ahead(is_late=is_late)
@@ -53,7 +53,7 @@ def _before_import(name: str) -> None:
     if not _is_enabled:
         return
     if imports.starts_fabric(name):
-        _start_server()
+        start_server()
     elif name in SLOW_TO_IMPORT:
         link = sys.modules.get(f"{__name__}.link")
         if link and hasattr(link, "import_alongside"):
@@ -65,7 +65,7 @@ def _watch_ctypes(ctypes: Any) -> None:
 
     def dlopen(path: object, *mode: int) -> object:
         if _is_enabled and any(name in os.path.basename(str(path)) for name in _FABRIC_LIBRARIES):
-            _start_server()
+            start_server()
         return stock(path, *mode)
 
     ctypes._dlopen = dlopen
@@ -115,7 +115,7 @@ def enable() -> None:
     for package in PACKAGES:
         imports.after(f"{package}.context", _default_to_fork)
     if is_fabric_loaded():
-        _start_server(is_late=True)
+        start_server(is_late=True)
 
 
 def enable_for_run() -> None:
@@ -123,7 +123,7 @@ def enable_for_run() -> None:
     if not _is_watching:
         enable()
     elif _is_enabled and is_fabric_loaded():
-        _start_server()
+        start_server()
 
 
 def disable() -> None:

@@ -1,4 +1,4 @@
-"""Puts together the records that csrc/stall_message.c prints in pieces. None is sampled."""
+"""Puts together the records that csrc/stalls/stall_message.c prints in pieces. None is sampled."""
 
 from __future__ import annotations
 

@@ -1,5 +1,5 @@
-"""Reaches a running job: through the files that its watchdogs poll (csrc/bell.c), and, on this
-host, by reading its processes' memory."""
+"""Reaches a running job: through the files that its watchdogs poll (csrc/stalls/bell.c), and,
+on this host, by reading its processes' memory."""
 
 from __future__ import annotations
 

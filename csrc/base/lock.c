@@ -17,7 +17,8 @@ static const uint64_t deferrable_signals =
 
 /* The holder's process id, so that a child made by a raw clone can tell a lock it inherited. */
 static pid_t holder FG_WRITTEN_AT_FORK(1) __attribute__((aligned(4096)));
-static const int *holders_errno FG_WRITTEN_AT_FORK(2); /* Its address tells the thread, with no system call. */
+/* Its address tells the thread, with no system call. */
+static const int *holders_errno FG_WRITTEN_AT_FORK(2);
 
 struct fg_held fg_lock(void)
 {
