@@ -31,9 +31,9 @@ def efa():
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
     @functools.lru_cache(maxsize=None)
-    def compile_native(source, name, *flags):
+    def compile_native(source, name, *flags, compiler=None):
         target = tmp_path_factory.mktemp("native") / name
-        compiler = "c++" if source.endswith(".cpp") else "cc"
+        compiler = compiler or ("c++" if source.endswith(".cpp") else "cc")
         command = [compiler, "-Wall", "-Wextra", "-Werror", TESTS / "native" / source, *flags]
         subprocess.run([*command, "-o", target], check=True)
         return target

@@ -9,6 +9,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -71,6 +72,24 @@ def python(version):
     if version == "{}.{}".format(*sys.version_info):
         return PYTHON
     return str(cached(f"python-{version}/bin/python"))
+
+
+def python_on_glibc(build, glibc):
+    """Return the command of a Python 3.9 on that real glibc, and the flags that build for it."""
+    root = cached(f"glibc-{glibc}/x86_64-conda-linux-gnu/sysroot")
+    old = f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/usr/lib64", f"-L{root}/lib64"
+    home = cached("python-3.9")
+    loader = f"-Wl,--dynamic-linker={root}/lib64/ld-linux-x86-64.so.2"
+    search = f"-Wl,--disable-new-dtags,-rpath={root}/lib64:{root}/usr/lib64:{home}/lib"
+    program = build("python_main.c", "python", *old, loader, search, f"{home}/lib/libpython3.9.so")
+    return ["env", f"PYTHONHOME={home}", program], old
+
+
+def package(directory, machine):
+    """Build the sdist, and the wheel for that architecture."""
+    subprocess.run([REPOSITORY / "scripts/package", "--out", directory, machine], check=True)
+    (sdist,), (wheel,) = directory.glob("*.tar.gz"), directory.glob("*.whl")
+    return SimpleNamespace(sdist=sdist, wheel=wheel)
 
 
 def efa_stack():

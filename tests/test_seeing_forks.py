@@ -189,14 +189,52 @@ def dynamic_symbols(which):
     return {line.split()[-1] for line in lines if line.split()[-2] != "w"}
 
 
+# A preloaded name hides the same name in every library of the job, so each needs a reason.
+EXPORTS = {
+    "fork": "is what we guard",
+    "__fork": "is libc's public alias of fork",
+    "forkpty": "forks inside libc, past our fork",
+    "daemon": "forks inside libc, past our fork",
+    "__register_atfork": "tells whose handler is armed, and lets us skip it",
+    "pthread_atfork": "does the same for binaries linked against an old glibc",
+    "__cxa_finalize": "tells that a library, and so its handler, is gone",
+    "__gmon_start__": "tells that a library has come, without wrapping dlopen",
+    "__asan_default_options": "keeps ASan from refusing to start behind a preloaded library",
+    "_exit": "ends workers with no destructors, which would lose their last counts",
+    "sigaction": "keeps our crash handler in front of a child's own, and sees SIGTERM's change",
+    "signal": "sets a handler inside libc, past our sigaction",
+    "execve": "may restart MPI, or start a program that drops the shim",
+    **dict.fromkeys(
+        ("execv", "execvp", "execvpe", "execl", "execle", "execlp", "fexecve"),
+        "execs inside libc, past our execve",
+    ),
+    "forkguard_interface": "lets the package find the shim, and refuse another release's",
+    "forkguard_settings": "tells the package what is in force",
+    "forkguard_configure": "is behind install(), uninstall() and guard()",
+    "forkguard_accept": "is behind allow()",
+    "forkguard_check": "is behind check()",
+    "forkguard_sites": "is behind events() and UnsafeForkError",
+    "forkguard_assume": "takes the profile of install(assume=...)",
+    "forkguard_begin_hazard": "is behind mark_hazard()",
+    "forkguard_flush": "writes the counts before the pytest plugin reads them",
+    "forkguard_say": "prints the package's lines as the shim prints its own",
+    "forkguard_spawn": "starts subprocess's child without a fork",
+    "forkguard_precaution_is_due": "tells install() whether to set FI_EFA_FORK_SAFE",
+    "forkguard_note_precaution": "records that it did",
+    "forkguard_note_served": "records a worker that the fork server made",
+    "forkguard_adopt_worker": "puts that worker into this rank's dump",
+    "forkguard_watch": "is behind install(stall_after=...)",
+    "forkguard_learn_rank": "takes a rank that only the framework knows",
+    "forkguard_join_group": "takes a framework's process group",
+    "forkguard_enter": "marks the start of a framework's collective",
+    "forkguard_leave": "marks its end",
+    "forkguard_portrait": "is behind `forkguard stacks`",
+    "forkguard_python": "is data, by which another process reads this one's Python stacks",
+}
+
+
 def test_the_shim_exports_only_its_wrappers_and_its_interface():
-    exported = {name for name in dynamic_symbols("--defined-only") if "forkguard_" not in name}
-    assert exported == {
-        *("fork", "__fork", "forkpty", "daemon", "__register_atfork", "pthread_atfork"),
-        *("__cxa_finalize", "_exit", "__gmon_start__", "__asan_default_options"),
-        *("execv", "execve", "execvp", "execvpe", "sigaction", "signal"),
-        *("execl", "execle", "execlp", "fexecve"),
-    }
+    assert dynamic_symbols("--defined-only") == set(EXPORTS)
 
 
 def test_the_shim_takes_nothing_from_libc_that_allocates_locks_or_is_new():

@@ -1,6 +1,7 @@
 """Releases that arm their handler only on an EFA device, played by a fake library."""
 
 import pytest
+from support import python_on_glibc
 from support import IMPORTABLE, LIBRARY_TEXT, PYTHON, cached, place, where
 
 
@@ -53,15 +54,8 @@ def test_a_handler_that_cannot_be_examined_is_unknown_and_not_refused(sandbox, f
 @pytest.mark.parametrize("glibc", ["2.17", "2.28"])
 @pytest.mark.parametrize("way", ["run", "install first", "install late"])
 def test_old_glibcs(sandbox, build, fake_libfabric, glibc, way):
-    root = cached(f"glibc-{glibc}/x86_64-conda-linux-gnu/sysroot")
-    old = f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/usr/lib64", f"-L{root}/lib64"
-    library = fake_libfabric("1.13.0", *old)
-    home = cached("python-3.9")
-    loader = f"-Wl,--dynamic-linker={root}/lib64/ld-linux-x86-64.so.2"
-    search = f"-Wl,--disable-new-dtags,-rpath={root}/lib64:{root}/usr/lib64:{home}/lib"
-    interpreter = build(
-        "python_main.c", "python", *old, loader, search, f"{home}/lib/libpython3.9.so"
-    )
+    interpreter, flags = python_on_glibc(build, glibc)
+    library = fake_libfabric("1.13.0", *flags)
     job = sandbox.script(f"""
         import forkguard, pty
         libc = ctypes.CDLL(None)
@@ -75,7 +69,7 @@ def test_old_glibcs(sandbox, build, fake_libfabric, glibc, way):
         print(libc.fork())  # blame
     """)
     guard = sandbox.guarded("raise") if way == "run" else []
-    result = sandbox.run(*guard, "env", f"PYTHONHOME={home}", interpreter, job, env=IMPORTABLE)
+    result = sandbox.run(*guard, *interpreter, job, env=IMPORTABLE)
     assert (result.returncode, result.stdout.split()) == (0, [glibc, "-1"])
     assert where(sandbox.finding()) == place(job)
     safe = [fork["count"] for fork in sandbox.report()["forks"] if fork["verdict"] == "safe"]

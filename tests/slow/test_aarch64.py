@@ -1,0 +1,167 @@
+"""The aarch64 wheel under qemu-user, in C programs, Debian's Python and MPICH."""
+
+import json
+import os
+import signal
+import subprocess
+import zipfile
+
+import pytest
+from support import (
+    CACHE,
+    LIBRARY_TEXT,
+    OUR_HEADLINE,
+    REPOSITORY,
+    TESTS,
+    package,
+    place,
+    stall_of,
+    where,
+)
+
+STACK = [REPOSITORY / "scripts/aarch64-stack", "--"]
+ROOT = CACHE / "aarch64-stack"
+ARM_PYTHON = ROOT / "usr/bin/python3.11"
+COMPILER = "aarch64-linux-gnu-gcc"
+LIBRARY = ["-shared", "-fPIC", "-pthread"]
+SIGNED_RETURNS = "-mbranch-protection=standard"
+MPICH = [
+    f"-I{ROOT}/usr/include/aarch64-linux-gnu/mpich",
+    f"{ROOT}/usr/lib/aarch64-linux-gnu/libmpich.so",
+    "-Wl,--allow-shlib-undefined",
+]
+NO_NETWORK = {"UCX_TLS": "self", "UCX_LOG_LEVEL": "error", "HWLOC_COMPONENTS": "no_os,stop"}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The unpacked wheel."""
+    subprocess.run([*STACK, "-version"], check=True)  # It installs the compiler.
+    directory = tmp_path_factory.mktemp("aarch64")
+    with zipfile.ZipFile(package(directory / "dist", "aarch64").wheel) as wheel:
+        wheel.extractall(directory)
+    return directory
+
+
+@pytest.fixture
+def cross(site, build):
+    return lambda *words: build(*words, compiler=COMPILER)
+
+
+@pytest.fixture
+def fabric(cross):
+    return cross("fake_libfabric.c", "libfabric.so.1.14.0", *LIBRARY, "-DMAJOR=1", "-DMINOR=11")
+
+
+@pytest.fixture
+def emulate(sandbox, site):
+    """Run a program under qemu-user: guarded, if a mode is given."""
+
+    def run(*words, mode=None, shim=site / "forkguard/libforkguard.so", **variables):
+        variables.update(PYTHONPATH=site)
+        if mode:
+            variables.update(LD_PRELOAD=shim, FORKGUARD_OUT=sandbox.out, FORKGUARD_MODE=mode)
+        options = [word for name, value in variables.items() for word in ("-E", f"{name}={value}")]
+        return sandbox.run("prlimit", "--core=0", *STACK, *options, *words)
+
+    return run
+
+
+def symbols(record):
+    return [frame["symbol"] for frame in record["native_stack"]]
+
+
+def test_without_forkguard_the_fork_aborts(emulate, cross, fabric):
+    result = emulate(cross("plain_program.c", "program", fabric))
+    assert result.returncode == -signal.SIGABRT
+    assert LIBRARY_TEXT in result.stderr
+
+
+@pytest.mark.parametrize("flags", [["-O0"], ["-O2", "-fno-inline"], [SIGNED_RETURNS], ["-no-pie"]])
+def test_a_fork_is_named_by_its_line_and_stack(sandbox, emulate, cross, fabric, flags):
+    result = emulate(cross("plain_program.c", "program", fabric, "-g", *flags), mode="log")
+    assert result.returncode == -signal.SIGABRT
+    assert result.stderr.index("efa-fork-abort") < result.stderr.index(LIBRARY_TEXT)
+    assert where(sandbox.finding()) == place(TESTS / "native/plain_program.c")
+    (fork,) = sandbox.records("fork")
+    assert (symbols(fork)[0], symbols(fork)[-1]) == ("start_helper", "_start")
+
+
+@pytest.mark.parametrize(("mode", "status"), [("raise", 3), ("fix", 0)])
+def test_a_fork_is_refused_or_its_handler_skipped(emulate, cross, fabric, mode, status):
+    result = emulate(cross("plain_program.c", "program", fabric), mode=mode)
+    assert result.returncode == status
+    assert LIBRARY_TEXT not in result.stderr
+
+
+def test_a_shim_built_by_debians_compiler_works_too(sandbox, emulate, cross, fabric):
+    command = ["python", "setup.py", "-q", "build_ext", "-b", sandbox.directory, "-t", sandbox.directory]
+    variables = {"CC": COMPILER, "CFLAGS": f"-Werror {SIGNED_RETURNS}"}
+    assert sandbox.run(*command, cwd=REPOSITORY, env=variables).returncode == 0
+    shim = sandbox.directory / "forkguard/libforkguard.so"
+    program = cross("plain_program.c", "program", fabric, "-g", SIGNED_RETURNS)
+    assert emulate(program, mode="fix", shim=shim).returncode == 0
+    assert where(sandbox.finding()) == place(TESTS / "native/plain_program.c")
+
+
+def test_each_way_to_fork_is_seen_and_refused(sandbox, emulate, cross, fabric):
+    job = sandbox.script("""
+        forker = ctypes.CDLL(sys.argv[1])
+        ways = "fork", "alias", "forkpty", "signal_handler", "thread_with_small_stack"
+        print([getattr(forker, "by_" + way)() for way in ways])
+        start_fabric(sys.argv[2])
+        print([getattr(forker, "by_" + way)() for way in ways])
+    """)
+    result = emulate(ARM_PYTHON, job, cross("forker.c", "libforker.so", *LIBRARY), fabric, mode="raise")
+    assert result.stdout == "[0, 0, 0, 0, 0]\n[1, 1, 1, 1, 1]\n"
+    forks = sandbox.records("fork")
+    assert [fork["verdict"] == "safe" for fork in forks] == [True] * 5 + [False] * 5
+    assert "by_signal_handler" in symbols(forks[3])
+
+
+@pytest.mark.parametrize("way", ["preloaded", "install first", "install late"])
+def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way):
+    job = sandbox.script(f"""
+        import forkguard
+        install = lambda: forkguard.install(mode="raise", out={str(sandbox.out)!r})
+        install() if {way == "install first"} else None
+        start_fabric(sys.argv[1])
+        install() if {way == "install late"} else None
+        try:
+            reap(os.fork())  # blame
+        except forkguard.UnsafeForkError:
+            print("refused")
+    """)
+    result = emulate(ARM_PYTHON, job, fabric, mode="raise" if way == "preloaded" else None)
+    assert result.stdout == "refused\n"
+    assert where(sandbox.finding()) == place(job)
+
+
+@pytest.mark.parametrize("call", ["execl", "execlp", "execle", "fexecve"])
+def test_an_exec_after_mpi_init_is_named(sandbox, emulate, cross, call):
+    emulate(cross("restarter.c", "restarter", "-g", *MPICH), call, mode="raise", **NO_NETWORK)
+    finding = sandbox.finding()
+    assert finding["problem"] == "exec-after-mpi-init"
+    assert where(finding) == place(TESTS / "native/restarter.c", f"by {call};")
+
+
+def test_the_watchdog_names_a_call_of_mpi_that_never_returns(sandbox, emulate, cross):
+    program = cross("mpi_self_stall.c", "program", "-g", *MPICH)
+    limits = {"FORKGUARD_STALL_AFTER": 1, "FORKGUARD_KILL_ON_STALL": 1}
+    result = emulate(program, mode="log", **limits, **NO_NETWORK)
+    assert result.returncode == 124
+    print(sandbox.report()["findings"])
+    assert 0
+
+
+@pytest.mark.parametrize("flags", [["-O2"], ["-O2", SIGNED_RETURNS]])
+def test_a_running_thread_is_unwound(sandbox, emulate, cross, flags):
+    job = sandbox.script("""
+        native = ctypes.PyDLL(sys.argv[1])
+        native.report_spin(ctypes.CDLL(None).forkguard_portrait)
+        native.spin()  # blame
+    """)
+    result = emulate(ARM_PYTHON, job, cross("portrayed.c", "libportrayed.so", *LIBRARY, *flags), mode="log")
+    main = json.loads(result.stdout)["threads"][0]
+    assert where(main) == place(job)
+    assert (symbols(main)[0], symbols(main)[-1]) == ("spin", "_start")
