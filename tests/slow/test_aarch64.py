@@ -1,7 +1,12 @@
-"""The aarch64 wheel under qemu-user, in C programs, Debian's Python and MPICH."""
+"""The aarch64 wheel in C programs, Debian's Python and MPICH.
+
+qemu-user has no raw clone and no exec of its own programs, and its /proc shows the emulator's
+registers. What needs those runs under an arm64 kernel.
+"""
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import zipfile
@@ -9,8 +14,8 @@ import zipfile
 import pytest
 from support import (
     CACHE,
+    JOBS,
     LIBRARY_TEXT,
-    OUR_HEADLINE,
     REPOSITORY,
     TESTS,
     package,
@@ -30,7 +35,8 @@ MPICH = [
     f"{ROOT}/usr/lib/aarch64-linux-gnu/libmpich.so",
     "-Wl,--allow-shlib-undefined",
 ]
-NO_NETWORK = {"UCX_TLS": "self", "UCX_LOG_LEVEL": "error", "HWLOC_COMPONENTS": "no_os,stop"}
+EXECS = ["execl", "execlp", "execle", "fexecve"]
+NO_NETWORK = {"UCX_TLS": "self", "UCX_LOG_LEVEL": "error"}
 
 
 @pytest.fixture(scope="module")
@@ -54,12 +60,18 @@ def fabric(cross):
 
 
 @pytest.fixture
+def restarter(cross):
+    return cross("restarter.c", "restarter", "-g", *MPICH)
+
+
+@pytest.fixture
 def emulate(sandbox, site):
     """Run a program under qemu-user: guarded, if a mode is given."""
 
     def run(*words, mode=None, shim=site / "forkguard/libforkguard.so", **variables):
         variables.update(PYTHONPATH=site)
         if mode:
+            sandbox.out.mkdir(exist_ok=True)
             variables.update(LD_PRELOAD=shim, FORKGUARD_OUT=sandbox.out, FORKGUARD_MODE=mode)
         options = [word for name, value in variables.items() for word in ("-E", f"{name}={value}")]
         return sandbox.run("prlimit", "--core=0", *STACK, *options, *words)
@@ -114,9 +126,8 @@ def test_each_way_to_fork_is_seen_and_refused(sandbox, emulate, cross, fabric):
     """)
     result = emulate(ARM_PYTHON, job, cross("forker.c", "libforker.so", *LIBRARY), fabric, mode="raise")
     assert result.stdout == "[0, 0, 0, 0, 0]\n[1, 1, 1, 1, 1]\n"
-    forks = sandbox.records("fork")
-    assert [fork["verdict"] == "safe" for fork in forks] == [True] * 5 + [False] * 5
-    assert "by_signal_handler" in symbols(forks[3])
+    forks = sandbox.report()["forks"]
+    assert sum(fork["count"] for fork in forks if fork["verdict"] == "safe") == 5
 
 
 @pytest.mark.parametrize("way", ["preloaded", "install first", "install late"])
@@ -137,12 +148,12 @@ def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way):
     assert where(sandbox.finding()) == place(job)
 
 
-@pytest.mark.parametrize("call", ["execl", "execlp", "execle", "fexecve"])
-def test_an_exec_after_mpi_init_is_named(sandbox, emulate, cross, call):
-    emulate(cross("restarter.c", "restarter", "-g", *MPICH), call, mode="raise", **NO_NETWORK)
-    finding = sandbox.finding()
-    assert finding["problem"] == "exec-after-mpi-init"
-    assert where(finding) == place(TESTS / "native/restarter.c", f"by {call};")
+@pytest.mark.parametrize("call", EXECS)
+def test_an_exec_after_mpi_init_is_refused(sandbox, emulate, restarter, call):
+    one_of_two = {"OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_SIZE": 2}
+    result = emulate(restarter, call, mode="raise", **NO_NETWORK, **one_of_two)
+    assert (result.returncode, result.stdout) == (0, f"{call}: {os.strerror(1)}\n")
+    assert where(sandbox.finding()) == place(TESTS / "native/restarter.c", f"by {call};")
 
 
 def test_the_watchdog_names_a_call_of_mpi_that_never_returns(sandbox, emulate, cross):
@@ -150,8 +161,9 @@ def test_the_watchdog_names_a_call_of_mpi_that_never_returns(sandbox, emulate, c
     limits = {"FORKGUARD_STALL_AFTER": 1, "FORKGUARD_KILL_ON_STALL": 1}
     result = emulate(program, mode="log", **limits, **NO_NETWORK)
     assert result.returncode == 124
-    print(sandbox.report()["findings"])
-    assert 0
+    stall = stall_of(sandbox.report()["findings"])
+    assert where(stall) == place(TESTS / "native/mpi_self_stall.c")
+    assert symbols(stall["stacks"][0])[-1] == "_start"
 
 
 @pytest.mark.parametrize("flags", [["-O2"], ["-O2", SIGNED_RETURNS]])
@@ -165,3 +177,69 @@ def test_a_running_thread_is_unwound(sandbox, emulate, cross, flags):
     main = json.loads(result.stdout)["threads"][0]
     assert where(main) == place(job)
     assert (symbols(main)[0], symbols(main)[-1]) == ("spin", "_start")
+
+
+@pytest.fixture
+def boot(sandbox, site):
+    """Run guarded shell code under the arm64 kernel, with these files beside it."""
+
+    def run(code, *files):
+        shutil.copytree(site / "forkguard", sandbox.directory / "forkguard")
+        for file in files:
+            shutil.copy(file, sandbox.directory)
+        sandbox.out.mkdir()
+        guard = f"export LD_PRELOAD=$PWD/forkguard/libforkguard.so FORKGUARD_OUT={sandbox.out}"
+        result = sandbox.run(STACK[0], "--vm", "sh", "-ec", f"{guard}; {code}", timeout=900)
+        assert result.returncode == 0
+        return result.stdout
+
+    return run
+
+
+def test_under_a_kernel_blocked_threads_are_unwound(sandbox, boot, cross):
+    builds = {
+        "plain": ["-O0"],
+        "fast": ["-O2"],
+        "fixed": ["-O2", "-no-pie"],
+        "signed": ["-O2", SIGNED_RETURNS],
+    }
+    programs = [cross("portrayed.c", name, "-pthread", *flags) for name, flags in builds.items()]
+    library = cross("portrayed.c", "libportrayed.so", "-O2", *LIBRARY)
+    job = JOBS / "look_at_waits.py"
+    code = f"python3.11 {job.name} ./{library.name} ./{' ./'.join(builds)}"
+    seen = json.loads(boot(code, job, library, *programs))
+    for k, v in seen.items():
+        for t in v: print("STACK", k, t["wait"], symbols(t))
+    for name in builds:
+        main, other = seen[name]
+        assert symbols(other)[1:4] == ["with_alloca", "over_litter", "stay"]
+        assert symbols(main)[-1] == "_start"
+
+    waits = {thread["wait"]["kind"]: thread for thread in seen["python"] if thread["wait"]}
+    assert where(waits["sleep"]) == place(sandbox.directory / job.name)
+    for kind in ("sleep", "poll"):
+        assert 200_000 < waits[kind]["wait"]["timeout_ms"] <= 500_001
+    for thread in waits.values():
+        assert "_PyEval_EvalFrameDefault" in symbols(thread)
+    names = symbols(waits["other"])
+    assert names.index("stuck_handler") < names.index("in_handler")
+
+
+def test_under_a_kernel_handlers_are_tried_and_programs_started(sandbox, boot, cross, restarter):
+    library = cross("fake_libfabric.c", "libfabric.so.1.13.1", *LIBRARY, "-DMAJOR=1", "-DMINOR=10")
+    forker = cross("forker.c", "libforker.so", *LIBRARY)
+    sandbox.script(f"""
+        import forkguard, subprocess
+        ctypes.CDLL("./{library.name}").arm_hanging_handler()
+        print(forkguard.check().verdict)
+        ctypes.CDLL("./{forker.name}").by_signal_handler()
+        start_fabric("./{library.name}")
+        print(forkguard.check().verdict)
+        subprocess._USE_VFORK = False
+        print(subprocess.check_output(["echo", "spawned"], text=True), end="")
+    """)
+    restarts = "".join(f"; UCX_TLS=self ./restarter {call}" for call in EXECS)
+    said = boot(f"FORKGUARD_MODE=spawn python3.11 job.py{restarts}", library, forker, restarter)
+    restarted = ["restarted with two words and 3"] * len(EXECS)
+    assert said.splitlines() == ["safe", "will-abort", "spawned", *restarted]
+    assert {"on_signal", "by_signal_handler"} <= set(symbols(sandbox.records("fork")[0]))
