@@ -8,6 +8,8 @@ from __future__ import annotations
 import os
 from typing import Iterator
 
+from forkguard import processes
+
 # Each rank variable with its world's size, in the shim's order.
 _SIZE_VARIABLES = {
     "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
@@ -47,21 +49,13 @@ def is_inside_launcher() -> bool:
     return rank_and_size()[0] is not None
 
 
-def _read_proc(pid: int, name: str) -> bytes:
-    try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
 def _ancestors() -> Iterator[tuple[int, str]]:
     """Yield each one's pid and start time, nearest first."""
     pid = os.getppid()
     while pid > 0:
-        fields = _read_proc(pid, "stat").rpartition(b")")[2].decode().split()
-        yield pid, fields[19] if fields else ""
-        pid = int(fields[1]) if fields else 0
+        status = processes.status(pid)
+        yield pid, str(status.start_ticks) if status else ""
+        pid = status.parent if status else 0
 
 
 def _from_variables(key: str, *others: str) -> str | None:
@@ -73,7 +67,7 @@ def _from_variables(key: str, *others: str) -> str | None:
 def _hydra_job() -> str | None:
     """MPICH's launcher names the job in no variable, but each of its proxies calls one port."""
     for pid, _ in _ancestors() if "PMI_RANK" in os.environ else ():
-        words = os.fsdecode(_read_proc(pid, "cmdline")).split("\0")
+        words = os.fsdecode(processes.read(pid, "cmdline")).split("\0")
         if "--control-port" in words[:-1]:
             return words[words.index("--control-port") + 1]
     return None
@@ -93,7 +87,7 @@ def _common_ancestor() -> str:
     }
     ancestor = (0, "")
     for ancestor in _ancestors():
-        if not ours <= set(_read_proc(ancestor[0], "environ").split(b"\0")):
+        if not ours <= set(processes.read(ancestor[0], "environ").split(b"\0")):
             break
     return f"{os.uname().nodename} {ancestor}"
 
