@@ -32,6 +32,15 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 180 else f"{seconds / 60:,.0f} min"
 
 
+def signal_name(number: int) -> str:
+    import signal
+
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
 def short_path(path: str) -> str:
     """Return the path from the current directory, if it lies below that."""
     try:

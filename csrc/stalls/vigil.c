@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "hints.h"
 #include "horovod.h"
 #include "lifecycle.h"
 #include "procfs.h"
@@ -16,7 +17,6 @@
 #define STALLED_STATUS 124 /* as timeout(1) */
 /* For every rank to hear the bell, measure itself and write, beyond the time between two polls. */
 #define ANSWER_MS 1500
-#define MAX_BUSY_HINTS 8
 
 static struct vigil {
     int64_t now_ms, polled_ms, paused_ms;
@@ -37,12 +37,6 @@ static struct vigil {
         int64_t stall, since_ms;
         struct fg_waiting waiting; /* none if Horovod's warning made us ring */
     } rung;
-
-    /* Dumps that nobody asked for. */
-    int64_t hinted_quiet_since_ms, hinted_asleep_since_ms, next_hint_ms;
-    int64_t longest_hinted_ms;
-    int busy_hints;
-    bool has_hinted;
 } vigil;
 
 /* The more ranks poll one file server, the less often. */
@@ -265,49 +259,10 @@ static void end_rank(void)
     syscall(SYS_exit_group, STALLED_STATUS);
 }
 
-/* With no shared directory no bell can reach this rank, so it has to speak unasked. */
 static bool is_hint_due(void)
 {
-    const struct fg_standing *standing = vigil.standing;
-    const int64_t limit = fg_settings.stall_after_ms;
-    if (standing->quiet_since_ms != vigil.hinted_quiet_since_ms) {
-        vigil.hinted_quiet_since_ms = standing->quiet_since_ms;
-        vigil.next_hint_ms = standing->quiet_since_ms + limit;
-    }
-    const bool has_fallen_asleep = standing->asleep_since_ms != vigil.hinted_asleep_since_ms &&
-                                   vigil.now_ms - standing->asleep_since_ms >= limit;
-    return limit && (vigil.now_ms >= vigil.next_hint_ms || has_fallen_asleep) && !is_waiting() &&
-           !is_ringing() && are_peers_out_of_reach();
-}
-
-static void hint(enum fg_activity activity)
-{
-    const int64_t quiet_ms = vigil.now_ms - vigil.standing->quiet_since_ms;
-    vigil.next_hint_ms = vigil.now_ms + quiet_ms;
-    if (vigil.now_ms - vigil.standing->asleep_since_ms >= fg_settings.stall_after_ms)
-        vigil.hinted_asleep_since_ms = vigil.standing->asleep_since_ms;
-    /* A job whose every step is long must not fill its log. A far longer step is still news. */
-    if (activity > FG_IDLE && vigil.busy_hints++ >= MAX_BUSY_HINTS &&
-        quiet_ms < vigil.longest_hinted_ms * 3 / 2)
-        return;
-    if (quiet_ms > vigil.longest_hinted_ms)
-        vigil.longest_hinted_ms = quiet_ms;
-    vigil.has_hinted = true;
-    struct fg_dump dump = dump_of(activity);
-    dump.is_overdue = activity > FG_IDLE && quiet_ms >= fg_activity_patience_ms(activity);
-    fg_dump_record(&dump);
-    fg_stall_message_dump(&dump, NULL);
-}
-
-/* Else a later stall would be blamed on the line of the last hint. */
-static void withdraw_hint(void)
-{
-    if (!vigil.has_hinted || vigil.standing->quiet_since_ms == vigil.hinted_quiet_since_ms)
-        return;
-    vigil.has_hinted = false;
-    struct fg_text *json = fg_watch_record_begin("resumed");
-    fg_record_end(json);
-    fg_stall_message_event("this rank has moved on", json);
+    return fg_hint_is_due(vigil.standing, vigil.now_ms) && !is_waiting() && !is_ringing() &&
+           are_peers_out_of_reach();
 }
 
 static void poll_files(void)
@@ -360,7 +315,7 @@ static void answer(enum fg_activity activity)
     if (is_ringing() && is_rank())
         answer_bell(activity);
     else if (is_hint_due())
-        hint(activity);
+        fg_hint(dump_of(activity));
 }
 
 /* Time that the job spent suspended counts against nobody, and its ranks do not all wake at once.
@@ -386,7 +341,7 @@ int64_t fg_vigil_tick(void)
     vigil.standing = fg_standing_update(vigil.now_ms);
 
     struct fg_held held = fg_enter();
-    withdraw_hint();
+    fg_hint_withdraw(vigil.standing);
     listen();
     const bool is_wanted =
         !vigil.ending_ms && (is_asked() || (is_ringing() && is_rank()) || is_hint_due());
@@ -417,6 +372,7 @@ void fg_vigil_begin(void)
 {
     vigil = (struct vigil){.now_ms = fg_uptime_ms(), .paused_ms = fg_uptime_ms()};
     fg_standing_restart(vigil.now_ms);
+    fg_hints_restart();
     fg_activity_restart();
     fg_bell_read(&vigil.bell);
     vigil.older_stall = vigil.bell.stall;

@@ -8,7 +8,7 @@ from typing import Hashable, Iterable, Mapping, Sequence
 
 from forkguard.diagnosis.model import Branch
 from forkguard.diagnosis.records import Header, RecordFile
-from forkguard.diagnosis.stalls.states import signal_name
+from forkguard.phrases import signal_name
 from forkguard.sites import ForkEvent
 
 _DEEPEST = 10

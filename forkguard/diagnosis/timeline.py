@@ -12,7 +12,7 @@ from forkguard.diagnosis.records import Milestone, RecordFile
 from forkguard.diagnosis.stalls import blame, episodes, stacks
 from forkguard.diagnosis.stalls.dumps import Dump, Journal
 from forkguard.diagnosis.stalls.recorded import journal_of
-from forkguard.diagnosis.stalls.states import signal_name
+from forkguard.phrases import signal_name
 from forkguard.sites import ForkEvent
 
 _MISHAPS = {

@@ -6,6 +6,7 @@ import os
 import re
 from typing import Iterator, Sequence
 
+from forkguard import checkout
 from forkguard.diagnosis.model import Finding, Snapshot, Stack, Stall
 from forkguard.phrases import counted, ranks_phrase
 from forkguard.render import symbols
@@ -13,7 +14,6 @@ from forkguard.render.layout import advice_lines, frame_text, join, labelled, pl
 
 _STACKS_IN_FINDING, _STACKS_IN_SNAPSHOT = 3, 12
 _INNER_FRAMES, _OUTER_FRAMES, _NATIVE_FRAMES = 2, 2, 5
-_LIBRARY_ROOT = re.compile(r".*/(?:site-packages|dist-packages|python3\.\d+t?)/")
 _CALL_PLUMBING = re.compile(
     r"cfunction_|method_vectorcall|_?Py(?:Object|Vectorcall|CFunction)_|(?:_ZZ?N8)?pybind11"
 )
@@ -44,7 +44,7 @@ def _python_lines(stack: Stack) -> list[str]:
         source = stack.source if frames[position] == stack.where else None
         frame = frames[position]
         if frame != stack.where:
-            frame = frame._replace(file=_LIBRARY_ROOT.sub("", frame.file))
+            frame = frame._replace(file=checkout.installed_name(frame.file) or frame.file)
         lines.append(place_text(frame, source) + gap)
     return lines
 

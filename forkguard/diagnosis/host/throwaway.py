@@ -12,6 +12,8 @@ import tempfile
 import time
 from typing import Any, Callable, Mapping, NamedTuple, NoReturn
 
+from forkguard.phrases import signal_name
+
 Tell = Callable[..., None]  # Hands facts to the parent at once, so that they outlive a crash.
 
 _KEPT_OUTPUT = 1 << 16
@@ -29,13 +31,6 @@ class Ending(NamedTuple):
         if self.status >= 0:
             return f"exited with status {self.status}"
         return f"was killed by {signal_name(-self.status)}"
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def _read(path: str) -> str:

@@ -11,7 +11,7 @@ from forkguard.diagnosis.logs.sightings import Sighting, sight
 from forkguard.diagnosis.logs.signs import rank_list
 from forkguard.sites import Frame
 
-# A watchdog's, in csrc/stalls/stall_message.c and csrc/stalls/vigil.c.
+# A watchdog's, in csrc/stalls/.
 _OF_A_RANK = {
     "rank-waits": r"has\swaited\s(?P<waited>\d{1,9})\ss\sfor\sother\sranks\sin\s(?P<call>[\w.]+)",
     "rank-absent": r":\sthis\srank\sis\s(?P<activity>[a-z]+)",

@@ -7,7 +7,7 @@ from typing import Hashable, Iterable, Iterator
 from forkguard.diagnosis.model import Stack
 from forkguard.diagnosis.stalls.blame import shown
 from forkguard.diagnosis.stalls.dumps import Dump, Process, Thread
-from forkguard.diagnosis.stalls.states import signal_name
+from forkguard.phrases import signal_name
 
 _WAITS = {
     "child": "waiting for a child",

@@ -35,13 +35,6 @@ class Absence(NamedTuple):
     status: int | None = None
 
 
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
-
-
 def _is_at_work(thread: Thread) -> bool:
     """Whether a worker is in the job's own code, rather than waiting for its next task."""
     for frame in thread.python_stack:

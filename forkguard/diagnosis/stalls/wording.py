@@ -12,7 +12,7 @@ from forkguard.diagnosis.stalls.blame import Blame, Camp
 from forkguard.diagnosis.stalls.dumps import Call
 from forkguard.diagnosis.stalls.episodes import Episode
 from forkguard.diagnosis.stalls.states import Absence, History
-from forkguard.phrases import counted, duration, ranks_phrase, short_path
+from forkguard.phrases import counted, duration, ranks_phrase, short_path, signal_name
 from forkguard.sites import Frame
 
 _LISTED = 3
@@ -115,7 +115,7 @@ def _values(party: _Party, episode: Episode) -> dict[str, str]:
         values["forked_at"] = child.forked_at or ""
     if death:
         values["child"] = f"worker {death.pid}"
-        values["signal"] = states.signal_name(death.signal)
+        values["signal"] = signal_name(death.signal)
         values["forked_at"] = death.forked_at or ""
     return values
 
