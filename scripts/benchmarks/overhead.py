@@ -62,13 +62,13 @@ WAITING_RANK = """
 
 
 def _alternatives(bench: Bench) -> dict[str, list[str]]:
-    """Each goes before a command, and notes the stack of every fork."""
+    """Each goes before a command, and notes every fork."""
     (bench.directory / "audit").mkdir()
     bench.write("audit/sitecustomize.py", AUDIT_HOOK)
     gdb = ["gdb", "-nx", "-batch", "-x", bench.write("catch.gdb", CATCHPOINT), "--args"]
     return {
         "`strace -f -k`": ["strace", "-f", "-k", "-e", "trace=process", "-o", "/dev/null"],
-        "`ltrace -w 12`": ["ltrace", "-w", "12", "-e", "fork", "-o", "/dev/null"],
+        "`ltrace`, with no stack": ["ltrace", "-e", "fork", "-o", "/dev/null"],
         "a gdb catchpoint": [*QUIETLY, *gdb],
         "a Python audit hook": ["env", f"PYTHONPATH={bench.directory / 'audit'}"],
     }
