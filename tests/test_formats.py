@@ -244,7 +244,7 @@ def outcomes_holding(text):
     )
     for printed in (
         as_text.render(report, verbose=True),
-        as_text.summarise(report, has_job_failed=True),
+        as_text.summarise(report),
         as_json.render(report),
         explanation_text.render(explanation),
         explanation_text.render(explanation._replace(logs=(text,), findings=())),

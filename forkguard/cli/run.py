@@ -51,7 +51,6 @@ def _summarise(
 ) -> bool:
     """Return whether --fail-on is reached."""
     from forkguard.diagnosis import merge, records
-    from forkguard.render import as_text
 
     try:
         files = records.read_directory(run.directory)
@@ -63,13 +62,13 @@ def _summarise(
         from forkguard.diagnosis import acceptance
 
         report = acceptance.accept(report, chosen)
-    if not chosen.quiet:
-        write(
-            sys.stderr,
-            as_text.summarise(
-                report, has_job_failed=has_job_failed, verbose=chosen.verbose, told=told
-            ),
-        )
+    # Healthy jobs start unguarded helpers all the time. After a failure they are suspects.
+    has_suspects = has_job_failed and report.coverage.unguarded
+    has_news = report.findings or report.notes or has_suspects or report.blindness or report.stale
+    if (has_news or chosen.verbose) and not chosen.quiet:
+        from forkguard.render import as_text
+
+        write(sys.stderr, as_text.summarise(report, verbose=chosen.verbose, told=told))
     return report.reaches(chosen.fail_on or "never")
 
 

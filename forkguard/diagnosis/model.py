@@ -1,11 +1,15 @@
-"""What a diagnosis consists of. Renderers know these types and nothing else."""
+"""What a diagnosis consists of."""
 
 from __future__ import annotations
 
-from typing import Iterable, Mapping, NamedTuple
+from typing import TYPE_CHECKING, Iterable, NamedTuple
 
 from forkguard.catalogue import Advice
-from forkguard.sites import ForkEvent, Frame, NativeFrame
+from forkguard.sites import ForkEvent, Frame
+
+if TYPE_CHECKING:
+    from forkguard.diagnosis.stalls.model import Stall
+    from forkguard.diagnosis.timeline_model import Timeline
 
 _SEVERITIES_REACHING = {"error": ("error",), "warning": ("error", "warning"), "never": ()}
 
@@ -19,55 +23,6 @@ class Fork(NamedTuple):
     total: int
     total_is_exact: bool  # Else a process was killed, or still runs, with repeats unwritten.
     first: ForkEvent
-
-
-class Stack(NamedTuple):
-    """The threads, of any number of processes, that are in one place."""
-
-    ranks: tuple[int, ...]
-    processes: tuple[tuple[str, int], ...]  # hosts and pids
-    role: str  # rank, child or other
-    program: str
-    thread: str | None  # the name of one of them; None for main threads
-    threads: int
-    doing: str
-    where: Frame | None = None
-    source: str | None = None
-    python_stack: tuple[Frame, ...] = ()
-    native_stack: tuple[NativeFrame, ...] = ()
-    obstacle: str | None = None  # why a stack is missing
-
-
-class Waiting(NamedTuple):
-    ranks: tuple[int, ...]
-    call: str
-    tensor: str | None
-    where: Frame | None
-
-
-class Missing(NamedTuple):
-    ranks: tuple[int, ...]
-    state: str
-    cause: str
-    where: Frame | None
-
-
-class Stall(NamedTuple):
-    outcome: str  # open, cleared, failed, or ended by --kill-on-stall
-    began: float
-    waited: float
-    source: str | None
-    waiting: tuple[Waiting, ...]
-    missing: tuple[Missing, ...]
-    stacks: tuple[Stack, ...]  # of the missing ranks and their children
-
-
-class Snapshot(NamedTuple):
-    directory: str
-    ranks: tuple[int, ...]
-    world_size: int | None
-    stacks: tuple[Stack, ...]
-    notes: tuple[str, ...]
 
 
 class Finding(NamedTuple):
@@ -123,45 +78,6 @@ class Coverage(NamedTuple):
     damaged_lines: int
     lost_dangers: int  # processes that could not record a dangerous fork
     unlisted_forks: int  # safe ones, in short-lived children
-
-
-class Moment(NamedTuple):
-    """Something that the ranks of a lane did. Times count from each rank's own start."""
-
-    kind: str  # fabric, hazard, fork, restart, death, stall or exit
-    severity: str  # error, warning or none
-    text: str
-    place: Frame | str | None
-    start: float  # of the earliest rank's first time
-    end: float  # of the latest rank's first time
-    total: int = 1
-    total_is_exact: bool = True
-
-
-class Lane(NamedTuple):
-    """Ranks that did the same things, or the processes that have no rank."""
-
-    ranks: tuple[int, ...]
-    hosts: tuple[str, ...]
-    programs: tuple[str, ...]
-    moments: tuple[Moment, ...]
-
-
-class Branch(NamedTuple):
-    """Processes that look alike, and so do their children."""
-
-    program: str
-    processes: tuple[tuple[str, int], ...]  # hosts and pids
-    ranks: tuple[int, ...]  # if they are the ranks themselves
-    remarks: tuple[tuple[str, str], ...]  # severities and texts
-    forks: int
-    children: tuple[Branch, ...]
-
-
-class Timeline(NamedTuple):
-    lanes: tuple[Lane, ...]  # the troubled and the rare first
-    tree: tuple[Branch, ...]
-    other_stacks: Mapping[float, tuple[Stack, ...]]  # by Stall.began: what Stall.stacks leaves out
 
 
 class Report(NamedTuple):

@@ -6,8 +6,8 @@ import os
 import signal
 from typing import Hashable, Iterable, Mapping, Sequence
 
-from forkguard.diagnosis.model import Branch
 from forkguard.diagnosis.records import Header, RecordFile
+from forkguard.diagnosis.timeline_model import Branch
 from forkguard.phrases import signal_name
 from forkguard.sites import ForkEvent
 

@@ -10,8 +10,10 @@ import time
 from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, Sequence
 
 from forkguard import __version__, checkout
-from forkguard.diagnosis.model import Finding, Lane, Report, Stack
+from forkguard.diagnosis.model import Finding, Report
 from forkguard.diagnosis.process_tree import severity_of_fork
+from forkguard.diagnosis.stalls.model import Stack
+from forkguard.diagnosis.timeline_model import Lane
 from forkguard.errors import SettingError
 from forkguard.phrases import counted, printable, ranks_phrase, short_path, some_of
 from forkguard.render import as_text, sources, stall_text, symbols

@@ -193,16 +193,6 @@ def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[s
         yield f"Full report: forkguard report {shlex.quote(report.directory)}"
 
 
-def summarise(
-    report: Report, *, has_job_failed: bool, verbose: bool = False, told: Collection[str] = ()
-) -> str:
-    """Return nothing for a job that was seen whole and gave no reason to speak.
-
-    `told` holds the titles of the stalls that were printed while the job ran.
-    """
-    # Healthy jobs start unguarded helpers all the time. After a failure they are suspects.
-    has_suspects = has_job_failed and report.coverage.unguarded
-    has_news = report.findings or report.notes or has_suspects or report.blindness or report.stale
-    if not verbose and not has_news:
-        return ""
+def summarise(report: Report, *, verbose: bool = False, told: Collection[str] = ()) -> str:
+    """`told` holds the titles of the stalls that were printed while the job ran."""
     return join(f"forkguard: {line}" for line in _summary(report, verbose, told))

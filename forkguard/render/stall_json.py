@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from forkguard.diagnosis.model import Snapshot, Stack, Stall
+from forkguard.diagnosis.stalls.model import Snapshot, Stack, Stall
 from forkguard.render.layout import dumps
 from forkguard.sites import Frame
 

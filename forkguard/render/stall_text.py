@@ -7,7 +7,8 @@ import re
 from typing import Iterator, Sequence
 
 from forkguard import checkout
-from forkguard.diagnosis.model import Finding, Snapshot, Stack, Stall
+from forkguard.diagnosis.model import Finding
+from forkguard.diagnosis.stalls.model import Snapshot, Stack, Stall
 from forkguard.phrases import counted, ranks_phrase
 from forkguard.render import symbols
 from forkguard.render.layout import advice_lines, frame_text, join, labelled, place_text

@@ -9,10 +9,10 @@ from typing import Iterator, Sequence
 from forkguard import processes, runs
 from forkguard.diagnosis import records
 from forkguard.diagnosis.coverage import coverage_notes, coverage_of, without_outer_tasks
-from forkguard.diagnosis.model import Snapshot
 from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.diagnosis.stalls import live, stacks
 from forkguard.diagnosis.stalls.dumps import Dump, Journal
+from forkguard.diagnosis.stalls.model import Snapshot
 from forkguard.diagnosis.stalls.recorded import is_alive_here
 from forkguard.phrases import counted, ranks_phrase
 

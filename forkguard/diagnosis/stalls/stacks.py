@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Hashable, Iterable, Iterator
 
-from forkguard.diagnosis.model import Stack
 from forkguard.diagnosis.stalls.blame import shown
 from forkguard.diagnosis.stalls.dumps import Dump, Process, Thread
+from forkguard.diagnosis.stalls.model import Stack
 from forkguard.phrases import signal_name
 
 _WAITS = {

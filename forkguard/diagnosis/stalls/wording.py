@@ -6,11 +6,12 @@ from typing import Hashable, Iterable, Iterator, NamedTuple
 
 from forkguard.catalogue import Advice
 from forkguard.catalogue import stall as catalogue
-from forkguard.diagnosis.model import Finding, Missing, Stall, Waiting
+from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import blame, stacks, states
 from forkguard.diagnosis.stalls.blame import Blame, Camp
 from forkguard.diagnosis.stalls.dumps import Call
 from forkguard.diagnosis.stalls.episodes import Episode
+from forkguard.diagnosis.stalls.model import Missing, Stall, Waiting
 from forkguard.diagnosis.stalls.states import Absence, History
 from forkguard.phrases import counted, duration, ranks_phrase, short_path, signal_name
 from forkguard.sites import Frame
