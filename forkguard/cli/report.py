@@ -79,8 +79,11 @@ def main(arguments: list[str]) -> int:
     directory = options.directory if options.directory is not None else chosen.out or last_run()
     is_html = options.format == "html"
     files = read_records(directory, with_milestones=is_html)
+    # After `forkguard env`, other jobs may have written to the same directory.
+    is_own_run = options.directory is None and chosen.out is not None and not options.all
+    run = runs.inherited_id() if is_own_run else None
     report = merge.merge(
-        os.path.abspath(directory), files, every_run=options.all, with_timeline=is_html
+        os.path.abspath(directory), files, run=run, every_run=options.all, with_timeline=is_html
     )
     if options.write_baseline is not None:
         chosen = chosen._replace(baseline=os.path.abspath(options.write_baseline))
