@@ -1,6 +1,8 @@
 #include "unwinder.h"
 
+#include <signal.h>
 #include <string.h>
+#include <ucontext.h>
 
 #include "calls.h"
 
@@ -59,8 +61,39 @@ static bool find_top(const struct fg_registers *frame, const struct fg_frame_rul
            fg_register_is_known(frame, FG_FRAME_POINTER) && saved->kind == FG_RULE_SAVED;
 }
 
+#if defined(__aarch64__)
+/* The kernel's code for leaving a signal handler has no frame rules here. */
+static bool leaves_handler(uintptr_t address)
+{
+    uint32_t code[2]; /* mov x8, #SYS_rt_sigreturn; svc #0 */
+    return fg_peek(code, address, sizeof code) && code[0] == 0xd2801168 && code[1] == 0xd4000001;
+}
+
+static enum outcome step_out_of_handler(struct fg_registers *frame)
+{
+    if (!fg_register_is_known(frame, FG_STACK_POINTER))
+        return LOST;
+    /* The kernel saved x0 to x30, sp and pc in a row. */
+    uintptr_t saved = frame->values[FG_STACK_POINTER] + sizeof(siginfo_t) +
+                      offsetof(ucontext_t, uc_mcontext.regs);
+    struct fg_registers interrupted = {.known = UINT32_MAX};
+    for (unsigned i = 0; i < FG_REGISTER_COUNT; i++, saved += sizeof saved) {
+        if (!read_stack(saved, &interrupted.values[i]))
+            return LOST;
+    }
+    if (!read_stack(saved, &interrupted.next_instruction))
+        return LOST;
+    *frame = interrupted;
+    return STEPPED;
+}
+#endif
+
 static bool is_return_address(uintptr_t address)
 {
+#if defined(__aarch64__)
+    if (leaves_handler(address))
+        return true;
+#endif
     /* A signal handler returns to code that never called it. */
     static struct fg_frame_rules rules;
     return fg_follows_call(address) ||
@@ -94,6 +127,10 @@ static enum outcome step_from(uintptr_t top, const struct fg_frame_rules *rules,
 static enum outcome step(struct fg_registers *frame, struct fg_frame_rules *rules)
 {
     uintptr_t top;
+#if defined(__aarch64__)
+    if (leaves_handler(frame->next_instruction))
+        return step_out_of_handler(frame);
+#endif
     if (!fg_frame_rules_at(place_of(frame), rules))
         return LOST;
     if (rules->registers[FG_RETURN_ADDRESS].kind == FG_RULE_UNDEFINED)

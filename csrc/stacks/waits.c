@@ -122,6 +122,8 @@ struct fg_wait fg_wait_of(pid_t pid, const struct fg_blocked *blocked)
     case EPOLL_PWAIT2_CALL:
         return timed(FG_WAIT_POLL, span_at(arguments[3]));
     case SYS_ppoll:
+        if (!arguments[1] && !arguments[2]) /* pause(), where it has no call of its own */
+            return timed(FG_WAIT_OTHER, -1);
         return on_descriptors(arguments[1], span_at(arguments[2]));
     case SYS_pselect6:
         return on_descriptors(arguments[0], span_at(arguments[4]));

@@ -4,6 +4,7 @@ qemu-user has no raw clone and no exec of its own programs, and its /proc shows 
 registers. What needs those runs under an arm64 kernel.
 """
 
+import functools
 import json
 import os
 import shutil
@@ -106,6 +107,18 @@ def test_a_fork_is_refused_or_its_handler_skipped(emulate, cross, fabric, mode, 
     assert LIBRARY_TEXT not in result.stderr
 
 
+def test_the_wheel_works_on_glibc_2_17(sandbox, emulate, build):
+    tools = CACHE / "compiler-aarch64"
+    old = functools.partial(build, compiler=tools / "bin/aarch64-conda-linux-gnu-gcc")
+    fabric = old("fake_libfabric.c", "libfabric.so.1.14.0", *LIBRARY, "-DMAJOR=1", "-DMINOR=11")
+    program = "-L", tools / "aarch64-conda-linux-gnu/sysroot", old("plain_program.c", "old", fabric, "-g")
+    assert emulate(*program).returncode == -signal.SIGABRT
+    assert emulate(*program, mode="fix").returncode == 0
+    assert where(sandbox.finding()) == place(TESTS / "native/plain_program.c")
+    (fork,) = sandbox.records("fork")
+    assert any(str(frame["library"]).endswith(("/lib64/libc.so.6", "libc-2.17.so")) for frame in fork["native_stack"])
+
+
 def test_a_shim_built_by_debians_compiler_works_too(sandbox, emulate, cross, fabric):
     command = ["python", "setup.py", "-q", "build_ext", "-b", sandbox.directory, "-t", sandbox.directory]
     variables = {"CC": COMPILER, "CFLAGS": f"-Werror {SIGNED_RETURNS}"}
@@ -131,7 +144,8 @@ def test_each_way_to_fork_is_seen_and_refused(sandbox, emulate, cross, fabric):
 
 
 @pytest.mark.parametrize("way", ["preloaded", "install first", "install late"])
-def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way):
+@pytest.mark.parametrize("page_size", [4096, 65536])
+def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way, page_size):
     job = sandbox.script(f"""
         import forkguard
         install = lambda: forkguard.install(mode="raise", out={str(sandbox.out)!r})
@@ -141,10 +155,10 @@ def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way):
         try:
             reap(os.fork())  # blame
         except forkguard.UnsafeForkError:
-            print("refused")
+            print("refused", os.sysconf("SC_PAGE_SIZE"))
     """)
-    result = emulate(ARM_PYTHON, job, fabric, mode="raise" if way == "preloaded" else None)
-    assert result.stdout == "refused\n"
+    result = emulate("-p", page_size, ARM_PYTHON, job, fabric, mode="raise" if way == "preloaded" else None)
+    assert result.stdout == f"refused {page_size}\n"
     assert where(sandbox.finding()) == place(job)
 
 
@@ -208,8 +222,6 @@ def test_under_a_kernel_blocked_threads_are_unwound(sandbox, boot, cross):
     job = JOBS / "look_at_waits.py"
     code = f"python3.11 {job.name} ./{library.name} ./{' ./'.join(builds)}"
     seen = json.loads(boot(code, job, library, *programs))
-    for k, v in seen.items():
-        for t in v: print("STACK", k, t["wait"], symbols(t))
     for name in builds:
         main, other = seen[name]
         assert symbols(other)[1:4] == ["with_alloca", "over_litter", "stay"]
@@ -219,7 +231,7 @@ def test_under_a_kernel_blocked_threads_are_unwound(sandbox, boot, cross):
     assert where(waits["sleep"]) == place(sandbox.directory / job.name)
     for kind in ("sleep", "poll"):
         assert 200_000 < waits[kind]["wait"]["timeout_ms"] <= 500_001
-    for thread in waits.values():
+    for thread in seen["python"]:
         assert "_PyEval_EvalFrameDefault" in symbols(thread)
     names = symbols(waits["other"])
     assert names.index("stuck_handler") < names.index("in_handler")
