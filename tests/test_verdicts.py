@@ -1,8 +1,7 @@
 """Releases that arm their handler only on an EFA device, played by a fake library."""
 
 import pytest
-from support import python_on_glibc
-from support import IMPORTABLE, LIBRARY_TEXT, PYTHON, cached, place, where
+from support import IMPORTABLE, LIBRARY_TEXT, PYTHON, place, python_on_glibc, where
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,8 @@ size_t fg_least_frame_size(const struct fg_frame_rules *rules)
 
 #else
 
+#define LONGEST_STUB 6 /* instructions */
+
 static uintptr_t branch_target(uint32_t instruction, uintptr_t address)
 {
     return address + (uintptr_t)((int64_t)(int32_t)(instruction << 6) >> 4);
@@ -117,6 +119,16 @@ static uintptr_t stub_target(uintptr_t address)
         return 0;
     const uint32_t first = code[code[0] == 0xd503245f];       /* bti c */
     return (first & 0x9f00001f) == 0x90000010 ? ANYWHERE : 0; /* adrp x16 */
+}
+
+bool fg_is_in_stub(uintptr_t address)
+{
+    uint32_t instruction;
+    for (size_t i = 0; i < LONGEST_STUB && fg_peek(&instruction, address + 4 * i, 4); i++) {
+        if ((instruction & ~0x20u) == 0xd61f0200) /* br x16, br x17 */
+            return true;
+    }
+    return false;
 }
 
 static uintptr_t jump_target(const uint8_t *code, uintptr_t address)

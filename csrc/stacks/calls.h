@@ -5,6 +5,11 @@
 
 bool fg_follows_call(uintptr_t return_address);
 
+#if defined(__aarch64__)
+/* Whether this is inside an entry of the linkage table, or another stub of the linker's. */
+bool fg_is_in_stub(uintptr_t address);
+#endif
+
 enum fg_evidence {
     FG_NEVER,
     FG_PERHAPS, /* The call went through a register. */

@@ -124,6 +124,20 @@ static enum outcome step_from(uintptr_t top, const struct fg_frame_rules *rules,
     return STEPPED;
 }
 
+static bool find_rules(const struct fg_registers *frame, struct fg_frame_rules *rules)
+{
+    if (fg_frame_rules_at(place_of(frame), rules))
+        return true;
+#if defined(__aarch64__)
+    /* The linker writes no rules for its stubs here. They leave the stack and x30 alone. */
+    if (!frame->is_in_call && fg_is_in_stub(frame->next_instruction)) {
+        *rules = (struct fg_frame_rules){.top = {FG_RULE_VALUE, FG_STACK_POINTER, 0}};
+        return true;
+    }
+#endif
+    return false;
+}
+
 static enum outcome step(struct fg_registers *frame, struct fg_frame_rules *rules)
 {
     uintptr_t top;
@@ -131,7 +145,7 @@ static enum outcome step(struct fg_registers *frame, struct fg_frame_rules *rule
     if (leaves_handler(frame->next_instruction))
         return step_out_of_handler(frame);
 #endif
-    if (!fg_frame_rules_at(place_of(frame), rules))
+    if (!find_rules(frame, rules))
         return LOST;
     if (rules->registers[FG_RETURN_ADDRESS].kind == FG_RULE_UNDEFINED)
         return OUTERMOST;

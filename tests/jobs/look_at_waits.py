@@ -1,4 +1,4 @@
-"""look_at_waits LIBRARY PROGRAM...: prints portraits of blocked threads, ours and each program's."""
+"""look_at_waits LIBRARY PROGRAM...: prints portraits of our threads, and of each program."""
 
 import ctypes
 import json

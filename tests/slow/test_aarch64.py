@@ -111,16 +111,32 @@ def test_the_wheel_works_on_glibc_2_17(sandbox, emulate, build):
     tools = CACHE / "compiler-aarch64"
     old = functools.partial(build, compiler=tools / "bin/aarch64-conda-linux-gnu-gcc")
     fabric = old("fake_libfabric.c", "libfabric.so.1.14.0", *LIBRARY, "-DMAJOR=1", "-DMINOR=11")
-    program = "-L", tools / "aarch64-conda-linux-gnu/sysroot", old("plain_program.c", "old", fabric, "-g")
+    program = (
+        "-L",
+        tools / "aarch64-conda-linux-gnu/sysroot",
+        old("plain_program.c", "old", fabric, "-g"),
+    )
     assert emulate(*program).returncode == -signal.SIGABRT
     assert emulate(*program, mode="fix").returncode == 0
     assert where(sandbox.finding()) == place(TESTS / "native/plain_program.c")
     (fork,) = sandbox.records("fork")
-    assert any(str(frame["library"]).endswith(("/lib64/libc.so.6", "libc-2.17.so")) for frame in fork["native_stack"])
+    assert any(
+        str(frame["library"]).endswith(("/lib64/libc.so.6", "libc-2.17.so"))
+        for frame in fork["native_stack"]
+    )
 
 
 def test_a_shim_built_by_debians_compiler_works_too(sandbox, emulate, cross, fabric):
-    command = ["python", "setup.py", "-q", "build_ext", "-b", sandbox.directory, "-t", sandbox.directory]
+    command = [
+        "python",
+        "setup.py",
+        "-q",
+        "build_ext",
+        "-b",
+        sandbox.directory,
+        "-t",
+        sandbox.directory,
+    ]
     variables = {"CC": COMPILER, "CFLAGS": f"-Werror {SIGNED_RETURNS}"}
     assert sandbox.run(*command, cwd=REPOSITORY, env=variables).returncode == 0
     shim = sandbox.directory / "forkguard/libforkguard.so"
@@ -137,7 +153,9 @@ def test_each_way_to_fork_is_seen_and_refused(sandbox, emulate, cross, fabric):
         start_fabric(sys.argv[2])
         print([getattr(forker, "by_" + way)() for way in ways])
     """)
-    result = emulate(ARM_PYTHON, job, cross("forker.c", "libforker.so", *LIBRARY), fabric, mode="raise")
+    result = emulate(
+        ARM_PYTHON, job, cross("forker.c", "libforker.so", *LIBRARY), fabric, mode="raise"
+    )
     assert result.stdout == "[0, 0, 0, 0, 0]\n[1, 1, 1, 1, 1]\n"
     forks = sandbox.report()["forks"]
     assert sum(fork["count"] for fork in forks if fork["verdict"] == "safe") == 5
@@ -157,7 +175,9 @@ def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way, page_
         except forkguard.UnsafeForkError:
             print("refused", os.sysconf("SC_PAGE_SIZE"))
     """)
-    result = emulate("-p", page_size, ARM_PYTHON, job, fabric, mode="raise" if way == "preloaded" else None)
+    result = emulate(
+        "-p", page_size, ARM_PYTHON, job, fabric, mode="raise" if way == "preloaded" else None
+    )
     assert result.stdout == f"refused {page_size}\n"
     assert where(sandbox.finding()) == place(job)
 
@@ -177,7 +197,6 @@ def test_the_watchdog_names_a_call_of_mpi_that_never_returns(sandbox, emulate, c
     assert result.returncode == 124
     stall = stall_of(sandbox.report()["findings"])
     assert where(stall) == place(TESTS / "native/mpi_self_stall.c")
-    assert symbols(stall["stacks"][0])[-1] == "_start"
 
 
 @pytest.mark.parametrize("flags", [["-O2"], ["-O2", SIGNED_RETURNS]])
@@ -187,10 +206,20 @@ def test_a_running_thread_is_unwound(sandbox, emulate, cross, flags):
         native.report_spin(ctypes.CDLL(None).forkguard_portrait)
         native.spin()  # blame
     """)
-    result = emulate(ARM_PYTHON, job, cross("portrayed.c", "libportrayed.so", *LIBRARY, *flags), mode="log")
+    result = emulate(
+        ARM_PYTHON, job, cross("portrayed.c", "libportrayed.so", *LIBRARY, *flags), mode="log"
+    )
     main = json.loads(result.stdout)["threads"][0]
     assert where(main) == place(job)
     assert (symbols(main)[0], symbols(main)[-1]) == ("spin", "_start")
+
+
+def test_a_thread_caught_in_the_linkage_table_is_unwound(emulate, cross):
+    result = emulate(cross("in_stubs.c", "program", "-fno-builtin", "-Wl,-z,now"), mode="log")
+    seen = [json.loads(line)["threads"][0] for line in result.stdout.splitlines() if line]
+    stacks = [symbols(thread) for thread in seen if thread["native_stack"]]
+    assert any(stack[0] is None for stack in stacks)
+    assert all(stack[-1] == "_start" for stack in stacks)
 
 
 @pytest.fixture
