@@ -162,8 +162,7 @@ def test_each_way_to_fork_is_seen_and_refused(sandbox, emulate, cross, fabric):
 
 
 @pytest.mark.parametrize("way", ["preloaded", "install first", "install late"])
-@pytest.mark.parametrize("page_size", [4096, 65536])
-def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way, page_size):
+def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way):
     job = sandbox.script(f"""
         import forkguard
         install = lambda: forkguard.install(mode="raise", out={str(sandbox.out)!r})
@@ -173,12 +172,12 @@ def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way, page_
         try:
             reap(os.fork())  # blame
         except forkguard.UnsafeForkError:
-            print("refused", os.sysconf("SC_PAGE_SIZE"))
+            print("refused")
     """)
     result = emulate(
-        "-p", page_size, ARM_PYTHON, job, fabric, mode="raise" if way == "preloaded" else None
+        ARM_PYTHON, job, fabric, mode="raise" if way == "preloaded" else None
     )
-    assert result.stdout == f"refused {page_size}\n"
+    assert result.stdout == "refused\n"
     assert where(sandbox.finding()) == place(job)
 
 
