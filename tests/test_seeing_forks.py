@@ -195,7 +195,7 @@ def test_the_shim_exports_only_its_wrappers_and_its_interface():
         *("fork", "__fork", "forkpty", "daemon", "__register_atfork", "pthread_atfork"),
         *("__cxa_finalize", "_exit", "__gmon_start__", "__asan_default_options"),
         *("execv", "execve", "execvp", "execvpe", "sigaction", "signal"),
-        *("execl", "execle", "execlp", "fexecve"),
+        *("execl", "execle", "execlp", "fexecve", "unshare", "setns"),
     }
 
 

@@ -1,7 +1,7 @@
 """The watchdog and the recorder leave a healthy job as it is."""
 
 import pytest
-from support import FORKGUARD, HEALTHY_MPI, JOBS, PYTHON, python, slurm, stall_guard, stall_of
+from support import FORKGUARD, HEALTHY_MPI, JOBS, PYTHON, need, python, slurm, stall_guard, stall_of
 
 THREADS = "import os; print(sorted(open(f'/proc/self/task/{t}/comm').read() for t in os.listdir('/proc/self/task')))"  # noqa: E501
 
@@ -58,6 +58,21 @@ def test_watchdog_takes_none_of_the_jobs_descriptors_or_signals(sandbox):
         print(numbers, signal.sigwait([signal.SIGUSR1]))
     """)
     assert sandbox.run(*stall_guard(sandbox), PYTHON, job).stdout == "{3} 10\n"
+
+
+def test_job_may_still_set_its_user(sandbox):
+    """glibc signals every thread for that. The fork makes the watchdog start anew."""
+    job = sandbox.script("reap(os.fork())\nos.setuid(os.getuid())\nprint('done')")
+    assert sandbox.run(*stall_guard(sandbox), python("3.12"), job, timeout=30).stdout == "done\n"
+
+
+@pytest.mark.parametrize(
+    "call", ["os.unshare(os.CLONE_NEWUSER)", "os.setns(os.open('/proc/self/ns/mnt', os.O_RDONLY))"]
+)
+def test_job_may_still_enter_a_namespace_that_takes_no_threads(sandbox, call):
+    job = sandbox.script(f"{call}\nprint(len(os.listdir('/proc/self/task')))")
+    need(sandbox.run(python("3.12"), job).stdout == "1\n", "the right to unshare")
+    assert sandbox.run(*stall_guard(sandbox), python("3.12"), job).stdout == "2\n"
 
 
 def test_program_that_ends_by_pthread_exit_still_ends(sandbox):

@@ -15,6 +15,8 @@
     X(EXIT, _exit)                                                                                 \
     X(SIGACTION, sigaction)                                                                        \
     X(SIGNAL, signal)                                                                              \
+    X(UNSHARE, unshare)                                                                            \
+    X(SETNS, setns)                                                                                \
     X(EXECVE, execve)                                                                              \
     X(EXECL, execl)                                                                                \
     X(EXECLE, execle)                                                                              \

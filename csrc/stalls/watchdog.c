@@ -25,6 +25,9 @@
 #define CLOSE_RANGE_CALL 436
 #define CLOSE_RANGE_UNSHARING 2
 #define DEEPEST_ANCESTOR 32
+#define SETXID_SIGNAL                                                                              \
+    33 /* glibc's own: setuid and its kin wait until every thread has taken it                     \
+        */
 
 static struct {
     pid_t pid; /* of the process that it serves; a child inherits all this, but not the thread */
@@ -104,9 +107,9 @@ static void launch(void)
                          void *argument);
     create = create ?: (void *)fg_lookup("pthread_create", false);
     dog.must_leave = dog.thread = 0;
-    const uint64_t every_signal = UINT64_MAX;
+    const uint64_t jobs_signals = ~(UINT64_C(1) << (SETXID_SIGNAL - 1));
     uint64_t jobs_mask;
-    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &every_signal, &jobs_mask, sizeof jobs_mask);
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &jobs_signals, &jobs_mask, sizeof jobs_mask);
     const bool is_running = create && create(&dog.pthread, NULL, keep_watch, NULL) == 0;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &jobs_mask, NULL, sizeof jobs_mask);
     if (!is_running) {
