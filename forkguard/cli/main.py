@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import sys
 from importlib import import_module
 from typing import Sequence
@@ -65,10 +66,17 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
         return INTERRUPTED
 
 
+def _has_leak_checker() -> bool:
+    return any(name in os.environ.get("LD_PRELOAD", "") for name in ("asan", "lsan"))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     # Collecting garbage among fresh modules, and again at exit, took a sixth of `forkguard run`.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        return _dispatch(arguments)
+        status = _dispatch(arguments)
     finally:
         gc.freeze()
+    if arguments is None and _has_leak_checker():
+        os._exit(status)  # It would report our Python's leaks, and replace the job's exit status.
+    return status
