@@ -24,6 +24,10 @@ CACHE = Path(os.environ.get("RIG_CACHE") or Path.home() / ".cache/forkguard-rigs
 FORKGUARD = str(Path(sys.executable).with_name("forkguard"))
 PYTHON = sys.executable
 PYTHON_VERSIONS = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.13t", "3.14t"]
+OLD_PYTHON_VERSIONS = ["3.6", "3.7"]
+
+# The ways of `run` that other people's programs are compared under.
+GUARDS = {"log": ["--mode=log"], "fix": ["--mode=fix"], "watched": ["--stall-after=600"]}
 
 # Lets install() run in a Python that has nothing of ours installed.
 IMPORTABLE = {"PYTHONPATH": str(PACKAGE / "_boot/importable")}
@@ -99,12 +103,21 @@ def slurm(*configuration):
     return [REPOSITORY / "scripts/slurm", *(f"--set={line}" for line in configuration), "--"]
 
 
+def pythons_with_own_tests(versions=PYTHON_VERSIONS):
+    """conda-forge leaves out CPython's test suite; pyenv's builds have it, and Debian packs it."""
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv", "versions")
+    return [
+        prefix / f"bin/python{version}"
+        for version in versions
+        for prefix in [Path("/usr"), *sorted(pyenv.glob(f"{version}.*"))]
+        if (prefix / f"lib/python{version}/test/test_subprocess.py").exists()
+    ]
+
+
 def python_with_own_tests(version):
-    """conda-forge leaves out CPython's test suite; a Python built from source has it."""
-    versions = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv", "versions")
-    suites = sorted(versions.glob(f"{version}.*/lib/python*/test/test_subprocess.py"))
-    need(suites, f"a Python {version} from pyenv")
-    return suites[-1].parents[3] / "bin/python"
+    found = pythons_with_own_tests([version])
+    need(found, f"a Python {version} from pyenv")
+    return found[-1]
 
 
 def line_of(path, marker="blame"):
@@ -199,8 +212,11 @@ class Sandbox:
         print(f"$ {process.args}\n{stdout}{stderr}[exit {process.returncode}]")
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
+    def guarded_with(self, *options):
+        return [FORKGUARD, "run", "--out", self.out, *options, "--"]
+
     def guarded(self, mode="log"):
-        return [FORKGUARD, "run", "--out", self.out, "--mode", mode, "--"]
+        return self.guarded_with("--mode", mode)
 
     def guard(self, *words, mode="log", stack=(), **options):
         return self.run(*stack, *self.guarded(mode), *words, **options)

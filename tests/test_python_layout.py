@@ -4,9 +4,19 @@ import json
 import subprocess
 
 import pytest
-from support import IMPORTABLE, PYTHON, PYTHON_VERSIONS, REPOSITORY, TESTS, place, python, where
+from support import (
+    IMPORTABLE,
+    OLD_PYTHON_VERSIONS,
+    PYTHON,
+    PYTHON_VERSIONS,
+    REPOSITORY,
+    TESTS,
+    place,
+    python,
+    where,
+)
 
-each_python = pytest.mark.parametrize("version", PYTHON_VERSIONS)
+each_python = pytest.mark.parametrize("version", OLD_PYTHON_VERSIONS + PYTHON_VERSIONS)
 
 
 @each_python

@@ -116,11 +116,13 @@ void fg_assumption_apply(struct fg_hazard *real)
 
 void fg_assumption_add_facts(struct fg_facts *facts)
 {
-    facts->conditions &= ~(FG_IF_OPEN_MPI | FG_IF_EFA | FG_IF_BEFORE_PYTHON_3_10);
+    facts->conditions &=
+        ~(FG_IF_OPEN_MPI | FG_IF_EFA | FG_IF_BEFORE_PYTHON_3_10 | FG_IF_BEFORE_PYTHON_3_8);
     fg_facts_set(facts, FG_IF_ASSUMED, true);
     fg_facts_set(facts, FG_IF_OPEN_MPI, profile.open_mpi);
     fg_facts_set(facts, FG_IF_EFA, profile.efa);
     fg_facts_set(facts, FG_IF_BEFORE_PYTHON_3_10, profile.python < 10);
+    fg_facts_set(facts, FG_IF_BEFORE_PYTHON_3_8, profile.python < 8);
     fg_copy(facts->values[FG_VALUE_PROFILE], sizeof facts->values[0], profile.name);
     fg_copy(facts->values[FG_VALUE_HAZARD_FROM], sizeof facts->values[0], hazard.origin);
 }

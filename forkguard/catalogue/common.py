@@ -39,10 +39,19 @@ NOT_REDIRECTED = (
         "spawn-mode",
         "cured subprocess",
     ),
+    Line(
+        "why",
+        "The call cannot be spawned, since that needs Python 3.8 or newer.",
+        "spawn-mode subprocess before-python-3.8",
+    ),
 )
 
 USE_SERVER = option(
-    "workers", "server", "forks workers from a clean process", "workers", "skippable cured"
+    "workers",
+    "server",
+    "forks workers from a clean process",
+    "workers",
+    "skippable cured before-python-3.8",
 )
 
 REDIRECT = (
@@ -51,7 +60,7 @@ REDIRECT = (
         "spawn",
         "starts the child without a fork",
         "subprocess",
-        "skippable spawn-mode fix-mode preexec-fn",
+        "skippable spawn-mode fix-mode preexec-fn before-python-3.8",
     ),
     *USE_SERVER,
 )

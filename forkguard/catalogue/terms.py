@@ -52,6 +52,7 @@ CONDITIONS = {
     "every-rank": "All of them did. Only a report can tell.",
     "gloo": "Horovod uses its gloo controller.",
     "elastic": "Horovod is elastic.",
+    "before-python-3.8": "The job's Python is too old for forkguard's Python code.",
 }
 
 # The blanks that the shim can fill, each with an example.

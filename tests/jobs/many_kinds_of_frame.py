@@ -70,7 +70,7 @@ def random_module(generate):
 
 
 list(generator())
-asyncio.run(coroutine())
+asyncio.new_event_loop().run_until_complete(coroutine())
 größe()
 thread = threading.Thread(target=größe)
 thread.start()

@@ -7,6 +7,11 @@ the job's own. So this stand-in goes there, and turns itself into the real packa
 import os as _os
 import sys as _sys
 
+# Not the SyntaxError of our code, which a job's optional import would not catch.
+if _sys.version_info < (3, 8):  # noqa: UP036
+    _missing = ImportError if _sys.version_info < (3, 6) else ModuleNotFoundError
+    raise _missing("forkguard's Python API needs Python 3.8; `forkguard run` guards older ones")
+
 _package = _os.path.normpath(_os.path.join(__file__, *[_os.pardir] * 4))
 __path__[:] = [_package]
 __file__ = _os.path.join(_package, "__init__.py")
