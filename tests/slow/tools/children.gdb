@@ -1,0 +1,6 @@
+break main
+run
+print count
+print (int)strlen("ab")
+continue
+print $_exitcode
