@@ -203,6 +203,8 @@ EXPORTS = {
     "_exit": "ends workers with no destructors, which would lose their last counts",
     "sigaction": "keeps our crash handler in front of a child's own, and sees SIGTERM's change",
     "signal": "sets a handler inside libc, past our sigaction",
+    "unshare": "is refused to a process with a second thread, so the watchdog must step aside",
+    "setns": "is refused likewise",
     "execve": "may restart MPI, or start a program that drops the shim",
     **dict.fromkeys(
         ("execv", "execvp", "execvpe", "execl", "execle", "execlp", "fexecve"),

@@ -174,9 +174,7 @@ def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way):
         except forkguard.UnsafeForkError:
             print("refused")
     """)
-    result = emulate(
-        ARM_PYTHON, job, fabric, mode="raise" if way == "preloaded" else None
-    )
+    result = emulate(ARM_PYTHON, job, fabric, mode="raise" if way == "preloaded" else None)
     assert result.stdout == "refused\n"
     assert where(sandbox.finding()) == place(job)
 
