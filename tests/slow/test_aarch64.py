@@ -5,6 +5,7 @@ registers. What needs those runs under an arm64 kernel.
 """
 
 import functools
+import itertools
 import json
 import os
 import shutil
@@ -161,8 +162,12 @@ def test_each_way_to_fork_is_seen_and_refused(sandbox, emulate, cross, fabric):
     assert sum(fork["count"] for fork in forks if fork["verdict"] == "safe") == 5
 
 
-@pytest.mark.parametrize("way", ["preloaded", "install first", "install late"])
-def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way):
+# With large pages qemu takes libc's table of handlers for unmapped, so "install late" cannot run.
+@pytest.mark.parametrize(
+    ("way", "page_size"),
+    [*itertools.product(["preloaded", "install first"], [4096, 65536]), ("install late", 4096)],
+)
+def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way, page_size):
     job = sandbox.script(f"""
         import forkguard
         install = lambda: forkguard.install(mode="raise", out={str(sandbox.out)!r})
@@ -172,10 +177,13 @@ def test_python_gets_its_error_and_its_line(sandbox, emulate, fabric, way):
         try:
             reap(os.fork())  # blame
         except forkguard.UnsafeForkError:
-            print("refused")
+            print("refused", os.sysconf("SC_PAGE_SIZE"))
     """)
-    result = emulate(ARM_PYTHON, job, fabric, mode="raise" if way == "preloaded" else None)
-    assert result.stdout == "refused\n"
+    # It does the same to the loader's list of libraries, which a long path moves elsewhere.
+    emulator = "-p", page_size, "-E", f"LD_LIBRARY_PATH={':'.join(['/lib'] * 9000)}"
+    mode = "raise" if way == "preloaded" else None
+    result = emulate(*emulator, ARM_PYTHON, job, fabric, mode=mode)
+    assert result.stdout == f"refused {page_size}\n"
     assert where(sandbox.finding()) == place(job)
 
 
