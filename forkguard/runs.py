@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import stat
 import time
 from typing import NamedTuple
 
-from forkguard import launchers
+from forkguard import launchers, strangers
 
 KEPT_RUNS = 20
 KEPT_DAYS = 30
@@ -21,6 +22,7 @@ _LIVE = ".live"  # See csrc/output/live.h.
 
 # Their times order the runs. They are empty, so they have no format.
 _STARTED, _ENDED = ".started", ".ended"
+_INSTEAD_OF = ".instead-of-"  # and the digest of the directory that was refused
 
 
 class Run(NamedTuple):
@@ -53,7 +55,8 @@ def _digest(text: str) -> str:
 def _claim_turn(turns: str) -> int:
     """Tell apart jobs that look alike: a rank that comes a second time begins the next one."""
     try:
-        os.makedirs(turns, 0o700, exist_ok=True)
+        for level in (os.path.dirname(turns), turns):  # The mode is for the last level only.
+            os.makedirs(level, 0o700, exist_ok=True)
         turn = max((int(name) for name in os.listdir(turns) if name.isdecimal()), default=0)
         while True:
             os.makedirs(os.path.join(turns, str(turn)), 0o700, exist_ok=True)
@@ -72,11 +75,12 @@ def new_id(out: str | None) -> str:
         return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     identity = launchers.unique_job_identity()
     if identity is None:
-        identity = launchers.recurring_job_identity()
-        home = out or default_root()
-        with contextlib.suppress(OSError):
-            os.makedirs(home, 0o700, exist_ok=True)
-        identity += f" {_claim_turn(os.path.join(home, _TURNS, _digest(identity)))}"
+        identity = f"{os.geteuid()} {launchers.recurring_job_identity()}"
+        for home in (out or default_root(), default_root()):
+            with contextlib.suppress(OSError):
+                if not _make_directory(home):
+                    identity += f" {_claim_turn(os.path.join(home, _TURNS, _digest(identity)))}"
+                    break
     return f"job-{_digest(identity)}"
 
 
@@ -109,6 +113,69 @@ def _remove_tree(path: str) -> None:
     rmtree(path, ignore_errors=True)
 
 
+def _objection(directory: str) -> str | None:
+    return strangers.objection(directory, inside=(_LIVE, _TURNS))
+
+
+def _share_with_group(directory: str) -> None:
+    """Else the first member's private directories would lock the others out."""
+    status = os.stat(directory)
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) != stat.S_IWGRP:
+        return
+    for path in (os.path.join(directory, name) for name in (_LIVE, _TURNS)):
+        with contextlib.suppress(OSError):
+            os.mkdir(path, 0o700)
+            descriptor = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                os.fchown(descriptor, -1, status.st_gid)
+                os.fchmod(descriptor, 0o1770)
+            finally:
+                os.close(descriptor)
+
+
+def _make_directory(directory: str) -> str | None:
+    """Return the objection, if a stranger has a say in it."""
+    objection = _objection(directory)
+    if not objection and not os.path.isdir(directory):
+        os.makedirs(directory, 0o700, exist_ok=True)
+        return _objection(directory)  # A stranger may have been quicker than we.
+    if not objection:
+        _share_with_group(directory)
+    return objection
+
+
+def away_from_strangers(run: Run) -> tuple[Run, str | None]:
+    """Return the run, moved if need be, and then the line that says so."""
+    try:
+        objection = _make_directory(run.directory)
+    except OSError:
+        objection = None  # begin() will tell.
+    if not objection:
+        return run, None
+    moved = locate(run.id, None)
+    try:
+        if _make_directory(moved.directory):
+            raise PermissionError
+        with contextlib.suppress(FileExistsError):
+            _touch(os.path.join(moved.directory, _INSTEAD_OF + _digest(run.directory)))
+    except OSError:
+        from tempfile import mkdtemp
+
+        try:
+            moved = locate(run.id, mkdtemp(prefix="forkguard-"))
+        except OSError:
+            moved = locate(run.id, os.path.join(os.devnull, "nowhere"))
+    refusal = f"cannot keep records in {run.directory}: {objection}"
+    return moved, f"{refusal}. They go to {moved.directory} instead."
+
+
+def moved_from(directory: str) -> str | None:
+    """Return where a run went that was meant for this directory, if that is still a stranger's."""
+    marker = _INSTEAD_OF + _digest(os.path.abspath(directory))
+    candidates = default_runs() if _objection(directory) else []
+    return next((run for run in candidates if os.path.exists(os.path.join(run, marker))), None)
+
+
 def begin(run: Run) -> str | None:
     """Make the run's directory. Return why records cannot be kept there, if so."""
     try:
@@ -139,6 +206,8 @@ def _modified(path: str) -> float:
 
 def default_runs() -> list[str]:
     """Return the directories of the runs that were made without --out, newest first."""
+    if strangers.objection(default_root()):
+        return []
     try:
         with os.scandir(default_root()) as entries:
             directories = [
@@ -177,7 +246,7 @@ def _prune_one(directory: str, is_surplus: bool) -> None:
         return
     # Whatever the user saved there stays, and the directory with it.
     for name, path in zip(names, paths):
-        if name in (_STARTED, _ENDED) or is_record_name(name):
+        if name.startswith(_INSTEAD_OF) or name in (_STARTED, _ENDED) or is_record_name(name):
             os.unlink(path)
     _remove_tree(os.path.join(directory, _LIVE))
     os.rmdir(directory)

@@ -8,6 +8,7 @@ import stat
 import sys
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 
+from forkguard import strangers
 from forkguard.documents import nearest, read_text
 from forkguard.errors import SettingError
 
@@ -20,6 +21,8 @@ SITE_FILE = "/etc/forkguard.toml"
 FROM_FILES = "FORKGUARD_FROM_FILES"
 
 _LONGEST_PATH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
+_DEEPEST_KEY = 100  # tomllib's memory grows with the square of this.
+_KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*"""
 _SHORTEST_STALL, _LONGEST_STALL = 0.1, 365 * 86400
 _TRUE_WORDS = ("1", "true", "yes", "on")
 _FALSE_WORDS = ("0", "false", "no", "off")
@@ -82,7 +85,8 @@ def _path(value: object, base: str) -> str:
 
 def _directory(value: object, base: str) -> str:
     path = _path(value, base)
-    if os.path.exists(path) and not os.path.isdir(path):
+    # What a stranger has put there must not keep the job from running.
+    if os.path.exists(path) and not os.path.isdir(path) and not strangers.objection(path):
         raise ValueError(f"{path!r} is not a directory")
     return path
 
@@ -131,6 +135,9 @@ def is_disabled() -> bool:
 
 
 def _parse_toml(path: str, text: str) -> dict[str, Any]:
+    dotted = (line for line in text.split("\n") if line.count(".") >= _DEEPEST_KEY)
+    if any(re.match(rf"[ \t\[]*(?:{_KEY_PART}){{{_DEEPEST_KEY}}}", line) for line in dotted):
+        raise SettingError(f"{path}: a key has more than {_DEEPEST_KEY} parts")
     try:
         if sys.version_info >= (3, 11):
             import tomllib
@@ -140,7 +147,9 @@ def _parse_toml(path: str, text: str) -> dict[str, Any]:
         raise SettingError(f"{path}: reading it needs Python 3.11 or the tomli package") from None
     try:
         return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise SettingError(f"{path}: not valid TOML: it is nested too deeply") from None
+    except ValueError as error:
         raise SettingError(f"{path}: not valid TOML: {error}") from None
 
 
@@ -227,7 +236,7 @@ def read(name: str, value: object, origin: str, directory: str = "") -> Any:
     """Check one setting. `origin` is how the user would name it."""
     try:
         return _READERS[name](value, directory)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, RecursionError) as error:
         raise SettingError(f"{origin}: {error}") from None
 
 

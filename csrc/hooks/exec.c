@@ -13,6 +13,7 @@
 #include "program.h"
 #include "records.h"
 #include "settings.h"
+#include "strangers.h"
 
 #define MAX_SEGMENTS 8 /* PT_INTERP comes before the loadable ones. */
 
@@ -79,6 +80,7 @@ static void write_note(const char *program, const char *reason, struct fg_exec_n
 
     struct fg_text path = FG_TEXT(note->path);
     fg_text_add(&path, fg_settings.out);
+    const bool is_refused = fg_is_strangers(note->path);
     fg_text_add(&path, "/unguarded-");
     const uint64_t name = fg_hash_string(fg_hash_string(FG_HASH_START, fg_settings.run), program);
     fg_text_hex(&path, fg_hash_number(name, (uint64_t)rank << 1 | replaces), 16);
@@ -87,7 +89,7 @@ static void write_note(const char *program, const char *reason, struct fg_exec_n
     /* Past a limit on file size the write would raise SIGXFSZ, and signals are not blocked here. */
     struct rlimit size_limit = {0};
     syscall(SYS_prlimit64, 0, RLIMIT_FSIZE, NULL, &size_limit);
-    const bool can_write = fg_text_room(&path) && size_limit.rlim_cur >= json.length;
+    const bool can_write = !is_refused && fg_text_room(&path) && size_limit.rlim_cur >= json.length;
     const int fd = can_write ? fg_open(note->path, O_WRONLY | O_CREAT | O_EXCL) : -1;
     if (fd < 0) {
         note->path[0] = '\0';

@@ -6,13 +6,19 @@
 #include <unistd.h>
 
 #include "settings.h"
+#include "strangers.h"
 #include "text.h"
 
 static bool descend(struct fg_text *path, const char *name)
 {
     fg_text_add(path, "/");
     fg_text_add(path, name);
-    return syscall(SYS_mkdirat, AT_FDCWD, path->data, 0700) == 0 || errno == EEXIST;
+    if (fg_is_strangers(path->data))
+        return false;
+    if (syscall(SYS_mkdirat, AT_FDCWD, path->data, 0700) == 0)
+        return true;
+    /* A stranger may have been quicker than we. */
+    return errno == EEXIST && !fg_is_strangers(path->data);
 }
 
 const char *fg_live_path(const char *name)

@@ -7,6 +7,7 @@
 #include "process.h"
 #include "records.h"
 #include "settings.h"
+#include "strangers.h"
 
 #define LABEL_WIDTH 9
 
@@ -142,6 +143,8 @@ static const char *failure_in_words(int failure)
     case EDQUOT:
     case EFBIG:
         return "there is no room";
+    case FG_STRANGERS:
+        return "it belongs to another user";
     case EMFILE:
     case ENFILE:
         return "no descriptor is free";

@@ -8,10 +8,12 @@
 
 #include "process.h"
 #include "settings.h"
+#include "strangers.h"
 
 static struct {
     int64_t created;     /* part of the file's name; 0 until the file exists */
     int64_t loss_marked; /* likewise for the marker of a loss */
+    uid_t owner;
     unsigned number;
     bool has_header;
     bool ends_mid_line;
@@ -40,10 +42,17 @@ void fg_record_end(struct fg_text *json)
     fg_text_add(json, "\n");
 }
 
+static char path_scratch[FG_PATH_SIZE + 128];
+
+static char *copy_of_out(void)
+{
+    fg_copy(path_scratch, sizeof path_scratch, fg_settings.out);
+    return path_scratch;
+}
+
 static const char *file_path(int64_t created, const char *extension)
 {
-    static char path[FG_PATH_SIZE + 128];
-    struct fg_text text = FG_TEXT(path);
+    struct fg_text text = FG_TEXT(path_scratch);
     fg_text_add(&text, fg_settings.out);
     fg_text_add(&text, "/");
     for (const char *letter = fg_process.host; *letter; letter++)
@@ -54,7 +63,7 @@ static const char *file_path(int64_t created, const char *extension)
     fg_text_add(&text, "-");
     fg_text_number(&text, created);
     fg_text_add(&text, extension);
-    return path;
+    return path_scratch;
 }
 
 static int open_named(int64_t created, int flags)
@@ -65,8 +74,7 @@ static int open_named(int64_t created, int flags)
 /* `forkguard run` made it on its own host, and this one may not share that file system. */
 static void make_directory(void)
 {
-    static char path[FG_PATH_SIZE];
-    fg_copy(path, sizeof path, fg_settings.out);
+    char *path = copy_of_out();
     for (char *end = path + 1; *end; end++) {
         if (*end == '/') {
             *end = '\0';
@@ -84,22 +92,40 @@ static bool may_lack_directory(void)
     return origin && strcmp(origin, fg_process.host) != 0;
 }
 
+static uid_t owner_of(int fd)
+{
+    struct stat status;
+    return fg_fstat(fd, &status) ? status.st_uid : file.owner;
+}
+
+static int create_named(int64_t created)
+{
+    if (!fg_is_strangers(copy_of_out()))
+        return open_named(created, O_CREAT | O_EXCL);
+    errno = FG_STRANGERS;
+    return -1;
+}
+
 static int open_file(void)
 {
     if (file.created) {
         const int fd = open_named(file.created, 0);
-        if (fd >= 0 || errno != ENOENT)
+        if (fd >= 0 ? owner_of(fd) == file.owner : errno != ENOENT)
             return fd;
-        fg_records_restart(); /* Somebody deleted it. */
+        if (fd >= 0)
+            fg_close(fd);
+        fg_records_restart(); /* Somebody deleted it, or put a file of their own in its place. */
     }
     const int64_t now = fg_now_microseconds();
-    int fd = open_named(now, O_CREAT | O_EXCL);
+    int fd = create_named(now);
     if (fd < 0 && errno == ENOENT && may_lack_directory()) {
         make_directory();
-        fd = open_named(now, O_CREAT | O_EXCL);
+        fd = create_named(now);
     }
-    if (fd >= 0)
+    if (fd >= 0) {
         file.created = now;
+        file.owner = owner_of(fd);
+    }
     return fd;
 }
 
@@ -146,7 +172,7 @@ void fg_records_announce(void)
 
 void fg_records_mark_loss(bool is_lost)
 {
-    if (is_lost == (file.loss_marked != 0) || !fg_settings.out[0])
+    if (is_lost == (file.loss_marked != 0) || !fg_settings.out[0] || file.failure == FG_STRANGERS)
         return;
     /* An empty file made by mknod needs neither a descriptor nor a block. */
     if (is_lost) {

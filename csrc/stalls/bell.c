@@ -7,6 +7,7 @@
 #include "live.h"
 #include "rank.h"
 #include "settings.h"
+#include "strangers.h"
 #include "text.h"
 
 #define BELL_FILE "bell"
@@ -66,7 +67,15 @@ static bool store(const char *path, int flags, const struct field *fields, size_
 static const char *load(const char *path)
 {
     static char content[FILE_SIZE + 1];
-    fg_read_file(path, content, sizeof content);
+    const int fd = fg_open(path, O_RDONLY | O_NOFOLLOW);
+    if (fd < 0)
+        return "";
+    /* Without a sticky bit, anybody who can write to OUT can swap our directory for another. */
+    struct stat status;
+    const bool is_ours = fg_fstat(fd, &status) && !fg_is_foreign(status.st_uid, fg_settings.out);
+    const ssize_t length = is_ours ? fg_read_at(fd, content, FILE_SIZE, 0) : 0;
+    fg_close(fd);
+    content[length > 0 ? length : 0] = '\0';
     return fg_starts_with(content, FORMAT_LINE) ? content : "";
 }
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, TypeV
 
 from forkguard import installation, profiles, runs, settings
 from forkguard.catalogue import Advice
+from forkguard.phrases import printable
 from forkguard.errors import ForkguardError
 from forkguard.sites import Assessment, ForkEvent
 
@@ -59,6 +60,10 @@ def _loaded_shim() -> Shim | None:
 
 def _begin_run(run_id: str | None, out: str | None) -> runs.Run:
     run = runs.locate(run_id or runs.inherited_id() or runs.new_id(out), out)
+    run, refusal = runs.away_from_strangers(run)
+    if refusal:
+        with contextlib.suppress(OSError):
+            os.write(2, os.fsencode(f"forkguard: {printable(refusal)}\n"))
     # A spawned worker runs the script's install() again, and belongs to the same run.
     os.environ["FORKGUARD_RUN"] = run.id
     runs.begin(run)  # A message says so if records cannot be kept.

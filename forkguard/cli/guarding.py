@@ -76,6 +76,9 @@ def begin_run(chosen: settings.Settings, is_rank: bool) -> runs.Run:
     shares_records = chosen.out is not None and chosen.out == os.environ.get("FORKGUARD_OUT")
     inherited = runs.inherited_id() if is_rank or shares_records else None
     run = runs.locate(inherited or runs.new_id(chosen.out), chosen.out)
+    run, refusal = runs.away_from_strangers(run)
+    if refusal:
+        say(refusal)
     obstacle = runs.begin(run)
     if obstacle:
         say(f"cannot keep records in {run.directory}: {obstacle}. The job is guarded all the same.")

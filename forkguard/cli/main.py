@@ -61,6 +61,9 @@ def _dispatch(arguments: Sequence[str] | None) -> int:
     except (ForkguardError, OSError) as error:
         say(str(error))
         return int(getattr(command, "FAILURE_STATUS", BAD_USAGE))
+    except MemoryError:
+        say("there is not enough memory to read this input")
+        return int(getattr(command, "FAILURE_STATUS", BAD_USAGE))
     except KeyboardInterrupt:
         return INTERRUPTED
 

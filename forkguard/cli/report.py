@@ -55,6 +55,9 @@ def last_run() -> str:
 
 
 def read_records(directory: str, with_milestones: bool = False) -> list[records.RecordFile]:
+    moved = runs.moved_from(directory)
+    if moved:
+        raise InputError(f"another user has a say in {directory!r}, so your run is in {moved}")
     with terminal.showing_progress():
         files = records.read_directory(directory, with_milestones)
     if not files:

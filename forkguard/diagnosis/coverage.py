@@ -70,6 +70,7 @@ def coverage_of(files: Sequence[RecordFile]) -> Coverage:
         damaged_lines=sum(len(file.damaged_lines) for file in files),
         lost_dangers=sum(file.has_lost_danger for file in files),
         unlisted_forks=sum(file.unlisted_forks for file in files),
+        files_past_limits=sum(file.is_past_limit for file in files),
     )
 
 

@@ -123,6 +123,7 @@ class Coverage(NamedTuple):
     damaged_lines: int
     lost_dangers: int  # processes that could not record a dangerous fork
     unlisted_forks: int  # safe ones, in short-lived children
+    files_past_limits: int = 0
 
 
 class Moment(NamedTuple):
@@ -185,6 +186,8 @@ class Report(NamedTuple):
             return "No process was seen, so nothing is known of this job's forks."
         if self.coverage.lost_dangers:
             return "A dangerous fork could not be recorded."
+        if self.coverage.files_past_limits:
+            return "A record file is too large or too damaged to be read whole."
         if self.assumed and not self.hazard_processes:
             return (
                 "No process started MPI, Horovod or torch.distributed, or called "

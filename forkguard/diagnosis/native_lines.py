@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from typing import Any, Sequence
 
 from forkguard.sites import Frame, NativeFrame
 
 _SYSTEM_DIRECTORIES = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/include/")
 _FRAMES_TRIED = 8
+_LARGEST_DEBUG_INFO = 256 << 20  # unpacked
+_LARGEST_LINE_PROGRAM = 2 << 20
+_SECONDS_FOR_A_SEARCH = 5
 
 
 def _mentions_line_table(path: str) -> bool:
@@ -29,16 +33,35 @@ def _file_name(unit: Any, program: Any, number: int) -> str:
     return os.path.normpath(os.fsdecode(path))
 
 
+def _is_affordable(elf: Any) -> bool:
+    """The library reads each of these sections whole, and unpacks some with no limit."""
+    sizes = []
+    for section in elf.iter_sections():
+        if section.name.startswith(".zdebug") or (section.compressed and not section.data_size):
+            return False
+        if section.name.startswith((".debug", ".eh_frame", ".gnu_debug")):
+            sizes.append(max(section.data_size, section["sh_size"]))
+    return sum(sizes) <= _LARGEST_DEBUG_INFO
+
+
 @functools.lru_cache(maxsize=None)
 def _line_at(path: str, offset: int) -> tuple[str, int] | None:
     from elftools.elf.elffile import ELFFile
 
     with open(path, "rb") as file:
-        dwarf: Any = ELFFile(file).get_dwarf_info()
+        elf = ELFFile(file)
+        if not _is_affordable(elf):
+            return None
+        deadline = time.process_time() + _SECONDS_FOR_A_SEARCH
+        dwarf: Any = elf.get_dwarf_info(relocate_dwarf_sections=False)
         ranges = dwarf.get_aranges()
         start = ranges.cu_offset_at_addr(offset) if ranges else None
         for unit in dwarf.iter_CUs() if start is None else [dwarf.get_CU_at(start)]:
             program = dwarf.line_program_for_CU(unit)
+            if time.process_time() > deadline:
+                break
+            if program and program["unit_length"] > _LARGEST_LINE_PROGRAM:
+                continue
             rows = (
                 [entry.state for entry in program.get_entries() if entry.state] if program else []
             )
@@ -61,6 +84,6 @@ def locate(stack: Sequence[NativeFrame], seen_at: float) -> Frame | None:
             found = _line_at(path, frame.offset)
         except Exception:  # A line is a bonus, and a parser of any binary can fail in any way.
             continue
-        if found and not found[0].startswith(_SYSTEM_DIRECTORIES):
+        if found and 0 <= found[1] < 2**31 and not found[0].startswith(_SYSTEM_DIRECTORIES):
             return Frame(found[0], found[1], frame.symbol or "?")
     return None

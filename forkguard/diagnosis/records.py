@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
+import stat
+from os import lstat  # By name: a test under the pytest plugin may mock it.
 from typing import TYPE_CHECKING, BinaryIO, Iterator, NamedTuple
 
-from forkguard import meter
+from forkguard import meter, strangers
 from forkguard.diagnosis.model import Unguarded
 from forkguard.errors import InputError
 from forkguard.runs import is_record_name
@@ -27,6 +30,10 @@ if TYPE_CHECKING:
 _WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit")
 NEWEST_FORMAT = 1
 LONGEST_LINE = 1 << 20  # The shim writes at most 96 KiB.
+_LARGEST_FILE = 256 << 20
+_MOST_LINES = 1_000_000  # The counts of all the sites that a process can have take a third.
+_MOST_DAMAGED_LINES = 10_000
+_MOST_ENTRIES = 2_000_000
 
 
 class Header(NamedTuple):
@@ -87,6 +94,7 @@ class RecordFile:
         self.inexact_sites: set[int] = set()
         self.damaged_lines: list[int] = []
         self.obstacle: str | None = None  # why the file, or the rest of it, was not read
+        self.is_past_limit = False
 
     def add(self, record: Record) -> None:
         """Raises ValueError for a damaged record, and passes over a type that it does not know."""
@@ -166,24 +174,49 @@ def _lines(file: BinaryIO) -> Iterator[bytes]:
             line = file.readline(LONGEST_LINE)
 
 
+def _open_at_once(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # It may be a FIFO.
+
+
+def _excess(file: BinaryIO, size: int) -> str | None:
+    if size > _LARGEST_FILE:
+        return f"it is larger than {_LARGEST_FILE >> 20} MiB"
+    chunks = iter(lambda: file.read(1 << 20), b"") if size > _MOST_LINES else ()
+    lines = sum(chunk.count(b"\n") for chunk in chunks)
+    file.seek(0)
+    return f"it has more than {_MOST_LINES:,} lines" if lines > _MOST_LINES else None
+
+
+def _read_lines(file: BinaryIO, result: RecordFile) -> str | None:
+    """Return the limit that the file is past, if any."""
+    for number, line in enumerate(_lines(file), 1):
+        try:
+            if line.strip():
+                result.add(json.loads(line))
+        except (ValueError, RecursionError):
+            if len(result.damaged_lines) == _MOST_DAMAGED_LINES:
+                return f"it has more than {_MOST_DAMAGED_LINES:,} damaged lines"
+            result.damaged_lines.append(number)
+        if result.obstacle:
+            break
+    return None
+
+
 def read_file(path: str, with_milestones: bool = False) -> RecordFile:
     result = RecordFile(os.path.basename(path), with_milestones)
     try:
-        with open(path, "rb") as file:
-            for number, line in enumerate(_lines(file), 1):
-                try:
-                    if line.strip():
-                        result.add(json.loads(line))
-                except (ValueError, RecursionError):
-                    result.damaged_lines.append(number)
-                if result.obstacle:
-                    break
+        with open(path, "rb", opener=_open_at_once) as file:
+            status = os.fstat(file.fileno())
+            is_file = stat.S_ISREG(status.st_mode)
+            excess = is_file and (_excess(file, status.st_size) or _read_lines(file, result))
+        if excess:
+            result.obstacle, result.is_past_limit = excess, True
     except OSError as error:
         result.obstacle = error.strerror
     if not (
         result.header or result.run or result.events or result.damaged_lines or result.obstacle
     ):
-        is_empty = os.path.getsize(path) == 0
+        is_empty = is_file and status.st_size == 0
         result.obstacle = (
             "it is empty; the disk may have been full" if is_empty else "it is not ours"
         )
@@ -198,10 +231,32 @@ def _starts_like_ours(path: str) -> bool:
         return False
 
 
+def is_planted(path: str) -> bool:
+    directory = os.path.dirname(path)
+    try:
+        entry = lstat(path)
+        if entry.st_uid in (0, os.geteuid()):
+            return False
+        return strangers.is_planted(entry, os.stat(directory), directory)
+    except OSError:
+        return False
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_file()
+    except OSError:  # a loop of links
+        return False
+
+
 def read_directory(directory: str, with_milestones: bool = False) -> list[RecordFile]:
     try:
+        is_open_to_all = os.stat(directory).st_mode & stat.S_IWOTH
         with os.scandir(directory) as entries:
-            names = sorted(entry.name for entry in entries if entry.is_file())
+            listed = itertools.islice(entries, _MOST_ENTRIES)
+            names = sorted(entry.name for entry in listed if _is_file(entry))
+            if next(entries, None):
+                raise OSError(None, f"it has more than {_MOST_ENTRIES:,} entries")
     except OSError as error:
         raise InputError(f"cannot read records in {directory!r}: {error.strerror}") from None
 
@@ -210,8 +265,12 @@ def read_directory(directory: str, with_milestones: bool = False) -> list[Record
         meter.tell(directory, done, len(names))
         stem, extension = os.path.splitext(name)
         path = os.path.join(directory, name)
+        if is_open_to_all and is_planted(path):
+            if is_record_name(name):
+                files[name] = RecordFile(name)
+                files[name].obstacle = "it is another user's, in a directory that is open to all"
         # A job may keep its own JSON Lines there, and a user may have renamed ours.
-        if extension == ".jsonl" and (is_record_name(name) or _starts_like_ours(path)):
+        elif extension == ".jsonl" and (is_record_name(name) or _starts_like_ours(path)):
             files[stem] = read_file(path, with_milestones)
         elif extension == ".lost" and is_record_name(name):
             files.setdefault(stem, RecordFile(name)).has_lost_danger = True

@@ -7,7 +7,7 @@ import os
 import stat
 from typing import Mapping
 
-from forkguard import installation, profiles, runs
+from forkguard import installation, profiles, runs, strangers
 from forkguard.errors import ForkguardError
 from forkguard.settings import FROM_FILES, Settings, users_variables, variable
 
@@ -36,7 +36,10 @@ def _is_nameable(path: str) -> bool:
 def _link_in(directory: str, package: str) -> str:
     from hashlib import sha256
 
-    os.makedirs(directory, 0o700, exist_ok=True)
+    if not strangers.objection(directory):
+        os.makedirs(directory, 0o700, exist_ok=True)
+    if strangers.objection(directory):  # The owner of a parent could swap it.
+        raise PermissionError(directory)
     status = os.lstat(directory)
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
         raise PermissionError(directory)

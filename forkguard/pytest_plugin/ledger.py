@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from forkguard import runs
 from forkguard.diagnosis import coverage, merge, records
 from forkguard.diagnosis.model import Report
-from forkguard.diagnosis.records import Header, RecordFile
+from forkguard.diagnosis.records import Header, RecordFile, is_planted
 from forkguard.errors import InputError
 from forkguard.sites import ForkEvent
 
@@ -95,7 +95,7 @@ class Ledger:
                 self._followers += [
                     _Follower(f"{directory}/{name}")
                     for name in sorted(names)
-                    if name.endswith(".jsonl") and runs.writer_of(name)
+                    if name.endswith(".jsonl") and runs.writer_of(name) and not is_planted(f"{directory}/{name}")
                 ]
 
     def news(self) -> News:

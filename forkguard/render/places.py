@@ -10,11 +10,12 @@ from forkguard.diagnosis.model import Finding
 from forkguard.sites import Frame
 
 _DEEPEST_TAIL = 16
+_LARGEST_FILE = 16 << 20  # The shim quotes no line of a larger one.
 
 
 def _holds(path: str, number: int, source: str) -> bool:
     try:
-        if not os.path.isfile(path):
+        if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_FILE:
             return False
         with open(path, encoding="utf-8", errors="surrogateescape") as file:
             line = next(itertools.islice(file, number - 1, None), "")

@@ -8,6 +8,7 @@ import os
 from forkguard.sites import NativeFrame
 
 _LONGEST_NAME = 100
+_LONGEST_SYMBOL = 127  # as the shim records. Demangling can be exponential in the length.
 
 
 @functools.lru_cache(maxsize=None)
@@ -27,7 +28,8 @@ def _demangled(symbol: str) -> str:
 
 def function_of(frame: NativeFrame) -> str | None:
     symbol = frame.symbol
-    return _demangled(symbol) if symbol and symbol.startswith("_Z") else symbol
+    is_mangled = symbol and symbol.startswith("_Z") and len(symbol) <= _LONGEST_SYMBOL
+    return _demangled(symbol) if is_mangled else symbol
 
 
 def describe(frame: NativeFrame) -> str:

@@ -8,6 +8,7 @@ hosts share no directory, each waits a little for the others and then prints its
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -15,7 +16,7 @@ import time
 from hashlib import sha256
 from typing import Callable, Iterator, NamedTuple
 
-from forkguard import launchers, runs
+from forkguard import launchers, runs, strangers
 from forkguard.diagnosis.host import environment
 from forkguard.diagnosis.host.machine import entries
 from forkguard.diagnosis.host.model import Examination, Member, read_examination
@@ -81,6 +82,9 @@ class _Meeting:
 
     def sign_in(self) -> bool:
         """Return whether this rank is the one to examine."""
+        objection = strangers.objection(self._root)
+        if objection:
+            raise PermissionError(errno.EACCES, objection, self._root)
         self._clear_what_killed_runs_left()
         os.makedirs(os.path.dirname(self._root), 0o700, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):  # Another doctor may just be tidying up.

@@ -21,6 +21,9 @@ from forkguard.errors import InputError
 STDIN = "-"
 CHUNK_SIZE = 1 << 20
 _SAMPLE_SIZE = 1 << 16
+_DEEPEST_DIRECTORY = 100
+# A log that unpacks to more than both of these is taken for a bomb.
+_ALWAYS_UNPACKED, _HIGHEST_RATIO = 256 << 20, 500
 _MOST_CONTROLS_IN_TEXT = 0.04  # Random bytes have a tenth.
 
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
@@ -51,6 +54,9 @@ def files_below(directory: str, on_error: Callable[[OSError], None]) -> list[str
     found = []
     for parent, folders, names in os.walk(directory, onerror=on_error):
         folders[:] = [name for name in folders if not name.startswith(".")]
+        if folders and parent[len(directory) :].count("/") >= _DEEPEST_DIRECTORY:
+            on_error(OSError(None, f"it is nested more than {_DEEPEST_DIRECTORY} deep", parent))
+            folders.clear()
         found += [os.path.join(parent, name) for name in names if not name.startswith(".")]
     # Opening a FIFO that nobody named would hang.
     return sorted(filter(os.path.isfile, found), key=lambda path: re.sub(r"\d+", _padded, path))
@@ -70,10 +76,13 @@ class _Replayed(io.RawIOBase):
 
     def __init__(self, head: bytes, rest: Any) -> None:
         self._head, self._rest = head, rest
+        self.consumed = 0
 
     def read(self, size: int = -1) -> bytes:
         if not self._head:
-            return bytes(self._rest.read(size))
+            data = bytes(self._rest.read(size))
+            self.consumed += len(data)
+            return data
         taken, self._head = self._head[:size], self._head[size:]
         return taken
 
@@ -84,8 +93,20 @@ def _unpacked(stream: Any) -> Iterator[bytes]:
     for magic, unpack in _UNPACKERS.items():
         if head.startswith(magic):
             # read() would drop what it had unpacked on meeting a truncated end.
-            return _gathered(unpack(stream).read1)
+            return _short_of_a_bomb(_gathered(unpack(stream).read1), stream)
     return _gathered(stream.read)
+
+
+def _short_of_a_bomb(chunks: Iterator[bytes], packed: _Replayed) -> Iterator[bytes]:
+    size = 0
+    for chunk in chunks:
+        size += len(chunk)
+        if size > max(_ALWAYS_UNPACKED, _HIGHEST_RATIO * packed.consumed):
+            raise InputError(
+                f"it unpacks to more than {_HIGHEST_RATIO} times its size: if it is a log all the "
+                "same, unpack it into `forkguard explain -`"
+            )
+        yield chunk
 
 
 def _gathered(read: Callable[[int], bytes]) -> Iterator[bytes]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import functools
 import json
 import os
@@ -12,7 +13,7 @@ import re
 import time
 from typing import Any, Iterable, Iterator, NamedTuple
 
-from forkguard import installation, processes, runs
+from forkguard import installation, processes, runs, strangers
 from forkguard.diagnosis.records import NEWEST_FORMAT, Header
 
 QUIET, RINGING, ENDING = range(3)
@@ -29,19 +30,32 @@ def _path(run: runs.Run, name: str) -> str:
     return os.path.join(run.directory, ".live", run.id, name)
 
 
+def _open(run: runs.Run, name: str, flags: int) -> int:
+    """Follow no link: root may be looking at a user's run, whose id is whatever its records say."""
+    if not re.fullmatch(r"[\w-]*", run.id, re.A):
+        raise OSError(errno.EINVAL, f"{run.id!r:.80} is no run's id")
+    with contextlib.ExitStack() as stack:
+        parent = os.open(run.directory, os.O_PATH)
+        stack.callback(os.close, parent)
+        for level in filter(None, (".live", run.id)):
+            if flags & os.O_CREAT:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(level, 0o700, dir_fd=parent)
+            parent = os.open(level, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+            stack.callback(os.close, parent)
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=parent)
+
+
 def _store(run: runs.Run, name: str, fields: str) -> None:
-    directory = os.path.dirname(_path(run, name))
-    for level in (os.path.dirname(directory), directory):
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(level, 0o700)
-    descriptor = os.open(_path(run, name), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    with open(descriptor, "wb") as file:
+    with open(_open(run, name, os.O_WRONLY | os.O_CREAT), "wb") as file:
         file.write(f"format: 1\n{fields}".ljust(_FILE_SIZE, "\n").encode())
 
 
 def read_bell(run: runs.Run) -> Bell:
-    with contextlib.suppress(OSError), open(_path(run, "bell"), "rb") as file:
-        match = re.match(rb"format: 1\nstall: (\d+)\nphase: (\d)", file.read(_FILE_SIZE))
+    with contextlib.suppress(OSError), open(_open(run, "bell", os.O_RDONLY), "rb") as file:
+        if strangers.is_foreign(os.fstat(file.fileno()), run.directory):
+            return Bell()
+        match = re.match(rb"format: 1\nstall: (\d+)\nphase: (\d)", file.read(_FILE_SIZE) or b"")
         if match:
             return Bell(int(match[1]), int(match[2]))
     return Bell()

@@ -101,7 +101,9 @@ class Lookout:
             if not status or status.state == "Z":
                 self._ended_files.add(name)
                 if writer and processes.is_here(writer[0]) and name.endswith(".jsonl"):
-                    yield records.read_file(os.path.join(self._run.directory, name))
+                    path = os.path.join(self._run.directory, name)
+                    if not records.is_planted(path):
+                        yield records.read_file(path)
 
     def _call_the_roll(self, job: int) -> None:
         deaths = []

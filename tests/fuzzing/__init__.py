@@ -1,0 +1,1 @@
+"""Seeded fuzzing of our readers, through to every renderer. scripts/fuzz runs it."""

@@ -1,0 +1,114 @@
+"""Damages a sample while keeping enough of its structure for a reader to go deep."""
+
+import copy
+import re
+import struct
+
+NUMBERS = [0, 1, 2, 3, 9, 11, 64, 255, 4097, -1, 2**20 + 1, 2**31 - 1, 2**32, 2**53, 2**63 - 1, 2**64]
+TEXTS = [
+    *("", " ", "\0", "\n", "\r\n::error::x", "\x1b[2J", "\ud800", "\udc80", "\uffff", "²", "٣"),
+    *("<script>", "]]>", "```", "{x}", "%s", "*", "[", "\\", "##[error]", "x" * 5000, "9" * 5000),
+    *("/", ".", "..", "../../x", "/dev/zero", "/a" * 500, "a/" * 3000, "/a\0b.py", "/\ud800.py"),
+    *("_Z", "_Z1fIS_S_E", "0: [a]\n9999999: [b]"),
+]
+WORDS = """process unguarded fork mishap restart watch dump child stall exit assume observer unlisted
+count setting fabric death began cleared failed ended safe unknown unsafe will-abort child-may-crash
+logged allowed refused aborted spawned skipped served collective message start shutdown idle
+spinning sleeping computing calling lock read other Z T D assumed readmits-all torch child-segfault
+fork-enomem exec-after-mpi-init mpi-peer-lost efa-fork-abort""".split()  # noqa: SIM905
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+def _slots(value):
+    keys = value if isinstance(value, dict) else range(len(value))
+    for key in list(keys)[:6] if isinstance(value, list) else keys:
+        yield value, key
+        if isinstance(value[key], (dict, list)) and key != "deep":
+            yield from _slots(value[key])
+
+
+def _like(chance, old):
+    if chance.random() < 0.15 or old is None:
+        odd = [None, True, 1.5, float("inf"), [], {}, [[]], [None], [{}], {"deep": nested(300)}]
+        return chance.choice(chance.choice([odd, odd, NUMBERS, TEXTS, WORDS]))
+    if isinstance(old, bool):
+        return not old
+    if isinstance(old, int):
+        return chance.choice(NUMBERS)
+    if isinstance(old, str):
+        return chance.choice([*chance.choices(TEXTS, k=2), chance.choice(WORDS), old + "\0"])
+    if isinstance(old, list):
+        return chance.choice([[], old[:1], old[::-1], old[:50] * 3, [*old, chance.choice(WORDS)]])
+    return chance.choice([None, {}])
+
+
+def change_json(chance, document, keys=()):
+    """Change one value in place. A key is chosen first, so that long stacks get no more turns."""
+    by_key = {}
+    for parent, key in _slots(document):
+        by_key.setdefault(key, []).append((parent, key))
+    if not by_key:
+        return
+    slots = chance.choice(list(by_key.values()))
+    parent, key = chance.choice(slots)
+    way = chance.random()
+    if way < 0.1:
+        del parent[key]
+    elif way < 0.2 and keys and isinstance(parent, dict):
+        parent[chance.choice(keys)] = _like(chance, None)
+    else:
+        new = _like(chance, parent[key])
+        for parent, key in slots if way < 0.5 else [(parent, key)]:  # noqa: B020
+            parent[key] = copy.copy(new)
+
+
+def change_bytes(chance, data):
+    at = chance.randrange(len(data) + 1)
+    return chance.choice(
+        [data[:at], data[at:], data[:at] + bytes([chance.randrange(256)]) + data[at + 1 :]]
+    )
+
+
+def change_text(chance, data, others):
+    lines = data.split(b"\n")
+    at = chance.randrange(len(lines))
+    way = chance.randrange(7)
+    if way == 0:
+        del lines[at : at + chance.randint(1, 4)]
+    elif way == 1:
+        foreign = chance.choice(others).split(b"\n")
+        lines[at:at] = foreign[chance.randrange(len(foreign)) :][: chance.randint(1, 30)]
+    elif way == 2:
+        lines[at] = change_bytes(chance, lines[at])
+    else:
+        tokens = re.findall(rb"\d+" if way < 5 else rb"[\w./-]+|\W", lines[at]) or [b"0"]
+        choices = [*NUMBERS, "9" * 400, "9" * 5000, "²", "1.2.3"] if way < 5 else TEXTS
+        new = str(chance.choice(choices)).encode(errors="surrogatepass")
+        lines[at] = lines[at].replace(chance.choice(tokens), new, chance.choice([1, 9]))
+    return b"\n".join(lines)
+
+
+def change_elf(chance, data, *, stays_loadable):
+    """The loader reads neither the section table nor the sections that it does not map."""
+    table, count = struct.unpack_from("<Q12xH", data, 40)
+    regions = [(40, 8), (58, 6), *[(table, count * 64)] * 6]
+    for at in range(table, table + count * 64, 64):
+        flags, start, size = struct.unpack_from("<Q8xQQ", data, at + 8)
+        if size and not flags & 2:
+            regions += [(start, size), (start, min(size, 48)), (at, 64)]
+    if not stays_loadable:
+        regions += [(4, 60), (64, 56 * 4)] * 12
+    changed = bytearray(data)
+    for _ in range(chance.randint(1, 4)):
+        start, size = chance.choice(regions)
+        width = chance.choice([width for width in (1, 2, 4, 8) if width <= size])
+        at = start + chance.randrange(size // width) * width
+        number = chance.choice([*NUMBERS, chance.randrange(len(data))]) % 256**width
+        changed[at : at + width] = number.to_bytes(width, "little")
+    return bytes(changed if stays_loadable or chance.random() < 0.8 else change_bytes(chance, changed))
