@@ -136,7 +136,9 @@ def is_disabled() -> bool:
 
 def _parse_toml(path: str, text: str) -> dict[str, Any]:
     dotted = (line for line in text.split("\n") if line.count(".") >= _DEEPEST_KEY)
-    if any(re.match(rf"[ \t\[]*(?:{_KEY_PART}){{{_DEEPEST_KEY}}}", line) for line in dotted):
+    if any(
+        re.search(rf"(?:^|[\[{{,])[ \t]*(?:{_KEY_PART}){{{_DEEPEST_KEY}}}", line) for line in dotted
+    ):
         raise SettingError(f"{path}: a key has more than {_DEEPEST_KEY} parts")
     try:
         if sys.version_info >= (3, 11):

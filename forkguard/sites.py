@@ -8,6 +8,7 @@ from forkguard.catalogue import Advice, advise
 
 Record = Mapping[str, Any]
 _T = TypeVar("_T")
+_DEEPEST_VALUE = 16
 
 
 class Frame(NamedTuple):
@@ -107,12 +108,24 @@ def read_native_frame(record: object) -> NativeFrame:
     )
 
 
+def _is_plain(value: object, depth: int = 0) -> bool:
+    """Whether a value that is passed on unread can be written as JSON again."""
+    if isinstance(value, (dict, list)):
+        inner = value.values() if isinstance(value, dict) else value
+        return depth < _DEEPEST_VALUE and all(
+            type(each) is str or _is_plain(each, depth + 1) for each in inner
+        )
+    return not isinstance(value, float) or value - value == 0
+
+
 def read_assessment(record: Record) -> Assessment:
     problem = optional(record, "problem", str)
     conditions = tuple(required(record, "conditions", list))
     blanks = required(record, "values", dict)
     values = {name: required(blanks, name, str) for name in blanks}
     verdict, fabric = required(record, "verdict", str), required(record, "fabric", dict)
+    if not _is_plain(fabric):
+        raise ValueError("fabric is nested too deeply, or holds an infinite number")
     advice = advise(problem or "", conditions, values)
     return Assessment(verdict, problem, advice, fabric, conditions, values)
 

@@ -104,7 +104,9 @@ def test_records_go_elsewhere_than_a_strangers_directory(sandbox, shared, trap):
     out = set_trap(trap, shared)
     before = set(shared.rglob("*"))
     rank = {"RANK": 0, "WORLD_SIZE": 1} if trap == ".turns" else {}
-    result = sandbox.run(FORKGUARD, "run", "-q", "--watch", "--out", out, PYTHON, "-c", FORKS, env=rank)
+    result = sandbox.run(
+        FORKGUARD, "run", "-q", "--watch", "--out", out, PYTHON, "-c", FORKS, env=rank
+    )
     assert (result.returncode, result.stdout) == (0, "finished\n")
     (line,) = result.stderr.splitlines()
     assert f"belongs to another user (uid {STRANGER}). They go to {sandbox.default_runs}/" in line
@@ -268,6 +270,8 @@ def test_nothing_that_records_hold_or_name_is_run_or_loaded(sandbox):
             text = re.sub(r'"where":\{.*?\}', '"where":null', text)
         (sandbox.out / sample.name).write_text(text)
     for format_name in ("text", "html", "sarif"):
-        result = sandbox.run(FORKGUARD, "report", ".", "-v", "--format", format_name, cwd=sandbox.out)
+        result = sandbox.run(
+            FORKGUARD, "report", ".", "-v", "--format", format_name, cwd=sandbox.out
+        )
         assert result.returncode == 1
     assert not ran.exists()

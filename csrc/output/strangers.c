@@ -73,7 +73,8 @@ bool fg_is_strangers(char *directory)
             end++;
         const char after = *end;
         *end = '\0';
-        bool exists = syscall(SYS_newfstatat, AT_FDCWD, directory, &entry, AT_SYMLINK_NOFOLLOW) == 0;
+        bool exists =
+            syscall(SYS_newfstatat, AT_FDCWD, directory, &entry, AT_SYMLINK_NOFOLLOW) == 0;
         const bool is_planted = exists && (parent.st_mode & S_IWOTH) &&
                                 entry.st_uid != parent.st_uid && !is_mounted(&entry, &parent) &&
                                 is_foreign_before(slash, directory, entry.st_uid) &&

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, TypeV
 
 from forkguard import installation, profiles, runs, settings
 from forkguard.catalogue import Advice
-from forkguard.phrases import printable
 from forkguard.errors import ForkguardError
+from forkguard.phrases import printable
 from forkguard.sites import Assessment, ForkEvent
 
 if TYPE_CHECKING:

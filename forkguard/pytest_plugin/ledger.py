@@ -95,7 +95,9 @@ class Ledger:
                 self._followers += [
                     _Follower(f"{directory}/{name}")
                     for name in sorted(names)
-                    if name.endswith(".jsonl") and runs.writer_of(name) and not is_planted(f"{directory}/{name}")
+                    if name.endswith(".jsonl")
+                    and runs.writer_of(name)
+                    and not is_planted(f"{directory}/{name}")
                 ]
 
     def news(self) -> News:

@@ -4,14 +4,32 @@ import copy
 import re
 import struct
 
-NUMBERS = [0, 1, 2, 3, 9, 11, 64, 255, 4097, -1, 2**20 + 1, 2**31 - 1, 2**32, 2**53, 2**63 - 1, 2**64]
+NUMBERS = [
+    0,
+    1,
+    2,
+    3,
+    9,
+    11,
+    64,
+    255,
+    4097,
+    -1,
+    2**20 + 1,
+    2**31 - 1,
+    2**32,
+    2**53,
+    2**63 - 1,
+    2**64,
+]
 TEXTS = [
     *("", " ", "\0", "\n", "\r\n::error::x", "\x1b[2J", "\ud800", "\udc80", "\uffff", "²", "٣"),
     *("<script>", "]]>", "```", "{x}", "%s", "*", "[", "\\", "##[error]", "x" * 5000, "9" * 5000),
     *("/", ".", "..", "../../x", "/dev/zero", "/a" * 500, "a/" * 3000, "/a\0b.py", "/\ud800.py"),
     *("_Z", "_Z1fIS_S_E", "0: [a]\n9999999: [b]"),
 ]
-WORDS = """process unguarded fork mishap restart watch dump child stall exit assume observer unlisted
+WORDS = """\
+process unguarded fork mishap restart watch dump child stall exit assume observer unlisted
 count setting fabric death began cleared failed ended safe unknown unsafe will-abort child-may-crash
 logged allowed refused aborted spawned skipped served collective message start shutdown idle
 spinning sleeping computing calling lock read other Z T D assumed readmits-all torch child-segfault
@@ -27,7 +45,7 @@ def nested(depth):
 
 def _slots(value):
     keys = value if isinstance(value, dict) else range(len(value))
-    for key in list(keys)[:6] if isinstance(value, list) else keys:
+    for key in list(keys)[:12] if isinstance(value, list) else keys:
         yield value, key
         if isinstance(value[key], (dict, list)) and key != "deep":
             yield from _slots(value[key])
@@ -48,7 +66,7 @@ def _like(chance, old):
     return chance.choice([None, {}])
 
 
-def change_json(chance, document, keys=()):
+def change_json(chance, document, keys=(), *, everywhere=False):
     """Change one value in place. A key is chosen first, so that long stacks get no more turns."""
     by_key = {}
     for parent, key in _slots(document):
@@ -57,7 +75,7 @@ def change_json(chance, document, keys=()):
         return
     slots = chance.choice(list(by_key.values()))
     parent, key = chance.choice(slots)
-    way = chance.random()
+    way = 0.3 if everywhere else chance.random()
     if way < 0.1:
         del parent[key]
     elif way < 0.2 and keys and isinstance(parent, dict):
@@ -111,4 +129,6 @@ def change_elf(chance, data, *, stays_loadable):
         at = start + chance.randrange(size // width) * width
         number = chance.choice([*NUMBERS, chance.randrange(len(data))]) % 256**width
         changed[at : at + width] = number.to_bytes(width, "little")
-    return bytes(changed if stays_loadable or chance.random() < 0.8 else change_bytes(chance, changed))
+    return bytes(
+        changed if stays_loadable or chance.random() < 0.8 else change_bytes(chance, changed)
+    )

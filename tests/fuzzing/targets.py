@@ -69,8 +69,8 @@ def check_output(text, format_name):
         assert "<script>" not in text
 
 
-def in_every_format(module, *words):
-    for format_name in FORMATS:
+def rendered(module, *words, formats=FORMATS):
+    for format_name in formats:
         output = io.StringIO()
         with contextlib.redirect_stdout(output), contextlib.redirect_stderr(io.StringIO()):
             try:
@@ -128,19 +128,27 @@ def _rarer_records(chance, files):
 def records(chance, directory):
     files = _run_sample(chance)
     _rarer_records(chance, files)
-    for _ in range(chance.randint(1, 10)):
+    change_json(chance, list(files.values()), everywhere=True)
+    for _ in range(chance.choice([1, 5, 20])):
         lines = chance.choice(list(files.values()))
         change_json(chance, chance.choice([lines, [chance.choice(lines or [{}])]]), RECORD_KEYS)
     for name, lines in files.items():
         data = "".join(f"{json.dumps(line)}\n" for line in lines).encode()
-        (directory / name).write_bytes(change_bytes(chance, data) if chance.random() < 0.05 else data)
+        (directory / name).write_bytes(
+            change_bytes(chance, data) if chance.random() < 0.05 else data
+        )
     accepting = ["--write-baseline", "known.json"], ["--allow", "pkg:main"]
-    in_every_format(report, directory, *chance.choice([[], ["-v"], ["--all", "-v"], *accepting]))
+    rendered(
+        report,
+        directory,
+        *chance.choice([[], ["-v"], ["--all", "-v"], *accepting]),
+        formats=chance.sample(FORMATS, 3),
+    )
 
 
 def logs(chance, directory):
     data = chance.choice(_logs())
-    for _ in range(chance.randint(1, 10)):
+    for _ in range(chance.choice([2, 8, 30])):
         data = change_text(chance, data, _logs())
     if chance.random() < 0.1:
         widen = lambda data: data.decode(errors="replace").encode("utf-16")  # noqa: E731
@@ -148,7 +156,7 @@ def logs(chance, directory):
         data = change_bytes(chance, data)
     log = directory / chance.choice(["job.log", "rank.1.log", "rank.9999999.log"])
     log.write_bytes(data)
-    in_every_format(explain, log, *chance.choice([[], ["-v"]]))
+    rendered(explain, log, *chance.choice([[], ["-v"]]), formats=chance.sample(FORMATS, 2))
 
 
 def _document(chance, sample, directory):
@@ -165,7 +173,9 @@ def documents(chance, directory):
         profile = profiles.load(_document(chance, "profile-format-1.json", directory))
         assert re.fullmatch(r"[\w :.+-]{1,200}", profiles.for_the_shim(profile), re.A)
     known = _document(chance, "baseline-format-1.json", directory)
-    in_every_format(report, SAMPLES / "records-format-1", "--baseline", known)
+    rendered(
+        report, SAMPLES / "records-format-1", "--baseline", known, formats=chance.sample(FORMATS, 1)
+    )
     (directory / "pyproject.toml").write_bytes(change_text(chance, SETTINGS, [SETTINGS]))
     with contextlib.suppress(ForkguardError):
         settings.resolve({}, as_flags=True)
@@ -201,7 +211,7 @@ def shim(chance, directory):
     forks = [record for record in map(json.loads, lines) if record["type"] == "fork"]
     assert len(forks) == 25
     validate(chance.choice(forks), "record")
-    in_every_format(report, sandbox.out, "-v")
+    rendered(report, sandbox.out, "-v")
 
 
 # Each with its share of the time.

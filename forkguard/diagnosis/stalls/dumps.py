@@ -210,11 +210,11 @@ def _death(record: Record) -> Death:
 
 
 def _author(record: Record) -> Author:
-    size = optional(record, "world_size", int)
+    rank, size = optional(record, "rank", int), optional(record, "world_size", int)
     return Author(
         host=required(record, "host", str),
         pid=required(record, "pid", int),
-        rank=optional(record, "rank", int),
+        rank=rank if rank is not None and rank < LARGEST_WORLD else None,
         world_size=size if size and size <= LARGEST_WORLD else None,
         takes_part=bool(optional(record, "takes_part", bool)),
         time=required(record, "time_us", int) / 1e6,
