@@ -1,5 +1,6 @@
 """Each target writes damaged input into a directory, reads it as a user would, and judges."""
 
+import base64
 import bz2
 import contextlib
 import functools
@@ -11,6 +12,7 @@ import re
 import subprocess
 import tempfile
 import time
+import zlib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -90,7 +92,7 @@ def _library():
 
 @functools.lru_cache(maxsize=None)
 def _logs():
-    """The samples, and what forkguard itself prints at a stall."""
+    """The samples, and forkguard's own reports."""
     with tempfile.TemporaryDirectory() as directory:
         own = [
             subprocess.run([FORKGUARD, "report", run], capture_output=True, cwd=directory).stdout
@@ -146,9 +148,33 @@ def records(chance, directory):
     )
 
 
+def as_printed(record):
+    """As a watchdog prints a record. Its checksum would hide any later damage from the reader."""
+    data = json.dumps(record).encode()
+    pieces = re.findall(".{1,800}", base64.b64encode(data).decode())
+    return "".join(
+        f"forkguard[0]:   data     {zlib.crc32(data):016x}:{number}/{len(pieces)}:{piece};\n"
+        for number, piece in enumerate(pieces, 1)
+    ).encode()
+
+
+def _printed_stall(chance):
+    paths = sorted(SAMPLES.glob("records-*-stall/*"))
+    lines = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
+    lines = [line for line in lines if line["type"] in ("stall", "dump", "child", "exit")]
+    change_json(chance, lines, everywhere=True)
+    for _ in range(chance.choice([1, 5])):
+        change_json(chance, chance.choice([lines, [chance.choice(lines or [{}])]]), RECORD_KEYS)
+    return (
+        b"forkguard[0]: has waited 1 s for other ranks in MPI_Barrier (stall; rank 0, a, pid 7)\n"
+        b"forkguard[0]:   at       job.py:4 in <module>    world.Barrier()\n"
+        b"forkguard[1]: rank 0 waits for others: this rank is idle (stall; rank 1, a, pid 8)\n"
+    ) + b"".join(map(as_printed, lines))
+
+
 def logs(chance, directory):
-    data = chance.choice(_logs())
-    for _ in range(chance.choice([2, 8, 30])):
+    data = _printed_stall(chance) if chance.random() < 0.4 else chance.choice(_logs())
+    for _ in range(chance.choice([1, 8, 30])):
         data = change_text(chance, data, _logs())
     if chance.random() < 0.1:
         widen = lambda data: data.decode(errors="replace").encode("utf-16")  # noqa: E731
