@@ -25,7 +25,7 @@ NUMBERS = [
 TEXTS = [
     *("", " ", "\0", "\n", "\r\n::error::x", "\x1b[2J", "\ud800", "\udc80", "\uffff", "²", "٣"),
     *("<script>", "]]>", "```", "{x}", "%s", "*", "[", "\\", "##[error]", "x" * 5000, "9" * 5000),
-    *("/", ".", "..", "../../x", "/dev/zero", "/a" * 500, "a/" * 3000, "/a\0b.py", "/\ud800.py"),
+    *("/", ".", "..", "../../x", "/dev/zero", "/a" * 500, "a/" * 2000, "/a" * 100_000, "/a\0b.py", "/\ud800.py"),
     *("_Z", "_Z1fIS_S_E", "0: [a]\n9999999: [b]"),
 ]
 WORDS = """\
@@ -96,7 +96,7 @@ def change_bytes(chance, data):
 def change_text(chance, data, others):
     lines = data.split(b"\n")
     at = chance.randrange(len(lines))
-    way = chance.randrange(7)
+    way = chance.randrange(9)
     if way == 0:
         del lines[at : at + chance.randint(1, 4)]
     elif way == 1:
@@ -104,6 +104,10 @@ def change_text(chance, data, others):
         lines[at:at] = foreign[chance.randrange(len(foreign)) :][: chance.randint(1, 30)]
     elif way == 2:
         lines[at] = change_bytes(chance, lines[at])
+    elif way > 6:  # for a search that is quadratic, or worse
+        start = chance.randrange(len(lines[at]) + 1)
+        part = chance.choice([lines[at][start:][: chance.randint(1, 12)], b"0-999999,", b" "])
+        lines[at] = lines[at][:start] + part * chance.choice([40, 400, 4000]) + lines[at][start:]
     else:
         tokens = re.findall(rb"\d+" if way < 5 else rb"[\w./-]+|\W", lines[at]) or [b"0"]
         choices = [*NUMBERS, "9" * 400, "9" * 5000, "²", "1.2.3"] if way < 5 else TEXTS
