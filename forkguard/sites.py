@@ -9,6 +9,7 @@ from forkguard.catalogue import Advice, advise
 Record = Mapping[str, Any]
 _T = TypeVar("_T")
 _DEEPEST_VALUE = 16
+_LONGEST_PATH = 4096  # as in the shim
 
 
 class Frame(NamedTuple):
@@ -93,8 +94,11 @@ def optional(record: object, key: str, kind: type[_T]) -> _T | None:
 
 
 def read_frame(record: object) -> Frame:
+    file = required(record, "file", str)
+    if len(file) > _LONGEST_PATH:
+        raise ValueError("file is too long for a path")
     return Frame(
-        required(record, "file", str),
+        file,
         required(record, "line", int),
         required(record, "function", str),
     )

@@ -13,6 +13,7 @@ from forkguard.diagnosis.logs.sightings import Sighting, sight
 
 _NEAR = 700
 MOST_RANKS = 1 << 20
+_WIDEST_SPAN = 1 << 17
 
 
 class Sign(NamedTuple):
@@ -205,10 +206,14 @@ def phrases_of(signs: tuple[Sign, ...]) -> list[str]:
 
 def rank_list(text: str) -> tuple[int, ...]:
     """Read "0-3,7"."""
-    ranks: set[int] = set()
-    for first, last in re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", text):
-        ranks.update(range(int(first), min(int(last or first), MOST_RANKS) + 1))
-    return tuple(sorted(ranks))
+    spans = re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", text)
+    ranks: list[int] = []
+    for first, last in sorted((int(first), int(last or first)) for first, last in spans):
+        # A few bytes must not cost megabytes.
+        is_believable = last - first < _WIDEST_SPAN and len(ranks) < _WIDEST_SPAN
+        start = max(first, ranks[-1] + 1) if ranks else first
+        ranks += range(start, min(last if is_believable else first, MOST_RANKS) + 1)
+    return tuple(ranks)
 
 
 def _prepared(sign: Sign) -> tuple[Sign, list[str], str]:
