@@ -125,6 +125,15 @@ def test_the_shim_refuses_by_itself_as_on_another_host(sandbox, shared, trap):
     assert set(shared.rglob("*")) == before
 
 
+def test_a_diagnosis_says_why_it_was_not_kept(sandbox, shared, efa):
+    out = set_trap("made first", shared)
+    job = sandbox.script("start_fabric(); reap(os.fork())")
+    preload = [f"LD_PRELOAD={PACKAGE}/libforkguard.so", f"FORKGUARD_OUT={out}"]
+    result = sandbox.run(*efa, "env", *preload, PYTHON, job)
+    assert f"not kept in {out}: it belongs to another user" in result.stderr
+    assert not list(out.iterdir())
+
+
 def test_install_refuses_too(sandbox, shared):
     out = set_trap("made first", shared)
     result = sandbox.run(PYTHON, "-c", f"import forkguard; forkguard.install(out='{out}'); {FORKS}")
