@@ -8,6 +8,8 @@ from forkguard.catalogue import Advice, advise
 
 Record = Mapping[str, Any]
 _T = TypeVar("_T")
+_DEEPEST_VALUE = 16
+_LONGEST_PATH = 4096  # as in the shim
 
 
 class Frame(NamedTuple):
@@ -92,8 +94,11 @@ def optional(record: object, key: str, kind: type[_T]) -> _T | None:
 
 
 def read_frame(record: object) -> Frame:
+    file = required(record, "file", str)
+    if len(file) > _LONGEST_PATH:
+        raise ValueError("file is too long for a path")
     return Frame(
-        required(record, "file", str),
+        file,
         required(record, "line", int),
         required(record, "function", str),
     )
@@ -107,12 +112,24 @@ def read_native_frame(record: object) -> NativeFrame:
     )
 
 
+def _is_plain(value: object, depth: int = 0) -> bool:
+    """Whether a value that is passed on unread can be written as JSON again."""
+    if isinstance(value, (dict, list)):
+        inner = value.values() if isinstance(value, dict) else value
+        return depth < _DEEPEST_VALUE and all(
+            type(each) is str or _is_plain(each, depth + 1) for each in inner
+        )
+    return not isinstance(value, float) or value - value == 0
+
+
 def read_assessment(record: Record) -> Assessment:
     problem = optional(record, "problem", str)
     conditions = tuple(required(record, "conditions", list))
     blanks = required(record, "values", dict)
     values = {name: required(blanks, name, str) for name in blanks}
     verdict, fabric = required(record, "verdict", str), required(record, "fabric", dict)
+    if not _is_plain(fabric):
+        raise ValueError("fabric is nested too deeply, or holds an infinite number")
     advice = advise(problem or "", conditions, values)
     return Assessment(verdict, problem, advice, fabric, conditions, values)
 
