@@ -14,7 +14,7 @@ static struct site {
     int line;       /* 0 for native code, whose library is then the file */
     int64_t offset; /* into that library */
     char file[512], function[FG_NAME_SIZE], source[120];
-} sites[MAX_SITES];
+} *sites;
 static int site_count;
 
 static struct {
@@ -82,7 +82,8 @@ static int learn(uintptr_t caller, uintptr_t thread)
 {
     const struct fg_held held = fg_enter();
     int number = 0;
-    if (site_count < MAX_SITES) {
+    sites = sites ?: fg_map(MAX_SITES * sizeof *sites);
+    if (sites && site_count < MAX_SITES) {
         describe(&sites[site_count], fg_blame_now());
         number = ++site_count;
         const uint64_t key = key_of(caller, thread);

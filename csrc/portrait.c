@@ -34,7 +34,7 @@ struct thread {
 };
 
 /* The main thread comes first, then the thread of interest. */
-static struct thread threads[MOST_THREADS];
+static struct thread leaders[2], *threads = leaders;
 static size_t thread_count;
 static int pauses_left;
 
@@ -67,6 +67,15 @@ static bool add_if_alive(pid_t pid, pid_t id)
     if (is_new)
         add(id, &task);
     return is_new;
+}
+
+/* How many threads there is room for. Without memory, the leading ones are still shown. */
+static size_t make_room(void)
+{
+    struct thread *all = threads == leaders ? fg_map(MOST_THREADS * sizeof *all) : NULL;
+    if (all)
+        threads = memcpy(all, leaders, sizeof leaders);
+    return threads == leaders ? FG_COUNT(leaders) : MOST_THREADS;
 }
 
 struct census {
@@ -287,7 +296,7 @@ bool fg_portrait_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interes
     if (thread_of_interest > 0)
         add_if_alive(pid, thread_of_interest);
     const size_t leading = thread_count;
-    struct census census = {pid, detail == FG_BRIEF ? leading : MOST_THREADS, 0};
+    struct census census = {pid, detail == FG_BRIEF ? leading : make_room(), 0};
     fg_each_numbered_entry(fg_proc_path(pid, 0, "task").text, add_or_count, &census);
 
     const char *obstacle = fg_subject_open(pid);

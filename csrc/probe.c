@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <sched.h>
 #include <signal.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -49,9 +48,8 @@ static int run_alone(void *handler)
 
 enum fg_outlook fg_probe(fg_handler handler)
 {
-    char *stack = (char *)syscall(SYS_mmap, NULL, STACK_SIZE, PROT_READ | PROT_WRITE,
-                                  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (stack == MAP_FAILED)
+    char *stack = fg_map(STACK_SIZE);
+    if (!stack)
         return FG_OUTLOOK_UNKNOWN;
 
     /* libc's clone, not the bare system call: up to glibc 2.24 abort() signals a cached pid, and

@@ -33,7 +33,7 @@ static struct slot {
     pid_t state, thread;
     int timer;
 } slots[FG_MOST_SAMPLES];
-static struct fg_sample samples[FG_MOST_SAMPLES];
+static struct fg_sample *samples; /* one for each slot */
 
 /* The kernel's own form, so that what we put back is the same to the bit. */
 struct disposition {
@@ -197,7 +197,9 @@ void fg_samples_take(const pid_t *threads, size_t count)
         slot->thread = 0;
     }
     struct disposition jobs;
-    if (!count || !borrow_signal(&jobs))
+    if (count && !samples)
+        samples = fg_map(FG_MOST_SAMPLES * sizeof *samples);
+    if (!count || !samples || !borrow_signal(&jobs))
         return;
     for (size_t i = 0; i < count; i++)
         arm(&slots[i], threads[i]);

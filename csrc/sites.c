@@ -1,7 +1,6 @@
 #include "sites.h"
 
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -56,10 +55,8 @@ void fg_site_describe(struct fg_site *site, const struct fg_memo *memo,
                       const struct fg_text *record)
 {
     /* Kept for events() and mishaps, and to be written again if the file is lost. */
-    struct fg_memo *copy =
-        (void *)syscall(SYS_mmap, NULL, sizeof *memo + record->length, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (copy == MAP_FAILED)
+    struct fg_memo *copy = fg_map(sizeof *memo + record->length);
+    if (!copy)
         return;
     *copy = *memo;
     site->record_length = record->length;

@@ -25,6 +25,10 @@ int64_t fg_now_microseconds(void);
 /* Never set back, and never 0. */
 int64_t fg_uptime_ms(void);
 
+/* Zeroed private memory, or NULL. A large static table would count against `ulimit -v` and strict
+ * overcommit in every process, used or not. */
+void *fg_map(size_t size);
+
 int fg_open(const char *path, int flags);
 void fg_close(int fd);
 void fg_close_range(int first, int last);
