@@ -17,7 +17,8 @@ static const uint64_t deferrable_signals =
 
 /* The holder's process id, so that a child made by a raw clone can tell a lock it inherited. */
 static pid_t holder FG_WRITTEN_AT_FORK(1) __attribute__((aligned(4096)));
-static const int *holders_errno FG_WRITTEN_AT_FORK(2); /* Its address tells the thread, with no system call. */
+static const int *
+    holders_errno FG_WRITTEN_AT_FORK(2); /* Its address tells the thread, with no system call. */
 
 struct fg_held fg_lock(void)
 {
@@ -25,7 +26,10 @@ struct fg_held fg_lock(void)
     syscall(SYS_rt_sigprocmask, SIG_BLOCK, &deferrable_signals, &held.signal_mask, 8);
 
     const pid_t self = fg_pid();
-    while (__atomic_exchange_n(&holder, self, __ATOMIC_ACQUIRE) == self) {
+    /* If the stack ran out under the holder, the job's crash handler may fork or exit on that
+     * thread. It takes the lock over, since the holder will not go on. */
+    while (__atomic_exchange_n(&holder, self, __ATOMIC_ACQUIRE) == self &&
+           !fg_lock_is_held_here()) {
         const struct timespec pause = {.tv_nsec = 20000};
         syscall(SYS_nanosleep, &pause, NULL);
     }
@@ -48,6 +52,8 @@ bool fg_lock_is_held_here(void)
 
 void fg_lock_forget_holder(void)
 {
-    if (holder) /* Writing would cost every child a copied page. */
+    if (holder) { /* Writing would cost every child a copied page. */
         holder = 0;
+        holders_errno = NULL;
+    }
 }

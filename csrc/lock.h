@@ -1,7 +1,7 @@
 /* The one lock over the shim's tables and scratch buffers.
  *
- * Its holder has signals blocked and never calls into the job, so it cannot be re-entered or
- * take part in a deadlock. It is never held across a fork of the job. */
+ * Its holder has signals blocked and never calls into the job, so it cannot take part in a
+ * deadlock, and only a crash handler can re-enter it. It is never held across a fork of the job. */
 #pragma once
 
 #include <stdbool.h>

@@ -229,6 +229,17 @@ static const struct membership *own_membership(void)
     return found;
 }
 
+/* Apart, so that only a restart needs stack for the facts: crash handlers exec on small stacks. */
+static __attribute__((noinline)) bool review_exec(const char *call,
+                                                  const struct membership *membership, bool is_live)
+{
+    struct fg_facts facts = {0};
+    memcpy(facts.values[FG_VALUE_JOINED_AT], membership->joined_at, sizeof membership->joined_at);
+    fg_facts_set(&facts, FG_IF_AFTER_SHUTDOWN, !is_live);
+    add_outlook((enum way)(membership - memberships), membership->marker, &facts);
+    return fg_restart_review(call, &facts);
+}
+
 bool fg_restart_may_exec(const char *call, const char *program, bool searches_path,
                          char *const *arguments)
 {
@@ -249,11 +260,7 @@ bool fg_restart_may_exec(const char *call, const char *program, bool searches_pa
     if (!is_restart)
         return true;
 
-    struct fg_facts facts = {0};
-    memcpy(facts.values[FG_VALUE_JOINED_AT], membership->joined_at, sizeof membership->joined_at);
-    fg_facts_set(&facts, FG_IF_AFTER_SHUTDOWN, !is_live);
-    add_outlook((enum way)(membership - memberships), membership->marker, &facts);
-    if (!fg_restart_review(call, &facts))
+    if (!review_exec(call, membership, is_live))
         return false;
     held = fg_enter();
     set_markers(false); /* The next program's start would be the same news. */

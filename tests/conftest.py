@@ -6,6 +6,7 @@ import sysconfig
 import pybind11
 import pytest
 from hypothesis import settings
+from stress import Rig
 from support import TESTS, Sandbox, efa_stack
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,6 +21,11 @@ def sandbox(tmp_path):
     box = Sandbox(tmp_path)
     yield box
     box.close()
+
+
+@pytest.fixture
+def rig(sandbox, build, fake_libfabric):
+    return Rig(sandbox, build, fake_libfabric)
 
 
 @pytest.fixture

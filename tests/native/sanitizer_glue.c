@@ -1,0 +1,79 @@
+/* Linked into the shim by scripts/test-sanitized.
+ *
+ * AddressSanitizer's runtime comes in behind libc, as the shim's dependency, so that the jobs keep
+ * their own malloc and fork. It then intercepts nothing, and the linker's --wrap sends the calls
+ * that fill buffers through the checks below. */
+#include <stdarg.h>
+#include <stddef.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+/* The tests give each job an environment of their own making, so the options are built in. */
+EXPORT const char *__asan_default_options(void)
+{
+    return "verify_asan_link_order=0:detect_leaks=0:use_sigaltstack=0:handle_segv=0:"
+           "handle_sigbus=0:handle_sigfpe=0:log_path=" REPORTS "/address";
+}
+
+EXPORT const char *__ubsan_default_options(void)
+{
+    return "print_stacktrace=1:log_path=" REPORTS "/undefined";
+}
+
+/* Libraries call this hook before the shim's constructors have started the runtime. */
+void __asan_init(void);
+void shims_gmon_start(void);
+
+EXPORT void __gmon_start__(void)
+{
+    __asan_init();
+    shims_gmon_start();
+}
+
+void __asan_loadN(const void *start, size_t size);
+void __asan_storeN(void *start, size_t size);
+
+void *__real_memmove(void *into, const void *from, size_t size);
+void *__real_memset(void *into, int byte, size_t size);
+long __real_syscall(long number, ...);
+
+void *__wrap_memmove(void *into, const void *from, size_t size)
+{
+    __asan_loadN(from, size);
+    __asan_storeN(into, size);
+    return __real_memmove(into, from, size);
+}
+
+void *__wrap_memcpy(void *into, const void *from, size_t size)
+{
+    return __wrap_memmove(into, from, size);
+}
+
+void *__wrap_memset(void *into, int byte, size_t size)
+{
+    __asan_storeN(into, size);
+    return __real_memset(into, byte, size);
+}
+
+long __wrap_syscall(long number, ...)
+{
+    long word[6];
+    va_list arguments;
+    va_start(arguments, number);
+    for (int i = 0; i < 6; i++)
+        word[i] = va_arg(arguments, long);
+    va_end(arguments);
+
+    const struct iovec *local = (const struct iovec *)word[1];
+    if (number == SYS_pread64 || number == SYS_read || number == SYS_getdents64)
+        __asan_storeN((void *)word[1], (size_t)word[2]);
+    else if (number == SYS_readlinkat)
+        __asan_storeN((void *)word[2], (size_t)word[3]);
+    else if (number == SYS_process_vm_readv)
+        __asan_storeN(local->iov_base, local->iov_len);
+    else if (number == SYS_write)
+        __asan_loadN((void *)word[1], (size_t)word[2]);
+    return __real_syscall(number, word[0], word[1], word[2], word[3], word[4], word[5]);
+}
