@@ -63,18 +63,18 @@ static bool is_same(const struct fg_registration *one, const struct fg_registrat
     return memcmp(one, other, sizeof *one) == 0;
 }
 
-static bool is_listed(const struct fg_registration *registration)
+static const struct listed *find_listed(const struct fg_registration *registration)
 {
     for (size_t i = 0; i < listed_count; i++) {
         if (is_same(&listed[i].registration, registration))
-            return true;
+            return &listed[i];
     }
-    return false;
+    return NULL;
 }
 
 static void list(const struct fg_registration *registration, const char *owner, bool is_fabric)
 {
-    if (listed_count == MAX_LISTED || is_listed(registration))
+    if (listed_count == MAX_LISTED || find_listed(registration))
         return;
     listed[listed_count] = (struct listed){.registration = *registration, .is_fabric = is_fabric};
     fg_copy(listed[listed_count].owner, sizeof listed[0].owner, owner);
@@ -153,7 +153,9 @@ static void adopt_one(const struct fg_registration *registration, fg_handler *sl
             return;
         }
     }
-    if (is_listed(registration) && !prepare)
+    /* Every fork comes here, and asking anew whose handler it is takes dozens of system calls. */
+    const struct listed *known = find_listed(registration);
+    if (known && (!prepare || (known->owner[0] && !known->is_fabric)))
         return;
 
     const fg_handler_set before = armed;

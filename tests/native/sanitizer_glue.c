@@ -14,7 +14,7 @@
 EXPORT const char *__asan_default_options(void)
 {
     return "verify_asan_link_order=0:detect_leaks=0:use_sigaltstack=0:handle_segv=0:"
-           "handle_sigbus=0:handle_sigfpe=0:log_path=" REPORTS "/address";
+           "handle_sigbus=0:halt_on_error=0:handle_sigfpe=0:log_path=" REPORTS "/address";
 }
 
 EXPORT const char *__ubsan_default_options(void)
@@ -32,8 +32,19 @@ EXPORT void __gmon_start__(void)
     shims_gmon_start();
 }
 
-void __asan_loadN(const void *start, size_t size);
-void __asan_storeN(void *start, size_t size);
+/* The child of a vfork never returns from the wrappers of exec, whose guard zones would stay on its
+ * parent's stack. */
+void __asan_unpoison_memory_region(const void *start, size_t size);
+void __real_fg_exec_begin(const char *program, _Bool searches, void *environment, void *note);
+
+void __wrap_fg_exec_begin(const char *program, _Bool searches, void *environment, void *note)
+{
+    __real_fg_exec_begin(program, searches, environment, note);
+    __asan_unpoison_memory_region(__builtin_frame_address(0), 8192);
+}
+
+void __asan_loadN_noabort(const void *start, size_t size);
+void __asan_storeN_noabort(void *start, size_t size);
 
 void *__real_memmove(void *into, const void *from, size_t size);
 void *__real_memset(void *into, int byte, size_t size);
@@ -41,8 +52,8 @@ long __real_syscall(long number, ...);
 
 void *__wrap_memmove(void *into, const void *from, size_t size)
 {
-    __asan_loadN(from, size);
-    __asan_storeN(into, size);
+    __asan_loadN_noabort(from, size);
+    __asan_storeN_noabort(into, size);
     return __real_memmove(into, from, size);
 }
 
@@ -53,7 +64,7 @@ void *__wrap_memcpy(void *into, const void *from, size_t size)
 
 void *__wrap_memset(void *into, int byte, size_t size)
 {
-    __asan_storeN(into, size);
+    __asan_storeN_noabort(into, size);
     return __real_memset(into, byte, size);
 }
 
@@ -68,12 +79,12 @@ long __wrap_syscall(long number, ...)
 
     const struct iovec *local = (const struct iovec *)word[1];
     if (number == SYS_pread64 || number == SYS_read || number == SYS_getdents64)
-        __asan_storeN((void *)word[1], (size_t)word[2]);
+        __asan_storeN_noabort((void *)word[1], (size_t)word[2]);
     else if (number == SYS_readlinkat)
-        __asan_storeN((void *)word[2], (size_t)word[3]);
+        __asan_storeN_noabort((void *)word[2], (size_t)word[3]);
     else if (number == SYS_process_vm_readv)
-        __asan_storeN(local->iov_base, local->iov_len);
+        __asan_storeN_noabort(local->iov_base, local->iov_len);
     else if (number == SYS_write)
-        __asan_loadN((void *)word[1], (size_t)word[2]);
+        __asan_loadN_noabort((void *)word[1], (size_t)word[2]);
     return __real_syscall(number, word[0], word[1], word[2], word[3], word[4], word[5]);
 }

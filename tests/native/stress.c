@@ -66,7 +66,7 @@ __attribute__((constructor, destructor)) static void arrive_or_leave(void)
 
 #define FORKERS 16
 #define PLUGINS 4
-#define MOST_HANDLERS 300 /* past the shim's table, and past several moves of libc's */
+#define MOST_HANDLERS 300 /* past several moves of libc's */
 #define DEPTH 10000
 
 static unsigned seed;
