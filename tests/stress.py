@@ -35,7 +35,7 @@ CASES = [
     "without_descriptors",
     "without_memory",
 ]
-SIGNAL_STACK_ROOM = 32768 if IS_SANITIZED else 4608
+SIGNAL_STACK_ROOM = 32768 if IS_SANITIZED else 5120
 
 IN_PYTHON = """
     import ctypes, os, sys

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from stress import CASES, check_case, check_growth, check_sigkill, each_guard
-from support import FORKGUARD, wait_until
+from support import FORKGUARD, python, wait_until
 
 FORKS = {"among_threads": 1200, "in_signal_handler": 600}
 
@@ -31,6 +31,20 @@ def test_nothing_grows(rig, guard):
 @pytest.mark.parametrize("guard", ["log", "fix-armed", "watch-armed"])
 def test_records_are_read_after_sigkill(rig, guard):
     check_sigkill(rig, guard, rounds=5)
+
+
+def test_the_watchdog_that_steps_aside_for_each_fork_leaves_nothing_behind(rig):
+    job = rig.sandbox.script("""
+        for _ in range(3):
+            for _ in range(400):
+                reap(os.fork())
+            with open("/proc/self/maps") as maps:
+                print([len(list(x)) for x in (maps, *map(os.scandir, sys.argv[1:]))])
+    """)
+    listings = "/proc/self/fd", "/proc/self/task"
+    result = rig.sandbox.run(*rig.guarded("watch-armed"), python("3.13"), job, *listings)
+    _, early, late = result.stdout.splitlines()
+    assert (result.returncode, result.stderr, late) == (0, "", early)
 
 
 def test_stacks_are_taken_while_threads_fork(rig):
