@@ -77,7 +77,8 @@ def _seen(coverage: Coverage) -> str:
 
 
 def conclusion(report: Report) -> str:
-    if report.blindness and not (report.findings or report.coverage.lost_dangers):
+    is_silent = not (report.findings or report.coverage.lost_dangers)
+    if report.blindness and (is_silent or not report.coverage.processes):
         return report.blindness
     findings = counted(len(report.findings), "finding") if report.findings else "No findings"
     accepted = sum(bool(finding.accepted) for finding in report.findings)
@@ -192,16 +193,6 @@ def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[s
         yield f"Full report: forkguard report {shlex.quote(report.directory)}"
 
 
-def summarise(
-    report: Report, *, has_job_failed: bool, verbose: bool = False, told: Collection[str] = ()
-) -> str:
-    """Return nothing for a job that was seen whole and gave no reason to speak.
-
-    `told` holds the titles of the stalls that were printed while the job ran.
-    """
-    # Healthy jobs start unguarded helpers all the time. After a failure they are suspects.
-    has_suspects = has_job_failed and report.coverage.unguarded
-    has_news = report.findings or report.notes or has_suspects or report.blindness or report.stale
-    if not verbose and not has_news:
-        return ""
+def summarise(report: Report, *, verbose: bool = False, told: Collection[str] = ()) -> str:
+    """`told` holds the titles of the stalls that were printed while the job ran."""
     return join(f"forkguard: {line}" for line in _summary(report, verbose, told))
