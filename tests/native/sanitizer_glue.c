@@ -3,10 +3,13 @@
  * AddressSanitizer's runtime comes in behind libc, as the shim's dependency, so that the jobs keep
  * their own malloc and fork. It then intercepts nothing, and the linker's --wrap sends the calls
  * that fill buffers through the checks below. */
+#include <fcntl.h>
 #include <stdarg.h>
 #include <stddef.h>
+#include <stdio.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
 #define EXPORT __attribute__((visibility("default")))
 
@@ -17,19 +20,38 @@ EXPORT const char *__asan_default_options(void)
            "handle_sigbus=0:halt_on_error=0:handle_sigfpe=0:log_path=" REPORTS "/address";
 }
 
-EXPORT const char *__ubsan_default_options(void)
+/* Beside AddressSanitizer, GCC's runtime ignores log_path and writes only to standard error. */
+void __ubsan_get_current_report_data(const char **kind, const char **message, const char **file,
+                                     unsigned *line, unsigned *column, char **address);
+
+EXPORT void __ubsan_on_report(void)
 {
-    return "print_stacktrace=1:log_path=" REPORTS "/undefined";
+    const char *kind, *message, *file;
+    unsigned line, column;
+    char *address;
+    __ubsan_get_current_report_data(&kind, &message, &file, &line, &column, &address);
+    const int fd = open(REPORTS "/undefined", O_WRONLY | O_CREAT | O_APPEND, 0666);
+    dprintf(fd, "%s:%u: runtime error: %s\n", file, line, message);
+    close(fd);
 }
 
-/* Libraries call this hook before the shim's constructors have started the runtime. */
+/* Libraries call this hook before the shim's constructors have started the runtime and put
+ * guard zones round the static buffers. The shim catches up in its own constructor. */
 void __asan_init(void);
 void shims_gmon_start(void);
+
+static _Bool has_guard_zones;
+
+__attribute__((constructor(101))) static void note_guard_zones(void)
+{
+    has_guard_zones = 1;
+}
 
 EXPORT void __gmon_start__(void)
 {
     __asan_init();
-    shims_gmon_start();
+    if (has_guard_zones)
+        shims_gmon_start();
 }
 
 /* The child of a vfork never returns from the wrappers of exec, whose guard zones would stay on its

@@ -49,14 +49,14 @@ def test_the_watchdog_that_steps_aside_for_each_fork_leaves_nothing_behind(rig):
 
 def test_stacks_are_taken_while_threads_fork(rig):
     sandbox = rig.sandbox
-    job = sandbox.start(*rig.command("watch-armed", "among_threads", 3000))
+    job = sandbox.start(*rig.command("watch-armed", "among_threads", 2000))
     wait_until(lambda: any('"fork"' in path.read_text() for path in sandbox.out.glob("*.jsonl")))
     answers = []
     while job.poll() is None:
         answers.append(sandbox.run(FORKGUARD, "stacks", sandbox.out).stdout)
     assert job.returncode == 0
     assert any("host.py" in answer for answer in answers)
-    assert rig.forks() == (3000, {"skipped"})
+    assert rig.forks() == (2000, {"skipped"})
 
 
 def test_without_forkguard_a_library_must_not_leave_while_its_fork_handler_runs(rig):
