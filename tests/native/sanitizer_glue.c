@@ -20,7 +20,13 @@ EXPORT const char *__asan_default_options(void)
            "handle_sigbus=0:halt_on_error=0:handle_sigfpe=0:log_path=" REPORTS "/address";
 }
 
-/* Beside AddressSanitizer, GCC's runtime ignores log_path and writes only to standard error. */
+/* GCC's runtime applies this to AddressSanitizer's reports, and writes its own to standard error,
+ * where a test may swallow them. Hence the hook below. */
+EXPORT const char *__ubsan_default_options(void)
+{
+    return "log_path=" REPORTS "/address";
+}
+
 void __ubsan_get_current_report_data(const char **kind, const char **message, const char **file,
                                      unsigned *line, unsigned *column, char **address);
 
