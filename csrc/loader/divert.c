@@ -59,6 +59,8 @@ void fg_divert(const struct fg_object *object, const struct fg_object *before_ca
             fg_dynamic_each_definition(&dynamic, work.row->name, redirect, &work);
     }
     for (struct fg_object caller = *before_callers;
-         work.has_diverted && fg_object_next(&caller, true);)
-        fg_object_each_slot(&caller, rebind, &work);
+         work.has_diverted && fg_object_next(&caller, true);) {
+        if (!fg_object_is_shim(&caller))
+            fg_object_each_slot(&caller, rebind, &work);
+    }
 }
