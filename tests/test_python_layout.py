@@ -83,6 +83,7 @@ def test_a_project_directory_named_like_a_framework_is_still_the_users(sandbox):
 
 def test_where_is_null_when_no_frame_is_the_users(sandbox):
     sandbox.script("reap(os.fork())", "site-packages/joblib/__main__.py")
+    sandbox.write("site-packages/joblib/__init__.py", "")
     sandbox.guard(PYTHON, "-m", "joblib", env={"PYTHONPATH": sandbox.directory / "site-packages"})
     (fork,) = sandbox.records("fork")
     assert (fork["where"], fork["through"]) == (None, "runpy > import joblib > os.fork")

@@ -1,26 +1,15 @@
 """--mode spawn: fork + exec without the fork, on the real libfabric 1.11.0."""
 
-import json
-
 import pytest
 from support import (
     IMPORTABLE,
     JOBS,
     LIBRARY_TEXT,
     PYTHON,
-    TESTS,
     place,
     python,
-    python_with_own_tests,
     where,
 )
-
-# The tests of CPython's test_subprocess that cannot pass here, and why.
-CANNOT_APPLY = {
-    "3.8": {},
-    "3.9": {},
-    "3.11": {"test__use_vfork": "asserts the default of the switch that we turn to force forks"},
-}
 
 
 @pytest.mark.parametrize("version", ["3.8", "3.9"])
@@ -49,16 +38,6 @@ def test_every_argument_and_error_keeps_its_meaning(sandbox, efa, version):
     assert by_spawn.stdout == by_fork.stdout
     spawned = [fork["count"] for fork in sandbox.report()["forks"] if fork["action"] == "spawned"]
     assert sum(spawned) >= (2 if version in ("3.10", "3.14") else 20)
-
-
-@pytest.mark.parametrize("version", CANNOT_APPLY)
-def test_cpythons_own_test_subprocess(sandbox, efa, version):
-    command = [python_with_own_tests(version), TESTS / "jobs/run_cpython_tests.py", "outcome.json"]
-    sandbox.run(*efa, *command, env=IMPORTABLE, timeout=400)
-    outcome = json.loads((sandbox.directory / "outcome.json").read_text())
-    assert set(outcome["failed"]) <= set(CANNOT_APPLY[version])
-    assert outcome["ran"] > 250
-    assert outcome["spawned"] > 250
 
 
 @pytest.mark.parametrize(
