@@ -9,7 +9,7 @@
 #define MAX_GROUPS 256
 
 /* A file server may give our files another owner, as NFS does with root's. */
-static bool is_our_uid_in(const char *directory, uid_t owner)
+static __attribute__((noinline)) bool is_our_uid_in(const char *directory, uid_t owner)
 {
     char name[64];
     struct fg_text text = FG_TEXT(name);
@@ -35,7 +35,9 @@ bool fg_is_foreign(uid_t owner, const char *directory)
     return owner != 0 && owner != (uid_t)syscall(SYS_geteuid) && !is_our_uid_in(directory, owner);
 }
 
-static bool is_of_our_group(const struct stat *entry, const struct stat *parent)
+/* Not inlined, so that its list takes no room on the small stack that a fork may come with. */
+static __attribute__((noinline)) bool is_of_our_group(const struct stat *entry,
+                                                      const struct stat *parent)
 {
     const bool is_inherited = (parent->st_mode & S_ISGID) && entry->st_gid == parent->st_gid;
     if (!S_ISDIR(entry->st_mode) || (entry->st_mode & S_IWOTH) || is_inherited || !entry->st_gid)

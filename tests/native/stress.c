@@ -66,7 +66,7 @@ __attribute__((constructor, destructor)) static void arrive_or_leave(void)
 
 #define FORKERS 16
 #define PLUGINS 4
-#define MOST_HANDLERS 300 /* past several moves of libc's */
+#define MOST_HANDLERS 300
 #define DEPTH 10000
 
 static unsigned seed;
@@ -137,8 +137,21 @@ static void *keep_forking(void *number)
     return NULL;
 }
 
+/* glibc 2.36 reads a handler from its table after unlocking it, and crashes if the table has just
+ * been moved. It never shrinks, so it is grown beforehand. */
+static void grow_libcs_table(void)
+{
+    int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *owner);
+    void __cxa_finalize(void *owner);
+    static char owner;
+    for (int i = 0; i < MOST_HANDLERS + 16; i++)
+        CHECK(__register_atfork(NULL, NULL, do_nothing, &owner) == 0);
+    __cxa_finalize(&owner);
+}
+
 static void among_threads(void)
 {
+    grow_libcs_table();
     pthread_t threads[FORKERS + 4];
     for (size_t i = FORKERS + 4; i-- > 0;)
         CHECK(!pthread_create(&threads[i], NULL, i < FORKERS ? keep_forking : keep_disturbing,
