@@ -50,7 +50,7 @@ bool fg_lock_is_held_here(void)
     return holders_errno == &errno;
 }
 
-void fg_lock_forget_holder(void)
+FG_RUN_BY_CHILD void fg_lock_forget_holder(void)
 {
     if (holder) { /* Writing would cost every child a copied page. */
         holder = 0;

@@ -18,7 +18,7 @@
 #define SMALLEST_PAGE 4096u
 #define CLOSE_RANGE_CALL 436 /* on every architecture; old headers lack it */
 
-pid_t fg_pid(void)
+FG_RUN_BY_CHILD pid_t fg_pid(void)
 {
     return (pid_t)syscall(SYS_getpid);
 }

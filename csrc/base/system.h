@@ -15,6 +15,8 @@
 /* After a fork, each page that the parent writes is copied, and that is most of what we cost. So
  * what every fork writes lies together, in this order. */
 #define FG_WRITTEN_AT_FORK(order) __attribute__((section(".bss.fork" #order)))
+/* Likewise, a child has to map again each stretch of code that it runs. */
+#define FG_RUN_BY_CHILD __attribute__((section(".text.hot")))
 #define FG_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define FG_PATH_SIZE 4096
 #define FG_NAME_SIZE 128

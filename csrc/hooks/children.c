@@ -74,7 +74,7 @@ void fg_children_watch(void)
         fg_object_overwrite(&python.object, slot, (uintptr_t)watched_waitpid);
 }
 
-void fg_children_note_fork(pid_t child, int site)
+FG_RUN_BY_CHILD void fg_children_note_fork(pid_t child, int site)
 {
     if (child <= 0 || !fg_settings.is_watched)
         return;

@@ -56,7 +56,7 @@ static int stand_in_for(const struct sigaction *jobs)
     return real_sigaction(SIGSEGV, &ours, NULL);
 }
 
-void fg_crash_watch(const struct fg_site *site)
+FG_RUN_BY_CHILD void fg_crash_watch(const struct fg_site *site)
 {
     if (site && site->memo) {
         watch.site = *site;

@@ -83,7 +83,7 @@ bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
     return true;
 }
 
-void fg_fork_end(const struct fg_passage *outer, pid_t child)
+FG_RUN_BY_CHILD void fg_fork_end(const struct fg_passage *outer, pid_t child)
 {
     fg_children_note_fork(child, thread.passage.site);
     const bool is_inner = outer->is_wrapped && outer->site == thread.passage.site;
@@ -112,13 +112,13 @@ static void before_any_fork(void)
         review_from_handler();
 }
 
-static void in_parent(void)
+static FG_RUN_BY_CHILD void in_parent(void)
 {
     if (!thread.passage.is_wrapped)
         thread.passage = (struct fg_passage){0};
 }
 
-static void in_child(void)
+static FG_RUN_BY_CHILD void in_child(void)
 {
     fg_lock_forget_holder();
     fg_progress_forget();

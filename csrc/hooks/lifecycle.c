@@ -185,7 +185,7 @@ void fg_library_leaving(void *library)
     fg_unlock(held);
 }
 
-__attribute__((destructor)) void fg_process_ending(void)
+__attribute__((destructor)) FG_RUN_BY_CHILD void fg_process_ending(void)
 {
     if (!(fg_sites_are_behind() || fg_family_is_behind()) || fg_process.pid != fg_pid())
         return;

@@ -26,7 +26,7 @@ static void *begin(enum fg_wrapped function, void *caller, struct fg_passage *ou
     return real && fg_fork_begin(fg_wrapped_symbols[function], caller, outer) ? real : NULL;
 }
 
-FG_EXPORT pid_t fork(void)
+FG_EXPORT FG_RUN_BY_CHILD pid_t fork(void)
 {
     struct fg_passage outer;
     pid_t (*real)(void) = begin(FG_REAL_FORK, CALLER, &outer);
@@ -101,7 +101,7 @@ FG_EXPORT void __cxa_finalize(void *library)
 }
 
 /* Workers end this way, with no destructors, and their last counts would be lost. */
-FG_EXPORT void _exit(int status)
+FG_EXPORT FG_RUN_BY_CHILD void _exit(int status)
 {
     fg_watchdog_note_exit(status);
     fg_process_ending();

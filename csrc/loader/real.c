@@ -51,7 +51,7 @@ bool fg_real_resolve(void)
     return is_preloaded;
 }
 
-void *fg_real(enum fg_wrapped function)
+FG_RUN_BY_CHILD void *fg_real(enum fg_wrapped function)
 {
     if (definitions[function])
         return (void *)definitions[function];

@@ -41,7 +41,7 @@ bool fg_family_is_first_to_tell(uint64_t news)
                                           __ATOMIC_RELAXED) != news;
 }
 
-bool fg_family_is_behind(void)
+FG_RUN_BY_CHILD bool fg_family_is_behind(void)
 {
     return shared && founder == fg_pid() && shared->unlisted_forks != written;
 }

@@ -116,7 +116,7 @@ void fg_site_count(struct fg_site *site)
         is_behind = true;
 }
 
-bool fg_sites_are_behind(void)
+FG_RUN_BY_CHILD bool fg_sites_are_behind(void)
 {
     return is_behind;
 }

@@ -127,7 +127,7 @@ void fg_progress_write_left(struct fg_text *json)
     fg_json_close(json, ']');
 }
 
-void fg_progress_forget(void)
+FG_RUN_BY_CHILD void fg_progress_forget(void)
 {
     if (!takes_part)
         return;

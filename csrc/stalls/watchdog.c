@@ -233,7 +233,7 @@ struct fg_rank fg_watchdog_rank(void)
     return dog.learnt.world_size ? dog.learnt : fg_process.place;
 }
 
-void fg_watchdog_note_exit(int status)
+FG_RUN_BY_CHILD void fg_watchdog_note_exit(int status)
 {
     if (!dog.pid || dog.pid != fg_pid() || fg_lock_is_held_here())
         return;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import statistics
 import subprocess
 import sys
@@ -114,9 +115,15 @@ def rows(bench: Bench) -> Iterator[Row]:
     def plain() -> float:
         return forks(300)
 
-    yield ratio("fork + wait in Python", lambda: forks(300, environment=guarded), plain, 50)
+    # Waking another core takes longer, and varies more, than all that is measured here.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(cores)])
+    guarded_forks = functools.partial(forks, 300, environment=guarded)
+    yield ratio("fork + wait in Python, on one core", guarded_forks, plain, 50)
     for name, prefix in alternatives.items():
         yield ratio(f"... under {name}", functools.partial(forks, 20, *prefix), plain, 3)
+    os.sched_setaffinity(0, cores)
+    yield ratio("fork + wait in Python, on any core", guarded_forks, plain, 30)
 
     start = [sys.executable, "-c", "pass"]
     yield ratio("Python start-up", bench.timed(start, guarded), bench.timed(start), 200)
