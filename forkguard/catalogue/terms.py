@@ -81,6 +81,9 @@ class Line(NamedTuple):
     text: str
     when: str = ""
     unless: str = ""
+    # The job prints a "no help" line only if one of these variables is set there.
+    # report and explain print it in any case.
+    tried: tuple[str, ...] = ()
 
 
 class Problem(NamedTuple):
