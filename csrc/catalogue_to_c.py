@@ -10,6 +10,7 @@ from typing import Iterable
 from forkguard.catalogue import SHIM_PROBLEMS
 from forkguard.catalogue.efa_abort import PRECAUTION_NOTICE
 from forkguard.catalogue.terms import CONDITIONS, VALUES, Line
+from forkguard.masking.source import HARMLESS_WORDS
 
 HEADER = """\
 /* Generated from forkguard/catalogue/. */
@@ -37,6 +38,7 @@ struct fg_line {{
 
 extern const struct fg_line fg_lines[];
 extern const char *const fg_problem_names[], *const fg_value_names[], *const fg_condition_names[];
+extern const char *const fg_harmless_words[]; /* NULL ends the list */
 """
 
 SOURCE = """\
@@ -45,6 +47,7 @@ SOURCE = """\
 const char *const fg_problem_names[] = {{0, {problems}}};
 const char *const fg_value_names[] = {{{values}}};
 const char *const fg_condition_names[] = {{{conditions}}};
+const char *const fg_harmless_words[] = {{{harmless_words}, 0}};
 
 const struct fg_line fg_lines[] = {{
 {lines}
@@ -99,6 +102,7 @@ def write(directory: Path) -> Path:
             problems=strings(problems),
             values=strings(values),
             conditions=strings(conditions),
+            harmless_words=strings(HARMLESS_WORDS),
             lines="\n".join(rows),
         )
     )

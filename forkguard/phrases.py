@@ -12,6 +12,13 @@ _LISTED_RANGES = 12
 _UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]"
 
 
+def without_ci_commands(text: str, bracket: str) -> str:
+    """CI runners obey "##[", "##vso[" and "##teamcity[" anywhere in a line."""
+    if "##" not in text:
+        return text
+    return re.sub(r"(##[A-Za-z]*)\[", lambda match: match[1] + bracket, text)
+
+
 def printable(text: str) -> str:
     def escape(match: re.Match[str]) -> str:
         code = ord(match[0])
@@ -20,7 +27,7 @@ def printable(text: str) -> str:
         return f"\\u{code:04x}"
 
     text = text if text.isprintable() else re.sub(_UNPRINTABLE, escape, text)
-    return text.replace("##[", "##\\x5b")  # A GitHub runner obeys this anywhere in a line.
+    return without_ci_commands(text, "\\x5b")
 
 
 def counted(count: int, noun: str) -> str:

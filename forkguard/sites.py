@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping, NamedTuple, TypeVar
 
 from forkguard.catalogue import Advice, advise
+from forkguard.masking.source import elided
 
 Record = Mapping[str, Any]
 _T = TypeVar("_T")
@@ -104,6 +105,12 @@ def read_frame(record: object) -> Frame:
     )
 
 
+def read_source(record: object) -> str | None:
+    """A record of format 1 may hold its line's literals and comment."""
+    source = optional(record, "source", str)
+    return source and elided(source)
+
+
 def read_native_frame(record: object) -> NativeFrame:
     return NativeFrame(
         optional(record, "library", str) or "?",
@@ -147,7 +154,7 @@ def read_event(record: Record) -> ForkEvent:
         host=required(record, "host", str),
         pid=required(record, "pid", int),
         time=required(record, "time_us", int) / 1e6,
-        source=optional(record, "source", str) if is_placed else None,
+        source=read_source(record) if is_placed else None,
         through="too many places to list"
         if record.get("overflow")
         else required(record, "through", str),

@@ -24,8 +24,8 @@ from forkguard.phrases import printable
 from forkguard.render import as_json, as_text, explanation_json, explanation_text, outcome
 from forkguard.sites import Frame
 
-FORK = "reap(os.fork())  # blame"
-JOB = f"import forkguard\nforkguard.mark_hazard()\n{FORK}\n"
+FORK = "reap(os.fork())"
+JOB = f"import forkguard\nforkguard.mark_hazard()\n{FORK}  # blame\n"
 STALL = TESTS / "samples/records-format-1-stall"
 ABORT_LOG = TESTS / "logs/efa-abort-mpirun-tagged.log"
 
@@ -297,16 +297,19 @@ def test_what_a_job_names_stays_text(text):
 
 @pytest.mark.parametrize("mode", ["log", "raise"])
 def test_a_real_job_with_hostile_names_gives_a_runner_no_command(sandbox, mode):
-    name = os.fsdecode(b"a\n::error::b ##[error]c <script>]]>`\x1b[31m\xff,%0A.py")
-    fork = "reap(os.fork())  # ##[error]d \x1b[2J"
-    body = f"try:\n    {fork}\nexcept RuntimeError as error:\n    print(error)"
+    name = os.fsdecode(
+        b"a\n::error::b ##[error]c ##vso[d]##teamcity[e] <script>]]>`\x1b[31m\xff,%0A.py"
+    )
+    body = f"try:\n    {FORK}\nexcept RuntimeError as error:\n    print(error)"
     job = sandbox.script(JOB.replace(FORK, body), name)
     result = record(sandbox, job, "--mode", mode)
     assert "forkguard:   at " in result.stderr
-    assert "##\\x5berror]d" in result.stderr
+    assert "##\\x5berror]c ##vso\\x5bd]##teamcity\\x5be]" in result.stderr
     assert not workflow_commands(result.stdout + result.stderr)
 
     texts = in_every_format(sandbox, "report", sandbox.out, status=1)
+    for text in (result.stdout, result.stderr, *texts.values()):
+        assert "##vso[" not in text and "##teamcity[" not in text
     line = line_of(job, "os.fork")
     assert len(workflow_commands(texts["github"])) == 1
     assert marked_lines(texts["github"]) == [(printable(name), line)]

@@ -1,6 +1,5 @@
-"""The habits of a good command, and what it keeps to itself."""
+"""The habits of a good command."""
 
-import json
 import os
 import pty
 import subprocess
@@ -9,10 +8,8 @@ import pytest
 from support import FORKGUARD, PACKAGE, PYTHON, TESTS
 
 from forkguard.cli.main import COMMANDS
-from forkguard.masking import masked
 
 SAMPLE = TESTS / "samples/records-format-1"
-SECRET = "s3cr3tS3CR3Ts3cr3tS3CR3T"
 
 
 def on_a_terminal(sandbox, *words, stdin=subprocess.DEVNULL, **environment):
@@ -86,61 +83,3 @@ def test_quiet_on_a_closed_pipe(sandbox, words):
     process = sandbox.start(FORKGUARD, *words, stdout=writer, env={"PYTHONUNBUFFERED": ""})
     os.close(writer)
     assert process.communicate(timeout=30)[1] == ""
-
-
-LINES_WITH_SECRETS = [
-    f'run(["tool", "--token", "{SECRET}"])',
-    f'run("tool --api-key={SECRET} --fast")',
-    f"run('PASSWORD={SECRET} tool')",
-    f'run(env={{"HF_TOKEN": "{SECRET}"}})',
-    f'run(password="{SECRET}")',
-    f"run(\"curl -H 'Authorization: Bearer {SECRET}'\")",
-    f'run("git clone https://me:{SECRET}@example.org/x")',
-    f'run("login hf_{SECRET}")',
-]
-INNOCENT_LINES = [
-    'tokens = run(tokenizer("bert"), "https://example.org:80/a")',
-    "token = run(secret, max_tokens=5)",
-]
-
-
-def test_records_and_reports_hold_no_secret(sandbox):
-    lines = [*LINES_WITH_SECRETS, *INNOCENT_LINES]
-    sandbox.script("run = lambda *a, **k: reap(os.fork())", "site-packages/tool.py")
-    header = "from tool import run\ntokenizer, secret = str, 0\n"
-    job = sandbox.script(header + "\n".join(lines))
-    result = sandbox.run(
-        *(FORKGUARD, "run", "-v", "--watch", "--out", sandbox.out, PYTHON, job, f"--key={SECRET}"),
-        env={"AWS_SECRET_ACCESS_KEY": SECRET, "ANY_OTHER": SECRET, "PYTHONPATH": "site-packages"},
-    )
-    sources = [fork["source"] for fork in sandbox.report()["forks"]]
-    assert sources[-2:] == INNOCENT_LINES
-    assert sources[0] == 'run(["tool", "--token", "***"])'
-    assert len(sources) == len(lines)
-    stored = [path.read_text() for path in sandbox.out.rglob("*") if path.is_file()]
-    assert SECRET not in "".join([result.stderr, *stored])
-
-
-@pytest.mark.parametrize("line", [*LINES_WITH_SECRETS, f"mpirun -x WANDB_API_KEY={SECRET} python"])
-def test_quoted_lines_are_masked(line):
-    assert SECRET not in masked(line)
-
-
-def test_explain_masks_what_it_quotes(sandbox):
-    log = f"""\
-        Traceback (most recent call last):
-          File "/job/train.py", line 3, in <module>
-            upload()
-        subprocess.CalledProcessError: Command '['up', '--token', '{SECRET}']' returned 1.
-    """
-    text = sandbox.run(
-        FORKGUARD, "explain", "--format", "json", sandbox.write("job.log", log)
-    ).stdout
-    assert "--token" in json.loads(text)["ended_by"]["quote"]["text"]
-    assert SECRET not in text
-
-
-def test_doctor_shows_no_other_variables(sandbox):
-    result = sandbox.run(FORKGUARD, "doctor", "--format", "json", env={"MY_TOKEN": SECRET})
-    assert json.loads(result.stdout)["schema"] == 1
-    assert SECRET not in result.stdout

@@ -105,7 +105,7 @@ def test_a_process_and_its_forked_and_spawned_children_show_their_lines(sandbox,
         (spawned["threads"][1], "# napping"),
     ]:
         assert where(thread) == (str(job), line_of(job, marker))
-        assert thread["source"].endswith(marker)
+        assert f"{thread['source']}  {marker}" in job.read_text()
         assert len(thread["native_stack"]) > 5
     assert reaper["wait"] == {"kind": "child", "pid": forked["pid"], "timeout_ms": None}
     assert nappers["count"] == 3
@@ -150,7 +150,7 @@ def test_a_thread_that_spins_in_c_with_the_gil_is_caught(sandbox, library):
         native.spin()  # blame
     """
     main = result_of(sandbox, body, library)["threads"][0]
-    assert main["source"] == "native.spin()  # blame"
+    assert main["source"] == "native.spin()"
     assert (main["state"], main["wait"]) == ("R", None)
     assert symbols(main)[0] == "spin"
     assert "__libc_start_main" in symbols(main)

@@ -78,6 +78,15 @@ size_t fg_utf8_length(const char *bytes)
     return length;
 }
 
+/* CI runners obey "##[", "##vso[" and "##teamcity[" anywhere in a line. */
+static bool ends_in_ci_command(const struct fg_text *text)
+{
+    size_t end = text->length;
+    while (end && (text->data[end - 1] | 32) >= 'a' && (text->data[end - 1] | 32) <= 'z')
+        end--;
+    return end >= 2 && fg_starts_with(text->data + end - 2, "##");
+}
+
 void fg_text_printable(struct fg_text *text, const char *string)
 {
     while (*string) {
@@ -85,8 +94,7 @@ void fg_text_printable(struct fg_text *text, const char *string)
         const size_t length = fg_utf8_length(string);
         const bool is_control =
             byte[0] < 0x20 || byte[0] == 0x7f || (byte[0] == 0xc2 && byte[1] < 0xa0);
-        /* A GitHub runner obeys "##[" anywhere in a line. */
-        const bool is_command = byte[0] == '[' && fg_ends_with(text->data, "##");
+        const bool is_command = byte[0] == '[' && ends_in_ci_command(text);
         if (length && !is_control && !is_command) {
             fg_text_add_bytes(text, string, length);
             string += length;

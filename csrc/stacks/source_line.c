@@ -1,31 +1,46 @@
 #include "source_line.h"
 
-#include "secrets.h"
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-#include <fcntl.h>
+#include "elision.h"
 
 #define LARGEST_SOURCE (16 << 20)
 
-static void copy_line(int fd, int wanted, struct fg_text *text)
+/* Ends the source after that line, with "\n" for each kind of line ending and a space for a tab.
+ * Returns false if it has fewer lines. */
+static bool end_after_line(char *source, int wanted)
 {
-    char part[1024];
+    char *kept = source;
     int line = 1;
-    ssize_t length;
-    for (uint64_t done = 0; (length = fg_read_at(fd, part, sizeof part, done)) > 0;
-         done += (size_t)length) {
-        for (const char *byte = part; byte < part + length; byte++) {
-            if (*byte == '\n' && line++ == wanted)
-                return;
-            const bool is_indent = text->length == 0 && (*byte == ' ' || *byte == '\t');
-            if (line == wanted && !is_indent && *byte != '\n' && *byte != '\r')
-                fg_text_add_bytes(text, *byte == '\t' ? " " : byte, 1);
-        }
+    for (const char *byte = source; *byte; byte++) {
+        if (byte[0] == '\r' && byte[1] == '\n')
+            continue;
+        const bool is_newline = *byte == '\n' || *byte == '\r';
+        if (is_newline && line == wanted)
+            break;
+        line += is_newline;
+        *kept++ = is_newline ? '\n' : *byte == '\t' ? ' ' : *byte;
     }
+    *kept = '\0';
+    return line == wanted;
+}
+
+static void mark_if_cut(struct fg_text *text)
+{
+    static const char ellipsis[] = "...";
+    if (fg_text_room(text))
+        return;
+    text->length -= sizeof ellipsis - 1;
+    while (text->length && (text->data[text->length] & 0xc0) == 0x80)
+        text->length--; /* Back to the start of a character. */
+    fg_text_add(text, ellipsis);
 }
 
 void fg_source_line(const struct fg_frame *where, char *into, size_t size)
 {
-    static const char byte_order_mark[] = "\xef\xbb\xbf", ellipsis[] = "...";
+    static const char byte_order_mark[] = "\xef\xbb\xbf";
     struct fg_text text = fg_text_over(into, size);
 
     /* A script may have come from a pipe or a device, where even opening it has effects. */
@@ -33,20 +48,14 @@ void fg_source_line(const struct fg_frame *where, char *into, size_t size)
     if (where->file[0] != '/' || !fg_stat(where->file, &status) || !S_ISREG(status.st_mode) ||
         status.st_size > LARGEST_SOURCE)
         return;
-    const int fd = fg_open(where->file, O_RDONLY);
-    if (fd < 0)
+    const size_t room = (size_t)status.st_size + 1;
+    char *file = fg_map(room);
+    if (!file)
         return;
-    char whole[512];
-    struct fg_text line = FG_TEXT(whole);
-    copy_line(fd, where->line, &line);
-    fg_close(fd);
-    fg_text_add_masked(
-        &text, whole + (fg_starts_with(whole, byte_order_mark) ? sizeof byte_order_mark - 1 : 0));
-
-    if (fg_text_room(&text) == 0) {
-        text.length -= sizeof ellipsis - 1;
-        while (text.length && (into[text.length] & 0xc0) == 0x80)
-            text.length--; /* Back to the start of a character. */
-        fg_text_add(&text, ellipsis);
-    }
+    fg_read_file(where->file, file, room);
+    char *source = file + (fg_starts_with(file, byte_order_mark) ? strlen(byte_order_mark) : 0);
+    if (end_after_line(source, where->line))
+        fg_text_add_elided(&text, source);
+    syscall(SYS_munmap, file, room);
+    mark_if_cut(&text);
 }

@@ -3,5 +3,5 @@
 
 #include "python_stack.h"
 
-/* Without its indentation or secrets, cut to fit; empty if the file cannot be read. */
+/* Without its indentation, elided and cut to fit; empty if the file cannot be read. */
 void fg_source_line(const struct fg_frame *where, char *into, size_t size);

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Iterator
 
 from forkguard._job import shim
+from forkguard.masking.source import elided
 
 _STARTS_AT_IMPORT = ("mpi4py.MPI", "pyverbs.device", "ucp", "ucxx")
 _STARTING_CALLS = (
@@ -23,7 +24,7 @@ _LIBRARIES = ("libfabric", "libibverbs", "libmpi")
 
 
 def _describe(file: str, line: int) -> str:
-    source = linecache.getline(file, line).strip()
+    source = "".join(elided("".join(linecache.getlines(file))).split("\n")[line - 1 : line]).strip()
     name = os.path.basename(file) if os.path.dirname(file) == os.path.abspath(sys.path[0]) else file
     return f"{name}:{line} ({source})" if source else f"{name}:{line}"
 

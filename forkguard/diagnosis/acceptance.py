@@ -49,21 +49,27 @@ class _Allowance:
             self._room[baseline.key_of(entry)] += places
         self._taken: dict[Entry, set[Frame | None]] = {}
 
-    def _key_for(self, finding: Finding) -> Entry:
+    def _keys_for(self, finding: Finding) -> Iterator[Entry]:
+        """Yield the entries that fit, the closest first."""
         key = baseline.key_of(baseline.entry_of(finding))
-        if key in self._room or not key.file.startswith("/"):
-            return key
-        # The job ran in a checkout that is not on this machine.
-        parts = key.file.split("/")
-        tails = (key._replace(file="/".join(parts[start:])) for start in range(1, len(parts)))
-        return next((tail for tail in tails if tail in self._room), key)
+        # The job may have run in a checkout that is not on this machine.
+        parts = key.file.split("/") if key.file.startswith("/") else [key.file]
+        for start in range(len(parts)):
+            tail = key._replace(file="/".join(parts[start:]))
+            if tail in self._room:
+                yield tail
+            yield from (known for known in self._room if baseline.covers(known, tail))
+
+    def is_listed(self, finding: Finding) -> bool:
+        return baseline.key_of(baseline.entry_of(finding)) in self._room
 
     def takes(self, finding: Finding) -> bool:
-        key = self._key_for(finding)
-        taken = self._taken.setdefault(key, set())
-        if len(taken) < self._room[key]:
-            taken.add(finding.where)
-        return finding.where in taken
+        for key in self._keys_for(finding):
+            taken = self._taken.setdefault(key, set())
+            if finding.where in taken or len(taken) < self._room[key]:
+                taken.add(finding.where)
+                return True
+        return False
 
     def unused(self) -> tuple[Entry, ...]:
         return tuple(
@@ -76,7 +82,9 @@ def accept(report: Report, settings: Settings) -> Report:
         return report
     allowance = _Allowance(baseline.read(settings.baseline) if settings.baseline else Counter())
     findings = list(report.findings)
-    for position in sorted(range(len(findings)), key=lambda at: findings[at].where or ()):
+    # A line that is listed as it stands comes before one that only fits an ellipsis.
+    turns = [(not allowance.is_listed(finding), finding.where or ()) for finding in findings]
+    for position in sorted(range(len(findings)), key=turns.__getitem__):
         finding = findings[position]
         rule = _rule_for(finding, settings.allow)
         reason = "the baseline" if allowance.takes(finding) else rule and f"the rule {rule}"

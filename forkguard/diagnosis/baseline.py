@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections import Counter
 from typing import Iterable
@@ -11,16 +12,12 @@ from forkguard import checkout, documents
 from forkguard.catalogue import PROBLEMS
 from forkguard.diagnosis.model import Entry, Finding
 from forkguard.errors import SettingError
+from forkguard.masking.source import ELLIPSIS, elided
 
 FORMAT = 1
 _LARGEST_FILE = 16 << 20
 _KINDS = {"forkguard": str, "format": int, "findings": list}
 _ENTRY_KINDS = {**dict.fromkeys(Entry._fields, str), "places": int, "reason": str}
-
-
-def _squeezed(source: str | None) -> str:
-    """A formatter, or a comment, must not make a line new."""
-    return "".join((source or "").partition(" #")[0].split()).replace("'", '"')
 
 
 def entry_of(finding: Finding) -> Entry:
@@ -32,7 +29,25 @@ def entry_of(finding: Finding) -> Entry:
 
 
 def key_of(entry: Entry) -> Entry:
-    return entry._replace(source=_squeezed(entry.source))
+    """A formatter must not make a line new."""
+    if entry.file:
+        return entry._replace(source="".join(entry.source.split()).replace("'", '"'))
+    # With no line, the source is the route, where a stored entry may name a library twice.
+    libraries = (
+        step.replace("import ", "").partition(" ")[0] for step in entry.source.split(" > ")
+    )
+    return entry._replace(source=">".join(dict.fromkeys(libraries)))
+
+
+def covers(known: Entry, found: Entry) -> bool:
+    """Compare two keys. An ellipsis stands for the rest of a literal, or of a line that was cut."""
+    if known[:-1] != found[:-1]:
+        return False
+    if found.source.endswith(ELLIPSIS) and known.source.startswith(found.source.rstrip(".")):
+        return True
+    pieces = known.source.rstrip(".").split(f'{ELLIPSIS}"')
+    rest = ".*" if known.source.endswith(ELLIPSIS) else ""
+    return bool(re.fullmatch('[^"]*"'.join(map(re.escape, pieces)) + rest, found.source))
 
 
 def _read_entry(path: str, number: int, table: object) -> tuple[Entry, int, str | None]:
@@ -44,6 +59,8 @@ def _read_entry(path: str, number: int, table: object) -> tuple[Entry, int, str 
     if fields.get("places", 1) < 1:
         raise SettingError(f"{place}: places: it must be 1 or more")
     entry = Entry(*(fields.get(key, "") for key in Entry._fields))
+    if entry.file:  # A stored entry may hold its line's literals and comment.
+        entry = entry._replace(source=elided(entry.source))
     return entry, fields.get("places", 1), fields.get("reason")
 
 
@@ -61,15 +78,22 @@ def read(path: str) -> Counter[Entry]:
     return places
 
 
-def _reasons_in(path: str) -> dict[Entry, str]:
+def _reasons_in(path: str) -> list[tuple[Entry, str]]:
     """People write these into the file. One that cannot be read is kept beside the new one."""
     if not os.path.isfile(path) or not os.path.getsize(path):
-        return {}
+        return []
     try:
-        return {key_of(entry): reason for entry, _, reason in _read(path) if reason}
+        return [(key_of(entry), reason) for entry, _, reason in _read(path) if reason]
     except SettingError:
         shutil.copy2(path, f"{path}.old")
-        return {}
+        return []
+
+
+def _reason_field(key: Entry, reasons: list[tuple[Entry, str]]) -> dict[str, str]:
+    """Lines that differ only in what is elided share one entry, which keeps all their reasons."""
+    fitting = [reason for known, reason in reasons if known == key]
+    fitting = fitting or [reason for known, reason in reasons if covers(known, key)]
+    return {"reason": "; ".join(dict.fromkeys(fitting))} if fitting else {}
 
 
 def write(path: str, findings: Iterable[Finding]) -> int:
@@ -85,7 +109,7 @@ def write(path: str, findings: Iterable[Finding]) -> int:
         {
             **shown[key]._asdict(),
             "places": len(lines[key]),
-            **({"reason": reasons[key]} if key in reasons else {}),
+            **_reason_field(key, reasons),
         }
         for key in sorted(lines, key=lambda key: (key.file, key))
     ]

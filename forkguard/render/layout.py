@@ -6,7 +6,7 @@ import json
 from typing import Iterable, Iterator, Sequence
 
 from forkguard.catalogue import Advice
-from forkguard.phrases import printable, short_path
+from forkguard.phrases import printable, short_path, without_ci_commands
 from forkguard.sites import Frame
 
 
@@ -22,8 +22,8 @@ def join(lines: Iterable[str]) -> str:
 
 
 def dumps(document: object) -> str:
-    """JSON, spelled so that a GitHub runner finds no command in it."""
-    return json.dumps(document, indent=2).replace("##[", "##\\u005b") + "\n"
+    """JSON, spelled so that a CI runner finds no command in it."""
+    return without_ci_commands(json.dumps(document, indent=2), "\\u005b") + "\n"
 
 
 def labelled(label: str, texts: Sequence[str]) -> Iterator[str]:

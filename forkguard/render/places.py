@@ -7,6 +7,7 @@ import os
 
 from forkguard import checkout
 from forkguard.diagnosis.model import Finding
+from forkguard.masking.source import elided
 from forkguard.sites import Frame
 
 _DEEPEST_TAIL = 16
@@ -17,11 +18,11 @@ def _holds(path: str, number: int, source: str) -> bool:
     try:
         if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_FILE:
             return False
-        with open(path, encoding="utf-8", errors="surrogateescape") as file:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
             line = next(itertools.islice(file, number - 1, None), "")
     except (OSError, ValueError):
         return False
-    return line.strip().startswith(source)  # A record cuts a long line short.
+    return elided(line).strip().startswith(source.rstrip("."))  # A record cuts a long line short.
 
 
 def _original(where: Frame, source: str) -> str | None:

@@ -1,7 +1,7 @@
 """Source lines beyond the recorded one.
 
 Records may come from anybody, and the page may go to anybody. So a record cannot have just any
-file quoted: only a source file of the project at hand, which has the recorded text at that line.
+file quoted: only a Python file of the project at hand, which has the recorded text at that line.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ import stat
 import textwrap
 from typing import NamedTuple
 
-from forkguard.masking import masked
+from forkguard.masking.source import ELLIPSIS, elided
 from forkguard.sites import Frame
 
-_SUFFIXES = (".py", ".pyx", ".c", ".cc", ".cpp", ".cxx", ".cu", ".h", ".hpp")
+_SUFFIXES = (".py", ".pyx")
 _LARGEST_FILE = 2 << 20
 _AROUND = 3
 _SHORTEST_PROOF = 6  # Anybody can guess an empty line, or "pass".
@@ -45,11 +45,11 @@ def _lines_of(file: str) -> tuple[str, ...]:
         status = os.stat(path)  # Even to open a pipe or a device has effects.
         if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
             return ()
-        with open(path, "rb") as opened:
-            text = opened.read(_LARGEST_FILE).decode("utf-8-sig", "surrogateescape")
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as opened:
+            text = opened.read(_LARGEST_FILE)
     except (OSError, ValueError):
         return ()
-    return tuple(text.replace("\r", "").rstrip("\n").split("\n"))
+    return tuple(elided(text).rstrip("\n").split("\n"))
 
 
 def _agreeing(where: Frame, recorded: str | None) -> tuple[str, ...]:
@@ -60,12 +60,12 @@ def _agreeing(where: Frame, recorded: str | None) -> tuple[str, ...]:
     if not 0 < where.line <= len(lines):
         return ()
     now = lines[where.line - 1].replace("\t", " ").lstrip(" ")
-    is_cut = recorded.endswith("...") and len(recorded.encode(errors="replace")) >= _CUT_FROM
+    is_cut = recorded.endswith(ELLIPSIS) and len(recorded.encode(errors="replace")) >= _CUT_FROM
     return lines if now == recorded or (is_cut and now.startswith(recorded[:-3])) else ()
 
 
 def _shown(line: str) -> str:
-    text = masked(line[: 2 * _LONGEST_LINE]).expandtabs(4)
+    text = line[: 2 * _LONGEST_LINE].expandtabs(4)
     return text if len(text) <= _LONGEST_LINE else f"{text[:_LONGEST_LINE]}..."
 
 

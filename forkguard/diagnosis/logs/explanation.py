@@ -11,7 +11,6 @@ from forkguard.diagnosis.logs.reading import Reading
 from forkguard.diagnosis.logs.sightings import Quote, Sighting, Sightings
 from forkguard.diagnosis.logs.suspects import Suspect
 from forkguard.diagnosis.model import Finding
-from forkguard.masking import masked
 from forkguard.phrases import counted
 from forkguard.sites import Frame
 
@@ -196,15 +195,11 @@ def _advice(suspect: Suspect, background: frozenset[str]) -> Advice:
     return Advice(special.headline, *parts)
 
 
-def _harmless(quote: Quote) -> Quote:
-    return quote._replace(text=masked(quote.text))
-
-
 def _quotes(seen: Sightings, suspect: Suspect, role: str) -> tuple[Quote, ...]:
     signs = [*suspect.signs[:_QUOTES_OF_SIGNS], *suspect.support]
     if role == CAUSE and suspect.problem != "stall":
         signs += [death for death in deaths.first_deaths(seen) if _fits(suspect, death)][:1]
-    return tuple(map(_harmless, sorted({sign.quote for sign in signs})))
+    return tuple(sorted({sign.quote for sign in signs}))
 
 
 def _worded(seen: Sightings, suspect: Suspect) -> Finding:
@@ -278,7 +273,7 @@ def explain(paths: Sequence[str]) -> Explanation:
     return Explanation(
         tuple(reading.logs),
         tuple(reading.unread),
-        ending._replace(quote=_harmless(ending.quote)) if ending and ending.quote else ending,
+        ending,
         tuple(findings),
         counts_are_exact=_are_counts_exact(reading),
         notes=tuple(_notes(reading, cause)),

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from typing import Iterable, Sequence
 
 from forkguard.diagnosis.logs.lines import Line
+from forkguard.masking.logs import masked
 
 BETWEEN_RANKS = "\0"
 _QUOTED = 200
@@ -34,10 +35,10 @@ class View:
         index = self._index(position)
         body = self._lines[index].body
         if len(body) <= _QUOTED:
-            return body.strip()
+            return masked(body).strip()
         start = max(0, self._column(index, position) - _QUOTED // 5)
         end = start + _QUOTED
-        return "..." * (start > 0) + body[start:end].strip() + "..." * (end < len(body))
+        return "..." * (start > 0) + masked(body, start, end).strip() + "..." * (end < len(body))
 
     def _column(self, index: int, position: int) -> int:
         body, size = self._lines[index].body, self._starts[index + 1] - self._starts[index]
