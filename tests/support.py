@@ -24,7 +24,7 @@ CACHE = Path(os.environ.get("RIG_CACHE") or Path.home() / ".cache/forkguard-rigs
 
 FORKGUARD = str(Path(sys.executable).with_name("forkguard"))
 PYTHON = sys.executable
-PYTHON_VERSIONS = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.13t", "3.14t"]
+PYTHON_VERSIONS = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t"]
 OLD_PYTHON_VERSIONS = ["3.6", "3.7"]
 
 # The ways of `run` that other people's programs are compared under.

@@ -19,19 +19,26 @@ from support import (
 each_python = pytest.mark.parametrize("version", OLD_PYTHON_VERSIONS + PYTHON_VERSIONS)
 
 
-@each_python
-def test_the_table_matches_the_headers(build, version):
+@pytest.mark.parametrize(
+    ("version", "flags"),
+    [
+        *((version, ()) for version in OLD_PYTHON_VERSIONS + PYTHON_VERSIONS),
+        ("3.15", ("-DPy_GIL_DISABLED=1",)),  # The free-threaded build has the same headers.
+    ],
+)
+def test_the_table_matches_the_headers(build, version, flags):
     ask = [python(version), "-c", "import sysconfig; print(sysconfig.get_path('include'))"]
     include = subprocess.check_output(ask, text=True).strip()
     program = build(
         "print_python_layout.c",
         "layout",
         f"-isystem{include}",
+        *flags,
         *(f"-iquote{REPOSITORY}/csrc/{folder}" for folder in ("base", "stacks")),
     )
     rows = [line.split() for line in subprocess.check_output([program], text=True).splitlines()]
     assert len(rows) >= 14
-    assert [row for row in rows if row[1] != row[2]] == []
+    assert [row for row in rows if row[0] != row[1]] == []
 
 
 @each_python

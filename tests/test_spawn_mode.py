@@ -28,7 +28,7 @@ def test_the_job_that_aborts_finishes(sandbox, efa, version):
     assert any("Python 3.10" in cure for cure in finding["fixes"])
 
 
-@pytest.mark.parametrize("version", ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"])
+@pytest.mark.parametrize("version", ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"])
 def test_every_argument_and_error_keeps_its_meaning(sandbox, efa, version):
     command = [python(version), JOBS / "subprocess_arguments.py"]
     by_fork = sandbox.run(*efa, *command, env={"RDMAV_FORK_SAFE": 1})
@@ -37,7 +37,7 @@ def test_every_argument_and_error_keeps_its_meaning(sandbox, efa, version):
     by_spawn = sandbox.guard(*command, mode="spawn", stack=efa)
     assert by_spawn.stdout == by_fork.stdout
     spawned = [fork["count"] for fork in sandbox.report()["forks"] if fork["action"] == "spawned"]
-    assert sum(spawned) >= (2 if version in ("3.10", "3.14") else 20)
+    assert sum(spawned) >= (2 if version in ("3.10", "3.14", "3.15") else 20)
 
 
 @pytest.mark.parametrize(

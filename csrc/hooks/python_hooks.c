@@ -20,6 +20,7 @@
 struct method {
     uintptr_t name, function;
     int flags;
+    uintptr_t documentation;
 };
 enum {
     TAKES_TUPLE = 0x1,
@@ -183,7 +184,7 @@ static bool changes_user(void *const *arguments, ssize_t count)
 
 static bool announce_call(void *const *arguments, ssize_t count)
 {
-    return count < FEWEST_ARGUMENTS ||
+    return count < FEWEST_ARGUMENTS || fg_python.has_unknown_fork_exec ||
            announce_exec(arguments[preexec_fn_index(count)], changes_user(arguments, count));
 }
 
@@ -224,6 +225,25 @@ static void *fork_exec_with_array(void *module, void *const *arguments, ssize_t 
     return finish_in_python(hooks, outcome, tuple);
 }
 
+/* A release that we do not know is spawned for only if it documents the newest parameters that we
+ * do. */
+static bool has_known_parameters(const struct method *fork_exec)
+{
+    static const char known[] =
+        "fork_exec($module,args,executable_list,close_fds,pass_fds,cwd,env,p2cread,p2cwrite,"
+        "c2pread,c2pwrite,errread,errwrite,errpipe_read,errpipe_write,restore_signals,call_setsid,"
+        "pgid_to_set,gid,extra_groups,uid,child_umask,preexec_fn,/)";
+    static char documented[2 * sizeof known];
+    fg_peek_string(documented, fork_exec->documentation, sizeof documented);
+    const char *at = documented;
+    for (const char *wanted = known; *wanted; wanted++, at++) {
+        at += strspn(at, " \n");
+        if (*at != *wanted)
+            return false;
+    }
+    return true;
+}
+
 static void wrap_method(struct method *method, const char *name)
 {
     static const struct {
@@ -238,6 +258,8 @@ static void wrap_method(struct method *method, const char *name)
         {"fork_exec", TAKES_TUPLE, fork_exec_with_tuple, &real.fork_exec_with_tuple},
         {"fork_exec", TAKES_ARRAY, fork_exec_with_array, &real.fork_exec_with_array},
     };
+    if (fg_python.minor > FG_PY_NEWEST_MINOR && strcmp(name, "fork_exec") == 0)
+        fg_python.has_unknown_fork_exec = !has_known_parameters(method);
     for (size_t i = 0; i < FG_COUNT(hooks); i++) {
         uintptr_t *kept = hooks[i].real;
         if (*kept || method->flags != hooks[i].flags || strcmp(name, hooks[i].name) != 0)
@@ -281,8 +303,7 @@ static bool find_api(const struct fg_object *python)
 
 static bool is_usable_python(void)
 {
-    return fg_settings.is_enabled && fg_python.layout && fg_python.minor >= OLDEST_MINOR &&
-           fg_python.run_string;
+    return fg_settings.is_enabled && fg_python.minor >= OLDEST_MINOR && fg_python.run_string;
 }
 
 void fg_python_hooks_consider(const struct fg_object *object, const char *path)
@@ -296,8 +317,9 @@ void fg_python_hooks_consider(const struct fg_object *object, const char *path)
 void fg_python_hooks_install(void)
 {
     struct fg_extent python;
+    /* Without frames, only the wrappers can tell a subprocess call from a bare fork. */
     const bool is_needed =
-        fg_assumed_python() ||
+        !fg_python.layout || fg_assumed_python() ||
         (fg_settings.mode != FG_MODE_LOG && fg_settings.mode != FG_MODE_ABORT) ||
         (fg_settings.is_watched && fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS);
     if (is_installed || !is_needed || !is_usable_python() ||

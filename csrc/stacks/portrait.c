@@ -300,6 +300,8 @@ bool fg_portrait_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interes
     fg_each_numbered_entry(fg_proc_path(pid, 0, "task").text, add_or_count, &census);
 
     const char *obstacle = fg_subject_open(pid);
+    if (!pid)
+        obstacle = fg_python_explain_missing_stack();
     observe_all(pid, true);
     merge_equals(leading);
 

@@ -12,7 +12,7 @@ struct fg_python fg_python;
 static char start_directory[FG_PATH_SIZE];
 
 /* Raise the first number with any change to struct fg_python or struct published. */
-#define PUBLISHED_SHAPE (1 << 16 | sizeof(struct fg_python))
+#define PUBLISHED_SHAPE (2 << 16 | sizeof(struct fg_python))
 
 /* For the shim of a process that looks at this one. */
 FG_EXPORT const struct published {

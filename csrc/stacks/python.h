@@ -9,6 +9,7 @@ struct fg_python {
     char version[16];
     int minor;
     bool is_free_threaded;
+    bool has_unknown_fork_exec;            /* Its arguments cannot be turned into a spawn. */
     const struct fg_python_layout *layout; /* NULL for a release that we cannot read */
     uintptr_t code_type, string_type;
     uintptr_t runtime; /* _PyRuntime, from 3.7 */

@@ -2,12 +2,14 @@
 
 #include <string.h>
 
-#include "python.h"
 #include "python_lines.h"
+#include "python_objects.h"
+#include "python_source.h"
 
 #define LONGEST_WALK 100000
 #define MOST_HASHED_FRAMES 1000
 #define REFERENCE_TAG_BITS 3u
+#define PICKLED_FILE "<dynamic-code>"
 
 /* Set once a frame has proved the layout right. Until then no read is trusted, so that a debug or
  * patched interpreter costs the stack and not the job. */
@@ -16,26 +18,9 @@ static bool layout_is_proven;
 /* Whose frames the walk in hand reads. Each walk sets it as it starts. */
 static const struct fg_python *python = &fg_python;
 
-static uintptr_t word_at(uintptr_t address, bool stable)
-{
-    uintptr_t word;
-    return fg_load(&word, address, sizeof word, stable) ? word : 0;
-}
-
-static int32_t int_at(uintptr_t address, bool stable)
-{
-    int32_t number;
-    return fg_load(&number, address, sizeof number, stable) ? number : 0;
-}
-
-static bool has_type(uintptr_t object, uintptr_t type, bool stable)
-{
-    return object && word_at(object + python->layout->object_size - 8, stable) == type;
-}
-
 uintptr_t fg_python_own_thread(void)
 {
-    return fg_python.layout ? (uintptr_t)fg_python.this_thread() : 0;
+    return fg_python.start ? (uintptr_t)fg_python.this_thread() : 0;
 }
 
 uintptr_t fg_python_first_thread(void)
@@ -47,17 +32,17 @@ uintptr_t fg_python_first_thread(void)
 
 uintptr_t fg_python_next_thread(uintptr_t thread)
 {
-    return word_at(thread + FG_PY_THREAD_NEXT, false);
+    return fg_word_at(thread + FG_PY_THREAD_NEXT, false);
 }
 
 uintptr_t fg_python_pthread_of(uintptr_t thread)
 {
-    return word_at(thread + fg_subject_python()->layout->thread_id, false);
+    return fg_word_at(thread + fg_subject_python()->layout->thread_id, false);
 }
 
 struct fg_python_walk fg_python_walk(uintptr_t thread)
 {
-    if (!thread)
+    if (!thread || !fg_subject_python()->layout)
         return (struct fg_python_walk){0};
 
     if (python != fg_subject_python()) /* Writing would cost a copied page after each fork. */
@@ -65,58 +50,10 @@ struct fg_python_walk fg_python_walk(uintptr_t thread)
     /* Our own frames cannot change under us, unless a shutdown is freeing the thread. */
     const bool stable = layout_is_proven && python == &fg_python &&
                         thread == fg_python_own_thread() && fg_python.is_initialized();
-    uintptr_t frame = word_at(thread + python->layout->thread_frame, stable);
+    uintptr_t frame = fg_word_at(thread + python->layout->thread_frame, stable);
     if (frame && python->layout->cframe_frame >= 0)
-        frame = word_at(frame + (uintptr_t)python->layout->cframe_frame, stable);
+        frame = fg_word_at(frame + (uintptr_t)python->layout->cframe_frame, stable);
     return (struct fg_python_walk){.next = frame, .stable = stable};
-}
-
-/* Python keeps a file name's undecodable bytes as U+DC80 to U+DCFF; they turn back here. */
-static void add_character(struct fg_text *text, uint32_t character)
-{
-    char bytes[4];
-    size_t count = 1;
-    if (character < 0x80 || (character >= 0xdc80 && character <= 0xdcff)) {
-        bytes[0] = (char)character;
-    } else {
-        count = character < 0x800 ? 2 : character < 0x10000 ? 3 : 4;
-        for (size_t i = count - 1; i > 0; i--, character >>= 6)
-            bytes[i] = (char)(0x80 | (character & 0x3f));
-        bytes[0] = (char)((0xff00 >> count) | character);
-    }
-    fg_text_add_bytes(text, bytes, count);
-}
-
-static bool add_string(struct fg_text *text, uintptr_t string, bool stable)
-{
-    const struct fg_python_layout *layout = python->layout;
-    if (!has_type(string, python->string_type, stable))
-        return false;
-    const uint32_t state =
-        (uint32_t)int_at(string + layout->object_size + 16, stable) >> layout->unicode_kind_shift;
-    const size_t width = state & 7;
-    const bool is_compact = state & 8, is_ascii = state & 16;
-    if (!is_compact || (width != 1 && width != 2 && width != 4))
-        return false;
-
-    size_t left = word_at(string + layout->object_size, stable);
-    uintptr_t at = string + (is_ascii ? layout->ascii_size : layout->unicode_size);
-    char part[256];
-    while (left && fg_text_room(text)) {
-        const size_t count = left < sizeof part / width ? left : sizeof part / width;
-        if (!fg_load(part, at, count * width, stable))
-            return false;
-        if (is_ascii)
-            fg_text_add_bytes(text, part, count);
-        for (size_t i = 0; !is_ascii && i < count; i++) {
-            uint32_t character = 0;
-            memcpy(&character, part + i * width, width);
-            add_character(text, character);
-        }
-        at += count * width;
-        left -= count;
-    }
-    return true;
 }
 
 static bool runs_python(const struct fg_python_walk *walk)
@@ -142,28 +79,71 @@ static void make_absolute(char *file, size_t size)
     file[prefix] = '/';
 }
 
+static void read_function_name(const struct fg_python_walk *walk, struct fg_frame *frame)
+{
+    const uintptr_t name = fg_word_at(walk->code + python->layout->code_name, walk->stable);
+    struct fg_text function = FG_TEXT(frame->function);
+    if (!fg_python_add_string(python, &function, name, walk->stable) || function.length == 0)
+        fg_copy(frame->function, sizeof frame->function, "?");
+}
+
+/* dataclasses and its kin generate special methods, inside a function that holds their constants.
+ */
+static bool looks_generated(const struct fg_python_walk *walk, const char *name)
+{
+    const int32_t flags = fg_int_at(walk->code + python->layout->code_flags, walk->stable);
+    return strcmp(name, "<module>") == 0 ||
+           (fg_starts_with(name, "__") && flags & FG_PY_CODE_IS_NESTED);
+}
+
+/* cloudpickle erases a function's file, but sends __file__ with its globals. Code that exec made
+ * has those globals too, so the file must hold the function. Another host may lack the file. */
+static __attribute__((noinline)) void recover_pickled_file(const struct fg_python_walk *walk,
+                                                           struct fg_frame *frame)
+{
+    const struct fg_python_layout *layout = python->layout;
+    const uintptr_t globals = fg_word_at(walk->frame + layout->frame_globals, walk->stable);
+    const uintptr_t name = fg_python_global(python, globals, "__file__");
+    struct fg_text file = FG_TEXT(frame->file);
+    enum fg_source_match match = FG_SOURCE_DIFFERS;
+    if (fg_python_add_string(python, &file, name, false) && file.length && frame->file[0] != '<') {
+        make_absolute(frame->file, sizeof frame->file);
+        read_function_name(walk, frame);
+        const int first_line = fg_int_at(walk->code + layout->code_first_line, walk->stable);
+        match = fg_python_source_match(frame->file, frame->function, first_line);
+    }
+    if (match == FG_SOURCE_DIFFERS ||
+        (match == FG_SOURCE_UNREADABLE && looks_generated(walk, frame->function)))
+        fg_copy(frame->file, sizeof frame->file, PICKLED_FILE);
+}
+
 bool fg_python_step(struct fg_python_walk *walk, struct fg_frame *frame)
 {
     const struct fg_python_layout *layout = python->layout;
     while (walk->next && walk->steps++ < LONGEST_WALK) {
         walk->frame = walk->next;
-        walk->next = word_at(walk->frame + layout->frame_previous, walk->stable);
+        walk->next = fg_word_at(walk->frame + layout->frame_previous, walk->stable);
         if (!runs_python(walk))
             continue;
-        walk->code = word_at(walk->frame + layout->frame_code, walk->stable) &
+        walk->code = fg_word_at(walk->frame + layout->frame_code, walk->stable) &
                      ~(uintptr_t)REFERENCE_TAG_BITS;
-        if (!has_type(walk->code, python->code_type, walk->stable))
+        if (!fg_python_has_type(python, walk->code, python->code_type, walk->stable))
             return false;
 
         struct fg_text file = FG_TEXT(frame->file);
-        if (!add_string(&file, word_at(walk->code + layout->code_file, walk->stable), walk->stable))
+        if (!fg_python_add_string(python, &file,
+                                  fg_word_at(walk->code + layout->code_file, walk->stable),
+                                  walk->stable))
             continue;
         if (!layout_is_proven && python == &fg_python)
             layout_is_proven = true;
         /* From 3.13 a frame of the interpreter's own, "__init__", lies under a constructor. */
         if (file.length == 0 || strcmp(frame->file, "__init__") == 0)
             continue;
-        make_absolute(frame->file, sizeof frame->file);
+        if (strcmp(frame->file, PICKLED_FILE) == 0)
+            recover_pickled_file(walk, frame);
+        else
+            make_absolute(frame->file, sizeof frame->file);
         return true;
     }
     return false;
@@ -174,34 +154,29 @@ static int64_t instruction_offset(const struct fg_python_walk *walk)
     const struct fg_python_layout *layout = python->layout;
     const uintptr_t field = walk->frame + layout->frame_instruction;
     if (!layout->code_instructions)
-        return (int64_t)int_at(field, walk->stable) * (layout->lines == FG_LINES_RANGES ? 2 : 1);
+        return (int64_t)fg_int_at(field, walk->stable) * (layout->lines == FG_LINES_RANGES ? 2 : 1);
 
     uintptr_t first = walk->code + layout->code_instructions;
     if (layout->code_copies) {
         /* Another thread may replace this array at any time. */
-        const uintptr_t copies = word_at(walk->code + layout->code_copies, walk->stable);
+        const uintptr_t copies = fg_word_at(walk->code + layout->code_copies, walk->stable);
         const uint32_t index =
-            (uint32_t)int_at(walk->frame + layout->frame_copy_index, walk->stable);
-        first = word_at(copies + 8 + (uintptr_t)index * 8, false);
+            (uint32_t)fg_int_at(walk->frame + layout->frame_copy_index, walk->stable);
+        first = fg_word_at(copies + 8 + (uintptr_t)index * 8, false);
     }
-    return (int64_t)(word_at(field, walk->stable) - first);
+    return (int64_t)(fg_word_at(field, walk->stable) - first);
 }
 
 void fg_python_complete(const struct fg_python_walk *walk, struct fg_frame *frame)
 {
     const struct fg_python_layout *layout = python->layout;
-    struct fg_text function = FG_TEXT(frame->function);
-    if (!add_string(&function, word_at(walk->code + layout->code_name, walk->stable),
-                    walk->stable) ||
-        function.length == 0)
-        fg_copy(frame->function, sizeof frame->function, "?");
-
-    const uintptr_t bytes = word_at(walk->code + layout->code_lines, walk->stable);
+    read_function_name(walk, frame);
+    const uintptr_t bytes = fg_word_at(walk->code + layout->code_lines, walk->stable);
     const struct fg_line_table table = {
         .format = layout->lines,
         .bytes = bytes + layout->object_size + 16,
-        .size = bytes ? word_at(bytes + layout->object_size, walk->stable) : 0,
-        .first_line = int_at(walk->code + layout->code_first_line, walk->stable),
+        .size = bytes ? fg_word_at(bytes + layout->object_size, walk->stable) : 0,
+        .first_line = fg_int_at(walk->code + layout->code_first_line, walk->stable),
         .stable = walk->stable,
     };
     const int line = fg_python_line_at(&table, instruction_offset(walk));
@@ -240,6 +215,23 @@ void fg_frame_describe(const struct fg_frame *frame, struct fg_text *text)
 }
 
 static struct fg_frame frame;
+
+const char *fg_python_explain_missing_stack(void)
+{
+    struct fg_python_walk walk = fg_python_walk(fg_python_own_thread());
+    const bool is_other_build = !layout_is_proven && walk.next && !fg_python_step(&walk, &frame);
+    if (!fg_python.start || (fg_python.layout && !is_other_build))
+        return NULL;
+    static char sentence[192];
+    struct fg_text text = FG_TEXT(sentence);
+    fg_text_add(&text, "no Python stack");
+    fg_text_add(&text, fg_python.has_unknown_fork_exec ? ", and no spawning of subprocesses" : "");
+    fg_text_add(&text, ": this forkguard does not know ");
+    fg_text_add(&text, is_other_build ? "this build of Python " : "Python ");
+    fg_text_add(&text, fg_python.version);
+    fg_text_add(&text, fg_python.minor > FG_PY_NEWEST_MINOR ? "; upgrade forkguard" : "");
+    return sentence;
+}
 
 uint64_t fg_python_stack_hash(uintptr_t thread, enum fg_grain grain)
 {

@@ -36,6 +36,9 @@ void fg_frame_write(const struct fg_frame *frame, const char *key, struct fg_tex
 /* "train.py:31", relative to the directory where the job started if the file is under it. */
 void fg_frame_describe(const struct fg_frame *frame, struct fg_text *text);
 
+/* Why this thread's Python frames cannot be read, for a message. NULL if nothing is lacking. */
+const char *fg_python_explain_missing_stack(void);
+
 enum fg_grain {
     FG_BY_LINE,
     FG_BY_INSTRUCTION,

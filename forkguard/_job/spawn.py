@@ -19,7 +19,7 @@ _COMMON = (
 )
 _IDENTITY = ("gid", "groups", "uid", "umask")
 
-# By the number of arguments: 3.8; 3.9 and 3.10; 3.14; 3.11 to 3.13.
+# By the number of arguments: 3.8; 3.9 and 3.10; from 3.14; 3.11 to 3.13.
 _PARAMETERS = {
     17: (*_COMMON, "preexec_fn"),
     21: (*_COMMON, *_IDENTITY, "preexec_fn"),

@@ -71,10 +71,16 @@ def _line_at(path: str, offset: int) -> tuple[str, int] | None:
     return None
 
 
+def _is_part_of_python(path: str) -> bool:
+    return os.path.basename(path).startswith(("python", "libpython")) or "/lib-dynload/" in path
+
+
 def locate(stack: Sequence[NativeFrame], seen_at: float) -> Frame | None:
     """Return the innermost native frame that has a line of the user's, if any."""
     for frame in stack[:_FRAMES_TRIED]:
         path = frame.library
+        if _is_part_of_python(path):  # Its source is not the user's, and nor is what called it.
+            break
         try:
             if path.startswith(_SYSTEM_DIRECTORIES) or not os.path.isfile(path):
                 continue

@@ -3,6 +3,7 @@
 #include <Python.h>
 #include <frameobject.h>
 #if PY_MINOR_VERSION >= 11
+#include <internal/pycore_dict.h>
 #include <internal/pycore_frame.h>
 #endif
 #if PY_MINOR_VERSION >= 14
@@ -11,7 +12,8 @@
 
 #include "python_layout.c"
 
-#define COMPARE(field, truth) printf(#field " %d %d\n", (int)layout->field, (int)(truth))
+#define COMPARE_CONSTANT(name, truth) printf("%d %d %s\n", (int)(name), (int)(truth), #name)
+#define COMPARE(field, truth) COMPARE_CONSTANT(layout->field, truth)
 
 #ifndef Py_GIL_DISABLED
 #define Py_GIL_DISABLED 0
@@ -24,8 +26,10 @@ static void compare_frames(const struct fg_python_layout *layout)
     COMPARE(frame_previous, offsetof(PyFrameObject, f_back));
     COMPARE(frame_code, offsetof(PyFrameObject, f_code));
     COMPARE(frame_instruction, offsetof(PyFrameObject, f_lasti));
+    COMPARE(frame_globals, offsetof(PyFrameObject, f_globals));
 #else
     COMPARE(frame_previous, offsetof(_PyInterpreterFrame, previous));
+    COMPARE(frame_globals, offsetof(_PyInterpreterFrame, f_globals));
     COMPARE(frame_owner, offsetof(_PyInterpreterFrame, owner));
     COMPARE(code_instructions, offsetof(PyCodeObject, co_code_adaptive));
 #if PY_MINOR_VERSION < 13
@@ -45,15 +49,34 @@ static void compare_frames(const struct fg_python_layout *layout)
 #endif
 }
 
+/* Before 3.11 no installed header describes a dict's keys. */
+static void compare_dicts(void)
+{
+    COMPARE_CONSTANT(FG_PY_DICT_KEYS, offsetof(PyDictObject, ma_keys) - sizeof(PyObject));
+    COMPARE_CONSTANT(FG_PY_DICT_VALUES, offsetof(PyDictObject, ma_values) - sizeof(PyObject));
+#if PY_MINOR_VERSION >= 11
+#define COMPARE_KEYS(ours, theirs)                                                                 \
+    COMPARE_CONSTANT(offsetof(struct fg_python_keys, ours), offsetof(PyDictKeysObject, theirs))
+    COMPARE_KEYS(log2_index_bytes, dk_log2_index_bytes);
+    COMPARE_KEYS(kind, dk_kind);
+    COMPARE_KEYS(count, dk_nentries);
+    COMPARE_KEYS(indices, dk_indices);
+    COMPARE_CONSTANT(FG_PY_KEYS_WITH_HASHES, DICT_KEYS_GENERAL);
+#endif
+}
+
 int main(void)
 {
     const struct fg_python_layout *layout = fg_python_layout_of(PY_MINOR_VERSION, Py_GIL_DISABLED);
     COMPARE(object_size, sizeof(PyObject));
     COMPARE(thread_id, offsetof(PyThreadState, thread_id));
-    printf("thread_next %d %d\n", FG_PY_THREAD_NEXT, (int)offsetof(PyThreadState, next));
+    COMPARE_CONSTANT(FG_PY_THREAD_NEXT, offsetof(PyThreadState, next));
+    COMPARE_CONSTANT(FG_PY_CODE_IS_NESTED, CO_NESTED);
     compare_frames(layout);
+    compare_dicts();
     COMPARE(code_file, offsetof(PyCodeObject, co_filename));
     COMPARE(code_name, offsetof(PyCodeObject, co_name));
+    COMPARE(code_flags, offsetof(PyCodeObject, co_flags));
     COMPARE(code_first_line, offsetof(PyCodeObject, co_firstlineno));
 #if PY_MINOR_VERSION < 10
     COMPARE(code_lines, offsetof(PyCodeObject, co_lnotab));
