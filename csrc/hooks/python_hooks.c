@@ -62,13 +62,13 @@ static void compose_boot_source(void)
     fg_text_add(&text, "exec('import os\\n__file__ = os.fsdecode(bytes.fromhex(\"");
     for (const char *byte = fg_package_directory(); *byte; byte++)
         fg_text_hex(&text, (unsigned char)*byte, 2);
-    fg_text_add(
-        &text,
-        "\")) + \"_boot/start_hooks.py\"\\n"
-        "try:\\n"
-        " with open(__file__, \"rb\") as file: code = compile(file.read(), __file__, \"exec\")\\n"
-        "except OSError: code = \"\"\\n"
-        "exec(code)', {})");
+    fg_text_add(&text,
+                "\")) + \"_boot/start_hooks.py\"\\n"
+                "try:\\n"
+                " with open(__file__, \"rb\") as file: "
+                "code = compile(file.read(), \"" FG_OWN_FILE_PREFIX "\" + __file__, \"exec\")\\n"
+                "except OSError: code = \"\"\\n"
+                "exec(code)', {})");
 }
 
 static int boot(void *unused)
@@ -332,14 +332,18 @@ void fg_python_hooks_install(void)
         fg_python_hooks_consider(&object, fg_object_name(&object));
 }
 
+bool fg_python_hooks_are_wanted(void)
+{
+    const char *workers = fg_getenv("FORKGUARD_WORKERS");
+    return fg_settings.stall_after_ms || fg_assumption_name() ||
+           (workers && strcmp(workers, "server") == 0);
+}
+
 void fg_python_hooks_request(void)
 {
     static bool is_requested;
-    const char *workers = fg_getenv("FORKGUARD_WORKERS");
-    const bool is_wanted = fg_settings.stall_after_ms || fg_assumption_name() ||
-                           (workers && strcmp(workers, "server") == 0);
-    if (is_requested || !is_wanted || !fg_settings.is_preloaded || !is_usable_python() ||
-        !fg_python.add_pending_call || !fg_python.is_initialized())
+    if (is_requested || !fg_python_hooks_are_wanted() || !fg_settings.is_preloaded ||
+        !is_usable_python() || !fg_python.add_pending_call || !fg_python.is_initialized())
         return;
     is_requested = true;
 

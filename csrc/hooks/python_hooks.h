@@ -15,6 +15,10 @@ void fg_python_hooks_install(void);
 /* _posixsubprocess may be a library of its own, and come later. Hold the lock. */
 void fg_python_hooks_consider(const struct fg_object *object, const char *path);
 
-/* For --workers server, --stall-after and --assume in a job that ignored or lost our PYTHONPATH:
- * asks the interpreter to start our Python at its next chance. Do not hold the lock. */
+/* Whether our Python must run from the start: under --workers server, --stall-after and --assume.
+ */
+bool fg_python_hooks_are_wanted(void);
+
+/* For those, in a Python that ignores PYTHONPATH (-I, -E, -S): asks the interpreter to start our
+ * Python at its next chance. Do not hold the lock. */
 void fg_python_hooks_request(void);

@@ -4,6 +4,9 @@
 #include "objects.h"
 #include "python_layout.h"
 
+/* Our code in the job has this before its file's name, so that coverage tools skip it. */
+#define FG_OWN_FILE_PREFIX "<forkguard>"
+
 struct fg_python {
     uintptr_t start, end; /* of the object that holds the interpreter; 0 without one */
     char version[16];

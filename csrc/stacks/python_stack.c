@@ -140,6 +140,9 @@ bool fg_python_step(struct fg_python_walk *walk, struct fg_frame *frame)
         /* From 3.13 a frame of the interpreter's own, "__init__", lies under a constructor. */
         if (file.length == 0 || strcmp(frame->file, "__init__") == 0)
             continue;
+        const size_t prefix = strlen(FG_OWN_FILE_PREFIX);
+        if (fg_starts_with(frame->file, FG_OWN_FILE_PREFIX))
+            memmove(frame->file, frame->file + prefix, file.length - prefix + 1);
         if (strcmp(frame->file, PICKLED_FILE) == 0)
             recover_pickled_file(walk, frame);
         else
