@@ -101,7 +101,7 @@ def test_the_shell_script_sets_all_that_run_sets(sandbox, bundle):
     options += ["--watch", "--workers", "server", "-v"]
     theirs = {
         "LD_PRELOAD": "libm.so.6 /old/libforkguard.so",
-        "PYTHONPATH": "/mine::/old/_boot/startup",
+        "PYTHONPATH": "/mine::",
     }
     theirs |= {"RANK": 0, "FORKGUARD_RUN": "job-0123456789ab", "FORKGUARD_DISABLE": 0}
 

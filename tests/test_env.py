@@ -36,7 +36,7 @@ def test_a_second_evaluation_changes_nothing(sandbox):
     first, second, _ = shell(sandbox, script * 2, env=theirs).stdout.split("---\n")
     assert first == second
     assert 'LD_PRELOAD="libm.so.6:/' in first
-    assert ':/mine"' in first
+    assert 'PYTHONPATH="/mine"' in first
 
 
 def test_own_commands_are_no_part_of_the_run(sandbox):

@@ -43,7 +43,7 @@ def shown_on_node2(result):
     assert result.returncode == 0
     (line,) = [line for line in result.stdout.splitlines() if "node2|" in line]
     mine, preload, python_path = line.split("|")[1:]
-    return mine, preload.split(":")[:-1], python_path.split(":")[1:]
+    return mine, preload.split(":")[:-1], python_path.split(":") if python_path else []
 
 
 def assert_all_seen(sandbox, size=2):
@@ -144,10 +144,10 @@ def test_a_scripts_newer_values_survive_when_a_scheduler_starts_the_daemons(sand
         "job.sh",
         f"""\
         export SLURM_JOBID=1 SLURM_NODELIST=node1,node2 SLURM_TASKS_PER_NODE=1,1
-        PATH={srun.parent}:$PATH PYTHONPATH=$PYTHONPATH:/newer mpirun --mca plm slurm "$@"
+        PATH={srun.parent}:$PATH LD_PRELOAD={OWN_LIBRARY}:$LD_PRELOAD mpirun --mca plm slurm "$@"
         """,
     )
-    assert shown_on_node2(on_two_hosts(sandbox, "bash", script, *SHOW)) == ("", [], ["/newer"])
+    assert shown_on_node2(on_two_hosts(sandbox, "bash", script, *SHOW)) == ("", [OWN_LIBRARY], [])
     assert_all_seen(sandbox)
 
 
@@ -282,7 +282,7 @@ def test_srun_gets_our_variables_in_its_list(sandbox):
     env = {"SLURM_EXPORT_ENV": "NONE", "LD_PRELOAD": OWN_LIBRARY}
     arguments, environment = given_to_srun(sandbox, "-p", "test", "--export", "A", "true", env=env)
     ours = {name for name in environment if name.startswith("FORKGUARD_")}
-    assert set(arguments[3].split(",")) == {"A", "LD_PRELOAD", "PYTHONPATH", *ours}
+    assert set(arguments[3].split(",")) == {"A", "LD_PRELOAD", *ours}
     exported = dict(item.partition("=")[::2] for item in environment["SLURM_EXPORT_ENV"].split(","))
-    assert set(exported) == {"LD_PRELOAD", "PYTHONPATH", *ours}
+    assert set(exported) == {"LD_PRELOAD", *ours}
     assert Path(exported["LD_PRELOAD"]) == PACKAGE / "libforkguard.so"

@@ -64,7 +64,7 @@ def test_signal_state_and_environment_are_unchanged(sandbox, launcher):
         signals = sandbox.run(*guard, "grep", "^Sig[BIC]", "/proc/self/status", **options).stdout
         descriptors = sandbox.run(*guard, "ls", "/proc/self/fd", **options).stdout
         variables = sandbox.run(*guard, "env", **options).stdout.splitlines()
-        ours = ("FORKGUARD_", "LD_PRELOAD=", "PYTHONPATH=")
+        ours = ("FORKGUARD_", "LD_PRELOAD=")
         return signals, descriptors, [line for line in variables if not line.startswith(ours)]
 
     assert observe(*sandbox.guarded()) == observe()

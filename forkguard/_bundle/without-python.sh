@@ -88,12 +88,12 @@ _fg_link_package() {
     return 1
 } 2>/dev/null
 
-# Prints the list $1 without the entries that an outer forkguard put there.
+# Prints the list $1 without the shim that an outer forkguard put there.
 _fg_others() {
     rest=${1:+$1:} kept=
     while [ -n "$rest" ]; do
         case ${rest%%:*} in
-        */libforkguard.so | */_boot/startup | */_boot/importable) ;;
+        */libforkguard.so) ;;
         *) kept=$kept:${rest%%:*} ;;
         esac
         rest=${rest#*:}
@@ -180,15 +180,11 @@ fi
 _fg_unguarded _fg_make_directory ||
     _fg_say "cannot keep records in $_fg_out: name another with --out. The job is guarded all the same."
 
-_fg_path=$_fg_package/_boot/importable
-[ "$_fg_workers $_fg_stall" = "fork off" ] || _fg_path=$_fg_package/_boot/startup:$_fg_path
-_fg_own_path=$(_fg_others "${PYTHONPATH-}")
 _fg_own_preload=$(_fg_others "$(printf %s "${LD_PRELOAD-}" | FORKGUARD_DISABLE=1 tr ' ' :)")
 FORKGUARD_LINEAGE=$(printf %064d 0)
 FORKGUARD_ORIGIN=$(FORKGUARD_DISABLE=1 uname -n)
-unset FORKGUARD_FROM_FILES
-export PYTHONPATH="$_fg_path${_fg_own_path:+:$_fg_own_path}" \
-    LD_PRELOAD="${_fg_own_preload:+$_fg_own_preload:}$_fg_package/libforkguard.so" \
+unset FORKGUARD_FROM_FILES FORKGUARD_UNFOLD
+export LD_PRELOAD="${_fg_own_preload:+$_fg_own_preload:}$_fg_package/libforkguard.so" \
     FORKGUARD_MODE="$_fg_mode" FORKGUARD_OUT="$_fg_out" FORKGUARD_RUN="$_fg_run" \
     FORKGUARD_WORKERS="$_fg_workers" FORKGUARD_VERBOSE="$_fg_verbose" \
     FORKGUARD_STALL_AFTER="$_fg_stall" FORKGUARD_KILL_ON_STALL="$_fg_kill" \

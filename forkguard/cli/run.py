@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import sys
 
 from forkguard import launchers, runs, settings
 from forkguard.cli import guarding
-from forkguard.cli.common import Parser, say, write
-from forkguard.errors import CommandError, InputError, SettingError
+from forkguard.cli.common import Parser, say
+from forkguard.errors import CommandError, SettingError
 from forkguard.launch import adapters
 from forkguard.launch import command as commands
 from forkguard.launch import environment as environments
@@ -46,47 +45,21 @@ def _say_if_unguardable(command: commands.Command, run: runs.Run) -> None:
         unguarded.record(run, command.path, obstacle)
 
 
-def _summarise(
-    run: runs.Run, chosen: settings.Settings, has_job_failed: bool, told: set[str]
-) -> bool:
-    """Return whether --fail-on is reached."""
-    from forkguard.diagnosis import merge, records
-
-    try:
-        files = records.read_directory(run.directory)
-    except InputError as error:
-        files = []
-        say(str(error))
-    report = merge.merge(run.directory, files, run=run.id)
-    if chosen.baseline or chosen.allow:
-        from forkguard.diagnosis import acceptance
-
-        report = acceptance.accept(report, chosen)
-    # Healthy jobs start unguarded helpers all the time. After a failure they are suspects.
-    has_suspects = has_job_failed and report.coverage.unguarded
-    has_news = report.findings or report.notes or has_suspects or report.blindness or report.stale
-    if (has_news or chosen.verbose) and not chosen.quiet:
-        from forkguard.render import as_text
-
-        write(sys.stderr, as_text.summarise(report, verbose=chosen.verbose, told=told))
-    return report.reaches(chosen.fail_on or "never")
-
-
 def _adapted(
-    command: commands.Command, chosen: settings.Settings, run: runs.Run
+    command: commands.Command, chosen: settings.Settings, run: runs.Run, *, has_summary: bool
 ) -> tuple[commands.Command, dict[str, str]]:
     return adapters.adapt(
         command,
         environments.users_environment(),
-        lambda variables: environments.guarded(variables, chosen, run),
+        lambda variables: environments.guarded(variables, chosen, run, has_summary=has_summary),
     )
 
 
 def _supervise(command: commands.Command, chosen: settings.Settings, run: runs.Run) -> int:
+    from forkguard.cli import summary
     from forkguard.launch import supervisor
 
-    # The summary lists the safe forks, so the job need not.
-    command, environment = _adapted(command, chosen._replace(verbose=False), run)
+    command, environment = _adapted(command, chosen, run, has_summary=True)
 
     def become_job() -> int:
         try:
@@ -103,7 +76,7 @@ def _supervise(command: commands.Command, chosen: settings.Settings, run: runs.R
         ending, told = supervisor.supervise(become_job), set()
     runs.end(run)
     needs_report = not chosen.quiet or chosen.fail_on not in (None, "never")
-    is_level_reached = needs_report and _summarise(run, chosen, ending.status != 0, told)
+    is_level_reached = needs_report and summary.summarise(run, chosen, ending.status != 0, told)
     if ending.was_interrupted:
         supervisor.die_of_interrupt()
     return ending.status or int(is_level_reached)
@@ -130,5 +103,5 @@ def main(arguments: list[str]) -> int:
     run = guarding.begin_run(chosen, is_rank)
     _say_if_unguardable(command, run)
     if is_rank:
-        commands.execute(*_adapted(command, chosen, run))
+        commands.execute(*_adapted(command, chosen, run, has_summary=False))
     return _supervise(command, chosen, run)

@@ -13,6 +13,7 @@ from forkguard.settings import FROM_FILES, Settings, users_variables, variable
 
 # The shim rewrites this value in place (csrc/base/rank.c), so it has its full width from the start.
 _NO_LINEAGE = "0" * 64
+_UNFOLD = "FORKGUARD_UNFOLD"
 
 # The loader splits LD_PRELOAD at these and expands the last, and knows no quoting.
 _UNQUOTABLE = " :$"
@@ -74,15 +75,6 @@ def _preload(own: str, shim: str) -> str:
     return ":".join([*others, shim])
 
 
-def _python_path(own: str, package: str, settings: Settings) -> str:
-    needs_sitecustomize = settings.workers == "server" or settings.stall_after or settings.assume
-    names = ["startup", "importable"] if needs_sitecustomize else ["importable"]
-    ours = [os.path.join(package, "_boot", name) for name in names]
-    others = own.split(":") if own else []
-    stale = ("/_boot/startup", "/_boot/importable")
-    return ":".join([*ours, *(entry for entry in others if not entry.endswith(stale))])
-
-
 def _for_ci(settings: Settings) -> dict[str, str]:
     """Most jobs need none of these. They are cleared only where they would be inherited."""
     variables = {
@@ -95,19 +87,21 @@ def _for_ci(settings: Settings) -> dict[str, str]:
     return {name: value for name, value in variables.items() if value or name in os.environ}
 
 
-def guarded(environment: dict[str, str], settings: Settings, run: runs.Run) -> dict[str, str]:
-    package = nameable_package_directory()
-    shim = os.path.join(package, installation.SHIM_NAME)
+def guarded(
+    environment: dict[str, str], settings: Settings, run: runs.Run, *, has_summary: bool = False
+) -> dict[str, str]:
+    """A summary lists the safe forks, so under one -v only makes the job print whole stacks."""
+    shim = os.path.join(nameable_package_directory(), installation.SHIM_NAME)
     return {
-        **{name: value for name, value in environment.items() if name != FROM_FILES},
+        **{name: text for name, text in environment.items() if name not in (FROM_FILES, _UNFOLD)},
         "LD_PRELOAD": _preload(environment.get("LD_PRELOAD", ""), shim),
-        "PYTHONPATH": _python_path(environment.get("PYTHONPATH", ""), package, settings),
         "FORKGUARD_MODE": settings.mode,
         "FORKGUARD_OUT": run.directory,
         "FORKGUARD_RUN": run.id,
         "FORKGUARD_ORIGIN": os.uname().nodename,
         "FORKGUARD_WORKERS": settings.workers,
-        "FORKGUARD_VERBOSE": str(int(settings.verbose)),
+        "FORKGUARD_VERBOSE": str(int(settings.verbose and not has_summary)),
+        **({_UNFOLD: "1"} if settings.verbose and has_summary else {}),
         "FORKGUARD_STALL_AFTER": f"{settings.stall_after:.3f}" if settings.stall_after else "off",
         "FORKGUARD_KILL_ON_STALL": str(int(settings.kill_on_stall)),
         "FORKGUARD_WATCH": str(int(settings.watch)),
@@ -118,8 +112,7 @@ def guarded(environment: dict[str, str], settings: Settings, run: runs.Run) -> d
 
 def exports(flags: Mapping[str, object], settings: Settings, run: runs.Run) -> dict[str, str]:
     """Return the variables that guard a shell's later commands, and leave them their own say."""
-    paths = {name: os.environ.get(name, "") for name in ("LD_PRELOAD", "PYTHONPATH")}
-    variables = guarded(paths, settings, run)
+    variables = guarded({"LD_PRELOAD": os.environ.get("LD_PRELOAD", "")}, settings, run)
     chosen_by_user = {*users_variables(), *(name for name in flags if flags[name] is not None)}
     from_files = []
     for name, value in settings._asdict().items():

@@ -105,7 +105,4 @@ def test_the_environment_differs_only_as_documented(run, sandbox):
     for name, options in GUARDS.items():
         guarded = set(run(name, *sandbox.guarded_with(*options), "env")[1].splitlines())
         changed = {line.partition("=")[0] for line in plain ^ guarded}
-        assert {key for key in changed if not key.startswith("FORKGUARD_")} == {
-            "LD_PRELOAD",
-            "PYTHONPATH",
-        }
+        assert {key for key in changed if not key.startswith("FORKGUARD_")} == {"LD_PRELOAD"}

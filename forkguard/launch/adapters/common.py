@@ -22,13 +22,10 @@ def programs_named(word: str) -> list[str]:
 
 
 def with_ours(assignment: str, guard: Guard) -> str:
-    """Add our entries to the user's NAME=value, if it is a path list that we need a place in."""
+    """Add the shim to the user's NAME=value, if that sets LD_PRELOAD."""
     name, is_assignment, value = assignment.partition("=")
-    ours = guard({})
-    if not is_assignment or name not in ours:
-        return assignment
-    is_path_list = guard({name: "theirs"})[name] != ours[name]
-    return f"{name}={guard({name: value})[name]}" if is_path_list else assignment
+    is_preload = is_assignment and name == "LD_PRELOAD"
+    return f"{name}={guard({name: value})[name]}" if is_preload else assignment
 
 
 def extended_list(text: str, delimiter: str, guard: Guard) -> str:

@@ -52,7 +52,7 @@ def _export(text: str, environment: Environment, guard: Guard) -> str:
     items = text.split(",")
     keywords = {item.upper() for item in items}
     if keywords & {"NONE", "NIL"}:
-        # The user's own LD_PRELOAD and PYTHONPATH stay behind, as they asked.
+        # The user's own LD_PRELOAD stays behind, as they asked.
         return ",".join(
             name if environment[name] == value or "," in value else f"{name}={value}"
             for name, value in guard({}).items()

@@ -1,0 +1,60 @@
+#include "python_path.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "assumption.h"
+#include "dynamic.h"
+#include "lifecycle.h"
+#include "paths.h"
+#include "settings.h"
+#include "text.h"
+
+static bool fg_python_hooks_are_wanted(void)
+{
+    const char *workers = fg_getenv("FORKGUARD_WORKERS");
+    return fg_settings.stall_after_ms || fg_assumption_name() ||
+           (workers && strcmp(workers, "server") == 0);
+}
+
+static char *getenv_for_python(const char *name)
+{
+    char *jobs = getenv(name);
+    if (strcmp(name, "PYTHONPATH") != 0)
+        return jobs;
+
+    /* Never unmapped: Python asks once, and the caller of getenv may keep the pointer. */
+    const size_t size = 3 * FG_PATH_SIZE + (jobs ? strlen(jobs) : 0);
+    char *value = fg_map(size);
+    if (!value)
+        return jobs;
+    struct fg_text text = fg_text_over(value, size);
+    if (fg_settings.is_enabled && fg_python_hooks_are_wanted()) {
+        fg_text_add(&text, fg_package_directory());
+        fg_text_add(&text, "_boot/startup:");
+    }
+    fg_text_add(&text, fg_package_directory());
+    fg_text_add(&text, "_boot/importable");
+    if (jobs && jobs[0]) {
+        fg_text_add(&text, ":");
+        fg_text_add(&text, jobs);
+    }
+    return value;
+}
+
+void fg_python_path_consider(const struct fg_object *object)
+{
+    if (!fg_settings.is_preloaded || !fg_object_lookup(object, "Py_GetVersion", true))
+        return;
+    const uintptr_t slot = fg_object_import_slot(object, "getenv");
+    if (slot)
+        fg_object_overwrite(object, slot, (uintptr_t)getenv_for_python);
+}
+
+/* FORKGUARD_DISABLE must not break a job's `import forkguard`. */
+static __attribute__((constructor)) void consider_program(void)
+{
+    fg_start();
+    for (struct fg_object object = {0}; fg_object_next(&object, true);)
+        fg_python_path_consider(&object);
+}

@@ -1,0 +1,58 @@
+"""The job's Python gets our package and hooks, and the job keeps its own PYTHONPATH."""
+
+import pytest
+from support import FORKGUARD, OLD_PYTHON_VERSIONS, PYTHON, PYTHON_VERSIONS, python
+
+GUARDS = {
+    "run": [FORKGUARD, "run", "--workers=server"],
+    "env": ["sh", "-c", 'eval "$(forkguard env --workers=server)"; exec "$@"', "sh"],
+}
+both_guards = pytest.mark.parametrize("guard", GUARDS.values(), ids=GUARDS)
+
+HAS_HOOKS = "import sys; print('forkguard._job.workers' in sys.modules)"
+
+
+@both_guards
+@pytest.mark.parametrize("setting", ["${PYTHONPATH:-$PWD}", "${PYTHONPATH-.}", "$PYTHONPATH:lib"])
+def test_a_script_finds_pythonpath_unset(sandbox, guard, setting):
+    sandbox.write("package/__init__.py", "")
+    sandbox.write("tools/train.py", "import os, package; print(os.environ['PYTHONPATH'])")
+    job = ["bash", "-c", f"PYTHONPATH={setting} python tools/train.py"]
+    assert sandbox.run(*guard, *job).stdout == sandbox.run(*job).stdout != ""
+
+
+@pytest.mark.parametrize("own", [{}, {"PYTHONPATH": ""}, {"PYTHONPATH": ":a b::/c"}])
+def test_python_and_its_children_see_the_jobs_value(sandbox, own):
+    probe = """if True:
+        import ctypes, os, sys
+        getenv = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
+        print(os.environ.get("PYTHONPATH"), getenv(b"PYTHONPATH"))
+        print([entry for entry in sys.path if not entry.endswith("/_boot/importable")])
+        os.system("printenv PYTHONPATH")"""
+    job = [PYTHON, "-c", probe]
+    assert sandbox.run(*GUARDS["run"], *job, env=own).stdout == sandbox.run(*job, env=own).stdout
+
+
+@both_guards
+@pytest.mark.parametrize("change", [["PYTHONPATH=/own"], ["-u", "PYTHONPATH"]])
+def test_the_hooks_outlast_a_job_that_overwrites_pythonpath(sandbox, guard, change):
+    assert sandbox.run(*guard, "env", *change, python("3.9"), "-c", HAS_HOOKS).stdout == "True\n"
+
+
+@pytest.mark.parametrize("version", PYTHON_VERSIONS)
+def test_every_python_can_import_forkguard(sandbox, version):
+    job = [python(version), "-c", "import forkguard; print(forkguard.check().verdict)"]
+    assert "No module named" in sandbox.run(job[0], "-S", *job[1:]).stderr
+    assert sandbox.guard(job[0], "-S", *job[1:]).stdout == "safe\n"
+
+
+@pytest.mark.parametrize("version", OLD_PYTHON_VERSIONS)
+def test_an_old_python_keeps_its_path(sandbox, version):
+    own = sandbox.write("own/mine.py", "print('found')").parent
+    command = [*GUARDS["run"], python(version), "-c", "import mine"]
+    assert sandbox.run(*command, env={"PYTHONPATH": own}).stdout == "found\n"
+
+
+def test_a_disabled_command_can_still_import_forkguard(sandbox):
+    job = [python("3.9"), "-c", f"import forkguard; {HAS_HOOKS}"]
+    assert sandbox.run(*GUARDS["env"], "env", "FORKGUARD_DISABLE=1", *job).stdout == "False\n"
