@@ -16,6 +16,7 @@
 #include "process.h"
 #include "python.h"
 #include "python_hooks.h"
+#include "python_path.h"
 #include "real.h"
 #include "records.h"
 #include "settings.h"
@@ -79,8 +80,11 @@ static void take_in_new_objects(void)
     bool has_new_fabric = false, has_new_framework = false;
     const struct fg_held held = fg_enter();
     fg_objects_changed();
-    for (struct fg_object object = before_new; fg_object_next(&object, true);)
+    for (struct fg_object object = before_new; fg_object_next(&object, true);) {
         fg_python_consider(&object);
+        if (is_watching) /* python_path.c sees to what the program starts with. */
+            fg_python_path_consider(&object);
+    }
     for (struct fg_object object = before_new; fg_object_next(&object, true);) {
         has_new_fabric |=
             fg_fabric_note_loaded(&object, (const char *)object.name, predates_install);

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from typing import Callable
+from typing import Callable, Iterator
 
 from forkguard import runs
 from forkguard.cli.common import say, write
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import live
 from forkguard.diagnosis.stalls.lookout import Lookout
-from forkguard.errors import ForkguardError
 from forkguard.launch import ending, supervisor
 from forkguard.render import stall_text
 from forkguard.settings import Settings
@@ -29,22 +29,32 @@ def supervise(
     if chosen.kill_on_stall:
         environment[ending.MARK] = ending.own_mark()
     lookout = Lookout(run, chosen.stall_after, chosen.kill_on_stall, tell)
-    troubles: set[str] = set()
+    has_complained = False
+
+    @contextlib.contextmanager
+    def surviving_failure() -> Iterator[None]:
+        """The job runs on and keeps its status, whatever befalls its records or our code."""
+        nonlocal has_complained
+        try:
+            yield
+        except Exception as error:
+            if not has_complained:
+                say(f"cannot follow the job's stalls: {str(error) or type(error).__name__}")
+            has_complained = True
 
     def look(job: int) -> None:
-        try:
+        with surviving_failure():
             lookout.look(job)
-        except (ForkguardError, OSError) as error:  # The job runs on, whatever befalls its records.
-            if not troubles:
-                say(f"cannot follow the job's stalls: {error}")
-            troubles.add(str(error))
         if lookout.must_end_job and chosen.kill_on_stall:
-            ending.end(job, are_ranks_leaving=live.read_bell(run).phase == live.ENDING)
+            with surviving_failure():
+                ending.end(job, are_ranks_leaving=live.read_bell(run).phase == live.ENDING)
 
     with live.supervising(run):
         ended = supervisor.supervise(become_job, look)
-    lookout.look_back()
+    with surviving_failure():
+        lookout.look_back()
     if lookout.must_end_job and chosen.kill_on_stall:
-        ending.end(None, are_ranks_leaving=False)
         ended = supervisor.Ending(STALLED, was_interrupted=False)
+        with surviving_failure():
+            ending.end(None, are_ranks_leaving=False)
     return ended, lookout.told_titles

@@ -14,6 +14,7 @@ from forkguard.sites import (
     optional,
     read_frame,
     read_native_frame,
+    read_source,
     required,
 )
 
@@ -158,7 +159,7 @@ def _thread(record: Record) -> Thread:
         state=optional(record, "state", str) or "?",
         alike=optional(record, "count", int) or 1,
         where=_where(record),
-        source=optional(record, "source", str),
+        source=read_source(record),
         python_stack=python_stack,
         native_stack=native_stack,
         wait=optional(wait, "kind", str),
@@ -194,7 +195,7 @@ def _call(record: Record, time: float) -> Call:
             peer=optional(record, "peer", int),
             label=optional(record, "label", str),
             where=_native_line([read_native_frame(caller)], time) if caller else _where(record),
-            source=optional(record, "source", str),
+            source=read_source(record),
         )
     )
 
