@@ -29,7 +29,9 @@ class Profile(NamedTuple):
     open_mpi: bool = False
     rdma_device: bool = False
     efa: bool = False
-    copy_on_fork: bool = False
+    copy_on_fork: bool = False  # The kernel has it and reports it.
+    copy_on_fork_unknown: bool = False
+    slingshot: bool = False
 
 
 SHIPPED = {
@@ -40,7 +42,7 @@ _KINDS = {
     "forkguard": str,
     "format": int,
     **dict.fromkeys(("name", "verdict", "python", "libfabric"), str),
-    **dict.fromkeys(("open_mpi", "rdma_device", "efa", "copy_on_fork"), bool),
+    **{key: bool for key, default in Profile._field_defaults.items() if default is False},
 }
 
 

@@ -16,7 +16,8 @@ bool fg_precaution_is_due(void)
 {
     /* Once it has started, the variable may be old libfabric's own and not the user's. */
     const bool would_clash = fg_huge_pages_are_demanded() && !fg_fabric_is_loaded(FG_LIBFABRIC);
-    return !getenv(VARIABLE) && !would_clash && fg_host_has_rdma() && !fg_kernel_copies_on_fork();
+    return !getenv(VARIABLE) && !would_clash && fg_host_has_rdma() &&
+           !fg_kernel_copy_on_fork().is_reported;
 }
 
 void fg_precaution_note(void)

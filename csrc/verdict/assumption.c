@@ -12,7 +12,7 @@ static struct {
     const char *name;
     enum fg_verdict verdict;
     int python, release;
-    bool open_mpi, device, efa, copy_on_fork;
+    bool open_mpi, device, efa, slingshot, copy_on_fork, copy_on_fork_unknown;
 } profile;
 
 static struct {
@@ -40,7 +40,9 @@ void fg_assumption_set(const char *text)
     profile.open_mpi = field("open_mpi:");
     profile.device = field("rdma_device:");
     profile.efa = field("efa:");
+    profile.slingshot = field("slingshot:");
     profile.copy_on_fork = field("copy_on_fork:");
+    profile.copy_on_fork_unknown = field("copy_on_fork_unknown:");
     hazard.has_begun = false;
 }
 
@@ -79,37 +81,79 @@ void fg_assumption_begin_hazard(const char *cause)
     fg_unlock(held);
 }
 
-/* The job's own variables count as they would on the cluster. */
-static enum fg_verdict verdict_with_switches(void)
+static bool is_libfabric_from(int minor, int patch)
 {
-    const bool is_new = profile.release >= FG_RELEASE(1, 13, 0);
-    const bool aborts = profile.verdict == FG_WILL_ABORT;
-    const bool aborts_at_start =
-        aborts && profile.efa && !is_new && profile.release >= FG_RELEASE(1, 11, 1);
-    const bool by_verbs = hazard.switches & FG_SWITCH_VERBS && !aborts_at_start;
-    const bool by_efa = hazard.switches & FG_SWITCH_EFA && is_new && (aborts || profile.efa);
-    if (profile.verdict == FG_UNKNOWN || !(by_verbs || by_efa))
-        return profile.verdict;
-    return profile.device && (by_verbs || !profile.copy_on_fork) ? FG_CHILD_MAY_CRASH : FG_SAFE;
+    return profile.release >= FG_RELEASE(1, minor, patch);
+}
+
+/* The job's own variables count as they would on the cluster. Returns the catalogue's conditions.
+ */
+static uint64_t marks_by_switches(void)
+{
+    if (!profile.device)
+        return 0;
+    if (profile.slingshot && hazard.switches & FG_SWITCH_CXI && !profile.copy_on_fork)
+        return FG_IF_MARKED_BY_CXI;
+    if (profile.slingshot)
+        return 0;
+
+    const bool is_needless = profile.copy_on_fork && is_libfabric_from(13, 1);
+    const bool is_read_by_efa = is_libfabric_from(13, 0) &&
+                                (profile.verdict == FG_WILL_ABORT || (profile.efa && !is_needless));
+    if (hazard.switches & (is_read_by_efa ? FG_SWITCH_VERBS : FG_SWITCH_RDMA_CORE))
+        return FG_IF_MARKED | FG_IF_MARKED_BY_VARIABLE;
+    return hazard.switches & FG_SWITCH_EFA && is_read_by_efa ? FG_IF_MARKED | FG_IF_MARKED_BY_EFA
+                                                             : 0;
+}
+
+static bool is_abort_switched_off(void)
+{
+    if (is_libfabric_from(13, 0))
+        return hazard.switches & FG_SWITCHES_OF_LIBFABRIC;
+    const bool aborts_at_start = profile.efa && is_libfabric_from(11, 1);
+    return hazard.switches & FG_SWITCH_VERBS && !aborts_at_start;
+}
+
+static enum fg_verdict verdict_with_switches(uint64_t marks)
+{
+    if (profile.verdict == FG_WILL_ABORT && !is_abort_switched_off())
+        return FG_WILL_ABORT;
+    if (marks)
+        return FG_CHILD_MAY_CRASH;
+    if (profile.verdict == FG_WILL_ABORT)
+        return profile.device && !profile.copy_on_fork ? FG_UNSAFE : FG_SAFE;
+    return profile.verdict;
 }
 
 void fg_assumption_apply(struct fg_hazard *real)
 {
-    const enum fg_verdict verdict = hazard.has_begun ? verdict_with_switches() : FG_SAFE;
-    if (verdict == FG_SAFE || (real->verdict != FG_SAFE && real->verdict != FG_UNKNOWN))
+    if (!hazard.has_begun || (real->verdict != FG_SAFE && real->verdict != FG_UNKNOWN))
+        return;
+    const uint64_t marks = marks_by_switches();
+    const enum fg_verdict verdict = verdict_with_switches(marks);
+    if (verdict == FG_SAFE)
         return;
     const bool is_abort = verdict == FG_WILL_ABORT || (verdict == FG_UNKNOWN && !profile.device);
+    const bool is_marked = verdict == FG_CHILD_MAY_CRASH;
+    const uint64_t usual_marks = profile.slingshot ? FG_IF_MARKED_BY_CXI : FG_IF_MARKED;
     real->is_assumed = real->handlers_are_certain = true;
     real->verdict = verdict;
-    real->problem = is_abort                        ? FG_EFA_FORK_ABORT
-                    : verdict == FG_CHILD_MAY_CRASH ? FG_CHILD_SEGFAULT
-                                                    : FG_FORK_CORRUPTS_MEMORY;
+    real->problem = is_abort    ? FG_EFA_FORK_ABORT
+                    : is_marked ? FG_CHILD_SEGFAULT
+                                : FG_FORK_CORRUPTS_MEMORY;
     real->release = (struct fg_release){profile.release, false};
-    real->is_marked = verdict == FG_CHILD_MAY_CRASH ? FG_YES : FG_NO;
-    real->copies_ordinary_pages = false;
-    real->devices = (struct fg_devices){.any_open = profile.device ? FG_YES : FG_NO,
-                                        .pinned_kib = -1,
-                                        .copy_on_fork = profile.copy_on_fork};
+    real->is_marked = is_marked ? FG_YES : FG_NO;
+    real->fork_support =
+        (struct fg_fork_support){.conditions = is_marked ? marks | usual_marks : 0};
+    real->devices = (struct fg_devices){
+        .any_open = profile.device ? FG_YES : FG_NO,
+        .pinned_kib = -1,
+        .has_slingshot = profile.slingshot,
+        .kernel = {.copies = profile.copy_on_fork           ? FG_YES
+                             : profile.copy_on_fork_unknown ? FG_CANNOT_TELL
+                                                            : FG_NO,
+                   .is_reported = profile.copy_on_fork},
+    };
     fg_copy(real->devices.names, sizeof real->devices.names,
             profile.device ? "an RDMA device" : "");
 }

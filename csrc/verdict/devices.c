@@ -1,15 +1,13 @@
 #include "devices.h"
 
 #include <fcntl.h>
-#include <linux/netlink.h>
 #include <string.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
 #define VERBS_DIRECTORY "/dev/infiniband"
-#define SLINGSHOT_DEVICE "/dev/cxi0"
+#define SLINGSHOT_NODE "/dev/cxi"
+#define OMNI_PATH_NODE "/dev/hfi1"
 
 struct scan {
     dev_t file_system;
@@ -40,29 +38,62 @@ static bool visit_if_device(int fd, void *context)
     /* fstat is far cheaper than readlink, and rules out nearly every descriptor. */
     if (fg_fstat(fd, &status) && (S_ISCHR(status.st_mode) || status.st_dev == scan->file_system) &&
         fg_descriptor_path(fd, path, sizeof path) &&
-        (fg_starts_with(path, VERBS_DIRECTORY "/uverbs") || fg_starts_with(path, "/dev/hfi1") ||
-         fg_starts_with(path, "/dev/cxi")))
+        (fg_starts_with(path, VERBS_DIRECTORY "/uverbs") || fg_starts_with(path, OMNI_PATH_NODE) ||
+         fg_starts_with(path, SLINGSHOT_NODE)))
         scan->visit(fd, fg_basename(path), scan->context);
     return true;
+}
+
+/* A container may be given any one of its host's adapters, and not the first. */
+static bool find_numbered_node(const char *prefix, struct stat *node)
+{
+    for (int number = 0; number < 8; number++) {
+        char path[24];
+        struct fg_text text = FG_TEXT(path);
+        fg_text_add(&text, prefix);
+        fg_text_number(&text, number);
+        if (fg_stat(path, node))
+            return true;
+    }
+    return false;
+}
+
+static bool find_node(struct stat *node)
+{
+    static bool has_only_verbs; /* Every fork on a host without RDMA comes here. */
+    if (fg_stat(VERBS_DIRECTORY, node))
+        return true;
+    if (has_only_verbs)
+        return false;
+    has_only_verbs =
+        !find_numbered_node(SLINGSHOT_NODE, node) && !find_numbered_node(OMNI_PATH_NODE "_", node);
+    return !has_only_verbs;
 }
 
 /* False if the descriptors could not be listed. */
 static bool each_open_device(void (*visit)(int fd, const char *name, void *context), void *context)
 {
     struct stat nodes;
-    if (!fg_stat(VERBS_DIRECTORY, &nodes) && !fg_stat(SLINGSHOT_DEVICE, &nodes))
+    if (!find_node(&nodes))
         return true;
     return fg_each_numbered_entry("/proc/self/fd", visit_if_device,
                                   &(struct scan){nodes.st_dev, visit, context});
 }
 
-static void add_name(int fd, const char *name, void *names)
+static void add_device(int fd, const char *name, void *context)
 {
     (void)fd;
-    struct fg_text *text = names;
-    if (!strstr(text->data, name) && fg_text_room(text) > strlen(name) + 2) {
-        fg_text_add(text, text->length ? ", " : "");
-        fg_text_add(text, name);
+    struct fg_devices *devices = context;
+    devices->any_open = FG_YES;
+    devices->has_verbs |= fg_starts_with(name, "uverbs");
+    devices->has_slingshot |= fg_starts_with(name, "cxi");
+    devices->hides_pinned |= !fg_starts_with(name, "uverbs");
+
+    const size_t used = strlen(devices->names);
+    struct fg_text rest = fg_text_over(devices->names + used, sizeof devices->names - used);
+    if (!strstr(devices->names, name) && fg_text_room(&rest) > strlen(name) + 2) {
+        fg_text_add(&rest, used ? ", " : "");
+        fg_text_add(&rest, name);
     }
 }
 
@@ -101,80 +132,20 @@ bool fg_devices_include_efa(void)
     return is_found;
 }
 
-bool fg_kernel_is_at_least(int major, int minor)
-{
-    struct utsname system;
-    if (syscall(SYS_uname, &system) != 0)
-        return false;
-    const char *rest;
-    const int64_t own_major = fg_parse_number(system.release, &rest);
-    return own_major != major ? own_major > major
-                              : *rest && fg_parse_number(rest + 1, NULL) >= minor;
-}
-
-/* RDMA_NLDEV_CMD_SYS_GET. Distributions backport copy-on-fork, so the version cannot say. */
-static bool ask_kernel(int link)
-{
-    enum {
-        SYS_GET_REQUEST = (5 << 10) + 6,
-        COPY_ON_FORK_ATTRIBUTE = 93
-    };
-    const struct nlmsghdr request = {
-        .nlmsg_len = sizeof request, .nlmsg_type = SYS_GET_REQUEST, .nlmsg_flags = NLM_F_REQUEST};
-    struct {
-        struct nlmsghdr header;
-        _Alignas(4) unsigned char attributes[256];
-    } reply;
-
-    /* The kernel answers before sendto returns, so there is nothing to wait for. */
-    if (syscall(SYS_sendto, link, &request, sizeof request, 0, NULL, 0) < 0)
-        return false;
-    const ssize_t size =
-        syscall(SYS_recvfrom, link, &reply, sizeof reply, MSG_DONTWAIT, NULL, NULL);
-    if (size < (ssize_t)sizeof reply.header || reply.header.nlmsg_type != SYS_GET_REQUEST)
-        return false;
-
-    for (size_t at = 0; at + NLA_HDRLEN < (size_t)size - sizeof reply.header;) {
-        struct nlattr attribute;
-        memcpy(&attribute, reply.attributes + at, sizeof attribute);
-        if (attribute.nla_type == COPY_ON_FORK_ATTRIBUTE)
-            return reply.attributes[at + NLA_HDRLEN] == 1;
-        if (attribute.nla_len < NLA_HDRLEN)
-            break;
-        at += NLA_ALIGN(attribute.nla_len);
-    }
-    return false;
-}
-
-bool fg_kernel_copies_on_fork(void)
-{
-    static enum fg_answer answer = FG_CANNOT_TELL;
-    if (answer == FG_CANNOT_TELL) {
-        const int link =
-            (int)syscall(SYS_socket, AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_RDMA);
-        if (link < 0)
-            return false;
-        answer = ask_kernel(link) ? FG_YES : FG_NO;
-        fg_close(link);
-    }
-    return answer == FG_YES;
-}
-
 void fg_devices_read(struct fg_devices *devices)
 {
     static char status[8192];
 
     *devices = (struct fg_devices){.pinned_kib = -1, .huge_kib = -1};
-    struct fg_text names = FG_TEXT(devices->names);
-    const bool is_listed = each_open_device(add_name, &names);
-    devices->any_open = names.length ? FG_YES : is_listed ? FG_NO : FG_CANNOT_TELL;
+    if (!each_open_device(add_device, devices) && devices->any_open == FG_NO)
+        devices->any_open = FG_CANNOT_TELL;
     if (devices->any_open == FG_NO)
         return;
 
     fg_read_file("/proc/self/status", status, sizeof status);
     devices->pinned_kib = fg_labelled_number(status, "\nVmPin:");
     devices->huge_kib = fg_labelled_number(status, "\nHugetlbPages:");
-    devices->copy_on_fork = fg_kernel_copies_on_fork();
+    devices->kernel = fg_kernel_copy_on_fork();
 }
 
 void fg_devices_write(const struct fg_devices *devices, struct fg_text *json)
@@ -193,8 +164,10 @@ void fg_devices_write(const struct fg_devices *devices, struct fg_text *json)
         fg_json_close(json, ']');
     }
     fg_json_number(json, "pinned_kib", devices->pinned_kib);
-    if (devices->any_open == FG_NO)
+    if (devices->any_open == FG_NO || devices->kernel.copies == FG_CANNOT_TELL)
         fg_json_null(json, "copy_on_fork");
     else
-        fg_json_bool(json, "copy_on_fork", devices->copy_on_fork);
+        fg_json_bool(json, "copy_on_fork", devices->kernel.copies == FG_YES);
+    if (devices->any_open != FG_NO)
+        fg_json_bool(json, "copy_on_fork_reported", devices->kernel.is_reported);
 }

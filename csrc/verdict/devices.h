@@ -2,20 +2,16 @@
 #pragma once
 
 #include "json.h"
-#include "system.h"
-
-enum fg_answer {
-    FG_NO,
-    FG_YES,
-    FG_CANNOT_TELL
-};
+#include "kernel.h"
 
 struct fg_devices {
     enum fg_answer any_open;
     char names[96];     /* "uverbs0, uverbs1" */
     int64_t pinned_kib; /* -1 when unknown */
     int64_t huge_kib;   /* hugetlb memory, pinned or not */
-    bool copy_on_fork;  /* asked only when a device may be open */
+    bool has_verbs, has_slingshot;
+    bool hides_pinned;             /* Only verbs is known to add what it pins to pinned_kib. */
+    struct fg_copy_on_fork kernel; /* asked only when a device may be open */
 };
 
 /* Hold the lock. */
@@ -27,8 +23,6 @@ void fg_devices_write(const struct fg_devices *devices, struct fg_text *json);
 void fg_devices_disown(void);
 
 bool fg_host_has_rdma(void);
-bool fg_kernel_copies_on_fork(void);
-bool fg_kernel_is_at_least(int major, int minor);
 
 /* Whether an open device is an Elastic Fabric Adapter. */
 bool fg_devices_include_efa(void);

@@ -25,14 +25,17 @@ static struct copy {
 static struct fg_origin load_origins[FG_LIBRARY_COUNT], arm_origin;
 static char path_scratch[FG_PATH_SIZE];
 
+bool fg_is_library(const char *file_name, const char *stem)
+{
+    /* auditwheel renames a bundled copy to libfabric-1a2b3c4d.so.1. */
+    return fg_starts_with(file_name, stem) &&
+           (file_name[strlen(stem)] == '.' || file_name[strlen(stem)] == '-');
+}
+
 enum fg_library fg_library_named(const char *file_name)
 {
     for (int library = 0; library < FG_LIBRARY_COUNT; library++) {
-        if (!fg_starts_with(file_name, library_names[library]))
-            continue;
-        /* auditwheel renames a bundled copy to libfabric-1a2b3c4d.so.1. */
-        const char next = file_name[strlen(library_names[library])];
-        if (next == '.' || next == '-')
+        if (fg_is_library(file_name, library_names[library]))
             return library;
     }
     return FG_OTHER_LIBRARY;
@@ -97,10 +100,33 @@ struct fg_release fg_libfabric_release(const struct fg_object *object, bool may_
     return (struct fg_release){agree ? from_name : from_call, !agree};
 }
 
+/* Intel MPI ships a plain libfabric.so.1. While we hold the lock, a copy cannot finish unloading.
+ */
+static struct fg_release release_of_copy(const struct fg_object *copy, bool may_call)
+{
+    const struct fg_release named = fg_libfabric_release(copy, false);
+    return named.number || !may_call ? named : fg_libfabric_release(copy, true);
+}
+
 struct fg_release fg_loaded_libfabric_release(void)
 {
     const struct fg_object *copy = loaded_copy(FG_LIBFABRIC);
-    return copy ? fg_libfabric_release(copy, false) : (struct fg_release){0};
+    return copy ? release_of_copy(copy, true) : (struct fg_release){0};
+}
+
+/* libibverbs.so.1.14.44.0 is from rdma-core 44.0. */
+static const char *rdma_core_version(const struct fg_object *libibverbs)
+{
+    const char *abi = strstr(fg_basename(real_path(libibverbs)), ".so.1.");
+    const char *dot = abi ? strchr(abi + strlen(".so.1."), '.') : NULL;
+    return dot && strchr(dot + 1, '.') ? dot + 1 : "";
+}
+
+int fg_loaded_rdma_core_release(void)
+{
+    const struct fg_object *copy = loaded_copy(FG_LIBIBVERBS);
+    const int64_t release = copy ? fg_parse_number(rdma_core_version(copy), NULL) : 0;
+    return release > 0 && release < 1000 ? (int)release : 0;
 }
 
 void fg_release_describe(struct fg_release release, struct fg_text *text)
@@ -116,19 +142,15 @@ void fg_release_describe(struct fg_release release, struct fg_text *text)
     }
 }
 
-static void write_library(enum fg_library library, const struct fg_object *object,
+static void write_library(enum fg_library library, const struct fg_object *object, bool may_call,
                           struct fg_text *json)
 {
     char version[24];
     struct fg_text text = FG_TEXT(version);
-    if (library == FG_LIBFABRIC) {
-        fg_release_describe(fg_libfabric_release(object, false), &text);
-    } else {
-        /* libibverbs.so.1.14.44.0 is from rdma-core 44.0. */
-        const char *abi = strstr(fg_basename(real_path(object)), ".so.1.");
-        const char *dot = abi ? strchr(abi + strlen(".so.1."), '.') : NULL;
-        fg_text_add(&text, dot && strchr(dot + 1, '.') ? dot + 1 : "");
-    }
+    if (library == FG_LIBFABRIC)
+        fg_release_describe(release_of_copy(object, may_call), &text);
+    else
+        fg_text_add(&text, rdma_core_version(object));
     fg_json_string(json, "name", library_names[library]);
     fg_json_string(json, "version", version);
     fg_json_string(json, "path", real_path(object));
@@ -182,7 +204,7 @@ static void record(const char *event, enum fg_library library, const struct fg_o
 
     struct fg_text *json = fg_record_begin("fabric");
     fg_json_string(json, "event", event);
-    write_library(library, object, json);
+    write_library(library, object, false, json); /* Its constructors may not have run. */
     write_origin(origin, json);
     fg_record_end(json);
     fg_records_append(json->data, json->length);
@@ -190,6 +212,7 @@ static void record(const char *event, enum fg_library library, const struct fg_o
 
 bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, bool predates_install)
 {
+    fg_marks_note_loaded(object, fg_basename(path), predates_install);
     const enum fg_library library = fg_library_named(fg_basename(path));
     if (library == FG_OTHER_LIBRARY)
         return false;
@@ -205,8 +228,6 @@ bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, boo
         return false;
     free_entry->library = library;
     fg_object_extent(object, &free_entry->extent);
-    if (library == FG_LIBIBVERBS && !predates_install)
-        fg_marks_watch(object);
     locate(&load_origins[library], predates_install);
     record("loaded", library, object, &load_origins[library]);
     return true;
@@ -228,6 +249,7 @@ bool fg_fabric_holds(uintptr_t address)
 
 void fg_fabric_note_unloaded(uintptr_t address_inside)
 {
+    fg_marks_note_unloaded(address_inside);
     struct copy *copy = copy_holding(address_inside);
     if (copy)
         copy->extent.end = 0;
@@ -271,7 +293,7 @@ void fg_fabric_write_libraries(struct fg_text *json)
         if (!copy->extent.end)
             continue;
         fg_json_open(json, NULL, '{');
-        write_library(copy->library, &copy->extent.object, json);
+        write_library(copy->library, &copy->extent.object, true, json);
         write_origin(&load_origins[copy->library], json);
         fg_json_close(json, '}');
     }

@@ -26,6 +26,8 @@ struct fg_origin {
     struct fg_frame where;
 };
 
+/* Whether this is a file of the library that "stem" names, such as "libcxi". */
+bool fg_is_library(const char *file_name, const char *stem);
 enum fg_library fg_library_named(const char *file_name);
 
 /* libfabric, one of its providers, or a library that has its EFA provider built in. */
@@ -36,6 +38,9 @@ bool fg_is_libfabric_code(const struct fg_object *object);
 struct fg_release fg_libfabric_release(const struct fg_object *object, bool may_call);
 struct fg_release fg_loaded_libfabric_release(void);
 void fg_release_describe(struct fg_release release, struct fg_text *text);
+
+/* Such as 44, or 0 when unknown. */
+int fg_loaded_rdma_core_release(void);
 
 /* This thread is loading the object, or finds it loaded at install(). True if it is a fabric's. */
 bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, bool predates_install);

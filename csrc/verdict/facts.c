@@ -65,8 +65,15 @@ static void add_devices(struct fg_facts *facts, const struct fg_devices *devices
     fg_copy(facts->values[FG_VALUE_DEVICES], sizeof facts->values[0], devices->names);
     fg_facts_set(facts, FG_IF_NO_DEVICE, devices->any_open == FG_NO);
     fg_facts_set(facts, FG_IF_DEVICES_HIDDEN, devices->any_open == FG_CANNOT_TELL);
-    fg_facts_set(facts, FG_IF_COPY_ON_FORK, devices->copy_on_fork);
+    fg_facts_set(facts, FG_IF_SLINGSHOT, devices->has_slingshot);
     fg_facts_set(facts, FG_IF_EFA, fg_devices_include_efa());
+
+    const struct fg_copy_on_fork *kernel = &devices->kernel;
+    const bool is_in_doubt = kernel->copies == FG_CANNOT_TELL;
+    fg_facts_set(facts, FG_IF_COPY_ON_FORK, kernel->copies == FG_YES);
+    fg_facts_set(facts, FG_IF_COPIES_ORDINARY_PAGES, kernel->copies_ordinary_pages);
+    fg_facts_set(facts, FG_IF_COPY_ON_FORK_UNKNOWN, is_in_doubt);
+    fg_facts_set(facts, FG_IF_OUT_OF_TREE_RDMA, is_in_doubt && kernel->is_reported);
 }
 
 static void add_route(struct fg_facts *facts, const struct fg_route *route)
@@ -87,17 +94,12 @@ static void describe_size(struct fg_facts *facts, enum fg_value name, int64_t ki
 
 static void add_memory(struct fg_facts *facts, const struct fg_hazard *hazard)
 {
-    if (hazard->verdict == FG_UNSAFE) {
+    if (hazard->problem == FG_FORK_CORRUPTS_MEMORY) {
         describe_size(facts, FG_VALUE_PINNED, hazard->devices.pinned_kib);
         describe_size(facts, FG_VALUE_HUGE_PAGES, hazard->devices.huge_kib);
     }
-    const bool is_marked = hazard->is_marked == FG_YES;
-    fg_facts_set(facts, FG_IF_COPIES_ORDINARY_PAGES, hazard->copies_ordinary_pages);
     fg_facts_set(facts, FG_IF_HUGE_PAGES_DEMANDED, fg_huge_pages_are_demanded());
-    fg_facts_set(facts, FG_IF_MARKED, is_marked);
-    fg_facts_set(facts, FG_IF_MARKED_BY_VARIABLE,
-                 is_marked && fg_fork_switches() & FG_SWITCH_VERBS);
-    fg_facts_set(facts, FG_IF_MARKED_BY_EFA, fg_hazard_is_marked_by_efa(hazard));
+    facts->conditions |= hazard->fork_support.conditions;
 }
 
 void fg_facts_add_fabric(struct fg_facts *facts, const struct fg_devices *devices)
@@ -123,8 +125,9 @@ void fg_facts_gather(const struct fg_hazard *hazard, const struct fg_route *rout
     fg_facts_set(facts, FG_IF_FIX_MODE, fg_settings.mode == FG_MODE_FIX);
     fg_facts_set(facts, FG_IF_OPEN_MPI, fg_fabric_uses_open_mpi());
     add_release(facts, hazard->release.number ? hazard->release : fg_loaded_libfabric_release());
-    if (!hazard->is_assumed)
-        add_origin(facts, hazard->problem == FG_EFA_FORK_ABORT ? FG_LIBFABRIC : FG_LIBIBVERBS);
+    const bool is_abort = hazard->problem == FG_EFA_FORK_ABORT;
+    if (!hazard->is_assumed && (is_abort || !hazard->devices.has_slingshot))
+        add_origin(facts, is_abort ? FG_LIBFABRIC : FG_LIBIBVERBS);
     add_devices(facts, &hazard->devices);
     add_memory(facts, hazard);
     if (hazard->is_assumed)

@@ -39,25 +39,6 @@ EACH_INDEX(DEFINE_TRAMPOLINE)
 static const fg_handler trampolines[FG_MAX_FABRIC_HANDLERS] = {EACH_INDEX(NAME_TRAMPOLINE)};
 /* clang-format on */
 
-/* As libfabric reads its own variables. */
-static bool is_on(const char *name)
-{
-    const char *value = fg_getenv(name);
-    return value && value[0] && (strchr("1tTyY", value[0]) || strcmp(value, "on") == 0);
-}
-
-unsigned fg_fork_switches(void)
-{
-    /* libfabric reads these two as on whatever their value. */
-    return (fg_getenv("RDMAV_FORK_SAFE") || fg_getenv("IBV_FORK_SAFE") ? FG_SWITCH_VERBS : 0) |
-           (is_on("FI_EFA_FORK_SAFE") ? FG_SWITCH_EFA : 0);
-}
-
-bool fg_huge_pages_are_demanded(void)
-{
-    return is_on("FI_EFA_USE_HUGE_PAGE") || fg_getenv("RDMAV_HUGEPAGES_SAFE");
-}
-
 static bool is_same(const struct fg_registration *one, const struct fg_registration *other)
 {
     return memcmp(one, other, sizeof *one) == 0;
@@ -99,7 +80,7 @@ static fg_handler track(const struct fg_registration *registration, const struct
         .registration = *registration,
         .release = fg_libfabric_release(owner, true),
         .is_adopted = is_adopted,
-        .switches_at_start = fg_fork_switches(),
+        .switches_at_start = fg_fork_switches() & FG_SWITCHES_OF_LIBFABRIC,
     };
     armed |= (fg_handler_set)(1u << free_index);
     if (!is_adopted)

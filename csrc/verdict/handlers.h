@@ -6,6 +6,7 @@
 #pragma once
 
 #include "fabric.h"
+#include "fork_support.h"
 
 typedef void (*fg_handler)(void);
 
@@ -29,23 +30,13 @@ struct fg_fabric_handler {
     struct fg_registration registration;
     struct fg_release release;
     bool is_adopted;            /* found in libc's table rather than seen registering */
-    unsigned switches_at_start; /* fg_fork_switches() when it was registered or found */
+    unsigned switches_at_start; /* libfabric's switches when it was registered or found */
     bool has_returned;          /* It really ran in this process, and did not abort. */
 
     bool is_probed;
     unsigned switches_at_probe;
     enum fg_outlook probe_result;
 };
-
-/* The variables that turn a library's fork support on. */
-enum {
-    FG_SWITCH_VERBS = 1,
-    FG_SWITCH_EFA = 2
-};
-unsigned fg_fork_switches(void);
-
-/* A variable asks for huge pages. libfabric will not start with that and fork support together. */
-bool fg_huge_pages_are_demanded(void);
 
 /* Notes a registration, and returns the prepare handler to pass on to libc. */
 fg_handler fg_handlers_add(const struct fg_registration *registration);

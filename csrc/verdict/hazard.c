@@ -1,8 +1,5 @@
 #include "hazard.h"
 
-#include <string.h>
-
-#include "marks.h"
 #include "probe.h"
 
 /* What the release's source says, for when running the handler to find out would be unsafe. */
@@ -64,27 +61,45 @@ static void conclude(struct fg_hazard *hazard, enum fg_verdict verdict, enum fg_
     hazard->problem = problem;
 }
 
+static bool may_have_pinned(const struct fg_devices *devices)
+{
+    return devices->any_open != FG_NO && (devices->pinned_kib != 0 || devices->hides_pinned);
+}
+
+static bool are_pinned_pages_copied(const struct fg_devices *devices)
+{
+    return devices->kernel.copies == FG_YES ||
+           (devices->kernel.copies_ordinary_pages && devices->huge_kib == 0);
+}
+
 static void conclude_from_memory(struct fg_hazard *hazard)
 {
     const struct fg_devices *devices = &hazard->devices;
     const bool has_fabric = fg_fabric_is_loaded(FG_LIBFABRIC) || fg_fabric_is_loaded(FG_LIBIBVERBS);
-    const bool may_be_open =
-        devices->any_open == FG_YES || (devices->any_open == FG_CANNOT_TELL && has_fabric);
-    /* Only verbs is known to account for what it pins. */
-    const bool is_accounted = !strstr(devices->names, "cxi") && !strstr(devices->names, "hfi");
-    const bool is_copied =
-        devices->copy_on_fork || (hazard->copies_ordinary_pages && devices->huge_kib == 0);
+    if (devices->any_open == FG_NO || (devices->any_open == FG_CANNOT_TELL && !has_fabric))
+        return;
+    hazard->is_marked = fg_fork_support_read(devices, &hazard->fork_support);
 
-    if (!may_be_open || (devices->pinned_kib == 0 && (is_accounted || is_copied)))
-        conclude(hazard, FG_SAFE, FG_NO_PROBLEM);
-    else if (hazard->is_marked == FG_YES)
-        conclude(hazard, FG_CHILD_MAY_CRASH, FG_CHILD_SEGFAULT);
-    else if (devices->pinned_kib <= 0 || hazard->is_marked == FG_CANNOT_TELL)
+    const struct fg_fork_support *support = &hazard->fork_support;
+    const bool is_verbs_exposed = devices->pinned_kib > 0 && support->is_off_in_verbs;
+    const bool is_protected =
+        hazard->is_marked == FG_YES && !support->may_be_partial && !is_verbs_exposed;
+    const bool is_parent_at_risk =
+        may_have_pinned(devices) && !are_pinned_pages_copied(devices) && !is_protected;
+    const bool is_risk_proved = devices->pinned_kib > 0 && devices->kernel.copies == FG_NO &&
+                                (hazard->is_marked == FG_NO || is_verbs_exposed);
+    /* NCCL gives what it registers pages of its own, so that children can do without them. Only
+     * a buffer that the job registers through NCCL can share a page, and nothing shows that. */
+    const bool may_be_harmless =
+        hazard->is_marked == FG_CANNOT_TELL ||
+        support->conditions & (FG_IF_ONLY_NCCL_PAGES | FG_IF_MARKED_UNSEEN);
+
+    if (is_parent_at_risk)
+        conclude(hazard, is_risk_proved ? FG_UNSAFE : FG_UNKNOWN, FG_FORK_CORRUPTS_MEMORY);
+    else if (hazard->is_marked != FG_NO)
+        conclude(hazard, may_be_harmless ? FG_UNKNOWN : FG_CHILD_MAY_CRASH, FG_CHILD_SEGFAULT);
+    else if (devices->pinned_kib < 0)
         conclude(hazard, FG_UNKNOWN, FG_FORK_CORRUPTS_MEMORY);
-    else if (is_copied)
-        conclude(hazard, FG_SAFE, FG_NO_PROBLEM);
-    else
-        conclude(hazard, FG_UNSAFE, FG_FORK_CORRUPTS_MEMORY);
 }
 
 void fg_hazard_assess(struct fg_hazard *hazard, bool may_probe)
@@ -92,17 +107,10 @@ void fg_hazard_assess(struct fg_hazard *hazard, bool may_probe)
     if (fg_fabric_is_loaded(FG_LIBFABRIC))
         fg_handlers_adopt();
 
-    *hazard = (struct fg_hazard){.armed = fg_handlers_armed()};
+    *hazard = (struct fg_hazard){.verdict = FG_SAFE, .armed = fg_handlers_armed()};
     fg_devices_read(&hazard->devices);
-    if (hazard->devices.pinned_kib > 0)
-        hazard->is_marked = fg_marks_are_made();
-    /* From 5.9 Linux copies ordinary pinned pages, but it says so only from 5.13, with huge ones.
-     */
-    hazard->copies_ordinary_pages = hazard->devices.any_open != FG_NO &&
-                                    !hazard->devices.copy_on_fork && fg_kernel_is_at_least(5, 9);
-    const bool is_nothing_pinned =
-        hazard->devices.any_open == FG_NO || hazard->devices.pinned_kib == 0;
-    hazard->handlers_are_certain = assess_handlers(hazard, may_probe && is_nothing_pinned);
+    hazard->handlers_are_certain =
+        assess_handlers(hazard, may_probe && !may_have_pinned(&hazard->devices));
 
     conclude_from_memory(hazard);
     if (hazard->aborting)
@@ -113,15 +121,15 @@ void fg_hazard_assess(struct fg_hazard *hazard, bool may_probe)
 
 bool fg_hazard_is_marked_by_efa(const struct fg_hazard *hazard)
 {
-    return hazard->is_marked == FG_YES && fg_fork_switches() == FG_SWITCH_EFA &&
-           (hazard->is_assumed ? hazard->release : fg_loaded_libfabric_release()).number >=
-               FG_RELEASE(1, 13, 0);
+    return hazard->fork_support.conditions & FG_IF_MARKED_BY_EFA;
 }
 
 bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard)
 {
+    /* A version number is too little to overrule the library's own precaution by. */
+    const struct fg_copy_on_fork *kernel = &hazard->devices.kernel;
     return hazard->verdict == FG_WILL_ABORT &&
-           (hazard->devices.any_open == FG_NO || hazard->devices.copy_on_fork);
+           (hazard->devices.any_open == FG_NO || (kernel->copies == FG_YES && kernel->is_reported));
 }
 
 bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard)
@@ -133,7 +141,7 @@ bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard)
             return false;
     }
     return hazard->handlers_are_certain && fg_hazard_is_false_alarm(hazard) &&
-           hazard->is_marked == FG_NO;
+           (hazard->is_marked == FG_NO || hazard->fork_support.conditions & FG_IF_ONLY_NCCL_PAGES);
 }
 
 const char *fg_verdict_name(enum fg_verdict verdict)

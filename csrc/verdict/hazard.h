@@ -20,18 +20,18 @@ struct fg_hazard {
     bool handlers_are_certain; /* We know every handler, and what each would do. */
     struct fg_release release; /* of the libfabric to blame */
     struct fg_devices devices;
-    enum fg_answer is_marked;   /* Children do not inherit the registered pages. */
-    bool is_assumed;            /* All this comes from a profile, and not from this machine. */
-    bool copies_ordinary_pages; /* a kernel between none and full copy-on-fork */
+    enum fg_answer is_marked; /* Children do not inherit some pages. */
+    struct fg_fork_support fork_support;
+    bool is_assumed; /* All this comes from a profile, and not from this machine. */
 };
 
 /* A probe costs a fork, once. Without one, the release has to say what a handler does. */
 void fg_hazard_assess(struct fg_hazard *hazard, bool may_probe);
 
-/* The abort protects nothing: no device is open, or the kernel copies pinned pages. */
+/* The abort protects nothing: no device is open, or the kernel confirms copy-on-fork. */
 bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard);
 
-/* Without its aborting handlers, the fork would be safe. */
+/* Without its aborting handlers, the fork would be safe, or lack only NCCL's pages. */
 bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard);
 
 /* Pages are kept from children only because FI_EFA_FORK_SAFE asked for it, as fix mode does. */

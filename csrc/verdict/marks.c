@@ -1,124 +1,172 @@
 #include "marks.h"
 
-#include <fcntl.h>
-#include <string.h>
 #include <sys/mman.h>
 
+#include "devices.h"
 #include "dynamic.h"
+#include "fabric.h"
+#include "lock.h"
+#include "smaps.h"
 
-struct range {
+static struct watched {
+    struct fg_extent extent; /* "end" is 0 in a free entry */
+    bool is_cxi, is_late;
+    uintptr_t slot;
+} watched[8];
+
+static struct range {
     uintptr_t start, end;
-};
+    enum fg_mark_caller caller;
+} ranges[512];
+static size_t range_count;
+static unsigned unlisted; /* callers whose marks did not fit, and so count for ever */
+static pid_t marked_in;   /* A child inherits the list, but none of the pages. */
 
-/* The latest marks. One that was lifted stays: a child has such a page, so never faults on it. */
-static struct range recent[512];
-static size_t mark_count;
-
+static unsigned first_caller, all_callers;
 static int (*real_madvise)(void *start, size_t size, int advice);
-static uintptr_t watched_slot;
 
-static int watch_madvise(void *start, size_t size, int advice)
+static void add_range(struct range range)
 {
-    const int result = real_madvise(start, size, advice);
-    if (result == 0 && advice == MADV_DONTFORK) {
-        const size_t turn = __atomic_fetch_add(&mark_count, 1, __ATOMIC_RELAXED);
-        recent[turn % FG_COUNT(recent)] = (struct range){(uintptr_t)start, (uintptr_t)start + size};
+    if (range_count < FG_COUNT(ranges))
+        ranges[range_count++] = range;
+    else
+        unlisted |= range.caller;
+}
+
+static void remove_range(uintptr_t start, uintptr_t end)
+{
+    for (size_t i = range_count; i-- > 0;) {
+        const struct range old = ranges[i];
+        if (old.end <= start || old.start >= end)
+            continue;
+        ranges[i] = ranges[--range_count];
+        if (old.start < start)
+            add_range((struct range){old.start, start, old.caller});
+        if (old.end > end)
+            add_range((struct range){end, old.end, old.caller});
+    }
+}
+
+static void note_mark(uintptr_t start, uintptr_t end, bool is_cxi)
+{
+    const enum fg_mark_caller caller = is_cxi ? FG_CALLER_LIBCXI : fg_mark_caller_now();
+    if (marked_in != fg_pid()) {
+        marked_in = fg_pid();
+        range_count = unlisted = 0;
+    }
+    add_range((struct range){start, end, caller});
+    if (!is_cxi) {
+        first_caller = first_caller ? first_caller : caller;
+        all_callers |= caller;
+    }
+}
+
+static int advise(void *address, size_t size, int advice, bool is_cxi)
+{
+    const int result = real_madvise(address, size, advice);
+    /* A mark that cannot be lifted has gone with its memory. */
+    if (advice == MADV_DOFORK || (advice == MADV_DONTFORK && result == 0)) {
+        const uintptr_t start = (uintptr_t)address;
+        const struct fg_held held = fg_lock();
+        if (advice == MADV_DONTFORK)
+            note_mark(start, start + size, is_cxi);
+        else if (marked_in == fg_pid())
+            remove_range(start, start + size);
+        fg_unlock(held);
     }
     return result;
 }
 
-void fg_marks_watch(const struct fg_object *libibverbs)
+static int madvise_for_verbs(void *address, size_t size, int advice)
 {
-    const uintptr_t slot = fg_object_import_slot(libibverbs, "madvise");
+    return advise(address, size, advice, false);
+}
+
+static int madvise_for_cxi(void *address, size_t size, int advice)
+{
+    return advise(address, size, advice, true);
+}
+
+static uintptr_t wrapper_for(const struct watched *library)
+{
+    return (uintptr_t)(library->is_cxi ? madvise_for_cxi : madvise_for_verbs);
+}
+
+static bool has_open_device(void)
+{
+    struct fg_devices devices;
+    fg_devices_read(&devices);
+    return devices.any_open != FG_NO;
+}
+
+void fg_marks_note_loaded(const struct fg_object *object, const char *name, bool predates_install)
+{
+    const bool is_cxi = fg_is_library(name, "libcxi");
+    if (!is_cxi && fg_library_named(name) != FG_LIBIBVERBS)
+        return;
+    struct watched *library = NULL;
+    for (struct watched *entry = watched; entry < watched + FG_COUNT(watched); entry++) {
+        if (!entry->extent.end)
+            library = entry;
+        else if (entry->extent.object.dynamic == object->dynamic)
+            return;
+    }
+    if (!library)
+        return;
+
+    *library = (struct watched){.is_cxi = is_cxi,
+                                .is_late = predates_install && has_open_device(),
+                                .slot = fg_object_import_slot(object, "madvise")};
+    fg_object_extent(object, &library->extent);
     if (!real_madvise)
         real_madvise = (void *)fg_lookup("madvise", true);
-    const bool is_watched =
-        slot && real_madvise && fg_object_overwrite(libibverbs, slot, (uintptr_t)watch_madvise);
-    watched_slot = is_watched ? slot : 0;
+    if (library->slot && real_madvise)
+        fg_object_overwrite(object, library->slot, wrapper_for(library));
 }
 
-struct search {
-    uintptr_t address; /* 0 for any */
-    struct range mapping;
-    bool is_memory, is_found;
-};
-
-/* Drivers mark their own mappings too, and no child has a use for those. */
-static bool is_ordinary_memory(const char *heading)
+void fg_marks_note_unloaded(uintptr_t address_inside)
 {
-    const char *device = strstr(heading, " /dev/");
-    return !device || fg_starts_with(device, " /dev/zero") ||
-           fg_starts_with(device, " /dev/shm/") || fg_starts_with(device, " /dev/hugepages");
-}
-
-static void consider_line(const char *line, struct search *search)
-{
-    const char *rest;
-    const uintptr_t start = fg_parse_hex(line, &rest);
-    if (rest != line && *rest == '-') {
-        search->mapping = (struct range){start, fg_parse_hex(rest + 1, NULL)};
-        search->is_memory = is_ordinary_memory(line);
-    } else if (fg_starts_with(line, "VmFlags:") && strstr(line, " dc") && !strstr(line, " io")) {
-        const bool holds =
-            search->address >= search->mapping.start && search->address < search->mapping.end;
-        search->is_found |= search->is_memory && (holds || !search->address);
+    fg_mark_callers_forget();
+    for (struct watched *entry = watched; entry < watched + FG_COUNT(watched); entry++) {
+        if (address_inside >= entry->extent.start && address_inside < entry->extent.end)
+            entry->extent.end = 0;
     }
 }
 
-static enum fg_answer search_smaps(const char *path, uintptr_t address)
+static bool is_watched(bool is_cxi)
 {
-    static char part[8192];
-    const int fd = fg_open(path, O_RDONLY);
-    if (fd < 0)
-        return FG_CANNOT_TELL;
-
-    struct search search = {.address = address};
-    char line[192];
-    struct fg_text text = FG_TEXT(line);
-    ssize_t length = 0;
-    for (uint64_t done = 0;
-         !search.is_found && (length = fg_read_at(fd, part, sizeof part, done)) > 0;
-         done += (size_t)length) {
-        for (const char *at = part, *end = part + length; at < end;) {
-            const char *newline = memchr(at, '\n', (size_t)(end - at));
-            fg_text_add_bytes(&text, at, (size_t)((newline ? newline : end) - at));
-            if (!newline)
-                break;
-            consider_line(line, &search);
-            text = FG_TEXT(line);
-            at = newline + 1;
-        }
+    bool is_loaded = false;
+    for (const struct watched *entry = watched; entry < watched + FG_COUNT(watched); entry++) {
+        if (!entry->extent.end || entry->is_cxi != is_cxi)
+            continue;
+        uintptr_t bound; /* Another library's memory hooks may have taken the slot. */
+        if (entry->is_late || !fg_peek(&bound, entry->slot, sizeof bound) ||
+            bound != wrapper_for(entry))
+            return false;
+        is_loaded = true;
     }
-    fg_close(fd);
-    return search.is_found ? FG_YES : length == 0 ? FG_NO : FG_CANNOT_TELL;
+    return is_loaded;
 }
 
-enum fg_answer fg_marks_are_made(void)
+struct fg_marks fg_marks_read(void)
 {
-    if (mark_count)
-        return FG_YES;
-    uintptr_t bound;
-    if (watched_slot && fg_peek(&bound, watched_slot, sizeof bound) &&
-        bound == (uintptr_t)watch_madvise)
-        return FG_NO;
-
-    /* Fork support cannot be turned on once memory is registered, nor ever turned off. */
-    static enum fg_answer from_smaps = FG_CANNOT_TELL;
-    if (from_smaps == FG_CANNOT_TELL)
-        from_smaps = search_smaps("/proc/self/smaps", 0);
-    return from_smaps;
+    struct fg_marks marks = {.ever = all_callers,
+                             .first = first_caller,
+                             .is_verbs_watched = is_watched(false),
+                             .is_cxi_watched = is_watched(true)};
+    if (marked_in && marked_in == fg_pid()) {
+        marks.lasting = unlisted;
+        for (size_t i = 0; i < range_count; i++)
+            marks.lasting |= ranges[i].caller;
+    }
+    return marks;
 }
 
 bool fg_marks_cover(uintptr_t address, pid_t parent)
 {
-    for (size_t i = 0; i < mark_count && i < FG_COUNT(recent); i++) {
-        if (address >= recent[i].start && address < recent[i].end)
+    for (size_t i = 0; i < range_count; i++) {
+        if (address >= ranges[i].start && address < ranges[i].end)
             return true;
     }
-    char path[48];
-    struct fg_text text = FG_TEXT(path);
-    fg_text_add(&text, "/proc/");
-    fg_text_number(&text, parent);
-    fg_text_add(&text, "/smaps");
-    return address && search_smaps(path, address) == FG_YES;
+    return address && fg_smaps_find_marks(parent, address, 0).any == FG_YES;
 }

@@ -1,19 +1,25 @@
-/* Whether verbs fork support is on, and which pages it keeps from children.
+/* The pages that libibverbs and libcxi keep from children, by madvise(MADV_DONTFORK).
  *
- * libibverbs does that by madvise(MADV_DONTFORK), whoever asked for it. /proc/self/smaps shows the
- * marks, but reading it can cost more than the fork. So we watch libibverbs' own calls, and read
- * smaps once only if we came too late for that. Exporting madvise instead would draw the memory
- * hooks of UCX, libfabric and Open MPI to our wrapper, and away from libc's function. */
+ * We watch those libraries' own calls, which is far cheaper than smaps and shows whose pages they
+ * are. Exporting madvise instead would draw the memory hooks of UCX, libfabric and Open MPI to our
+ * wrapper, and away from libc's function. Hold the lock. */
 #pragma once
 
-#include "devices.h"
-#include "objects.h"
+#include "mark_caller.h"
 
-/* libibverbs is being loaded now, so none of its calls has been missed. Hold the lock. */
-void fg_marks_watch(const struct fg_object *libibverbs);
+/* Each of the first three is a set of fg_mark_caller. */
+struct fg_marks {
+    unsigned lasting; /* whose marks are in force */
+    unsigned ever;    /* who has made any in libibverbs, if only for a moment */
+    unsigned first;   /* who turned libibverbs' fork support on, which begins with a trial mark */
+    bool is_verbs_watched, is_cxi_watched; /* It is loaded, and no mark of it was missed. */
+};
 
-/* Ask only while memory is pinned. Hold the lock. */
-enum fg_answer fg_marks_are_made(void);
+/* This thread is loading the object, or finds it loaded at install(). */
+void fg_marks_note_loaded(const struct fg_object *object, const char *name, bool predates_install);
+void fg_marks_note_unloaded(uintptr_t address_inside);
 
-/* In a child: whether its parent had marked this address. Hold the lock. */
+struct fg_marks fg_marks_read(void);
+
+/* In a child: whether its parent had marked this address. */
 bool fg_marks_cover(uintptr_t address, pid_t parent);

@@ -49,7 +49,7 @@ static bool explain_by_huge_pages(const struct fg_devices *devices, struct fg_fa
         devices->huge_kib < devices->pinned_kib ? devices->huge_kib : devices->pinned_kib;
     const int64_t pages = fg_labelled_number(memory, "\nHugePages_Free:") -
                           fg_labelled_number(memory, "\nHugePages_Rsvd:");
-    return devices->copy_on_fork &&
+    return devices->kernel.copies == FG_YES &&
            note_if_short(facts, FG_IF_HUGE_PAGES_SHORT, wanted,
                          pages * fg_labelled_number(memory, "\nHugepagesize:"));
 }

@@ -22,6 +22,10 @@ def option(flag: str, value: str, effect: str, when: str, unless: str) -> tuple[
     )
 
 
+def except_where(condition: str, lines: tuple[Line, ...]) -> tuple[Line, ...]:
+    return tuple(line._replace(unless=f"{line.unless} {condition}") for line in lines)
+
+
 ASSUMED = Line(
     "why", "This rests on an assumption: the profile {profile}, in force from {hazard_from}."
 )

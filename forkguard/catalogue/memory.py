@@ -9,9 +9,35 @@ from forkguard.catalogue.common import (
     REDIRECT,
     USE_SERVER,
     efa_fork_safe,
+    except_where,
     origin,
 )
 from forkguard.catalogue.terms import Line, Problem
+
+_DOUBTS = (
+    Line(
+        "why",
+        "An out-of-tree ib_core reports copy-on-fork, as MLNX_OFED's does even on kernels without.",
+        "copy-on-fork-unknown out-of-tree-rdma",
+    ),
+    Line(
+        "why",
+        "Whether the kernel has copy-on-fork could not be established.",
+        "copy-on-fork-unknown",
+        "out-of-tree-rdma",
+    ),
+    Line(
+        "why",
+        "Some pages are kept from children, and forkguard did not see whose they are.",
+        "marked-unseen",
+    ),
+)
+
+_INSTALL_EARLIER = Line(
+    "fix",
+    "call forkguard.install() before the fabric starts, for a definite verdict",
+    "marked-unseen installed",
+)
 
 _CORRUPTS_MEMORY = (
     Line("headline", "spawned the child, since a fork may endanger registered memory", "spawned"),
@@ -28,7 +54,13 @@ _CORRUPTS_MEMORY = (
         "assumed",
         "undecided",
     ),
-    Line("why", "{pinned} is registered through {devices}, and this kernel has no copy-on-fork."),
+    Line(
+        "why",
+        "{pinned} is registered through {devices}, and this kernel has no copy-on-fork.",
+        unless="copy-on-fork-unknown copy-on-fork",
+    ),
+    Line("why", "{pinned} is registered through {devices}.", "copy-on-fork-unknown"),
+    *_DOUBTS,
     Line(
         "why",
         "It copies ordinary pinned pages but not huge ones, and {huge_pages} of those are mapped.",
@@ -39,21 +71,63 @@ _CORRUPTS_MEMORY = (
         "Once the parent writes to such a page, the device goes on using the old one, silently.",
         unless="undecided",
     ),
-    Line("why", "The kernel does not show what is registered through {devices}.", "undecided"),
+    Line(
+        "why",
+        "The kernel does not show what is registered through {devices}.",
+        "undecided",
+        "slingshot copy-on-fork-unknown marked-unseen",
+    ),
+    Line(
+        "why",
+        "Slingshot's driver does not show what is registered through {devices}.",
+        "slingshot undecided",
+    ),
     Line("why", "The open RDMA devices could not be listed from /proc/self/fd.", "devices-hidden"),
     *origin("libibverbs"),
     *NOT_REDIRECTED,
     *REDIRECT,
-    Line("fix", "a kernel with copy-on-fork: Linux 5.13 or newer, or one with the backport"),
+    _INSTALL_EARLIER,
+    Line(
+        "fix",
+        "a kernel with copy-on-fork: Linux 5.13 or newer, or one with the backport",
+        unless="out-of-tree-rdma copy-on-fork",
+    ),
+    Line(
+        "fix",
+        "Linux 5.13 or newer; or ask your kernel's vendor whether it has the backport",
+        "out-of-tree-rdma",
+    ),
     Line("fix", "keep registered buffers out of huge pages", "copies-ordinary-pages"),
     *efa_fork_safe("efa from-1.13"),
     *AVOID_THE_FORK,
-    Line("risky", "RDMAV_FORK_SAFE=1 protects the parent, but workers may then crash"),
+    Line(
+        "risky",
+        "RDMAV_FORK_SAFE=1 protects the parent, but workers may then crash",
+        unless="slingshot out-of-tree-rdma",
+    ),
+    Line(
+        "risky",
+        "RDMAV_FORK_SAFE=1 protects the parent before rdma-core 51, but workers may then crash",
+        "out-of-tree-rdma",
+        "slingshot",
+    ),
     Line(
         "risky",
         "with huge pages it needs RDMAV_HUGEPAGES_SAFE=1 too, or registration can fail",
         "copies-ordinary-pages",
-        "efa",
+        "efa slingshot",
+    ),
+    Line(
+        "risky",
+        "CXI_FORK_SAFE=1 CXI_FORK_SAFE_HP=1 protect the parent, but workers may then crash",
+        "slingshot",
+        "marked-by-cxi",
+    ),
+    Line(
+        "no help",
+        "RDMAV_FORK_SAFE and FI_EFA_FORK_SAFE: Slingshot's library reads neither",
+        "slingshot",
+        tried=("RDMAV_FORK_SAFE", "IBV_FORK_SAFE", "FI_EFA_FORK_SAFE"),
     ),
     Line("no help", "an exec soon after the fork: the parent may write first"),
 )
@@ -62,6 +136,12 @@ _CHILD_SEGFAULT = (
     Line("headline", "the child of this fork died on a page that it did not inherit", "crashed"),
     Line("headline", "spawned the child, since a forked one would lack some pages", "spawned"),
     Line("headline", "took the worker from the fork server, with no pages missing", "served"),
+    Line(
+        "headline",
+        "the child of this fork lacks NCCL's registered pages, which is usually harmless",
+        "only-nccl-pages undecided",
+    ),
+    Line("headline", "cannot tell whether the child of this fork may crash", "undecided"),
     Line("headline", "refused a fork whose child may crash", "refused"),
     Line("headline", "stopping the job at a fork whose child may crash", "aborted"),
     Line("headline", "the child of this fork may crash on the cluster", "assumed"),
@@ -73,41 +153,86 @@ _CHILD_SEGFAULT = (
         "why",
         "A child that uses any data on such a page dies by SIGSEGV, or reads garbage.",
         "marked",
-        "crashed",
+        "crashed undecided",
     ),
     Line("why", "RDMAV_FORK_SAFE or IBV_FORK_SAFE turned that on.", "marked-by-variable"),
     Line("why", "FI_EFA_FORK_SAFE turned that on.", "marked-by-efa"),
+    Line("why", "NCCL always asks for fork support, whatever is set.", "marked-by-nccl"),
     Line(
         "why",
         "A library turned that on by ibv_fork_init, as UCX and Open MPI's openib do.",
         "marked",
-        "marked-by-variable marked-by-efa",
+        "marked-by-variable marked-by-efa marked-by-nccl marked-unseen",
+    ),
+    Line(
+        "why",
+        "NCCL registered all of them. Only a host buffer that you register with it can share one.",
+        "only-nccl-pages",
+    ),
+    Line(
+        "why",
+        "CXI_FORK_SAFE keeps Slingshot's registered pages from children, with all that is on them.",
+        "marked-by-cxi",
+    ),
+    *_DOUBTS,
+    Line(
+        "why", "NCCL is loaded. If they are all its own, they do no harm.", "marked marked-unseen"
     ),
     *origin("libibverbs"),
     *NOT_REDIRECTED,
     Line(
         "fix",
-        "unset RDMAV_FORK_SAFE and IBV_FORK_SAFE: this kernel copies pinned pages by itself",
-        "marked-by-variable copy-on-fork",
+        "give each host buffer that you register with NCCL whole pages, and keep children off it",
+        "only-nccl-pages crashed",
     ),
     Line(
         "fix",
-        "turn it off there (UCX_IB_FORK_INIT=n, OMPI_MCA_btl=^openib): this kernel has no need",
-        "marked copy-on-fork",
-        "marked-by-variable marked-by-efa",
+        "rdma-core 51 or newer, which leaves the pages in: this kernel copies them by itself",
+        "marked-by-nccl copy-on-fork",
     ),
+    Line(
+        "fix",
+        "unset RDMAV_FORK_SAFE and IBV_FORK_SAFE: this kernel copies pinned pages by itself",
+        "marked-by-variable copy-on-fork",
+        "marked-by-nccl",
+    ),
+    Line(
+        "fix",
+        "unset CXI_FORK_SAFE and CXI_FORK_SAFE_HP: this kernel copies pinned pages by itself",
+        "marked-by-cxi copy-on-fork",
+    ),
+    Line(
+        "fix",
+        "turn it off there (UCX_IB_FORK_INIT=n, OMPI_MCA_btl=^openib): this kernel has no need, "
+        "and the warning that UCX then prints at each fork is expected",
+        "marked copy-on-fork",
+        "marked-by-variable marked-by-efa marked-by-nccl marked-unseen",
+    ),
+    _INSTALL_EARLIER,
     *REDIRECT,
     Line(
         "fix",
         "a kernel with copy-on-fork (Linux 5.13 or newer), and then no fork-safe variable",
-        unless="copy-on-fork",
+        unless="copy-on-fork marked-by-nccl",
     ),
-    *AVOID_THE_FORK,
+    Line(
+        "fix",
+        "Linux 5.13 or newer together with rdma-core 51 or newer",
+        "marked-by-nccl",
+        "copy-on-fork",
+    ),
+    *except_where("only-nccl-pages", AVOID_THE_FORK),
     Line(
         "no help",
         "a newer kernel alone: before rdma-core 51, pages are left out even with copy-on-fork",
         "marked-by-variable",
         "copy-on-fork",
+    ),
+    Line(
+        "no help",
+        "turning fork support off in UCX: NCCL turns it on again",
+        "marked-by-nccl",
+        tried=("UCX_IB_FORK_INIT",),
     ),
 )
 

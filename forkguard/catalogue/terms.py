@@ -36,6 +36,13 @@ CONDITIONS = {
     "marked-by-variable": "RDMAV_FORK_SAFE or IBV_FORK_SAFE has turned verbs fork support on.",
     "marked-by-efa": "FI_EFA_FORK_SAFE has, through libfabric.",
     "marked": "Verbs fork support is on: children do not inherit registered pages.",
+    "marked-by-nccl": "NCCL has asked for that, as it always does.",
+    "only-nccl-pages": "Every marked page was registered by NCCL.",
+    "marked-by-cxi": "CXI_FORK_SAFE has made libcxi keep registered pages from children.",
+    "marked-unseen": "Pages are kept from children, and the shim cannot tell whose they are.",
+    "slingshot": "A Slingshot device is open.",
+    "copy-on-fork-unknown": "The kernel may or may not copy every pinned page at a fork.",
+    "out-of-tree-rdma": "That is because it is an out-of-tree ib_core that says so.",
     "copies-ordinary-pages": "The kernel copies pinned pages at a fork, except huge ones.",
     "huge-pages-short": "Too few huge pages are free to copy the pinned ones.",
     "huge-pages-demanded": "FI_EFA_USE_HUGE_PAGE=1 or RDMAV_HUGEPAGES_SAFE is set.",
@@ -81,8 +88,8 @@ class Line(NamedTuple):
     text: str
     when: str = ""
     unless: str = ""
-    # The job prints a "no help" line only if one of these variables is set there.
-    # report and explain print it in any case.
+    # The job prints a "no help" line only if one of these settings is in force there: "NAME" with
+    # any value but 0, or "NAME=PART" with that in its value. report and explain print it always.
     tried: tuple[str, ...] = ()
 
 
