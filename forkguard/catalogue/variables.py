@@ -14,6 +14,8 @@ _KNOWN = (
     "RDMAV_HUGEPAGES_SAFE",
     "FI_EFA_FORK_SAFE",
     "FI_EFA_USE_HUGE_PAGE",
+    "CXI_FORK_SAFE",
+    "CXI_FORK_SAFE_HP",
     "FI_PROVIDER",
     "OMPI_MCA_btl",
     "OMPI_MCA_mtl",
@@ -21,7 +23,9 @@ _KNOWN = (
     "OMPI_MCA_mpi_warn_on_fork",
     "UCX_IB_FORK_INIT",
 )
-_MISSPELT = re.compile(r"(FI|EFA|OFI|RDMAV?|IBV?)_(\w+_)?(FORK_?SAFE|SAFE_?FORK)", re.IGNORECASE)
+_MISSPELT = re.compile(
+    r"(FI|EFA|OFI|CXI|RDMAV?|IBV?)_(\w+_)?(FORK_?SAFE|SAFE_?FORK)(_HP)?", re.IGNORECASE
+)
 
 
 class Stack(NamedTuple):
@@ -30,12 +34,14 @@ class Stack(NamedTuple):
     libfabrics: tuple[Release, ...] = ()
     rdma_cores: tuple[Release, ...] = ()
     open_mpi: Release | None = None
-    has_rdma: bool = False
+    has_rdma: bool = False  # a verbs device
     has_efa: bool = False
+    has_slingshot: bool = False
     has_huge_pages: bool = False
     copy_on_fork: bool | None = None
     problems: frozenset[str] = frozenset()
     problems_under_mpi: frozenset[str] = frozenset()
+    possible_problems: frozenset[str] = frozenset()  # with those of an unknown verdict
 
     def has_libfabric(self, start: Release = (), before: Release = (1000,)) -> bool:
         return any(start <= release < before for release in self.libfabrics)
@@ -75,14 +81,31 @@ def _leaves_pages_out_needlessly(stack: Stack) -> bool:
     return bool(stack.copy_on_fork) and any(release < (51,) for release in stack.rdma_cores)
 
 
+def _libfabric_reads_its_switches(stack: Stack, start: Release = (1, 13)) -> bool:
+    """From 1.13.1 it does not where libibverbs, from rdma-core 35, finds fork support unneeded."""
+    is_unneeded = stack.copy_on_fork and all(release >= (35,) for release in stack.rdma_cores)
+    return stack.has_libfabric(start, (1, 13, 1)) if is_unneeded else stack.has_libfabric(start)
+
+
+def _has_only_slingshot(stack: Stack) -> bool:
+    """But for an old libfabric, whose abort the verbs variables silence on any host."""
+    return stack.has_slingshot and not (stack.has_rdma or stack.has_libfabric((1, 11), (1, 11, 2)))
+
+
 # The first rule that holds for a variable is the one shown.
 _RULES = (
+    _Rule(
+        (*_VERBS_SWITCHES, "RDMAV_HUGEPAGES_SAFE", "FI_EFA_FORK_SAFE"),
+        "useless",
+        "Slingshot's library reads only CXI_FORK_SAFE and CXI_FORK_SAFE_HP",
+        lambda _, __, stack: _has_only_slingshot(stack),
+    ),
     _Rule(
         _VERBS_SWITCHES,
         "harmful",
         "libfabric reads any value as on and rdma-core 40+ reads 0 as off: "
         "the abort can be silenced with nothing protected",
-        lambda value, _, __: value.lower() in ("0", "no", "false"),
+        lambda value, _, __: value == "0",
     ),
     _Rule(
         _VERBS_SWITCHES,
@@ -120,7 +143,9 @@ _RULES = (
         "harmful",
         "beside fork support it keeps libfabric 1.13+ from using EFA",
         lambda _, environment, stack: (
-            stack.has_efa and stack.has_libfabric((1, 13)) and _asks_for_fork_support(environment)
+            stack.has_efa
+            and _libfabric_reads_its_switches(stack)
+            and _asks_for_fork_support(environment)
         ),
     ),
     _Rule(
@@ -128,6 +153,12 @@ _RULES = (
         "useless",
         "libfabric reads it only from 1.13",
         lambda _, __, stack: stack.has_only_libfabric_before((1, 13)),
+    ),
+    _Rule(
+        ("FI_EFA_FORK_SAFE",),
+        "useless",
+        "libfabric 1.13.1+ does not read it on a kernel with copy-on-fork",
+        lambda _, __, stack: stack.has_libfabric() and not _libfabric_reads_its_switches(stack),
     ),
     _Rule(
         ("FI_EFA_USE_HUGE_PAGE",),
@@ -142,9 +173,30 @@ _RULES = (
         lambda value, environment, stack: (
             not _is_off(value)
             and stack.has_efa
-            and not stack.copy_on_fork
-            and stack.has_libfabric((1, 19))
+            and _libfabric_reads_its_switches(stack, (1, 19))
             and _asks_for_fork_support(environment)
+        ),
+    ),
+    _Rule(
+        ("CXI_FORK_SAFE",),
+        "harmful",
+        "this kernel has no need of it, and at any value it still takes pages from children here",
+        lambda _, __, stack: (
+            stack.has_slingshot and bool(stack.copy_on_fork) and "child-segfault" in stack.problems
+        ),
+    ),
+    _Rule(
+        ("CXI_FORK_SAFE", "CXI_FORK_SAFE_HP"),
+        "useless",
+        "this kernel copies pinned pages by itself",
+        lambda _, __, stack: stack.has_slingshot and bool(stack.copy_on_fork),
+    ),
+    _Rule(
+        ("CXI_FORK_SAFE",),
+        "harmful",
+        "without CXI_FORK_SAFE_HP=1, registering part of a huge page fails",
+        lambda _, environment, stack: (
+            stack.has_slingshot and stack.has_huge_pages and "CXI_FORK_SAFE_HP" not in environment
         ),
     ),
     _Rule(
@@ -191,7 +243,7 @@ def remarks(environment: Environment, stack: Stack) -> tuple[Remark, ...]:
         if rule:
             found.append(Remark(name, value, rule.effect, rule.why))
         elif name not in _KNOWN:
-            why = "the names that libraries read are FI_EFA_FORK_SAFE and RDMAV_FORK_SAFE"
+            why = "libraries read only FI_EFA_FORK_SAFE, RDMAV_FORK_SAFE and CXI_FORK_SAFE"
             found.append(Remark(name, value, "useless", why))
     return tuple(found)
 
@@ -229,15 +281,19 @@ def _without(environment: Environment, framework: str, *components: str) -> Chan
 
 
 def _open_mpi_aborts(stack: Stack) -> bool:
-    """With EFA, to shut libfabric out would cost the job its network."""
-    return (
-        bool(stack.open_mpi) and "efa-fork-abort" in stack.problems_under_mpi and not stack.has_efa
-    )
+    """With EFA or Slingshot, to shut libfabric out would cost the job its network."""
+    is_needed = stack.has_efa or stack.has_slingshot
+    return bool(stack.open_mpi) and "efa-fork-abort" in stack.problems_under_mpi and not is_needed
 
 
 def _setting(**values: str | None) -> Callable[[Environment], tuple[Change, ...]]:
     return lambda _: tuple(Change(*item) for item in values.items())
 
+
+_UCX_WARNS = (
+    "With UCX_IB_FORK_INIT=n, UCX warns of data corruption at each fork. "
+    "That is expected, and harmless on this kernel."
+)
 
 # The mildest first. doctor advises one only after it has seen it work.
 REMEDIES = (
@@ -279,8 +335,15 @@ REMEDIES = (
         "With no fork-safe variable, this kernel is safe only while no huge page is registered.",
     ),
     Remedy(
+        lambda stack: (
+            "child-segfault" in stack.problems and stack.has_slingshot and bool(stack.copy_on_fork)
+        ),
+        _setting(CXI_FORK_SAFE=None, CXI_FORK_SAFE_HP=None),
+    ),
+    Remedy(
         lambda stack: "child-segfault" in stack.problems_under_mpi and bool(stack.copy_on_fork),
         _setting(UCX_IB_FORK_INIT="n"),
+        _UCX_WARNS,
     ),
     Remedy(
         lambda stack: (
@@ -291,11 +354,24 @@ REMEDIES = (
             Change("UCX_IB_FORK_INIT", "n"),
             _without(environment, "btl", "openib"),
         ),
-        "Without openib, Open MPI needs UCX or libfabric to use the RDMA network.",
+        f"Without openib, Open MPI needs UCX or libfabric to use the RDMA network. {_UCX_WARNS}",
     ),
     Remedy(
-        lambda stack: "fork-corrupts-memory" in stack.problems and not stack.has_efa,
+        lambda stack: (
+            "fork-corrupts-memory" in stack.possible_problems
+            and stack.has_rdma
+            and not (stack.has_efa or stack.copy_on_fork)
+        ),
         _setting(RDMAV_FORK_SAFE="1", RDMAV_HUGEPAGES_SAFE="1"),
         "RDMAV_FORK_SAFE protects the parent, but a child that touches a registered page crashes.",
+    ),
+    Remedy(
+        lambda stack: (
+            "fork-corrupts-memory" in stack.possible_problems
+            and stack.has_slingshot
+            and not stack.copy_on_fork
+        ),
+        _setting(CXI_FORK_SAFE="1", CXI_FORK_SAFE_HP="1"),
+        "CXI_FORK_SAFE protects the parent, but a child that touches a registered page crashes.",
     ),
 )

@@ -16,6 +16,7 @@ _LIBRARIES = {
     "nccl-plugin": ("NCCL plugin", ""),
     "libfabric": ("libfabric", "providers"),
     "libibverbs": ("libibverbs", "registered with"),
+    "slingshot": ("Slingshot", "opened"),
 }
 _SOURCES = {
     "preload": "LD_PRELOAD",
@@ -27,6 +28,7 @@ _SOURCES = {
     "mpi": "loaded by MPI",
     "libfabric": "loaded by libfabric",
     "nccl-plugin": "loaded by the NCCL plugin",
+    "device": "the device itself",
 }
 _MEANINGS = {
     "safe": "A fork does no harm",
@@ -45,8 +47,11 @@ def _who(hosts: Sequence[str], ranks: Sequence[int]) -> str:
 
 def _kernel(examination: Examination) -> str:
     abilities = {True: ", with copy-on-fork", False: ", without copy-on-fork", None: ""}
+    ability = abilities[judge.copy_on_fork(examination.trials)]
+    if judge.is_copy_on_fork_unknown(examination.trials):
+        ability = ", perhaps without copy-on-fork"
     pages = "; huge pages are reserved" if examination.machine.has_huge_pages else ""
-    return f"{examination.machine.kernel}{abilities[judge.copy_on_fork(examination.trials)]}{pages}"
+    return f"{examination.machine.kernel}{ability}{pages}"
 
 
 def _device(device: Device) -> str:
@@ -86,7 +91,7 @@ def _rows(examination: Examination) -> dict[str, list[str]]:
     for name, (label, _) in _LIBRARIES.items():
         trials = [trial for trial in examination.trials if trial.library.name == name]
         trials.sort(key=lambda trial: trial.with_huge_page)
-        if trials or name != "nccl-plugin":
+        if trials or name not in ("nccl-plugin", "slingshot"):
             rows[label] = [line for trial in trials for line in _trial(trial)] or ["none found"]
     rows["variables"] = list(_variables(examination)) or ["none that bear on a fork"]
     return rows

@@ -23,7 +23,9 @@ _ALONE_AND_TIDY = {
     "HFI_NO_BACKTRACE": "1",
 }
 
-_STEERING = re.compile(r"(FI|IBV|RDMAV?|EFA|OMPI|OPAL|UCX|I_MPI|MPI4PY|LD)_|(PYTHON)?(PATH|HOME)$")
+_STEERING = re.compile(
+    r"(FI|CXI|IBV|RDMAV?|EFA|OMPI|OPAL|UCX|I_MPI|MPI4PY|LD)_|(PYTHON)?(PATH|HOME)$"
+)
 
 
 def for_trials(environment: Mapping[str, str]) -> dict[str, str]:

@@ -39,7 +39,7 @@ class _Examiner:
             yield from (trial.conclude(plan, ending, self._seconds) for plan, ending in ended)
 
     def _try(self, found: Sequence[Library], environment: Mapping[str, str]) -> list[Trial]:
-        idle = [item for item in found if item.name == "libibverbs" and not self._host.has_rdma]
+        idle = [item for item in found if item.name == "libibverbs" and not self._host.has_verbs]
         trials = list(self._run([Trial(item) for item in found if item not in idle], environment))
         for library in idle:
             version = libraries.rdma_core_release(library.path)
@@ -57,11 +57,13 @@ class _Examiner:
         trials += self._try(
             libraries.distinct([*self._found, *brought])[len(self._found) :], environment
         )
-        if self._host.has_huge_pages and judge.copy_on_fork(trials) is False:
-            working = [
-                done for done in trials if done.library.name == "libibverbs" and done.started
-            ]
-            plans = [Trial(done.library, with_huge_page=True) for done in working[:1]]
+        if self._host.has_huge_pages and judge.may_lack_copy_on_fork(trials):
+            working = {
+                done.library.name: done.library
+                for done in reversed(trials)
+                if done.library.name in judge.DEVICE_TRIALS and done.started
+            }
+            plans = [Trial(library, with_huge_page=True) for library in working.values()]
             trials += self._run(plans, environment)
         return judge.weigh(trials, self._host, environment)
 
@@ -82,13 +84,19 @@ def _stack(host: Machine, trials: Sequence[Trial]) -> variables.Stack:
         libfabrics=tuple(filter(None, releases("libfabric"))),
         rdma_cores=tuple(filter(None, releases("libibverbs"))),
         open_mpi=next(iter(releases("mpi", "Open MPI")), None),
-        has_rdma=host.has_rdma,
+        has_rdma=host.has_verbs,
         has_efa=host.has_efa,
+        has_slingshot=bool(host.slingshot_nodes),
         has_huge_pages=host.has_huge_pages,
         copy_on_fork=judge.copy_on_fork(trials),
         problems=frozenset(map(judge.problem_of, troubled)),
         problems_under_mpi=frozenset(
             judge.problem_of(done) for done in troubled if done.library.name == "mpi"
+        ),
+        possible_problems=frozenset(
+            judge.problem_of(done)
+            for done in trials
+            if judge.verdicts([done]) not in ([], ["safe"])
         ),
     )
 
@@ -130,7 +138,8 @@ def examine(python: str | None, seconds: float) -> Examination:
     environment = environments.for_trials(os.environ)
     host = machine.read()
     installation = interpreter.survey(python, environment, seconds)
-    examiner = _Examiner(host, libraries.find(installation, environment), seconds)
+    slingshot = [Library("slingshot", node, "device") for node in host.slingshot_nodes[:1]]
+    examiner = _Examiner(host, libraries.find(installation, environment) + slingshot, seconds)
     trials = examiner.trials(environment)
     return Examination(
         machine=host,

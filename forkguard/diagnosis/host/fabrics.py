@@ -1,4 +1,4 @@
-"""Starts libfabric and libibverbs as a job would. Only a throw-away process may call them."""
+"""Starts the fabric libraries as a job would. Only a throw-away process may call them."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _DECLARATIONS = """
     void *ibv_open_device(void *);
     void *ibv_alloc_pd(void *);
     void *ibv_reg_mr(void *, void *, size_t, int);
+
+    bool cxil_is_copy_on_fork(void);
 """
 _FI_ENODATA = 61
 _IBV_ACCESS_LOCAL_WRITE = 1
@@ -134,3 +136,23 @@ def start_verbs(path: str, tell: Tell, *, with_huge_page: bool) -> Any:
         raise ForkguardError(failures[0])
     tell(started=registered)
     return buffer
+
+
+def open_slingshot(node: str, tell: Tell, *, with_huge_page: bool) -> None:
+    """Register nothing: that takes a CXI service, which only the scheduler can grant."""
+    _buffer(with_huge_page)
+    try:
+        os.open(node, os.O_RDWR)
+    except OSError as error:
+        raise ForkguardError(f"{node} does not open: {error.strerror}") from None
+    tell(started=[os.path.basename(node)])
+
+
+def would_libcxi_mark(is_copy_on_fork_reported: bool) -> bool:
+    """Ask libcxi if it is there: one that was built with old headers never hears the report."""
+    if "CXI_FORK_SAFE" not in os.environ:
+        return False
+    try:
+        return not _load("libcxi.so.1").cxil_is_copy_on_fork()
+    except (ForkguardError, AttributeError):
+        return not is_copy_on_fork_reported

@@ -9,6 +9,8 @@ from forkguard.catalogue import PROBLEMS, Advice, advise, variables
 from forkguard.diagnosis.host.model import VERDICTS, Examination, Machine, Trial, worst
 from forkguard.diagnosis.model import Finding
 
+DEVICE_TRIALS = ("libibverbs", "slingshot")
+
 # These describe the trial's own process, not the job.
 _OWN_CONDITIONS = {"installed", "known-load-line", "fix-mode", "spawn-mode"}
 _OWN_VALUES = {"loaded_at", "started_at", "installed_at"}
@@ -34,7 +36,7 @@ def is_proved(trial: Trial) -> bool:
     """Whether the fork itself showed the verdict. Stale data would show only in a transfer."""
     shown = {"aborted": "will-abort", "child-segfault": "child-may-crash", "returned": "safe"}
     verdict = verdict_of(trial)
-    is_data_at_stake = verdict == "safe" and trial.copy_on_fork is not None
+    is_data_at_stake = verdict == "safe" and trial.copy_on_fork_reported is not None
     return verdict is not None and shown.get(trial.outcome) == verdict and not is_data_at_stake
 
 
@@ -49,6 +51,10 @@ def basis(trial: Trial) -> str:
     if trial.outcome == "child-segfault":
         is_ours = trial.library.name == "libibverbs"
         return "the child of a real fork died by SIGSEGV" + (" on a registered page" * is_ours)
+    if trial.library.name == "slingshot":
+        return (
+            "the verdict is inferred from the kernel and CXI_FORK_SAFE, with no buffer registered"
+        )
     inferred = {
         "safe": "" if is_proved(trial) else "; intact data is inferred from the kernel, not seen",
         "unsafe": "; stale data is inferred from the kernel, not seen",
@@ -62,8 +68,8 @@ def title(trial: Trial) -> str:
     name = trial.library.name
     if name == "mpi":
         return trial.version or "MPI"
-    if name == "libibverbs":
-        return name + " on a huge page" * trial.with_huge_page
+    if name in DEVICE_TRIALS:
+        return name.replace("slingshot", "Slingshot") + " on a huge page" * trial.with_huge_page
     return f"{name} {trial.version}" if trial.version else name
 
 
@@ -102,7 +108,7 @@ def problem_of(trial: Trial) -> str:
     if trial.outcome == "no-memory":
         return "fork-enomem"
     by_verdict = {"will-abort": "efa-fork-abort", "child-may-crash": "child-segfault"}
-    at_stake = "fork-corrupts-memory" if trial.library.name == "libibverbs" else "efa-fork-abort"
+    at_stake = "fork-corrupts-memory" if trial.library.name in DEVICE_TRIALS else "efa-fork-abort"
     verdict = verdict_of(trial)
     return (
         by_verdict.get(verdict or "") or (verdict == trial.foreseen and trial.problem) or at_stake
@@ -145,6 +151,19 @@ def copy_on_fork(trials: Iterable[Trial]) -> bool | None:
     return next((trial.copy_on_fork for trial in trials if trial.copy_on_fork is not None), None)
 
 
+def is_copy_on_fork_reported(trials: Iterable[Trial]) -> bool:
+    return any(trial.copy_on_fork_reported for trial in trials)
+
+
+def may_lack_copy_on_fork(trials: Sequence[Trial]) -> bool:
+    is_asked = any(trial.copy_on_fork_reported is not None for trial in trials)
+    return is_asked and not copy_on_fork(trials)
+
+
+def is_copy_on_fork_unknown(trials: Sequence[Trial]) -> bool:
+    return may_lack_copy_on_fork(trials) and copy_on_fork(trials) is None
+
+
 def notes(examination: Examination) -> Iterator[str]:
     """Yield what the verdict does not cover."""
     machine, trials = examination.machine, examination.trials
@@ -163,13 +182,14 @@ def notes(examination: Examination) -> Iterator[str]:
         flags = " ".join(f"-x {name}" for name in unforwarded)
         yield f"Over ssh, Open MPI's mpirun needs {flags} to reach the other hosts."
     if not machine.has_rdma and machine.devices:
-        yield "The RDMA devices have no node in /dev/infiniband here, so a job cannot use them."
+        yield "The RDMA devices have no node in /dev here, so a job cannot use them."
     elif not machine.has_rdma:
         yield "With no RDMA device here, the verdict does not hold for hosts that have one."
     elif not any(trial.library.name == "libibverbs" and trial.started for trial in trials):
         yield "No buffer was registered with a device, so what a fork does to one was not tried."
-    if copy_on_fork(trials) is False and worst(verdicts(trials)) == "safe":
+    if may_lack_copy_on_fork(trials) and worst(verdicts(trials)) == "safe":
+        lacks = "may have" if is_copy_on_fork_unknown(trials) else "has"
         yield (
-            "This kernel has no copy-on-fork, so a fork can corrupt registered huge pages. "
+            f"This kernel {lacks} no copy-on-fork, so a fork can corrupt registered huge pages. "
             "None are reserved now."
         )

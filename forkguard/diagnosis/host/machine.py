@@ -9,6 +9,7 @@ from forkguard.diagnosis.host.model import Device, Machine
 _DEVICES = "/sys/class/infiniband"
 _VERBS_DEVICES = "/sys/class/infiniband_verbs"
 _NODES = "/dev/infiniband"
+_SLINGSHOT_DEVICES = "/sys/class/cxi"
 
 
 def entries(directory: str) -> list[str]:
@@ -33,7 +34,7 @@ def _driver(directory: str) -> str | None:
         return None
 
 
-def _devices() -> tuple[Device, ...]:
+def _verbs_devices() -> tuple[Device, ...]:
     usable = {
         _read(f"{_VERBS_DEVICES}/{node}/ibdev") or node
         for node in entries(_NODES)
@@ -45,6 +46,15 @@ def _devices() -> tuple[Device, ...]:
     )
 
 
+def _slingshot_devices() -> tuple[Device, ...]:
+    nodes = entries("/dev")
+    devices = (
+        Device(name, "cxi", name in nodes)
+        for name in sorted({*nodes, *entries(_SLINGSHOT_DEVICES)})
+    )
+    return tuple(device for device in devices if device.is_slingshot)
+
+
 def memory_figure(name: str) -> int:
     for line in _read("/proc/meminfo").splitlines():
         if line.startswith(f"{name}:"):
@@ -54,4 +64,5 @@ def memory_figure(name: str) -> int:
 
 def read() -> Machine:
     surplus = _read("/proc/sys/vm/nr_overcommit_hugepages") not in ("", "0")
-    return Machine(os.uname().release, _devices(), memory_figure("HugePages_Total") > 0 or surplus)
+    devices = _verbs_devices() + _slingshot_devices()
+    return Machine(os.uname().release, devices, memory_figure("HugePages_Total") > 0 or surplus)

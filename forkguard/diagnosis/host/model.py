@@ -19,6 +19,10 @@ class Device(NamedTuple):
     driver: str | None
     is_usable: bool  # A container often sees a device in /sys and has no node for it.
 
+    @property
+    def is_slingshot(self) -> bool:
+        return self.name.startswith("cxi") and self.name[3:].isdigit()
+
 
 class Machine(NamedTuple):
     kernel: str
@@ -28,6 +32,15 @@ class Machine(NamedTuple):
     @property
     def has_rdma(self) -> bool:
         return any(device.is_usable for device in self.devices)
+
+    @property
+    def has_verbs(self) -> bool:
+        return any(device.is_usable and not device.is_slingshot for device in self.devices)
+
+    @property
+    def slingshot_nodes(self) -> tuple[str, ...]:
+        usable = (device for device in self.devices if device.is_usable and device.is_slingshot)
+        return tuple(f"/dev/{device.name}" for device in usable)
 
     @property
     def has_efa(self) -> bool:
@@ -41,9 +54,9 @@ class Interpreter(NamedTuple):
 
 
 class Library(NamedTuple):
-    name: str  # mpi, libfabric, libibverbs or nccl-plugin
+    name: str  # mpi, libfabric, libibverbs, slingshot or nccl-plugin
     path: str
-    source: str  # preload, library-path, system, python, wheel, mpirun, mpi or nccl-plugin
+    source: str  # preload, library-path, system, python, wheel, mpirun, mpi, nccl-plugin or device
 
 
 class Trial(NamedTuple):
@@ -58,7 +71,8 @@ class Trial(NamedTuple):
     problem: str | None = None
     conditions: tuple[str, ...] = ()
     values: Mapping[str, str] = {}
-    copy_on_fork: bool | None = None
+    copy_on_fork: bool | None = None  # None with no device open, or in doubt
+    copy_on_fork_reported: bool | None = None  # None with no device open
     outcome: str = "not-tried"  # or returned, aborted, child-segfault, no-memory, failed
     detail: str | None = None  # why it failed, or was not tried
     is_counted: bool = True  # Else the job is taken not to start this library.

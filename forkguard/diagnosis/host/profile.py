@@ -23,5 +23,7 @@ def of(diagnosis: Diagnosis) -> Profile:
         open_mpi=any(judge.title(trial).startswith("Open MPI") for trial in trials),
         rdma_device=examination.machine.has_rdma,
         efa=examination.machine.has_efa,
-        copy_on_fork=bool(judge.copy_on_fork(trials)),
+        copy_on_fork=bool(judge.copy_on_fork(trials)) and judge.is_copy_on_fork_reported(trials),
+        copy_on_fork_unknown=judge.is_copy_on_fork_unknown(trials),
+        slingshot=bool(examination.machine.slingshot_nodes),
     )

@@ -32,8 +32,21 @@ def _tell_verdict(trial: Trial, tell: Tell) -> None:
         conditions=assessment.conditions,
         values=assessment.values,
         copy_on_fork=assessment.fabric["copy_on_fork"],
+        copy_on_fork_reported=assessment.fabric.get("copy_on_fork_reported"),
         loaded=[(library["name"], library["path"]) for library in loaded],
     )
+
+
+def _tell_slingshot_marks(tell: Tell) -> None:
+    """The trial has registered nothing, so the shim has not seen the marks that a job would get."""
+    fabric = forkguard.check().fabric
+    if fabrics.would_libcxi_mark(fabric.get("copy_on_fork_reported", False)):
+        conditions = [
+            "slingshot",
+            "marked-by-cxi",
+            *["copy-on-fork"] * bool(fabric["copy_on_fork"]),
+        ]
+        tell(foreseen="child-may-crash", problem="child-segfault", conditions=conditions)
 
 
 def _fork(registered: Any, tell: Tell) -> None:
@@ -77,19 +90,23 @@ def _conduct(trial: Trial, tell: Tell) -> None:
         mpi.start(path, tell)
     elif name == "libfabric":
         fabrics.start_libfabric(path, tell)
+    elif name == "slingshot":
+        fabrics.open_slingshot(path, tell, with_huge_page=trial.with_huge_page)
     else:
         registered = fabrics.start_verbs(path, tell, with_huge_page=trial.with_huge_page)
         if registered is None:
             tell(outcome="not-tried", detail="it has a driver for none of the devices")
             return
     _tell_verdict(trial, tell)
+    if name == "slingshot":
+        _tell_slingshot_marks(tell)
     _fork(registered, tell)
 
 
 def start(trial: Trial, environment: Mapping[str, str], seconds: float) -> Throwaway:
     # What is imported here is imported once for all trials.
     assert callable(forkguard.check)
-    if trial.library.name in ("libfabric", "libibverbs"):
+    if trial.library.name in ("libfabric", "libibverbs", "slingshot"):
         fabrics.declarations()
     return Throwaway(lambda tell: _conduct(trial, tell), environment, seconds)
 
