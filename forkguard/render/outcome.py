@@ -10,7 +10,7 @@ from forkguard.phrases import printable
 from forkguard.render import places
 from forkguard.sites import Frame
 
-FORMATS = ("junit", "sarif", "github", "markdown")
+FORMATS = ("junit", "sarif", "code-scanning", "github", "markdown")
 
 
 class Item(NamedTuple):
@@ -46,4 +46,5 @@ def item_of(finding: Finding, lines: Iterable[str], fail_on: str) -> Item:
 
 
 def render(outcome: Outcome, format_name: str) -> str:
-    return str(import_module(f"forkguard.render.as_{format_name}").render(outcome))
+    module = import_module(f"forkguard.render.as_{format_name.replace('-', '_')}")
+    return str(module.render(outcome))
