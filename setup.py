@@ -27,6 +27,7 @@ LINK_FLAGS = [
     # Lazy binding would enter the loader, on whatever small stack the fork came with.
     "-Wl,-z,now,-z,relro,-z,nodelete,-z,noseparate-code,-Bsymbolic-functions",
     "-Wl,--sort-section=name",  # for FG_WRITTEN_AT_FORK
+    "-Wl,--version-script=csrc/hooks/versions.map",
     # Our own copy of the unwinder: see csrc/stacks/native_stack.c.
     "-static-libgcc",
     "-Wl,--exclude-libs,ALL",

@@ -123,6 +123,21 @@ struct fg_rank fg_rank_read(void)
     return (struct fg_rank){rank_from(launcher), small_number(launchers[launcher].size)};
 }
 
+bool fg_rank_is_in(char *const *environment)
+{
+    for (; environment && *environment; environment++) {
+        for (int launcher = 0; launcher < LAUNCHER_COUNT; launcher++) {
+            /* A batch script has Slurm's rank variable too, but no step. */
+            const char *name = launcher == SLURM ? launchers[SLURM].job : launchers[launcher].rank;
+            const char *rest =
+                fg_starts_with(*environment, name) ? *environment + strlen(name) : "";
+            if (*rest == '=' && fg_parse_number(rest + 1, NULL) >= 0)
+                return true;
+        }
+    }
+    return false;
+}
+
 int64_t fg_rank_launch(void)
 {
     const int launcher = innermost_launcher();

@@ -10,6 +10,9 @@ struct fg_rank {
 
 struct fg_rank fg_rank_read(void);
 
+/* Whether a program that gets this environment is a rank. Safe in the child of a vfork. */
+bool fg_rank_is_in(char *const *environment);
+
 /* A number that tells apart the launches of one run, such as a batch job's steps; 0 if unknown. */
 int64_t fg_rank_launch(void);
 
