@@ -189,7 +189,7 @@ def test_a_stall_shows_the_missing_rank_its_child_and_those_who_wait(show, stall
     assert "stall: waiting in allreduce at stall_mpi.py:31" in lane(page, "rank 0")
     assert "forked at stall_mpi.py:29" in texts(page, ".tree ul li")[0]
     lines = set(texts(page, ".frames .blamed code"))
-    assert lines >= {"writer.join() # blame", "with cache_lock:", "MPI.COMM_WORLD.allreduce(step)"}
+    assert lines >= {"writer.join()", "with cache_lock:", "MPI.COMM_WORLD.allreduce(step)"}
     assert_readable(page)
 
 
@@ -243,7 +243,7 @@ def test_a_clean_run_shows_its_forks_deaths_and_exit(show, sandbox):
 MARKED_JOB = """\
     import os, forkguard
     password = "hunter2"
-    forkguard.mark_hazard()  # neighbour
+    forkguard.mark_hazard()
     os.fork() or os._exit(0)
 """
 
@@ -294,7 +294,7 @@ def test_neighbours_come_only_from_a_source_file_that_agrees(show, sandbox, chan
     here = sandbox.write("other/file", "") if change == "other project" else job
     page = show("report", sandbox.out, cwd=here.parent)
     assert texts(page, ".line.blamed code") == ["os.fork() or os._exit(0)"]
-    assert ("# neighbour" in page.content()) == (change == "none")
+    assert ("forkguard.mark_hazard()" in page.content()) == (change == "none")
     assert "hunter2" not in page.content()
 
 
@@ -322,12 +322,12 @@ def test_a_hostile_file_name_and_line_stay_text(show, sandbox):
     job = sandbox.directory / os.fsdecode(b"<script>]]>\"'\x1b[31m\xff.py")
     job.write_text(
         "import os, forkguard\nforkguard.mark_hazard()  # <img src=x>\x1b\n"
-        "os.fork() or os._exit(0)  # </code><script>alert(1)</script>\n"
+        "os.fork() or os._exit(0) or 0 <script>alert(1)<os\n"
     )
     assume(sandbox, job)
     page = show("report", sandbox.out)
     assert texts(page, "figcaption")[0].startswith("<script>]]>\"'\\x1b[31m")
-    assert texts(page, ".line.blamed")[0].endswith("</code><script>alert(1)</script>")
+    assert texts(page, ".line.blamed")[0].endswith("<script>alert(1)<os")
 
 
 def test_the_policy_stops_a_script_and_a_picture_that_got_in(show, sandbox, aborted):
