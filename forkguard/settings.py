@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import stat
@@ -9,7 +10,7 @@ import sys
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 
 from forkguard import strangers
-from forkguard.documents import nearest, read_text
+from forkguard.documents import LARGEST_FILE, nearest, read_text
 from forkguard.errors import SettingError
 
 MODES = ("log", "raise", "abort", "spawn", "fix")
@@ -23,6 +24,13 @@ FROM_FILES = "FORKGUARD_FROM_FILES"
 _LONGEST_PATH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
 _DEEPEST_KEY = 100  # tomllib's memory grows with the square of this.
 _KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*"""
+_LARGEST_PROJECT_FILE = 64 << 20
+# From a spelling of tool.forkguard up to the next heading.
+_OUR_SECTION = r"""(?mx) ^(?:
+        [ \t"'\[]* tool [ \t"']* (?:\.|=.*[{,])  # a heading, a dotted key or an inline table
+      | [ \t]* \[ [ \t"']* tool [ \t"']* \] .* (?:\n(?!\[).*)*? \n  # a key under [tool]
+    ) [ \t"']* forkguard(?![\w-]) (?s:.*?) (?=^[ \t]*\[|\Z)"""
+_VARIABLE = r"\$(?:\$|[A-Za-z_]\w*|\{[^}]*\}?)"
 _SHORTEST_STALL, _LONGEST_STALL = 0.1, 365 * 86400
 _TRUE_WORDS = ("1", "true", "yes", "on")
 _FALSE_WORDS = ("0", "false", "no", "off")
@@ -74,10 +82,30 @@ def _seconds(value: object) -> float:
     return seconds
 
 
+def _value_of_variable(match: re.Match[str]) -> str:
+    name = match[0][1:].strip("{}")
+    if name == "$":
+        return name
+    if not re.fullmatch(r"\$\w+|\$\{\w+\}", match[0]):
+        raise ValueError(f"{match[0]!r} cannot be expanded: write $NAME or ${{NAME}}")
+    if not os.environ.get(name):
+        raise ValueError(f"${name} is not set, or is empty; for a dollar sign, write $$")
+    return os.environ[name]
+
+
+def _expanded(text: str, is_from_file: bool) -> str:
+    """A flag or a variable may have been expanded already, to a name that has a dollar sign."""
+    head, dollar, tail = text.rpartition("$")
+    is_existing_name = os.path.isabs(text) and os.path.exists(head + dollar + tail.split("/")[0])
+    if is_existing_name and not is_from_file:
+        return text
+    return re.sub(_VARIABLE, _value_of_variable, os.path.expanduser(text))
+
+
 def _path(value: object, base: str) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)) or not os.fspath(value):
         raise ValueError(f"{value!r} is not a path")
-    path = os.path.abspath(os.path.join(base, os.path.expanduser(os.fsdecode(value))))
+    path = os.path.abspath(os.path.join(base, _expanded(os.fsdecode(value), bool(base))))
     if "\0" in path or len(os.fsencode(path)) > _LONGEST_PATH:
         raise ValueError("the path is too long, or holds a NUL")
     return path
@@ -134,7 +162,9 @@ def is_disabled() -> bool:
         raise SettingError(f"FORKGUARD_DISABLE: {error}") from None
 
 
-def _parse_toml(path: str, text: str) -> dict[str, Any]:
+def _parse_toml(path: str, text: str, lines_before: int = 0) -> dict[str, Any]:
+    if len(text) > LARGEST_FILE:
+        raise SettingError(f"{path}: larger than {LARGEST_FILE >> 20} MiB")
     dotted = (line for line in text.split("\n") if line.count(".") >= _DEEPEST_KEY)
     if any(
         re.search(rf"(?:^|[\[{{,])[ \t]*(?:{_KEY_PART}){{{_DEEPEST_KEY}}}", line) for line in dotted
@@ -148,7 +178,7 @@ def _parse_toml(path: str, text: str) -> dict[str, Any]:
     except ImportError:
         raise SettingError(f"{path}: reading it needs Python 3.11 or the tomli package") from None
     try:
-        return tomllib.loads(text)
+        return tomllib.loads("\n" * lines_before + text)
     except RecursionError:
         raise SettingError(f"{path}: not valid TOML: it is nested too deeply") from None
     except ValueError as error:
@@ -180,20 +210,28 @@ def _could_be_planted(path: str) -> bool:
     return bool(is_open_to_all) and os.lstat(path).st_uid not in (0, os.geteuid())
 
 
+def _our_table(path: str, text: str) -> object:
+    """Return None if it has none. A fault in the rest of the file is not ours to stop a job for."""
+    section = "forkguard" in text and re.search(_OUR_SECTION, text)
+    if not section:
+        return None
+    with contextlib.suppress(SettingError):
+        return _tool_table(_parse_toml(path, text))
+    return _tool_table(_parse_toml(path, section[0], text.count("\n", 0, section.start())))
+
+
 def _project_source() -> _Source | None:
     try:
         directory = os.getcwd()
     except OSError:
         return None
     while True:
-        path = os.path.join(directory, "pyproject.toml")
-        is_usable = os.access(path, os.R_OK) and not _could_be_planted(path)
-        text = read_text(path) if is_usable else None
-        # A file that never mentions us is none of our business, even if it is broken.
-        if text and "forkguard" in text:
-            table = _tool_table(_parse_toml(path, text))
-            if table is not None:
-                return _file_source(path, table)
+        path, text = os.path.join(directory, "pyproject.toml"), None
+        with contextlib.suppress(OSError, SettingError):
+            text = None if _could_be_planted(path) else read_text(path, _LARGEST_PROJECT_FILE)
+        table = _our_table(path, text or "")
+        if table is not None:
+            return _file_source(path, table)
         directory, child = os.path.split(directory)
         if not child:
             return None

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from forkguard import SettingError, settings
@@ -37,6 +40,7 @@ def test_a_path_starts_at_its_file_however_that_was_saved(project, encoding):
         ("[tool.forkguard]\nout = []", "out: [] is not a path"),
         ("[tool]\nforkguard = 1", "must be a table"),
         ("[tool.forkguard\n", "not valid TOML"),
+        ("[tool]\nother = 1\nforkguard.mode = raise", "not valid TOML"),
     ],
 )
 def test_a_bad_file_is_named_with_its_key(project, text, message):
@@ -47,6 +51,88 @@ def test_a_bad_file_is_named_with_its_key(project, text, message):
     assert message in str(caught.value)
 
 
-def test_a_broken_file_that_is_not_about_us_is_left_alone(project):
-    project.write_text("[tool.other\n")
+FOREIGN = {
+    "broken": "[tool.other\n",
+    "newer TOML": '[project]\ndependencies = ["forkguard"]\nlicense = {\n  text = "MIT",\n}\n',
+    "large": '[project]\nname = "uses-forkguard"\n' + "# pinned\n" * 130_000,
+    "template": '[tool.poetry.dependencies]\nforkguard = "*"\npython = {{ version }}\n',
+    "commented": "# [tool.forkguard]\n[tool.forkguard-extras]\n<<<<<<< HEAD\n",
+}
+
+
+@pytest.mark.parametrize("text", FOREIGN.values(), ids=FOREIGN)
+def test_a_fault_outside_our_table_is_left_alone(project, text):
+    project.write_text(text)
     assert settings.resolve({}) == settings.Settings()
+    project.write_text(f'{text}[ tool."forkguard" ]\nallow = [\n"a",\n]\n{text}')
+    assert settings.resolve({}).allow == ("a",)
+
+
+def test_a_fault_in_our_table_has_its_true_line(project):
+    project.write_text("[tool.other\n\n[tool.forkguard]\nmode = raise\n")
+    with pytest.raises(SettingError, match="line 4"):
+        settings.resolve({})
+
+
+@pytest.mark.parametrize("kind", ["directory", "pipe", "loop", "unreadable", "huge", "binary"])
+def test_the_search_goes_on_past_a_file_that_cannot_be_read(project, kind):
+    project.write_text('[tool.forkguard]\nmode = "raise"')
+    nearer = Path("pyproject.toml")
+    {
+        "directory": nearer.mkdir,
+        "pipe": lambda: os.mkfifo(nearer),
+        "loop": lambda: nearer.symlink_to(nearer),
+        "unreadable": lambda: nearer.symlink_to("/proc/self/mem"),  # even for root
+        "huge": lambda: (nearer.touch(), os.truncate(nearer, 1 << 40)),
+        "binary": lambda: nearer.write_bytes(bytes(range(256)) + b"forkguard"),
+    }[kind]()
+    assert settings.resolve({}).mode == "raise"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'tool.forkguard.mode = "raise"',
+        '[tool]\nforkguard = { mode = "raise" }',
+        '[tool]\n"forkguard".mode = "raise"',
+        'tool = { other = 1, forkguard = { mode = "raise" } }',
+    ],
+)
+def test_every_spelling_of_our_table(project, text):
+    project.write_text(text)
+    assert settings.resolve({}).mode == "raise"
+
+
+@pytest.fixture(params=["file", "variable", "flag"])
+def out_from(request, project, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch/$me")
+    monkeypatch.setenv("EMPTY", "")
+
+    def resolve(text):
+        if request.param == "file":
+            project.write_text(f"[tool.forkguard]\nout = '{text}'")
+        elif request.param == "variable":
+            monkeypatch.setenv("FORKGUARD_OUT", text)
+        return settings.resolve({"out": text if request.param == "flag" else None}).out
+
+    return resolve
+
+
+@pytest.mark.parametrize(
+    ("text", "path"),
+    [("$SCRATCH/a", "/scratch/$me/a"), ("/${SCRATCH}2", "//scratch/$me2"), ("/a$$b$", "/a$b$")],
+)
+def test_a_variable_in_a_path_is_expanded(out_from, text, path):
+    assert out_from(text) == path
+
+
+@pytest.mark.parametrize("text", ["$UNSET/a", "/a/$EMPTY", "${SCRATCH:-/tmp}", "${SCRATCH"])
+def test_what_cannot_be_expanded_is_refused(out_from, text):
+    with pytest.raises(SettingError, match=r"\$\{?(UNSET|EMPTY|SCRATCH)"):
+        out_from(text)
+
+
+def test_a_path_that_has_been_expanded_keeps_its_dollar_sign(tmp_path, monkeypatch):
+    (tmp_path / "$HOME").mkdir()
+    monkeypatch.setenv("FORKGUARD_OUT", f"{tmp_path}/$HOME/records")
+    assert settings.resolve({}).out == f"{tmp_path}/$HOME/records"
