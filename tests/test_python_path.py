@@ -56,3 +56,34 @@ def test_an_old_python_keeps_its_path(sandbox, version):
 def test_a_disabled_command_can_still_import_forkguard(sandbox):
     job = [python("3.9"), "-c", f"import forkguard; {HAS_HOOKS}"]
     assert sandbox.run(*GUARDS["env"], "env", "FORKGUARD_DISABLE=1", *job).stdout == "False\n"
+
+
+# What coverage.py counts: the files that run, but for Python's own and names that start with "<".
+TRACED = """
+    files = set()
+    sys.settrace(lambda frame, *_, add=files.add: add(frame.f_code.co_filename))
+    import colorsys, multiprocessing, subprocess
+    start_fabric(sys.argv[1])
+    subprocess.run("true")
+    if os.environ["FORKGUARD_WORKERS"] == "server":
+        worker = multiprocessing.Process(target=int)
+        worker.start(), worker.join()
+    sys.settrace(None)
+    print([name for name in files if not name.startswith(("<", sys.prefix, __file__))])
+    print(any(name.startswith("<forkguard>") for name in files))
+"""
+
+
+@pytest.mark.parametrize(
+    "options", ["--mode=spawn", "--mode=fix --assume=efa", "--mode=spawn --workers=server"]
+)
+def test_our_files_stay_out_of_the_jobs_coverage(sandbox, fake_libfabric, options):
+    job = [python("3.9"), sandbox.script(TRACED), fake_libfabric("1.13.0")]
+    assert sandbox.run(*sandbox.guarded_with(*options.split()), *job).stdout == "[]\nTrue\n"
+
+
+def test_a_traceback_through_our_files_has_their_source(sandbox):
+    job = (
+        "import forkguard, traceback\ntry: forkguard.install(mode=1)\nexcept: traceback.print_exc()"
+    )
+    assert "raise SettingError(" in sandbox.guard(python("3.9"), "-c", job).stderr

@@ -3,19 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "assumption.h"
 #include "dynamic.h"
 #include "lifecycle.h"
 #include "paths.h"
+#include "python_hooks.h"
 #include "settings.h"
 #include "text.h"
-
-static bool fg_python_hooks_are_wanted(void)
-{
-    const char *workers = fg_getenv("FORKGUARD_WORKERS");
-    return fg_settings.stall_after_ms || fg_assumption_name() ||
-           (workers && strcmp(workers, "server") == 0);
-}
 
 static char *getenv_for_python(const char *name)
 {

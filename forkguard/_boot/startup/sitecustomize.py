@@ -13,7 +13,7 @@ _is_disabled = os.environ.get("FORKGUARD_DISABLE", "").lower() in ("1", "true", 
 
 if sys.version_info >= (3, 8) and not _is_disabled and os.access(_start, os.R_OK):
     with open(_start, "rb") as _file:
-        _code = compile(_file.read(), _start, "exec")
+        _code = compile(_file.read(), "<forkguard>" + _start, "exec")
     exec(_code, {"__file__": _start})
 
 # If the job has none, this raises the ImportError that the site module expects and ignores.

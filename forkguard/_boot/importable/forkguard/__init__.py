@@ -1,7 +1,8 @@
 """Makes `import forkguard` work in a job's Python that has nothing of ours installed.
 
-The directory that holds the real package cannot go on PYTHONPATH: its other packages would hide
-the job's own. So this stand-in goes there, and turns itself into the real package.
+The directory that holds the real package cannot go on the job's path: its other packages would
+hide the job's own. So this stand-in goes there, and turns itself into the real package.
+Its syntax must suit 2.7 too.
 """
 
 import os as _os
@@ -13,8 +14,22 @@ if _sys.version_info < (3, 8):  # noqa: UP036
     raise _missing("forkguard's Python API needs Python 3.8; `forkguard run` guards older ones")
 
 _package = _os.path.normpath(_os.path.join(__file__, *[_os.pardir] * 4))
+_machinery = _sys.modules["_frozen_importlib_external"]  # Importing importlib would slow the start.
+
+
+class _Loader(_machinery.SourceFileLoader):  # type: ignore[misc, name-defined]
+    """Keeps our files out of the job's coverage, which skips names that start with "<"."""
+
+    def get_code(self, name):  # type: ignore[no-untyped-def]
+        code = super().get_code(name)
+        _sys.modules["_imp"]._fix_co_filename(code, "<forkguard>" + self.path)
+        directory, file = _os.path.split(self.path)
+        if file == "__init__.py":
+            finder = _machinery.FileFinder(directory, (_Loader, [".py"]))
+            _sys.path_importer_cache[directory] = finder
+        return code
+
+
 __path__[:] = [_package]
 __file__ = _os.path.join(_package, "__init__.py")
-# Not this module's own loader, which may be pytest's.
-_loader = _sys.modules["_frozen_importlib_external"].SourceFileLoader(__name__, __file__)
-exec(_loader.get_code(__name__))
+exec(_Loader(__name__, __file__).get_code(__name__))  # type: ignore[no-untyped-call]
