@@ -38,6 +38,11 @@ def is_alive(pid: int, start_ticks: int | None) -> bool:
     return now is not None and now.start_ticks == start_ticks and now.state not in "ZX"
 
 
+def is_stopped(pid: int) -> bool:
+    now = status(pid)
+    return now is not None and now.state == "T"
+
+
 def everyone() -> dict[int, Status]:
     found = ((int(name), status(int(name))) for name in os.listdir("/proc") if name.isdecimal())
     return {pid: state for pid, state in found if state}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from typing import NoReturn
 
 from forkguard import launchers, runs, settings
 from forkguard.cli import guarding
 from forkguard.cli.common import Parser, say
-from forkguard.errors import CommandError, SettingError
+from forkguard.errors import SettingError
 from forkguard.launch import adapters
 from forkguard.launch import command as commands
 from forkguard.launch import environment as environments
@@ -45,44 +46,7 @@ def _say_if_unguardable(command: commands.Command, run: runs.Run) -> None:
         unguarded.record(run, command.path, obstacle)
 
 
-def _adapted(
-    command: commands.Command, chosen: settings.Settings, run: runs.Run, *, has_summary: bool
-) -> tuple[commands.Command, dict[str, str]]:
-    return adapters.adapt(
-        command,
-        environments.users_environment(),
-        lambda variables: environments.guarded(variables, chosen, run, has_summary=has_summary),
-    )
-
-
-def _supervise(command: commands.Command, chosen: settings.Settings, run: runs.Run) -> int:
-    from forkguard.cli import summary
-    from forkguard.launch import supervisor
-
-    command, environment = _adapted(command, chosen, run, has_summary=True)
-
-    def become_job() -> int:
-        try:
-            commands.execute(command, environment)
-        except CommandError as error:
-            say(str(error))
-            return error.status
-
-    if chosen.stall_after:
-        from forkguard.cli import stalling
-
-        ending, told = stalling.supervise(become_job, environment, chosen, run)
-    else:
-        ending, told = supervisor.supervise(become_job), set()
-    runs.end(run)
-    needs_report = not chosen.quiet or chosen.fail_on not in (None, "never")
-    is_level_reached = needs_report and summary.summarise(run, chosen, ending.status != 0, told)
-    if ending.was_interrupted:
-        supervisor.die_of_interrupt()
-    return ending.status or int(is_level_reached)
-
-
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str]) -> NoReturn:
     parser = make_parser()
     options = vars(parser.parse_args(arguments))
     words = options.pop("command")
@@ -102,6 +66,13 @@ def main(arguments: list[str]) -> int:
     command = commands.find(words)
     run = guarding.begin_run(chosen, is_rank)
     _say_if_unguardable(command, run)
+    command, environment = adapters.adapt(
+        command,
+        environments.users_environment(),
+        lambda variables: environments.guarded(variables, chosen, run, has_summary=not is_rank),
+    )
     if is_rank:
-        commands.execute(*_adapted(command, chosen, run, has_summary=False))
-    return _supervise(command, chosen, run)
+        commands.execute(command, environment)
+    from forkguard.cli import supervising
+
+    supervising.run_job(command, environment, chosen, run)

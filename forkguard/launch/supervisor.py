@@ -1,9 +1,10 @@
 """Runs a job as our child and waits for it, as unobtrusively as a parent can.
 
-The job stays in our process group, so it keeps the terminal and job control works. A signal that
-is sent to us alone is passed on. One that is sent to the whole group, as Ctrl-C is, has reached the
-job already, and a second copy would make mpirun skip its clean-up. The kernel does not say which
-kind a signal is, so an idle third process, the witness, sits in the group to tell.
+The job stays in our process group, so it keeps the terminal. We stop when it stops, and die of the
+signal that it dies of, so our caller sees what it would have seen of the job.
+
+A signal that is sent to us alone is passed on. One that is sent to the whole group, as Ctrl-C is,
+has reached the job already, and a second copy would make mpirun skip its clean-up.
 """
 
 from __future__ import annotations
@@ -11,148 +12,147 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import time
 from typing import Callable, NamedTuple, NoReturn
 
-_STOP_SIGNALS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-_WATCHED = {int(number) for number in signal.valid_signals()} - {signal.SIGKILL, signal.SIGSTOP}
+from forkguard import processes
+from forkguard.launch import job_control
+from forkguard.launch.witness import Witness
 
-# The kernel signals a group's members one after another.
-_GROUP_DELAY_SECONDS = 0.02
+_WATCHED = {int(number) for number in signal.valid_signals()} - {signal.SIGKILL, signal.SIGSTOP}
+_INTERRUPTS = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP}
 _LOOK_SECONDS = 0.2
 
 
 class Ending(NamedTuple):
     status: int  # as a shell would give it
-    was_interrupted: bool  # Ctrl-C, or its like, reached the whole group and ended the job.
+    fatal_signal: int = 0
+    has_core: bool = False
+    was_interrupted: bool = False
 
 
-def _keep_only(*kept: int) -> None:
-    """Let go of the job's descriptors, so that whoever reads them sees the job close them."""
-    try:
-        inherited = [int(name) for name in os.listdir("/proc/self/fd")]
-    except OSError:
+def _ending(status: int) -> Ending:
+    if os.WIFSIGNALED(status):
+        return Ending(128 + os.WTERMSIG(status), os.WTERMSIG(status), os.WCOREDUMP(status))
+    return Ending(os.WEXITSTATUS(status))
+
+
+def _next_signal(seconds: float | None) -> signal.struct_siginfo | None:
+    if seconds is None:
+        return signal.sigwaitinfo(_WATCHED)
+    deadline = time.monotonic() + seconds
+    received = signal.sigtimedwait(_WATCHED, seconds)
+    # If we were stopped past the deadline, CPython returns uninitialised memory.
+    was_stopped = time.monotonic() > deadline and signal.SIGCONT in signal.sigpending()
+    return None if was_stopped else received
+
+
+def _relay(received: signal.struct_siginfo, job: int, witness: Witness) -> None:
+    number = received.si_signo
+    if number == signal.SIGCHLD or received.si_pid in (os.getpid(), witness.pid or -1):
         return
-    for descriptor in set(inherited) - set(kept):
+    went_to_group = witness.also_received(number)
+    has_reached_job = went_to_group and os.getpgid(job) == os.getpgrp()
+    # The witness may have passed a SIGSTOP on after the group was continued.
+    is_left_stopped = number == signal.SIGCONT and processes.is_stopped(job)
+    # A job that signals its parent does not mean itself.
+    if is_left_stopped or (not has_reached_job and received.si_pid != job):
+        is_for_group = went_to_group and job_control.has_split_group(os.getpid(), job)
         with contextlib.suppress(OSError):
-            if descriptor > 2:
-                os.close(descriptor)
-            else:
-                nowhere = os.open(os.devnull, os.O_RDWR)
-                if nowhere != descriptor:
-                    os.dup2(nowhere, descriptor)
-                    os.close(nowhere)
+            os.kill(-job if is_for_group else job, number)
 
 
-class _Witness:
-    def __init__(self, job: int) -> None:
-        questions, self._questions = os.pipe()
-        self._answers, answers = os.pipe()
-        self._pid = os.fork()
-        if self._pid == 0:
-            self._serve(job, questions, answers)
-        _keep_only(2, self._questions, self._answers)
+def _follow_stop(job: int, witness: Witness) -> None:
+    if signal.SIGCONT in signal.sigpending():  # It is for the job, and stopping would discard it.
+        return
+    stop = None
+    with contextlib.suppress(ChildProcessError):  # It has just exited.
+        stop = os.waitid(os.P_PID, job, os.WSTOPPED | os.WNOHANG)
+    if not stop:
+        return
+    wants_terminal = stop.si_status in (signal.SIGTTIN, signal.SIGTTOU)
+    if not (wants_terminal and job_control.lend_terminal(os.getpid(), job)):
+        with witness.following_job():
+            job_control.raise_unhandled(stop.si_status)
 
-    @staticmethod
-    def _serve(job: int, questions: int, answers: int) -> NoReturn:
+
+def _has_exited(job: int, witness: Witness) -> bool:
+    """Reap the other children: as a container's first process, we inherit the job's orphans."""
+    while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if child.si_pid == job:
+            return True
+        if child.si_pid == witness.pid:
+            witness.dismiss()
+        else:
+            os.waitpid(child.si_pid, 0)
+    return False
+
+
+def _fork(function: Callable[[], int]) -> int:
+    child = os.fork()
+    if child == 0:
+        status = 125
         try:
-            _keep_only(questions, answers)
-            while question := os.read(questions, 1):
-                also_came = signal.sigtimedwait([question[0]], _GROUP_DELAY_SECONDS)
-                os.write(answers, b"y" if also_came else b"n")
-            # The supervisor got SIGKILL, which without forkguard would have hit the job.
-            os.kill(job, signal.SIGKILL)
+            status = function()
         finally:
-            os._exit(0)
-
-    def also_received(self, number: int) -> bool:
-        try:
-            os.write(self._questions, bytes([number]))
-            return os.read(self._answers, 1) == b"y"
-        except OSError:
-            return False
-
-    def dismiss(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
-        os.waitpid(self._pid, 0)
-
-
-def _stop_like(number: int) -> None:
-    signal.raise_signal(number)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
-
-
-def _relay_until_exit(
-    job: int, witness: _Witness | None, look: Callable[[int], None] | None
-) -> set[int]:
-    """Return the signals that went to the whole group."""
-    group_signals = set()
-    while not os.waitid(os.P_PID, job, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-        if look:
-            look(job)
-        received = (
-            signal.sigtimedwait(_WATCHED, _LOOK_SECONDS) if look else signal.sigwaitinfo(_WATCHED)
-        )
-        if not received:
-            continue
-        number = received.si_signo
-        if number == signal.SIGCHLD or received.si_pid == os.getpid():
-            continue
-        went_to_group = witness is not None and witness.also_received(number)
-        if went_to_group:
-            group_signals.add(number)
-        has_reached_job = went_to_group and os.getpgid(job) == os.getpgrp()
-        # A job that signals its parent does not mean itself.
-        if not has_reached_job and received.si_pid != job:
-            with contextlib.suppress(PermissionError):
-                os.kill(job, number)
-        if number in _STOP_SIGNALS:
-            _stop_like(number)
-    return group_signals
+            os._exit(status)
+    return child
 
 
 def supervise(become_job: Callable[[], int], look: Callable[[int], None] | None = None) -> Ending:
-    """Call `become_job` in a child and wait for it.
+    """Call `become_job` in a child and wait for it. Signals stay blocked from here on.
 
     `become_job` execs, or else returns the status to exit with. `look` is called with the job's
     pid several times a second.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored, it would lose the status.
-    job = os.fork()
-    if job == 0:
-        status = 125
-        try:
-            signal.signal(signal.SIGCHLD, on_child)
-            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            status = become_job()
-        finally:
-            os._exit(status)
 
-    witness = None
-    with contextlib.suppress(OSError):  # Without one, every signal is passed on.
-        witness = _Witness(job)
-    group_signals = _relay_until_exit(job, witness, look)
+    def start() -> int:
+        signal.signal(signal.SIGCHLD, on_child)
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return become_job()
+
+    job = _fork(start)
+    witness = Witness(job)
+    while not _has_exited(job, witness):
+        _follow_stop(job, witness)
+        if look:
+            look(job)
+        received = _next_signal(_LOOK_SECONDS if look else None)
+        if received:
+            _relay(received, job, witness)
     # The job is reaped last, so that its pid cannot be reused while the witness knows it.
-    if witness:
-        witness.dismiss()
-    status = os.waitpid(job, 0)[1]
-
-    # What ended the job must not cut the summary short.
-    while late := signal.sigtimedwait(_WATCHED, 0):
-        group_signals.add(late.si_signo)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if not os.WIFSIGNALED(status):
-        return Ending(os.WEXITSTATUS(status), was_interrupted=False)
-    number = os.WTERMSIG(status)
-    return Ending(128 + number, number == signal.SIGINT and number in group_signals)
+    witness.dismiss()
+    return _ending(os.waitpid(job, 0)[1])
 
 
-def die_of_interrupt() -> None:
-    """A shell leaves its loop or script after Ctrl-C only if the command dies of it too."""
-    has_shell_above = os.getsid(0) != os.getpid()
-    if has_shell_above:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGINT)
+def call_in_child(function: Callable[[], int]) -> Ending:
+    """After the job, do work whose crash, lack of memory or interruption must not be ours."""
+    while signal.sigtimedwait(_WATCHED, 0):  # What ended the job must not cut the work short.
+        pass
+    child = _fork(function)
+    while not (result := os.waitpid(child, os.WNOHANG))[0]:
+        if signal.sigwaitinfo({signal.SIGCHLD, *_INTERRUPTS}).si_signo != signal.SIGCHLD:
+            os.kill(child, signal.SIGKILL)
+    return _ending(result[1])
+
+
+def can_die_of_signal() -> bool:
+    """A session's leader has no shell above it to say "Killed", and pid 1 cannot kill itself."""
+    return os.getpid() not in (1, os.getsid(0))
+
+
+def exit_as(ending: Ending) -> NoReturn:
+    """Skip Python's own exit, at which a failed flush or PYTHONINSPECT could change the status."""
+    if ending.fatal_signal and can_die_of_signal():
+        with contextlib.suppress(ImportError, OSError, ValueError):
+            import resource
+
+            # Our core must not replace the job's. Only a limit of 1 stops a piped one too.
+            hard = resource.getrlimit(resource.RLIMIT_CORE)[1]
+            resource.setrlimit(resource.RLIMIT_CORE, (int(hard != 0), hard))
+            job_control.raise_unhandled(ending.fatal_signal)
+    os._exit(ending.status)
