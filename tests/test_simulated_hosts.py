@@ -120,6 +120,19 @@ def test_copy_on_fork_is_believed_only_from_the_kernel_itself(job, host, env, ex
     assert job(host, UCX, env=env) == expected
 
 
+@pytest.mark.parametrize(
+    ("host", "steps", "expected"),
+    [
+        (OLD, f"{UCX}:open fork thread", "safe ran, unknown ran"),
+        (OLD, f"{UCX}:ask {UCX}:open thread", "safe ran"),
+        (NEW, f"{UCX}:open thread", "safe ran"),
+    ],
+    ids=str,
+)
+def test_another_thread_may_register_memory_during_the_fork(job, host, steps, expected):
+    assert job(host, steps) == expected
+
+
 def test_under_mlnx_ofed_no_protection_is_given_up(sandbox, job):
     assert job(OFED, UCX, "log", FORK_SAFE) == "child-may-crash ran"
     assert "MLNX_OFED" in words(sandbox.finding(), "evidence")
@@ -345,8 +358,23 @@ def test_doctor_and_its_profile_agree_with_the_job_on_slingshot(
     assert "RDMAV" not in str([finding["fixes"] for finding in sandbox.report()["findings"]])
 
 
+@pytest.mark.parametrize(
+    ("host", "env", "verdict"),
+    [(OLD, {}, "unknown"), (NEW, {}, "safe"), (NEW, FORK_SAFE, "unknown")],
+    ids=str,
+)
+def test_doctor_does_not_call_safe_what_it_could_not_try(doctor, host, env, verdict):
+    assert doctor(host, env)["verdict"] == verdict
+
+
+def test_doctor_tells_what_nccl_will_do(sandbox, doctor, libraries):
+    assert "NCCL" not in str(doctor(NEW, {})["hosts"][0]["notes"])
+    (sandbox.directory / "lib" / NCCL).symlink_to(libraries / NCCL)
+    assert "NCCL turns verbs fork support on" in str(doctor(NEW, {})["hosts"][0]["notes"])
+
+
 def test_doctor_doubts_mlnx_ofed_too(sandbox, doctor):
-    document = doctor(OFED._replace(nodes="cxi0"), {})
+    document = doctor(OFED, {})
     assert (document["verdict"], document["hosts"][0]["kernel"]["copy_on_fork"]) == (
         "unknown",
         None,

@@ -145,6 +145,7 @@ void fg_devices_read(struct fg_devices *devices)
     fg_read_file("/proc/self/status", status, sizeof status);
     devices->pinned_kib = fg_labelled_number(status, "\nVmPin:");
     devices->huge_kib = fg_labelled_number(status, "\nHugetlbPages:");
+    devices->thread_count = fg_labelled_number(status, "\nThreads:");
     devices->kernel = fg_kernel_copy_on_fork();
 }
 

@@ -9,6 +9,7 @@ struct fg_devices {
     char names[96];     /* "uverbs0, uverbs1" */
     int64_t pinned_kib; /* -1 when unknown */
     int64_t huge_kib;   /* hugetlb memory, pinned or not */
+    int64_t thread_count;
     bool has_verbs, has_slingshot;
     bool hides_pinned;             /* Only verbs is known to add what it pins to pinned_kib. */
     struct fg_copy_on_fork kernel; /* asked only when a device may be open */

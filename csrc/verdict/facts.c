@@ -97,6 +97,8 @@ static void add_memory(struct fg_facts *facts, const struct fg_hazard *hazard)
     if (hazard->problem == FG_FORK_CORRUPTS_MEMORY) {
         describe_size(facts, FG_VALUE_PINNED, hazard->devices.pinned_kib);
         describe_size(facts, FG_VALUE_HUGE_PAGES, hazard->devices.huge_kib);
+        fg_facts_set(facts, FG_IF_NOTHING_PINNED,
+                     hazard->devices.pinned_kib == 0 && !hazard->devices.hides_pinned);
     }
     fg_facts_set(facts, FG_IF_HUGE_PAGES_DEMANDED, fg_huge_pages_are_demanded());
     facts->conditions |= hazard->fork_support.conditions;

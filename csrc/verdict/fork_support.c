@@ -117,6 +117,7 @@ enum fg_answer fg_fork_support_read(const struct fg_devices *devices,
         .conditions = (has_verbs_marks ? causes_in_verbs(&marks, devices) : 0) |
                       (marks.lasting & FG_CALLER_LIBCXI ? FG_IF_MARKED_BY_CXI : 0),
         .is_off_in_verbs = devices->has_verbs && marks.is_verbs_watched && !has_verbs_marks,
+        .will_mark = marks.ever || fg_fork_switches() & FG_SWITCH_RDMA_CORE,
     };
     if (marks.lasting & ~FG_CALLER_NCCL)
         return FG_YES;

@@ -7,6 +7,7 @@ struct fg_fork_support {
     uint64_t conditions;  /* the catalogue's "marked..." ones, and "only-nccl-pages" */
     bool may_be_partial;  /* Some registered pages may be unmarked, and so unprotected. */
     bool is_off_in_verbs; /* Whatever is marked, the pages registered with verbs are not. */
+    bool will_mark;       /* Verbs fork support is on, and would protect what is registered next. */
 };
 
 /* Returns whether any page is marked. Ask only while a device may be open. */

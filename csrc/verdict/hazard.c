@@ -1,6 +1,7 @@
 #include "hazard.h"
 
 #include "probe.h"
+#include "settings.h"
 
 /* What the release's source says, for when running the handler to find out would be unsafe. */
 static enum fg_outlook infer(const struct fg_fabric_handler *handler)
@@ -72,6 +73,14 @@ static bool are_pinned_pages_copied(const struct fg_devices *devices)
            (devices->kernel.copies_ordinary_pages && devices->huge_kib == 0);
 }
 
+/* Nothing is pinned, but that may change before the kernel makes the fork. */
+static bool may_pin_meanwhile(const struct fg_hazard *hazard)
+{
+    const int own_threads = fg_settings.is_watched;
+    return hazard->devices.has_verbs && !hazard->fork_support.will_mark &&
+           hazard->devices.thread_count - own_threads > 1;
+}
+
 static void conclude_from_memory(struct fg_hazard *hazard)
 {
     const struct fg_devices *devices = &hazard->devices;
@@ -98,7 +107,8 @@ static void conclude_from_memory(struct fg_hazard *hazard)
         conclude(hazard, is_risk_proved ? FG_UNSAFE : FG_UNKNOWN, FG_FORK_CORRUPTS_MEMORY);
     else if (hazard->is_marked != FG_NO)
         conclude(hazard, may_be_harmless ? FG_UNKNOWN : FG_CHILD_MAY_CRASH, FG_CHILD_SEGFAULT);
-    else if (devices->pinned_kib < 0)
+    else if (devices->pinned_kib < 0 ||
+             (may_pin_meanwhile(hazard) && !are_pinned_pages_copied(devices)))
         conclude(hazard, FG_UNKNOWN, FG_FORK_CORRUPTS_MEMORY);
 }
 

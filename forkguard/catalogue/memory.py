@@ -75,7 +75,12 @@ _CORRUPTS_MEMORY = (
         "why",
         "The kernel does not show what is registered through {devices}.",
         "undecided",
-        "slingshot copy-on-fork-unknown marked-unseen",
+        "slingshot copy-on-fork-unknown marked-unseen nothing-pinned",
+    ),
+    Line(
+        "why",
+        "{devices} is open with nothing registered, but another thread may register memory now.",
+        "nothing-pinned",
     ),
     Line(
         "why",

@@ -40,6 +40,7 @@ CONDITIONS = {
     "only-nccl-pages": "Every marked page was registered by NCCL.",
     "marked-by-cxi": "CXI_FORK_SAFE has made libcxi keep registered pages from children.",
     "marked-unseen": "Pages are kept from children, and the shim cannot tell whose they are.",
+    "nothing-pinned": "No memory is registered yet, but the process has other threads.",
     "slingshot": "A Slingshot device is open.",
     "copy-on-fork-unknown": "The kernel may or may not copy every pinned page at a fork.",
     "out-of-tree-rdma": "That is because it is an out-of-tree ib_core that says so.",

@@ -68,6 +68,10 @@ def _is_off(value: str) -> bool:
     return value.lower() in ("", "0", "no", "n", "false", "off")
 
 
+def turns_verbs_fork_support_on(environment: Environment) -> bool:
+    return any(environment.get(name, "0") != "0" for name in _VERBS_SWITCHES)
+
+
 def _asks_for_fork_support(environment: Environment) -> bool:
     is_verbs_on = any(name in environment for name in _VERBS_SWITCHES)
     return is_verbs_on or not _is_off(environment.get("FI_EFA_FORK_SAFE", ""))

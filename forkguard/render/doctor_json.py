@@ -27,7 +27,7 @@ def _trial(trial: Trial) -> dict[str, Any]:
 
 
 def _group(group: Group) -> dict[str, Any]:
-    machine, python, environment, trials, remarks, cure = group.examination
+    machine, python, environment, trials, remarks, cure, _ = group.examination
     return {
         "names": group.hosts,
         "ranks": group.ranks,

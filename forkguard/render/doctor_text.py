@@ -16,7 +16,7 @@ _LIBRARIES = {
     "nccl-plugin": ("NCCL plugin", ""),
     "libfabric": ("libfabric", "providers"),
     "libibverbs": ("libibverbs", "registered with"),
-    "slingshot": ("Slingshot", "opened"),
+    "device": ("device", ""),
 }
 _SOURCES = {
     "preload": "LD_PRELOAD",
@@ -28,7 +28,7 @@ _SOURCES = {
     "mpi": "loaded by MPI",
     "libfabric": "loaded by libfabric",
     "nccl-plugin": "loaded by the NCCL plugin",
-    "device": "the device itself",
+    "device": "opened directly",
 }
 _MEANINGS = {
     "safe": "A fork does no harm",
@@ -64,7 +64,7 @@ def _trial(trial: Trial) -> Iterator[str]:
     if not trial.with_huge_page:
         version = f"rdma-core {trial.version}" if name == "libibverbs" else trial.version
         yield f"{version}  " * bool(trial.version) + f"{path} ({_SOURCES[source]})"
-        if trial.started:
+        if trial.started and name != "device":
             yield f"  {_LIBRARIES[name][1]}: {', '.join(trial.started)}"
     verdict = judge.verdict_of(trial) or "not tried"
     case = " on a huge page" if trial.with_huge_page else ""
@@ -91,7 +91,7 @@ def _rows(examination: Examination) -> dict[str, list[str]]:
     for name, (label, _) in _LIBRARIES.items():
         trials = [trial for trial in examination.trials if trial.library.name == name]
         trials.sort(key=lambda trial: trial.with_huge_page)
-        if trials or name not in ("nccl-plugin", "slingshot"):
+        if trials or name not in ("nccl-plugin", "device"):
             rows[label] = [line for trial in trials for line in _trial(trial)] or ["none found"]
     rows["variables"] = list(_variables(examination)) or ["none that bear on a fork"]
     return rows

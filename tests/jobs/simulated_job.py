@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import os
 import sys
+import threading
 
 import forkguard
 
@@ -44,6 +45,7 @@ STEPS = {
     "child": go_on_in_child,
     "install": lambda: forkguard.install(mode="raise", out="records"),
     "deregister": lambda: ctypes.CDLL("libibverbs.so.1").ibv_dereg_mr(*span(shared_page, 256)),
+    "thread": lambda: threading.Thread(target=threading.Event().wait, daemon=True).start(),
     "own-mark": lambda: memory.madvise(mmap.MADV_DONTFORK, PAGE, PAGE),
 }
 

@@ -188,7 +188,8 @@ void ask(void)
 void use(void *start, size_t size)
 {
     IBV("open_device")();
-    CALLER(start, size);
+    if (size)
+        CALLER(start, size);
 }
 #endif
 

@@ -57,6 +57,10 @@ class _Examiner:
         trials += self._try(
             libraries.distinct([*self._found, *brought])[len(self._found) :], environment
         )
+        nodes = list(self._host.slingshot_nodes[:1])
+        if all(done.outcome == "not-tried" for done in trials if done.library.name == "libibverbs"):
+            nodes += machine.verbs_nodes()[:1]  # The job may bring a libibverbs of its own.
+        trials += self._try([Library("device", node, "device") for node in nodes], environment)
         if self._host.has_huge_pages and judge.may_lack_copy_on_fork(trials):
             working = {
                 done.library.name: done.library
@@ -138,8 +142,7 @@ def examine(python: str | None, seconds: float) -> Examination:
     environment = environments.for_trials(os.environ)
     host = machine.read()
     installation = interpreter.survey(python, environment, seconds)
-    slingshot = [Library("slingshot", node, "device") for node in host.slingshot_nodes[:1]]
-    examiner = _Examiner(host, libraries.find(installation, environment) + slingshot, seconds)
+    examiner = _Examiner(host, libraries.find(installation, environment), seconds)
     trials = examiner.trials(environment)
     return Examination(
         machine=host,
@@ -148,4 +151,5 @@ def examine(python: str | None, seconds: float) -> Examination:
         trials=trials,
         remarks=variables.remarks(environment, _stack(host, trials)),
         cure=_find_cure(examiner, host, trials, environment),
+        has_nccl=host.has_verbs and libraries.has_nccl(installation, environment),
     )

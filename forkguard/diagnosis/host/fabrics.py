@@ -138,8 +138,8 @@ def start_verbs(path: str, tell: Tell, *, with_huge_page: bool) -> Any:
     return buffer
 
 
-def open_slingshot(node: str, tell: Tell, *, with_huge_page: bool) -> None:
-    """Register nothing: that takes a CXI service, which only the scheduler can grant."""
+def open_device(node: str, tell: Tell, *, with_huge_page: bool) -> None:
+    """Register nothing: on Slingshot that takes a service, which the scheduler must grant."""
     _buffer(with_huge_page)
     try:
         os.open(node, os.O_RDWR)

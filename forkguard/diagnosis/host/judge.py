@@ -9,7 +9,7 @@ from forkguard.catalogue import PROBLEMS, Advice, advise, variables
 from forkguard.diagnosis.host.model import VERDICTS, Examination, Machine, Trial, worst
 from forkguard.diagnosis.model import Finding
 
-DEVICE_TRIALS = ("libibverbs", "slingshot")
+DEVICE_TRIALS = ("libibverbs", "device")
 
 # These describe the trial's own process, not the job.
 _OWN_CONDITIONS = {"installed", "known-load-line", "fix-mode", "spawn-mode"}
@@ -51,9 +51,9 @@ def basis(trial: Trial) -> str:
     if trial.outcome == "child-segfault":
         is_ours = trial.library.name == "libibverbs"
         return "the child of a real fork died by SIGSEGV" + (" on a registered page" * is_ours)
-    if trial.library.name == "slingshot":
+    if trial.library.name == "device":
         return (
-            "the verdict is inferred from the kernel and CXI_FORK_SAFE, with no buffer registered"
+            "the verdict is inferred from the kernel and the variables, with no buffer registered"
         )
     inferred = {
         "safe": "" if is_proved(trial) else "; intact data is inferred from the kernel, not seen",
@@ -69,7 +69,9 @@ def title(trial: Trial) -> str:
     if name == "mpi":
         return trial.version or "MPI"
     if name in DEVICE_TRIALS:
-        return name.replace("slingshot", "Slingshot") + " on a huge page" * trial.with_huge_page
+        return (
+            trial.library.path if name == "device" else name
+        ) + " on a huge page" * trial.with_huge_page
     return f"{name} {trial.version}" if trial.version else name
 
 
@@ -164,6 +166,12 @@ def is_copy_on_fork_unknown(trials: Sequence[Trial]) -> bool:
     return may_lack_copy_on_fork(trials) and copy_on_fork(trials) is None
 
 
+def _is_fork_support_ignored(trials: Sequence[Trial]) -> bool:
+    versions = [trial.version for trial in trials if trial.library.name == "libibverbs"]
+    is_new = all(version and float(version) >= 51 for version in versions)
+    return is_new and is_copy_on_fork_reported(trials)
+
+
 def notes(examination: Examination) -> Iterator[str]:
     """Yield what the verdict does not cover."""
     machine, trials = examination.machine, examination.trials
@@ -176,6 +184,11 @@ def notes(examination: Examination) -> Iterator[str]:
             )
     if "nccl-plugin" in names:
         yield "NCCL's plugin may set a fork-safe variable inside the job, which doctor cannot see."
+    if examination.has_nccl and not _is_fork_support_ignored(trials):
+        yield (
+            "NCCL turns verbs fork support on inside the job. Its own pages do children no harm, "
+            "but other libraries' may. Copy-on-fork with rdma-core 51 or newer ends that."
+        )
     changes = examination.cure.changes if examination.cure else ()
     unforwarded = [name for name, value in changes if value and not name.startswith("OMPI_")]
     if unforwarded and any(title(trial).startswith("Open MPI") for trial in trials):

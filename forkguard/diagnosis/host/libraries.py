@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 import shutil
@@ -142,6 +143,13 @@ def distinct(libraries: Iterable[Library]) -> list[Library]:
 def find(python: Installation, environment: Mapping[str, str]) -> list[Library]:
     """The MPI comes first. What it brings along itself shows only once it has started."""
     return distinct(_all(python, environment))
+
+
+def has_nccl(python: Installation, environment: Mapping[str, str]) -> bool:
+    names = ("libnccl.so.2", "librccl.so.1", "librccl.so")
+    directories = [*_below(python.prefixes, "lib"), *_library_path(environment)]
+    bundled = (path for path in _bundled_files(python.import_path) if path.endswith(names))
+    return any(itertools.chain(_within(directories, names), _in_system(names), bundled))
 
 
 def rdma_core_release(path: str) -> str | None:

@@ -35,11 +35,8 @@ def _driver(directory: str) -> str | None:
 
 
 def _verbs_devices() -> tuple[Device, ...]:
-    usable = {
-        _read(f"{_VERBS_DEVICES}/{node}/ibdev") or node
-        for node in entries(_NODES)
-        if node.startswith("uverbs")
-    }
+    nodes = map(os.path.basename, verbs_nodes())
+    usable = {_read(f"{_VERBS_DEVICES}/{node}/ibdev") or node for node in nodes}
     return tuple(
         Device(name, _driver(f"{_DEVICES}/{name}"), name in usable)
         for name in sorted(usable.union(entries(_DEVICES)))
@@ -53,6 +50,10 @@ def _slingshot_devices() -> tuple[Device, ...]:
         for name in sorted({*nodes, *entries(_SLINGSHOT_DEVICES)})
     )
     return tuple(device for device in devices if device.is_slingshot)
+
+
+def verbs_nodes() -> list[str]:
+    return [f"{_NODES}/{node}" for node in entries(_NODES) if node.startswith("uverbs")]
 
 
 def memory_figure(name: str) -> int:

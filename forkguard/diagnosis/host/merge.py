@@ -25,6 +25,7 @@ def _likeness(examination: Examination) -> Hashable:
             for trial in examination.trials
         ),
         examination.cure,
+        examination.has_nccl,
     )
 
 

@@ -54,7 +54,7 @@ class Interpreter(NamedTuple):
 
 
 class Library(NamedTuple):
-    name: str  # mpi, libfabric, libibverbs, slingshot or nccl-plugin
+    name: str  # mpi, libfabric, libibverbs, nccl-plugin, or device for a device's node
     path: str
     source: str  # preload, library-path, system, python, wheel, mpirun, mpi, nccl-plugin or device
 
@@ -91,6 +91,7 @@ class Examination(NamedTuple):
     trials: tuple[Trial, ...]
     remarks: tuple[Remark, ...]
     cure: Cure | None
+    has_nccl: bool
 
 
 class Member(NamedTuple):
@@ -123,7 +124,7 @@ def as_tuples(value: Any) -> Any:
 
 def read_examination(document: Any) -> Examination:
     """Raise ValueError or TypeError if it is not what json made of an Examination."""
-    machine, python, environment, trials, remarks, cure = as_tuples(document)
+    machine, python, environment, trials, remarks, cure, has_nccl = as_tuples(document)
     kernel, devices, has_huge_pages = machine
     return Examination(
         Machine(kernel, tuple(Device(*device) for device in devices), has_huge_pages),
@@ -132,4 +133,5 @@ def read_examination(document: Any) -> Examination:
         tuple(Trial(Library(*library), *rest) for library, *rest in trials),
         tuple(Remark(*remark) for remark in remarks),
         Cure(tuple(Change(*change) for change in cure[0]), *cure[1:]) if cure else None,
+        has_nccl,
     )

@@ -10,7 +10,8 @@ import signal
 from typing import Any, Mapping
 
 import forkguard
-from forkguard.diagnosis.host import fabrics, libraries, mpi
+from forkguard.catalogue import variables
+from forkguard.diagnosis.host import fabrics, libraries, machine, mpi
 from forkguard.diagnosis.host.model import Trial, as_tuples
 from forkguard.diagnosis.host.throwaway import Ending, Tell, Throwaway
 from forkguard.errors import ForkguardError
@@ -37,15 +38,28 @@ def _tell_verdict(trial: Trial, tell: Tell) -> None:
     )
 
 
-def _tell_slingshot_marks(tell: Tell) -> None:
-    """The trial has registered nothing, so the shim has not seen the marks that a job would get."""
+def _tell_inference(node: str, tell: Tell) -> None:
+    """The trial has registered nothing, so the shim has not seen what a job would show it."""
     fabric = forkguard.check().fabric
-    if fabrics.would_libcxi_mark(fabric.get("copy_on_fork_reported", False)):
-        conditions = [
-            "slingshot",
-            "marked-by-cxi",
-            *["copy-on-fork"] * bool(fabric["copy_on_fork"]),
-        ]
+    copies, is_reported = fabric["copy_on_fork"], fabric.get("copy_on_fork_reported", False)
+    holding = {
+        "copy-on-fork": copies,
+        "copy-on-fork-unknown": copies is None,
+        "out-of-tree-rdma": copies is None and is_reported,
+    }
+    kernel = [name for name, holds in holding.items() if holds]
+    if node in machine.verbs_nodes():
+        if not copies:
+            tell(
+                foreseen="unknown",
+                problem="fork-corrupts-memory",
+                conditions=["undecided", *kernel],
+            )
+        elif variables.turns_verbs_fork_support_on(os.environ):
+            conditions = ["undecided", "marked", "marked-by-variable", *kernel]
+            tell(foreseen="unknown", problem="child-segfault", conditions=conditions)
+    elif fabrics.would_libcxi_mark(is_reported):
+        conditions = ["slingshot", "marked-by-cxi", *kernel]
         tell(foreseen="child-may-crash", problem="child-segfault", conditions=conditions)
 
 
@@ -90,23 +104,23 @@ def _conduct(trial: Trial, tell: Tell) -> None:
         mpi.start(path, tell)
     elif name == "libfabric":
         fabrics.start_libfabric(path, tell)
-    elif name == "slingshot":
-        fabrics.open_slingshot(path, tell, with_huge_page=trial.with_huge_page)
+    elif name == "device":
+        fabrics.open_device(path, tell, with_huge_page=trial.with_huge_page)
     else:
         registered = fabrics.start_verbs(path, tell, with_huge_page=trial.with_huge_page)
         if registered is None:
             tell(outcome="not-tried", detail="it has a driver for none of the devices")
             return
     _tell_verdict(trial, tell)
-    if name == "slingshot":
-        _tell_slingshot_marks(tell)
+    if name == "device":
+        _tell_inference(path, tell)
     _fork(registered, tell)
 
 
 def start(trial: Trial, environment: Mapping[str, str], seconds: float) -> Throwaway:
     # What is imported here is imported once for all trials.
     assert callable(forkguard.check)
-    if trial.library.name in ("libfabric", "libibverbs", "slingshot"):
+    if trial.library.name in ("libfabric", "libibverbs", "device"):
         fabrics.declarations()
     return Throwaway(lambda tell: _conduct(trial, tell), environment, seconds)
 
