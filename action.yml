@@ -31,7 +31,7 @@ outputs:
     description: The directory of the run's records.
     value: ${{ steps.forkguard.outputs.records }}
   sarif:
-    description: The report as a SARIF file.
+    description: The report as a SARIF file for code scanning, without the accepted findings.
     value: ${{ steps.forkguard.outputs.sarif }}
   junit:
     description: The report as a JUnit file.

@@ -34,6 +34,7 @@ struct fg_line {{
     const char *label; /* NULL for a headline */
     uint64_t when, unless;
     const char *text; /* NULL ends the table */
+    const char *const *tried; /* NULL unless it is a "no help" line; NULL ends the list */
 }};
 
 extern const struct fg_line fg_lines[];
@@ -75,7 +76,9 @@ def row(problem: str, line: Line, values: list[str]) -> str:
         json.dumps(line.text),
     )
     label = "0" if line.label == "headline" else json.dumps(line.label)
-    fields = [identifier("FG_", problem), label, mask(line.when), mask(line.unless), text]
+    settings = ", ".join([*map(json.dumps, line.tried), "0"])
+    tried = f"(const char *const[]){{{settings}}}" if line.label == "no help" else "0"
+    fields = [identifier("FG_", problem), label, mask(line.when), mask(line.unless), text, tried]
     return f"    {{{', '.join(fields)}}},"
 
 

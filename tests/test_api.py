@@ -146,7 +146,8 @@ def test_verbose_tells_of_each_safe_place_once(sandbox):
     job = sandbox.script("for _ in range(3): reap(os.fork())  # blame")
     result = sandbox.run(FORKGUARD, "run", "-v", PYTHON, job, env={"RANK": 4})
     line = f"forkguard[4]: safe fork at job.py:{place(job)[1]} in <module>, through os.fork\n"
-    assert result.stderr == line
+    stack = f'forkguard[4]:   stack    File "{job}", line {place(job)[1]}, in <module>\n'
+    assert result.stderr == line + stack
 
 
 def test_a_bad_argument_is_a_value_error(sandbox):

@@ -94,6 +94,7 @@ def test_an_accepted_finding_is_shown_as_such(sandbox):
     assert [one["justification"] for one in result["suppressions"]] == ["accepted by the rule job"]
     assert junit_cases(texts["junit"])[0].is_skipped
     assert not workflow_commands(texts["github"])
+    assert sarif_run(texts.pop("code-scanning"))["results"] == []
     assert all("by the rule job" in text for text in texts.values())
 
 

@@ -90,28 +90,31 @@ def test_the_whole_message(sandbox, efa):
     job = sandbox.write("pool_job.py", (JOBS / "pool_job.py").read_text())
     result = sandbox.run(*efa, "mpirun", "-n", "1", *sandbox.guarded(), PYTHON, job)
     (fork,) = sandbox.records("fork")
-    source = job.read_text().splitlines()[15].strip()
+    source = job.read_text().splitlines()[15].partition("#")[0].strip()
+    launch, outermost = fork["python_stack"][0], fork["python_stack"][-1]
     expected = f"""\
-this fork will abort the job (efa-fork-abort; rank 0, {fork["host"]}, pid {fork["pid"]})
+this fork will abort the job, though nothing is at risk \
+(efa-fork-abort; rank 0, {fork["host"]}, pid {fork["pid"]})
   at       pool_job.py:16 in main    {source}
   through  multiprocessing > os.fork
+  stack    File "{job}", line {outermost["line"]}, in <module>
+           File "{job}", line 16, in main
+           [7 library frames: -v shows them]
+           File "{launch["file"]}", line {launch["line"]}, in _launch
   why      libfabric 1.11.0 has armed a handler that aborts on any fork.
            Open MPI loaded it at pool_job.py:5.
-           No RDMA device is open in this process, so the abort is a false alarm.
+           No RDMA device is open in this process.
   fix      forkguard run --mode fix ... lets the unchanged job finish
            export OMPI_MCA_btl=^ofi,openib,uct to keep Open MPI from starting libfabric
            start the workers before the fabric starts
            upgrade libfabric: from 1.11.2 it leaves hosts without EFA alone
   risky    RDMAV_FORK_SAFE=1 stops the abort, but on an RDMA host workers may then crash
-  no help  FI_EFA_FORK_SAFE=1 needs libfabric 1.13 or newer
-           FI_PROVIDER=tcp or ^efa, and OMPI_MCA_mtl=^ofi alone, leave the handler armed
-           mpi_warn_on_fork=0 hides another message, Open MPI's own
   records  forkguard report {sandbox.out}
 """
     assert result.stderr.startswith("".join(f"forkguard[0]: {x}\n" for x in expected.splitlines()))
 
     finding = sandbox.finding()
-    for text in finding["evidence"] + finding["fixes"] + finding["no_help"]:
+    for text in finding["evidence"] + finding["fixes"]:
         assert text.replace("Risky: ", "") in expected, "C and Python word it alike"
 
 

@@ -45,10 +45,16 @@ bool fg_settings_are_disabled(void)
     return is_on("FORKGUARD_DISABLE");
 }
 
+bool fg_settings_unfold_stacks(void)
+{
+    return fg_settings.is_verbose || fg_settings.unfolds_stacks;
+}
+
 void fg_settings_from_environment(void)
 {
     fg_settings.is_enabled = true;
     fg_settings.is_verbose = is_on("FORKGUARD_VERBOSE");
+    fg_settings.unfolds_stacks = is_on("FORKGUARD_UNFOLD");
     fg_settings.stall_after_ms = milliseconds("FORKGUARD_STALL_AFTER");
     fg_settings.kills_on_stall = is_on("FORKGUARD_KILL_ON_STALL");
     fg_settings.is_watched = fg_settings.stall_after_ms || is_on("FORKGUARD_WATCH");

@@ -14,6 +14,7 @@ enum fg_mode {
 struct fg_settings {
     bool is_enabled;
     bool is_verbose;
+    bool unfolds_stacks; /* -v, where the summary of `run` tells of the safe forks */
     bool is_preloaded;
     bool is_interposed; /* The wrappers are in place, by LD_PRELOAD or by patching. */
     bool is_watched;    /* A thread of ours answers `forkguard stacks`. */
@@ -27,6 +28,7 @@ struct fg_settings {
 extern struct fg_settings fg_settings;
 
 bool fg_settings_are_disabled(void);
+bool fg_settings_unfold_stacks(void);
 void fg_settings_from_environment(void);
 
 /* False, with nothing changed, if there is no such mode. */

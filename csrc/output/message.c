@@ -11,7 +11,7 @@
 
 #define LABEL_WIDTH 9
 
-static char buffer[16 * 1024];
+static char buffer[32 * 1024];
 static char scratch[FG_PATH_SIZE + 64];
 
 static void start_line(struct fg_text *text)
@@ -52,6 +52,28 @@ void fg_message_send(struct fg_text *text)
 {
     fg_text_add(text, "\n");
     fg_console_write(text->data, text->length);
+}
+
+/* A setting is "NAME", for any value but 0, or "NAME=PART" for a value that holds that part. */
+static bool is_in_force(const char *setting)
+{
+    char name[64];
+    const size_t length = strcspn(setting, "=");
+    struct fg_text text = FG_TEXT(name);
+    fg_text_add_bytes(&text, setting, length);
+    const char *value = fg_getenv(name);
+    if (!value)
+        return false;
+    return setting[length] ? strstr(value, setting + length + 1) != NULL : strcmp(value, "0") != 0;
+}
+
+static bool is_being_tried(const struct fg_line *line)
+{
+    for (const char *const *setting = line->tried; *setting; setting++) {
+        if (is_in_force(*setting))
+            return true;
+    }
+    return false;
 }
 
 static bool applies(const struct fg_line *line, enum fg_problem problem, const struct fg_memo *memo)
@@ -108,11 +130,24 @@ static void add_advice(struct fg_text *text, enum fg_problem problem, const stru
 {
     const char *previous_label = "";
     for (const struct fg_line *line = fg_lines; line->text; line++) {
-        if (!line->label || !applies(line, problem, memo))
+        if (!line->label || !applies(line, problem, memo) || (line->tried && !is_being_tried(line)))
             continue;
         start_labelled_line(text, strcmp(line->label, previous_label) == 0 ? "" : line->label);
         add_filled(text, line->text, &memo->facts);
         previous_label = line->label;
+    }
+}
+
+/* Outermost first, as Python prints it. */
+static void add_stack(struct fg_text *text, const struct fg_memo *memo)
+{
+    const char *lines = memo->traceback, *label = "stack";
+    for (size_t end = strlen(lines); end; label = "") {
+        const char *before = memrchr(lines, '\n', end - 1);
+        const size_t start = before ? (size_t)(before + 1 - lines) : 0;
+        start_labelled_line(text, label);
+        fg_text_add_bytes(text, lines + start, end - 1 - start);
+        end = start;
     }
 }
 
@@ -167,6 +202,13 @@ void fg_message_add_records_line(struct fg_text *text)
     }
 }
 
+static bool is_fatal(enum fg_problem problem, uint64_t conditions)
+{
+    const bool is_happening = !(conditions & (FG_IF_REFUSED | FG_IF_UNDECIDED | FG_IF_ASSUMED));
+    return conditions & (FG_IF_ABORTED | FG_IF_CRASHED) ||
+           (is_happening && (problem == FG_EFA_FORK_ABORT || problem == FG_EXEC_AFTER_MPI_INIT));
+}
+
 void fg_message_diagnosis(enum fg_problem problem, const struct fg_memo *memo)
 {
     struct fg_text text = FG_TEXT(buffer);
@@ -180,9 +222,14 @@ void fg_message_diagnosis(enum fg_problem problem, const struct fg_memo *memo)
     }
     start_labelled_line(&text, "through");
     fg_text_printable(&text, memo->route.text);
+    add_stack(&text, memo);
     add_advice(&text, problem, memo);
     fg_message_add_records_line(&text);
-    fg_message_send(&text);
+    fg_text_add(&text, "\n");
+    if (is_fatal(problem, memo->facts.conditions))
+        fg_console_write_fatal(text.data, text.length);
+    else
+        fg_console_write(text.data, text.length);
 }
 
 void fg_message_cure(enum fg_problem problem, const struct fg_memo *memo)
@@ -192,6 +239,8 @@ void fg_message_cure(enum fg_problem problem, const struct fg_memo *memo)
     fg_text_printable(&text, memo->place);
     fg_text_add(&text, ": ");
     add_headline(&text, problem, memo);
+    if (fg_settings_unfold_stacks())
+        add_stack(&text, memo);
     fg_message_send(&text);
 }
 
@@ -211,5 +260,6 @@ void fg_message_safe(const struct fg_memo *memo)
     fg_text_printable(&text, memo->place);
     fg_text_add(&text, ", through ");
     fg_text_printable(&text, memo->route.text);
+    add_stack(&text, memo);
     fg_message_send(&text);
 }

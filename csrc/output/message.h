@@ -1,4 +1,4 @@
-/* What the user reads on standard error, written in one piece. Hold the lock. */
+/* What the user reads on standard error. Hold the lock. */
 #pragma once
 
 #include "facts.h"
@@ -7,16 +7,17 @@
 struct fg_memo {
     struct fg_facts facts;
     struct fg_route route;
-    char source[120]; /* the blamed line's text */
-    char place[512];  /* "train.py:31 in main" */
+    char source[120];      /* the blamed line's text */
+    char place[512];       /* "train.py:31 in main" */
+    const char *traceback; /* as fg_traceback gives it; empty for a fork that is not told of */
 };
 
 void fg_message_diagnosis(enum fg_problem problem, const struct fg_memo *memo);
 
-/* One line saying which cure was applied, and why. */
+/* One line saying which cure was applied, and why; with -v, the stack too. */
 void fg_message_cure(enum fg_problem problem, const struct fg_memo *memo);
 
-/* One line for a safe fork, for --verbose. */
+/* One line and the stack, for -v. */
 void fg_message_safe(const struct fg_memo *memo);
 
 /* One line about something other than a fork. */

@@ -7,6 +7,7 @@
 #include "process.h"
 #include "records.h"
 #include "shortage.h"
+#include "traceback.h"
 
 /* A job may retry a failing fork for ever. */
 #define MAX_RECORDED 64
@@ -57,6 +58,7 @@ void fg_mishap_no_memory(int site_number)
         struct fg_devices devices;
         fg_devices_read(&devices);
         memo = *site->memo;
+        memo.traceback = fg_traceback(fg_blame_now()); /* The fork may have been a safe one. */
         fg_facts_add_fabric(&memo.facts, &devices);
         fg_shortage_explain(&devices, &memo.facts);
         report(site, FG_FORK_ENOMEM);

@@ -51,16 +51,23 @@ const struct fg_site *fg_site_numbered(int number)
     return number > 0 && (size_t)number <= site_count ? &sites[number - 1] : NULL;
 }
 
+static size_t kept_size(const struct fg_memo *memo, size_t record_length)
+{
+    return sizeof *memo + record_length + strlen(memo->traceback) + 1;
+}
+
 void fg_site_describe(struct fg_site *site, const struct fg_memo *memo,
                       const struct fg_text *record)
 {
     /* Kept for events() and mishaps, and to be written again if the file is lost. */
-    struct fg_memo *copy = fg_map(sizeof *memo + record->length);
+    struct fg_memo *copy = fg_map(kept_size(memo, record->length));
     if (!copy)
         return;
     *copy = *memo;
     site->record_length = record->length;
     site->record = memcpy(copy + 1, record->data, record->length);
+    copy->traceback =
+        memcpy((char *)(copy + 1) + record->length, memo->traceback, strlen(memo->traceback));
     site->memo = copy;
 }
 
@@ -150,7 +157,7 @@ void fg_sites_retire(void)
     if (site_count > MAX_SAFE_SITES / 2) {
         for (const struct fg_site *site = sites; site < sites + site_count; site++)
             if (site->memo)
-                syscall(SYS_munmap, site->memo, sizeof *site->memo + site->record_length);
+                syscall(SYS_munmap, site->memo, kept_size(site->memo, site->record_length));
         site_count = 0;
     }
     retired_count = site_count;

@@ -7,6 +7,7 @@
 #include "threads.h"
 
 #define MAX_ROUTE_STEPS 6
+#define STEP_SIZE 48
 
 static struct fg_frame frame;
 static struct fg_blame current;
@@ -82,17 +83,33 @@ struct fg_blame *fg_blame_now(void)
 
 struct steps {
     size_t count; /* innermost first */
-    char names[MAX_ROUTE_STEPS][48];
+    char names[MAX_ROUTE_STEPS][STEP_SIZE];
 };
 
-/* On a long route the outermost step replaces the last one: both ends say the most. */
-static void add_step(struct steps *steps, const char *name)
+/* "torch", "import torch" and "torch DataLoader" are one library. */
+static bool is_same_library(const char *one, const char *other)
 {
-    if (!name[0] || (steps->count && strcmp(steps->names[steps->count - 1], name) == 0))
+    one += fg_starts_with(one, "import ") ? strlen("import ") : 0;
+    other += fg_starts_with(other, "import ") ? strlen("import ") : 0;
+    const size_t length = strcspn(one, " ");
+    return strcspn(other, " ") == length && strncmp(one, other, length) == 0;
+}
+
+/* A library stands where the route first enters it, under the name that says most. On a long route
+ * the outermost step replaces the last one: both ends say the most. */
+static void add_step(struct steps *steps, char name[static STEP_SIZE])
+{
+    if (!name[0])
         return;
-    if (steps->count < MAX_ROUTE_STEPS)
-        steps->count++;
-    fg_copy(steps->names[steps->count - 1], sizeof steps->names[0], name);
+    size_t kept = 0;
+    for (size_t i = 0; i < steps->count; i++) {
+        if (!is_same_library(steps->names[i], name))
+            memmove(steps->names[kept++], steps->names[i], STEP_SIZE);
+        else if (strlen(steps->names[i]) > strlen(name))
+            fg_copy(name, STEP_SIZE, steps->names[i]);
+    }
+    steps->count = kept < MAX_ROUTE_STEPS ? kept + 1 : kept;
+    fg_copy(steps->names[steps->count - 1], STEP_SIZE, name);
 }
 
 static void name_step(const struct fg_frame *inner, struct fg_text *name)
@@ -115,7 +132,7 @@ static void follow_python(const struct fg_blame *blame, struct steps *steps, str
         fg_python_complete(&walk, &frame);
         if (frame.line == blame->where.line && strcmp(frame.file, blame->where.file) == 0)
             return;
-        char name[sizeof steps->names[0]];
+        char name[STEP_SIZE];
         struct fg_text text = FG_TEXT(name);
         name_step(&frame, &text);
         if (steps->count == 0)
@@ -152,11 +169,13 @@ static void name_call(const struct fg_blame *blame, const char *call, const stru
     fg_text_add(text, call);
 }
 
-void fg_blame_route(const struct fg_blame *blame, const char *call, struct fg_route *route)
+void fg_blame_route(const struct fg_blame *blame, const char *call, bool is_subprocess,
+                    struct fg_route *route)
 {
     struct steps steps = {0};
     *route = (struct fg_route){0};
     follow_python(blame, &steps, route);
+    route->via_subprocess |= is_subprocess;
 
     struct fg_text text = FG_TEXT(route->text);
     while (steps.count) {

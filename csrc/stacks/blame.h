@@ -26,8 +26,10 @@ struct fg_route {
     char text[256]; /* "torch DataLoader > multiprocessing > os.fork" */
 };
 
-/* The way from the blamed line to the call. The native stack must be named. */
-void fg_blame_route(const struct fg_blame *blame, const char *call, struct fg_route *route);
+/* The way from the blamed line to the call. The native stack must be named. The caller may know
+ * of a subprocess that the frames cannot show. */
+void fg_blame_route(const struct fg_blame *blame, const char *call, bool is_subprocess,
+                    struct fg_route *route);
 
 /* "train.py:31 in main", or else the native place. The native stack must be named. */
 void fg_blame_describe(const struct fg_blame *blame, struct fg_text *text);

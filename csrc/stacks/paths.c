@@ -45,6 +45,15 @@ static const char *find_library_directory(const char *file)
     return NULL;
 }
 
+/* A framework's test_*.py outside its tests is a helper, such as torch/_dynamo/test_case.py. */
+static bool is_test(const char *installed_path, bool is_of_framework)
+{
+    const char *name = fg_basename(installed_path);
+    return fg_starts_with(installed_path, "tests/") || strstr(installed_path, "/tests/") ||
+           fg_ends_with(name, "_test.py") || strcmp(name, "conftest.py") == 0 ||
+           strcmp(name, "tests.py") == 0 || (fg_starts_with(name, "test_") && !is_of_framework);
+}
+
 static struct fg_authorship by(enum fg_author author, const char *package)
 {
     return (struct fg_authorship){author, package, strcspn(package, "/.>"), 0};
@@ -54,6 +63,8 @@ struct fg_authorship fg_path_authorship(const char *file)
 {
     if (fg_starts_with(file, "<frozen "))
         return by(FG_BY_PYTHON, file + strlen("<frozen "));
+    if (strcmp(file, "<dynamic-code>") == 0) /* cloudpickle's name for a function that it sent */
+        return by(FG_BY_PACKAGE, "");
     if (file[0] == '<') {
         const bool is_typed = fg_starts_with(file, "<stdin") || fg_starts_with(file, "<console") ||
                               fg_starts_with(file, "<ipython-input") ||
@@ -69,7 +80,10 @@ struct fg_authorship fg_path_authorship(const char *file)
         package = after_last(file, "/dist-packages/");
     if (package) {
         struct fg_authorship authorship = by(FG_BY_PACKAGE, package);
-        if (is_framework(package, authorship.package_length))
+        const bool is_of_framework = is_framework(package, authorship.package_length);
+        if (is_test(package, is_of_framework))
+            authorship.author = FG_BY_USER;
+        else if (is_of_framework)
             authorship.author = FG_BY_FRAMEWORK;
         authorship.prefix_length = library ? (size_t)(library - file) : 0;
         return authorship;

@@ -14,6 +14,7 @@
 #include "settings.h"
 #include "sites.h"
 #include "source_line.h"
+#include "traceback.h"
 
 /* Deeper frames would make a site of every depth of a recursion, such as a shell's. */
 #define NATIVE_FRAMES_IN_KEY 3
@@ -107,7 +108,11 @@ static const struct fg_memo *compose_memo(const struct fg_hazard *hazard, struct
     struct fg_text place = FG_TEXT(memo.place);
     fg_native_name(fg_blame_native_stack(blame));
     fg_blame_describe(blame, &place);
-    fg_blame_route(blame, call->name, &memo.route);
+    const bool is_subprocess =
+        call->purpose == FG_PURPOSE_EXEC || call->purpose == FG_PURPOSE_PREEXEC_FN;
+    fg_blame_route(blame, call->name, is_subprocess, &memo.route);
+    const bool is_told = hazard->verdict != FG_SAFE || fg_settings.is_verbose;
+    memo.traceback = is_told ? fg_traceback(blame) : "";
     fg_source_line(&blame->where, memo.source, sizeof memo.source);
     if (call->restart)
         memo.facts = *call->restart;

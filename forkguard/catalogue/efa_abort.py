@@ -13,6 +13,16 @@ from forkguard.catalogue.common import (
 )
 from forkguard.catalogue.terms import Line, Problem
 
+
+def _headlines(text: str, when: str = "") -> tuple[Line, ...]:
+    return (
+        Line("headline", f"{text}, though nothing is at risk", f"{when} false-alarm", "marked"),
+        Line("headline", text, when),
+    )
+
+
+_NO_EFA_PROVIDER = ("FI_PROVIDER=tcp", "FI_PROVIDER=sockets", "FI_PROVIDER=^efa")
+
 _LINES = (
     Line("headline", "spawned the child, since a fork might abort the job", "spawned undecided"),
     Line("headline", "spawned the child, since a fork would abort the job", "spawned"),
@@ -28,25 +38,17 @@ _LINES = (
         "skipped",
     ),
     Line("headline", "cannot tell whether this fork will abort the job", "undecided"),
-    Line("headline", "refused a fork that would abort the job", "refused"),
-    Line("headline", "stopping the job at a fork that would abort it", "aborted"),
-    Line("headline", "this fork would abort the job on the cluster", "assumed"),
-    Line("headline", "this fork will abort the job"),
+    *_headlines("refused a fork that would abort the job", "refused"),
+    *_headlines("stopping the job at a fork that would abort it", "aborted"),
+    *_headlines("this fork would abort the job on the cluster", "assumed"),
+    *_headlines("this fork will abort the job"),
     ASSUMED,
     Line("why", "{libfabric} has armed a handler that aborts on any fork.", unless="undecided"),
     Line("why", "{libfabric} may have a fork handler that could not be examined.", "undecided"),
     *origin("it"),
     Line("why", "The handler was armed at {started_at}."),
-    Line(
-        "why",
-        "No RDMA device is open in this process, so the abort is a false alarm.",
-        "false-alarm no-device",
-    ),
-    Line(
-        "why",
-        "This kernel copies pinned pages at a fork, so the abort is a false alarm.",
-        "false-alarm copy-on-fork",
-    ),
+    Line("why", "No RDMA device is open in this process.", "false-alarm no-device"),
+    Line("why", "This kernel copies pinned pages at a fork.", "false-alarm copy-on-fork"),
     Line(
         "why",
         "{devices} is open and this kernel has no copy-on-fork: registered memory is at risk.",
@@ -95,20 +97,37 @@ _LINES = (
         "with EFA and MPI, RDMAV_FORK_SAFE=1 makes {libfabric} abort at start instead",
         "aborts-on-domain",
     ),
-    Line("no help", "FI_EFA_FORK_SAFE=1 needs libfabric 1.13 or newer", "before-1.13"),
+    Line(
+        "no help",
+        "FI_EFA_FORK_SAFE=1 needs libfabric 1.13 or newer",
+        "before-1.13",
+        tried=("FI_EFA_FORK_SAFE",),
+    ),
     Line(
         "no help",
         "FI_PROVIDER=tcp or ^efa, and OMPI_MCA_mtl=^ofi alone, leave the handler armed",
         "before-1.13 no-device open-mpi",
+        tried=(*_NO_EFA_PROVIDER, "OMPI_MCA_mtl=^"),
     ),
     Line(
         "no help",
         "FI_PROVIDER=tcp or ^efa leaves the handler armed",
         "before-1.13 no-device",
         "open-mpi",
+        tried=_NO_EFA_PROVIDER,
     ),
-    Line("no help", "mpi_warn_on_fork=0 hides another message, Open MPI's own", "open-mpi"),
-    Line("no help", "setting a variable after libfabric has started", "from-1.13"),
+    Line(
+        "no help",
+        "mpi_warn_on_fork=0 hides another message, Open MPI's own",
+        "open-mpi",
+        tried=("OMPI_MCA_mpi_warn_on_fork=0", "OMPI_MCA_mpi_warn_on_fork=false"),
+    ),
+    Line(
+        "no help",
+        "setting a variable after libfabric has started",
+        "from-1.13",
+        tried=("FI_EFA_FORK_SAFE", "RDMAV_FORK_SAFE", "IBV_FORK_SAFE"),
+    ),
 )
 
 PROBLEMS = {"efa-fork-abort": Problem("libfabric aborts the process at a fork", _LINES)}

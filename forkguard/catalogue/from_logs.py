@@ -145,7 +145,7 @@ _EFA_ABORT = (
     _OUTLIVED,
     Line(
         "fix",
-        "forkguard run --mode fix ... lets the job finish where the abort is a false alarm",
+        "forkguard run --mode fix ... lets the job finish where nothing is at risk",
         "library-aborted",
         "from-1.13",
     ),

@@ -10,7 +10,7 @@ from forkguard.catalogue import restart
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
 from forkguard.phrases import counted, ranks_phrase, some_of
 from forkguard.render import stall_text, symbols
-from forkguard.render.layout import advice_lines, frame_text, join, labelled, place_text
+from forkguard.render.layout import advice_lines, join, labelled, place_text, traceback_lines
 from forkguard.render.outcome import Outcome, item_of
 
 _FINDINGS_IN_SUMMARY = 3
@@ -50,16 +50,18 @@ def _finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
     yield from labelled("first", [f"on {first.host}, pid {first.pid}, {_moment(first.time)}"])
     yield from advice_lines(finding.advice, _fix_label(fork))
     if verbose:
-        yield from labelled("python", [frame_text(frame) for frame in first.python_stack])
+        yield from labelled("stack", traceback_lines(first.python_stack))
     if verbose or not fork.where:
         yield from labelled("native", [symbols.describe(frame) for frame in first.native_stack])
 
 
-def _fork_list(forks: Sequence[Fork]) -> Iterator[str]:
+def _fork_list(forks: Sequence[Fork], verbose: bool) -> Iterator[str]:
     for fork in forks:
         place = blamed_line(fork) if fork.where else fork.first.through
         yield f"{fork.first.verdict}{_outcome(fork)}: {place}"
         yield f"  {extent(fork)}" + (f"; through {fork.first.through}" if fork.where else "")
+        if verbose and fork.first.verdict == "safe":  # A finding shows the others'.
+            yield from labelled("stack", traceback_lines(fork.first.python_stack))
 
 
 def _moment(seconds: float) -> str:
@@ -135,7 +137,7 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
     ]
     if listed:
         yield ""
-        yield from _fork_list(listed)
+        yield from _fork_list(listed, verbose)
     yield ""
     for setting in report.settings:
         yield f"forkguard set {setting}. Export it in the job's script, and it need not."
@@ -187,7 +189,7 @@ def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[s
     if len(report.findings) > _FINDINGS_IN_SUMMARY:
         yield f"and {len(report.findings) - _FINDINGS_IN_SUMMARY} more"
     if verbose:
-        yield from _fork_list(report.forks)
+        yield from _fork_list(report.forks, verbose)
     yield from notes(report)
     if report.coverage.processes:
         yield f"Full report: forkguard report {shlex.quote(report.directory)}"

@@ -35,6 +35,11 @@ def frame_text(frame: Frame) -> str:
     return str(frame._replace(file=short_path(frame.file)))
 
 
+def traceback_lines(stack: Sequence[Frame]) -> list[str]:
+    """Outermost first, in the form that editors and log viewers link."""
+    return [f'File "{file}", line {line}, in {function}' for file, line, function in stack[::-1]]
+
+
 def place_text(frame: Frame, source: str | None) -> str:
     return frame_text(frame) + (f"    {source}" if source else "")
 

@@ -27,7 +27,7 @@ _PLACE = r"(\S[^\n]{0,1000}?):(\d{1,9})\sin\s([\w<>.]+)"
 AT = re.compile(rf"\s*at\s+{_PLACE}")
 _CURE_PLACE = re.compile(rf"\s*{_PLACE}:\s")
 _LABEL = re.compile(r"^\s*(?:(?:why|fix|for good|risky|no help)\s+)?")
-_LONGEST_MESSAGE = 4000
+_LONGEST_MESSAGE = 20_000  # with a stack that is not folded
 _CURES = frozenset({"spawned", "skipped", "served"})
 _IMPLIED_BY_VALUE = {"loader": "known-loader", "loaded_at": "known-load-line"}
 
@@ -50,7 +50,7 @@ def _read_advice(problem: str, text: str) -> tuple[tuple[str, ...], dict[str, st
 
 def _with_advice(seen: Sighting, body: str) -> Sighting:
     conditions, values = set(seen.conditions), {}
-    for text in body.split("\n"):
+    for text in (text for text in body.split("\n") if 'File "' not in text):
         when, blanks = _read_advice(seen.detail, _LABEL.sub("", text).strip())
         conditions.update(when)
         values.update(blanks)

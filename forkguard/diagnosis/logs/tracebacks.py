@@ -27,6 +27,7 @@ _TOKEN = re.compile(
     re.X | re.M,
 )
 _LIBRARY = re.compile(r"/(?:site|dist)-packages/")
+_TEST = re.compile(r"/tests/|(?:_test|/conftest|/tests)\.py$")
 _STANDARD = re.compile(r"^<|/lib(?:64)?/python[\d.]+t?/(?!(?:site|dist)-packages/)|forkguard/_job/")
 _FRAMEWORK = re.compile(
     r"-packages/(?:torch\w*|horovod|mpi4py|tensorflow\w*|keras|(?:pytorch_)?lightning\w*|joblib"
@@ -46,10 +47,17 @@ _ECHO = re.compile(
 _MOST_FRAMES = 200
 
 
+def _is_test(file: str) -> bool:
+    """As in csrc/stacks/paths.c."""
+    installed = "/" + _LIBRARY.split(file)[-1]
+    is_named_so = installed.rpartition("/")[2].startswith("test_") and not _FRAMEWORK.search(file)
+    return is_named_so or bool(_TEST.search(installed))
+
+
 def users_frame(frames: Sequence[Frame]) -> Frame | None:
     """Choose among frames that are listed innermost first."""
     candidates = [frame for frame in frames if not _STANDARD.search(frame.file)]
-    own = [frame for frame in candidates if not _LIBRARY.search(frame.file)]
+    own = [frame for frame in candidates if not _LIBRARY.search(frame.file) or _is_test(frame.file)]
     # A console script is no code of the user's, though it lies outside site-packages.
     own = [frame for frame in own if not re.search(r"/bin/[\w-]+$", frame.file)]
     installed = [

@@ -1,0 +1,82 @@
+#include "traceback.h"
+
+#include <string.h>
+
+#include "paths.h"
+#include "settings.h"
+
+#define MOST_FOLDED_LINES 24
+/* For all of a line but its file, and for the last line. An escaped byte takes four. */
+#define SPARE_ROOM (4 * FG_NAME_SIZE + 128)
+
+static char buffer[16 * 1024];
+static struct fg_frame frame;
+
+static void add_frame(struct fg_text *text)
+{
+    fg_text_add(text, "File \"");
+    fg_text_printable(text, frame.file);
+    fg_text_add(text, "\", line ");
+    fg_text_number(text, frame.line);
+    fg_text_add(text, ", in ");
+    fg_text_printable(text, frame.function);
+    fg_text_add(text, "\n");
+}
+
+static void add_count(struct fg_text *text, int64_t count, const char *what)
+{
+    fg_text_add(text, "[");
+    fg_text_number(text, count);
+    fg_text_add(text, what);
+    fg_text_add(text, "]\n");
+}
+
+/* The blamed line's own package is the user's, even if it is installed. */
+static bool is_library(struct fg_authorship of_frame, const struct fg_frame *where)
+{
+    const struct fg_authorship of_where = fg_path_authorship(where->file);
+    const bool is_blamed_package =
+        of_frame.package_length && of_frame.package_length == of_where.package_length &&
+        strncmp(of_frame.package, of_where.package, of_where.package_length) == 0;
+    return where->file[0] && of_frame.author != FG_BY_USER && !is_blamed_package &&
+           strcmp(frame.file, where->file) != 0;
+}
+
+const char *fg_traceback(const struct fg_blame *blame)
+{
+    const bool folds = !fg_settings_unfold_stacks();
+    const char *folded = fg_settings.is_preloaded ? " library frames: -v shows them"
+                                                  : " library frames: verbose=True shows them";
+    struct fg_text text = FG_TEXT(buffer);
+    struct fg_python_walk walk = fg_python_walk(blame->python_thread);
+    int64_t lines = 0, run_length = 0, outer = 0;
+    size_t run_start = 0;
+
+    while (fg_python_step(&walk, &frame)) {
+        const struct fg_authorship authorship = fg_path_authorship(frame.file);
+        if (authorship.author == FG_BY_FORKGUARD)
+            continue;
+        /* The innermost frame makes the call, so it stays. */
+        run_length = folds && lines && is_library(authorship, &blame->where) ? run_length + 1 : 0;
+        if (run_length > 1 && !outer) {
+            text.length = run_start;
+            add_count(&text, run_length, folded);
+        } else if (outer || lines == (folds ? MOST_FOLDED_LINES : FG_MAX_PYTHON_FRAMES) ||
+                   fg_text_room(&text) < 4 * strlen(frame.file) + SPARE_ROOM) {
+            outer++;
+        } else {
+            run_start = text.length;
+            fg_python_complete(&walk, &frame);
+            add_frame(&text);
+            lines++;
+        }
+    }
+    if (outer)
+        add_count(&text, outer, outer == 1 ? " outer frame" : " outer frames");
+    const char *why_missing = lines ? NULL : fg_python_explain_missing_stack();
+    if (why_missing) {
+        fg_text_printable(&text, why_missing);
+        fg_text_add(&text, "\n");
+    }
+    return buffer;
+}
