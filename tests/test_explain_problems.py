@@ -297,6 +297,19 @@ def test_a_worker_segfault_without_rdma_is_not_put_down_to_rdma(read):
     assert "as likely" in advice.why[0] and "FORK_SAFE" not in str(advice)
 
 
+@pytest.mark.parametrize(
+    ("clue", "said", "unsaid"),
+    [
+        ("export CXI_FORK_SAFE=1", "CXI_FORK_SAFE keeps", "RDMAV"),
+        ("NCCL INFO NET/IB : Using [0]mlx5_0:1/IB", "rdma-core 51", "UCX_IB_FORK_INIT"),
+        ("export FI_EFA_FORK_SAFE=1", "unless the kernel has copy-on-fork", "turned that on"),
+    ],
+)
+def test_a_worker_segfault_is_put_down_to_what_the_log_shows(read, clue, said, unsaid):
+    advice = str(read(f"{clue}\n{SEGFAULT}").findings[0].finding.advice)
+    assert said in advice and unsaid not in advice
+
+
 def test_every_rank_missing_means_that_names_differ(read):
     text = "horovodrun -np 2 job\n" + STALL + "Missing ranks:\n0: [a]\n1: [b]\n"
     assert "same name" in read(text).findings[0].finding.advice.fixes[0]

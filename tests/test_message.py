@@ -52,6 +52,7 @@ def test_a_deep_stack_leaves_the_advice_whole_for_people_and_for_explain(sandbox
     explained = sandbox.run(FORKGUARD, "explain", sandbox.write("job.log", message)).stdout
     assert "job.py:2 in down" in explained
     assert "the profile efa" in explained
+    assert "What ended the job" not in explained, "the fork was only assumed to abort"
 
 
 @pytest.mark.parametrize("way", ["run", "rank", "install"])

@@ -51,7 +51,7 @@ _LINES = (
     Line("why", "This kernel copies pinned pages at a fork.", "false-alarm copy-on-fork"),
     Line(
         "why",
-        "{devices} is open and this kernel has no copy-on-fork: registered memory is at risk.",
+        "{devices} is open and copy-on-fork is not confirmed: registered memory is at risk.",
         unless="false-alarm assumed",
     ),
     Line(

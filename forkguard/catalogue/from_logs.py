@@ -186,7 +186,12 @@ _CHILD_SEGFAULT = (
         "why",
         "The job uses RDMA. With verbs fork support on, children do not inherit registered pages.",
         "worker-crashed",
-        "marked guarded",
+        "marked marked-by-cxi guarded",
+    ),
+    Line(
+        "why",
+        "FI_EFA_FORK_SAFE is set, which turns that on unless the kernel has copy-on-fork.",
+        "efa-fork-safe",
     ),
     Line(
         "why",
@@ -195,7 +200,12 @@ _CHILD_SEGFAULT = (
     ),
     _OUTLIVED,
     Line("fix", "run without workers: if it still crashes, no fork is to blame", "no-sign-of-rdma"),
-    Line("no help", "RDMAV_FORK_SAFE=1 is what leaves the pages out", "worker-crashed"),
+    Line(
+        "no help",
+        "RDMAV_FORK_SAFE=1 is what leaves the pages out",
+        "worker-crashed",
+        "marked-by-cxi",
+    ),
 )
 
 _FORK_ENOMEM = (

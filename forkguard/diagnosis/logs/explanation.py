@@ -209,7 +209,7 @@ def _worded(seen: Sightings, suspect: Suspect) -> Finding:
         "efa-fork-abort",
         "fork-enomem",
     )
-    is_plain &= not suspect.conditions & {"cured", "undecided", "refused", "aborted"}
+    is_plain &= not suspect.conditions & {"cured", "undecided", "refused", "aborted", "assumed"}
     is_plain |= suspect.problem == "fork-enomem" or advice.headline == suspect.problem
     return Finding(
         problem=suspect.problem,

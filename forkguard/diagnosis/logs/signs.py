@@ -165,6 +165,8 @@ CLUES = (
         "verbs-fork-safe", "V_FORK_SAFE", rf"(?:RDMAV|IBV)_FORK_SAFE (?:environment var)? {_IS_ON}"
     ),
     Sign("efa-fork-safe", "FI_EFA_FORK_SAFE", rf"FI_EFA_FORK_SAFE (?:environment var)? {_IS_ON}"),
+    Sign("cxi-fork-safe", "CXI_FORK_SAFE", r"""(?<!FI_) CXI_FORK_SAFE ["']? [=:]"""),
+    Sign("nccl-verbs", "NET/IB", r"NET/IB \s* : Using"),
     Sign("no-huge-pages", "FI_EFA_USE_HUGE_PAGE=0"),
     Sign("open-mpi", "Process received signal|OMPI_|orte_init|Open MPI|Primary job|mpirun noticed"),
     Sign("mpi", "hvd.init|Horovod|horovod|MPI|mpi4py|mpirun|mpiexec"),

@@ -95,8 +95,8 @@ def _efa_aborts(seen: Sightings) -> Iterator[Suspect]:
 
 def _child_segfaults(seen: Sightings) -> Iterator[Suspect]:
     signs = seen.of("worker-segfault")
-    marks = seen.of("verbs-fork-safe") or seen.of("efa-fork-safe")
-    rdma = seen.of("efa", "verbs", "ompi-warning")
+    marks = seen.of("verbs-fork-safe", "cxi-fork-safe") or seen.of("efa-fork-safe")
+    rdma = seen.of("efa", "verbs", "nccl-verbs", "ompi-warning")
     # A spawned worker inherits nothing, and a job on sockets registers nothing.
     if not signs or seen.has("spawn") or (seen.has("no-rdma") and not rdma):
         return
@@ -104,9 +104,14 @@ def _child_segfaults(seen: Sightings) -> Iterator[Suspect]:
     conditions = {"worker-crashed", "workers", *_conditions(stacks)}
     if any(sign.detail or "Unexpected" in sign.quote.text for sign in signs):
         conditions.add("data-loader")
-    if marks:
-        by_variable = seen.has("verbs-fork-safe")
-        conditions |= {"marked", "marked-by-variable" if by_variable else "marked-by-efa"}
+    if seen.has("cxi-fork-safe"):
+        conditions.add("marked-by-cxi")
+    elif seen.has("verbs-fork-safe"):
+        conditions |= {"marked", "marked-by-variable"}
+    elif marks:
+        conditions.add("efa-fork-safe")  # A log does not show whether libfabric read it.
+    if seen.has("nccl-verbs"):
+        conditions.add("marked-by-nccl")
     # PyTorch tells of one death twice: in the worker, and in its parent.
     in_parent = _times([sign for sign in signs if sign.detail])
     yield Suspect(
@@ -284,6 +289,7 @@ def _own(seen: Sightings) -> Iterator[Suspect]:
             is_fatal = bool(refusals)  # Else the job caught the error.
         else:
             ends_by_itself = problem in ("efa-fork-abort", "fork-enomem", "exec-after-mpi-init")
+            ends_by_itself &= "assumed" not in conditions  # It would only on the cluster.
             is_fatal = is_error and (ends_by_itself or bool(conditions & {"aborted", "crashed"}))
         yield Suspect(
             problem,
