@@ -47,15 +47,7 @@ def _describe(
     return Installation(interpreter, prefixes, import_path)
 
 
-def _our_own(path: str) -> Installation:
-    return _describe(path, sys.version.split()[0], [sys.prefix, sys.base_prefix], sys.path[1:])
-
-
 def _ask(path: str, environment: Mapping[str, str], seconds: float) -> Installation:
-    is_beside_ours = os.path.dirname(path) == os.path.dirname(sys.executable)
-    if is_beside_ours and os.path.samefile(path, sys.executable):
-        return _our_own(path)
-
     process = Throwaway(lambda _: os.execv(path, [path, "-c", _QUESTION]), environment, seconds)
     with contextlib.closing(process):
         ending = process.wait()
@@ -87,4 +79,5 @@ def survey(chosen: str | None, environment: Mapping[str, str], seconds: float) -
     for path in filter(None, map(shutil.which, ("python", "python3"))):
         with contextlib.suppress(InputError):
             return _ask(os.path.abspath(path), environment, seconds)
-    return _our_own(sys.executable)
+    own = {name: value for name, value in environment.items() if name != "PYTHONHOME"}
+    return _ask(sys.executable, own, seconds)
