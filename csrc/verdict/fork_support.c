@@ -77,7 +77,7 @@ struct unseen_marks {
     bool may_be_nccls;
 };
 
-/* For a library that is linked statically, or had a device open before install(). */
+/* For a library whose calls of madvise we could not watch from the start. */
 static struct unseen_marks find_unseen_marks(const struct fg_devices *devices)
 {
     /* Verbs fork support cannot be turned on once memory is registered, nor ever turned off. But
@@ -104,7 +104,7 @@ static void explain_unseen(const struct unseen_marks *unseen, const struct fg_ma
     if (devices->has_slingshot && fg_fork_switches() & FG_SWITCH_CXI)
         support->conditions |= FG_IF_MARKED_BY_CXI;
     support->may_be_partial = !support->conditions;
-    if (!support->conditions || unseen->may_be_nccls)
+    if (!support->conditions || unseen->may_be_nccls || marks->ever & FG_CALLER_NCCL)
         support->conditions |= FG_IF_MARKED_UNSEEN;
 }
 
