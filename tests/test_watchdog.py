@@ -1,7 +1,22 @@
 """The watchdog and the recorder leave a healthy job as it is."""
 
+import os
+import select
+import socket
+
 import pytest
-from support import FORKGUARD, HEALTHY_MPI, JOBS, PYTHON, need, python, slurm, stall_guard, stall_of
+from support import (
+    FORKGUARD,
+    HEALTHY_MPI,
+    IMPORTABLE,
+    JOBS,
+    PYTHON,
+    need,
+    python,
+    slurm,
+    stall_guard,
+    stall_of,
+)
 
 THREADS = "import os; print(sorted(open(f'/proc/self/task/{t}/comm').read() for t in os.listdir('/proc/self/task')))"  # noqa: E501
 
@@ -66,24 +81,113 @@ def test_job_may_still_set_its_user(sandbox):
     assert sandbox.run(*stall_guard(sandbox), python("3.12"), job, timeout=30).stdout == "done\n"
 
 
+@pytest.mark.parametrize("way", ["run", "install"])
 @pytest.mark.parametrize(
-    "call", ["os.unshare(os.CLONE_NEWUSER)", "os.setns(os.open('/proc/self/ns/mnt', os.O_RDONLY))"]
+    "call",
+    [
+        "os.unshare(os.CLONE_NEWUSER) or 0",
+        "os.setns(os.open('/proc/self/ns/mnt', os.O_RDONLY)) or 0",
+        "libc.unshare(os.CLONE_NEWUSER)",
+        "libc.setns(os.open('/proc/self/ns/mnt', os.O_RDONLY), 0)",
+        "libc.syscall({'x86_64': 272, 'aarch64': 97}[os.uname().machine], os.CLONE_NEWUSER)",
+    ],
 )
-def test_job_may_still_enter_a_namespace_that_takes_no_threads(sandbox, call):
-    job = sandbox.script(f"{call}\nprint(len(os.listdir('/proc/self/task')))")
-    need(sandbox.run(python("3.12"), job).stdout == "1\n", "the right to unshare")
-    assert sandbox.run(*stall_guard(sandbox), python("3.12"), job).stdout == "2\n"
+def test_job_may_still_enter_a_namespace_that_takes_no_threads(sandbox, call, way):
+    job = sandbox.script(f"""
+        if sys.argv[1:] == ["install"]:
+            import forkguard
+            forkguard.install(out="records", stall_after=60)
+        libc = ctypes.CDLL("libc.so.6")
+        print({call}, len(os.listdir("/proc/self/task")))
+    """)
+    need(sandbox.run(python("3.12"), job).stdout == "0 1\n", "the right to unshare")
+    guard = stall_guard(sandbox) if way == "run" else []
+    assert sandbox.run(*guard, python("3.12"), job, way, env=IMPORTABLE).stdout == "0 2\n"
 
 
-def test_program_that_ends_by_pthread_exit_still_ends(sandbox):
+def test_so_it_may_once_it_has_no_proc(sandbox):
+    job = sandbox.script("""
+        libc = ctypes.CDLL("libc.so.6")
+        print(libc.mount(b"none", b"/proc", b"tmpfs", 0, None), libc.unshare(0x10000000))
+    """)
+    alone = sandbox.in_mount_namespace(":")
+    assert sandbox.run(*stall_guard(sandbox), *alone, PYTHON, job).stdout == "0 0\n"
+
+
+def test_program_that_ends_by_pthread_exit_still_ends_and_flushes(sandbox):
     job = sandbox.script("""
         libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        libc.fputs(b"kept", ctypes.c_void_p(libc.fopen(b"results", b"w")))
         libc.printf(b"buffered")
         libc.pthread_exit(None)
     """)
     quiet = {"PYTHONUNBUFFERED": ""}
     result = sandbox.run(*stall_guard(sandbox), PYTHON, job, env=quiet, timeout=20)
     assert (result.returncode, result.stdout) == (0, "buffered")
+    assert (sandbox.directory / "results").read_text() == "kept"
+
+
+@pytest.mark.parametrize("stream", [1, 2])
+def test_job_that_logs_through_tee_ends(sandbox, stream):
+    """The fork makes the watchdog start anew, while the stream is tee's pipe."""
+    job = sandbox.script(f"""
+        import subprocess
+        tee = subprocess.Popen(["tee", "log"], stdin=subprocess.PIPE)
+        saved = os.dup({stream})
+        os.dup2(tee.stdin.fileno(), {stream})
+        reap(os.fork())
+        os.write({stream}, b"trained")
+        os.dup2(saved, {stream})
+        tee.stdin.close()
+        tee.wait(30)
+    """)
+    result = sandbox.run(*stall_guard(sandbox, limit=60), python("3.12"), job)
+    assert (result.returncode, result.stdout) == (0, "trained")
+
+
+@pytest.mark.parametrize(
+    "closing",
+    [
+        "os.close(1)",
+        "os.close(2)",
+        "os.dup2(os.open('/dev/null', os.O_WRONLY), 2)",
+        "saved = os.dup(2); os.close(2); time.sleep(0.5); os.close(saved)",
+        "os.close(int(os.environ['PMI_FD']))",
+    ],
+)
+def test_reader_sees_the_end_of_what_the_job_closes(sandbox, closing):
+    ours, theirs = socket.socketpair()
+    guard = (
+        f'eval "$({FORKGUARD} env --out {sandbox.out} --stall-after 60 --kill-on-stall)"; exec "$@"'
+    )
+    job = sandbox.script(f"import time\ntime.sleep(0.3)\n{closing}\nsys.stdin.read()")
+    with ours:
+        with theirs:
+            options = {"env": {"PMI_FD": theirs.fileno()}, "pass_fds": [theirs.fileno()]}
+            process = sandbox.start("sh", "-c", guard, "sh", PYTHON, job, **options)
+        closed = (
+            ours if "PMI_FD" in closing else process.stdout if "1" in closing else process.stderr
+        )
+        assert select.select([closed], [], [], 30)[0]
+        assert os.read(closed.fileno(), 100) == b""
+    assert process.poll() is None
+
+
+@pytest.mark.parametrize("saves_a_copy", [True, False])
+def test_stall_reaches_the_log_of_a_rank_that_has_redirected_its_errors(sandbox, saves_a_copy):
+    job = sandbox.script(f"""
+        import time
+        from mpi4py import MPI
+        saved = {saves_a_copy} and os.dup(2)
+        os.dup2(os.open("own.log", os.O_WRONLY | os.O_CREAT), 2)
+        MPI.COMM_WORLD.Barrier()
+        time.sleep(100) if MPI.COMM_WORLD.rank else MPI.COMM_WORLD.Barrier()
+    """)
+    mpirun = f"mpirun -n 2 {' '.join(map(str, stall_guard(sandbox)))} {PYTHON} {job}"
+    result = sandbox.run("sh", "-c", mpirun, env=HEALTHY_MPI)
+    assert ("for other ranks in MPI_Barrier" in result.stderr) == saves_a_copy
+    assert (sandbox.directory / "own.log").read_text() == ""
 
 
 def test_collectives_write_nothing_and_give_the_same_results(sandbox):

@@ -39,6 +39,7 @@ struct fg_held fg_lock(void)
 
 void fg_unlock(struct fg_held held)
 {
+    fg_peek_finish();
     holders_errno = NULL;
     __atomic_store_n(&holder, 0, __ATOMIC_RELEASE);
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &held.signal_mask, NULL, 8);

@@ -1,7 +1,6 @@
 #include "process.h"
 
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -54,10 +53,10 @@ void fg_process_write(struct fg_text *json)
 
 void fg_process_write_thread(struct fg_text *json)
 {
-    char name[17] = "";
-    syscall(SYS_prctl, PR_GET_NAME, name, 0, 0, 0);
+    struct fg_task task = {0};
+    fg_task_read(0, fg_tid(), &task);
     fg_json_open(json, "thread", '{');
     fg_json_number(json, "id", fg_tid());
-    fg_json_string(json, "name", name);
+    fg_json_string(json, "name", task.name);
     fg_json_close(json, '}');
 }

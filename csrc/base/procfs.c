@@ -41,6 +41,7 @@ bool fg_task_read(pid_t pid, pid_t thread, struct fg_task *task)
         .state = end[2],
         .parent = (pid_t)field(end, 4),
         .is_forked = field(end, 9) & FORKED_WITHOUT_EXEC,
+        .has_terminal = field(end, 7) != 0,
         .cpu_ticks = field(end, 14) + field(end, 15),
         .thread_count = (int)field(end, 20),
         .start_ticks = field(end, 22),

@@ -8,15 +8,21 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
-#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "lock.h"
+#include "seccomp.h"
 #include "subject.h"
 #include "text.h"
 
 #define SMALLEST_PAGE 4096u
-#define CLOSE_RANGE_CALL 436 /* on every architecture; old headers lack it */
+
+/* This thread's descriptor of its own memory, kept until it releases the lock. */
+static __thread __attribute__((tls_model("initial-exec"))) struct {
+    bool is_tried;
+    int fd;
+} own_memory;
 
 FG_RUN_BY_CHILD pid_t fg_pid(void)
 {
@@ -49,11 +55,33 @@ void *fg_map(size_t size)
     return memory == MAP_FAILED ? NULL : memory;
 }
 
+void fg_peek_finish(void)
+{
+    if (!own_memory.is_tried)
+        return;
+    own_memory.is_tried = false;
+    if (own_memory.fd >= 0)
+        fg_close(own_memory.fd);
+}
+
 int fg_open(const char *path, int flags)
 {
     /* O_NONBLOCK: a FIFO in a file's place must not hang the job. */
-    return (int)syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK,
-                        0600);
+    const int fd =
+        (int)syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0600);
+    if (fd >= 0 || errno != EMFILE || !own_memory.is_tried)
+        return fd;
+    fg_peek_finish(); /* It may hold the last free descriptor. */
+    return fg_open(path, flags);
+}
+
+void fg_create_empty_file(const char *path)
+{
+    const int fd = fg_open(path, O_WRONLY | O_CREAT | O_EXCL);
+    if (fd >= 0)
+        fg_close(fd);
+    else if (errno == EMFILE || errno == ENFILE) /* Only then: sandboxes often forbid mknod. */
+        syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0);
 }
 
 void fg_close(int fd)
@@ -70,13 +98,15 @@ static bool keep_highest(int fd, void *highest)
 
 void fg_close_range(int first, int last)
 {
-    if (first > last || syscall(CLOSE_RANGE_CALL, first, last, 0) == 0)
+    if (first > last ||
+        (fg_seccomp_allows(FG_CALL_CLOSE_RANGE) && syscall(SYS_close_range, first, last, 0) == 0))
         return;
-    /* Before Linux 5.9. The limit may be a billion, so look at what is open. */
+    /* Before Linux 5.9, or in a sandbox. The limit may be a billion, so look at what is open. */
     fg_close(first); /* Leaves room for the listing in a full table. */
     int highest = 0;
     struct rlimit limit = {0};
-    if (!fg_each_numbered_entry("/proc/self/fd", keep_highest, &highest)) {
+    if (!fg_each_numbered_entry("/proc/thread-self/fd", keep_highest, &highest) &&
+        !fg_each_numbered_entry("/proc/self/fd", keep_highest, &highest)) {
         syscall(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit);
         highest = limit.rlim_cur < INT32_MAX ? (int)limit.rlim_cur : INT32_MAX - 1;
     }
@@ -187,20 +217,9 @@ static bool page_is_readable(uintptr_t page)
     return page != 0 && syscall(SYS_rt_sigprocmask, ~0, page, NULL, 8) < 0 && errno == EINVAL;
 }
 
-bool fg_peek(void *into, uintptr_t address, size_t size)
+/* Not safe from a thread that unmaps the memory just then, so this is the last resort. */
+static bool copy_if_mapped(void *into, uintptr_t address, size_t size)
 {
-    static bool kernel_refuses;
-
-    const struct fg_subject *other = fg_other_process();
-    if (other)
-        return fg_read_at(other->memory, into, size, address) == (ssize_t)size;
-    if (!kernel_refuses) {
-        const struct iovec local = {into, size}, remote = {(void *)address, size};
-        const ssize_t copied = syscall(SYS_process_vm_readv, fg_pid(), &local, 1, &remote, 1, 0);
-        if (copied >= 0 || errno == EFAULT)
-            return copied == (ssize_t)size;
-        kernel_refuses = true; /* Some containers and emulators lack the call. */
-    }
     if (address + size < address)
         return false;
     for (uintptr_t page = address - address % SMALLEST_PAGE; page < address + size;
@@ -210,6 +229,30 @@ bool fg_peek(void *into, uintptr_t address, size_t size)
     }
     memcpy(into, (const void *)address, size);
     return true;
+}
+
+static int open_own_memory(void)
+{
+    /* /proc/self has no memory once the main thread has ended. Linux before 3.17 has no other. */
+    const int fd = fg_open("/proc/thread-self/mem", O_RDONLY);
+    return fd < 0 && errno == ENOENT ? fg_open("/proc/self/mem", O_RDONLY) : fd;
+}
+
+/* Not by process_vm_readv, for which a seccomp filter may kill the job. */
+bool fg_peek(void *into, uintptr_t address, size_t size)
+{
+    const struct fg_subject *other = fg_other_process();
+    if (other)
+        return fg_read_at(other->memory, into, size, address) == (ssize_t)size;
+    if (!own_memory.is_tried) {
+        own_memory.fd = open_own_memory();
+        own_memory.is_tried = true;
+    }
+    const ssize_t copied = own_memory.fd < 0 ? -1 : fg_read_at(own_memory.fd, into, size, address);
+    const bool is_answered = copied >= 0 || (own_memory.fd >= 0 && errno == EIO);
+    if (!fg_lock_is_held_here())
+        fg_peek_finish();
+    return is_answered ? copied == (ssize_t)size : copy_if_mapped(into, address, size);
 }
 
 bool fg_peek_string(char *into, uintptr_t address, size_t size)

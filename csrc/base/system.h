@@ -2,7 +2,8 @@
  *
  * Everything in the shim may run inside a signal handler, a fork handler or malloc's own
  * start-up, so none of it allocates, takes a libc lock or is a cancellation point. Raw calls
- * also keep our I/O away from the job's other preloaded libraries. */
+ * also keep our I/O away from the job's other preloaded libraries. See seccomp.h for which calls.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -32,6 +33,7 @@ int64_t fg_uptime_ms(void);
 void *fg_map(size_t size);
 
 int fg_open(const char *path, int flags);
+void fg_create_empty_file(const char *path); /* also with no free descriptor */
 void fg_close(int fd);
 void fg_close_range(int first, int last);
 bool fg_fstat(int fd, struct stat *status);
@@ -55,6 +57,8 @@ bool fg_each_numbered_entry(const char *directory, bool (*visit)(int number, voi
  * process's while this thread has that one open: see subject.h. */
 bool fg_peek(void *into, uintptr_t address, size_t size);
 bool fg_peek_string(char *into, uintptr_t address, size_t size);
+/* Closes the descriptor that those share while the lock is held. */
+void fg_peek_finish(void);
 
 /* In a child that lacks some of its parent's pages, no memory of the job's is stable. */
 void fg_distrust_memory(void);

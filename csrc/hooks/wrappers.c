@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "crash.h"
+#include "dynamic.h"
 #include "forking.h"
 #include "lifecycle.h"
 #include "python_hooks.h"
@@ -132,38 +133,15 @@ FG_EXPORT sighandler_t signal(int number, sighandler_t handler)
     return fg_crash_sigaction(number, &action, &old) == 0 ? old.sa_handler : SIG_ERR;
 }
 
-/* The kernel lets only a process of one thread into a user, mount or time namespace. */
-static bool step_aside_after(int result)
-{
-    const int error = errno;
-    const bool is_aside =
-        result != 0 && (error == EINVAL || error == EUSERS) && fg_watchdog_step_aside();
-    errno = error;
-    return is_aside;
-}
-
+/* These two go through libc's syscall, which libc_calls.c follows. */
 FG_EXPORT int unshare(int flags)
 {
-    fg_start();
-    int (*real)(int) = fg_real(FG_REAL_UNSHARE);
-    int result = real(flags);
-    if (step_aside_after(result)) {
-        result = real(flags);
-        fg_watchdog_come_back();
-    }
-    return result;
+    return (int)((long (*)(long, ...))fg_lookup("syscall", false))(SYS_unshare, flags);
 }
 
 FG_EXPORT int setns(int fd, int kind)
 {
-    fg_start();
-    int (*real)(int, int) = fg_real(FG_REAL_SETNS);
-    int result = real(fd, kind);
-    if (step_aside_after(result)) {
-        result = real(fd, kind);
-        fg_watchdog_come_back();
-    }
-    return result;
+    return (int)((long (*)(long, ...))fg_lookup("syscall", false))(SYS_setns, fd, kind);
 }
 
 /* Each library's start-up code calls this profiling hook if anybody defines it. That tells us of a

@@ -13,6 +13,7 @@
 
 #include "procfs.h"
 #include "real.h"
+#include "seccomp.h"
 
 #define BORROWED_SIGNAL SIGURG /* Ignored by default, so one that comes late does no harm. */
 #define LONGEST_WAIT_MS 100
@@ -199,7 +200,7 @@ void fg_samples_take(const pid_t *threads, size_t count)
     struct disposition jobs;
     if (count && !samples)
         samples = fg_map(FG_MOST_SAMPLES * sizeof *samples);
-    if (!count || !samples || !borrow_signal(&jobs))
+    if (!count || !samples || !fg_seccomp_allows(FG_CALL_TIMERS) || !borrow_signal(&jobs))
         return;
     for (size_t i = 0; i < count; i++)
         arm(&slots[i], threads[i]);

@@ -1,12 +1,10 @@
 #include "watchdog.h"
 
 #include <errno.h>
-#include <limits.h>
+#include <fcntl.h>
 #include <linux/futex.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -16,61 +14,36 @@
 #include "dynamic.h"
 #include "lifecycle.h"
 #include "message.h"
+#include "private_descriptors.h"
 #include "process.h"
 #include "procfs.h"
 #include "python_hooks.h"
+#include "seccomp.h"
 #include "settings.h"
 #include "vigil.h"
 
-#define CLOSE_RANGE_CALL 436
-#define CLOSE_RANGE_UNSHARING 2
 #define DEEPEST_ANCESTOR 32
-#define SETXID_SIGNAL                                                                              \
-    33 /* glibc's own: setuid and its kin wait until every thread has taken it                     \
-        */
+/* glibc's own: setuid and its kin wait until every thread has taken it. */
+#define SETXID_SIGNAL 33
+#define YIELDS_BEFORE_SLEEPING 100
+#define MOST_LOOKS_AT_EXITING_THREAD 20000
 
 static struct {
-    pid_t pid; /* of the process that it serves; a child inherits all this, but not the thread */
-    pid_t thread;
-    uintptr_t pthread; /* 0 while it is not running */
-    int must_leave;    /* a futex */
-    int launcher_fd;   /* or 0 */
+    pid_t pid;    /* of the process that it serves; a child inherits all this, but not the thread */
+    pid_t thread; /* a futex; 0 until it has set itself up */
+    uintptr_t pthread;      /* 0 while it is not running */
+    int must_leave;         /* a futex */
+    pid_t main_thread_left; /* the pid, once it has */
     int64_t due_ms;
     struct fg_rank learnt; /* a world of 0 if no framework has said */
 } dog;
 
-/* MPICH's line to its launcher, if we may need it; else the last of the standard streams. */
-static int highest_kept_descriptor(void)
-{
-    const char *value = fg_settings.kills_on_stall ? fg_getenv("PMI_FD") : NULL;
-    const int64_t fd = value ? fg_parse_number(value, NULL) : -1;
-    struct stat status;
-    const bool is_open = fd > STDERR_FILENO && fd < FD_SETSIZE && fg_fstat((int)fd, &status);
-    return is_open && S_ISSOCK(status.st_mode) ? (int)fd : STDERR_FILENO;
-}
-
-/* The job may close any descriptor, or count on getting the lowest free one. */
-static void take_own_descriptors(void)
-{
-    const int kept = highest_kept_descriptor();
-    if (syscall(CLOSE_RANGE_CALL, kept + 1, UINT_MAX, CLOSE_RANGE_UNSHARING) != 0) {
-        if (syscall(SYS_unshare, CLONE_FILES) != 0)
-            return;
-        for (int fd = kept + 1; fd < FD_SETSIZE; fd++)
-            fg_close(fd);
-    }
-    /* Output stays: if we are the last thread, exit flushes the job's buffers through us. */
-    fg_close(STDIN_FILENO);
-    for (int fd = STDERR_FILENO + 1; fd < kept; fd++)
-        fg_close(fd);
-    dog.launcher_fd = kept > STDERR_FILENO ? kept : 0;
-}
-
 void fg_watchdog_ask_launcher_to_abort(void)
 {
     static const char request[] = "cmd=abort exitcode=124\n";
-    if (dog.launcher_fd)
-        fg_write(dog.launcher_fd, request, sizeof request - 1);
+    const int socket = fg_private_launcher_socket();
+    if (socket >= 0)
+        fg_write(socket, request, sizeof request - 1);
 }
 
 /* A program may end by pthread_exit in main, and then lives for as long as any thread does. */
@@ -80,12 +53,29 @@ static bool is_last_thread(void)
     return fg_task_read(0, fg_pid(), &process) && process.state == 'Z' && process.thread_count <= 2;
 }
 
+static void name_thread(void)
+{
+    static const char name[] = "forkguard";
+    const int fd = fg_open(fg_proc_path(0, fg_tid(), "comm").text, O_WRONLY);
+    if (fd >= 0) {
+        fg_write(fd, name, sizeof name - 1);
+        fg_close(fd);
+    }
+}
+
+static void tick(void)
+{
+    fg_private_descriptors_release_closed();
+    dog.due_ms = fg_vigil_tick() + fg_uptime_ms();
+}
+
 static void *keep_watch(void *unused)
 {
     (void)unused;
+    fg_private_descriptors_take(dog.main_thread_left == dog.pid);
+    name_thread();
     __atomic_store_n(&dog.thread, fg_tid(), __ATOMIC_RELEASE);
-    syscall(SYS_prctl, PR_SET_NAME, "forkguard", 0, 0, 0);
-    take_own_descriptors();
+    syscall(SYS_futex, &dog.thread, FUTEX_WAKE_PRIVATE, 1);
     do {
         const int64_t left_ms = dog.due_ms - fg_uptime_ms();
         const struct timespec pause = {left_ms / 1000, left_ms % 1000 * 1000000};
@@ -94,9 +84,16 @@ static void *keep_watch(void *unused)
         else if (is_last_thread())
             break;
         else
-            dog.due_ms = fg_vigil_tick() + fg_uptime_ms();
+            tick();
     } while (!__atomic_load_n(&dog.must_leave, __ATOMIC_ACQUIRE));
     return NULL;
+}
+
+/* glibc makes threads by clone3 from 2.34, which also brought _Fork. */
+static bool may_create_thread(void)
+{
+    fg_seccomp_probe();
+    return fg_seccomp_allows(FG_CALL_CLONE3) || !fg_lookup("_Fork", false);
 }
 
 /* Looked up, not linked: it moved from libpthread to libc, under a new symbol version. */
@@ -110,7 +107,11 @@ static void launch(void)
     const uint64_t jobs_signals = ~(UINT64_C(1) << (SETXID_SIGNAL - 1));
     uint64_t jobs_mask;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &jobs_signals, &jobs_mask, sizeof jobs_mask);
-    const bool is_running = create && create(&dog.pthread, NULL, keep_watch, NULL) == 0;
+    const bool is_running =
+        create && may_create_thread() && create(&dog.pthread, NULL, keep_watch, NULL) == 0;
+    /* The job must not change its descriptors or its seccomp filter while the thread sets up. */
+    if (is_running)
+        syscall(SYS_futex, &dog.thread, FUTEX_WAIT_PRIVATE, 0, &(struct timespec){.tv_sec = 2});
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &jobs_mask, NULL, sizeof jobs_mask);
     if (!is_running) {
         dog.pthread = 0;
@@ -173,41 +174,63 @@ void fg_watchdog_start_with_program(bool is_lead)
         fg_watchdog_start();
 }
 
-static bool is_running_here(void)
+/* The kernel counts a thread for a little longer than libc does. */
+static void await_thread_exit(void)
 {
-    return dog.pthread && dog.pid == fg_pid();
+    const struct timespec pause = {.tv_nsec = 100000};
+    for (int looks = 0;
+         looks < MOST_LOOKS_AT_EXITING_THREAD && syscall(SYS_tgkill, dog.pid, dog.thread, 0) == 0;
+         looks++) {
+        if (looks < YIELDS_BEFORE_SLEEPING)
+            syscall(SYS_sched_yield);
+        else
+            syscall(SYS_nanosleep, &pause, NULL);
+    }
 }
 
-static void dismiss(void)
+/* False if it is not running in this process. */
+static bool dismiss(void)
 {
+    const uintptr_t pthread =
+        dog.pid == fg_pid() ? __atomic_exchange_n(&dog.pthread, 0, __ATOMIC_ACQ_REL) : 0;
+    if (!pthread)
+        return false;
     const int caller_errno = errno;
-    int (*join)(uintptr_t pthread, void **result) = (void *)fg_lookup("pthread_join", false);
+    static int (*join)(uintptr_t pthread, void **result);
+    join = join ?: (void *)fg_lookup("pthread_join", false);
     __atomic_store_n(&dog.must_leave, 1, __ATOMIC_RELEASE);
     syscall(SYS_futex, &dog.must_leave, FUTEX_WAKE_PRIVATE, 1);
     if (join)
-        join(dog.pthread, NULL);
-    dog.pthread = 0;
-    /* The kernel counts a thread for a little longer than libc does. */
-    for (int tries = 0; tries < 10000 && syscall(SYS_tgkill, dog.pid, dog.thread, 0) == 0; tries++)
-        syscall(SYS_sched_yield);
+        join(pthread, NULL);
+    await_thread_exit();
     errno = caller_errno;
+    return true;
 }
 
 void fg_watchdog_stop(void)
 {
-    if (is_running_here())
-        dismiss();
+    dismiss();
     fg_watchdog_note_exit(0); /* Lest its silence be taken for a death. */
     dog.pid = 0;
 }
 
 bool fg_watchdog_step_aside(void)
 {
-    struct fg_task process;
-    if (!is_running_here() || !fg_task_read(0, 0, &process) || process.thread_count != 2)
+    if (dog.pid != fg_pid())
         return false;
-    dismiss();
-    return true;
+    const int caller_errno = errno;
+    struct fg_task process; /* In another mount namespace, /proc may not show us. */
+    const bool has_other_threads = fg_task_read(0, 0, &process) && process.thread_count != 2;
+    errno = caller_errno;
+    return !has_other_threads && dismiss();
+}
+
+void fg_watchdog_outlive_main_thread(void)
+{
+    const bool was_running = dismiss();
+    dog.main_thread_left = fg_pid();
+    if (was_running)
+        launch();
 }
 
 void fg_watchdog_come_back(void)

@@ -13,10 +13,15 @@ void fg_watchdog_start_with_program(bool is_lead);
 void fg_watchdog_start(void);
 void fg_watchdog_stop(void);
 
-/* Python 3.12 and later warn at os.fork if the process has several threads. So where ours is the
- * only other one, it leaves for that moment. True if it has, and must be brought back. */
+/* With several threads, Python 3.12 and later warn at os.fork, and some namespaces are refused. So
+ * where ours is the only other one, it leaves for that moment. True if it has, and must be brought
+ * back. */
 bool fg_watchdog_step_aside(void);
 void fg_watchdog_come_back(void);
+
+/* For a main thread that calls pthread_exit. The last thread to end flushes the job's buffers, and
+ * that may be ours, so from here on it shares the job's descriptors. */
+void fg_watchdog_outlive_main_thread(void);
 
 /* A framework's word goes before the launcher's: torch's own spawn sets no variable. */
 void fg_watchdog_learn_rank(int rank, int world_size);

@@ -1,0 +1,31 @@
+/* A seccomp filter may kill a process for a system call that the job itself never makes, and the
+ * process cannot read its filter.
+ *
+ * So the shim keeps to the calls behind libc's plain file, memory, signal and time functions, which
+ * tests/test_sandboxes.py lists. It asks here before any other, and can do without each. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/syscall.h>
+
+/* These are the same on every architecture, and old headers lack them. */
+#ifndef SYS_clone3
+#define SYS_clone3 435
+#endif
+#ifndef SYS_close_range
+#define SYS_close_range 436
+#endif
+
+enum fg_optional_call {
+    FG_CALL_CLONE3,
+    FG_CALL_CLOSE_RANGE,
+    FG_CALL_UNSHARE,
+    FG_CALL_TIMERS,
+    FG_OPTIONAL_CALL_COUNT
+};
+
+/* If this thread has a new filter, tries the calls in a child that may die. Block signals first. */
+void fg_seccomp_probe(void);
+
+/* True if this thread has no filter, or if the call has been tried under the ones that it has. */
+bool fg_seccomp_allows(enum fg_optional_call call);

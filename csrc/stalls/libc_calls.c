@@ -1,0 +1,68 @@
+#include "libc_calls.h"
+
+#include <errno.h>
+#include <sys/syscall.h>
+
+#include "divert.h"
+#include "real.h"
+#include "watchdog.h"
+
+enum {
+    UNSHARE,
+    SETNS,
+    SYSCALL,
+    PTHREAD_EXIT,
+    ROW_COUNT
+};
+static struct fg_diversion rows[ROW_COUNT];
+
+/* The kernel lets only a process of one thread into a user, mount or time namespace. */
+static __attribute__((noinline)) long enter_namespace(long (*call)(long, ...), long a, long b,
+                                                      long c)
+{
+    long result = call(a, b, c);
+    if ((int)result != 0 && (errno == EINVAL || errno == EUSERS) && fg_watchdog_step_aside()) {
+        result = call(a, b, c);
+        fg_watchdog_come_back();
+    }
+    return result;
+}
+
+static int unshare_alone(int flags)
+{
+    return (int)enter_namespace(rows[UNSHARE].real, flags, 0, 0);
+}
+
+static int setns_alone(int fd, int kind)
+{
+    return (int)enter_namespace(rows[SETNS].real, fd, kind, 0);
+}
+
+static long syscall_alone(long number, long a, long b, long c, long d, long e, long f)
+{
+    long (*real)(long, ...) = rows[SYSCALL].real;
+    if (number == SYS_unshare || number == SYS_setns)
+        return enter_namespace(real, number, a, b);
+    return real(number, a, b, c, d, e, f);
+}
+
+static void exit_thread(void *result)
+{
+    if (fg_tid() == fg_pid())
+        fg_watchdog_outlive_main_thread();
+    ((void (*)(void *))rows[PTHREAD_EXIT].real)(result);
+}
+
+void fg_libc_calls_divert(void)
+{
+    if (rows[UNSHARE].name)
+        return;
+    rows[UNSHARE] = (struct fg_diversion){.name = "unshare", .wrapper = unshare_alone};
+    rows[SETNS] = (struct fg_diversion){.name = "setns", .wrapper = setns_alone};
+    rows[SYSCALL] = (struct fg_diversion){.name = "syscall", .wrapper = syscall_alone};
+    rows[PTHREAD_EXIT] = (struct fg_diversion){.name = "pthread_exit", .wrapper = exit_thread};
+    for (struct fg_object object = {0}; fg_object_next(&object, true);) {
+        if (fg_is_part_of_libc((const char *)object.name))
+            fg_divert(&object, &(struct fg_object){0}, rows, ROW_COUNT);
+    }
+}
