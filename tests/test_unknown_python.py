@@ -53,6 +53,12 @@ def test_a_subprocess_is_spawned(sandbox, efa, unknown, job, mode):
     assert [fork["action"] for fork in sandbox.records("fork")] == ["spawned"]
 
 
+def test_the_message_says_what_it_lacks_and_still_tells_a_subprocess(sandbox, efa, unknown, job):
+    result = sandbox.guard(unknown, job(FORKING_CALL), stack=efa)
+    assert "no Python stack: this forkguard does not know Python 3.99" in result.stderr
+    assert sandbox.finding()["through"] == "fork + exec"
+
+
 def test_fix_cures_a_bare_fork(sandbox, efa, unknown, job):
     assert LIBRARY_TEXT in sandbox.run(*efa, unknown, job("reap(os.fork())")).stderr
     assert sandbox.guard(unknown, job("reap(os.fork())"), mode="fix", stack=efa).returncode == 0
@@ -73,6 +79,7 @@ def test_fork_exec_with_other_parameters_is_refused_but_never_spawned(sandbox, e
     options = {"stack": efa, "env": {"PYTHONPATH": other.parent}}
     spawning = sandbox.guard(unknown, job(FORKING_CALL), mode="spawn", **options)
     assert LIBRARY_TEXT in spawning.stderr
+    assert "no spawning of subprocesses" in spawning.stderr
     raising = sandbox.guard(unknown, job(FORKING_CALL), mode="raise", **options)
     assert "UnsafeForkError" in raising.stderr
 

@@ -22,3 +22,7 @@ bool fg_python_hooks_are_wanted(void);
 /* For those, in a Python that ignores PYTHONPATH (-I, -E, -S): asks the interpreter to start our
  * Python at its next chance. Do not hold the lock. */
 void fg_python_hooks_request(void);
+
+/* Makes a call through ctypes raise as it returns: a ValueError of a new class with this dotted
+ * name. Takes the GIL, so it is not for a fork. Do not hold the lock. */
+void fg_python_raise_on_return(const char *class_name);

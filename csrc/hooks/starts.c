@@ -3,8 +3,12 @@
 #include "assumption.h"
 #include "divert.h"
 #include "dynamic.h"
+#include "libc_calls.h"
+#include "lifecycle.h"
 #include "mpi_groups.h"
 #include "progress.h"
+#include "python.h"
+#include "python_hooks.h"
 #include "restart.h"
 #include "settings.h"
 #include "watchdog.h"
@@ -22,7 +26,7 @@ static bool is_starting_mpi;
 /* MPI_ERR_OTHER */
 static int mpi_failure(void)
 {
-    return fg_lookup("ompi_mpi_comm_world", false) ? 16 : 15;
+    return fg_mpi_has_standard_abi() || fg_lookup("ompi_mpi_comm_world", false) ? 16 : 15;
 }
 
 #define CALLER ((uintptr_t)__builtin_return_address(0))
@@ -64,13 +68,29 @@ static int mpi_init_thread(int *count, char ***arguments, int required, int *pro
 
 typedef uintptr_t word;
 
+/* Up to Horovod 0.22 the function returns nothing, and Python checks nothing. */
+static bool returns_result(const struct fg_diversion *row)
+{
+    struct fg_extent library;
+    const struct fg_held held = fg_enter();
+    const bool is_found = fg_object_at((uintptr_t)row->real, &library);
+    const bool is_new =
+        !is_found || fg_object_lookup(&library.object, "horovod_init_multi_comm", false);
+    fg_unlock(held);
+    return is_new;
+}
+
 static bool start_horovod(const struct fg_diversion *row, word a, word b, word c, word d, word e)
 {
-    if (!fg_restart_may_start_horovod(row->name))
+    if (!fg_restart_may_start_horovod(row->name)) {
+        if (!returns_result(row))
+            fg_python_raise_on_return("forkguard.HorovodStartRefused");
         return false;
-    bool (*real)(word, word, word, word, word) = row->real;
+    }
+    /* Not a bool, which the compiler would trust a leftover register to be. */
+    uint8_t (*real)(word, word, word, word, word) = row->real;
     struct fg_lane *lane = enter("hvd.init", 0);
-    const bool has_started = real(a, b, c, d, e);
+    const bool has_started = real(a, b, c, d, e) || !returns_result(row);
     if (has_started)
         fg_assumption_begin_hazard("hvd.init");
     fg_progress_leave(lane, !has_started);
@@ -118,4 +138,6 @@ void fg_starts_consider(const struct fg_object *object, const struct fg_object *
         fg_divert(object, before_new, &fabric_row, 1);
     if (fg_dynamic_lookup(&dynamic, "horovod_init"))
         fg_divert(object, before_new, horovod_rows, FG_COUNT(horovod_rows));
+    if (fg_settings.is_watched && (fg_python.start || fg_starts_are_possible()))
+        fg_libc_calls_divert(); /* This process may get a watchdog. */
 }

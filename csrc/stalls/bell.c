@@ -110,16 +110,15 @@ void fg_bell_read(struct fg_bell *bell)
     if (fg_labelled_number(content, "launch:") == launch && stall >= bell->stall &&
         phase >= FG_QUIET && phase <= FG_ENDING)
         *bell = (struct fg_bell){stall, phase, (int)fg_labelled_number(content, "rank:"),
-                                 fg_labelled_number(content, "waited:")};
+                                 fg_labelled_number(content, "waited:"),
+                                 fg_labelled_number(content, "group:")};
 }
 
 void fg_bell_write(const struct fg_bell *bell)
 {
-    const struct field fields[] = {{"stall: ", bell->stall},
-                                   {"phase: ", bell->phase},
-                                   {"rank: ", bell->rank},
-                                   {"waited: ", bell->waited_ms},
-                                   {"launch: ", launch}};
+    const struct field fields[] = {{"stall: ", bell->stall}, {"phase: ", bell->phase},
+                                   {"rank: ", bell->rank},   {"waited: ", bell->waited_ms},
+                                   {"launch: ", launch},     {"group: ", bell->group}};
     store(path_of(BELL_FILE, -1), 0, fields, FG_COUNT(fields));
 }
 

@@ -16,6 +16,7 @@ struct fg_bell {
     enum fg_phase phase;
     int rank;          /* that rang, or -1 */
     int64_t waited_ms; /* by that rank, when it rang */
+    int64_t group;     /* the short id of the one that it waits in, or -1 */
 };
 
 /* Makes the files that will be polled: NFS remembers for long that a file was missing. */

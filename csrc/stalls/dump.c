@@ -89,7 +89,8 @@ static struct fg_text *begin(const struct fg_dump *dump)
         write_waiting(dump, json);
     if (fg_horovod_warning.first_ms)
         fg_json_string(json, "horovod_missing", fg_horovod_warning.text);
-    fg_groups_write(json);
+    const uint64_t awaited = dump->is_waiting ? dump->standing->waiting.step.group : 0;
+    fg_groups_write(fg_group_short_id(awaited), dump->announced_group, json);
     fg_children_write_deaths(json);
     return json;
 }

@@ -8,6 +8,7 @@ struct fg_dump {
     int64_t stall, ask; /* that it answers, or -1 */
     int64_t now_ms;
     const struct fg_standing *standing;
+    int64_t announced_group; /* the bell's */
     bool is_waiting;
     enum fg_activity activity; /* of a process that is not waiting */
     bool is_overdue;           /* It has been busy for longer than we are patient. */

@@ -1,70 +1,123 @@
 #include "groups.h"
 
+#include <string.h>
+
 #include "lifecycle.h"
+#include "system.h"
 
-#define MAX_GROUPS 128
+#define BUCKET_BITS 10
+#define ENTRIES_PER_MAPPING 1024
+#define LONGEST_SERIES (UINT64_C(1) << 24)
 
-static struct fg_group groups[MAX_GROUPS];
-static size_t used;
+/* An entry never leaves its bucket and is never unmapped, so that readers need no lock. */
+struct entry {
+    struct fg_group group;
+    struct entry *next, *older; /* in its bucket; of all */
+};
+static struct entry *buckets[1 << BUCKET_BITS], *newest;
 
-static struct fg_group *find(uint64_t handle)
+static struct entry **bucket_of(uint64_t handle)
 {
-    for (struct fg_group *group = groups; group < groups + used; group++) {
-        if (__atomic_load_n(&group->handle, __ATOMIC_ACQUIRE) == handle)
-            return group;
+    return &buckets[handle * UINT64_C(0x9e3779b97f4a7c15) >> (64 - BUCKET_BITS)];
+}
+
+static struct fg_group *find(struct entry *const *bucket, uint64_t handle)
+{
+    for (struct entry *entry = __atomic_load_n(bucket, __ATOMIC_ACQUIRE); entry;
+         entry = entry->next) {
+        if (__atomic_load_n(&entry->group.handle, __ATOMIC_ACQUIRE) == handle)
+            return &entry->group;
     }
     return NULL;
 }
 
 struct fg_group *fg_group_of(uint64_t handle)
 {
-    return handle ? find(handle) : NULL;
+    return handle ? find(bucket_of(handle), handle) : NULL;
 }
 
-void fg_group_add(struct fg_group group)
+static struct fg_group *extend(struct entry **bucket)
+{
+    static struct entry *spare;
+    static size_t spare_count;
+    if (!spare_count && (spare = fg_map(ENTRIES_PER_MAPPING * sizeof *spare)))
+        spare_count = ENTRIES_PER_MAPPING;
+    if (!spare_count)
+        return NULL;
+    spare_count--;
+    *spare = (struct entry){.next = *bucket, .older = newest};
+    newest = spare++;
+    __atomic_store_n(bucket, newest, __ATOMIC_RELEASE);
+    return &newest->group;
+}
+
+struct fg_group *fg_group_add(struct fg_group group)
 {
     const struct fg_held held = fg_enter();
-    struct fg_group *entry = find(group.handle);
-    if (!entry)
-        entry = find(0);
-    if (!entry && used < MAX_GROUPS)
-        entry = &groups[used++];
-    if (entry)
-        *entry = group;
+    struct entry **bucket = bucket_of(group.handle);
+    struct fg_group *kept = find(bucket, group.handle) ?: find(bucket, 0) ?: extend(bucket);
+    if (kept)
+        *kept = group;
     fg_unlock(held);
+    return kept;
 }
 
-void fg_group_remove(uint64_t handle)
+void fg_group_remove(uint64_t handle, uint64_t id)
 {
     const struct fg_held held = fg_enter();
     struct fg_group *group = fg_group_of(handle);
-    if (group)
+    if (group && group->id == id)
         group->handle = 0;
     fg_unlock(held);
 }
 
-void fg_group_write_id(struct fg_text *json, const char *key, uint64_t id)
+uint64_t fg_group_next_id(uint64_t first)
 {
-    fg_json_number(json, key, id ? (int64_t)(id % (UINT64_C(1) << 48)) : -1); /* exact as a float */
+    const struct fg_held held = fg_enter();
+    uint64_t taken = 0;
+    for (const struct entry *entry = newest; entry; entry = entry->older) {
+        const uint64_t position = entry->group.id - first;
+        if (entry->group.handle && position < LONGEST_SERIES && position >= taken)
+            taken = position + 1;
+    }
+    fg_unlock(held);
+    return first + taken;
 }
 
-void fg_groups_write(struct fg_text *json)
+int64_t fg_group_short_id(uint64_t id)
+{
+    return id ? (int64_t)(id % (UINT64_C(1) << 48)) : -1;
+}
+
+static void write_group(const struct fg_group *group, struct fg_text *json)
+{
+    fg_json_open(json, NULL, '{');
+    fg_json_number(json, "id", fg_group_short_id(group->id));
+    fg_json_number(json, "size", group->size);
+    fg_json_number(json, "rank", group->rank);
+    fg_json_number(json, "calls", group->calls);
+    fg_json_close(json, '}');
+}
+
+void fg_groups_write(int64_t awaited, int64_t announced, struct fg_text *json)
 {
     fg_json_open(json, "groups", '[');
-    for (const struct fg_group *group = groups; group < groups + used; group++) {
-        if (!group->handle || fg_text_room(json) < json->size * 3 / 4)
-            continue;
-        fg_json_open(json, NULL, '{');
-        fg_group_write_id(json, "id", group->id);
-        fg_json_number(json, "size", group->size);
-        fg_json_number(json, "rank", group->rank);
-        fg_json_number(json, "calls", group->calls);
-        fg_json_close(json, '}');
+    if (awaited == FG_UNKNOWN_GROUP)
+        write_group(&(struct fg_group){.id = FG_UNKNOWN_GROUP, .size = 1}, json);
+    for (int wants_urgent = 1; wants_urgent >= 0; wants_urgent--) {
+        for (const struct entry *entry = newest; entry; entry = entry->older) {
+            const int64_t id = fg_group_short_id(entry->group.id);
+            const bool is_urgent = id == awaited || id == announced || id == FG_WORLD_GROUP;
+            if (entry->group.handle && id != FG_UNKNOWN_GROUP && is_urgent == wants_urgent &&
+                fg_text_room(json) >= json->size * 3 / 4)
+                write_group(&entry->group, json);
+        }
     }
     fg_json_close(json, ']');
 }
 
 void fg_groups_forget(void)
 {
-    used = 0;
+    newest = NULL;
+    memset(buckets, 0, sizeof buckets);
 }

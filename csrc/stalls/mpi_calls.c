@@ -45,15 +45,22 @@
     X(Cart_create, FG_COLLECTIVE, 1, 0, 6)                                                         \
     X(Cart_sub, FG_COLLECTIVE, 1, 0, 3)                                                            \
     X(Comm_create, FG_COLLECTIVE, 1, 0, 3)                                                         \
-    X(Comm_create_group, FG_COLLECTIVE, 0, 0, 0)                                                   \
-    X(Comm_dup, FG_COLLECTIVE, 1, 0, 2)                                                            \
-    X(Comm_dup_with_info, FG_COLLECTIVE, 1, 0, 3)                                                  \
+    X(Comm_create_from_group, FG_COLLECTIVE, UNKNOWN, 0, DUPLICATE(5))                             \
+    X(Comm_create_group, FG_COLLECTIVE, UNKNOWN, 0, 4)                                             \
+    X(Comm_dup, FG_COLLECTIVE, 1, 0, DUPLICATE(2))                                                 \
+    X(Comm_dup_with_info, FG_COLLECTIVE, 1, 0, DUPLICATE(3))                                       \
+    X(Comm_idup, FG_COLLECTIVE, 1, 0, DUPLICATE(2))                                                \
+    X(Comm_idup_with_info, FG_COLLECTIVE, 1, 0, DUPLICATE(3))                                      \
     X(Comm_split, FG_COLLECTIVE, 1, 0, 4)                                                          \
     X(Comm_split_type, FG_COLLECTIVE, 1, 0, 5)                                                     \
+    X(Dist_graph_create, FG_COLLECTIVE, 1, 0, 9)                                                   \
+    X(Dist_graph_create_adjacent, FG_COLLECTIVE, 1, 0, 10)                                         \
     X(File_close, FG_COLLECTIVE, 0, 0, 0)                                                          \
     X(File_open, FG_COLLECTIVE, 1, 0, 0)                                                           \
-    X(Intercomm_create, FG_COLLECTIVE, 0, 0, 0)                                                    \
-    X(Intercomm_merge, FG_COLLECTIVE, 0, 0, 0)                                                     \
+    X(Graph_create, FG_COLLECTIVE, 1, 0, 6)                                                        \
+    X(Intercomm_create, FG_COLLECTIVE, 1, 0, 6)                                                    \
+    X(Intercomm_create_from_groups, FG_COLLECTIVE, UNKNOWN, 0, DUPLICATE(9))                       \
+    X(Intercomm_merge, FG_COLLECTIVE, 1, 0, 3)                                                     \
     X(Win_fence, FG_COLLECTIVE, 0, 0, 0)                                                           \
     X(Win_free, FG_COLLECTIVE, 0, 0, 0)                                                            \
     X(Mprobe, FG_MESSAGE, 3, 1, 0)                                                                 \
@@ -62,11 +69,17 @@
     X(Waitall, FG_MESSAGE, 0, 0, 0)                                                                \
     X(Waitany, FG_MESSAGE, 0, 0, 0)                                                                \
     X(Waitsome, FG_MESSAGE, 0, 0, 0)                                                               \
-    X(Comm_disconnect, FG_COLLECTIVE, 0, 0, FREES)                                                 \
-    X(Comm_free, FG_COLLECTIVE, 0, 0, FREES)                                                       \
+    X(Comm_disconnect, FG_COLLECTIVE, FREED, 0, 0)                                                 \
+    X(Comm_free, FG_COLLECTIVE, FREED, 0, 0)                                                       \
     X(Finalize, FG_SHUTDOWN, 0, 0, 0)
 
-#define FREES (-1)
+/* In place of a communicator: the call involves ranks that we cannot name; or it frees the one that
+ * its first argument points to. */
+#define UNKNOWN (-1)
+#define FREED (-2)
+/* The new one is like its parent. So a session's stays unknown: MPI forbids comparing it with the
+ * world. */
+#define DUPLICATE(argument) (-(argument))
 
 struct signature {
     const char *name;
@@ -85,22 +98,32 @@ static inline __attribute__((always_inline)) int record(const struct signature s
                                                         const struct fg_diversion *row, PARAMETERS)
 {
     const word arguments[] = {0, ARGUMENTS};
-    struct fg_group *group = fg_mpi_group_of(arguments[signature.communicator]);
+    const word communicator = signature.communicator == FREED ? fg_mpi_handle_at(a)
+                              : signature.communicator > 0    ? arguments[signature.communicator]
+                                                              : 0;
+    /* MPI_Finalize may be freeing it, and then it is too late to learn. */
+    const bool is_too_late = signature.communicator == FREED && !fg_group_of(communicator);
+    struct fg_group *group =
+        signature.communicator ? fg_mpi_group_of(is_too_late ? 0 : communicator) : NULL;
+    const bool is_known = group && group->id != FG_UNKNOWN_GROUP;
+    const int peer = signature.peer && is_known ? (int)arguments[signature.peer] : -1;
     const struct fg_step step = {
         .name = signature.name,
         .kind = signature.kind,
         .group = group ? group->id : 0,
-        .number = group && signature.kind == FG_COLLECTIVE ? ++group->calls : 0,
-        .peer = signature.peer ? (int)arguments[signature.peer] : -1,
+        .number = is_known && signature.kind == FG_COLLECTIVE ? ++group->calls : 0,
+        .peer = peer >= 0 ? group->first_peer + peer : -1,
     };
-    if (signature.made == FREES)
-        fg_mpi_group_freed(a);
     struct fg_lane *lane = fg_progress_enter(step, (uintptr_t)__builtin_return_address(0),
                                              (uintptr_t)__builtin_frame_address(0));
     const int result = ((int (*)(PARAMETERS))row->real)(ARGUMENTS);
     fg_progress_leave(lane, result != 0);
-    if (signature.made > 0 && result == 0 && group)
-        fg_mpi_group_made(group, arguments[signature.made]);
+    if (signature.communicator == FREED && result == 0)
+        fg_group_remove(communicator, step.group);
+    if (signature.made > 0 && result == 0)
+        fg_mpi_group_made(group, fg_mpi_handle_at(arguments[signature.made]));
+    if (signature.made < 0 && result == 0)
+        fg_mpi_group_duplicated(group, fg_mpi_handle_at(arguments[-signature.made]));
     return result;
 }
 

@@ -5,27 +5,58 @@
 #include "dynamic.h"
 #include "watchdog.h"
 
+#define STANDARD_NULL 0x100
+#define STANDARD_WORLD 0x101
+#define RANKS_AT_ONCE 64
+
 typedef uintptr_t handle;
 
 /* Handles are ints in MPICH and its kin, and pointers elsewhere. */
 static struct {
     size_t handle_size;
-    handle mask, null;
+    handle mask, null, world;
     int (*is_started)(int *answer), (*is_over)(int *answer);
     int (*size)(handle communicator, int *size);
     int (*rank)(handle communicator, int *rank);
     int (*group)(handle communicator, handle *group);
+    int (*has_two_sides)(handle communicator, int *answer);
+    int (*remote_size)(handle communicator, int *size);
+    int (*remote_group)(handle communicator, handle *group);
     int (*translate)(handle from, int count, const int *ranks, handle to, int *translated);
     int (*free_group)(handle *group);
 } mpi;
 
-/* Returns MPI_COMM_WORLD, or 0 for an MPI that we do not know: a wrong handle would abort it. */
-static handle find_world(const struct fg_object *library)
+static bool find_library(struct fg_object *library)
+{
+    for (*library = (struct fg_object){0}; fg_object_next(library, false);) {
+        if (fg_object_lookup(library, "PMPI_Comm_size", false))
+            return true;
+    }
+    return false;
+}
+
+static bool has_standard_abi(const struct fg_object *library)
 {
     char path[512];
     fg_object_path(library, path, sizeof path);
-    if (strstr(fg_basename(path), "abi")) /* A build for the standard ABI has other handles. */
-        return 0;
+    return strstr(fg_basename(path), "abi");
+}
+
+bool fg_mpi_has_standard_abi(void)
+{
+    struct fg_object library;
+    return find_library(&library) && has_standard_abi(&library);
+}
+
+/* Returns MPI_COMM_WORLD, or 0 for an MPI that we do not know: a wrong handle would abort it. */
+static handle find_world(const struct fg_object *library)
+{
+    if (has_standard_abi(library)) {
+        mpi.handle_size = sizeof(handle);
+        mpi.null = STANDARD_NULL;
+        /* Builds from before MPI 5 followed a draft, whose handles may differ. */
+        return fg_object_lookup(library, "PMPI_Abi_get_version", false) ? STANDARD_WORLD : 0;
+    }
     if (fg_object_lookup(library, "ompi_mpi_comm_world", false)) {
         /* A program may hold its own copy of a library's data, and that copy is the live one. */
         mpi.handle_size = sizeof(handle);
@@ -47,11 +78,9 @@ static struct fg_group describe(handle communicator, uint64_t id)
 
 void fg_mpi_groups_begin(void)
 {
-    struct fg_object library = {0};
-    do {
-        if (!fg_object_next(&library, false))
-            return;
-    } while (!fg_object_lookup(&library, "PMPI_Comm_size", false));
+    struct fg_object library;
+    if (!find_library(&library))
+        return;
 #define FIND(field, name) (mpi.field = (void *)fg_object_lookup(&library, name, false))
     int started = 0, over = 1;
     if (!FIND(is_started, "PMPI_Initialized") || !FIND(is_over, "PMPI_Finalized") ||
@@ -60,53 +89,141 @@ void fg_mpi_groups_begin(void)
     const handle world = find_world(&library);
     if (!world || fg_group_of(world) || !FIND(size, "PMPI_Comm_size") ||
         !FIND(rank, "PMPI_Comm_rank") || !FIND(group, "PMPI_Comm_group") ||
+        !FIND(has_two_sides, "PMPI_Comm_test_inter") ||
+        !FIND(remote_size, "PMPI_Comm_remote_size") ||
+        !FIND(remote_group, "PMPI_Comm_remote_group") ||
         !FIND(translate, "PMPI_Group_translate_ranks") || !FIND(free_group, "PMPI_Group_free"))
         return;
 #undef FIND
     mpi.mask = mpi.handle_size == sizeof(int) ? UINT32_MAX : UINTPTR_MAX;
     const struct fg_group group = describe(world, FG_WORLD_GROUP);
     fg_group_add(group);
+    mpi.world = world;
     if (group.size > 1)
         fg_watchdog_learn_rank(group.rank, group.size);
 }
 
+/* Some of a communicator's members, by their ranks in another. */
+struct members {
+    int first; /* negative if any of them is not in the other */
+    uint64_t hash;
+};
+
+static struct members translate(int (*group_of)(handle, handle *), handle communicator, int count,
+                                handle other)
+{
+    struct members members = {-1, FG_HASH_START};
+    handle own = 0, others = 0;
+    if (group_of(communicator, &own) != 0)
+        return members;
+    bool is_whole = mpi.group(other, &others) == 0;
+    for (int done = 0; is_whole && done < count; done += RANKS_AT_ONCE) {
+        const int part = count - done < RANKS_AT_ONCE ? count - done : RANKS_AT_ONCE;
+        int ranks[RANKS_AT_ONCE], translated[RANKS_AT_ONCE];
+        for (int i = 0; i < part; i++)
+            ranks[i] = done + i;
+        is_whole = mpi.translate(own, part, ranks, others, translated) == 0;
+        for (int i = 0; is_whole && i < part; i++) {
+            is_whole = translated[i] >= 0;
+            members.hash = fg_hash_number(members.hash, (uint64_t)translated[i]);
+        }
+        members.first = !is_whole ? -1 : done ? members.first : translated[0];
+    }
+    mpi.free_group(&own);
+    if (others)
+        mpi.free_group(&others);
+    return members;
+}
+
+/* An intercommunicator counts as one group, in which the side with the lower first rank leads. */
+static void add_other_side(struct fg_group *group, struct members *members)
+{
+    int size = 0;
+    mpi.remote_size(group->handle, &size);
+    const struct members remote = translate(mpi.remote_group, group->handle, size, mpi.world);
+    if (remote.first < members->first) {
+        group->rank += size;
+        members->first = remote.first;
+    } else {
+        group->first_peer = group->size;
+    }
+    group->size += size;
+    group->has_two_sides = true;
+    members->hash += remote.hash;
+}
+
+/* With no parent to go by, a communicator is known by its members. */
+static struct fg_group *learn(handle communicator)
+{
+    int has_two_sides = 0;
+    if (mpi.has_two_sides(communicator, &has_two_sides) != 0)
+        return NULL;
+    struct fg_group group = describe(communicator, FG_UNKNOWN_GROUP);
+    struct members members = translate(mpi.group, communicator, group.size, mpi.world);
+    if (has_two_sides)
+        add_other_side(&group, &members);
+    if (members.first >= 0) /* Otherwise some belong to another launch, as after MPI_Comm_spawn. */
+        group.id = fg_group_next_id(members.hash);
+    return fg_group_add(group);
+}
+
+static __attribute__((noinline)) struct fg_group *meet(uintptr_t communicator)
+{
+    static struct fg_group unknown = {.id = FG_UNKNOWN_GROUP};
+    static bool has_looked;
+    if (communicator && !mpi.world && !has_looked) { /* It started where we could not see. */
+        has_looked = true;
+        fg_mpi_groups_begin();
+    }
+    communicator &= mpi.mask;
+    if (!mpi.world || !communicator || communicator == mpi.null)
+        return &unknown;
+    return fg_group_of(communicator) ?: learn(communicator) ?: &unknown;
+}
+
 struct fg_group *fg_mpi_group_of(uintptr_t communicator)
 {
-    return fg_group_of(communicator & mpi.mask);
+    return fg_group_of(communicator & mpi.mask) ?: meet(communicator);
 }
 
-static handle handle_at(uintptr_t address)
+uintptr_t fg_mpi_handle_at(uintptr_t address)
 {
     handle found = 0;
-    return fg_peek(&found, address, mpi.handle_size) && found != mpi.null ? found : 0;
+    if (!mpi.world || !address)
+        return 0;
+    memcpy(&found, (const void *)address, mpi.handle_size); /* MPI itself goes there too. */
+    return found != mpi.null ? found : 0;
 }
 
-/* One call makes several communicators, which their first members tell apart. */
-static int first_member(handle communicator, handle parent)
+static uint64_t next_child_id(const struct fg_group *parent)
 {
-    handle own = 0, parents = 0;
-    const int first = 0;
-    int in_parent = 0;
-    if (mpi.group(communicator, &own) == 0 && mpi.group(parent, &parents) == 0) {
-        mpi.translate(own, 1, &first, parents, &in_parent);
-        mpi.free_group(&own);
-        mpi.free_group(&parents);
-    }
-    return in_parent;
+    return fg_hash_number(fg_hash_number(FG_HASH_START, parent->id), (uint64_t)parent->calls);
 }
 
-void fg_mpi_group_made(const struct fg_group *parent, uintptr_t address)
+void fg_mpi_group_made(const struct fg_group *parent, uintptr_t made)
 {
-    const handle made = handle_at(address);
-    if (!made)
+    if (parent->handle && parent->id == FG_UNKNOWN_GROUP) {
+        fg_mpi_group_duplicated(parent, made);
         return;
-    uint64_t id =
-        fg_hash_number(fg_hash_number(FG_HASH_START, parent->id), (uint64_t)parent->calls);
-    id = fg_hash_number(id, (uint64_t)first_member(made, parent->handle));
-    fg_group_add(describe(made, id));
+    }
+    int has_two_sides = 0;
+    if (!made || mpi.has_two_sides(made, &has_two_sides) != 0)
+        return;
+    if (has_two_sides || parent->has_two_sides || !parent->handle) {
+        learn(made);
+        return;
+    }
+    /* One call makes several communicators, which their first members tell apart. */
+    const int first = translate(mpi.group, made, 1, parent->handle).first;
+    fg_group_add(describe(made, fg_hash_number(next_child_id(parent), (uint64_t)first)));
 }
 
-void fg_mpi_group_freed(uintptr_t address)
+void fg_mpi_group_duplicated(const struct fg_group *parent, uintptr_t made)
 {
-    fg_group_remove(handle_at(address));
+    struct fg_group group = *parent;
+    group.handle = made;
+    group.id = parent->id == FG_UNKNOWN_GROUP ? FG_UNKNOWN_GROUP : next_child_id(parent);
+    group.calls = 0;
+    if (made)
+        fg_group_add(group);
 }

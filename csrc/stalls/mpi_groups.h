@@ -6,7 +6,14 @@
 
 /* Call once MPI has started. Takes the lock. */
 void fg_mpi_groups_begin(void);
-struct fg_group *fg_mpi_group_of(uintptr_t handle);
-/* These two take the address of a handle. */
-void fg_mpi_group_made(const struct fg_group *parent, uintptr_t address);
-void fg_mpi_group_freed(uintptr_t address);
+/* Whether the loaded MPI is a build for the standard ABI, which has handles and errors of its own.
+ */
+bool fg_mpi_has_standard_abi(void);
+
+/* Learns the communicator if it is new. Never NULL: failing that, its id is FG_UNKNOWN_GROUP. */
+struct fg_group *fg_mpi_group_of(uintptr_t communicator);
+uintptr_t fg_mpi_handle_at(uintptr_t address);
+
+/* A collective call on the parent has made this one. A duplicate may not be usable yet. */
+void fg_mpi_group_made(const struct fg_group *parent, uintptr_t made);
+void fg_mpi_group_duplicated(const struct fg_group *parent, uintptr_t made);

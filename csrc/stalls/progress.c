@@ -106,7 +106,7 @@ void fg_step_write(const struct fg_step *step, struct fg_text *json)
     };
     fg_json_string(json, "name", step->name ? step->name : "?");
     fg_json_string(json, "kind", kinds[step->kind % FG_COUNT(kinds)]);
-    fg_group_write_id(json, "group", step->group);
+    fg_json_number(json, "group", fg_group_short_id(step->group));
     fg_json_number(json, "number", step->number ? step->number : -1);
     fg_json_number(json, "peer", step->peer);
     fg_call_site_write(step->site, json);

@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "groups.h"
 #include "hints.h"
 #include "horovod.h"
 #include "lifecycle.h"
@@ -88,7 +89,8 @@ static void note_stall(int64_t stall, const char *event, int64_t waited, const c
 static void set_bell(int64_t stall, enum fg_phase phase)
 {
     vigil.bell =
-        (struct fg_bell){stall, phase, fg_watchdog_rank().rank, vigil.now_ms - vigil.rung.since_ms};
+        (struct fg_bell){stall, phase, fg_watchdog_rank().rank, vigil.now_ms - vigil.rung.since_ms,
+                         fg_group_short_id(vigil.rung.waiting.step.group)};
     fg_bell_write(&vigil.bell);
 }
 
@@ -167,6 +169,7 @@ static struct fg_dump dump_of(enum fg_activity activity)
                             .ask = -1,
                             .now_ms = vigil.now_ms,
                             .standing = vigil.standing,
+                            .announced_group = vigil.bell.group,
                             .is_waiting = is_waiting(),
                             .activity = activity};
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "groups.h"
+#include "libc_calls.h"
 #include "lifecycle.h"
 #include "procfs.h"
 #include "progress.h"
@@ -15,6 +16,11 @@ FG_EXPORT void forkguard_watch(int is_watched, int64_t stall_after_ms, int kills
     fg_settings.stall_after_ms = stall_after_ms;
     fg_settings.kills_on_stall = kills_on_stall;
     fg_settings.is_watched = is_watched || stall_after_ms;
+    if (fg_settings.is_watched) {
+        const struct fg_held held = fg_enter();
+        fg_libc_calls_divert();
+        fg_unlock(held);
+    }
     fg_watch_late();
 }
 
@@ -38,10 +44,14 @@ static uint64_t handle_of(uint32_t group)
     return UINT64_C(1) << 63 | UINT64_C(1) << 40 | group;
 }
 
+/* A size of 0 leaves the group. */
 FG_EXPORT void forkguard_join_group(uint32_t group, int size, int rank)
 {
     const uint64_t handle = handle_of(group);
-    fg_group_add((struct fg_group){.handle = handle, .id = handle, .size = size, .rank = rank});
+    if (!size)
+        fg_group_remove(handle, handle);
+    else
+        fg_group_add((struct fg_group){.handle = handle, .id = handle, .size = size, .rank = rank});
 }
 
 /* A call that Python's hooks are about to make. The name must never be freed. Returns what to give
@@ -54,7 +64,9 @@ FG_EXPORT int forkguard_enter(const char *name, int kind, uint32_t group_id, int
         group->calls = number;
     const struct fg_step step = {.name = name,
                                  .kind = (uint8_t)kind,
-                                 .group = group ? group->id : 0,
+                                 .group = group      ? group->id
+                                          : group_id ? FG_UNKNOWN_GROUP
+                                                     : 0,
                                  .number = number,
                                  .peer = peer};
     struct fg_lane *lane = fg_progress_enter(step, 0, FG_OUTERMOST);

@@ -4,27 +4,59 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
-from forkguard._job.collectives.recorder import Step, join_group, lasting, record
+from forkguard._job.collectives.recorder import (
+    START,
+    UNKNOWN_GROUP,
+    Group,
+    Step,
+    always,
+    lasting,
+    record,
+)
 
 _OPERATION = "(?:grouped_)?(?:allreduce|allgather|broadcast|alltoall|reducescatter)|join|barrier"
 _MOST_PENDING = 1 << 16
 
 
-def _process_sets(basics: Any) -> Callable[[int], int]:
-    @functools.lru_cache(maxsize=None)
-    def group_of(set_id: int) -> int:
+class _ProcessSets:
+    """Learnt as they are made: a rank that hangs before it uses a set is still a member."""
+
+    def __init__(self, basics: Any) -> None:
+        self._basics = basics
+        self._groups: dict[int, Group] = {}
+        self.exist = hasattr(basics, "_get_process_set_ids_and_ranks")  # from Horovod 0.23
+        if not self.exist:
+            return
+        for function, step in [
+            ("init", Step(lasting("hvd.init"), START)),
+            ("_add_process_set_impl", Step(lasting("add_process_set"))),
+            ("_remove_process_set_impl", Step(lasting("remove_process_set"))),
+        ]:
+            record(basics, function, always(step), self._learn)
+        if basics.is_initialized():
+            self._learn()
+
+    def _learn(self, *_result: object) -> None:
+        """Horovod gives the id of a removed set to the next one."""
+        for group in self._groups.values():
+            group.leave()
+        self._groups = {
+            set_id: Group(f"horovod {set_id}", ranks, self._basics.rank())
+            for set_id, ranks in self._basics._get_process_set_ids_and_ranks().items()
+        }
+
+    def group_id(self, set_id: int) -> int:
         if set_id == 0:  # everybody
             return 0
-        ranks = basics._get_process_set_ids_and_ranks()[set_id]
-        return join_group(f"horovod {set_id}", ranks, basics.rank())
-
-    return group_of
+        if set_id not in self._groups:
+            self._learn()
+        return self._groups[set_id].id if set_id in self._groups else UNKNOWN_GROUP
 
 
 def hook_torch(mpi_ops: Any) -> None:
-    library, group_of = mpi_ops.mpi_lib, _process_sets(mpi_ops._basics)
+    library, sets = mpi_ops.mpi_lib, _ProcessSets(mpi_ops._basics)
     pending: dict[int, tuple[bytes, tuple[Any, ...]]] = {}
     unknown = lasting("synchronize"), ()
 
@@ -47,8 +79,11 @@ def hook_torch(mpi_ops: Any) -> None:
         for argument in arguments:
             if type(argument) is bytes:
                 label = argument
-        has_set = arguments and operation != b"join" and type(arguments[-1]) is int
-        return Step(operation, group=group_of(arguments[-1]) if has_set else 0, label=label)
+        if not sets.exist or not arguments or operation == b"join":
+            return Step(operation, label=label)
+        # From Horovod 0.27, two scale factors follow a reducescatter's process set.
+        set_id = arguments[4 if operation.endswith(b"reducescatter") else -1]
+        return Step(operation, group=sets.group_id(set_id), label=label)
 
     for name in dir(library):
         match = re.match(f"horovod_torch_({_OPERATION})(?:_async|$)", name)
@@ -59,10 +94,10 @@ def hook_torch(mpi_ops: Any) -> None:
 
 def hook_tensorflow(mpi_ops: Any) -> None:
     """Eager calls only: in a graph these run once, as it is traced."""
-    group_of = _process_sets(mpi_ops._basics)
+    sets = _ProcessSets(mpi_ops._basics)
 
     def describe(operation: bytes, _arguments: object, keywords: Mapping[str, Any]) -> Step:
-        return Step(operation, group=group_of(keywords.get("process_set_id", 0)))
+        return Step(operation, group=sets.group_id(keywords.get("process_set_id", 0)))
 
     for name in dir(mpi_ops.MPI_LIB):
         match = re.match(f"horovod_({_OPERATION})", name)

@@ -8,6 +8,7 @@ import zlib
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 COLLECTIVE, MESSAGE, START, SHUTDOWN = range(4)  # as in csrc/stalls/progress.h
+UNKNOWN_GROUP = 2  # Blames nobody. A call with no group counts as the whole world's.
 
 _NOTHING = object()
 _shim = ctypes.PyDLL(None)
@@ -31,18 +32,30 @@ def lasting(name: str) -> bytes:
     return encoded
 
 
-def join_group(name: object, ranks: Sequence[int], own_rank: int) -> int:
-    """Return an id that every member arrives at, or 0 if this rank is none of them."""
-    if own_rank not in ranks:
-        return 0
-    group = zlib.crc32(repr((name, sorted(ranks))).encode()) >> 1 | 1
-    _shim.forkguard_join_group(group, len(ranks), ranks.index(own_rank))
-    return group
+class Group:
+    """A set of ranks, under an id that every member arrives at."""
+
+    def __init__(self, name: object, ranks: Sequence[int], own_rank: int) -> None:
+        self.id, self.calls = UNKNOWN_GROUP, 0
+        if own_rank in ranks:
+            self.id = zlib.crc32(repr((name, sorted(ranks))).encode()) >> 1 | 1
+            _shim.forkguard_join_group(self.id, len(ranks), ranks.index(own_rank))
+
+    def leave(self) -> None:
+        _shim.forkguard_join_group(self.id, 0, 0)
+
+    def next_step(self, name: bytes, kind: int = COLLECTIVE) -> Step:
+        self.calls += 1
+        return Step(name, kind, self.id, self.calls & 0x7FFFFFFF)
 
 
 def learn_rank(rank: int, world_size: int) -> None:
     if 0 <= rank < world_size and world_size > 1:
         _shim.forkguard_learn_rank(rank, world_size)
+
+
+def always(step: Step) -> Callable[..., Step]:
+    return lambda *_: step
 
 
 def record(
