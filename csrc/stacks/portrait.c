@@ -172,9 +172,10 @@ static void observe_all(pid_t pid, bool with_native)
     if (with_native && !pid)
         sample_running_threads();
     pauses_left = MOST_PAUSES;
-    fg_python_each_thread(note_python, NULL);
     for (size_t i = 0; i < thread_count; i++)
         observe_native(pid, &threads[i], with_native);
+    /* Afterwards, so that a thread which has only just started has frames if it is seen waiting. */
+    fg_python_each_thread(note_python, NULL);
 }
 
 /* 0 where nothing is known: such threads need not be alike. */
