@@ -4,7 +4,6 @@ import gzip
 import json
 import lzma
 import os
-import shutil
 import struct
 import zlib
 
@@ -42,8 +41,7 @@ def sparse(path, size):
 
 
 def clean_run(sandbox):
-    sandbox.out.mkdir()
-    shutil.copy(min(RUN.iterdir()), sandbox.out)
+    sandbox.guard("true")
 
 
 @pytest.mark.parametrize(

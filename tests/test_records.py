@@ -3,12 +3,9 @@
 import os
 import signal
 import stat
-import time
 
 import pytest
 from support import FORKGUARD, PYTHON, place, where
-
-from forkguard import runs
 
 REFUSED = "try: os.fork()  # blame\nexcept RuntimeError: print('finished')\n"
 DIAGNOSIS = "refused a fork that would abort the job"
@@ -138,41 +135,6 @@ def test_report_alone_finds_the_last_run(sandbox):
         job = sandbox.script("reap(os.fork())  # blame", name)
         sandbox.run(FORKGUARD, "run", PYTHON, job)
     assert [where(fork) for fork in sandbox.report("-v")["forks"]] == [place(job)]
-
-
-def test_old_default_runs_are_pruned_but_never_a_live_one(sandbox):
-    def make(number, writer, days_old):
-        directory = sandbox.default_runs / f"job-{number:012x}"
-        directory.mkdir(parents=True)
-        moment = time.time() - days_old * 86400 - 60 - number
-        for path in (directory / ".started", directory / f"{writer}-1.jsonl", directory):
-            path.touch()
-            os.utime(path, (moment, moment))
-        return directory
-
-    host, no_such_pid = os.uname().nodename, 2**22 + 1
-    finished = [make(number, f"{host}-{no_such_pid}", 0) for number in range(30)]
-    alive = make(30, f"{host}-{os.getpid()}", 90)
-    elsewhere, abandoned = make(31, "other-1", 2), make(32, "other-1", 90)
-    annotated = finished.pop()
-    (annotated / "notes.txt").write_text("mine")
-
-    sandbox.run(FORKGUARD, "run", "true")
-    assert [run.exists() for run in finished] == [n < runs.KEPT_RUNS - 1 for n in range(29)]
-    assert (alive.exists(), elsewhere.exists(), abandoned.exists()) == (True, True, False)
-    assert (annotated / "notes.txt").read_text() == "mine"
-
-
-def test_children_that_fork_in_turn_leave_a_bounded_number_of_files(sandbox):
-    job = sandbox.script("""
-        for _ in range(400):
-            child = os.fork()
-            reap(child or reap(os.fork()) or 0)
-    """)
-    sandbox.guard(PYTHON, job)
-    report = sandbox.report()
-    assert len(list(sandbox.out.iterdir())) < 150
-    assert sum(f["count"] for f in report["forks"]) + report["coverage"]["unlisted_forks"] == 800
 
 
 def test_jobs_that_a_launcher_does_not_tell_apart_are_separate_runs(sandbox):

@@ -6,18 +6,18 @@ import os
 import sys
 from importlib import import_module
 
-from forkguard import runs, settings
-from forkguard.cli import terminal
+from forkguard import settings
+from forkguard.cli import selection
 from forkguard.cli.common import Parser, say, write
 from forkguard.cli.guarding import add_acceptance_options
-from forkguard.diagnosis import acceptance, baseline, merge, records
+from forkguard.diagnosis import acceptance, baseline, merge
 from forkguard.diagnosis.model import Report
 from forkguard.errors import InputError
 from forkguard.phrases import counted
 from forkguard.render import as_text, outcome
 
 _EXAMPLES = """\
-  forkguard report                               the last run
+  forkguard report                               the last run; in a batch job, that job's
   forkguard report -v                            with every fork, and the stacks
   forkguard report records/ --format json        for a program to read
   forkguard report --format html > report.html   one page, with a timeline and the stacks
@@ -48,26 +48,6 @@ def make_parser() -> Parser:
     return parser
 
 
-def last_run() -> str:
-    for directory in runs.default_runs():
-        return directory
-    raise InputError(f"no run is recorded in {runs.default_root()}: name the directory of one")
-
-
-def read_records(directory: str, with_milestones: bool = False) -> list[records.RecordFile]:
-    moved = runs.moved_from(directory)
-    if moved:
-        raise InputError(f"another user has a say in {directory!r}, so your run is in {moved}")
-    with terminal.showing_progress():
-        files = records.read_directory(directory, with_milestones)
-    if not files:
-        raise InputError(f"there are no records in {directory!r}: no guarded process wrote there")
-    if not any(file.header or file.events or file.has_lost_danger for file in files):
-        cause = files[0].obstacle or "it holds no record of forkguard's"
-        raise InputError(f"cannot read {os.path.join(directory, files[0].name)!r}: {cause}")
-    return files
-
-
 def _write_baseline(path: str, report: Report) -> None:
     if report.blindness:
         raise InputError(f"the baseline is left as it is. {report.blindness}")
@@ -79,15 +59,11 @@ def main(arguments: list[str]) -> int:
     options = make_parser().parse_args(arguments)
     names = ("fail_on", "verbose", "baseline", "allow")
     chosen = settings.resolve({name: getattr(options, name) for name in names}, as_flags=True)
-    directory = options.directory if options.directory is not None else chosen.out or last_run()
     is_html = options.format == "html"
-    files = read_records(directory, with_milestones=is_html)
-    # After `forkguard env`, other jobs may have written to the same directory.
-    is_own_run = options.directory is None and chosen.out is not None and not options.all
-    run = runs.inherited_id() if is_own_run else None
-    report = merge.merge(
-        os.path.abspath(directory), files, run=run, every_run=options.all, with_timeline=is_html
+    directory, files, run = selection.read(
+        options.directory, chosen.out, every_run=options.all, with_milestones=is_html
     )
+    report = merge.merge(directory, files, run=run, every_run=options.all, with_timeline=is_html)
     if options.write_baseline is not None:
         chosen = chosen._replace(baseline=os.path.abspath(options.write_baseline))
         _write_baseline(options.write_baseline, report)

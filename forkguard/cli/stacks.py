@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 from forkguard import runs, settings
+from forkguard.cli import selection
 from forkguard.cli.common import Parser, write
-from forkguard.cli.report import last_run, read_records
 from forkguard.diagnosis import merge
 from forkguard.diagnosis.stalls import snapshot
 from forkguard.errors import InputError
@@ -37,9 +36,9 @@ def make_parser() -> Parser:
 def main(arguments: list[str]) -> int:
     options = make_parser().parse_args(arguments)
     chosen = settings.resolve({"verbose": options.verbose}, as_flags=True)
-    directory = options.directory if options.directory is not None else chosen.out or last_run()
-    files = merge.of_latest_run(read_records(directory))
-    run = runs.locate(files[0].run or "", os.path.abspath(directory))
+    directory, files, run_id = selection.read(options.directory, chosen.out)
+    files = merge.of_runs(files, [run_id]) if run_id else merge.of_latest_run(files)
+    run = runs.locate(run_id or next((file.run for file in files if file.run), ""), directory)
     taken = snapshot.take(run, files, _PATIENCE_SECONDS)
     if not taken.stacks:
         raise InputError(

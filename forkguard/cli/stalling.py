@@ -54,7 +54,7 @@ def supervise(
     with surviving_failure():
         lookout.look_back()
     if lookout.must_end_job and chosen.kill_on_stall:
-        ended = supervisor.Ending(STALLED, was_interrupted=False)
+        ended = supervisor.Ending(STALLED)
         with surviving_failure():
             ending.end(None, are_ranks_leaving=False)
     return ended, lookout.told_titles

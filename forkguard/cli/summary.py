@@ -15,7 +15,7 @@ def summarise(
 ) -> bool:
     """Return whether --fail-on is reached."""
     try:
-        files = records.read_directory(run.directory)
+        files = records.read_run(run)
     except InputError as error:
         files = []
         say(str(error))

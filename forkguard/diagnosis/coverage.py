@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Iterable, Sequence
 
 from forkguard.diagnosis.model import Coverage
@@ -48,15 +47,19 @@ def without_outer_tasks(files: Sequence[RecordFile]) -> list[RecordFile]:
     ]
 
 
-def coverage_of(files: Sequence[RecordFile]) -> Coverage:
-    # A wrapper that became an unguarded program tells nothing of what its rank did.
+def guarded_files(files: Sequence[RecordFile]) -> list[RecordFile]:
+    """A wrapper that became an unguarded program tells nothing of what its rank did."""
     replaced = {file.replaced_pid for file in files}
-    guarded = [
+    return [
         file
         for file in files
         if not file.unguarded
         and (file.header.identity[:2] not in replaced if file.header else file.events)
     ]
+
+
+def coverage_of(files: Sequence[RecordFile]) -> Coverage:
+    guarded = guarded_files(files)
     inner = without_outer_tasks(files)
     sizes = [header.world_size or 0 for header in headers_of(inner)]
     size = max(sizes + [file.world_size for file in inner], default=0)
@@ -83,9 +86,10 @@ def _unseen_ranks(coverage: Coverage) -> str | None:
 
 def coverage_notes(files: Sequence[RecordFile], coverage: Coverage) -> list[str]:
     notes = [
-        f"{program} {reason}, so its own forks were not seen."
-        for program, reason, is_helper in coverage.unguarded
-        if not is_helper
+        f"{item.program} {item.reason}, so its own forks were not seen"
+        + (f": {item.cause}." if item.cause else ".")
+        for item in coverage.unguarded
+        if not item.is_helper
     ]
     if coverage.lost_dangers:
         notes.append(
@@ -95,9 +99,6 @@ def coverage_notes(files: Sequence[RecordFile], coverage: Coverage) -> list[str]
     unseen = _unseen_ranks(coverage)
     if unseen:
         notes.append(f"Nothing is known of {unseen}: unguarded, or recording elsewhere.")
-    programs = {os.path.basename(header.program) for header in headers_of(files)}
-    if programs & LAUNCHERS and not coverage.ranks_seen:
-        notes.append("A launcher ran, but no rank was seen: nothing is known of its ranks.")
     damaged = [f"{file.name} line {number}" for file in files for number in file.damaged_lines]
     if damaged:
         notes.append(

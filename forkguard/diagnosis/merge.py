@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Callable, Hashable, Iterable, Sequence
+from typing import Callable, Collection, Hashable, Iterable, Sequence
 
 from forkguard.catalogue import PROBLEMS, advise
-from forkguard.diagnosis import native_lines
+from forkguard.diagnosis import native_lines, unseen
 from forkguard.diagnosis.coverage import (
     coverage_notes,
     coverage_of,
@@ -17,6 +17,7 @@ from forkguard.diagnosis.coverage import (
 from forkguard.diagnosis.model import Finding, Fork, Report
 from forkguard.diagnosis.records import RecordFile
 from forkguard.phrases import counted
+from forkguard.runs import layout, names
 from forkguard.sites import ForkEvent, Frame
 
 
@@ -48,6 +49,22 @@ def _latest_run(files: Sequence[RecordFile]) -> set[str | None]:
 def of_latest_run(files: Sequence[RecordFile]) -> list[RecordFile]:
     runs = _latest_run(files)
     return [file for file in files if file.run in runs]
+
+
+def of_runs(files: Sequence[RecordFile], runs: Collection[str | None]) -> list[RecordFile]:
+    """A file that has lost its first line goes by its name, or else by its time."""
+    labels = {names.in_name(run) for run in runs if run}
+    are_named = any(file.name.partition("+")[0] in labels for file in files)
+    times = (header.time for header in headers_of(files) if header.run in runs and are_named)
+    since = min(times, default=0.0)
+
+    def belongs(file: RecordFile) -> bool:
+        if file.header or file.run:
+            return file.run in runs
+        name = names.parse(file.name)
+        return name.run in labels if name and name.run else layout.modified(file.path) >= since
+
+    return list(filter(belongs, files))
 
 
 class _Tally:
@@ -158,7 +175,7 @@ def merge(
     """Report on one run, by default the newest in the directory."""
     all_runs = {header.run for header in headers_of(files)}
     runs = all_runs if every_run else {run} if run else _latest_run(files)
-    files = [file for file in files if not (file.header or file.run) or file.run in runs]
+    files = files if every_run else of_runs(files, runs)
     earliest = min(headers_of(files), key=lambda header: header.time, default=None)
 
     events = [
@@ -184,6 +201,7 @@ def merge(
         notes=tuple(notes),
         assumed=next((file.assumed for file in files if file.assumed), None),
         hazard_processes=sum(file.has_reached_hazard for file in files),
+        unseen_job=unseen.unseen_job(files, coverage),
     )
     if not with_timeline:
         return report

@@ -67,6 +67,7 @@ class Unguarded(NamedTuple):
     program: str
     reason: str
     is_helper: bool  # A child that a guarded process started, not the command or a rank itself.
+    cause: str = ""  # "env removed LD_PRELOAD before its execvp of /usr/bin/python3"
 
 
 class Coverage(NamedTuple):
@@ -94,12 +95,15 @@ class Report(NamedTuple):
     hazard_processes: int = 0  # that got to the point from which the profile holds
     stale: tuple[Entry, ...] = ()  # the baseline's entries that fit no finding
     timeline: Timeline | None = None  # only on request
+    unseen_job: str | None = None  # what shows that the job itself ran out of our sight
 
     @property
     def blindness(self) -> str | None:
         """Why a lack of findings would prove nothing."""
         if self.coverage.processes == 0:
             return "No process was seen, so nothing is known of this job's forks."
+        if self.unseen_job:
+            return self.unseen_job
         if self.coverage.lost_dangers:
             return "A dangerous fork could not be recorded."
         if self.coverage.files_past_limits:

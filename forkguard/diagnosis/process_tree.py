@@ -64,6 +64,14 @@ class _Family:
         for ending in file.journal.exits.values() if file.journal else ():
             node.remarks.add(("warning" if ending.status else "none", f"exit {ending.status}"))
 
+    def add_ancestors(self, header: Header, rank: int | None) -> None:
+        """Fill in the processes with no file, such as shells, up to the nearest that has one."""
+        pids = [pid for pid, _ in header.ancestors]
+        nearest = next((at for at, pid in enumerate(pids) if pid in self._nodes), 0)
+        above = self._find(pids[nearest], rank) if nearest else None
+        for at, (pid, name) in enumerate(header.ancestors[:nearest]):
+            self._node(pid, above.rank if above else rank, pids[at + 1]).programs = [name]
+
     def add_children(self, file: RecordFile, header: Header, rank: int | None) -> None:
         """Most children write no file, but a dump may show them, or a signal kill them."""
         for dump in file.journal.dumps if file.journal else ():
@@ -140,5 +148,7 @@ def of(files: Sequence[RecordFile], ranks: Mapping[RecordFile, int | None]) -> t
         host = header.identity[0]
         families.setdefault((file.run, host), _Family(host)).add(file, header, ranks.get(file))
     for file, header in headed:
-        families[file.run, header.identity[0]].add_children(file, header, ranks.get(file))
+        family = families[file.run, header.identity[0]]
+        family.add_ancestors(header, ranks.get(file))
+        family.add_children(file, header, ranks.get(file))
     return _merged(root for family in families.values() for root in family.roots())

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
 import stat
 from os import lstat  # By name: a test under the pytest plugin may mock it.
-from typing import TYPE_CHECKING, BinaryIO, Iterator, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, Iterable, Iterator, NamedTuple
 
 from forkguard import meter, strangers
 from forkguard.diagnosis.model import Unguarded
 from forkguard.errors import InputError
-from forkguard.runs import is_record_name
+from forkguard.runs import Run, names, user_directories
 from forkguard.sites import (
     ForkEvent,
     Frame,
@@ -46,6 +47,16 @@ class Header(NamedTuple):
     launchers: tuple[str, ...] = ()  # the innermost first
     tag: str | None = None  # of the pytest process that it descends from
     parent_pid: int | None = None
+    ancestors: tuple[tuple[int, str], ...] = ()  # pids and names, the parent first
+    is_python: bool = False
+
+
+class Suspicion(NamedTuple):
+    """What suggests that an unguarded program is the job itself, and not one of its tools."""
+
+    kind: str = "tool"  # or python, or launcher: what its command or its script runs
+    is_rank: bool = False  # It is what a launcher started, or took over from that.
+    has_rank: bool = False  # Its environment names a rank.
 
 
 class Milestone(NamedTuple):
@@ -73,12 +84,19 @@ def _milestone(record: Record, kind: str) -> Milestone:
     )
 
 
+def _cause(record: Record, program: str) -> str:
+    caller, change, call = (optional(record, key, str) for key in ("caller", "change", "call"))
+    return f"{caller} {change} before its {call} of {program}" if caller and change else ""
+
+
 class RecordFile:
-    def __init__(self, name: str, with_milestones: bool = False) -> None:
-        self.name = name
+    def __init__(self, path: str, with_milestones: bool = False) -> None:
+        self.path, self.name = path, os.path.basename(path)
         self._wanted = ("fabric", "assume", "death") if with_milestones else ()
         self.header: Header | None = None
         self.unguarded: Unguarded | None = None
+        self.suspicion = Suspicion()
+        self.has_job_library = False  # It has loaded MPI, a framework or a fabric.
         self.events: dict[int, ForkEvent] = {}
         self.replaced_pid: tuple[str, int] | None = None  # host and pid that exec took from us
         self.world_size = self.unlisted_forks = 0
@@ -113,6 +131,8 @@ class RecordFile:
         elif kind == "assume":
             self.assumed = required(record, "profile", str)
             self.has_reached_hazard |= bool(optional(record, "hazard_from", str))
+        elif kind in ("library", "fabric"):
+            self.has_job_library = True
         elif kind == "observer":
             self.run = required(record, "run", str)
         elif kind == "unlisted":
@@ -140,7 +160,13 @@ class RecordFile:
         program = optional(record, "program", str) or "?"
         if kind == "unguarded":
             is_helper = bool(optional(record, "is_helper", bool))
-            self.unguarded = Unguarded(program, required(record, "reason", str), is_helper)
+            reason = required(record, "reason", str)
+            self.unguarded = Unguarded(program, reason, is_helper, _cause(record, program))
+            self.suspicion = Suspicion(
+                optional(record, "kind", str) or "tool",
+                bool(optional(record, "is_rank", bool)),
+                bool(optional(record, "has_rank", bool)),
+            )
             self.replaced_pid = None if is_helper else (host, pid)
         self.run = optional(record, "run", str)
         self.assumed = optional(record, "assume", str)
@@ -154,6 +180,12 @@ class RecordFile:
             launchers=tuple(map(str, optional(record, "launchers", list) or ())),
             tag=optional(record, "tag", str),
             parent_pid=optional(record, "parent_pid", int),
+            ancestors=tuple(
+                (required(one, "pid", int), optional(one, "name", str) or "?")
+                for one in optional(record, "ancestors", list) or ()
+            ),
+            is_python=bool(optional(record, "python", str))
+            or "python" in os.path.basename(program),
         )
 
     def _add_count(self, record: Record) -> None:
@@ -167,14 +199,14 @@ class RecordFile:
         self.events[site] = self.events[site]._replace(count=count)
 
 
-def _lines(file: BinaryIO) -> Iterator[bytes]:
+def lines_of(file: BinaryIO) -> Iterator[bytes]:
     while line := file.readline(LONGEST_LINE):
         yield line
         while len(line) == LONGEST_LINE and not line.endswith(b"\n"):
             line = file.readline(LONGEST_LINE)
 
 
-def _open_at_once(path: str, flags: int) -> int:
+def open_at_once(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)  # It may be a FIFO.
 
 
@@ -189,7 +221,7 @@ def _excess(file: BinaryIO, size: int) -> str | None:
 
 def _read_lines(file: BinaryIO, result: RecordFile) -> str | None:
     """Return the limit that the file is past, if any."""
-    for number, line in enumerate(_lines(file), 1):
+    for number, line in enumerate(lines_of(file), 1):
         try:
             if line.strip():
                 result.add(json.loads(line))
@@ -203,9 +235,9 @@ def _read_lines(file: BinaryIO, result: RecordFile) -> str | None:
 
 
 def read_file(path: str, with_milestones: bool = False) -> RecordFile:
-    result = RecordFile(os.path.basename(path), with_milestones)
+    result = RecordFile(path, with_milestones)
     try:
-        with open(path, "rb", opener=_open_at_once) as file:
+        with open(path, "rb", opener=open_at_once) as file:
             status = os.fstat(file.fileno())
             is_file = stat.S_ISREG(status.st_mode)
             excess = is_file and (_excess(file, status.st_size) or _read_lines(file, result))
@@ -242,36 +274,77 @@ def is_planted(path: str) -> bool:
         return False
 
 
-def _is_file(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_file()
-    except OSError:  # a loop of links
-        return False
+def _read_counter(path: str) -> RecordFile:
+    """After a first line that names the format, each line is a number of forks."""
+    result = RecordFile(path)
+    with contextlib.suppress(OSError), open(path, "rb", opener=open_at_once) as file:
+        lines = itertools.islice(lines_of(file), _LARGEST_FILE)
+        result.unlisted_forks = sum(
+            int(line) for line in lines if len(line) < 19 and line[:-1].isdigit()
+        )
+    return result
 
 
-def read_directory(directory: str, with_milestones: bool = False) -> list[RecordFile]:
+def _read_user_directory(path: str, marker: names.Name, with_milestones: bool) -> list[RecordFile]:
+    directory = user_directories.path_of(marker)
+    if user_directories.is_here(marker):
+        with contextlib.suppress(OSError):
+            theirs = [
+                n.text for n in names.of_run(directory, marker.run or "", 0) if n.user is None
+            ]
+            return _read_files(directory, theirs, with_milestones)
+    missing = RecordFile(path)
+    missing.obstacle = f"it stands for {directory} on {marker.host}, which is not here"
+    return [missing]
+
+
+def _read_files(directory: str, listed: Iterable[str], with_milestones: bool) -> list[RecordFile]:
+    is_open_to_all = os.stat(directory).st_mode & stat.S_IWOTH
+    files: dict[str, RecordFile] = {}
+    texts = sorted(listed)
+    for done, text in enumerate(texts):
+        meter.tell(directory, done, len(texts))
+        name, path = names.parse(text), os.path.join(directory, text)
+        stem, extension = os.path.splitext(path)
+        if not (name or extension == ".jsonl") or not os.path.isfile(path):
+            continue
+        if is_open_to_all and is_planted(path):
+            if name:
+                files[path] = RecordFile(path)
+                files[path].obstacle = "it is another user's, in a directory that is open to all"
+        # A job may keep its own JSON Lines there, and a user may have renamed ours.
+        elif extension == ".jsonl" and (name or _starts_like_ours(path)):
+            file = read_file(path, with_milestones)
+            if not file.obstacle or os.path.exists(path):  # A short process takes its file along.
+                files[stem] = file
+        elif extension == ".lost":
+            files.setdefault(stem, RecordFile(path)).has_lost_danger = True
+        elif extension == ".count":
+            files[path] = _read_counter(path)
+        elif name and name.user is not None:
+            files.update((f.path, f) for f in _read_user_directory(path, name, with_milestones))
+    return list(files.values())
+
+
+@contextlib.contextmanager
+def _reading(directory: str) -> Iterator[None]:
     try:
-        is_open_to_all = os.stat(directory).st_mode & stat.S_IWOTH
-        with os.scandir(directory) as entries:
-            listed = itertools.islice(entries, _MOST_ENTRIES)
-            names = sorted(entry.name for entry in listed if _is_file(entry))
-            if next(entries, None):
-                raise OSError(None, f"it has more than {_MOST_ENTRIES:,} entries")
+        yield
     except OSError as error:
         raise InputError(f"cannot read records in {directory!r}: {error.strerror}") from None
 
-    files: dict[str, RecordFile] = {}
-    for done, name in enumerate(names):
-        meter.tell(directory, done, len(names))
-        stem, extension = os.path.splitext(name)
-        path = os.path.join(directory, name)
-        if is_open_to_all and is_planted(path):
-            if is_record_name(name):
-                files[name] = RecordFile(name)
-                files[name].obstacle = "it is another user's, in a directory that is open to all"
-        # A job may keep its own JSON Lines there, and a user may have renamed ours.
-        elif extension == ".jsonl" and (is_record_name(name) or _starts_like_ours(path)):
-            files[stem] = read_file(path, with_milestones)
-        elif extension == ".lost" and is_record_name(name):
-            files.setdefault(stem, RecordFile(name)).has_lost_danger = True
-    return list(files.values())
+
+def read_directory(directory: str, with_milestones: bool = False) -> list[RecordFile]:
+    """Read the files of every run."""
+    with _reading(directory), os.scandir(directory) as entries:
+        listed = [entry.name for entry in itertools.islice(entries, _MOST_ENTRIES)]
+        if next(entries, None):
+            raise OSError(None, f"it has more than {_MOST_ENTRIES:,} entries")
+        return _read_files(directory, listed, with_milestones)
+
+
+def read_run(run: Run, with_milestones: bool = False) -> list[RecordFile]:
+    """Read one run's files, and open none of the others'."""
+    with _reading(run.directory):
+        listed = [name.text for name in names.of_run(run.directory, run.id, run.joined)]
+        return _read_files(run.directory, listed, with_milestones)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from forkguard import runs
 from forkguard.diagnosis import coverage, merge, records
+from forkguard.diagnosis.following import DirectoryFollower, FileFollower
 from forkguard.diagnosis.model import Report
-from forkguard.diagnosis.records import Header, RecordFile, is_planted
+from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.errors import InputError
 from forkguard.sites import ForkEvent
 
 if TYPE_CHECKING:
     from forkguard._job.shim import Shim
 
-# The loop below runs three times a test, perhaps while the test has these replaced by mocks.
-_open, _listdir, _stat, _loads = open, os.listdir, os.stat, json.loads
+_stat = os.stat  # The loop below runs three times a test, perhaps while the test has it mocked.
 
 
 class News(NamedTuple):
@@ -27,29 +26,19 @@ class News(NamedTuple):
 
 
 class _Follower:
-    def __init__(self, path: str) -> None:
-        self.file = RecordFile(os.path.basename(path))
-        self._path, self._offset = path, 0
+    def __init__(self, source: FileFollower) -> None:
+        self.file, self._source = source.file, source
         self._counts: dict[int, int] = {}
 
     def read(self) -> bool:
         """Return whether there was more."""
-        try:
-            if _stat(self._path).st_size <= self._offset:
-                return False
-            with _open(self._path, "rb") as file:
-                file.seek(self._offset)
-                *lines, _unfinished = file.read().split(b"\n")
-        except OSError:
-            return False
-        for line in lines:
-            self._offset += len(line) + 1
-            with contextlib.suppress(ValueError, RecursionError):  # The summary tells of damage.
-                self.file.add(_loads(line))
-        return True
+        has_grown = self._source.has_grown()
+        if has_grown:
+            self._source.read()
+        return has_grown
 
     def take(self, news: News) -> None:
-        new = RecordFile(self.file.name)
+        new = RecordFile(self.file.path)
         new.header, new.run = self.file.header, self.file.run
         new.mishaps, self.file.mishaps = self.file.mishaps, []
         new.restarts, self.file.restarts = self.file.restarts, []
@@ -69,7 +58,7 @@ class Ledger:
         self._shim, self._tag = shim, tag
         self._host, self._pid = os.uname().nodename, os.getpid()
         self._state = shim.state()
-        self._directories: dict[str, set[str]] = {run.directory: set()}  # with the names seen
+        self._directories = {run.directory: DirectoryFollower(run)}
         self._followers: list[_Follower] = []
 
     def _is_this_process(self, header: Header) -> bool:
@@ -87,18 +76,12 @@ class Ledger:
     def _find_new_files(self) -> None:
         self._shim.flush()
         # The code under test may call install(out=...) itself.
-        self._directories.setdefault(self._shim.state().out or self.run.directory, set())
-        for directory, seen in self._directories.items():
+        out = self._shim.state().out or self.run.directory
+        if out not in self._directories:
+            self._directories[out] = DirectoryFollower(self.run._replace(directory=out))
+        for directory in self._directories.values():
             with contextlib.suppress(OSError):
-                names = set(_listdir(directory)) - seen
-                seen |= names
-                self._followers += [
-                    _Follower(f"{directory}/{name}")
-                    for name in sorted(names)
-                    if name.endswith(".jsonl")
-                    and runs.writer_of(name)
-                    and not is_planted(f"{directory}/{name}")
-                ]
+                self._followers += map(_Follower, directory.new_files())
 
     def news(self) -> News:
         """Return what has happened since the last call."""
@@ -130,8 +113,7 @@ class Ledger:
 
     def _is_of_session(self, file: RecordFile) -> bool:
         if not file.header:
-            writer = runs.writer_of(file.name)
-            return bool(writer) and file.has_lost_danger
+            return file.has_lost_danger or bool(file.unlisted_forks)
         is_below = f"{file.header.tag}/".startswith(f"{self._tag}/")
         return is_below or self._is_this_process(file.header)
 
@@ -141,7 +123,8 @@ class Ledger:
         files: list[RecordFile] = []
         for directory in self._directories:
             with contextlib.suppress(InputError):  # The report then says that it saw nothing.
-                files += filter(self._is_of_session, records.read_directory(directory))
+                of_run = records.read_run(self.run._replace(directory=directory))
+                files += filter(self._is_of_session, of_run)
         report = self.report_on(files)
         if not any(
             h.rank is not None and self._is_this_process(h) for h in coverage.headers_of(files)

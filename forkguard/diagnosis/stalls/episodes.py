@@ -59,7 +59,7 @@ def episode_of(dumps: list[Dump], events: list[Event]) -> Episode:
     )
 
 
-def from_records(journal: Journal) -> Iterator[Episode]:
+def numbered(journal: Journal) -> Iterator[tuple[int, Episode]]:
     """The ranks that share a directory number their stalls alike."""
     events: dict[int, list[Event]] = {}
     for event in journal.events:
@@ -78,4 +78,8 @@ def from_records(journal: Journal) -> Iterator[Episode]:
         # A late rank rings anew, and the later picture of the same wait is the better one.
         is_superseded = any(last_stall_of.get(event.author[:2], 0) > stall for event in own[:1])
         if episode.outcome != "open" or not is_superseded:
-            yield episode
+            yield stall, episode
+
+
+def from_records(journal: Journal) -> Iterator[Episode]:
+    return (episode for _, episode in numbered(journal))

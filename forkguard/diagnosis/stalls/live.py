@@ -15,6 +15,7 @@ from typing import Any, Iterable, Iterator, NamedTuple
 
 from forkguard import installation, processes, runs, strangers
 from forkguard.diagnosis.records import NEWEST_FORMAT, Header
+from forkguard.runs import names
 
 QUIET, RINGING, ENDING = range(3)
 _FILE_SIZE = 128
@@ -117,8 +118,7 @@ def children_of(header: Header, table: dict[int, processes.Status]) -> list[int]
 def keep(run: runs.Run, records: Iterable[dict[str, object]]) -> None:
     """Add to the run's records, in a file that counts as no process of the job."""
     lines = [own_record("observer", run=run.id), *records]
-    host = os.uname().nodename.replace("/", "_")
-    name = f"{host}-{os.getpid()}-{lines[0]['time_us']}.jsonl"
+    name = names.for_own_file(run.id, time.time_ns() // 1000)
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with open(os.open(os.path.join(run.directory, name), flags, 0o600), "w") as file:
         file.write("".join(f"{json.dumps(line)}\n" for line in lines))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import time
 from typing import Callable, Iterator, NamedTuple
 
 from forkguard import processes, runs
-from forkguard.diagnosis import records
 from forkguard.diagnosis.coverage import LAUNCHERS
+from forkguard.diagnosis.following import DirectoryFollower, FileFollower
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.records import RecordFile
 from forkguard.diagnosis.stalls import episodes, live, recorded, snapshot
+from forkguard.runs import names
 
 # After the bell: when most ranks have answered, and when the rest are given up.
 _USUAL_ANSWER, _LATEST_ANSWER = 1.0, 2.5
@@ -34,15 +34,28 @@ class Lookout:
         self._rung_at = self._next_reading = self._next_roll_call = 0.0
         self._has_looked_from_outside = False
         self._told: set[tuple[str, int]] = set()
-        self._ended_files: set[str] = set()
+        self._directory = DirectoryFollower(run)
+        self._followers: list[FileFollower] = []
+        self._of_living: list[FileFollower] = []  # whose writer has not been seen to have ended
+        self._stalls = recorded.Growing()
         self._death: _Death | None = None
         self._next_inquest = 0.0
         self.told_titles: set[str] = set()
         self.must_end_job = False
 
+    def _find_new_files(self) -> None:
+        new = self._directory.new_files()
+        self._followers += new
+        self._of_living += new
+
     def _files(self) -> list[RecordFile]:
-        files = records.read_directory(self._run.directory)
-        return [file for file in files if file.run == self._run.id]
+        self._find_new_files()
+        for follower in self._followers:
+            follower.read()
+        return [each.file for each in self._followers if each.file.run == self._run.id]
+
+    def _findings(self, files: list[RecordFile]) -> list[Finding]:
+        return self._stalls.findings(files, newest=self._bell.stall)
 
     def _tell_news(self, findings: list[Finding]) -> None:
         for finding in findings:
@@ -68,7 +81,7 @@ class Lookout:
 
     def _read_stall(self, now: float) -> None:
         files = self._files()
-        findings = recorded.findings(files)
+        findings = self._findings(files)
         states = {m.cause for found in findings if found.stall for m in found.stall.missing}
         is_unsure = bool(states & {"unanswered", "unmeasured", "unwatched", "vanished"})
         if is_unsure and self._bell.phase != live.QUIET and not self._has_looked_from_outside:
@@ -76,7 +89,7 @@ class Lookout:
                 return
             self._has_looked_from_outside = True
             self._portray_the_silent(files)
-            findings = recorded.findings(self._files())
+            findings = self._findings(self._files())
         self._tell_news(findings)
         self._next_reading = now + max(1.0, 10 * (time.monotonic() - now))
 
@@ -95,15 +108,18 @@ class Lookout:
             self._read_stall(now)
 
     def _newly_ended(self) -> Iterator[RecordFile]:
-        for name in set(os.listdir(self._run.directory)) - self._ended_files:
-            writer = runs.writer_of(name)
-            status = writer and processes.is_here(writer[0]) and processes.status(writer[1])
-            if not status or status.state == "Z":
-                self._ended_files.add(name)
-                if writer and processes.is_here(writer[0]) and name.endswith(".jsonl"):
-                    path = os.path.join(self._run.directory, name)
-                    if not records.is_planted(path):
-                        yield records.read_file(path)
+        self._find_new_files()
+        followers, self._of_living = self._of_living, []
+        for follower in followers:
+            name = names.parse(follower.file.name)
+            if not (name and name.pid and processes.is_here(name.host or "")):
+                continue
+            status = processes.status(name.pid)
+            if status and status.state != "Z":
+                self._of_living.append(follower)
+            else:
+                follower.read()
+                yield follower.file
 
     def _call_the_roll(self, job: int) -> None:
         deaths = []
@@ -168,7 +184,7 @@ class Lookout:
             waited_ms=int((time.time() - death.noticed) * 1000),
         )
         live.keep(self._run, [event])
-        self._tell_news(recorded.findings(self._files()))
+        self._tell_news(self._findings(self._files()))
         self.must_end_job |= self._kills
 
     def look(self, job: int) -> None:

@@ -74,3 +74,30 @@ def findings(files: Sequence[RecordFile]) -> list[Finding]:
         if journal.events or journal.dumps:
             found += wording.findings(episodes.from_records(journal), _history(members, journal))
     return found
+
+
+class Growing:
+    """The stalls of one running job. Those that are over are judged once and then dropped from the
+    files, so that the thousandth stall costs no more than the first."""
+
+    def __init__(self) -> None:
+        self._earlier: list[Finding] = []
+        self._dropped: set[int | None] = set()
+
+    def _drop_from(self, files: Sequence[RecordFile]) -> None:
+        for journal in (file.journal for file in files if file.journal):
+            journal.dumps = [dump for dump in journal.dumps if dump.stall not in self._dropped]
+            journal.events = [event for event in journal.events if event.stall not in self._dropped]
+
+    def findings(self, files: Sequence[RecordFile], newest: int) -> list[Finding]:
+        self._drop_from(files)
+        journal = journal_of(files)
+        history, current = _history(files, journal), dict(episodes.numbered(journal))
+        numbers = {*(dump.stall for dump in journal.dumps), *(e.stall for e in journal.events)}
+        # A slow rank may still be writing about the stall before the newest.
+        old = sorted(number for number in numbers if number and number < newest - 1)
+        over = [n for n in old if n not in current or current[n].outcome != "open"]
+        self._dropped.update(over)
+        settled = [current.pop(number) for number in over if number in current]
+        self._earlier = wording.findings(settled, history, self._earlier)
+        return wording.findings(current.values(), history, self._earlier)

@@ -7,8 +7,8 @@ import time
 from typing import Iterator, Sequence
 
 from forkguard import processes, runs
-from forkguard.diagnosis import records
 from forkguard.diagnosis.coverage import coverage_notes, coverage_of, without_outer_tasks
+from forkguard.diagnosis.following import FileFollower
 from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.diagnosis.stalls import live, stacks
 from forkguard.diagnosis.stalls.dumps import Dump, Journal
@@ -40,24 +40,23 @@ def answers(run: runs.Run, files: Sequence[RecordFile], patience: float) -> tupl
     """Ask the watchdogs. Return the request's number, and what came back in time."""
     newest = _newest_of_each_process(files)
     awaited = {
-        (header.run or run.id, os.path.join(run.directory, file.name)): 0
+        FileFollower(file.path, from_end=True): header.run or run.id
         for file, header in newest.items()
         if _may_answer(file, header)
     }
-    tokens = {run_id: live.ask(run._replace(id=run_id)) for run_id in {key[0] for key in awaited}}
+    tokens = {run_id: live.ask(run._replace(id=run_id)) for run_id in set(awaited.values())}
     dumps: list[Dump] = []
     deadline = time.monotonic() + patience
     while awaited and time.monotonic() < deadline:
         time.sleep(0.1)
-        for (run_id, path), size in list(awaited.items()):
-            with open(path, "rb") as file:  # Only an open makes NFS look again.
-                awaited[run_id, path] = os.fstat(file.fileno()).st_size
-            journal = records.read_file(path).journal if awaited[run_id, path] != size else None
+        for follower, run_id in list(awaited.items()):
+            follower.read()
+            journal = follower.file.journal
             # A later request, by somebody else, may have overwritten ours.
             own = [d for d in journal.dumps if (d.ask or 0) >= tokens[run_id]] if journal else []
             if own or (journal and journal.exits):
                 dumps += own[-1:]
-                del awaited[run_id, path]
+                del awaited[follower]
     return tokens.get(run.id, 0), dumps
 
 

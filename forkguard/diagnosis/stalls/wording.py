@@ -191,14 +191,23 @@ def _finding(episode: Episode, history: History) -> Finding:
     return Finding("stall", severity, advice.headline, advice, ranks, 1, where, stall=stall)
 
 
-def findings(episodes: Iterable[Episode], history: History) -> list[Finding]:
-    """A checkpoint that is slow every time makes one finding."""
-    alike: dict[Hashable, list[tuple[float, Finding]]] = {}
-    for episode in episodes:
-        found = _finding(episode, history)
+def _gathered(findings: Iterable[Finding]) -> list[Finding]:
+    """A checkpoint that is slow every time makes one finding, that of its longest wait."""
+    alike: dict[Hashable, list[Finding]] = {}
+    for found in findings:
         calls = found.stall.waiting[:1] if found.stall else ()
         key = (found.severity, found.ranks, *(call.where for call in calls))
-        alike.setdefault(key, []).append((episode.waited, found))
+        alike.setdefault(key, []).append(found)
     return [
-        max(same, key=lambda pair: pair[0])[1]._replace(total=len(same)) for same in alike.values()
+        max(same, key=lambda found: found.stall.waited if found.stall else 0)._replace(
+            total=sum(found.total for found in same)
+        )
+        for same in alike.values()
     ]
+
+
+def findings(
+    episodes: Iterable[Episode], history: History, earlier: Iterable[Finding] = ()
+) -> list[Finding]:
+    """`earlier` is what an earlier call made of other episodes."""
+    return _gathered([*earlier, *(_finding(episode, history) for episode in episodes)])

@@ -4,46 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import stat
 import time
 from typing import NamedTuple
 
 from forkguard import launchers, strangers
-
-KEPT_RUNS = 20
-KEPT_DAYS = 30
-
-_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12}")
-_RECORD_FILE = re.compile(r"(.*)-(\d{1,9})-\d+\.(jsonl|lost)")
-_UNGUARDED_FILE = re.compile(r"unguarded-[0-9a-f]{16}\.jsonl")
-_TURNS = ".turns"
-_LIVE = ".live"  # See csrc/output/live.h.
-
-# Their times order the runs. They are empty, so they have no format.
-_STARTED, _ENDED = ".started", ".ended"
-_INSTEAD_OF = ".instead-of-"  # and the digest of the directory that was refused
+from forkguard.runs import layout, liveness, names, pruning, schedulers, user_directories
+from forkguard.runs.layout import default_root as default_root
+from forkguard.runs.layout import user_directory as user_directory
 
 
 class Run(NamedTuple):
     id: str
     directory: str
     is_default: bool  # The directory is one of ours, in the user's state directory.
-
-
-def user_directory(variable: str, default: str) -> str:
-    """Return forkguard's part of one of the XDG base directories."""
-    base = os.environ.get(variable, "")
-    return os.path.join(base if os.path.isabs(base) else os.path.expanduser(default), "forkguard")
-
-
-def default_root() -> str:
-    return os.path.abspath(os.path.join(user_directory("XDG_STATE_HOME", "~/.local/state"), "runs"))
+    joined: float = 0.0  # when this process began the run, or came to it
 
 
 def inherited_id() -> str | None:
     run_id = os.environ.get("FORKGUARD_RUN", "")
-    return run_id if _RUN_ID.fullmatch(run_id) else None
+    return run_id if layout.RUN_ID.fullmatch(run_id) else None
 
 
 def _digest(text: str) -> str:
@@ -61,9 +41,9 @@ def _claim_turn(turns: str) -> int:
         while True:
             os.makedirs(os.path.join(turns, str(turn)), 0o700, exist_ok=True)
             with contextlib.suppress(FileExistsError):
-                _touch(os.path.join(turns, str(turn), launchers.rank_label()))
+                layout.create_empty(os.path.join(turns, str(turn), launchers.rank_label()))
                 return turn
-            _remove_tree(os.path.join(turns, str(turn - 1)))
+            layout.remove_tree(os.path.join(turns, str(turn - 1)))
             turn += 1
     except OSError:
         return 0
@@ -79,42 +59,24 @@ def new_id(out: str | None) -> str:
         for home in (out or default_root(), default_root()):
             with contextlib.suppress(OSError):
                 if not _make_directory(home):
-                    identity += f" {_claim_turn(os.path.join(home, _TURNS, _digest(identity)))}"
+                    identity += (
+                        f" {_claim_turn(os.path.join(home, layout.TURNS, _digest(identity)))}"
+                    )
                     break
     return f"job-{_digest(identity)}"
 
 
-def writer_of(name: str) -> tuple[str, int] | None:
-    """Return the host and the pid that a record file's name gives."""
-    match = _RECORD_FILE.fullmatch(name)
-    return (match[1], int(match[2])) if match else None
-
-
-def is_record_name(name: str) -> bool:
-    return bool(_RECORD_FILE.fullmatch(name) or _UNGUARDED_FILE.fullmatch(name))
-
-
 def locate(run_id: str, out: str | None) -> Run:
-    return Run(run_id, out or os.path.join(default_root(), run_id), out is None)
+    return Run(run_id, out or os.path.join(default_root(), run_id), out is None, time.time())
 
 
 def live_directory(run: Run, topic: str) -> str:
     """Return a place for files by which the ranks of a running job reach each other."""
-    return os.path.join(run.directory, _LIVE, _digest(f"{run.id} {topic}"))
-
-
-def _touch(path: str) -> None:
-    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-
-
-def _remove_tree(path: str) -> None:
-    from shutil import rmtree
-
-    rmtree(path, ignore_errors=True)
+    return os.path.join(run.directory, layout.LIVE, _digest(f"{run.id} {topic}"))
 
 
 def _objection(directory: str) -> str | None:
-    return strangers.objection(directory, inside=(_LIVE, _TURNS))
+    return strangers.objection(directory, inside=(layout.LIVE, layout.TURNS))
 
 
 def _share_with_group(directory: str) -> None:
@@ -122,7 +84,7 @@ def _share_with_group(directory: str) -> None:
     status = os.stat(directory)
     if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) != stat.S_IWGRP:
         return
-    for path in (os.path.join(directory, name) for name in (_LIVE, _TURNS)):
+    for path in (os.path.join(directory, name) for name in (layout.LIVE, layout.TURNS)):
         with contextlib.suppress(OSError):
             os.mkdir(path, 0o700)
             descriptor = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -157,7 +119,9 @@ def away_from_strangers(run: Run) -> tuple[Run, str | None]:
         if _make_directory(moved.directory):
             raise PermissionError
         with contextlib.suppress(FileExistsError):
-            _touch(os.path.join(moved.directory, _INSTEAD_OF + _digest(run.directory)))
+            layout.create_empty(
+                os.path.join(moved.directory, layout.INSTEAD_OF + _digest(run.directory))
+            )
     except OSError:
         from tempfile import mkdtemp
 
@@ -171,9 +135,30 @@ def away_from_strangers(run: Run) -> tuple[Run, str | None]:
 
 def moved_from(directory: str) -> str | None:
     """Return where a run went that was meant for this directory, if that is still a stranger's."""
-    marker = _INSTEAD_OF + _digest(os.path.abspath(directory))
+    marker = layout.INSTEAD_OF + _digest(os.path.abspath(directory))
     candidates = default_runs() if _objection(directory) else []
     return next((run for run in candidates if os.path.exists(os.path.join(run, marker))), None)
+
+
+def _job_marker(job: str, run_id: str) -> str:
+    return f"{layout.JOB}{job}+{run_id}"
+
+
+def _owner() -> int:
+    """A launcher outlives its ranks, and is the same for all of those on a host."""
+    parent = os.getppid()
+    return parent if launchers.is_inside_launcher() and parent > 1 else os.getpid()
+
+
+def _begin_default(run: Run) -> None:
+    liveness.add_owner(run.directory, _owner())
+    try:
+        layout.create_empty(os.path.join(run.directory, layout.STARTED))
+    except FileExistsError:  # Another rank was first, or an earlier command of this one.
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(run.directory, layout.ENDED))
+    else:
+        pruning.prune(run.id)
 
 
 def begin(run: Run) -> str | None:
@@ -182,82 +167,64 @@ def begin(run: Run) -> str | None:
         os.makedirs(run.directory, 0o700, exist_ok=True)
         if not os.access(run.directory, os.W_OK | os.X_OK):
             return "it is read-only"
+        job = schedulers.batch_job()
+        if job:
+            with contextlib.suppress(FileExistsError):
+                layout.create_empty(os.path.join(run.directory, _job_marker(job, run.id)))
         if run.is_default:
-            with contextlib.suppress(FileExistsError):  # Another rank was first.
-                _touch(os.path.join(run.directory, _STARTED))
-                _prune(keep=run.directory)
+            _begin_default(run)
     except OSError as error:
         return error.strerror
     return None
 
 
-def end(run: Run) -> None:
+def leave_open(run: Run) -> None:
+    """For a run whose commands are started later, by whoever has its variables."""
     if run.is_default:
         with contextlib.suppress(OSError):
-            _touch(os.path.join(run.directory, _ENDED))
+            layout.create_empty(os.path.join(run.directory, layout.OPEN_ENDED))
+            liveness.add_owner(run.directory, os.getsid(0))
 
 
-def _modified(path: str) -> float:
-    try:
-        return os.lstat(path).st_mtime
-    except OSError:
-        return 0.0
+def end(run: Run) -> None:
+    """The command has ended, though what it left in the background may go on."""
+    may_have_changed_user = os.geteuid() == 0 and run.id != inherited_id()
+    if not (run.is_default or may_have_changed_user):
+        return
+    with contextlib.suppress(OSError):
+        records = list(names.of_run(run.directory, run.id, run.joined))
+        if may_have_changed_user:
+            user_directories.collect(run.directory, records)
+        if run.is_default and not liveness.has_living_writer(run.directory, records):
+            layout.create_empty(os.path.join(run.directory, layout.ENDED))
 
 
 def default_runs() -> list[str]:
     """Return the directories of the runs that were made without --out, newest first."""
-    if strangers.objection(default_root()):
-        return []
-    try:
-        with os.scandir(default_root()) as entries:
-            directories = [
-                entry.path
-                for entry in entries
-                if _RUN_ID.fullmatch(entry.name) and entry.is_dir(follow_symlinks=False)
-            ]
-    except OSError:
-        return []
 
     def started(directory: str) -> tuple[float, str]:
-        return _modified(os.path.join(directory, _STARTED)), directory
+        return layout.modified(os.path.join(directory, layout.STARTED)), directory
 
+    root = default_root()
+    directories = (os.path.join(root, run_id) for run_id in layout.default_run_ids())
     return sorted(directories, key=started, reverse=True)
 
 
-def _is_running(names: list[str]) -> bool | None:
-    """Judge a run by its files' names. None when this host cannot tell."""
-    if _ENDED in names:
-        return False
-    writers = [match for match in map(writer_of, names) if match]
-    local = [writer for writer in writers if writer[0] == os.uname().nodename]
-    if any(os.path.exists(f"/proc/{writer[1]}") for writer in local):
-        return True
-    return False if local and len(local) == len(writers) else None
+def default_runs_of_job(job: str) -> list[str]:
+    """Return the directories of a batch job's runs that were made without --out, newest first."""
+    return [
+        directory
+        for directory in default_runs()
+        if os.path.lexists(os.path.join(directory, _job_marker(job, os.path.basename(directory))))
+    ]
 
 
-def _prune_one(directory: str, is_surplus: bool) -> None:
-    cutoff = time.time() - KEPT_DAYS * 86400
-    if not is_surplus and _modified(directory) >= cutoff:
-        return
-    names = os.listdir(directory)
-    paths = [os.path.join(directory, name) for name in names]
-    is_running = _is_running(names)
-    if is_running or (is_running is None and max(map(_modified, [directory, *paths])) >= cutoff):
-        return
-    # Whatever the user saved there stays, and the directory with it.
-    for name, path in zip(names, paths):
-        if name.startswith(_INSTEAD_OF) or name in (_STARTED, _ENDED) or is_record_name(name):
-            os.unlink(path)
-    _remove_tree(os.path.join(directory, _LIVE))
-    os.rmdir(directory)
-
-
-def _prune(keep: str) -> None:
-    for position, directory in enumerate(default_runs()):
-        if directory != keep:
-            with contextlib.suppress(OSError):  # Another job may be pruning too.
-                _prune_one(directory, is_surplus=position >= KEPT_RUNS)
-    turns = os.path.join(default_root(), _TURNS)
-    for name in os.listdir(turns) if os.path.isdir(turns) else ():
-        if _modified(os.path.join(turns, name)) < time.time() - KEPT_DAYS * 86400:
-            _remove_tree(os.path.join(turns, name))
+def ids_of_job(directory: str, job: str) -> list[str]:
+    """Return the runs that a batch job has begun in a directory, newest first."""
+    prefix = _job_marker(job, "")
+    try:
+        markers = [name for name in os.listdir(directory) if name.startswith(prefix)]
+    except OSError:
+        return []
+    markers.sort(key=lambda name: layout.modified(os.path.join(directory, name)), reverse=True)
+    return [name[len(prefix) :] for name in markers]

@@ -1,0 +1,73 @@
+"""Which run `report` and `stacks` read."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from forkguard import runs
+from forkguard.cli import terminal
+from forkguard.diagnosis import merge, records
+from forkguard.diagnosis.records import RecordFile
+from forkguard.errors import InputError
+from forkguard.runs import schedulers
+
+
+class Selection(NamedTuple):
+    directory: str
+    files: list[RecordFile]
+    run: str | None  # None: the newest of those in the files
+
+
+def _no_run_of(job: str, directory: str) -> InputError:
+    return InputError(
+        f"batch job {job} has begun no run in {directory}: to read another's, name its directory"
+    )
+
+
+def _last_default_run(job: str | None) -> str:
+    for directory in runs.default_runs_of_job(job) if job else runs.default_runs():
+        return directory
+    if job:
+        raise _no_run_of(job, runs.default_root())
+    raise InputError(f"no run is recorded in {runs.default_root()}: name the directory of one")
+
+
+def _read(directory: str, run_id: str | None, with_milestones: bool) -> list[RecordFile]:
+    moved = runs.moved_from(directory)
+    if moved:
+        raise InputError(f"another user has a say in {directory!r}, so your run is in {moved}")
+    with terminal.showing_progress():
+        files = (
+            records.read_run(runs.Run(run_id, directory, False), with_milestones) if run_id else []
+        )
+        files = files or records.read_directory(directory, with_milestones)
+    if not files:
+        raise InputError(f"there are no records in {directory!r}: no guarded process wrote there")
+    if not any(file.header or file.events or file.has_lost_danger for file in files):
+        cause = files[0].obstacle or "it holds no record of forkguard's"
+        raise InputError(f"cannot read {os.path.join(directory, files[0].name)!r}: {cause}")
+    return files
+
+
+def read(
+    named: str | None, out: str | None, *, every_run: bool = False, with_milestones: bool = False
+) -> Selection:
+    """Read the named directory, or else `out`, or else the last default run.
+
+    Other jobs may write there too. So the run is the one that `forkguard env` began for this shell,
+    or else the newest of this batch job, and only outside a job the newest of all.
+    """
+    job = schedulers.batch_job()
+    directory = named if named is not None else out or _last_default_run(job)
+    run = runs.inherited_id() if named is None and out and not every_run else None
+    is_jobs_choice = not (run or every_run)
+    of_job = runs.ids_of_job(directory, job) if job and is_jobs_choice else []
+    files = _read(directory, run, with_milestones)
+    if of_job:
+        files = merge.of_runs(files, of_job)
+        # A run that recorded nothing must not pass for the one before it.
+        run = None if any(file.run == of_job[0] for file in files) else of_job[0]
+    elif job and is_jobs_choice and named is None:
+        raise _no_run_of(job, directory)
+    return Selection(os.path.abspath(directory), files, run)

@@ -1,0 +1,98 @@
+"""Follows a run's records while they are written, and reads each line once."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import stat
+import time
+
+from forkguard.diagnosis import records
+from forkguard.diagnosis.records import RecordFile, is_planted, lines_of, open_at_once
+from forkguard.runs import Run, names, user_directories
+
+# The pytest plugin gets here three times a test, perhaps while the test has these mocked.
+_open, _stat, _loads, _monotonic = open, os.stat, json.loads, time.monotonic
+
+
+def _is_regular(path: str) -> bool:
+    try:
+        return stat.S_ISREG(_stat(path).st_mode)
+    except OSError:
+        return False
+
+
+class FileFollower:
+    def __init__(self, path: str, *, from_end: bool = False) -> None:
+        self.file = RecordFile(path)
+        self._offset = 0
+        if from_end:
+            with contextlib.suppress(OSError):
+                self._offset = _stat(path).st_size
+
+    def has_grown(self) -> bool:
+        """Cheaper than read(), but only an open makes NFS look again."""
+        try:
+            return _stat(self.file.path).st_size > self._offset
+        except OSError:
+            return False
+
+    def read(self) -> None:
+        """Add the new lines to `file`. The summary tells of damaged ones."""
+        with contextlib.suppress(OSError), _open(self.file.path, "rb", opener=open_at_once) as file:
+            file.seek(self._offset)
+            for line in lines_of(file):
+                if not line.endswith(b"\n") and len(line) < records.LONGEST_LINE:
+                    break  # It is still being written.
+                with contextlib.suppress(ValueError, RecursionError):
+                    self.file.add(_loads(line))
+                self._offset = file.tell()
+
+
+class DirectoryFollower:
+    """Finds a run's new files. A directory may hold a great many old ones, so it is listed only
+    when it has changed."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._seen: set[str] = set()
+        self._user_directories: list[DirectoryFollower] = []
+        self._changed = 0  # the directory's time, in nanoseconds
+        self._settles_at = 0.0  # Until then, another change may leave that time as it is.
+        self._is_settled = False
+
+    def _may_have_changed(self) -> bool:
+        changed, now = _stat(self._run.directory).st_mtime_ns, _monotonic()
+        if changed != self._changed:
+            has_fine_clock = changed % 1_000_000_000
+            self._changed, self._settles_at = changed, now + (0.05 if has_fine_clock else 2.5)
+        elif self._is_settled:
+            return False
+        self._is_settled = now >= self._settles_at
+        return True
+
+    def _list(self) -> list[FileFollower]:
+        run, found = self._run, []
+        for name in sorted(names.of_run(run.directory, run.id, run.joined), key=lambda n: n.text):
+            if name.text in self._seen:
+                continue
+            self._seen.add(name.text)
+            path = f"{run.directory}/{name.text}"
+            if is_planted(path):
+                continue
+            if name.extension == "jsonl" and name.pid is not None and _is_regular(path):
+                found.append(FileFollower(path))
+            elif name.user is not None and user_directories.is_here(name):
+                theirs = user_directories.path_of(name)
+                if theirs != run.directory:
+                    self._user_directories.append(DirectoryFollower(run._replace(directory=theirs)))
+        return found
+
+    def new_files(self) -> list[FileFollower]:
+        """Raises OSError if the run's directory cannot be read."""
+        found = self._list() if self._may_have_changed() else []
+        for follower in self._user_directories:
+            with contextlib.suppress(OSError):
+                found += follower.new_files()
+        return found

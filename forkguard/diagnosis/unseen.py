@@ -1,0 +1,94 @@
+"""Tells when the job itself ran out of the shim's sight, and not just one of its tools.
+
+Healthy jobs start tools with a clean environment all the time, and that must pass a gate."""
+
+from __future__ import annotations
+
+import os
+from typing import Sequence
+
+from forkguard.diagnosis.coverage import LAUNCHERS, guarded_files, headers_of
+from forkguard.diagnosis.model import Coverage
+from forkguard.diagnosis.records import RecordFile
+from forkguard.phrases import ranks_phrase, some_of
+
+
+def _rank(file: RecordFile) -> int | None:
+    return file.header.rank if file.header else None
+
+
+def _launchers(files: Sequence[RecordFile]) -> list[str]:
+    """Among a script's other commands, `mpirun --version` is no launch."""
+    programs = {file: os.path.basename(file.header.program) for file in files if file.header}
+    is_alone = LAUNCHERS.issuperset(programs.values())
+    has_lost_child = any(file.unguarded and file.suspicion.has_rank for file in files)
+    return sorted(
+        {
+            program
+            for file, program in programs.items()
+            if program in LAUNCHERS and not file.unguarded
+            if file.events or is_alone or has_lost_child
+        }
+    )
+
+
+def _unguarded_parts_of_job(files: Sequence[RecordFile], coverage: Coverage) -> list[RecordFile]:
+    guarded = guarded_files(files)
+    with_library = {_rank(file) for file in guarded if file.has_job_library}
+    with_python = {_rank(file) for file in guarded if file.header and file.header.is_python}
+    are_ranks_complete = bool(coverage.ranks_seen) and not coverage.ranks_unseen
+    # A Python that runs alone often sets RANK for itself, and its children then look like ranks.
+    launchers = {name for header in headers_of(files) for name in header.launchers}
+    is_rank_pretended = launchers == {"torch"} and None in with_python
+
+    def is_part_of_job(note: RecordFile) -> bool:
+        (kind, is_rank, has_rank), rank = note.suspicion, _rank(note)
+        is_like_rank = kind == "python" and has_rank
+        if kind == "launcher" and not is_rank:
+            return rank not in with_library
+        if rank is None and is_rank:  # It may be a tool that was given a rank's variables.
+            return not are_ranks_complete or kind != "tool"
+        if rank is None:
+            return kind == "python" and not (with_library or with_python or coverage.ranks_seen)
+        if is_rank_pretended and not is_like_rank:
+            return False
+        # Else a rank's script started it: is anything that we saw there more like the job?
+        return is_rank or (rank not in with_library and (rank not in with_python or is_like_rank))
+
+    return [file for file in files if file.unguarded and is_part_of_job(file)]
+
+
+def _causes(notes: Sequence[RecordFile]) -> str:
+    """Name what is most like the job first: a rank's script runs small tools too."""
+    ordered = sorted(notes, key=lambda note: note.suspicion[:2] == ("tool", False))
+    items = (note.unguarded for note in ordered if note.unguarded)
+    return some_of(list(dict.fromkeys(i.cause or f"{i.program} {i.reason}" for i in items)))
+
+
+def unseen_job(files: Sequence[RecordFile], coverage: Coverage) -> str | None:
+    """Return what shows that the job, or some of its ranks, ran unguarded."""
+    notes, launchers = _unguarded_parts_of_job(files, coverage), _launchers(files)
+    lost = {rank for rank in map(_rank, notes) if rank is not None}
+    was_launched = any(
+        note.suspicion.is_rank or note.suspicion.kind == "launcher" for note in notes
+    )
+    if not (notes or (launchers and (coverage.ranks_unseen or not coverage.ranks_seen))):
+        return None
+
+    if notes and not (lost or launchers or was_launched):
+        what = "The job's Python ran unguarded"
+    elif not set(coverage.ranks_seen) - lost:
+        what = "A launcher ran, but no rank was seen"
+    elif lost:
+        what = f"A launcher ran, but {ranks_phrase(lost)} went unseen"
+    elif coverage.ranks_unseen:
+        share = f"{len(coverage.ranks_seen):,} of {coverage.world_size:,} ranks"
+        seen = f"{ranks_phrase(coverage.ranks_seen)}: {share}"
+        what = f"A launcher ran, but not every rank was seen ({seen})"
+    else:
+        what = "A launcher ran, and some of its ranks went unseen"
+    why = _causes(notes) or (
+        f"{launchers[0]} did not pass LD_PRELOAD on, a rank did not start, "
+        "or its host does not share the records' directory"
+    )
+    return f"{what}: {why}."

@@ -1,0 +1,57 @@
+"""The names of record files, which csrc/output/records.c makes. A name tells the writer and the
+run, so that a reader need not open the files of other runs."""
+
+from __future__ import annotations
+
+import os
+import re
+from os import scandir  # By name: a test under the pytest plugin may mock it.
+from typing import Iterator, NamedTuple
+
+_NAME = re.compile(
+    r"(?:(?P<run>[\w-]+)\+)?"
+    r"(?:(?P<host>.*)-(?:(?P<pid>\d{1,9})-(?P<time>\d+)"
+    r"|unlisted(?=\.count)|user(?P<user>\d+)(?=\.moved))"
+    r"|unguarded-[0-9a-f]{16})\.(?P<extension>jsonl|lost|count|moved)",
+    re.ASCII,
+)
+
+
+class Name(NamedTuple):
+    text: str
+    extension: str
+    run: str | None  # The first release put none into a name.
+    host: str | None
+    pid: int | None
+    time: float  # when the file was begun, or 0
+    user: int | None  # whose records are elsewhere: see user_directories.py
+
+
+def parse(text: str) -> Name | None:
+    """Return None for a file that is not ours."""
+    match = _NAME.fullmatch(text)
+    if not match:
+        return None
+    pid, user = (int(match[key]) if match[key] else None for key in ("pid", "user"))
+    time = int(match["time"] or 0) / 1e6
+    return Name(text, match["extension"], match["run"], match["host"], pid, time, user)
+
+
+def in_name(run_id: str) -> str:
+    return re.sub(rb"[^A-Za-z0-9-]", b"_", os.fsencode(run_id)).decode()
+
+
+def for_own_file(run_id: str, time_us: int) -> str:
+    host = os.uname().nodename.replace("/", "_")
+    return f"{in_name(run_id)}+{host}-{os.getpid()}-{time_us}.jsonl"
+
+
+def of_run(directory: str, run_id: str, since: float) -> Iterator[Name]:
+    """Yield a run's files. Those that name no run count if they were begun since that time."""
+    own = f"{in_name(run_id)}+"
+    with scandir(directory) as entries:
+        for entry in entries:
+            text = entry.name
+            name = parse(text) if text.startswith(own) or "+" not in text else None
+            if name and (name.run or name.time >= since):
+                yield name

@@ -1,0 +1,139 @@
+"""Removes old runs from the state directory: never one that may be going, and never a finding to
+make room."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+
+from forkguard import processes
+from forkguard.runs import layout, liveness, names, user_directories
+from forkguard.runs.names import Name
+
+KEPT_RUNS = 20
+KEPT_DAYS = 30
+ABANDONED_DAYS = 90  # A healthy job may write nothing for weeks.
+KEPT_DAYS_OF_BATCH_JOB = 1  # Its script may have yet to ask for the report.
+
+# Of more runs than this a sample is pruned, so that a start takes no longer. A run that is surplus
+# in a sample is surplus among all.
+_MOST_EXAMINED = 256
+
+# It errs towards keeping: an accepted fork, or a stall that cleared, counts too.
+_FINDING = re.compile(rb'"problem": ?"|"type": ?"(?:restart|stall)"|"stall": ?\d')
+_MARKERS = (layout.STARTED, layout.ENDED, layout.OPEN_ENDED, layout.HAS_FINDING)
+
+
+def _days_since(moment: float) -> float:
+    return (time.time() - moment) / 86400
+
+
+class _OldRun:
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self.ended = self._modified(layout.ENDED)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._directory, name)
+
+    def _modified(self, name: str) -> float:
+        return layout.modified(self._path(name))
+
+    def _records(self) -> list[Name]:
+        return [name for name in map(names.parse, os.listdir(self._directory)) if name]
+
+    def _last_write(self, records: list[Name]) -> float:
+        return max((self._modified(name.text) for name in records), default=0.0)
+
+    def is_marked_with_finding(self) -> bool:
+        return bool(self._modified(layout.HAS_FINDING))
+
+    def _has_finding(self, records: list[Name]) -> bool:
+        for name in records:
+            path = self._path(name.text)
+            if name.extension in ("lost", "moved"):
+                return True
+            if name.extension == "jsonl" and os.path.isfile(path):
+                with open(path, "rb") as file:
+                    if any(map(_FINDING.search, iter(lambda: file.readline(1 << 20), b""))):
+                        return True
+        return False
+
+    def _remove(self, records: list[Name]) -> None:
+        """Whatever the user saved there stays, and the directory with it."""
+        user_directories.remove(records)
+        for name in records:
+            os.unlink(self._path(name.text))
+        for subdirectory in (layout.LIVE, layout.OWNERS):
+            layout.remove_tree(self._path(subdirectory))
+        for text in os.listdir(self._directory):
+            if text in _MARKERS or text.startswith((layout.INSTEAD_OF, layout.JOB)):
+                os.unlink(self._path(text))
+        os.rmdir(self._directory)
+
+    def look_for_end(self) -> None:
+        """Only `forkguard run` around a job marks the end itself."""
+        is_owned = liveness.has_living_owner(self._directory)
+        is_knowable = is_owned is False and not self._modified(layout.OPEN_ENDED)
+        is_old = _days_since(layout.modified(self._directory)) > ABANDONED_DAYS
+        if is_owned or not (is_knowable or is_old):
+            return
+        records = self._records()
+        if liveness.has_living_writer(self._directory, records):
+            return
+        if is_old and _days_since(self._last_write(records)) > ABANDONED_DAYS:
+            self._remove(records)
+        elif is_knowable and all(processes.is_here(n.host) for n in records if n.host):
+            layout.create_empty(self._path(layout.ENDED))
+            self.ended = self._modified(layout.ENDED)
+        elif is_knowable:
+            layout.create_empty(self._path(layout.OPEN_ENDED))
+
+    def prune(self, *, is_surplus: bool) -> None:
+        age = _days_since(self.ended)
+        if not (is_surplus or age > KEPT_DAYS) or liveness.has_living_owner(self._directory):
+            return
+        if age < KEPT_DAYS_OF_BATCH_JOB and self._is_of_batch_job():
+            return
+        records = self._records()
+        if self._last_write(records) > self.ended:  # The command only submitted the job.
+            os.rename(self._path(layout.ENDED), self._path(layout.OPEN_ENDED))
+        elif liveness.has_living_writer(self._directory, records):
+            return
+        elif age <= KEPT_DAYS and self._has_finding(records):
+            layout.create_empty(self._path(layout.HAS_FINDING))
+        else:
+            self._remove(records)
+
+    def _is_of_batch_job(self) -> bool:
+        return any(name.startswith(layout.JOB) for name in os.listdir(self._directory))
+
+
+def _sample(items: list[str]) -> list[str]:
+    """Not by the module random, whose state is the job's."""
+    if len(items) <= _MOST_EXAMINED:
+        return items
+    start = int.from_bytes(os.urandom(4), "big") % len(items)
+    return (items[start:] + items[:start])[:_MOST_EXAMINED]
+
+
+def prune(new_run_id: str) -> None:
+    root = layout.default_root()
+    others = [run_id for run_id in layout.default_run_ids() if run_id != new_run_id]
+    old = [_OldRun(os.path.join(root, run_id)) for run_id in _sample(others)]
+    for run in (run for run in old if not run.ended):
+        with contextlib.suppress(OSError):  # Another job may be pruning too.
+            run.look_for_end()
+    newer = 1
+    for run in sorted((run for run in old if run.ended), key=lambda run: -run.ended):
+        is_counted = not run.is_marked_with_finding()
+        with contextlib.suppress(OSError):
+            run.prune(is_surplus=is_counted and newer >= KEPT_RUNS)
+        newer += is_counted
+
+    turns = os.path.join(root, layout.TURNS)
+    for name in _sample(os.listdir(turns)) if os.path.isdir(turns) else ():
+        if _days_since(layout.modified(os.path.join(turns, name))) > KEPT_DAYS:
+            layout.remove_tree(os.path.join(turns, name))
