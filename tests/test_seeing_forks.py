@@ -203,12 +203,17 @@ EXPORTS = {
     "_exit": "ends workers with no destructors, which would lose their last counts",
     "sigaction": "keeps our crash handler in front of a child's own, and sees SIGTERM's change",
     "signal": "sets a handler inside libc, past our sigaction",
-    "unshare": "is refused to a process with a second thread, so the watchdog must step aside",
-    "setns": "is refused likewise",
     "execve": "may restart MPI, or start a program that drops the shim",
     **dict.fromkeys(
         ("execv", "execvp", "execvpe", "execl", "execle", "execlp", "fexecve"),
         "execs inside libc, past our execve",
+    ),
+    **dict.fromkeys(
+        ("posix_spawn", "posix_spawnp", "system", "popen"),
+        "may start a program that drops the shim, past our execve",
+    ),
+    **dict.fromkeys(
+        ("setuid", "seteuid", "setreuid", "setresuid"), "takes away the right to write records"
     ),
     "forkguard_interface": "lets the package find the shim, and refuse another release's",
     "forkguard_settings": "tells the package what is in force",
@@ -236,7 +241,8 @@ EXPORTS = {
 
 
 def test_the_shim_exports_only_its_wrappers_and_its_interface():
-    assert dynamic_symbols("--defined-only") == set(EXPORTS)
+    names = {name.partition("@")[0] for name in dynamic_symbols("--defined-only")}
+    assert names - {"GLIBC_2.15"} == set(EXPORTS)
 
 
 def test_the_shim_takes_nothing_from_libc_that_allocates_locks_or_is_new():

@@ -1,8 +1,10 @@
 /* What forkguard/_job/shim.py calls, through ctypes. */
 #include <string.h>
+#include <unistd.h>
 
 #include "assumption.h"
 #include "console.h"
+#include "exec.h"
 #include "facts.h"
 #include "forking.h"
 #include "lifecycle.h"
@@ -15,6 +17,7 @@
 #include "settings.h"
 #include "sites.h"
 #include "spawn.h"
+#include "unlisted.h"
 
 /* Rises with any change to these functions: a job may hold a shim and a package of two releases. */
 FG_EXPORT int forkguard_interface(void)
@@ -69,7 +72,8 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
             fg_console_remember();
             fg_handlers_adopt();
         }
-        fg_records_announce();
+        fg_unlisted_exempt();
+        fg_records_announce(false);
         fg_assumption_announce();
         fg_python_hooks_install();
     }
@@ -142,6 +146,17 @@ FG_EXPORT size_t forkguard_portrait(int pid, char *into, size_t size)
 
 FG_EXPORT int forkguard_spawn(const struct fg_spawn_request *request)
 {
+    struct fg_exec start = {
+        .call = "subprocess",
+        .arguments = request->arguments,
+        .environment = request->environment ? request->environment : environ,
+        .makes_child = true,
+    };
+    struct stat status;
+    for (char *const *path = request->executables; *path && !start.program; path++)
+        start.program = fg_stat(*path, &status) ? *path : NULL;
+    struct fg_exec_note note;
+    fg_exec_begin(&start, &note);
     return fg_spawn(request);
 }
 

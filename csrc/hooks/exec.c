@@ -8,27 +8,61 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "blame.h"
+#include "command_kind.h"
 #include "lifecycle.h"
 #include "process.h"
 #include "program.h"
+#include "python.h"
 #include "records.h"
 #include "settings.h"
-#include "strangers.h"
 
+#define SHIM_NAME "libforkguard.so"
+#define NOTE_SIZE 1536
 #define MAX_SEGMENTS 8 /* PT_INTERP comes before the loadable ones. */
 
-static bool keeps_shim(char *const *environment)
+/* Functions with a buffer are not inlined: a crash handler calls exec on a small stack. */
+
+static const char *const kind_names[] = {
+    [FG_COMMAND_TOOL] = "tool", [FG_COMMAND_PYTHON] = "python", [FG_COMMAND_LAUNCHER] = "launcher"};
+
+/* The loader takes the last of two equal names. */
+static const char *variable_in(char *const *environment, const char *name_and_equals)
 {
-    bool is_preloaded = false, has_directory = false;
+    const char *value = NULL;
     for (; environment && *environment; environment++) {
-        is_preloaded |=
-            fg_starts_with(*environment, "LD_PRELOAD=") && strstr(*environment, "libforkguard.so");
-        has_directory |= fg_starts_with(*environment, "FORKGUARD_OUT=");
+        if (fg_starts_with(*environment, name_and_equals))
+            value = *environment + strlen(name_and_equals);
     }
-    return is_preloaded && has_directory;
+    return value;
 }
 
-static bool is_static(const char *path)
+/* What was done to the variables that the shim needs, or NULL. */
+static const char *change_to_variables(char *const *environment)
+{
+    const char *preload = variable_in(environment, "LD_PRELOAD=");
+    const char *out = variable_in(environment, "FORKGUARD_OUT=");
+    if (!preload || !*preload)
+        return "removed LD_PRELOAD";
+    if (!strstr(preload, SHIM_NAME))
+        return "replaced LD_PRELOAD";
+    return out && *out ? NULL : "removed FORKGUARD_OUT";
+}
+
+/* A process that has changed its user may no longer reach the file that it has loaded. */
+static __attribute__((noinline)) bool is_shim_unreadable(char *const *environment)
+{
+    const char *preload = variable_in(environment, "LD_PRELOAD=");
+    const char *end = strstr(preload, SHIM_NAME), *start = end;
+    while (start > preload && !strchr(": ", start[-1]))
+        start--;
+    char shim[512];
+    struct fg_text path = FG_TEXT(shim);
+    fg_text_add_bytes(&path, start, (size_t)(end - start) + strlen(SHIM_NAME));
+    return syscall(SYS_faccessat, AT_FDCWD, shim, R_OK) != 0 && errno == EACCES;
+}
+
+static __attribute__((noinline)) bool is_static(const char *path)
 {
     Elf64_Ehdr header;
     Elf64_Phdr segments[MAX_SEGMENTS];
@@ -50,73 +84,153 @@ static bool is_static(const char *path)
 /* In the words of forkguard/launch/command.py, which asks the same of the first command. */
 static const char *obstacle(const char *path, const struct stat *status, char *const *environment)
 {
-    if (!keeps_shim(environment))
+    const uid_t user = (uid_t)syscall(SYS_getuid);
+    if (change_to_variables(environment))
         return "was started without forkguard's variables";
-    if ((status->st_mode & S_ISUID) && status->st_uid != (uid_t)syscall(SYS_getuid))
+    if ((status->st_mode & S_ISUID) && status->st_uid != user)
         return "is setuid";
     if ((status->st_mode & S_ISGID) && status->st_gid != (gid_t)syscall(SYS_getgid))
         return "is setgid";
-    return is_static(path) ? "is statically linked" : NULL;
+    if (is_static(path))
+        return "is statically linked";
+    return user != 0 && is_shim_unreadable(environment)
+               ? "runs as a user who cannot read forkguard's files"
+               : NULL;
 }
 
-/* The file is named after what it says, so a loop of such calls leaves one. */
-static void write_note(const char *program, const char *reason, struct fg_exec_note *note)
+/* The program that makes the call: "env", "bash wrapper.sh", "python3.11 at train.py:9". */
+static __attribute__((noinline)) void describe_caller(char *into, size_t size)
 {
-    const bool replaces = fg_process.pid == fg_pid() && !fg_process.is_forked;
-    const int rank = replaces ? fg_process.place.rank : -1;
+    char buffer[512];
+    struct fg_text description = fg_text_over(into, size), *text = &description;
+    fg_read_link("/proc/self/exe", buffer, sizeof buffer);
+    fg_text_add(text, fg_basename(buffer));
+    if (fg_python.start && fg_process.pid == fg_pid()) {
+        const struct fg_held held = fg_lock();
+        const struct fg_frame *where = &fg_blame_now()->where;
+        const bool has_line = where->file[0];
+        if (has_line) {
+            fg_text_add(text, " at ");
+            fg_text_add(text, fg_basename(where->file));
+            fg_text_add(text, ":");
+            fg_text_number(text, where->line);
+        }
+        fg_unlock(held);
+        if (has_line)
+            return;
+    }
+    /* Records hold no arguments, so only an interpreter's script is named, and only a real file. */
+    const bool is_interpreter = fg_python.start || fg_ends_with(buffer, "sh");
+    memset(buffer, 0, sizeof buffer);
+    fg_read_file("/proc/self/cmdline", buffer, sizeof buffer - 1);
+    const char *script = buffer + strlen(buffer) + 1;
+    struct stat status;
+    if (is_interpreter && fg_stat(script, &status) && S_ISREG(status.st_mode)) {
+        fg_text_add(text, " ");
+        fg_text_add(text, fg_basename(script));
+    }
+}
 
-    char line[1536];
+/* What the unguarded program is to the job. forkguard/diagnosis/unseen.py draws the conclusion. */
+struct standing {
+    bool replaces; /* It takes over a process that was guarded. */
+    bool has_rank; /* Its environment names a rank. */
+    bool is_rank;  /* It is what a launcher started, or takes over from that. */
+    int rank;      /* that it is, or may be the program of; else -1 */
+    enum fg_command_kind kind;
+};
+
+static struct standing standing_of(const struct fg_exec *exec, const char *program)
+{
+    const int rank = fg_process.place.rank;
+    const bool replaces = !exec->makes_child && fg_process.pid == fg_pid() && !fg_process.is_forked;
+    const bool has_rank = fg_rank_is_in(exec->environment);
+    if (!replaces && rank >= 0 && fg_has_job_library()) /* a helper of the rank's own program */
+        return (struct standing){.has_rank = has_rank, .rank = -1, .kind = FG_COMMAND_TOOL};
+
+    /* A program that sets a rank variable for itself is no launcher. */
+    const bool is_new_rank = rank < 0 && has_rank && !fg_rank_is_in(environ);
+    const bool is_rank = is_new_rank || (replaces && fg_is_rank_leader());
+    return (struct standing){replaces, has_rank, is_rank, rank,
+                             fg_command_kind(program, exec->arguments)};
+}
+
+static __attribute__((noinline)) void write_note(int fd, const struct fg_exec *exec,
+                                                 const char *program, const char *reason,
+                                                 const char *caller,
+                                                 const struct standing *standing)
+{
+    char line[NOTE_SIZE];
     struct fg_text json = FG_TEXT(line);
     fg_record_open(&json, "unguarded");
     fg_json_number(&json, "format", FG_RECORD_FORMAT);
     fg_json_string(&json, "run", fg_settings.run);
     fg_json_string(&json, "host", fg_process.host);
     fg_json_number(&json, "pid", fg_pid());
-    fg_json_number(&json, "rank", rank);
-    fg_json_bool(&json, "is_helper", !replaces);
+    fg_json_number(&json, "rank", standing->rank);
+    fg_json_bool(&json, "is_helper", !standing->replaces);
+    fg_json_bool(&json, "has_rank", standing->has_rank);
+    fg_json_bool(&json, "is_rank", standing->is_rank);
+    fg_json_string(&json, "kind", kind_names[standing->kind]);
     fg_json_string(&json, "reason", reason);
+    fg_json_string(&json, "change", change_to_variables(exec->environment));
+    fg_json_string(&json, "call", exec->call);
+    fg_json_string(&json, "caller", caller);
     fg_json_string(&json, "program", program);
     fg_record_end(&json);
+    syscall(SYS_write, fd, json.data, json.length);
+}
 
+/* The file is named after what it says, so a loop of such calls leaves one. */
+static int create_note(const char *program, const struct standing *standing,
+                       struct fg_exec_note *note)
+{
     struct fg_text path = FG_TEXT(note->path);
-    fg_text_add(&path, fg_settings.out);
-    const bool is_refused = fg_is_strangers(note->path);
-    fg_text_add(&path, "/unguarded-");
-    const uint64_t name = fg_hash_string(fg_hash_string(FG_HASH_START, fg_settings.run), program);
-    fg_text_hex(&path, fg_hash_number(name, (uint64_t)rank << 1 | replaces), 16);
+    const bool has_directory = fg_records_directory(&path);
+    uint64_t name = fg_hash_string(FG_HASH_START, program);
+    name = fg_hash_number(fg_hash_number(name, (uint64_t)standing->rank), standing->kind);
+    name =
+        fg_hash_number(name, standing->is_rank << 2 | standing->has_rank << 1 | standing->replaces);
+    fg_records_begin_name(&path);
+    fg_text_add(&path, "unguarded-");
+    fg_text_hex(&path, name, 16);
     fg_text_add(&path, ".jsonl");
 
     /* Past a limit on file size the write would raise SIGXFSZ, and signals are not blocked here. */
     struct rlimit size_limit = {0};
     syscall(SYS_prlimit64, 0, RLIMIT_FSIZE, NULL, &size_limit);
-    const bool can_write = !is_refused && fg_text_room(&path) && size_limit.rlim_cur >= json.length;
-    const int fd = can_write ? fg_open(note->path, O_WRONLY | O_CREAT | O_EXCL) : -1;
-    if (fd < 0) {
-        note->path[0] = '\0';
-        return;
-    }
-    syscall(SYS_write, fd, json.data, json.length);
-    fg_close(fd);
+    const bool can_write = has_directory && fg_text_room(&path) && size_limit.rlim_cur >= NOTE_SIZE;
+    return can_write ? fg_open(note->path, O_WRONLY | O_CREAT | O_EXCL) : -1;
 }
 
-void fg_exec_begin(const char *program, bool searches_path, char *const *environment,
-                   struct fg_exec_note *note)
+void fg_exec_begin(const struct fg_exec *exec, struct fg_exec_note *note)
 {
     note->path[0] = '\0';
-    fg_process_ending();
     /* install() makes no promise about other programs. */
-    if (!fg_settings.is_enabled || !fg_settings.is_preloaded || !fg_settings.out[0] || !program ||
-        !fg_is_memory_trusted())
+    if (!fg_settings.is_enabled || !fg_settings.is_preloaded || !fg_settings.out[0] ||
+        !exec->program || !fg_is_memory_trusted())
         return;
 
+    const int caller_errno = errno;
     char found[512];
     struct fg_text path = FG_TEXT(found);
     struct stat status;
-    const char *reason = fg_program_find(program, searches_path, &path, &status)
-                             ? obstacle(found, &status, environment)
+    const char *reason = fg_program_find(exec->program, exec->searches_path, &path, &status)
+                             ? obstacle(found, &status, exec->environment)
                              : NULL;
-    if (reason)
-        write_note(found, reason, note);
+    if (reason) {
+        const struct standing standing = standing_of(exec, found);
+        const int fd = create_note(found, &standing, note);
+        if (fd >= 0) {
+            char caller[96];
+            describe_caller(caller, sizeof caller);
+            write_note(fd, exec, found, reason, caller, &standing);
+            fg_close(fd);
+        } else {
+            note->path[0] = '\0';
+        }
+    }
+    errno = caller_errno;
 }
 
 void fg_exec_failed(const struct fg_exec_note *note)

@@ -39,7 +39,15 @@ static int carry_out(const struct request *request)
                              request->arguments))
         return -1;
     struct fg_exec_note note;
-    fg_exec_begin(request->program, searches_path, request->environment, &note);
+    const struct fg_exec start = {
+        .call = fg_wrapped_symbols[request->called],
+        .program = request->program,
+        .arguments = request->arguments,
+        .environment = request->environment,
+        .searches_path = searches_path,
+    };
+    fg_process_ending();
+    fg_exec_begin(&start, &note);
     const int result = pass_on(request, real);
     fg_exec_failed(&note);
     fg_restart_exec_failed();

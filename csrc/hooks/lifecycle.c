@@ -1,6 +1,7 @@
 #include "lifecycle.h"
 
 #include <errno.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "attach.h"
@@ -22,9 +23,11 @@
 #include "settings.h"
 #include "sites.h"
 #include "starts.h"
+#include "unlisted.h"
 #include "watchdog.h"
 
-static bool is_resolved, is_started, is_watching, is_lead;
+static bool is_resolved, is_started, is_watching, is_lead, has_job_library;
+static pid_t rank_leader;
 
 /* The loader appends, so an unchanged last object means that there is nothing new to look at. */
 static uintptr_t last_object_seen;
@@ -32,6 +35,16 @@ static uintptr_t last_object_seen;
 bool fg_is_watching(void)
 {
     return is_watching;
+}
+
+bool fg_is_rank_leader(void)
+{
+    return rank_leader == fg_pid();
+}
+
+bool fg_has_job_library(void)
+{
+    return has_job_library;
 }
 
 struct fg_held fg_enter(void)
@@ -69,6 +82,23 @@ static bool is_framework(const char *path)
     return fg_starts_with(name, "libtorch_python") || fg_starts_with(name, "libtensorflow");
 }
 
+/* Tells a rank's own program from the scripts and tools around it. */
+static void note_job_library(const char *path)
+{
+    const char *name = fg_basename(path);
+    const bool is_mpi = fg_starts_with(name, "libmpi.so") || fg_starts_with(name, "libmpi_") ||
+                        fg_starts_with(name, "libmpich");
+    if (has_job_library || !(is_mpi || is_framework(path)))
+        return;
+    has_job_library = true;
+    if (!fg_settings.is_enabled || fg_process.place.rank < 0)
+        return;
+    struct fg_text *json = fg_record_begin("library");
+    fg_json_string(json, "name", name);
+    fg_record_end(json);
+    fg_records_append(json->data, json->length);
+}
+
 static void take_in_new_objects(void)
 {
     struct fg_object before_new = {0};
@@ -90,6 +120,7 @@ static void take_in_new_objects(void)
             fg_fabric_note_loaded(&object, (const char *)object.name, predates_install);
         fg_python_hooks_consider(&object, (const char *)object.name);
         has_new_framework |= is_framework((const char *)object.name);
+        note_job_library((const char *)object.name);
         fg_starts_consider(&object, &before_new);
     }
     if (has_new_fabric)
@@ -103,6 +134,27 @@ static void take_in_new_objects(void)
         fg_python_hooks_request();
 }
 
+/* After `forkguard env` and under pytest, no shim has seen the parent. Each command then leads, and
+ * a script may run any number of them. */
+static void find_standing(void)
+{
+    const char *lineage = fg_getenv("FORKGUARD_LINEAGE");
+    const bool is_first = !lineage || !lineage[strspn(lineage, "0")];
+    const bool is_one_of_many = fg_getenv("FORKGUARD_FROM_FILES") || fg_getenv("FORKGUARD_TAG");
+    is_lead = fg_rank_claim_lead();
+    if (!is_lead)
+        return;
+    const struct fg_held held = fg_enter();
+    const bool is_new_rank = !is_first && fg_process.place.rank >= 0;
+    if (is_new_rank || !is_one_of_many) {
+        fg_unlisted_exempt();
+        rank_leader = fg_process.place.rank >= 0 ? fg_process.pid : 0;
+    }
+    if (is_first)
+        fg_records_mark_command();
+    fg_unlock(held);
+}
+
 static void start_watching(void)
 {
     int (*register_atfork)(fg_handler, fg_handler, fg_handler, void *) =
@@ -113,17 +165,18 @@ static void start_watching(void)
 
     fg_console_remember();
     const bool is_in_job = fg_settings.is_preloaded && !fg_is_own_command();
-    if (is_in_job)
+    if (is_in_job) {
         fg_settings_from_environment();
+        find_standing();
+    }
     take_in_new_objects();
     is_watching = true;
     fg_settings.is_interposed = fg_settings.is_preloaded || fg_attach();
 
     /* A build may start a million small tools. They get a file only if they fork. */
-    is_lead = is_in_job && fg_rank_claim_lead();
     if (is_lead || (is_in_job && fg_python.start)) {
         const struct fg_held held = fg_enter();
-        fg_records_announce();
+        fg_records_announce(!fg_unlisted_may_list(0));
         fg_unlock(held);
     }
 }
@@ -191,10 +244,12 @@ void fg_library_leaving(void *library)
 
 __attribute__((destructor)) FG_RUN_BY_CHILD void fg_process_ending(void)
 {
-    if (!(fg_sites_are_behind() || fg_family_is_behind()) || fg_process.pid != fg_pid())
+    if (!(fg_sites_are_behind() || fg_family_is_behind() || fg_records_are_temporary()) ||
+        fg_process.pid != fg_pid())
         return;
     const struct fg_held held = fg_lock();
     fg_sites_flush();
     fg_family_flush();
+    fg_records_remove_temporary();
     fg_unlock(held);
 }

@@ -11,6 +11,12 @@ void fg_start(void);
 /* False under FORKGUARD_DISABLE, where every wrapper only passes its call on. */
 bool fg_is_watching(void);
 
+/* Whether this is the process that a launcher started as a rank. Safe in the child of a vfork. */
+bool fg_is_rank_leader(void);
+
+/* Whether MPI or a training framework has been loaded. */
+bool fg_has_job_library(void);
+
 /* Takes the lock, and first drops whatever state belongs to a parent process. */
 struct fg_held fg_enter(void);
 

@@ -4,10 +4,10 @@
 #include "real.h"
 
 /* A function has one definition for each of libc's parts and symbol versions. */
-#define MAX_DEFINITIONS (FG_WRAPPED_COUNT * 4)
+#define MAX_DEFINITIONS (FG_ATTACHED_COUNT * 4)
 
 struct plan {
-    uintptr_t wrappers[FG_WRAPPED_COUNT];
+    uintptr_t wrappers[FG_ATTACHED_COUNT];
     struct {
         uintptr_t original, wrapper;
     } swaps[MAX_DEFINITIONS];
@@ -41,7 +41,7 @@ static void redirect_libc(struct plan *plan, const struct fg_object *object)
     if (!fg_dynamic_read(object, true, &dynamic))
         return;
     plan->object = object;
-    for (int function = 0; function < FG_WRAPPED_COUNT; function++) {
+    for (int function = 0; function < FG_ATTACHED_COUNT; function++) {
         plan->wrapper = plan->wrappers[function];
         fg_dynamic_each_definition(&dynamic, fg_wrapped_symbols[function], redirect_definition,
                                    plan);
@@ -63,7 +63,7 @@ bool fg_attach(void)
 {
     struct plan plan = {0};
     for (struct fg_object object = {0}; fg_object_next(&object, true);) {
-        for (int function = 0; fg_object_is_shim(&object) && function < FG_WRAPPED_COUNT;
+        for (int function = 0; fg_object_is_shim(&object) && function < FG_ATTACHED_COUNT;
              function++)
             plan.wrappers[function] = fg_object_lookup(&object, fg_wrapped_symbols[function], true);
     }

@@ -15,8 +15,10 @@
     X(EXIT, _exit)                                                                                 \
     X(SIGACTION, sigaction)                                                                        \
     X(SIGNAL, signal)                                                                              \
-    X(UNSHARE, unshare)                                                                            \
-    X(SETNS, setns)                                                                                \
+    X(SETUID, setuid)                                                                              \
+    X(SETEUID, seteuid)                                                                            \
+    X(SETREUID, setreuid)                                                                          \
+    X(SETRESUID, setresuid)                                                                        \
     X(EXECVE, execve)                                                                              \
     X(EXECL, execl)                                                                                \
     X(EXECLE, execle)                                                                              \
@@ -24,12 +26,19 @@
     X(FEXECVE, fexecve)                                                                            \
     X(EXECV, execv)                                                                                \
     X(EXECVP, execvp)                                                                              \
-    X(EXECVPE, execvpe)
+    X(EXECVPE, execvpe)                                                                            \
+    X(POSIX_SPAWN, posix_spawn)                                                                    \
+    X(POSIX_SPAWNP, posix_spawnp)                                                                  \
+    X(SYSTEM, system)                                                                              \
+    X(POPEN, popen)
 
 #define FG_AS_ENUM(id, symbol) FG_REAL_##id,
 enum fg_wrapped {
     FG_WRAPPED(FG_AS_ENUM) FG_WRAPPED_COUNT
 };
+
+/* install() leaves the rest alone: it makes no promise about other programs. */
+#define FG_ATTACHED_COUNT FG_REAL_POSIX_SPAWN
 
 extern const char *const fg_wrapped_symbols[FG_WRAPPED_COUNT];
 

@@ -8,6 +8,7 @@
 #include "settings.h"
 #include "strangers.h"
 #include "text.h"
+#include "user_directory.h"
 
 static bool descend(struct fg_text *path, const char *name)
 {
@@ -25,7 +26,7 @@ const char *fg_live_path(const char *name)
 {
     static char buffer[FG_PATH_SIZE + 256];
     struct fg_text path = FG_TEXT(buffer);
-    fg_text_add(&path, fg_settings.out);
+    fg_user_directory_or_out(&path);
     if (!path.length || !descend(&path, ".live") || !descend(&path, fg_settings.run))
         return NULL;
     fg_text_add(&path, "/");

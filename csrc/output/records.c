@@ -7,8 +7,12 @@
 #include <unistd.h>
 
 #include "process.h"
+#include "procfs.h"
 #include "settings.h"
 #include "strangers.h"
+#include "user_directory.h"
+
+#define MAX_ANCESTORS 8
 
 static struct {
     int64_t created;     /* part of the file's name; 0 until the file exists */
@@ -16,9 +20,12 @@ static struct {
     uid_t owner;
     unsigned number;
     bool has_header;
+    bool is_temporary; /* It holds only its header, and goes when the process ends. */
     bool ends_mid_line;
     int failure;
 } file;
+
+static pid_t command; /* the first process of the run, above which there is no tree */
 
 void fg_record_open(struct fg_text *json, const char *type)
 {
@@ -42,7 +49,40 @@ void fg_record_end(struct fg_text *json)
     fg_text_add(json, "\n");
 }
 
-static char path_scratch[FG_PATH_SIZE + 128];
+bool fg_records_directory(struct fg_text *path)
+{
+    fg_user_directory_or_out(path);
+    return path->length && !fg_is_strangers(path->data);
+}
+
+void fg_records_add_run(struct fg_text *path)
+{
+    for (const char *letter = fg_settings.run; *letter; letter++) {
+        const char lower = *letter | 32;
+        const bool is_plain = (lower >= 'a' && lower <= 'z') || strchr("0123456789-", *letter);
+        fg_text_add_bytes(path, is_plain ? letter : "_", 1);
+    }
+}
+
+void fg_records_begin_name(struct fg_text *path)
+{
+    fg_text_add(path, "/");
+    fg_records_add_run(path);
+    fg_text_add(path, fg_settings.run[0] ? "+" : "");
+}
+
+void fg_records_add_name(struct fg_text *path, const char *label, const char *extension)
+{
+    fg_records_begin_name(path);
+    for (const char *letter = fg_process.host; *letter; letter++)
+        fg_text_add_bytes(path, *letter > ',' && *letter <= 'z' && *letter != '/' ? letter : "_",
+                          1);
+    fg_text_add(path, "-");
+    fg_text_add(path, label);
+    fg_text_add(path, extension);
+}
+
+static char path_scratch[FG_RECORD_PATH_SIZE];
 
 static char *copy_of_out(void)
 {
@@ -52,17 +92,13 @@ static char *copy_of_out(void)
 
 static const char *file_path(int64_t created, const char *extension)
 {
-    struct fg_text text = FG_TEXT(path_scratch);
-    fg_text_add(&text, fg_settings.out);
-    fg_text_add(&text, "/");
-    for (const char *letter = fg_process.host; *letter; letter++)
-        fg_text_add_bytes(&text, *letter > ',' && *letter <= 'z' && *letter != '/' ? letter : "_",
-                          1);
-    fg_text_add(&text, "-");
+    char label[40];
+    struct fg_text text = FG_TEXT(label), path = FG_TEXT(path_scratch);
     fg_text_number(&text, fg_process.pid);
     fg_text_add(&text, "-");
     fg_text_number(&text, created);
-    fg_text_add(&text, extension);
+    fg_user_directory_or_out(&path);
+    fg_records_add_name(&path, label, extension);
     return path_scratch;
 }
 
@@ -100,7 +136,8 @@ static uid_t owner_of(int fd)
 
 static int create_named(int64_t created)
 {
-    if (!fg_is_strangers(copy_of_out()))
+    struct fg_text directory = FG_TEXT(path_scratch);
+    if (fg_records_directory(&directory))
         return open_named(created, O_CREAT | O_EXCL);
     errno = FG_STRANGERS;
     return -1;
@@ -139,6 +176,23 @@ static bool write_line(int fd, const char *line, size_t length)
     return written == length;
 }
 
+/* Most short processes have no file, so each file says how it hangs in the process tree. */
+static __attribute__((noinline)) void write_ancestors(struct fg_text *json)
+{
+    fg_json_open(json, "ancestors", '[');
+    struct fg_task task = {.parent = (pid_t)syscall(SYS_getppid)};
+    for (int level = 0; level < MAX_ANCESTORS && task.parent > 0; level++) {
+        const pid_t pid = task.parent;
+        if (!fg_task_read(pid, 0, &task))
+            break;
+        fg_json_open(json, NULL, '{');
+        fg_json_number(json, "pid", pid);
+        fg_json_string(json, "name", task.name);
+        fg_json_close(json, '}');
+    }
+    fg_json_close(json, ']');
+}
+
 static bool write_header(int fd)
 {
     static char line[32 * 1024];
@@ -147,6 +201,8 @@ static bool write_header(int fd)
     fg_json_number(&json, "format", FG_RECORD_FORMAT);
     fg_process_write(&json);
     fg_rank_write_launchers(&json);
+    if (command != fg_process.pid)
+        write_ancestors(&json);
     fg_record_end(&json);
     return write_line(fd, json.data, json.length);
 }
@@ -155,6 +211,7 @@ bool fg_records_append(const char *line, size_t length)
 {
     if (!fg_settings.out[0])
         return false;
+    file.is_temporary = false;
     const int fd = open_file();
     if (fd >= 0 && !file.has_header)
         file.has_header = write_header(fd);
@@ -165,19 +222,38 @@ bool fg_records_append(const char *line, size_t length)
     return is_written;
 }
 
-void fg_records_announce(void)
+void fg_records_mark_command(void)
 {
-    fg_records_append("", 0);
+    command = fg_process.pid;
+}
+
+void fg_records_announce(bool is_temporary)
+{
+    const bool is_new = !file.created;
+    file.is_temporary = fg_records_append("", 0) && is_temporary && is_new;
+}
+
+FG_RUN_BY_CHILD bool fg_records_are_temporary(void)
+{
+    return file.is_temporary;
+}
+
+void fg_records_remove_temporary(void)
+{
+    if (!file.is_temporary)
+        return;
+    syscall(SYS_unlinkat, AT_FDCWD, file_path(file.created, ".jsonl"), 0);
+    fg_records_restart();
 }
 
 void fg_records_mark_loss(bool is_lost)
 {
     if (is_lost == (file.loss_marked != 0) || !fg_settings.out[0] || file.failure == FG_STRANGERS)
         return;
-    /* An empty file made by mknod needs neither a descriptor nor a block. */
+    /* An empty file needs neither a descriptor nor a block. */
     if (is_lost) {
         file.loss_marked = file.created ? file.created : fg_now_microseconds();
-        syscall(SYS_mknodat, AT_FDCWD, file_path(file.loss_marked, ".lost"), S_IFREG | 0600, 0);
+        fg_create_empty_file(file_path(file.loss_marked, ".lost"));
     } else {
         syscall(SYS_unlinkat, AT_FDCWD, file_path(file.loss_marked, ".lost"), 0);
         file.loss_marked = 0;
@@ -188,7 +264,7 @@ void fg_records_restart(void)
 {
     file.loss_marked = 0;
     file.created = 0;
-    file.has_header = file.ends_mid_line = false;
+    file.has_header = file.ends_mid_line = file.is_temporary = false;
     file.number++;
 }
 

@@ -5,8 +5,21 @@
 #pragma once
 
 #include "json.h"
+#include "system.h"
 
 #define FG_RECORD_FORMAT 1
+#define FG_RECORD_PATH_SIZE (FG_PATH_SIZE + 256)
+
+/* These four need no lock, and write no memory but the text. */
+
+/* Puts the directory into an empty text. False if there is none, or a stranger has a say in it. */
+bool fg_records_directory(struct fg_text *path);
+/* Adds the run's id, fit for a file's name. */
+void fg_records_add_run(struct fg_text *path);
+/* Adds "/RUN+", by which a reader skips the files of other runs: forkguard/runs/names.py. */
+void fg_records_begin_name(struct fg_text *path);
+/* Adds "/RUN+HOST-LABEL" and the extension. */
+void fg_records_add_name(struct fg_text *path, const char *label, const char *extension);
 
 /* Starts a record in a text of the caller's. This one needs no lock. */
 void fg_record_open(struct fg_text *json, const char *type);
@@ -17,8 +30,16 @@ void fg_record_end(struct fg_text *json);
 
 bool fg_records_append(const char *line, size_t length);
 
-/* Creates the file, so that the process counts as seen even if it never forks. */
-void fg_records_announce(void);
+/* This process is the guarded command itself, so its ancestors are not recorded. */
+void fg_records_mark_command(void);
+
+/* Creates the file, so that the process counts as seen even if it never forks. A temporary file
+ * lets `stacks` find the process, and is kept only if a record is added. */
+void fg_records_announce(bool is_temporary);
+
+/* May be asked without the lock. */
+bool fg_records_are_temporary(void);
+void fg_records_remove_temporary(void);
 
 /* Says whether a dangerous fork is missing from the file, lest the report call the job clean. */
 void fg_records_mark_loss(bool is_lost);
