@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "records.h"
+#include "unlisted.h"
 
 /* Safe places cannot crowd out dangerous ones, nor either of them the shared sites. */
 #define MAX_SAFE_SITES 1024
@@ -83,11 +84,17 @@ static const struct fg_text *count_record(const struct fg_site *site, bool is_ex
 
 static bool is_in_file(const struct fg_site *site)
 {
-    return site->file_number == fg_records_file_number();
+    return site->is_unlisted || site->file_number == fg_records_file_number();
 }
 
 static void write_site(struct fg_site *site, bool is_exact)
 {
+    if (site->is_unlisted) {
+        if (fg_unlisted_add(site->count - site->written_count))
+            site->written_count = site->count;
+        site->written_is_exact = is_exact;
+        return;
+    }
     /* A second round follows when the first one found the file deleted. */
     for (int round = 0; round < 2 && site->record; round++) {
         if (!is_in_file(site)) {
@@ -126,11 +133,6 @@ void fg_site_count(struct fg_site *site)
 FG_RUN_BY_CHILD bool fg_sites_are_behind(void)
 {
     return is_behind;
-}
-
-bool fg_sites_are_empty(void)
-{
-    return site_count == 0;
 }
 
 void fg_sites_flush(void)

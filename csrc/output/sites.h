@@ -10,6 +10,7 @@ struct fg_site {
     uint64_t key;
     int64_t count, written_count;
     bool is_dangerous;
+    bool is_unlisted;           /* Its forks are only counted: see unlisted.h. */
     bool written_is_exact;      /* No repeat can have gone unwritten. */
     unsigned file_number;       /* of the file that has its record */
     const struct fg_memo *memo; /* NULL until fg_site_describe, and so is the record */
@@ -27,8 +28,6 @@ const struct fg_site *fg_site_numbered(int number);
 void fg_site_describe(struct fg_site *site, const struct fg_memo *memo,
                       const struct fg_text *record);
 void fg_site_count(struct fg_site *site);
-
-bool fg_sites_are_empty(void);
 
 /* Whether fg_sites_flush has anything to write. May be asked without the lock. */
 bool fg_sites_are_behind(void);

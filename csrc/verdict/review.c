@@ -15,9 +15,13 @@
 #include "sites.h"
 #include "source_line.h"
 #include "traceback.h"
+#include "unlisted.h"
 
 /* Deeper frames would make a site of every depth of a recursion, such as a shell's. */
 #define NATIVE_FRAMES_IN_KEY 3
+
+/* Within a page, a piece of code has the same address in every process. */
+#define WITHIN_PAGE 0xfff
 
 static const char *const action_names[] = {
     [FG_LOGGED] = "logged",   [FG_ALLOWED] = "allowed", [FG_REFUSED] = "refused",
@@ -61,13 +65,13 @@ static void add_outcome(struct fg_facts *facts, const struct fg_call *call, enum
     fg_facts_set(facts, FG_IF_PREEXEC_FN, call->purpose == FG_PURPOSE_PREEXEC_FN);
 }
 
-static uint64_t hash_place(uint64_t hash, struct fg_blame *blame)
+static uint64_t hash_place(uint64_t hash, struct fg_blame *blame, uintptr_t address_mask)
 {
     if (blame->where.file[0])
         return fg_hash_number(fg_hash_string(hash, blame->where.file), (uint64_t)blame->where.line);
     const struct fg_native_stack *stack = fg_blame_native_stack(blame);
     for (size_t i = 0; i < stack->depth && i < NATIVE_FRAMES_IN_KEY; i++)
-        hash = fg_hash_number(hash, stack->frames[i].address);
+        hash = fg_hash_number(hash, stack->frames[i].address & address_mask);
     return hash;
 }
 
@@ -149,14 +153,10 @@ static void write_place(const struct fg_blame *blame, const struct fg_memo *memo
 
 static int record(const struct fg_hazard *hazard, const struct fg_call *call, enum fg_action action)
 {
-    const bool is_new_child = fg_process.is_forked && fg_sites_are_empty();
-    if (is_new_child && hazard->verdict == FG_SAFE && !fg_family_may_list())
-        return 0;
-
     struct fg_blame *blame = fg_blame_now();
     const uint64_t kind =
         fg_hash_number(FG_HASH_START, hazard->verdict | hazard->problem << 8 | action << 16);
-    const uint64_t place = hash_place(kind, blame);
+    const uint64_t place = hash_place(kind, blame, UINTPTR_MAX);
     bool is_shared;
     struct fg_site *site = fg_site_for(fg_hash_number(place, call->caller), kind,
                                        hazard->verdict != FG_SAFE, &is_shared);
@@ -165,6 +165,8 @@ static int record(const struct fg_hazard *hazard, const struct fg_call *call, en
         return fg_site_number(site);
     }
 
+    site->is_unlisted =
+        hazard->verdict == FG_SAFE && !fg_unlisted_may_list(hash_place(kind, blame, WITHIN_PAGE));
     const struct fg_memo *memo = compose_memo(hazard, blame, call, action);
     struct fg_text *json = fg_record_begin(call->restart ? "restart" : "fork");
     fg_json_number(json, "site", fg_site_number(site));

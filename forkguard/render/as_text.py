@@ -107,7 +107,9 @@ def notes(report: Report) -> Iterator[str]:
         place = f"{entry.file} in {entry.function}" if entry.file else "no line"
         yield f"stale: The baseline's {entry.problem} at {place} did not occur:    {entry.source}"
     helpers = [
-        f"{item.program} {item.reason}" for item in report.coverage.unguarded if item.is_helper
+        item.cause or f"{item.program} {item.reason}"
+        for item in report.coverage.unguarded
+        if item.is_helper
     ]
     if helpers:
         yield f"note: The forks of these were not seen: {some_of(helpers)}."
