@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Callable, Dict, Iterator, Mapping, NamedTuple
+from typing import Callable, Dict, Iterable, Iterator, Mapping, NamedTuple
 
 Environment = Dict[str, str]
 Guard = Callable[[Environment], Environment]  # Given nothing, it returns our variables alone.
@@ -28,11 +28,11 @@ def with_ours(assignment: str, guard: Guard) -> str:
     return f"{name}={guard({name: value})[name]}" if is_preload else assignment
 
 
-def extended_list(text: str, delimiter: str, guard: Guard) -> str:
-    """Add our variables to a list whose items are NAME or NAME=value."""
+def extended_list(text: str, delimiter: str, guard: Guard, names: Iterable[str]) -> str:
+    """Add these variables to a list whose items are NAME or NAME=value."""
     items = [with_ours(item, guard) for item in text.split(delimiter) if item]
     listed = {item.partition("=")[0] for item in items}
-    return delimiter.join([*items, *(name for name in guard({}) if name not in listed)])
+    return delimiter.join([*items, *(name for name in names if name not in listed)])
 
 
 def contexts(arguments: list[str]) -> list[list[str]]:

@@ -33,18 +33,22 @@ _DAEMONS = [
     ("orte_launch_agent", "OMPI_MCA_", "orted"),
     ("prte_launch_agent", "PRTE_MCA_", "prted"),
 ]
-_OUR_SETTER = r"/usr/bin/env (\\\S+ )+"
+_OUR_SETTER = r"/usr/bin/env (\\[^ ]+ )+"
+# On the other host, this gives the entries that its login preloads, each with a colon after it.
+# Open MPI splits an agent at spaces, and quotes it again in double quotes, so it has neither.
+_PRELOAD_OF_LOGIN = "`printenv\tLD_PRELOAD|tr\t-s\t'[:space:]'\t:`"
+_SHELLS_WITH_BACKTICKS = r"(.*/)?(ba|da|k|z|t?c)?sh"
+# A scheduler forwards the whole environment anyway. Daemons that run already take no agent.
+_SCHEDULERS = {"SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE"}
+_RUNNING_DAEMONS = {"hnp", "dvm", "dvm-uri"}
+_REMOTE_SHELLS = ("plm_rsh_agent", "orte_rsh_agent", "plm_ssh_agent")
 _LAUNCHER_OR_SHELL_SCRIPT = rb"mpirun|mpiexec|[op]rterun|\.sh$|^#!.*\b(ba|da|k|z|t?c)?sh\b"
 _WORDS_NAMING_SCRIPTS = 8
 _NEEDS_NO_QUOTES = r"[\w@%+=:,./-]*"
 
 
-def _extended(text: str, in_effect: dict[str, str], guard: Guard) -> str:
-    return extended_list(text, in_effect.get(f"{_LIST}_delimiter", "")[:1] or ";", guard)
-
-
 def forget_outer_run(environment: Environment) -> None:
-    """Undo the reach_daemons() of a `forkguard run` around ours, which has other settings."""
+    """Undo the agents of a `forkguard run` around ours, which has other settings."""
     for parameter, prefix, daemon in _DAEMONS:
         if re.fullmatch(_OUR_SETTER + daemon, environment.get(prefix + parameter, "")):
             del environment[prefix + parameter]
@@ -58,30 +62,53 @@ def may_be_started_by(command: Command) -> bool:
     return any(re.search(_LAUNCHER_OR_SHELL_SCRIPT, text) for text in texts)
 
 
-def reach_daemons(environment: Environment, guard: Guard) -> None:
-    """Serve an mpirun whose words we cannot see, and which may have either -x or a list.
+def _set_agents(environment: Environment, ours: Environment, in_effect: dict[str, str]) -> bool:
+    """Start the daemons, from which ranks inherit, through env. Return whether that can be done.
 
-    Its ranks inherit from its daemons, so those are started through env. Only ssh's shell removes
-    the backslashes: a scheduler forwards the script's newer values, which must not be overwritten.
+    Only ssh's shell removes the backslashes: a scheduler forwards a script's newer values, which
+    must not be overwritten.
     """
-    assignments = [f"{name}={environment[name]}" for name in guard({})]
-    if not re.fullmatch(_NEEDS_NO_QUOTES, "".join(assignments)):
-        return
-    setter = " ".join(["/usr/bin/env", *(f"\\{assignment}" for assignment in assignments)])
+    if not re.fullmatch(_NEEDS_NO_QUOTES, "".join(ours.values())):
+        return False
+    if re.fullmatch(_SHELLS_WITH_BACKTICKS, environment.get("SHELL", "sh")):
+        ours = {**ours, "LD_PRELOAD": _PRELOAD_OF_LOGIN + ours["LD_PRELOAD"]}
+    setter = " ".join(["/usr/bin/env", *(f"\\{name}={value}" for name, value in ours.items())])
+    # The user's own agent may enter a container, or be no plain command.
+    agents = {
+        prefix + parameter: f"{setter} {daemon}"
+        for parameter, prefix, daemon in _DAEMONS
+        if (in_effect.get(parameter) or daemon) == daemon
+    }
+    environment.update(agents)
+    return len(agents) == len(_DAEMONS)
+
+
+def reach_daemons(environment: Environment, guard: Guard) -> None:
+    """Serve an mpirun whose words we cannot see, and which may have either -x or a list."""
     in_effect = parameters.in_effect(next(iter(programs_named("mpirun")), None), environment, {})
-    for parameter, prefix, daemon in _DAEMONS:
-        agent = environment.get(prefix + parameter) or in_effect.get(parameter) or daemon
-        if agent == daemon:  # The user's own may enter a container, or be no plain command.
-            environment[prefix + parameter] = f"{setter} {daemon}"
+    _set_agents(environment, guard({}), in_effect)
 
 
-def _exports_missing_from(words: list[str], guard: Guard) -> list[str]:
+def _preload_by_agent(launch: Launch, names: set[str], in_effect: dict[str, str]) -> bool:
+    """Over ssh, -x would put this host's LD_PRELOAD in place of the other hosts' own."""
+    remote_shells = [in_effect.get(name, "ssh") for name in _REMOTE_SHELLS]
+    return (
+        not _SCHEDULERS & launch.environment.keys()
+        and not names & {*_RUNNING_DAEMONS, "launch-agent"}
+        and all(re.match(r"(\S*/)?ssh\b", shell) for shell in remote_shells)
+        and _set_agents(
+            launch.environment, {"LD_PRELOAD": launch.guard({})["LD_PRELOAD"]}, in_effect
+        )
+    )
+
+
+def _exports_missing_from(words: list[str], ours: list[str]) -> list[str]:
     exported = {
         words[position + 1].partition("=")[0]
         for position, _ in options(words, _VALUE_COUNTS)
         if words[position] == "-x"
     }
-    return [word for name in guard({}) if name not in exported for word in ("-x", name)]
+    return [word for name in ours if name not in exported for word in ("-x", name)]
 
 
 def arguments(launch: Launch) -> list[str]:
@@ -95,18 +122,25 @@ def arguments(launch: Launch) -> list[str]:
     if any(name == "app" for _, _, name in found):  # Its lines take no notice of our options.
         reach_daemons(launch.environment, launch.guard)
         return launch.arguments
-    given = {words[at]: words[at + 1] for words, at, name in found if name in _SETTERS}
+    given = {words[at]: words[at + 1] for words, at, name in found if name.endswith("mca")}
     tuning = [path for words, at, name in found if name in _TUNERS for path in words[at].split(",")]
     in_effect = parameters.in_effect(launch.path, launch.environment, given, tuning)
+    ours = list(launch.guard({}))
+    names = {name for words in parts for _, name in options(words, _VALUE_COUNTS)}
+    if _preload_by_agent(launch, names, in_effect):
+        ours.remove("LD_PRELOAD")
+
+    def extended(text: str) -> str:
+        delimiter = in_effect.get(f"{_LIST}_delimiter", "")[:1] or ";"
+        return extended_list(text, delimiter, launch.guard, ours)
 
     for words, at, name in found:
         if name == "x":
             words[at] = with_ours(words[at], launch.guard)
         elif name in _SETTERS and words[at] == _LIST:
-            words[at + 1] = _extended(words[at + 1], in_effect, launch.guard)
+            words[at + 1] = extended(words[at + 1])
     if _LIST not in in_effect:
-        return joined([_exports_missing_from(words, launch.guard) + words for words in parts])
+        return joined([_exports_missing_from(words, ours) + words for words in parts])
     if _LIST not in given:
-        extended = _extended(in_effect[_LIST], in_effect, launch.guard)
-        launch.environment[f"OMPI_MCA_{_LIST}"] = extended
+        launch.environment[f"OMPI_MCA_{_LIST}"] = extended(in_effect[_LIST])
     return joined(parts)

@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import Iterable, Mapping
 
-_PREFIX = "OMPI_MCA_"
+_PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
 
 
 def _read(path: str) -> dict[str, str]:
@@ -46,7 +46,7 @@ def in_effect(
     tuning_files: Iterable[str] = (),
 ) -> dict[str, str]:
     """`given` are those on the command line."""
-    direct = {k[len(_PREFIX) :]: v for k, v in environment.items() if k.startswith(_PREFIX)}
+    direct = {k.split("_", 2)[2]: v for k, v in environment.items() if k.startswith(_PREFIXES)}
     direct.update(given)
     named = direct.get("mca_base_param_files") or direct.get("mca_param_files")
     files = named.replace(",", ":").split(":") if named else _default_files(launcher, environment)

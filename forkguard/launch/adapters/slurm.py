@@ -59,7 +59,7 @@ def _export(text: str, environment: Environment, guard: Guard) -> str:
         )
     if "ALL" in keywords:
         return ",".join(with_ours(item, guard) for item in items)
-    return extended_list(text, ",", guard)
+    return extended_list(text, ",", guard, guard({}))
 
 
 def extend_variables(environment: Environment, guard: Guard) -> None:
