@@ -1,6 +1,7 @@
 """Whether this process is a rank of a launcher, and which job it belongs to.
 
 The shim reads the rank itself (csrc/base/rank.c): it is there in processes where Python is not.
+A bundle's without-python.sh has these rules too. tests/test_ranks.py holds all three to one table.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ _SIZE_VARIABLES = {
     "SLURM_PROCID": "SLURM_NTASKS",
 }
 _LARGEST_JOB = 1 << 20
+_INTERACTIVE_STEP = "4294967290"  # of salloc's shell
 
 
 def _number(name: str) -> int | None:
@@ -28,19 +30,45 @@ def _number(name: str) -> int | None:
     return int(text) if is_sane else None
 
 
-def _is_slurm_task() -> bool:
-    task = os.environ.get("SLURM_PROCID", "")
-    is_batch_script = (
-        task == "0" and "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
-    )
-    is_interactive_shell = "SLURM_PTY_PORT" in os.environ
-    return task.isdigit() and not is_batch_script and not is_interactive_shell
+def _is_outside_slurm_task() -> bool:
+    """Slurm calls a batch script and an interactive shell task 0, and they are no ranks.
+
+    It never clears a variable either, so what they start or submit inherits theirs.
+    """
+    if "SLURM_JOB_ID" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    if os.environ.get("SLURM_STEP_ID", _INTERACTIVE_STEP) == _INTERACTIVE_STEP:
+        return True
+    pid = os.environ.get("SLURM_TASK_PID", "self")
+    task = processes.status(pid) or processes.status("self")  # A container may hide it.
+    if task and b".batch]" in processes.read(task.parent, "cmdline"):  # slurmstepd's title
+        return True
+    if not task or "SLURM_PTY_PORT" not in os.environ:
+        return False
+    # Under `srun --pty -n 2 python`, task 0 has a terminal and is no shell.
+    is_first_of_many = pid == str(os.getpid()) and os.environ.get("SLURM_STEP_NUM_TASKS") != "1"
+    is_batch_script = b"/slurm_script" in processes.read(pid, "cmdline")  # if slurmstepd is hidden
+    return is_batch_script or (task.has_terminal and not is_first_of_many)
+
+
+def _is_from_slurm(name: str) -> bool:
+    """Slurm's MPI plugins set the rank variables of other launchers."""
+    if name == "PMIX_RANK":
+        return os.environ.get("PMIX_NAMESPACE", "").startswith("slurm.pmix.")
+    if name == "PMI_RANK":
+        is_overwritten = "MPI_LOCALRANKID" in os.environ or "FLUX_TASK_RANK" in os.environ
+        return "PMI_JOBID" in os.environ and not is_overwritten
+    return name == "SLURM_PROCID"
+
+
+def _has_rank(name: str) -> bool:
+    return _number(name) is not None and not (_is_from_slurm(name) and _is_outside_slurm_task())
 
 
 def rank_and_size() -> tuple[int | None, int | None]:
     innermost = ["RANK"] if "TORCHELASTIC_RUN_ID" in os.environ else []
     for name in (*innermost, *_SIZE_VARIABLES):
-        if _number(name) is not None and (name != "SLURM_PROCID" or _is_slurm_task()):
+        if _has_rank(name):
             return _number(name), _number(_SIZE_VARIABLES[name])
     return None, None
 
@@ -97,10 +125,12 @@ def unique_job_identity() -> str | None:
     slurm_step = _from_variables("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
     return (
         _from_variables("OMPI_MCA_orte_precondition_transports")
-        or _from_variables("PMIX_NAMESPACE")
+        or (None if _is_from_slurm("PMIX_RANK") else _from_variables("PMIX_NAMESPACE"))
+        or _from_variables("I_MPI_HYDRA_UUID")
         or _hydra_job()
         or _from_variables("HOROVOD_GLOO_RENDEZVOUS_PORT", "HOROVOD_GLOO_RENDEZVOUS_ADDR")
-        or (slurm_step if _is_slurm_task() else None)
+        or _from_variables("FLUX_JOB_ID", "FLUX_JOB_ID_PATH")
+        or (slurm_step if _has_rank("SLURM_PROCID") else None)
     )
 
 

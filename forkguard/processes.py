@@ -10,9 +10,10 @@ class Status(NamedTuple):
     state: str
     parent: int
     start_ticks: int  # With the pid, this names a process for good.
+    has_terminal: bool
 
 
-def read(pid: int, file_name: str) -> bytes:
+def read(pid: int | str, file_name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{file_name}", "rb") as file:
             return file.read()
@@ -20,9 +21,11 @@ def read(pid: int, file_name: str) -> bytes:
         return b""
 
 
-def status(pid: int) -> Status | None:
+def status(pid: int | str) -> Status | None:
     fields = read(pid, "stat").rpartition(b")")[2].split()
-    return Status(fields[0].decode(), int(fields[1]), int(fields[19])) if fields else None
+    if not fields:
+        return None
+    return Status(fields[0].decode(), int(fields[1]), int(fields[19]), fields[4] != b"0")
 
 
 def name(pid: int) -> str:

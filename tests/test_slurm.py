@@ -137,3 +137,18 @@ def test_a_path_stays_text_through_the_prolog(sandbox, site):
     site(f"out = {json.dumps(f'~/{name}')}", "srun true")
     assert sandbox.report(name)["coverage"]["ranks_seen"] == [0]
     assert not (sandbox.directory / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "shell", ["salloc -n 2", "srun -n 2 --pty bash", "srun -n 2 --mpi=pmix --pty bash"]
+)
+def test_an_interactive_shell_is_no_rank_and_its_steps_are(sandbox, shell):
+    alone = "forkguard run --out records --fail-on never true"
+    step = "srun --overlap -n 2 forkguard run --out records true"
+    sandbox.write("batch.sh", f"#!/bin/sh\nexec {alone}\n")
+    wait = 'while [ -n "$(squeue -hn batch.sh)" ]; do sleep 0.1; done'
+    # The shell's other task reads no script, and ends at once.
+    sandbox.write(".bashrc", f"{alone}; {step}; sbatch -n 1 batch.sh; {wait}; exit")
+    cluster = slurm("LaunchParameters=use_interactive_step")
+    sandbox.run(*cluster, "script", "-qec", shell, "/dev/null", env={"SHELL": "/bin/bash"})
+    assert sorted(map(sorted, ranks_by_run(sandbox))) == [[], [], [0, 1]]

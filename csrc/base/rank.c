@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "json.h"
+#include "procfs.h"
 
 /* In the order of preference, for when several launchers' variables appear at once. */
 enum {
@@ -44,13 +45,67 @@ static int small_number(const char *name)
     return *rest || number > INT32_MAX ? -1 : (int)number;
 }
 
+static bool has_value(const char *name, const char *wanted)
+{
+    const char *value = fg_getenv(name);
+    return value && strcmp(value, wanted) == 0;
+}
+
+/* Looks at its first two words. */
+static bool command_line_holds(pid_t pid, const char *text)
+{
+    char words[256] = "";
+    fg_read_file(fg_proc_path(pid, 0, "cmdline").text, words, sizeof words - 1);
+    return strstr(words, text) || strstr(words + strlen(words) + 1, text);
+}
+
+/* This and the next follow forkguard/launchers.py, which has the reasons. */
+static __attribute__((noinline)) bool is_in_batch_script_or_shell(void)
+{
+    if (!fg_getenv("SLURM_JOB_ID") || !has_value("SLURM_PROCID", "0"))
+        return false;
+    if (!fg_getenv("SLURM_STEP_ID") || has_value("SLURM_STEP_ID", "4294967290"))
+        return true;
+    const pid_t pid = small_number("SLURM_TASK_PID");
+    struct fg_task task;
+    if (!fg_task_read(pid, 0, &task) && !fg_task_read(0, 0, &task))
+        return false;
+    if (task.parent && command_line_holds(task.parent, ".batch]"))
+        return true;
+    if (!fg_getenv("SLURM_PTY_PORT"))
+        return false;
+    /* Unlike Python, the shim may be in the shell itself. */
+    const bool is_first_of_many = pid == fg_pid() && !has_value("SLURM_STEP_NUM_TASKS", "1") &&
+                                  !fg_ends_with(task.name, "sh");
+    return command_line_holds(pid, "/slurm_script") || (task.has_terminal && !is_first_of_many);
+}
+
+static bool is_from_slurm(int launcher)
+{
+    if (launcher == PMIX) {
+        const char *name = fg_getenv("PMIX_NAMESPACE");
+        return name && fg_starts_with(name, "slurm.pmix.");
+    }
+    if (launcher == PMI)
+        return fg_getenv("PMI_JOBID") && !fg_getenv("MPI_LOCALRANKID") &&
+               !fg_getenv("FLUX_TASK_RANK");
+    return launcher == SLURM;
+}
+
+/* Whether this launcher's variables are set though the process is no rank. */
+static bool is_outside_slurm_task(int launcher)
+{
+    /* Found once, as the program starts: it takes /proc, and more stack than a fork may have. */
+    static bool is_known, is_outside;
+    if (!is_known)
+        is_outside = is_in_batch_script_or_shell();
+    is_known = true;
+    return is_outside && is_from_slurm(launcher);
+}
+
 static int rank_from(int launcher)
 {
-    const int rank = small_number(launchers[launcher].rank);
-    /* sbatch sets SLURM_PROCID=0 in the batch script too, which is no rank. */
-    const bool is_batch_script =
-        launcher == SLURM && rank == 0 && fg_getenv("SLURM_JOB_ID") && !fg_getenv("SLURM_STEP_ID");
-    return is_batch_script ? -1 : rank;
+    return is_outside_slurm_task(launcher) ? -1 : small_number(launchers[launcher].rank);
 }
 
 static char *inherited_lineage(void)
@@ -131,7 +186,8 @@ bool fg_rank_is_in(char *const *environment)
             const char *name = launcher == SLURM ? launchers[SLURM].job : launchers[launcher].rank;
             const char *rest =
                 fg_starts_with(*environment, name) ? *environment + strlen(name) : "";
-            if (*rest == '=' && fg_parse_number(rest + 1, NULL) >= 0)
+            if (*rest == '=' && fg_parse_number(rest + 1, NULL) >= 0 &&
+                !(is_outside_slurm_task(launcher) && has_value(name, rest + 1)))
                 return true;
         }
     }
