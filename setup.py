@@ -1,4 +1,4 @@
-"""Compiles the shim: a plain shared library, which needs no Python header and fits any Python."""
+"""Compiles the shim and the command. Neither needs a Python header, so both fit any Python."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.install_scripts import install_scripts
 from setuptools.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # The build reads the catalogue.
 
-SOURCES = sorted(str(path) for path in Path("csrc").rglob("*.c"))
+COMMAND, START_SCRIPT = Path("csrc/command/main.c"), Path("csrc/command/forkguard-start.py")
+SOURCES = sorted(str(path) for path in Path("csrc").rglob("*.c") if path != COMMAND)
 INCLUDES = sorted({f"-iquote{path.parent}" for path in Path("csrc").rglob("*.h")})
 
 COMPILE_FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-fPIC"]
@@ -35,6 +37,22 @@ LINK_FLAGS = [
 ]
 
 
+is_supported = runpy.run_path("forkguard/installation.py")["unsupported_system"]() is None
+
+
+def compile_c(target: Path, *words: str) -> None:
+    # Not Python's own flags, which would tie the result to this Python's directories.
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    extra = shlex.split(f"{os.environ.get('CFLAGS', '')} {os.environ.get('LDFLAGS', '')}")
+    try:
+        subprocess.run([*compiler, *COMPILE_FLAGS, *words, *extra, "-o", str(target)], check=True)
+    except FileNotFoundError:
+        message = f"forkguard needs a C compiler, and {compiler[0]} is not on PATH"
+        raise CompileError(message) from None
+    except subprocess.CalledProcessError:
+        raise CompileError(f"{target.name} did not compile") from None
+
+
 class BuildShim(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return os.path.join(*fullname.split(".")) + ".so"
@@ -45,25 +63,20 @@ class BuildShim(build_ext):
         for directory in (generated, target.parent):
             directory.mkdir(parents=True, exist_ok=True)
         catalogue_source = runpy.run_path("csrc/catalogue_to_c.py")["write"](generated)
+        includes = [*INCLUDES, f"-I{generated}"]
+        compile_c(target, *includes, *SOURCES, str(catalogue_source), *LINK_FLAGS)
 
-        # Not Python's own flags, which would tie the shim to this Python's directories.
-        compiler = shlex.split(os.environ.get("CC", "cc"))
-        extra = shlex.split(f"{os.environ.get('CFLAGS', '')} {os.environ.get('LDFLAGS', '')}")
-        command = [
-            *compiler,
-            *COMPILE_FLAGS,
-            *INCLUDES,
-            f"-I{generated}",
-            *SOURCES,
-            str(catalogue_source),
-        ]
-        try:
-            subprocess.run([*command, *LINK_FLAGS, *extra, "-o", str(target)], check=True)
-        except FileNotFoundError:
-            message = f"forkguard needs a C compiler, and {compiler[0]} is not on PATH"
-            raise CompileError(message) from None
-        except subprocess.CalledProcessError:
-            raise CompileError("forkguard's shim did not compile") from None
+
+class InstallCommand(install_scripts):
+    def run(self) -> None:
+        super().run()
+        script = Path(str(self.install_dir), START_SCRIPT.name)
+        command = script.with_name("forkguard")
+        if is_supported:
+            compile_c(command, str(COMMAND))
+            script.chmod(0o644)  # It is no command of its own.
+        else:  # There it guards no job, and only reads records and logs.
+            script.rename(command)
 
 
 class WheelForAnyPython(bdist_wheel):
@@ -71,9 +84,12 @@ class WheelForAnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-is_supported = runpy.run_path("forkguard/installation.py")["unsupported_system"]() is None
-
 setup(
     ext_modules=[Extension("forkguard.libforkguard", SOURCES)] if is_supported else [],
-    cmdclass={"build_ext": BuildShim, "bdist_wheel": WheelForAnyPython},
+    scripts=[START_SCRIPT.as_posix()],
+    cmdclass={
+        "build_ext": BuildShim,
+        "install_scripts": InstallCommand,
+        "bdist_wheel": WheelForAnyPython,
+    },
 )

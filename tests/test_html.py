@@ -373,7 +373,7 @@ def test_a_log_with_a_foreign_ending_or_none(show, sandbox):
 
 def test_without_jinja_the_error_says_so(sandbox, aborted):
     sandbox.write("lacking/jinja2.py", "raise ImportError")
-    words = [FORKGUARD, "report", aborted.out, "--format", "html"]
+    words = [PYTHON, "-m", "forkguard", "report", aborted.out, "--format", "html"]
     result = sandbox.run(*words, env={"PYTHONPATH": sandbox.directory / "lacking"})
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.startswith("forkguard: --format html needs Jinja2")

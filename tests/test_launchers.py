@@ -1,6 +1,7 @@
 """`forkguard run LAUNCHER ...` with the real launchers, on two hosts."""
 
 import json
+import shutil
 import stat
 from pathlib import Path
 
@@ -106,6 +107,43 @@ def test_open_mpi_adds_to_the_users_path_lists(sandbox, words):
     result = on_two_hosts(sandbox, "timeout", "100", *MPIRUN, *words, *SHOW)
     assert shown_on_node2(result) == ("", [OWN_LIBRARY], ["/own"])
     assert_all_seen(sandbox)
+
+
+@pytest.mark.parametrize("script", [[], ["sh", "-c", '"$@"', "sh"]])
+@pytest.mark.parametrize("login", [[], ["libdl.so.2", "librt.so.1"]])
+def test_open_mpi_leaves_each_host_its_own_path_lists(sandbox, script, login):
+    exports = f"export LD_PRELOAD='{' '.join(login)}' PYTHONPATH=/login;" if login else ""
+    sandbox.write(
+        "login/ssh", f'#!/bin/sh\nshift 2\nexec /run/bin/ssh node2 "{exports}" "$@"'
+    ).chmod(0o755)
+    agent = ["--mca", "plm_rsh_agent", sandbox.directory / "login/ssh -x"]
+    env = {"LD_PRELOAD": OWN_LIBRARY, "PYTHONPATH": "/here"}
+    result = on_two_hosts(sandbox, *script, *MPIRUN, *agent, *SHOW, env=env)
+    assert shown_on_node2(result) == ("", login, ["/login"] if login else [])
+    assert f"node1||{OWN_LIBRARY}:{PACKAGE}/libforkguard.so|/here" in result.stdout
+    assert_all_seen(sandbox)
+
+
+@pytest.mark.parametrize(
+    "own", [["--mca", "orte_launch_agent", "/usr/bin/orted"], ["--launch-agent", "nice orted"]]
+)
+def test_open_mpi_keeps_the_users_launch_agent(sandbox, own):
+    assert on_two_hosts(sandbox, *MPIRUN, *own, "true").returncode == 0
+    assert_all_seen(sandbox)
+
+
+def test_a_link_that_leaves_this_host_is_not_in_tmp(sandbox):
+    shutil.copytree(PACKAGE, sandbox.directory / "my tools/forkguard")
+    command = [PYTHON, "-m", "forkguard", "run", "printenv", "LD_PRELOAD"]
+
+    def run(mount):
+        host = sandbox.in_mount_namespace(f"mount -t tmpfs {mount} none /run")
+        options = {"cwd": sandbox.directory / "my tools", "env": {"HOME": "/my home"}}
+        return sandbox.run(*host, *command, **options)
+
+    assert run("").stdout.startswith("/run/forkguard/")
+    refused = run("-o ro")
+    assert (refused.returncode, "set XDG_CACHE_HOME" in refused.stderr) == (125, True)
 
 
 def test_every_program_of_one_mpirun_is_guarded_and_keeps_its_arguments(sandbox):

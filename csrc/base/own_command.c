@@ -13,7 +13,7 @@ static const char *next_word(const char *word)
 static bool is_own_script(const char *name)
 {
     return strcmp(name, "forkguard") == 0 || strcmp(name, "forkguard-run") == 0 ||
-           strcmp(name, "forkguard-task-prolog") == 0;
+           strcmp(name, "forkguard-start.py") == 0 || strcmp(name, "forkguard-task-prolog") == 0;
 }
 
 bool fg_is_own_command(void)
@@ -23,6 +23,8 @@ bool fg_is_own_command(void)
     if (!fg_read_file("/proc/self/cmdline", words, sizeof words - 1))
         return false;
     const char *interpreter = fg_basename(words), *script = next_word(words);
+    if (strcmp(interpreter, "forkguard") == 0)
+        return true;
     if (!fg_starts_with(interpreter, "python"))
         return strcmp(interpreter, "sh") == 0 && is_own_script(fg_basename(script));
     while (script[0] == '-') /* -m among them */

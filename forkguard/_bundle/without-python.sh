@@ -1,6 +1,6 @@
 # shellcheck shell=sh
 # The least of `forkguard run`, for an image with no Python from 3.8. Sourced by the wrapper, which
-# has set _fg_root. It reads no settings file, prints no summary, and always execs the command.
+# has set _fg_root and _fg_dropped. It reads no settings file, prints no summary, and always execs.
 
 _fg_say() {
     printf 'forkguard: %s' "$1" | FORKGUARD_DISABLE=1 tr '\000-\037\177' '?' >&2
@@ -18,6 +18,11 @@ _fg_unguarded() (
     "$@"
 )
 
+_fg_exec() {
+    case $1 in *=*) _fg_dropped= ;; esac # env would take such a command for a variable.
+    eval "exec ${_fg_dropped:+env -- $_fg_dropped} \"\$@\""
+}
+
 _fg_usage() {
     cat "$_fg_root/README"
     exit 0
@@ -31,25 +36,51 @@ _fg_switch() {
     _fg_fail "$1: '$2' is neither true nor false"
 }
 
-# Prints this rank's variable as NAME=NUMBER, by the rules of launchers.py.
-_fg_rank() {
-    for name in ${TORCHELASTIC_RUN_ID:+RANK} OMPI_COMM_WORLD_RANK PMIX_RANK PMI_RANK HOROVOD_RANK RANK; do
-        eval "number=\${$name-}"
-        case $number in '' | *[!0-9]*) ;; *) echo "$name=$number" && return ;; esac
-    done
-    [ -z "${SLURM_STEP_ID-}" ] || [ -n "${SLURM_PTY_PORT-}" ] || echo "SLURM_PROCID=${SLURM_PROCID-}"
+# The next four follow launchers.py, which has the reasons. They run in subshells.
+_fg_is_outside_slurm_task() {
+    [ -n "${SLURM_JOB_ID-}" ] && [ "${SLURM_PROCID-}" = 0 ] || return
+    [ "${SLURM_STEP_ID-4294967290}" != 4294967290 ] || return 0
+    task=${SLURM_TASK_PID-$$}
+    [ -e "/proc/$task/stat" ] || task=$$
+    # shellcheck disable=SC2046 # The fields after the name: state, parent, group, session, terminal.
+    set -- $(sed 's/.*) //' "/proc/$task/stat")
+    ! grep -qF '.batch]' "/proc/$2/cmdline" || return 0
+    [ -n "${SLURM_PTY_PORT-}" ] || return
+    ! grep -qF /slurm_script "/proc/$task/cmdline" || return 0
+    [ "$5" != 0 ] && { [ "${SLURM_TASK_PID-}" != $$ ] || [ "${SLURM_STEP_NUM_TASKS-}" = 1 ]; }
+} 2>/dev/null
+
+_fg_is_from_slurm() {
+    case $1 in
+    PMIX_RANK) case ${PMIX_NAMESPACE-} in slurm.pmix.*) ;; *) false ;; esac ;;
+    PMI_RANK) [ -n "${PMI_JOBID-}" ] && [ -z "${MPI_LOCALRANKID-}${FLUX_TASK_RANK-}" ] ;;
+    *) [ "$1" = SLURM_PROCID ] ;;
+    esac
 }
 
-# Prints text that is the same in all ranks of the job, likewise.
+# Prints this rank's variable as NAME=NUMBER.
+_fg_rank() {
+    for name in ${TORCHELASTIC_RUN_ID:+RANK} OMPI_COMM_WORLD_RANK PMIX_RANK PMI_RANK HOROVOD_RANK RANK SLURM_PROCID; do
+        eval "number=\${$name-}"
+        case $number in '' | *[!0-9]*) continue ;; esac
+        _fg_is_from_slurm "$name" && _fg_is_outside_slurm_task && continue
+        echo "$name=$number" && return
+    done
+}
+
+# Prints text that is the same in all ranks of the job.
 _fg_job() {
     launcher=$PPID
     while tr '\0' '\n' <"/proc/$launcher/environ" | grep -qx "$_fg_own_rank"; do
         launcher=$(sed 's/.*) . //; s/ .*//' "/proc/$launcher/stat")
     done
-    job=${OMPI_MCA_orte_precondition_transports:-${PMIX_NAMESPACE-}}
+    job=${OMPI_MCA_orte_precondition_transports-}
+    _fg_is_from_slurm PMIX_RANK || : "${job:=${PMIX_NAMESPACE-}}"
+    : "${job:=${I_MPI_HYDRA_UUID-}}"
     : "${job:=$(tr '\0' '\n' <"/proc/$launcher/cmdline" | sed -n '/^--control-port$/{n;p;}')}"
     : "${job:=${HOROVOD_GLOO_RENDEZVOUS_PORT:+$HOROVOD_GLOO_RENDEZVOUS_PORT ${HOROVOD_GLOO_RENDEZVOUS_ADDR-}}}"
-    : "${job:=${SLURM_STEP_ID:+${SLURM_JOB_ID-} $SLURM_STEP_ID ${SLURM_RESTART_COUNT-}}}"
+    : "${job:=${FLUX_JOB_ID:+$FLUX_JOB_ID ${FLUX_JOB_ID_PATH-}}}"
+    _fg_is_outside_slurm_task || : "${job:=${SLURM_STEP_ID:+${SLURM_JOB_ID-} $SLURM_STEP_ID ${SLURM_RESTART_COUNT-}}}"
     if [ "${LOCAL_WORLD_SIZE-}" != "${WORLD_SIZE-}" ]; then
         : "${job:=${MASTER_ADDR:+$MASTER_ADDR ${MASTER_PORT-} ${TORCHELASTIC_RUN_ID-}}}"
     fi
@@ -76,8 +107,11 @@ _fg_make_directory() {
 } 2>/dev/null
 
 # LD_PRELOAD knows no quoting, so an awkward path is reached by a link in a private directory.
+# environment.py says why only a rank may use /tmp.
 _fg_link_package() {
-    for links in "${XDG_CACHE_HOME:-${HOME-}/.cache}/forkguard" "/tmp/forkguard-$(id -u)"; do
+    runtime=/run/user/$(id -u)
+    for links in "${XDG_CACHE_HOME:-${HOME-}/.cache}/forkguard" "${runtime%/user/0}/forkguard" \
+        ${_fg_own_rank:+"/tmp/forkguard-$(id -u)"}; do
         case $links in *[\ :\$]* | [!/]*) continue ;; esac
         (umask 077 && mkdir -p "$links")
         [ -n "$(find "$links" -prune -type d -user "$(id -u)" ! -perm -020 ! -perm -002)" ] || continue
@@ -136,7 +170,7 @@ while [ $# -gt 0 ]; do
 done
 [ $# -gt 0 ] || _fg_fail "no command given"
 if _fg_switch FORKGUARD_DISABLE "${FORKGUARD_DISABLE-}"; then
-    exec "$@"
+    _fg_exec "$@"
 fi
 
 case $_fg_mode in
@@ -156,7 +190,7 @@ _fg_switch FORKGUARD_KILL_ON_STALL "$_fg_kill"
 _fg_switch FORKGUARD_WATCH "$_fg_watch"
 _fg_switch FORKGUARD_VERBOSE "$_fg_verbose"
 
-_fg_package=$_fg_root/lib/forkguard
+_fg_own_rank=$(_fg_unguarded _fg_rank) _fg_package=$_fg_root/lib/forkguard
 case $_fg_package in
 *[\ :\$]*)
     _fg_package=$(_fg_unguarded _fg_link_package) ||
@@ -168,7 +202,13 @@ if ! _fg_complaint=$(FORKGUARD_DISABLE=1 LD_PRELOAD=$_fg_package/libforkguard.so
     _fg_fail "cannot guard anything here: it needs glibc, and the bundle's own architecture. $_fg_complaint"
 fi
 
-_fg_own_rank=$(_fg_rank) _fg_run='' _fg_is_default=
+_fg_run='' _fg_is_default=
+case $_fg_out in
+'~'* | *'$'[A-Za-z_\{]*)
+    [ "${_fg_out#/}" != "$_fg_out" ] && [ -d "$_fg_out" ] ||
+        _fg_fail "out: with no Python from 3.8 here, '$_fg_out' cannot be expanded: let a shell do it"
+    ;;
+esac
 case $_fg_out in '' | /*) ;; *) _fg_out=$PWD/$_fg_out ;; esac
 if [ -n "$_fg_own_rank" ] || [ "$_fg_out" = "${FORKGUARD_OUT:-none}" ]; then
     _fg_run=${FORKGUARD_RUN-}
@@ -189,4 +229,4 @@ export LD_PRELOAD="${_fg_own_preload:+$_fg_own_preload:}$_fg_package/libforkguar
     FORKGUARD_WORKERS="$_fg_workers" FORKGUARD_VERBOSE="$_fg_verbose" \
     FORKGUARD_STALL_AFTER="$_fg_stall" FORKGUARD_KILL_ON_STALL="$_fg_kill" \
     FORKGUARD_WATCH="$_fg_watch" FORKGUARD_LINEAGE FORKGUARD_ORIGIN
-exec "$@"
+_fg_exec "$@"

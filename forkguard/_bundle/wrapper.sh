@@ -2,6 +2,18 @@
 # A bundle's bin/forkguard and forkguard-run: starts forkguard on any Python from 3.8, or else
 # without one. Variables begin with _fg_, since assigning to one of the job's would change it.
 
+# Now, since dash clears the signal mask when it first waits for a child.
+_fg_ignored='' _fg_blocked=''
+while IFS=' 	' command read -r _fg_name _fg_value; do
+    case $_fg_name in SigIgn:) _fg_ignored=$_fg_value ;; SigBlk:) _fg_blocked=$_fg_value ;; esac
+done 2>/dev/null </proc/$$/status
+
+# dash passes on no variable whose name it could not assign to, such as bash's exported functions.
+# These are quoted words, each NAME=value.
+_fg_dropped=
+[ -n "${BASH_VERSION-}" ] || _fg_dropped=$(FORKGUARD_DISABLE=1 LC_ALL=C sed -z \
+    "/^[A-Za-z_][A-Za-z0-9_]*=/d; /^[^=][^=]*=/!d; s/'/'\\\\''/g; s/.*/'&' /" /proc/$$/environ 2>/dev/null)
+
 _fg_self=$0
 case $_fg_self in /*) ;; *) _fg_self=$PWD/$_fg_self ;; esac
 while [ -L "$_fg_self" ]; do
@@ -17,7 +29,7 @@ if [ "${_fg_self##*/}" = forkguard-run ]; then
 else
     _fg_root=${_fg_self%/*}/..
 fi
-_fg_root=$(cd -P "$_fg_root" && pwd) || exit 125
+_fg_root=$(command cd -P "$_fg_root" && command pwd) || exit 125
 if [ ! -f "$_fg_root/libexec/forkguard" ]; then
     echo "forkguard: this script is outside its bundle: link to it, or move the whole folder" >&2
     exit 125
@@ -30,18 +42,33 @@ _fg_is_usable() {
         </dev/null >/dev/null 2>&1
 }
 
+_fg_export_numbered() {
+    while [ $# -gt 0 ]; do
+        export "FORKGUARD_DROPPED_$#=$1"
+        shift
+    done
+}
+
+_fg_start() {
+    _fg_python=$1
+    shift
+    eval "_fg_export_numbered $_fg_dropped"
+    exec "$_fg_python" -I -S "-Xignored_signals=$_fg_ignored" "-Xblocked_signals=$_fg_blocked" \
+        "$_fg_root/libexec/forkguard" "$@"
+}
+
 case ${FORKGUARD_PYTHON-} in
 none) ;;
 '')
     for _fg_python in python3 python /usr/bin/python3; do
         if _fg_is_usable "$_fg_python"; then
-            exec "$_fg_python" -I -S "$_fg_root/libexec/forkguard" "$@"
+            _fg_start "$_fg_python" "$@"
         fi
     done
     ;;
 *)
     if _fg_is_usable "$FORKGUARD_PYTHON"; then
-        exec "$FORKGUARD_PYTHON" -I -S "$_fg_root/libexec/forkguard" "$@"
+        _fg_start "$FORKGUARD_PYTHON" "$@"
     fi
     echo "forkguard: FORKGUARD_PYTHON is neither none nor a Python from 3.8" >&2
     exit 125

@@ -8,6 +8,7 @@ import os
 import signal
 import stat
 import struct
+import sys
 from typing import Mapping, NamedTuple, NoReturn
 
 from forkguard.errors import CommandError
@@ -96,10 +97,22 @@ def guarding_obstacle(path: str, depth: int = 0) -> str | None:
         return None  # exec will say what is wrong with it.
 
 
+def _signals_before_python(kind: str) -> set[int]:
+    """The `forkguard` command and a bundle's wrapper pass these masks, in the form of /proc."""
+    mask = int(sys._xoptions.get(f"{kind}_signals") or "0", 16)
+    return {number for number in range(1, signal.NSIG) if mask >> (number - 1) & 1}
+
+
+def _restore_signals() -> None:
+    ignored = _signals_before_python("ignored")
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these as it starts.
+        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _signals_before_python("blocked"))
+
+
 def execute(command: Command, environment: Mapping[str, str]) -> NoReturn:
     """Replace this process. Raises CommandError if that fails."""
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
+    _restore_signals()
     try:
         try:
             os.execve(command.path, command.words, environment)

@@ -7,26 +7,30 @@ import os
 import stat
 from typing import Mapping
 
-from forkguard import installation, profiles, runs, strangers
+from forkguard import installation, launchers, processes, profiles, runs, strangers
 from forkguard.errors import ForkguardError
 from forkguard.settings import FROM_FILES, Settings, users_variables, variable
 
 # The shim rewrites this value in place (csrc/base/rank.c), so it has its full width from the start.
 _NO_LINEAGE = "0" * 64
 _UNFOLD = "FORKGUARD_UNFOLD"
+# With a number, it holds a NAME=value that the shell of a bundle's wrapper could not pass on.
+_DROPPED = "FORKGUARD_DROPPED_"
 
 # The loader splits LD_PRELOAD at these and expands the last, and knows no quoting.
 _UNQUOTABLE = " :$"
 
 
 def users_environment() -> dict[str, str]:
-    """Return the environment as we got it: in the C locale, Python sets LC_CTYPE for itself."""
-    environment = dict(os.environ)
-    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
-        original = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
-        environment.pop("LC_CTYPE", None)
-        if original:
-            environment["LC_CTYPE"] = os.fsdecode(original[0].partition(b"=")[2])
+    """Return the environment as we got it. Python changes its own: in the C locale, LC_CTYPE."""
+    entries = os.fsdecode(processes.read("self", "environ")).split("\0")[:-1]
+    environment: dict[str, str] = {}
+    for entry in entries or map("=".join, os.environ.items()):
+        if entry.startswith(_DROPPED):
+            entry = entry.partition("=")[2]
+        name, is_assignment, value = entry.partition("=")
+        if name and is_assignment:
+            environment.setdefault(name, value)
     return environment
 
 
@@ -55,8 +59,13 @@ def nameable_package_directory() -> str:
     package = installation.package_directory() or ""
     if _is_nameable(package):
         return package
-    cache = runs.user_directory("XDG_CACHE_HOME", "~/.cache")
-    for directory in filter(_is_nameable, (cache, f"/tmp/forkguard-{os.geteuid()}")):
+    user = os.geteuid()
+    runtime = f"/run/user/{user}" if user else "/run"
+    directories = [runs.user_directory("XDG_CACHE_HOME", "~/.cache"), f"{runtime}/forkguard"]
+    # A launcher would take the path to other hosts, where anybody may have made it in /tmp.
+    if launchers.is_inside_launcher():
+        directories.append(f"/tmp/forkguard-{user}")
+    for directory in filter(_is_nameable, directories):
         with contextlib.suppress(OSError):
             return _link_in(directory, package)
     raise ForkguardError(

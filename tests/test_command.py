@@ -1,0 +1,142 @@
+"""The `forkguard` command stands in the job's environment, and neither changes the other."""
+
+import re
+import shutil
+import signal
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from support import FORKGUARD, PACKAGE, PYTHON, TESTS, cached, python
+
+START_SCRIPT = Path(FORKGUARD).with_name("forkguard-start.py")
+RELEASE = "python{}.{}".format(*sys.version_info)
+
+
+@pytest.fixture(params=["installed", "bundle", "bundle without Python"])
+def forkguard(request, sandbox):
+    if request.param == "installed":
+        return FORKGUARD
+    sandbox.run(FORKGUARD, "bundle", "fg")
+    sandbox.environment["FORKGUARD_PYTHON"] = PYTHON if request.param == "bundle" else "none"
+    return sandbox.directory / "fg/bin/forkguard"
+
+
+@pytest.fixture
+def jobs_variables(sandbox):
+    """Each of these breaks a Python 3.11, or makes it speak."""
+    for name in ("signal", "argparse", "json", "jinja2", "sitecustomize", "usercustomize"):
+        sandbox.write(f"own/{name}.py", f"print('the job has its own {name}')")
+    return {
+        "PYTHONPATH": sandbox.directory / "own",
+        "PYTHONHOME": cached("python-3.9"),
+        "PYTHONINSPECT": 1,
+        "PYTHONVERBOSE": 1,
+        "PYTHONPROFILEIMPORTTIME": 1,
+        "PYTHONIOENCODING": "no-such-codec",
+        "PYTHONHASHSEED": "none",
+        "PYTHONMALLOC": "mimalloc",
+        "PYTHONPLATLIBDIR": "elsewhere",
+        "PYTHONWARNINGS": "bad",
+    }
+
+
+@pytest.mark.parametrize("inside", [{}, {"PMI_RANK": 0}, {"FORKGUARD_DISABLE": 1}])
+def test_the_job_gets_its_environment_as_it_was(sandbox, forkguard, jobs_variables, inside):
+    odd = {"BASH_FUNC_module%%": "() { echo 'a'\n}", "a.b-c": "$(x)\\ \udcff", "EMPTY": ""}
+    env = {**jobs_variables, **odd, **inside, "LANG": "C", "PWD": sandbox.directory}
+
+    def observe(*guard):
+        result = sandbox.run(*guard, "env", "-0", env=env)
+        assert (result.returncode, result.stderr) == (0, "")
+        entries = result.stdout.split("\0")
+        return {entry for entry in entries if not re.match("FORKGUARD_(?!DROP)|LD_PRELOAD=", entry)}
+
+    assert observe(forkguard, "run") == observe()
+
+
+@pytest.mark.parametrize(
+    "words", [["env"], ["report", TESTS / "samples/records-format-1", "--format=html"], ["--help"]]
+)
+def test_no_command_heeds_the_jobs_variables(sandbox, jobs_variables, words):
+    assert sandbox.run(PYTHON, "-c", "pass", env=jobs_variables).returncode != 0
+    result = sandbox.run(FORKGUARD, *words, env=jobs_variables)
+    assert (result.stderr, "forkguard" in result.stdout) == ("", True)
+    assert "the job has its own" not in result.stdout
+
+
+def test_a_job_with_a_pythonhome_is_guarded(sandbox):
+    job = [python("3.9"), "-c", "import os, forkguard; os.fork() or os._exit(0); print('trained')"]
+    assert sandbox.guard(*job, env={"PYTHONHOME": cached("python-3.9")}).stdout == "trained\n"
+    assert len(sandbox.report()["forks"]) == 1
+
+
+@pytest.mark.parametrize("inside", [{}, {"PMI_RANK": 0}])
+@pytest.mark.parametrize("ignored", ["", "PIPE", "XFSZ INT QUIT HUP TSTP"])
+def test_the_job_gets_its_signals_as_they_were(sandbox, forkguard, inside, ignored):
+    def prepare():
+        for name in ignored.split():
+            signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
+        if sandbox.environment.get("FORKGUARD_PYTHON") != "none":  # dash clears the mask.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2, signal.SIGRTMAX])
+
+    def observe(*guard):
+        job = ["grep", "^Sig[BI]", "/proc/self/status"]
+        return sandbox.run(*guard, *job, preexec_fn=prepare, env=inside).stdout
+
+    assert observe(forkguard, "run") == observe() != ""
+
+
+def test_no_directory_is_named_after_a_variable(sandbox, forkguard):
+    result = sandbox.run(forkguard, "run", "--out", "$SCRATCH/records", "true")
+    assert (result.returncode, "$SCRATCH" in result.stderr) == (125, True)
+    assert not (sandbox.directory / "$SCRATCH").exists()
+
+
+def install_command(prefix, first_lines):
+    (prefix / "bin").mkdir(parents=True)
+    rest = START_SCRIPT.read_text().partition("\n")[2]
+    (prefix / "bin" / START_SCRIPT.name).write_text(f"{first_lines}\n{rest}")
+    return shutil.copy(FORKGUARD, prefix / "bin")
+
+
+AS_UV_WRITES = """#!/bin/sh\n'''exec' '/a b/python' "$0" "$@"\n' '''"""
+
+
+@pytest.mark.parametrize("line", ["#!{}", "#! {} -sP", "#!/moved/python", AS_UV_WRITES])
+def test_the_python_is_found_and_its_hooks_are_not_run(sandbox, line):
+    prefix = sandbox.directory / "a prefix"
+    packages = prefix / "lib" / RELEASE / "site-packages"
+    sandbox.write(packages / "sitecustomize.py", "print('sitecustomize')")
+    sandbox.write(packages / "coverage.pth", "import sys; print('a .pth file')")
+    for name in ("forkguard", "cffi", "elftools", "jinja2", "rich", "shtab"):
+        (packages / name).symlink_to(PACKAGE.parent / name)
+    interpreter = prefix / ("other/python3.x" if "{}" in line else "bin/python3")
+    command = install_command(prefix, line.format(interpreter))
+    interpreter.parent.mkdir(exist_ok=True)
+    interpreter.symlink_to(Path(PYTHON).resolve())
+    (sandbox.directory / "link").symlink_to(command)
+    result = sandbox.run("./link", "run", "echo", "trained")
+    assert (result.stdout, result.stderr) == ("trained\n", "")
+
+
+def test_an_installation_that_needs_pythonpath_looks_there_last(sandbox, jobs_variables):
+    command = install_command(sandbox.directory / "module", f"#!{python('3.12')}")
+    path = f"{jobs_variables['PYTHONPATH']}:{PACKAGE.parent}"
+    result = sandbox.run(command, "run", "echo", "trained", env={"PYTHONPATH": path})
+    assert (result.stdout, result.stderr) == ("trained\n", "")
+
+
+def test_a_command_away_from_its_installation_says_so(sandbox):
+    result = sandbox.run(shutil.copy(FORKGUARD, sandbox.directory), "run", "true")
+    assert (result.returncode, "forkguard-start.py: No such file" in result.stderr) == (125, True)
+
+
+def test_the_start_script_looks_for_every_dependency():
+    names = [
+        re.match(r"\w+", line)[0] for line in metadata.requires("forkguard") if ";" not in line
+    ]
+    assert names
+    for name in names:
+        assert f'"{name.lower().replace("pyelftools", "elftools")}"' in START_SCRIPT.read_text()
