@@ -33,6 +33,7 @@ static bool next_entry(uintptr_t *at, Elf64_Dyn *entry, bool stable)
 bool fg_dynamic_read(const struct fg_object *object, bool stable, struct fg_dynamic *dynamic)
 {
     *dynamic = (struct fg_dynamic){.base = object->base, .stable = stable};
+    size_t relative_size = 0;
     Elf64_Dyn entry;
     for (uintptr_t at = object->dynamic; next_entry(&at, &entry, stable);) {
         const uintptr_t address = absolute(object->base, &entry);
@@ -60,7 +61,15 @@ bool fg_dynamic_read(const struct fg_object *object, bool stable, struct fg_dyna
         case DT_PLTRELSZ:
             dynamic->relocations[entry.d_tag == DT_PLTRELSZ].size = entry.d_un.d_val;
             break;
+        case DT_RELACOUNT:
+            relative_size = entry.d_un.d_val * sizeof(Elf64_Rela);
+            break;
         }
+    }
+    /* The relative relocations come first and name no symbol. A Python has tens of thousands. */
+    if (relative_size <= dynamic->relocations[0].size) {
+        dynamic->relocations[0].start += relative_size;
+        dynamic->relocations[0].size -= relative_size;
     }
     return dynamic->symbols && dynamic->strings;
 }
