@@ -1,7 +1,7 @@
 """The job's Python gets our package and hooks, and the job keeps its own PYTHONPATH."""
 
 import pytest
-from support import FORKGUARD, OLD_PYTHON_VERSIONS, PYTHON, PYTHON_VERSIONS, python
+from support import FORKGUARD, OLD_PYTHON_VERSIONS, PYTHON, PYTHON_VERSIONS, cached, python
 
 GUARDS = {
     "run": [FORKGUARD, "run", "--workers=server"],
@@ -87,3 +87,17 @@ def test_a_traceback_through_our_files_has_their_source(sandbox):
         "import forkguard, traceback\ntry: forkguard.install(mode=1)\nexcept: traceback.print_exc()"
     )
     assert "raise SettingError(" in sandbox.guard(python("3.9"), "-c", job).stderr
+
+
+def test_a_python_that_is_loaded_later_can_import_forkguard(sandbox):
+    source = """
+        #include <dlfcn.h>
+        int main(int count, char **words) {
+            void *python = dlopen(words[1], RTLD_NOW | RTLD_GLOBAL);
+            int (*run)(int, char **) = dlsym(python, "Py_BytesMain");
+            return run(count - 1, words + 1);
+        }"""
+    sandbox.run("cc", sandbox.write("host.c", source), "-o", "host", "-ldl")
+    home = cached("python-3.9")
+    job = ["./host", home / "lib/libpython3.9.so", "-c", HAS_HOOKS]
+    assert sandbox.run(*GUARDS["run"], *job, env={"PYTHONHOME": home}).stdout == "True\n"

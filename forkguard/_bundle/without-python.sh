@@ -100,9 +100,22 @@ _fg_new_run() {
     fi
 }
 
+# Prints the batch job's id, by the rules of runs/schedulers.py.
+_fg_batch_job() {
+    for names in FLUX_ENCLOSING_ID 'SLURM_JOB_ID SLURM_RESTART_COUNT' PBS_JOBID 'LSB_JOBID LSB_JOBINDEX' \
+        "${SGE_TASK_ID:+JOB_ID} SGE_TASK_ID" COBALT_JOBID OAR_JOB_ID PJM_JOBID AWS_BATCH_JOB_ID _CONDOR_JOB_AD; do
+        # shellcheck disable=SC2086
+        set -- $names
+        eval "job=\${$1:+\$$1\${${2:-_fg_none}:+.\$${2:-_fg_none}}}"
+        [ -z "$job" ] || { printf %s "$job" | tr / _ | tail -c 100 && return; }
+    done
+}
+
 _fg_make_directory() {
     umask 077
     mkdir -p "$_fg_out" && [ -w "$_fg_out" ] || return
+    job=$(_fg_batch_job)
+    [ -z "$job" ] || true >>"$_fg_out/.job-$job+$_fg_run"
     [ -z "$_fg_is_default" ] || true >>"$_fg_out/.started"
 } 2>/dev/null
 

@@ -55,7 +55,9 @@ def main(arguments: list[str]) -> int:
         _leave_submitters_run(job)
 
     chosen = settings.resolve(flags, as_flags=True)
-    variables = environments.exports(flags, chosen, guarding.begin_run(chosen, is_rank=False))
+    run = guarding.begin_run(chosen, is_rank=False)
+    runs.leave_open(run)
+    variables = environments.exports(flags, chosen, run)
     if is_prolog:
         variables[_GUARDED_JOB] = job
     lines = exports.render(variables, format_name)

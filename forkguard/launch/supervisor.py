@@ -28,7 +28,6 @@ class Ending(NamedTuple):
     status: int  # as a shell would give it
     fatal_signal: int = 0
     has_core: bool = False
-    was_interrupted: bool = False
 
 
 def _ending(status: int) -> Ending:
