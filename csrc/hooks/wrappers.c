@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include "crash.h"
-#include "dynamic.h"
 #include "forking.h"
 #include "lifecycle.h"
 #include "python_hooks.h"
@@ -131,17 +130,6 @@ FG_EXPORT sighandler_t signal(int number, sighandler_t handler)
     const struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
     struct sigaction old;
     return fg_crash_sigaction(number, &action, &old) == 0 ? old.sa_handler : SIG_ERR;
-}
-
-/* These two go through libc's syscall, which libc_calls.c follows. */
-FG_EXPORT int unshare(int flags)
-{
-    return (int)((long (*)(long, ...))fg_lookup("syscall", false))(SYS_unshare, flags);
-}
-
-FG_EXPORT int setns(int fd, int kind)
-{
-    return (int)((long (*)(long, ...))fg_lookup("syscall", false))(SYS_setns, fd, kind);
 }
 
 /* Each library's start-up code calls this profiling hook if anybody defines it. That tells us of a

@@ -25,6 +25,7 @@ TITLES = {
     "unknown": "the others wait for {ranks}",
     "all-present": "every rank is in the collective, and it does not finish",
     "all-starting": "every rank is starting up, and that does not finish",
+    "members-unknown": "ranks wait in a group whose members are not all known",
 }
 CLEARED_TITLES = {
     "slow": "{ranks} [was|were] slow, and the stall cleared",
@@ -150,6 +151,10 @@ CAUSES = {
     "all-starting": Cause(
         "No rank is missing: the start is slow, or the ranks cannot reach one another.",
         ("check the network, and the interface that the job picks", *_PATIENT),
+    ),
+    "members-unknown": Cause(
+        "forkguard could not learn who else belongs to that group, so it blames no rank.",
+        ("look below for a member that is not in the call",),
     ),
     "unmeasured": Cause(
         "{ranks} had not got there: [it is|they are] {doing}{at}.",
