@@ -1,6 +1,7 @@
 #include "mark_caller.h"
 
 #include <string.h>
+#include <unwind.h>
 
 #include "fabric.h"
 #include "native_stack.h"
@@ -9,10 +10,13 @@
 /* NCCL reaches verbs through wrappers that do not bear its name. */
 #define NAMED_FRAMES 3
 
+#define NO_CALLER 0 /* a frame of the shim or of rdma-core */
+
+/* Every registration comes here, and naming a frame's library takes system calls. */
 static struct {
     uintptr_t address;
-    enum fg_mark_caller caller;
-} known[32];
+    unsigned caller;
+} known[64];
 static size_t known_count;
 
 /* A provider such as libmlx5 marks the queues that it allocates for its caller. */
@@ -34,53 +38,64 @@ static bool is_nccl(const char *name)
 }
 
 /* Horovod, for one, links NCCL statically. */
-static bool has_nccl_functions(const struct fg_native_frame *frames, size_t depth)
+static bool has_nccl_functions(const struct fg_object *object)
 {
-    static char names[NAMED_FRAMES][FG_NAME_SIZE];
+    static struct fg_native_stack stack;
     struct fg_symbol_query queries[NAMED_FRAMES];
-    const struct fg_object *object = &frames[0].object;
     size_t count = 0;
-    for (; count < depth && count < NAMED_FRAMES && frames[count].object.base == object->base;
-         count++) {
-        queries[count] = (struct fg_symbol_query){.offset = frames[count].address - object->base,
-                                                  .name = names[count]};
+    fg_native_capture(&stack);
+    for (size_t i = 0; i < stack.depth && count < NAMED_FRAMES; i++) {
+        if (stack.frames[i].object.dynamic == object->dynamic)
+            queries[count++] = (struct fg_symbol_query){
+                .offset = stack.frames[i].address - object->base, .name = stack.symbols[i]};
     }
     fg_symbols_name(object, queries, count);
     for (size_t i = 0; i < count; i++) {
-        if (strstr(names[i], "ncclIb"))
+        if (strstr(queries[i].name, "ncclIb"))
             return true;
     }
     return false;
 }
 
-static enum fg_mark_caller identify(const struct fg_native_frame *frames, size_t depth)
+static unsigned identify(uintptr_t address)
 {
-    const struct fg_object *object = &frames[0].object;
+    struct fg_extent extent;
+    const struct fg_object *object = &extent.object;
+    if (!fg_object_at(address, &extent))
+        return FG_CALLER_OTHER;
+    if (fg_object_is_shim(object) || is_rdma_core(fg_object_name(object)))
+        return NO_CALLER;
     if (is_nccl(fg_object_name(object)))
         return FG_CALLER_NCCL;
     if (fg_is_libfabric_code(object) &&
         fg_libfabric_release(object, true).number >= FG_RELEASE(1, 13, 0))
         return FG_CALLER_LIBFABRIC;
-    return has_nccl_functions(frames, depth) ? FG_CALLER_NCCL : FG_CALLER_OTHER;
+    return has_nccl_functions(object) ? FG_CALLER_NCCL : FG_CALLER_OTHER;
+}
+
+static unsigned caller_at(uintptr_t address)
+{
+    for (size_t i = 0; i < known_count && i < FG_COUNT(known); i++) {
+        if (known[i].address == address)
+            return known[i].caller;
+    }
+    const size_t turn = known_count++ % FG_COUNT(known);
+    known[turn].address = address;
+    return known[turn].caller = identify(address);
+}
+
+static _Unwind_Reason_Code stop_at_caller(struct _Unwind_Context *context, void *found)
+{
+    unsigned *caller = found;
+    *caller = caller_at(_Unwind_GetIP(context) - 1);
+    return *caller == NO_CALLER ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
 enum fg_mark_caller fg_mark_caller_now(void)
 {
-    static struct fg_native_stack stack;
-    fg_native_capture(&stack);
-    const struct fg_native_frame *frame = stack.frames, *end = frame + stack.depth;
-    while (frame < end && is_rdma_core(fg_object_name(&frame->object)))
-        frame++;
-    if (frame == end)
-        return FG_CALLER_OTHER;
-
-    for (size_t i = 0; i < known_count && i < FG_COUNT(known); i++) {
-        if (known[i].address == frame->address)
-            return known[i].caller;
-    }
-    const size_t turn = known_count++ % FG_COUNT(known);
-    known[turn].address = frame->address;
-    return known[turn].caller = identify(frame, (size_t)(end - frame));
+    unsigned caller = NO_CALLER;
+    _Unwind_Backtrace(stop_at_caller, &caller);
+    return caller == NO_CALLER ? FG_CALLER_OTHER : caller;
 }
 
 void fg_mark_callers_forget(void)
