@@ -85,7 +85,7 @@ static void set_markers(bool are_present)
         const struct membership *membership = &memberships[way];
         const char *path = membership->pid == fg_pid() ? marker_path(membership->marker) : NULL;
         if (path && are_present)
-            syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0);
+            fg_create_empty_file(path);
         else if (path)
             syscall(SYS_unlinkat, AT_FDCWD, path, 0);
     }
