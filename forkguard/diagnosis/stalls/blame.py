@@ -10,6 +10,7 @@ from forkguard.diagnosis.stalls.episodes import Episode
 
 # mpi4py makes these of sends, receives and a broadcast, on a communicator of its own.
 _PICKLED = re.compile(r"\.(allreduce|reduce|scan|exscan)\(")
+_UNKNOWN_GROUP = 2  # as in csrc/stalls/groups.h
 _HOROVOD_LINE = re.compile(r"^(\d{1,7})!?: \[([^,\]\n]*)", re.M)
 
 
@@ -24,6 +25,7 @@ class Blame(NamedTuple):
     waiting: tuple[Camp, ...]  # the largest first
     absent: tuple[int, ...]  # waited for, and in no call
     astray: tuple[Camp, ...]  # waited for, and in another call
+    knows_members: bool = True  # of every group that ranks wait in
 
 
 def shown(call: Call) -> Call:
@@ -70,6 +72,11 @@ class _Groups:
         if size >= len(self._world):
             return self._world
         return frozenset(known) | (self._untold if len(known) < size else frozenset())
+
+    def is_complete(self, group: int | None) -> bool:
+        known = self._members.get(group or 0, {})
+        size = min(len(self._world), next((member.size for member in known.values()), 0))
+        return group != _UNKNOWN_GROUP and len(self.members(group)) >= size
 
     def have_passed(self, call: Call) -> set[int]:
         """The root of a broadcast, for one, need not wait for the others."""
@@ -134,13 +141,16 @@ def assign(episode: Episode) -> Blame:
     calls = dict(_calls(episode))
     camps = _camps(calls)
     warned = {rank for rank in _warning(episode.dumps) if rank < episode.world_size}
-    awaited = warned or _awaited(calls, _Groups(episode))
+    groups = _Groups(episode)
+    awaited = warned or _awaited(calls, groups)
     absent = awaited - set(calls)
     absent = set(episode.named) or absent
     if episode.outcome == "cleared":  # It may have cleared before every rank could answer.
         absent = absent & set(episode.dumps) or (absent if len(absent) == 1 else set())
     if absent or episode.outcome == "cleared":
         return Blame(tuple(camps), tuple(sorted(absent)), ())
+    if not all(map(groups.is_complete, {call.group for call in calls.values()})):
+        return Blame(tuple(camps), (), (), knows_members=False)
     involved = [camp for camp in camps if not awaited.isdisjoint(camp.ranks)]
     astray = _astray(involved or camps) if camps else []
     blamed = {camp.ranks[0] for camp in astray}

@@ -155,6 +155,7 @@ def _advice(verdict: Blame, parties: list[_Party], episode: Episode) -> Advice:
         is_cleared = episode.outcome == "cleared"
         is_start = any(camp.call.kind == "start" for camp in verdict.waiting)
         state = "brief" if is_cleared else "all-starting" if is_start else "all-present"
+        state = state if verdict.knows_members else "members-unknown"
         cause, ranks = catalogue.CAUSES["unplaced" if is_cleared else state], ()
         why.append(cause.story)
     titles = catalogue.CLEARED_TITLES if episode.outcome == "cleared" else catalogue.TITLES
