@@ -7,7 +7,6 @@
 #include "attach.h"
 #include "console.h"
 #include "dynamic.h"
-#include "family.h"
 #include "forking.h"
 #include "horovod.h"
 #include "mpi_calls.h"
@@ -244,12 +243,10 @@ void fg_library_leaving(void *library)
 
 __attribute__((destructor)) FG_RUN_BY_CHILD void fg_process_ending(void)
 {
-    if (!(fg_sites_are_behind() || fg_family_is_behind() || fg_records_are_temporary()) ||
-        fg_process.pid != fg_pid())
+    if (!(fg_sites_are_behind() || fg_records_are_temporary()) || fg_process.pid != fg_pid())
         return;
     const struct fg_held held = fg_lock();
     fg_sites_flush();
-    fg_family_flush();
     fg_records_remove_temporary();
     fg_unlock(held);
 }

@@ -183,7 +183,7 @@ static __attribute__((noinline)) void write_ancestors(struct fg_text *json)
     struct fg_task task = {.parent = (pid_t)syscall(SYS_getppid)};
     for (int level = 0; level < MAX_ANCESTORS && task.parent > 0; level++) {
         const pid_t pid = task.parent;
-        if (!fg_task_read(pid, 0, &task))
+        if (!fg_task_read(pid, 0, &task) || strcmp(task.name, "forkguard") == 0)
             break;
         fg_json_open(json, NULL, '{');
         fg_json_number(json, "pid", pid);
