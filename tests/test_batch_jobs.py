@@ -1,6 +1,7 @@
 """In a batch job, `report` and `stacks` read that job's run, whatever other jobs do meanwhile."""
 
 import json
+import subprocess
 
 import pytest
 from support import FORKGUARD, PYTHON, slurm
@@ -25,11 +26,19 @@ def forks_reported(sandbox, *words, **variables):
     return sum(fork["count"] for fork in json.loads(report.stdout)["forks"])
 
 
+@pytest.fixture(scope="module")
+def without_python(tmp_path_factory):
+    """The bundle's shell script has a list of schedulers too."""
+    bundle = tmp_path_factory.mktemp("bundle")
+    subprocess.run([FORKGUARD, "bundle", bundle], check=True)
+    return bundle / "forkguard-run"
+
+
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-def test_each_job_reads_its_own_run(sandbox, scheduler):
+def test_each_job_reads_its_own_run(sandbox, without_python, scheduler):
     variables_of = SCHEDULERS[scheduler]
-    for job in (1, 2):
-        sandbox.run(FORKGUARD, "run", *forks(job), env=variables_of(job))
+    sandbox.run(FORKGUARD, "run", *forks(1), env=variables_of(1))
+    sandbox.run(without_python, *forks(2), env={"FORKGUARD_PYTHON": "none", **variables_of(2)})
     assert [forks_reported(sandbox, **variables_of(job)) for job in (1, 2)] == [1, 2]
     assert forks_reported(sandbox) == 2, "outside a job, the newest of all"
 

@@ -77,7 +77,7 @@ def test_with_no_supervisor_the_report_reads_them_where_they_are(sandbox):
     assert directory.stat().st_mode & 0o77 == 0
     os.chown(directory, STRANGER, -1)  # as if it had been cleaned away, and made again
     report = sandbox.report()
-    assert report["forks"] == []
+    assert report["forks"] == [] and "changed its user" in report["blind"]
     assert f"it stands for {directory} on" in report["notes"][0]
 
 

@@ -38,6 +38,25 @@ def test_format_1_opens_whole(sandbox, sample):
     assert len(sandbox.records("process")) == 3, "and each line fits the schema"
 
 
+def test_format_1_opens_whole_with_runs_in_its_names(sandbox):
+    report = sandbox.report(TESTS / "samples/records-format-1-named")
+    coverage = report["coverage"]
+    assert (report["forks"][0]["count"], coverage["unlisted_forks"]) == (2, 8)
+    assert coverage["unguarded"][0]["cause"].startswith("env removed LD_PRELOAD")
+
+
+def test_the_first_releases_counts_and_notes_are_read(sandbox, sample):
+    header = json.loads(sample.read_text().splitlines()[0])
+    note = {key: header[key] for key in ("time_us", "format", "run", "host")}
+    note.update(type="unguarded", pid=1, program="/bin/su", reason="is setuid", is_helper=True)
+    sandbox.write("records/unguarded-0123456789abcdef.jsonl", f"{json.dumps(note)}\n")
+    with sample.open("a") as file:
+        file.write('{"type":"unlisted","time_us":1,"count":7}\n')
+    report = sandbox.report()
+    assert (report["coverage"]["unlisted_forks"], report["blind"]) == (7, None)
+    assert report["coverage"]["unguarded"][0]["program"] == "/bin/su"
+
+
 def test_safe_forks_are_listed_by_verbose_only(sandbox, sample):
     assert "safe: " not in sandbox.run(FORKGUARD, "report", sandbox.out).stdout
     assert "safe: " in sandbox.run(FORKGUARD, "report", "-v", sandbox.out).stdout

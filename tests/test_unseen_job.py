@@ -104,6 +104,7 @@ def test_a_launcher_of_the_users_own_gives_its_ranks_a_new_environment(sandbox, 
         "env -i sh -c date; LD_PRELOAD= sh harmless.sh; true",
         "RANK=0 python -c pass; ./static",
         "python own_rank.py",
+        "mpirun -n 1 sh -c 'RANK=0 WORLD_SIZE=8 python -c pass'",
     ],
 )
 def test_unguarded_tools_pass_the_gate(sandbox, script):
@@ -120,6 +121,13 @@ def test_unguarded_tools_pass_the_gate(sandbox, script):
     sandbox.script(tools, "tools.py")
     result = gate(sandbox, "bash", "-c", script, OMPI_MCA_mpi_warn_on_fork=0)
     assert (result.returncode, sandbox.report()["blind"]) == (0, None)
+
+
+def test_a_quiet_gate_still_says_why_it_fails(sandbox):
+    guard = sandbox.guarded_with("--quiet", "--fail-on", "error")
+    result = sandbox.run(*guard, *MPIRUN, "env", "-i", "/bin/true", env=HEALTHY_MPI)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and "env removed LD_PRELOAD" in line
 
 
 def test_a_start_that_fails_leaves_no_note(sandbox, build):

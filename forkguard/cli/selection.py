@@ -33,15 +33,14 @@ def _last_default_run(job: str | None) -> str:
     raise InputError(f"no run is recorded in {runs.default_root()}: name the directory of one")
 
 
-def _read(directory: str, run_id: str | None, with_milestones: bool) -> list[RecordFile]:
+def _read(directory: str, run_ids: list[str], with_milestones: bool) -> list[RecordFile]:
     moved = runs.moved_from(directory)
     if moved:
         raise InputError(f"another user has a say in {directory!r}, so your run is in {moved}")
     with terminal.showing_progress():
-        files = (
-            records.read_run(runs.Run(run_id, directory, False), with_milestones) if run_id else []
-        )
-        files = files or records.read_directory(directory, with_milestones)
+        files = records.read_directory(directory, with_milestones, only_runs=run_ids)
+        if run_ids and not files:  # Among others' records, an empty run is blind and no error.
+            files = records.read_directory(directory, with_milestones)
     if not files:
         raise InputError(f"there are no records in {directory!r}: no guarded process wrote there")
     if not any(file.header or file.events or file.has_lost_danger for file in files):
@@ -63,7 +62,7 @@ def read(
     run = runs.inherited_id() if named is None and out and not every_run else None
     is_jobs_choice = not (run or every_run)
     of_job = runs.ids_of_job(directory, job) if job and is_jobs_choice else []
-    files = _read(directory, run, with_milestones)
+    files = _read(directory, [run] if run else of_job, with_milestones)
     if of_job:
         files = merge.of_runs(files, of_job)
         # A run that recorded nothing must not pass for the one before it.

@@ -31,4 +31,7 @@ def summarise(
         from forkguard.render import as_text
 
         write(sys.stderr, as_text.summarise(report, verbose=chosen.verbose, told=told))
-    return report.reaches(chosen.fail_on or "never")
+    is_level_reached = report.reaches(chosen.fail_on or "never")
+    if chosen.quiet and is_level_reached and report.blindness:  # The job's log has no word of it.
+        say(report.blindness)
+    return is_level_reached

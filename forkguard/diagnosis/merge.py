@@ -54,15 +54,15 @@ def of_latest_run(files: Sequence[RecordFile]) -> list[RecordFile]:
 def of_runs(files: Sequence[RecordFile], runs: Collection[str | None]) -> list[RecordFile]:
     """A file that has lost its first line goes by its name, or else by its time."""
     labels = {names.in_name(run) for run in runs if run}
-    are_named = any(file.name.partition("+")[0] in labels for file in files)
+    are_named = any(names.run_in(file.name) in labels for file in files)
     times = (header.time for header in headers_of(files) if header.run in runs and are_named)
     since = min(times, default=0.0)
 
     def belongs(file: RecordFile) -> bool:
         if file.header or file.run:
             return file.run in runs
-        name = names.parse(file.name)
-        return name.run in labels if name and name.run else layout.modified(file.path) >= since
+        label = names.run_in(file.name)
+        return label in labels if label else layout.modified(file.path) >= since
 
     return list(filter(belongs, files))
 

@@ -8,7 +8,7 @@ import json
 import os
 import stat
 from os import lstat  # By name: a test under the pytest plugin may mock it.
-from typing import TYPE_CHECKING, BinaryIO, Iterable, Iterator, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, Collection, Iterable, Iterator, NamedTuple
 
 from forkguard import meter, strangers
 from forkguard.diagnosis.model import Unguarded
@@ -278,10 +278,9 @@ def _read_counter(path: str) -> RecordFile:
     """After a first line that names the format, each line is a number of forks."""
     result = RecordFile(path)
     with contextlib.suppress(OSError), open(path, "rb", opener=open_at_once) as file:
-        lines = itertools.islice(lines_of(file), _LARGEST_FILE)
-        result.unlisted_forks = sum(
-            int(line) for line in lines if len(line) < 19 and line[:-1].isdigit()
-        )
+        if os.fstat(file.fileno()).st_size <= _LARGEST_FILE:
+            numbers = (line for line in lines_of(file) if len(line) < 19 and line[:-1].isdigit())
+            result.unlisted_forks = sum(map(int, numbers))
     return result
 
 
@@ -294,6 +293,7 @@ def _read_user_directory(path: str, marker: names.Name, with_milestones: bool) -
             ]
             return _read_files(directory, theirs, with_milestones)
     missing = RecordFile(path)
+    missing.run = marker.run
     missing.obstacle = f"it stands for {directory} on {marker.host}, which is not here"
     return [missing]
 
@@ -334,12 +334,16 @@ def _reading(directory: str) -> Iterator[None]:
         raise InputError(f"cannot read records in {directory!r}: {error.strerror}") from None
 
 
-def read_directory(directory: str, with_milestones: bool = False) -> list[RecordFile]:
-    """Read the files of every run."""
+def read_directory(
+    directory: str, with_milestones: bool = False, only_runs: Collection[str] = ()
+) -> list[RecordFile]:
+    """With `only_runs`, skip the files whose names show them to be of other runs."""
     with _reading(directory), os.scandir(directory) as entries:
         listed = [entry.name for entry in itertools.islice(entries, _MOST_ENTRIES)]
         if next(entries, None):
             raise OSError(None, f"it has more than {_MOST_ENTRIES:,} entries")
+        if only_runs:
+            listed = [text for text in listed if names.run_in(text) in (None, *only_runs)]
         return _read_files(directory, listed, with_milestones)
 
 

@@ -32,6 +32,13 @@ def _launchers(files: Sequence[RecordFile]) -> list[str]:
     )
 
 
+def _is_world_incomplete(files: Sequence[RecordFile], coverage: Coverage) -> bool:
+    """Only a launcher's own word on the size counts: scripts set WORLD_SIZE for other ends too."""
+    told = [h for h in headers_of(files) if h.world_size and h.launchers[:1] != ("torch",)]
+    size = max((header.world_size or 0 for header in told), default=0)
+    return not coverage.ranks_seen or any(rank < size for rank in coverage.ranks_unseen[:1])
+
+
 def _unguarded_parts_of_job(files: Sequence[RecordFile], coverage: Coverage) -> list[RecordFile]:
     guarded = guarded_files(files)
     with_library = {_rank(file) for file in guarded if file.has_job_library}
@@ -65,6 +72,12 @@ def _causes(notes: Sequence[RecordFile]) -> str:
     return some_of(list(dict.fromkeys(i.cause or f"{i.program} {i.reason}" for i in items)))
 
 
+def _lost_with_user(files: Sequence[RecordFile]) -> str | None:
+    if not any(file.name.endswith(".moved") and file.run for file in files):
+        return None
+    return "A process changed its user, and the records that it kept afterwards are not here."
+
+
 def unseen_job(files: Sequence[RecordFile], coverage: Coverage) -> str | None:
     """Return what shows that the job, or some of its ranks, ran unguarded."""
     notes, launchers = _unguarded_parts_of_job(files, coverage), _launchers(files)
@@ -72,8 +85,8 @@ def unseen_job(files: Sequence[RecordFile], coverage: Coverage) -> str | None:
     was_launched = any(
         note.suspicion.is_rank or note.suspicion.kind == "launcher" for note in notes
     )
-    if not (notes or (launchers and (coverage.ranks_unseen or not coverage.ranks_seen))):
-        return None
+    if not (notes or (launchers and _is_world_incomplete(files, coverage))):
+        return _lost_with_user(files)
 
     if notes and not (lost or launchers or was_launched):
         what = "The job's Python ran unguarded"

@@ -37,6 +37,11 @@ def parse(text: str) -> Name | None:
     return Name(text, match["extension"], match["run"], match["host"], pid, time, user)
 
 
+def run_in(text: str) -> str | None:
+    name = parse(text)
+    return name.run if name else None
+
+
 def in_name(run_id: str) -> str:
     return re.sub(rb"[^A-Za-z0-9-]", b"_", os.fsencode(run_id)).decode()
 
