@@ -230,6 +230,7 @@ EXPORTS = {
     "forkguard_note_precaution": "records that it did",
     "forkguard_note_served": "records a worker that the fork server made",
     "forkguard_adopt_worker": "puts that worker into this rank's dump",
+    "forkguard_changed_words": "finds the library objects that have changed, for the fork server",
     "forkguard_watch": "is behind install(stall_after=...)",
     "forkguard_learn_rank": "takes a rank that only the framework knows",
     "forkguard_join_group": "takes a framework's process group",
