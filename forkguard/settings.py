@@ -94,10 +94,10 @@ def _value_of_variable(match: re.Match[str]) -> str:
 
 
 def _expanded(text: str, is_from_file: bool) -> str:
-    """A flag or a variable may have been expanded already, to a name that has a dollar sign."""
+    # A flag or a variable may have been expanded already, to a name that has a dollar sign.
     head, dollar, tail = text.rpartition("$")
     is_existing_name = os.path.isabs(text) and os.path.exists(head + dollar + tail.split("/")[0])
-    if is_existing_name and not is_from_file:
+    if dollar and is_existing_name and not is_from_file:
         return text
     return re.sub(_VARIABLE, _value_of_variable, os.path.expanduser(text))
 

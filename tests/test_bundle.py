@@ -95,6 +95,13 @@ def test_python_3_8_reads_the_projects_file(sandbox, bundle):
     assert sandbox.run(*command, env={"FORKGUARD_PYTHON": python("3.8")}).stdout == "raise\n"
 
 
+def test_a_version_managers_script_does_not_change_the_jobs_environment(sandbox, bundle):
+    sandbox.write("shims/python3", f'#!/bin/sh\nMANAGED=1 exec {PYTHON} "$@"').chmod(0o755)
+    path = f"{sandbox.directory}/shims:/usr/bin:/bin"
+    result = sandbox.run(bundle / "forkguard-run", "--fail-on=never", "env", env={"PATH": path})
+    assert (result.returncode, "MANAGED" in result.stdout) == (0, False)
+
+
 def test_the_shell_script_sets_all_that_run_sets(sandbox, bundle):
     bundle = bundle.rename(sandbox.directory / "plain")
     options = ["--mode", "fix", "--out", "a b", "--stall-after", "1.500", "--kill-on-stall"]

@@ -66,6 +66,11 @@ def test_no_command_heeds_the_jobs_variables(sandbox, jobs_variables, words):
     assert "the job has its own" not in result.stdout
 
 
+def test_an_empty_environment_gains_only_our_variables(sandbox):
+    lines = sandbox.run("env", "-i", *sandbox.guarded(), "env").stdout.splitlines()
+    assert [line[:11] for line in lines if not line.startswith("FORKGUARD_")] == ["LD_PRELOAD="]
+
+
 def test_a_job_with_a_pythonhome_is_guarded(sandbox):
     job = [python("3.9"), "-c", "import os, forkguard; os.fork() or os._exit(0); print('trained')"]
     assert sandbox.guard(*job, env={"PYTHONHOME": cached("python-3.9")}).stdout == "trained\n"

@@ -35,11 +35,11 @@ if [ ! -f "$_fg_root/libexec/forkguard" ]; then
     exit 125
 fi
 
-# Debian's python3-minimal lacks much of the standard library.
-_fg_is_usable() {
-    FORKGUARD_DISABLE=1 "$1" -I -S -c 'import sys; sys.exit(
-        sys.version_info < (3, 8) or not __import__("_json") or not __import__("difflib"))' \
-        </dev/null >/dev/null 2>&1
+# Prints the interpreter itself: a version manager's script in front of it would change the job's
+# PATH. Debian's python3-minimal lacks much of the standard library.
+_fg_find_usable() {
+    PYTHONEXECUTABLE='' FORKGUARD_DISABLE=1 "$1" -I -S -c 'import sys, os, _json, difflib
+assert sys.version_info >= (3, 8); os.write(1, os.fsencode(sys.executable))' </dev/null 2>/dev/null
 }
 
 _fg_export_numbered() {
@@ -50,8 +50,6 @@ _fg_export_numbered() {
 }
 
 _fg_start() {
-    _fg_python=$1
-    shift
     eval "_fg_export_numbered $_fg_dropped"
     exec "$_fg_python" -I -S "-Xignored_signals=$_fg_ignored" "-Xblocked_signals=$_fg_blocked" \
         "$_fg_root/libexec/forkguard" "$@"
@@ -60,16 +58,12 @@ _fg_start() {
 case ${FORKGUARD_PYTHON-} in
 none) ;;
 '')
-    for _fg_python in python3 python /usr/bin/python3; do
-        if _fg_is_usable "$_fg_python"; then
-            _fg_start "$_fg_python" "$@"
-        fi
+    for _fg_name in python3 python /usr/bin/python3; do
+        _fg_python=$(_fg_find_usable "$_fg_name") && _fg_start "$@"
     done
     ;;
 *)
-    if _fg_is_usable "$FORKGUARD_PYTHON"; then
-        _fg_start "$FORKGUARD_PYTHON" "$@"
-    fi
+    _fg_python=$(_fg_find_usable "$FORKGUARD_PYTHON") && _fg_start "$@"
     echo "forkguard: FORKGUARD_PYTHON is neither none nor a Python from 3.8" >&2
     exit 125
     ;;

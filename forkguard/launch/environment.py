@@ -7,7 +7,7 @@ import os
 import stat
 from typing import Mapping
 
-from forkguard import installation, launchers, processes, profiles, runs, strangers
+from forkguard import installation, launchers, profiles, runs, strangers
 from forkguard.errors import ForkguardError
 from forkguard.settings import FROM_FILES, Settings, users_variables, variable
 
@@ -23,9 +23,11 @@ _UNQUOTABLE = " :$"
 
 def users_environment() -> dict[str, str]:
     """Return the environment as we got it. Python changes its own: in the C locale, LC_CTYPE."""
-    entries = os.fsdecode(processes.read("self", "environ")).split("\0")[:-1]
+    entries = [f"{name}={value}" for name, value in os.environ.items()]
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        entries = os.fsdecode(file.read()).split("\0")
     environment: dict[str, str] = {}
-    for entry in entries or map("=".join, os.environ.items()):
+    for entry in entries:
         if entry.startswith(_DROPPED):
             entry = entry.partition("=")[2]
         name, is_assignment, value = entry.partition("=")
