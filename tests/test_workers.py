@@ -122,8 +122,8 @@ def test_what_cannot_be_carried_fails_only_where_it_is_used(sandbox, efa):
     import mmap
     from mpi4py import MPI
     comm, numbers, anonymous = MPI.COMM_WORLD, (n for n in range(3)), mmap.mmap(-1, 10)
-    class Broken:
-        def __reduce__(self):
+    class Broken(bytearray):
+        def __reduce_ex__(self, protocol):
             return int, ("no number",)
     print(run(lambda held: None, [comm, numbers, anonymous]))
     print(run(lambda: comm.barrier()), run(lambda: next(numbers)), run(lambda: anonymous[0]))
@@ -150,8 +150,8 @@ def test_a_global_that_no_worker_names_is_not_copied(sandbox, efa):
     job = sandbox.script(
         RUN
         + """
-    class Watched:
-        def __reduce__(self):
+    class Watched(bytearray):
+        def __reduce_ex__(self, protocol):
             print("copied")
             return list, ()
     data = ["old"] * 1000
@@ -387,9 +387,9 @@ def test_an_object_that_cannot_be_rebuilt_is_named_and_no_copy_is_finalized(sand
     import tempfile
     start_fabric()
     class Node:
-        def __hash__(self): return self.key
+        def __hash__(self): return self.key[0]
     scratch, graph = tempfile.NamedTemporaryFile(), Node()
-    graph.key, graph.file = 1, scratch
+    graph.key, graph.file = [1], scratch
     graph.neighbours = {graph}
     try:
         run(lambda: graph)
@@ -406,8 +406,8 @@ def test_a_data_loaders_worker_prints_what_it_cannot_rebuild(sandbox, efa):
     job = sandbox.script("""
         from torch.utils.data import DataLoader
         start_fabric()
-        class Fragile(list):
-            def __reduce__(self): return int, ("not a number",)
+        class Fragile(bytearray):
+            def __reduce_ex__(self, protocol): return int, ("not a number",)
         next(iter(DataLoader(Fragile([1]), num_workers=1)))
     """)
     result = sandbox.run(*efa, *served(sandbox), PYTHON, job)

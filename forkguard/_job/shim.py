@@ -12,6 +12,10 @@ from forkguard import installation
 from forkguard.errors import ForkguardError
 from forkguard.sites import Assessment, ForkEvent, read_assessment, read_event
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import array
+
 INTERFACE = 1
 
 
@@ -65,6 +69,15 @@ class Shim:
     def adopt_worker(self, pid: int) -> None:
         """Let the watchdog count the fork server's workers as this process's children."""
         self._library.forkguard_adopt_worker(pid)
+
+    def changed_words(self, watched: array.array[int]) -> list[int]:
+        """Update the (address, last value, label) triples that differ, and return their labels."""
+        count = len(watched) // 3
+        labels = (ctypes.c_size_t * count)()
+        start = ctypes.c_void_p(watched.buffer_info()[0])
+        return labels[
+            : self._library.forkguard_changed_words(start, ctypes.c_size_t(count), labels)
+        ]
 
     def assume(self, profile: str) -> None:
         self._library.forkguard_assume(profile.encode())

@@ -49,12 +49,20 @@ def start_server(*, is_late: bool = False) -> None:
     link.start_ahead(is_late=is_late)
 
 
+def _is_only_looked_for() -> bool:
+    """Libraries ask importlib.util.find_spec() what is installed, and may never import it."""
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_name != "_find_spec":
+        frame = frame.f_back
+    return not frame.f_back or frame.f_back.f_code.co_name != "_find_and_load_unlocked"
+
+
 def _before_import(name: str) -> None:
     if not _is_enabled:
         return
     if imports.starts_fabric(name):
         start_server()
-    elif name in SLOW_TO_IMPORT:
+    elif name in SLOW_TO_IMPORT and not _is_only_looked_for():
         link = sys.modules.get(f"{__name__}.link")
         if link and hasattr(link, "import_alongside"):
             link.import_alongside(name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NoReturn
 
-from forkguard.errors import NotCarriedError
+from forkguard._job.workers.swallowing import refusal
 
 MAKE_IT_THERE = "Create it inside the worker, for example in an initializer or worker_init_fn"
 USE_IT_IN_THE_RANK = "Use it in the rank only, and give the worker the result"
@@ -28,7 +28,13 @@ class Absent:
             return self._forkguard_known[name]
         if name.startswith("__"):  # Python itself probes for these.
             raise AttributeError(self._forkguard_message)
-        raise NotCarriedError(self._forkguard_message)
+        raise refusal(self._forkguard_message)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """isinstance() must not send the worker down another branch."""
+        kind = self._forkguard_known.get("__class__")
+        return kind if isinstance(kind, type) else Absent
 
     def __repr__(self) -> str:
         return f"<{self._forkguard_message}>"
@@ -38,7 +44,7 @@ class Absent:
 
 
 def _refuse(absent: Absent, *_arguments: object, **_keywords: object) -> NoReturn:
-    raise NotCarriedError(absent._forkguard_message)
+    raise refusal(absent._forkguard_message)
 
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
@@ -52,9 +58,29 @@ for _use in (*_USES.split(), *_OPERATORS.split(), *(f"r{name}" for name in _OPER
 
 def attribute_of(owner: object, name: str) -> object:
     """An absent object's method is absent too, and no error until it is called."""
-    if isinstance(owner, Absent):
+    if type(owner) is Absent:
         return owner._forkguard_known.get(name, owner)
     return getattr(owner, name)
+
+
+def _create(message: str, create: Any, arguments: tuple[Any, ...]) -> object:
+    try:
+        return create(*arguments)
+    except Exception as error:
+        return Absent(f"{message} ({error!r})")
+
+
+def _fill(instance: object, state: tuple[Any, Any]) -> None:
+    if type(instance) is not Absent:
+        state[0](instance, state[1])
+
+
+def unless_it_fails(kind: type, reduction: tuple[Any, ...], set_state: Any) -> tuple[Any, ...]:
+    """Return a reduction that gives an Absent where the given one would raise."""
+    create, arguments, state, items, pairs, fill = (*reduction, *[None] * 4)[:6]
+    message = explain(f"a {kind.__qualname__}", "it cannot be rebuilt", MAKE_IT_THERE)
+    state = None if state is None else (fill or set_state, state)
+    return _create, (message, create, arguments), state, items, pairs, _fill
 
 
 class Answer:

@@ -43,10 +43,11 @@ def receive(end: Socket) -> tuple[Any, list[int]]:
         raise EOFError
     for _, _, data in rights:
         descriptors.frombytes(data)
-    body = b""
-    while missing := int.from_bytes(length, "little") - len(body):
-        part = end.recv(missing)
-        if not part:
+    body = bytearray(int.from_bytes(length, "little"))
+    missing = memoryview(body)
+    while missing:
+        received = end.recv_into(missing)
+        if not received:
             raise EOFError
-        body += part
+        missing = missing[received:]
     return marshal.loads(body), list(descriptors)

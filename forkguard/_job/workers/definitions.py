@@ -5,6 +5,7 @@ A copied function keeps its module's namespace as its globals, so `global` works
 
 from __future__ import annotations
 
+import _abc  # type: ignore[import-not-found]
 import abc
 import builtins
 import contextlib
@@ -15,6 +16,7 @@ from importlib import import_module
 from typing import Any, Tuple
 
 Reduction = Tuple[Any, ...]
+REGISTERED = "_abc_impl"
 
 _FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"),
@@ -90,20 +92,43 @@ def _new_class(meta: Any, name: str, bases: tuple[type, ...], members: dict[str,
     except TypeError:  # It is written in C.
         return meta(name, bases, members)  # type: ignore[no-any-return]
     if isinstance(created, abc.ABCMeta):
-        import_module("_abc")._abc_init(created)
+        _abc._abc_init(created)
     return created
+
+
+def registered_with(abstract: Any) -> frozenset[type]:
+    """Return the classes that were given to an abstract class's register()."""
+    classes = (reference() for reference in _abc._get_dump(abstract)[0])
+    return frozenset(kind for kind in classes if kind is not None)
+
+
+def class_members(kind: type) -> dict[str, Any]:
+    members = dict(type.__dict__["__dict__"].__get__(kind))
+    members.pop("__slotnames__", None)  # Pickling leaves it behind.
+    if REGISTERED in members and issubclass(type(kind), abc.ABCMeta):
+        members[REGISTERED] = registered_with(kind)
+    return members
+
+
+def set_class_attribute(kind: Any, name: str, value: Any) -> None:
+    if name == REGISTERED:
+        for registered in value:
+            if issubclass(type(registered), type):  # Or it is absent, and has no instances.
+                abc.ABCMeta.register(kind, registered)
+        return
+    try:
+        type.__setattr__(kind, name, value)
+    except (TypeError, AttributeError):  # The metaclass is written in C.
+        with contextlib.suppress(AttributeError):
+            setattr(kind, name, value)
 
 
 def _fill_class(created: type, members: dict[str, Any]) -> None:
     for name, value in members.items():
         if name == "__init_subclass__":  # It too has run for the subclasses that are to come.
             _subclass_hooks.append((created, value))
-            continue
-        try:
-            type.__setattr__(created, name, value)
-        except (TypeError, AttributeError):
-            with contextlib.suppress(AttributeError):
-                setattr(created, name, value)
+        else:
+            set_class_attribute(created, name, value)
 
 
 def finish_classes() -> None:
@@ -113,7 +138,7 @@ def finish_classes() -> None:
 
 
 def reduce_class(original: Any) -> Reduction:
-    members = dict(vars(original))
+    members = class_members(original)
     is_ctypes = type(original).__module__ == "_ctypes"
     if is_ctypes and "_Array_" in original.__name__:
         return import_module("operator").mul, (original._type_, original._length_)
@@ -123,9 +148,7 @@ def reduce_class(original: Any) -> Reduction:
     rest = {
         name: value
         for name, value in members.items()
-        if name != "_abc_impl"
-        and not isinstance(value, _MADE_BY_TYPE)
-        and type(value).__name__ != "CField"
+        if type(value) not in _MADE_BY_TYPE and type(value).__name__ != "CField"
     }
     arguments = type(original), original.__name__, original.__bases__, first
     return with_state(_new_class, arguments, _fill_class, rest)
@@ -144,12 +167,3 @@ def reduce_enum_member(member: Any) -> Reduction:
     base = member._member_type_
     arguments = base.__getnewargs__(member) if hasattr(base, "__getnewargs__") else ()
     return with_state(_new_member, (type(member), base, arguments), update_attributes, vars(member))
-
-
-def _new_cached(function: Any, maxsize: int | None, typed: bool) -> object:
-    return functools.lru_cache(maxsize, typed)(function)
-
-
-def reduce_cached(cached: Any) -> Reduction:
-    typed = cached.cache_parameters()["typed"] if hasattr(cached, "cache_parameters") else False
-    return _new_cached, (cached.__wrapped__, cached.cache_info().maxsize, typed)

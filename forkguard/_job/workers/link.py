@@ -7,12 +7,16 @@ import contextlib
 import fcntl
 import os
 import sys
-from typing import Collection, Iterator, Sequence
+from importlib import import_module
+from typing import Iterator, Sequence
 
 from forkguard import installation
 from forkguard._job import shim, workers
-from forkguard._job.workers import channel, ownership, server
-from forkguard.errors import ForkguardError
+from forkguard._job.workers import channel, fork_hooks, ownership, server, stand_ins
+from forkguard._job.workers.libraries import native_settings
+from forkguard._job.workers.libraries.matching import Matcher
+from forkguard._job.workers.libraries.snapshot import Snapshot
+from forkguard.errors import ForkguardError, NotCarriedError
 
 _FRESH_SERVER = """\
 import sys
@@ -31,10 +35,8 @@ def _can_fork_server() -> bool:
     """A copy of the rank has its libraries imported already, but must be whole and clean."""
     if workers.is_fabric_loaded() and shim.load().check().verdict != "safe":
         return False
-    own = ownership.own_modules()
     return "mpi4py.MPI" not in sys.modules and all(
-        name in own or name.partition(".")[0] in _SAFE_TO_INTERRUPT
-        for name in ownership.half_imported()
+        name.partition(".")[0] in _SAFE_TO_INTERRUPT for name in ownership.half_imported_libraries()
     )
 
 
@@ -70,14 +72,24 @@ class Link:
         self.descriptor, theirs = map(_above_standard_streams, channel.pair())
         self.is_dead = False  # A dying server's socket takes requests for a moment longer.
         self._identity = os.fstat(self.descriptor)
+        self.snapshot = Snapshot()
+        self._matcher = Matcher(self.snapshot)
+        self.is_hash_shared = False  # Whether a string has the same hash() in the server.
+        self._has_news = True  # The server may have changed since it described itself.
         rank = os.getpid()
         try:
             shim.load()  # Once for both processes.
-            is_copy = _can_fork_server()
-            self._requested = set(sys.modules) if is_copy else set()
-            starter = server.fork_quietly() if is_copy else _spawn_server(theirs)
-            if starter == 0:
-                server.detach_and_serve(theirs, rank)
+            if _can_fork_server():
+                for name in _EVERY_WORKER_NEEDS:
+                    import_module(name)
+                native_settings.discover(sys.modules.copy())
+                self.snapshot.update()
+                with fork_hooks.own_silenced():
+                    starter = server.fork_quietly()
+                    if starter == 0:
+                        server.detach_and_serve(theirs, rank, self.snapshot)
+            else:
+                starter = _spawn_server(theirs)
         except BaseException:
             os.close(self.descriptor)
             raise
@@ -97,26 +109,50 @@ class Link:
         if self.is_ours():
             os.close(self.descriptor)
 
-    def unrequested(self, packages: Collection[str]) -> list[str]:
-        """Return what the rank has imported of these packages, and the server has not."""
-        return [
-            name
-            for name in list(sys.modules)
-            if name not in self._requested and name.partition(".")[0] in packages
-        ]
-
-    def request(self, modules: list[str], worker_descriptors: Sequence[int] = ()) -> None:
+    def _send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         if self.is_dead or not self.is_ours():
             raise BrokenPipeError
-        message: dict[str, object] = {"modules": modules}
-        if modules:
-            message.update(path=_search_path(), environment=dict(os.environ))
         end = channel.adopt(self.descriptor)
         try:
-            channel.send(end, message, worker_descriptors)
+            channel.send(end, message, descriptors)
         finally:
             end.detach()
-        self._requested.update(modules)
+
+    def request_imports(self, modules: list[str], report_to: Sequence[int] = ()) -> None:
+        self._has_news = True
+        request = {"modules": modules, "path": _search_path(), "environment": dict(os.environ)}
+        self._send({**request, "refused": stand_ins.refused}, report_to)
+
+    def request_worker(self, end: int, status_pipe: int) -> None:
+        self._send(None, [end, status_pipe])
+
+    def match_libraries(self) -> str | None:
+        """Have the server import all that the rank has. Return a package that ruined it."""
+        modules = self.snapshot.modules
+        fresh = modules.refresh()
+        if not fresh and not self._has_news:
+            return None
+        ours, theirs = channel.pair()
+        with contextlib.closing(ours):
+            with contextlib.closing(theirs):
+                wanted = [name for name in fresh if fresh[name] is not None]
+                wanted = list(filter(modules.is_for_the_server, wanted))
+                self.request_imports(wanted, [theirs.fileno()])
+            last = None
+            with contextlib.suppress(EOFError):
+                while True:
+                    last, _ = channel.receive(ours)
+        if not last:
+            raise BrokenPipeError
+        if isinstance(last, list):
+            raise NotCarriedError(f"forkguard's fork server cannot read its libraries:\n{last[0]}")
+        if isinstance(last, str):
+            return last
+        self._matcher.take(last, fresh)
+        native_settings.discover(fresh)
+        self._has_news = False
+        self.is_hash_shared = last["hash"] == hash("forkguard")
+        return None
 
 
 lock = _thread.RLock()
@@ -129,6 +165,26 @@ def current() -> Link:
         if _link is None:
             _link = Link()
         return _link
+
+
+def matched() -> Link:
+    """Return a server that has the rank's libraries."""
+    global _link
+    while True:
+        link = current()
+        try:
+            package = link.match_libraries()
+        except ConnectionError:  # It is dead, and popen.py replaces it.
+            raise
+        except BaseException:  # Part of its description is lost.
+            _link = None
+            raise
+        if package is None:
+            return link
+        if package in stand_ins.refused:
+            raise NotCarriedError(f"forkguard's fork server cannot import {package}")
+        stand_ins.refused.add(package)
+        _link = None  # The server stays for the workers that it has.
 
 
 def forget() -> None:
@@ -172,13 +228,12 @@ def start_ahead(*, is_late: bool) -> None:
                     f'forkguard.install(workers="server") above {lateness.line_to_move_above()}'
                 )
             link = current()
-            slow = workers.SLOW_TO_IMPORT
-            heavy = [name for name in link.unrequested(slow) if name in slow]
-            link.request([*heavy, *_EVERY_WORKER_NEEDS])
+            heavy = [name for name in list(sys.modules) if name in workers.SLOW_TO_IMPORT]
+            link.request_imports([*heavy, *_EVERY_WORKER_NEEDS])
 
 
 def import_alongside(name: str) -> None:
     """Have the server import a package while the rank does."""
     with _if_free() as is_free:
         if is_free and _link:
-            _link.request([name])
+            _link.request_imports([name])

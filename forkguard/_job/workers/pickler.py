@@ -2,38 +2,52 @@
 
 from __future__ import annotations
 
+import _thread
+import array
 import copyreg
 import enum
-import functools
+import marshal
 import mmap
-import os
 import pickle
 import sys
 import types
 import typing
+import weakref
 from importlib import import_module
 from typing import Any, Callable
 
-from forkguard._job.imports import starts_fabric
-from forkguard._job.workers import PACKAGES, definitions, instances, memory, reducers, stand_ins
+from forkguard._job.workers import (
+    PACKAGES,
+    caches,
+    definitions,
+    identities,
+    instances,
+    memory,
+    plain_data,
+    reducers,
+    sets,
+    stand_ins,
+)
 from forkguard._job.workers.absent import (
     MAKE_IT_THERE,
     USE_IT_IN_THE_RANK,
     Absent,
     attribute_of,
     explain,
+    unless_it_fails,
 )
 from forkguard._job.workers.definitions import Reduction, is_importable, names_in, with_state
+from forkguard._job.workers.libraries import scope
+from forkguard._job.workers.libraries.snapshot import Snapshot
 from forkguard._job.workers.reach import Reach
 
 PROTOCOL = 5
-_HEAP_TYPE = 1 << 9
-_CACHED_FUNCTION = type(functools.lru_cache(None)(len))
+_LONG = 100
 _RUN_WHILE_UNPICKLING = {"__setstate__", "__new__", "__hash__", "__eq__", "__setitem__"}
 
 
 def _member(module: str, name: str) -> object:
-    return getattr(import_module(module), name)
+    return getattr(import_module(module), name) if name else import_module(module)
 
 
 def _new_type_variable(name: str, constraints: tuple[Any, ...], bound: object) -> object:
@@ -46,30 +60,94 @@ def _fill_process_lock(lock: Any, state: dict[str, Any]) -> None:
     lock._make_methods()
 
 
+def _is_logger(kind: type) -> bool:
+    """Its reduction looks it up by name, and so loses its settings."""
+    return issubclass(kind, getattr(sys.modules.get("logging"), "Logger", ()))
+
+
 def _name_in(module: str, value: object) -> str | None:
     members = getattr(sys.modules.get(module), "__dict__", {})
     return next((name for name, member in list(members.items()) if member is value), None)
 
 
+class _Reduced:
+    """Stands for an object whose class pickle handles without asking reducer_override()."""
+
+    def __init__(self, original: object, reduction: Reduction) -> None:
+        self.original = original  # Keeps its id taken.
+        self.reduction = reduction
+
+
+class Unpickler(pickle.Unpickler):
+    def __init__(self, file: Any, snapshot: Snapshot) -> None:
+        super().__init__(file)
+        self._objects = snapshot.objects
+
+    def persistent_load(self, reference: Any) -> object:
+        return self._objects[reference] if type(reference) is int else reference
+
+
 class Pickler(pickle.Pickler):
-    def __init__(self, file: Any, own: dict[str, Any], take_buffer: Callable[[Any], bool]) -> None:
-        super().__init__(file, PROTOCOL, buffer_callback=take_buffer)
-        self.reach = Reach(own)
-        self.modules: set[str] = set()
+    def __init__(self, file: Any, snapshot: Snapshot, *, is_hash_shared: bool) -> None:
+        super().__init__(file, PROTOCOL)
+        self.reach = Reach(snapshot.own)
+        self.memory = memory.Memory()
         self.copied: set[int] = set()
+        self.keyed_by_id: dict[int, Any] = {}
         self.has_connection = False
-        self._own = own
+        self.is_lenient = False  # An object that cannot be rebuilt then does not stop the worker.
+        self._snapshot = snapshot
+        self._numbers, self._named = snapshot.numbers, snapshot.named
+        self._own = snapshot.own
+        self._is_hash_shared = is_hash_shared
+        self._reduced: dict[int, _Reduced] = {}
+        self._shortcuts: dict[int, Callable[[Any], Reduction]] = {}  # By the id of a class.
         self._run_early: set[int] = set()
         self._registered: dict[type, Any] = dict(copyreg.dispatch_table)
         for package in PACKAGES:
             if reduction := sys.modules.get(f"{package}.reduction"):
                 self._registered.update(reduction.ForkingPickler._extra_reducers)
-        self._singletons = {
-            id(sys.__stdin__): ("sys", "stdin"),
-            id(sys.__stdout__): ("sys", "__stdout__"),
-            id(sys.__stderr__): ("sys", "__stderr__"),
-            id(os.environ): ("os", "environ"),
-        }
+
+    def persistent_id(self, value: Any) -> object:
+        """An object that the server has too goes by its number, and stays that object.
+
+        This runs for every object, and is the only hook for those of pickle's own classes.
+        """
+        kind = type(value)
+        if kind is str or kind is int or kind is float or kind is tuple:
+            return None
+        key = id(value)
+        if key in self._numbers:
+            return self._numbers[key]
+        if kind is dict or kind is set:
+            if identities.has_ids(value):
+                self.keyed_by_id[key] = value
+        elif kind is bytearray or kind is array.array:
+            self.memory.note_growable(value)
+        is_long = (kind is list or kind is dict) and len(value) > _LONG
+        if is_long or key in self._named or kind in (set, frozenset, pickle.PickleBuffer):
+            if key not in self._reduced:
+                self._reduced[key] = _Reduced(value, self._reduce_ahead(value, kind))
+            return self._reduced[key] if self._reduced[key].reduction else None
+        return None
+
+    def _reduce_ahead(self, value: Any, kind: type) -> Reduction:
+        """Return () to leave it to pickle."""
+        if place := self._named.get(id(value)):
+            self.reach.note_exposed(*place)
+            return _member, place
+        if kind is pickle.PickleBuffer:
+            return self.memory.reduce_view(value.raw())
+        if kind is list or kind is dict:
+            return (marshal.loads, (marshal.dumps(value),)) if plain_data.is_plain(value) else ()
+        if len(value) < 2 or (self._is_hash_shared and sets.survives_pickling(value)):
+            return ()
+        return sets.reduce_set(value)
+
+    def is_in_worker(self, value: object) -> bool:
+        return (
+            id(value) in self.copied or id(value) in self._numbers or self._is_library_name(value)
+        )
 
     def reducer_override(self, value: Any) -> Any:
         try:
@@ -79,22 +157,32 @@ class Pickler(pickle.Pickler):
         except Exception as error:
             return self._absent(value, str(error).rstrip(".") or repr(error), MAKE_IT_THERE)
 
-    def _absent(self, value: object, why: str, remedy: str, known: object = None) -> Reduction:
-        what = f"a {type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "")
-        for module, namespace in self._own.items():
-            for name, member in list(namespace.items()):
-                if member is value:
-                    return Absent, (explain(f"{module}.{name} ({what})", why, remedy), known)
-        return Absent, (explain(what, why, remedy), known)
+    def _absent(self, value: object, why: str, remedy: str) -> Reduction:
+        kind = type(value)
+        what = f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
+        names = (
+            f"{module}.{name} ({what})"
+            for module, namespace in self._own.items()
+            for name, member in list(namespace.items())
+            if member is value
+        )
+        self.copied.discard(id(value))
+        known = stand_ins.known_of(value)
+        if self._is_library_name(kind) or kind.__module__ in self._own:
+            known["__class__"] = kind
+        return Absent, (explain(next(names, what), why, remedy), known)
 
     def _reduce(self, value: Any) -> Any:
         kind = type(value)
+        if kind is _Reduced:
+            return value.reduction
         if kind is types.FunctionType:
             return self._reduce_function(value)
         if issubclass(kind, type):
             return self._reduce_class(value)
-        if id(value) in self._singletons:
-            return _member, self._singletons[id(value)]
+        self.copied.add(id(value))
+        if id(kind) in self._shortcuts:
+            return self._shortcuts[id(kind)](value)
         if kind in reducers.BY_TYPE:
             return reducers.BY_TYPE[kind](value)
         if issubclass(kind, types.ModuleType):
@@ -102,28 +190,60 @@ class Pickler(pickle.Pickler):
         if kind is types.MethodType or kind is types.BuiltinFunctionType:
             return self._reduce_method(value)
         if stand_ins.belongs_to_fabric(kind):
-            return self._absent(value, stand_ins.WHY, USE_IT_IN_THE_RANK, stand_ins.known_of(value))
-        reduction = self._reduce_special(value, kind) or self._reduce_as_pickle_does(value, kind)
+            return self._absent(value, stand_ins.WHY, USE_IT_IN_THE_RANK)
+        reduction = self._reduce_special(value, kind) or self._reduce_instance(value, kind)
         if not isinstance(reduction, str):
             self._run_early.add(id(reduction[0]))
             return reduction
-        module = pickle.whichmodule(value, reduction)  # type: ignore[attr-defined]
-        if module in self._own:
+        if pickle.whichmodule(value, reduction) in self._own:  # type: ignore[attr-defined]
             raise TypeError("it can be pickled by name only")
         pickle.dumps(value, PROTOCOL)  # Fails now, if it is not found under that name.
-        self.modules.add(module)
         return reduction
 
-    def _reduce_as_pickle_does(self, value: Any, kind: type) -> Any:
-        registered = self._registered.get(kind)
-        if registered:
+    def _are_own(self, classes: list[type]) -> bool:
+        return all(kind.__module__ in self._own for kind in classes)
+
+    def _needs_its_hooks(self, value: Any, kind: type) -> bool:
+        """A fork runs no pickling hook. They are for what a plain copy would get wrong."""
+        definers = instances.hook_definers(kind)
+        if not definers or _is_logger(kind):
+            return False
+        if not (instances.is_collection(kind) or self._are_own(instances.reducer_definers(kind))):
+            return True  # It may look up the one object that equals this one.
+        if any(str(base.__module__).partition(".")[0] in PACKAGES for base in definers):
+            return True
+        return reducers.holds_native(value, self._numbers, if_picklable=not self._are_own(definers))
+
+    def _reduce_instance(self, value: Any, kind: type) -> Any:
+        if registered := self._registered.get(kind):
             return registered(value)
-        return instances.reduce_mapping(value) or instances.with_direct_state(
-            kind, value.__reduce_ex__(PROTOCOL)
+        is_pure_python = instances.is_pure_python(kind) or instances.is_plain_exception(kind)
+        if is_pure_python and kind is not object and not self._needs_its_hooks(value, kind):
+            if not instances.hook_definers(kind):
+                self._shortcuts[id(kind)] = instances.reduce_directly
+            return instances.reduce_directly(value)
+        definers = instances.hook_definers(kind)
+        are_hooks_inherited = kind not in definers and not any(
+            base.__module__ in self._own for base in definers
         )
+        with_attributes = are_hooks_inherited and (not definers or kind.__module__ in self._own)
+        reduction = value.__reduce_ex__(PROTOCOL)
+        reduction = instances.completed(value, reduction, with_attributes=with_attributes)
+        if self.is_lenient and not isinstance(reduction, str):
+            return unless_it_fails(kind, reduction, instances.set_state)
+        return reduction
 
     def _is_library_name(self, value: Any) -> bool:
-        return getattr(value, "__module__", None) not in self._own and is_importable(value)
+        """Say whether the worker finds the same definition under its name."""
+        if id(value) in self._numbers:
+            return True
+        module = getattr(value, "__module__", None)
+        if module in self._own or not hasattr(value, "__qualname__") or not is_importable(value):
+            return False
+        # If the server has the module and not this, the job has put it there.
+        is_watched = id(sys.modules[module]) in self._numbers and not scope.is_per_process(module)  # type: ignore[index]
+        is_native = isinstance(value, type) and instances.native_base(value) is value
+        return is_native or not is_watched
 
     def _reduce_module(self, module: types.ModuleType) -> Reduction:
         name = module.__name__
@@ -134,14 +254,10 @@ class Pickler(pickle.Pickler):
                     return _member, (parent, last)
             members = {key: it for key, it in vars(module).items() if key != "__builtins__"}
             return with_state(types.ModuleType, (name,), definitions.update_attributes, members)
-        if name == "__main__":
-            self.reach.note_main_exposed()
-        self.modules.add(name)
         return import_module, (name,)
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         if self._is_library_name(function):
-            self.modules.add(function.__module__)
             return NotImplemented
         self.copied.add(id(function))
         namespace = function.__globals__
@@ -155,9 +271,8 @@ class Pickler(pickle.Pickler):
             home = namespace.get("__name__")
             if getattr(sys.modules.get(home or ""), "__dict__", None) is not namespace:
                 home = None
-            elif starts_fabric(home or ""):
+            elif stand_ins.covers(home or ""):
                 return self._absent(function, stand_ins.WHY, USE_IT_IN_THE_RANK)
-            self.modules.add(home or "builtins")
             brings_globals = home is None
         brought = {}
         if brings_globals:
@@ -170,11 +285,10 @@ class Pickler(pickle.Pickler):
 
     def _reduce_class(self, kind: type) -> Any:
         if self._is_library_name(kind):
-            self.modules.add(kind.__module__)
             return NotImplemented
         if stand_ins.belongs_to_fabric(kind):
             return self._absent(kind, stand_ins.WHY, USE_IT_IN_THE_RANK)
-        if kind.__module__ not in self._own:
+        if kind.__module__ not in self._own and instances.native_base(kind) is kind:
             for module in ("types", kind.__module__):
                 if name := _name_in(module, kind):
                     return _member, (module, name)
@@ -182,54 +296,65 @@ class Pickler(pickle.Pickler):
             for name in ("Structure", "Union", "Array", "_SimpleCData", "_Pointer", "_CFuncPtr"):
                 if type(base := _member("ctypes", name)) is kind:
                     return type, (base,)
-        if not kind.__flags__ & _HEAP_TYPE:
+        if not instances.is_heap_type(kind):
             raise TypeError(f"the native class {kind.__qualname__} cannot be imported")
         self.copied.add(id(kind))
         return definitions.reduce_class(kind)
 
     def _reduce_method(self, method: Any) -> Any:
         owner = method.__self__
+        if type(method) is types.MethodType:
+            return types.MethodType, (method.__func__, owner)
+        # The job may have replaced it under its name, which the worker looks up before that.
+        if isinstance(owner, types.ModuleType) and sys.modules.get(owner.__name__) is owner:
+            return _member, (owner.__name__, method.__name__)
         if owner is None or isinstance(owner, types.ModuleType):
             pickle.dumps(method, PROTOCOL)
             return NotImplemented
-        # `from random import random` must go on using the module's own generator.
-        module, name = type(owner).__module__, getattr(method, "__name__", "")
-        if module not in self._own and getattr(sys.modules.get(module), name, None) is method:
-            return _member, (module, name)
-        function = getattr(method, "__func__", None)
-        if type(function) is types.FunctionType and self.reach.home_of(function):
-            return types.MethodType, (function, owner)
-        return attribute_of, (owner, name)
+        return attribute_of, (owner, method.__name__)
 
     def _reduce_special(self, value: Any, kind: type) -> Any:
         module = kind.__module__
         package, _, part = str(module).partition(".")
         if package in PACKAGES:
             self.has_connection |= part == "connection"
-        if hasattr(kind, "_make_methods") and hasattr(value, "_semlock"):
+        if instances.member_of(kind, "_make_methods") and "_semlock" in vars(value):
             return self._reduce_process_lock(value)
         if package == "_pytest" and kind.__name__ == "AssertionRewritingHook":
             return type(None), ()  # A test module's loader, which holds pytest's whole session.
         if package == "_pytest" and kind.__name__ == "Config":
             return self._absent(value, "it holds pytest's whole session", USE_IT_IN_THE_RANK)
-        if kind is mmap.mmap:
-            return memory.reduce_mmap(value)
-        if kind is _CACHED_FUNCTION and not self._is_library_name(value):
-            return definitions.reduce_cached(value)
+        if scope.is_host(module) and hasattr(kind, "run_cell"):
+            return self._absent(value, "it holds the notebook's whole session", USE_IT_IN_THE_RANK)
+        if kind is caches.CachedFunction:
+            return caches.reduce_cached(value)
+        if issubclass(kind, weakref.ref):
+            return reducers.reduce_weak_reference(value)
+        if issubclass(kind, _thread._local) and package not in PACKAGES:
+            return reducers.reduce_local(value)
         if kind is typing.TypeVar and value.__module__ != "typing":
             return _new_type_variable, (value.__name__, value.__constraints__, value.__bound__)
-        if isinstance(value, enum.Enum) and not self._is_library_name(kind):
+        if issubclass(kind, enum.Enum) and not self._is_library_name(kind):
             return definitions.reduce_enum_member(value)
-        if module == "dataclasses" and (name := _name_in(module, value)):
-            return _member, (module, name)  # Its markers are compared by identity.
+        return self._reduce_buffer(value, kind)
+
+    def _reduce_buffer(self, value: Any, kind: type) -> Any:
         loaded: dict[str, Any] = sys.modules
-        if "logging" in loaded and isinstance(value, loaded["logging"].Logger):
-            return loaded["logging"].getLogger, (value.name if value.parent else None,)
-        if "numpy" in loaded and isinstance(value, loaded["numpy"].ndarray):
-            return memory.reduce_array(value)
-        if "torch" in loaded:
-            return memory.reduce_torch(value, loaded["torch"])
-        return None
+        if kind is mmap.mmap:
+            return self.memory.reduce_mmap(value)
+        if kind is memoryview:
+            return self.memory.reduce_view(value)
+        if issubclass(kind, memory.C_DATA):
+            reduction = self.memory.reduce_c_data(value)
+        elif issubclass(kind, getattr(loaded.get("numpy"), "ndarray", ())):
+            if kind is loaded["numpy"].ndarray:
+                self._shortcuts[id(kind)] = self.memory.reduce_array
+            reduction = self.memory.reduce_array(value)
+        elif hasattr(loaded.get("torch"), "is_storage"):
+            return self.memory.reduce_torch(value, loaded["torch"])
+        else:
+            return None
+        return instances.completed(value, reduction, with_attributes=bool(kind.__dictoffset__))
 
     def _reduce_process_lock(self, lock: Any) -> Reduction | None:
         if lock._semlock.name is not None:

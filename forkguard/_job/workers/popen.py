@@ -16,11 +16,9 @@ from forkguard.errors import NotCarriedError
 
 _DIFFERENCES = (
     "workers come from a fork server: unlike forked ones, they get copies of the script's globals "
-    "and share no memory pages with it, miss most changes made to installed libraries at run "
-    "time, and cannot call MPI"
+    "and share no memory pages with it, and cannot call MPI"
 )
 _has_told = False
-_packages_so_far: set[str] = set()
 
 
 def _tell_once() -> None:
@@ -33,15 +31,15 @@ def _tell_once() -> None:
 class _Blank:
     """A child of the server that waits to be told which worker it is."""
 
-    def __init__(self, packages: set[str]) -> None:
+    def __init__(self) -> None:
         self.status, status_pipe = os.pipe()
         self.end, theirs = channel.pair()
         try:
             try:
-                self._request(packages, [theirs.fileno(), status_pipe])
+                self._request(theirs.fileno(), status_pipe)
             except ConnectionError:  # Someone has killed the server.
                 link.forget()
-                self._request(packages, [theirs.fileno(), status_pipe])
+                self._request(theirs.fileno(), status_pipe)
         except BaseException:
             self.dismiss()
             raise
@@ -49,28 +47,26 @@ class _Blank:
             theirs.close()
             os.close(status_pipe)
 
-    def _request(self, packages: set[str], handed_over: list[int]) -> None:
-        self.server = link.current()
-        self.server.request(self.server.unrequested(packages), handed_over)
+    def _request(self, end: int, status_pipe: int) -> None:
+        self.server = link.matched()
+        self.server.request_worker(end, status_pipe)
 
     def dismiss(self) -> None:
         self.end.close()
         os.close(self.status)
 
 
-def _pack_for_blank(process: Any, stack: contextlib.ExitStack) -> tuple[packing.Parcel, _Blank]:
-    """The server forks while we pack. Only a package that it lacks makes it fork again."""
-    blank = _Blank(_packages_so_far)
+def _pack_for_blank(process: Any, stack: contextlib.ExitStack) -> tuple[dict[str, Any], _Blank]:
+    """The server forks while we pack."""
+    blank = _Blank()
     try:
-        parcel = stack.enter_context(packing.pack(process))
+        parcel = packing.pack(
+            process, blank.server.snapshot, is_hash_shared=blank.server.is_hash_shared
+        )
+        return stack.enter_context(parcel), blank
     except BaseException:
         blank.dismiss()
         raise
-    _packages_so_far.update(parcel.packages)
-    if not parcel.packages.isdisjoint(blank.server.unrequested(parcel.packages)):
-        blank.dismiss()
-        blank = _Blank(_packages_so_far)
-    return parcel, blank
 
 
 class ServedPopen:
@@ -84,7 +80,7 @@ class ServedPopen:
         # A DataLoader watches its workers by itself, so they can unpack side by side.
         is_awaited = not packing.is_data_loaders(process)
         with link.lock, contextlib.ExitStack() as temporary:
-            parcel, blank = _pack_for_blank(process, temporary)
+            label, blank = _pack_for_blank(process, temporary)
             ours, server = blank.end, blank.server
             self.sentinel, self._server = blank.status, server
             temporary.callback(ours.close)
@@ -94,9 +90,7 @@ class ServedPopen:
             with contextlib.suppress(ConnectionError):  # The reply says why.
                 private = (ours.fileno(), server.descriptor, self.sentinel, parent_alive)
                 descriptors.send_all(ours, but=private)
-                channel.send(
-                    ours, (surroundings.capture(), parcel.label, parent_sentinel, is_awaited)
-                )
+                channel.send(ours, (surroundings.capture(), label, parent_sentinel, is_awaited))
             # The first record is slow, so it is made while the worker unpacks.
             _tell_once()
             shim.load().note_served()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+import sys
 import types
-from typing import Any
+from typing import Any, Iterator
 
 from forkguard._job.workers.definitions import globals_in, names_in
 
@@ -30,9 +32,18 @@ def _is_small(value: object) -> bool:
     return room >= 0
 
 
+def _frames() -> Iterator[types.FrameType]:
+    for innermost in sys._current_frames().values():
+        frame: types.FrameType | None = innermost
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+
 class Reach:
     def __init__(self, namespaces: dict[str, dict[str, Any]]) -> None:
         self.left = {module: dict(namespace) for module, namespace in namespaces.items()}
+        self._namespaces = namespaces
         self._homes = {id(namespace): module for module, namespace in namespaces.items()}
         self._due: dict[str, dict[str, Any]] = {}
         self._names: set[str] = set()
@@ -58,15 +69,18 @@ class Reach:
             self._want(module, ("__spec__", "__getattr__"))
 
     def note_function(self, function: types.FunctionType, home: str) -> None:
-        names = names_in(function.__code__)
+        self._note_code(function.__code__, home)
+
+    def _note_code(self, code: types.CodeType, home: str) -> None:
+        names = names_in(code)
         self._names |= names
         if not names.isdisjoint(_LOOK_UP_ANYTHING):
-            exact = globals_in(function.__code__)
+            exact = globals_in(code)
             if not exact.isdisjoint(_LOOK_UP_ANYTHING) or "__globals__" in names:
                 self._want(home, self.left[home])
         if not names.isdisjoint(_LOOK_INTO_MODULES):
             for name in names:
-                value = function.__globals__.get(name)
+                value = self._namespaces[home].get(name)
                 module = value.__name__ if type(value) is types.ModuleType else name
                 if module in self.left:
                     self._want(module, self.left[module])
@@ -75,10 +89,24 @@ class Reach:
         self._is_main_exposed |= "__main__" in names or "modules" in names
         # The script's big objects often share a name with an attribute, such as `data`.
         if home == "__main__" and not names.isdisjoint(self.left[home]):
-            self._want(home, globals_in(function.__code__))
+            self._want(home, globals_in(code))
 
-    def note_main_exposed(self) -> None:
-        self._is_main_exposed = True
+    def note_exposed(self, module: str, member: str) -> None:
+        """The worker gets a module itself, or with `__dict__` its namespace."""
+        self._is_main_exposed |= module == "__main__"
+        if member == "__dict__" and module in self.left:
+            self._want(module, self.left[module])
+
+    def note_functions_sent_later(self) -> None:
+        """dill sends any function by value, and leaves its globals behind."""
+        for frame in _frames():  # These can still make functions.
+            if module := self._homes.get(id(frame.f_globals)):
+                for constant in frame.f_code.co_consts:
+                    if isinstance(constant, types.CodeType):
+                        self._note_code(constant, module)
+        for holder in gc.get_referrers(*self._namespaces.values()):
+            if type(holder) is types.FunctionType and (home := self.home_of(holder)):
+                self.note_function(holder, home)
 
     def take_due(self) -> dict[str, dict[str, Any]]:
         for module in self.left:

@@ -6,15 +6,20 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import itertools
 import os
 import select
 import signal
 import sys
+import traceback
 import warnings
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
 
-from forkguard._job import imports, shim, workers
-from forkguard._job.workers import channel, descriptors, ownership, stand_ins, worker
+from forkguard._job import shim, workers
+from forkguard._job.workers import channel, descriptors, fork_hooks, ownership, stand_ins, worker
+from forkguard._job.workers.libraries import native_settings
+from forkguard._job.workers.libraries.matching import Describer
+from forkguard._job.workers.libraries.snapshot import Snapshot
 
 _LAUNCHER_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
 _PR_SET_PDEATHSIG = 1
@@ -42,10 +47,8 @@ def _drop_descriptors(control: int) -> None:
 
 def _forget_unfinished_imports() -> None:
     """The rank forked us inside an import, which never returns here."""
-    own = ownership.own_modules()
-    for name in ownership.half_imported():
-        if name not in own:
-            _left_by_the_rank.append(sys.modules.pop(name))
+    for name in ownership.half_imported_libraries():
+        _left_by_the_rank.append(sys.modules.pop(name))
     bootstrap: Any = sys.modules["_frozen_importlib"]
     _left_by_the_rank.append(dict(bootstrap._module_locks))
     bootstrap._module_locks.clear()
@@ -56,40 +59,72 @@ def _forget_unfinished_imports() -> None:
 
 
 class _Server:
-    def __init__(self, control: int, rank: int) -> None:
+    def __init__(self, control: int, rank: int, snapshot: Snapshot) -> None:
         self._control = channel.adopt(control)
         self._rank = rank
         self._status_pipes: dict[int, int] = {}
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._prctl = ctypes.CDLL(None).prctl
-        self._obstacle = ""
+        self._snapshot = snapshot
+        self._describer = Describer(snapshot)
+        self._is_described = False
+        self._fabric_starter = ""
 
-    def _preload(self, request: dict[str, Any]) -> None:
-        names = [name for name in request["modules"] if name not in sys.modules]
-        if not names:
+    def _preload(self, request: dict[str, Any], announce: Callable[[str], object]) -> None:
+        missing = [name for name in request["modules"] if name not in sys.modules]
+        if not missing and self._is_described:
             return
+        stand_ins.refused.update(request["refused"])
         sys.path[:] = request["path"]
         # Without the launcher's variables, no library can join the job in the rank's name.
         os.environ.clear()
         for name, value in request["environment"].items():
             if name and not name.startswith(_LAUNCHER_PREFIXES):
                 os.environ[name] = value
-        for name in names:
-            with contextlib.suppress(BaseException):  # A worker that needs it will say why.
-                importlib.import_module(name)
+        importlib.invalidate_caches()
+        for package, names in itertools.groupby(missing, lambda name: name.partition(".")[0]):
+            if self._fabric_starter:
+                return
+            announce(package)
+            for name in names:
+                with contextlib.suppress(BaseException):  # A worker that needs it will say why.
+                    importlib.import_module(name)
+            if shim.load().check().verdict not in ("safe", "unknown"):
+                self._fabric_starter = package
+        announce("")
+        fork_hooks.silence()
+        self._describer.update()
+        self._is_described = True
         gc.freeze()
-        if shim.load().check().verdict not in ("safe", "unknown"):
-            packages = ", ".join(sorted({name.partition(".")[0] for name in names}))
-            self._obstacle = self._obstacle or (
-                f"importing {packages} started the fabric in the server too. Import the package "
-                "that does so inside the function that uses it"
-            )
+
+    def _report(self, request: dict[str, Any], end: channel.Socket) -> None:
+        """Name each package before its import, and describe the libraries at the end.
+
+        If there is no description, the package that was named last is to blame.
+        """
+
+        def send(message: object) -> None:
+            with contextlib.suppress(ConnectionError):
+                channel.send(end, message)
+
+        try:
+            self._preload(request, send)
+            send(self._fabric_starter or {**self._describer.take_news(), "hash": hash("forkguard")})
+        except Exception:
+            send([traceback.format_exc()])
+        end.close()
+
+    def _answer(self, request: dict[str, Any] | None, received: list[int]) -> None:
+        if request is None:
+            self._fork_worker(*received)
+        elif received:
+            self._report(request, channel.adopt(*received))
+        else:
+            self._preload(request, len)
 
     def _fork_worker(self, end: int, status_pipe: int) -> None:
         server = os.getpid()
         try:
-            if self._obstacle:
-                raise OSError(self._obstacle)
             pid = fork_quietly()
         except OSError as error:
             with contextlib.suppress(OSError):
@@ -111,7 +146,7 @@ class _Server:
             for number in (status_pipe, self._woken, self._waker, *self._status_pipes.values()):
                 os.close(number)
             if os.getppid() == server:
-                code = worker.run(channel.adopt(end))
+                code = worker.run(channel.adopt(end), self._snapshot)
         finally:
             os._exit(code)
 
@@ -146,10 +181,7 @@ class _Server:
                 if self._woken in ready:
                     self._report_exits()
                 if self._control.fileno() in ready:
-                    request, received = channel.receive(self._control)
-                    self._preload(request)
-                    if received:
-                        self._fork_worker(*received)
+                    self._answer(*channel.receive(self._control))
         finally:
             for pid in self._status_pipes:
                 os.kill(pid, signal.SIGKILL)
@@ -157,19 +189,21 @@ class _Server:
                 os.waitpid(pid, 0)
 
 
-def detach_and_serve(control: int, rank: int) -> NoReturn:
+def detach_and_serve(control: int, rank: int, snapshot: Snapshot | None = None) -> NoReturn:
     """Fork once more, so that the rank's own os.wait() never meets the server."""
     try:
         # A signal to the whole group, such as Ctrl-C, is for the rank and its workers.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        fork_hooks.silence()
+        native_settings.discover({})
         gc.freeze()  # No finalizer of the rank's garbage may run here.
         if fork_quietly() == 0:
             workers.retire()
             _drop_descriptors(control)
             _forget_unfinished_imports()
-            for name in filter(imports.starts_fabric, list(sys.modules)):
+            for name in filter(stand_ins.covers, list(sys.modules)):
                 _left_by_the_rank.append(sys.modules.pop(name))
             stand_ins.install()
-            _Server(control, rank).serve()
+            _Server(control, rank, snapshot or Snapshot()).serve()
     finally:
         os._exit(0)

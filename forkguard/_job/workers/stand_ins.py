@@ -10,16 +10,32 @@ from typing import Any
 
 from forkguard._job.imports import starts_fabric
 from forkguard._job.workers.absent import USE_IT_IN_THE_RANK, Absent, Answer, explain
+from forkguard._job.workers.instances import per_class
 
 WHY = "MPI runs in the rank alone"
 _HOROVOD_QUERIES = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
 _HOROVOD_FRONTS = ("torch", "tensorflow", "keras", "tensorflow.keras", "mxnet")
 
 _known: dict[str, dict[str, object]] = {}
+# Other packages, whose import was found to start the fabric in a server or to end it.
+refused: set[str] = set()
+
+
+def covers(module: str) -> bool:
+    return starts_fabric(module) or (bool(refused) and module.partition(".")[0] in refused)
+
+
+def why(module: str) -> str:
+    return WHY if starts_fabric(module) else f"{module} cannot be imported without the fabric"
+
+
+@per_class
+def _modules_of(kind: type) -> set[str]:
+    return {str(getattr(base, "__module__", "")) for base in kind.__mro__}
 
 
 def belongs_to_fabric(kind: type) -> bool:
-    return any(starts_fabric(str(getattr(base, "__module__", ""))) for base in kind.__mro__)
+    return any(map(covers, _modules_of(kind)))
 
 
 def _ask(owner: Any, queries: tuple[str, ...]) -> dict[str, object]:
@@ -42,6 +58,8 @@ def known_of(value: Any) -> dict[str, object]:
         return {"rank": rank, "size": size, "Get_rank": Answer(rank), "Get_size": Answer(size)}
     if type(value).__name__ == "HorovodBasics":
         return _ask(value, (*_HOROVOD_QUERIES, "is_initialized"))
+    if type(value).__name__ == "ProcessGroup":
+        return _ask(value, ("rank", "size", "name"))
     return {}
 
 
@@ -70,14 +88,14 @@ class _StandIn(types.ModuleType):
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
-        absent = Absent(explain(f"{self.__name__}.{name}", WHY, USE_IT_IN_THE_RANK))
+        absent = Absent(explain(f"{self.__name__}.{name}", why(self.__name__), USE_IT_IN_THE_RANK))
         return _known.get(self.__name__, {}).get(name, absent)
 
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         loader: Any = self
-        return ModuleSpec(name, loader, is_package=True) if starts_fabric(name) else None
+        return ModuleSpec(name, loader, is_package=True) if covers(name) else None
 
     def create_module(self, spec: ModuleSpec) -> types.ModuleType:
         return _StandIn(spec.name)
@@ -87,4 +105,5 @@ class _Finder:
 
 
 def install() -> None:
-    sys.meta_path.insert(0, _Finder())
+    if _Finder not in map(type, sys.meta_path):
+        sys.meta_path.insert(0, _Finder())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
+import ctypes
+import itertools
 import os
 import resource
 import sys
@@ -11,6 +13,7 @@ import time
 from typing import Any
 
 _LIMITS = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
+_libm = ctypes.CDLL(None)  # Python links it.
 
 
 def _umask() -> int | None:
@@ -27,12 +30,36 @@ def _directory() -> str | None:
         return None
 
 
+def _native_environment() -> dict[bytes, bytes]:
+    """os.environ misses what os.putenv() and native code have set."""
+    entries: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ")
+    words = itertools.takewhile(bool, entries) if entries else ()
+    return {name: value for name, _, value in (it.partition(b"=") for it in words) if name}
+
+
+def _floating_point() -> bytes:
+    """The rounding mode, and whether denormal numbers are flushed to zero."""
+    environment = ctypes.create_string_buffer(64)
+    _libm.fegetenv(environment)
+    return environment.raw
+
+
+def _become(groups: list[int], group_ids: tuple[int, ...], user_ids: tuple[int, ...]) -> None:
+    if groups != os.getgroups():
+        os.setgroups(groups)
+    if (group_ids, user_ids) != (os.getresgid(), os.getresuid()):
+        os.setresgid(*group_ids)
+        os.setresuid(*user_ids)
+
+
 def capture() -> dict[str, Any]:
     return {
         "directory": _directory(),
         "environment": dict(os.environb),
         "path": [str(entry) for entry in sys.path],
-        "argv": [str(word) for word in sys.argv],
+        "native environment": _native_environment(),
+        "floating point": _floating_point(),
+        "user": (os.getgroups(), os.getresgid(), os.getresuid()),
         "umask": _umask(),
         "cpus": os.sched_getaffinity(0),
         "niceness": os.getpriority(os.PRIO_PROCESS, 0),
@@ -58,9 +85,14 @@ def restore(around: dict[str, Any]) -> None:
     for name, value in around["environment"].items():
         if os.environb.get(name) != value:
             os.environb[name] = value
+    native = _native_environment()
+    for name in native.keys() - around["native environment"].keys():
+        os.unsetenv(name)
+    for name, value in around["native environment"].items() - native.items():
+        os.putenv(name, value)
     time.tzset()
     sys.path[:] = around["path"]
-    sys.argv[:] = around["argv"]
+    _libm.fesetenv(around["floating point"])
     sys.setrecursionlimit(around["recursion"])
     if around["umask"] is not None:
         os.umask(around["umask"])
@@ -73,6 +105,7 @@ def restore(around: dict[str, Any]) -> None:
     for name, settings in around["streams"].items():
         with contextlib.suppress(OSError, ValueError, AttributeError):
             getattr(sys, name).reconfigure(**settings)
+    _become(*around["user"])
 
 
 def let_signals_in(around: dict[str, Any]) -> None:

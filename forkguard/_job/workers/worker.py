@@ -8,9 +8,10 @@ import sys
 import traceback
 
 from forkguard._job.workers import channel, descriptors, packing, surroundings
+from forkguard._job.workers.libraries.snapshot import Snapshot
 
 
-def run(end: channel.Socket) -> int:
+def run(end: channel.Socket, snapshot: Snapshot) -> int:
     """Return the exit code."""
     atexit._clear()
     channel.send(end, (os.getpid(), ""))
@@ -18,7 +19,7 @@ def run(end: channel.Socket) -> int:
     (around, label, parent_sentinel, is_awaited), _ = channel.receive(end)
     try:
         surroundings.restore(around)
-        process = packing.unpack(label)
+        process = packing.unpack(label, snapshot)
         surroundings.let_signals_in(around)
     except BaseException as error:
         failure = (
@@ -28,7 +29,8 @@ def run(end: channel.Socket) -> int:
         if is_awaited:
             channel.send(end, failure)
         else:
-            os.write(2, f"forkguard's fork server: {failure}".encode(errors="backslashreplace"))
+            message = f"forkguard.NotCarriedError: {failure}"
+            os.write(2, message.encode(errors="backslashreplace"))
         os._exit(1)  # At once: no half-built copy may be finalized.
     if is_awaited:
         channel.send(end, "")

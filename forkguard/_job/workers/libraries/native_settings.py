@@ -1,0 +1,217 @@
+"""Settings that live in native code, and show only through a function that gets them.
+
+A native function `set_x` with a `get_x` or `is_x` beside it is taken for such a setting. Calling a
+getter can start a runtime, so only known modules are asked, and setters that the job names.
+"""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import encodings
+import functools
+import itertools
+import re
+import sys
+import types
+from importlib import import_module
+from typing import Any, Callable, NamedTuple
+
+from forkguard._job.workers import PACKAGES, ownership, raw_memory
+from forkguard._job.workers.absent import Absent
+from forkguard._job.workers.libraries import scope
+
+_ALWAYS_ASKED = ("sys", "gc", "_socket", "_decimal", "torch._C", "cv2", "pyarrow.lib")
+_SETTER = re.compile(r"\b_?set(\w+)")
+# These belong to the process, or their getters warn or start a GPU runtime.
+_NEVER_ASKED = re.compile(
+    "trac|profile|hook|wakeup|_state|_group|thread_name|interop|preferred|onednn_allow_tf32|autocast|"
+    "(?i:device|stream)|dlopen"
+)
+_NOT_SETTINGS = ("posix", "os")
+
+
+class _Setting(NamedTuple):
+    module: str
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+
+
+def _set_authentication(package: Any, key: bytes) -> None:
+    package.current_process().authkey = key
+
+
+def _set_jax_options(jax: Any, options: dict[str, object]) -> None:
+    present = jax.config.values
+    for name, value in options.items():
+        if present.get(name, value) != value:
+            jax.config.update(name, value)
+
+
+def _set_torch_modes(torch: Any, modes: list[object]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def _set_inference_mode(torch: Any, is_enabled: bool) -> None:
+    _entered.append(mode := torch.inference_mode(is_enabled))
+    mode.__enter__()
+
+
+def _set_cpu_autocast(torch: Any, state: tuple[bool, object]) -> None:
+    torch.set_autocast_enabled("cpu", state[0])
+    torch.set_autocast_dtype("cpu", state[1])
+
+
+@functools.lru_cache(maxsize=None)
+def _codec_tables() -> tuple[list[object], dict[str, object]]:
+    """Return what codecs.register() and codecs.register_error() have been given."""
+    lists = raw_memory.holders_of(list, encodings.search_function)
+    tables = raw_memory.holders_of(dict, codecs.strict_errors)
+    errors = [table for table in tables if "strict" in table]
+    return (lists[0] if lists else []), (errors[0] if errors else {})
+
+
+def _set_codecs(_codecs: object, registered: tuple[list[Any], dict[str, Any]]) -> None:
+    for search in registered[0]:
+        if search not in _codec_tables()[0]:
+            codecs.register(search)
+    for name, handler in registered[1].items():
+        codecs.register_error(name, handler)
+
+
+def _get_codecs(_codecs: object) -> tuple[list[object], dict[str, object]]:
+    searches, handlers = _codec_tables()
+    return searches[:], {name: it for name, it in handlers.items() if not _is_native(it)}
+
+
+def _fp32_precisions(torch: Any) -> dict[tuple[str, str], object]:
+    parts = [("generic", "all")]
+    parts += itertools.product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn"))
+    return {part: torch._C._get_fp32_precision_getter(*part) for part in parts}
+
+
+def _set_fp32_precisions(torch: Any, precisions: dict[tuple[str, str], object]) -> None:
+    for part, precision in precisions.items():
+        if torch._C._get_fp32_precision_getter(*part) != precision:
+            torch._C._set_fp32_precision_setter(*part, precision)
+
+
+_entered: list[object] = []
+# Those that follow no such convention.
+_IRREGULAR = (
+    _Setting("_locale", lambda m: m.setlocale(m.LC_ALL), lambda m, it: m.setlocale(m.LC_ALL, it)),
+    _Setting("codecs", _get_codecs, _set_codecs),
+    _Setting("_csv", lambda m: m.field_size_limit(), lambda m, it: m.field_size_limit(it)),
+    _Setting("gc", lambda m: m.isenabled(), lambda m, it: m.enable() if it else m.disable()),
+    _Setting("numpy", lambda m: m.geterr(), lambda m, it: m.seterr(**it)),
+    _Setting("numpy", lambda m: m.geterrcall(), lambda m, it: m.seterrcall(it)),
+    _Setting(
+        "torch",
+        lambda m: bytes(m.get_rng_state().tolist()),
+        lambda m, it: m.set_rng_state(m.ByteTensor(list(it))),
+    ),
+    _Setting("jax", lambda m: dict(m.config.values), _set_jax_options),
+    _Setting("torch", _fp32_precisions, _set_fp32_precisions),
+    _Setting("torch", lambda m: m.is_inference_mode_enabled(), _set_inference_mode),
+    _Setting(
+        "torch",
+        lambda m: (m.is_autocast_enabled("cpu"), m.get_autocast_dtype("cpu")),
+        _set_cpu_autocast,
+    ),
+    _Setting(
+        "torch",
+        lambda m: (
+            m._C._get_deterministic_algorithms(),
+            m._C._get_deterministic_algorithms_warn_only(),
+        ),
+        lambda m, it: m._C._set_deterministic_algorithms(it[0], warn_only=it[1]),
+    ),
+    _Setting("torch", lambda m: m.overrides._get_current_function_mode_stack(), _set_torch_modes),
+    *(
+        setting
+        for package in PACKAGES
+        for setting in (
+            _Setting(package, lambda m: bytes(m.current_process().authkey), _set_authentication),
+            _Setting(
+                f"{package}.resource_tracker",
+                lambda m: m._resource_tracker._fd,
+                lambda m, it: setattr(m._resource_tracker, "_fd", it),
+            ),
+        )
+    ),
+)
+
+
+@functools.lru_cache(maxsize=None)
+def _setters_in_source(path: str) -> frozenset[str]:
+    try:
+        with open(path, errors="replace") as file:
+            return frozenset(match[0] for match in _SETTER.finditer(file.read()))
+    except OSError:
+        return frozenset()
+
+
+def _is_native(function: object) -> bool:
+    kind = type(function)
+    return kind is types.BuiltinFunctionType or kind.__name__ == "cython_function_or_method"
+
+
+def _getter_for(setter: str, members: dict[str, Any]) -> str | None:
+    match = _SETTER.fullmatch(setter)
+    if not match or _NEVER_ASKED.search(setter) or not _is_native(members[setter]):
+        return None
+    names = [f"{start}{match[1]}" for start in ("get", "_get", "is", "_is")]
+    return next((name for name in names if _is_native(members.get(name))), None)
+
+
+_pairs: dict[str, list[tuple[str, str]]] = {}
+
+
+def _pairs_in(module: object) -> list[tuple[str, str]]:
+    members = ownership.namespace(module)
+    setters = [name for name in list(members) if type(name) is str and "set" in name[:4]]
+    return [(getter, name) for name in setters if (getter := _getter_for(name, members))]
+
+
+def discover(modules: dict[str, Any]) -> None:
+    """Call this before the server freezes the collector, and then for each new module."""
+    _codec_tables()
+    for name, module in modules.items():
+        if ownership.is_module(module) and name not in _NOT_SETTINGS:
+            is_python = str(ownership.namespace(module).get("__file__")).endswith((".py", ".pyc"))
+            is_asked = name in _ALWAYS_ASKED or not (is_python or scope.is_per_process(name))
+            if is_asked and (pairs := _pairs_in(module)):
+                _pairs[name] = pairs
+
+
+def capture(own: dict[str, dict[str, Any]]) -> tuple[dict[int, object], list[tuple[Any, ...]]]:
+    """Return the arguments for restore()."""
+    irregular, paired = {}, []
+    for index, setting in enumerate(_IRREGULAR):
+        with contextlib.suppress(Exception):  # It is not loaded, or this release lacks it.
+            irregular[index] = setting.get(sys.modules[setting.module])
+    paths = (members.get("__file__") for members in own.values())
+    named = frozenset().union(*(_setters_in_source(it) for it in paths if type(it) is str))
+    for module, pairs in _pairs.items():
+        for getter, setter in pairs:
+            if module in _ALWAYS_ASKED or setter in named:
+                with contextlib.suppress(Exception):  # The getter takes arguments.
+                    paired.append((module, getter, setter, vars(sys.modules[module])[getter]()))
+    return irregular, paired
+
+
+def restore(irregular: dict[int, object], paired: list[tuple[Any, ...]]) -> None:
+    for name, getter, setter, value in paired:
+        members = vars(import_module(name))
+        if type(value) is not Absent and members[getter]() != value:
+            try:
+                members[setter](value)
+            except TypeError:  # It takes one by one what the getter gives as a tuple.
+                members[setter](*value)
+    for index, value in irregular.items():
+        setting = _IRREGULAR[index]
+        if setting.get(module := import_module(setting.module)) != value:
+            setting.set(module, value)
