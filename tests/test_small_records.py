@@ -9,7 +9,7 @@ from support import FORKGUARD, PYTHON, TESTS, place, where
 
 from forkguard import runs
 from forkguard.diagnosis import merge, records
-from forkguard.diagnosis.following import DirectoryFollower
+from forkguard.diagnosis.following import DirectoryFollower, FileFollower
 from forkguard.diagnosis.stalls import recorded, wording
 
 # Each starts $1 short processes.
@@ -176,6 +176,17 @@ def test_a_directory_is_listed_again_only_when_it_may_have_changed(tmp_path, mon
     clock[0] = 10
     assert [len(follower.new_files()) for _ in range(50)] == [1] + [0] * 49
     assert len(listings) == 2
+
+
+def test_a_growing_file_is_read_once_and_by_whole_lines(tmp_path):
+    sample = max((TESTS / "samples/records-format-1-stall").iterdir())
+    path, content = tmp_path / sample.name, sample.read_bytes()
+    follower = FileFollower(str(path))
+    for start in range(0, len(content), 700):
+        with path.open("ab") as file:
+            file.write(content[start : start + 700])
+        follower.read()
+    assert follower.file.journal.dumps == records.read_file(str(sample)).journal.dumps != []
 
 
 def test_a_running_jobs_stalls_are_each_judged_a_few_times_and_counted_once(monkeypatch):

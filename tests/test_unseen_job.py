@@ -123,6 +123,33 @@ def test_unguarded_tools_pass_the_gate(sandbox, script):
     assert (result.returncode, sandbox.report()["blind"]) == (0, None)
 
 
+STATIC_WRAPPER = """
+    #include <sys/wait.h>
+    #include <unistd.h>
+    int main(int count, char **words) {
+        if (words[1][0] == 'e' || fork() == 0) execvp(words[2], words + 2);
+        wait(0);
+    }
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"mpirun -n 2 ./static exec {JOB}",
+        f"mpirun -n 2 ./static fork {JOB}",
+        f"./static fork mpirun -n 2 {JOB}; true",
+        f"./static fork echo install deepspeed; {JOB}",
+        f"mpirun -n 2 env -u LD_PRELOAD forkguard run {JOB}",
+    ],
+)
+def test_an_unguarded_wrapper_of_a_guarded_job_passes_the_gate(sandbox, script):
+    sandbox.run("cc", "-static", sandbox.write("main.c", STATIC_WRAPPER), "-o", "static")
+    result = gate(sandbox, "bash", "-c", script)
+    assert (result.returncode, sandbox.report()["blind"]) == (0, None)
+    assert sandbox.report()["coverage"]["unguarded"]
+
+
 def test_a_quiet_gate_still_says_why_it_fails(sandbox):
     guard = sandbox.guarded_with("--quiet", "--fail-on", "error")
     result = sandbox.run(*guard, *MPIRUN, "env", "-i", "/bin/true", env=HEALTHY_MPI)

@@ -67,8 +67,11 @@ bool fg_unlisted_may_list(uint64_t place)
 static int open_count_file(const char *path)
 {
     const int flags = O_WRONLY | O_APPEND | O_NOFOLLOW;
-    const int fd = fg_open(path, flags | O_CREAT | O_EXCL);
-    if (fd < 0)
+    int fd = fg_open(path, flags);
+    if (fd >= 0)
+        return fd;
+    fd = fg_open(path, flags | O_CREAT | O_EXCL);
+    if (fd < 0) /* Another process may have been first. */
         return fg_open(path, flags);
     struct fg_text *json = fg_record_begin("counter");
     fg_json_number(json, "format", FG_RECORD_FORMAT);

@@ -48,14 +48,16 @@ def without_outer_tasks(files: Sequence[RecordFile]) -> list[RecordFile]:
 
 
 def guarded_files(files: Sequence[RecordFile]) -> list[RecordFile]:
-    """A wrapper that became an unguarded program tells nothing of what its rank did."""
-    replaced = {file.replaced_pid for file in files}
-    return [
-        file
-        for file in files
-        if not file.unguarded
-        and (file.header.identity[:2] not in replaced if file.header else file.events)
-    ]
+    """A wrapper that became an unguarded program tells nothing of what its rank did. What that
+    program becomes in turn may be guarded again."""
+    replaced = {f.replaced_pid: f.header.time for f in files if f.replaced_pid and f.header}
+
+    def is_guarded(file: RecordFile) -> bool:
+        if not file.header:
+            return bool(file.events)
+        return file.header.time > replaced.get(file.header.identity[:2], -1)
+
+    return [file for file in files if not file.unguarded and is_guarded(file)]
 
 
 def coverage_of(files: Sequence[RecordFile]) -> Coverage:

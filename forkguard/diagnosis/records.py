@@ -57,6 +57,7 @@ class Suspicion(NamedTuple):
     kind: str = "tool"  # or python, or launcher: what its command or its script runs
     is_rank: bool = False  # It is what a launcher started, or took over from that.
     has_rank: bool = False  # Its environment names a rank.
+    is_by_exec: bool = False  # Else the note's pid is that of its parent.
 
 
 class Milestone(NamedTuple):
@@ -166,6 +167,7 @@ class RecordFile:
                 optional(record, "kind", str) or "tool",
                 bool(optional(record, "is_rank", bool)),
                 bool(optional(record, "has_rank", bool)),
+                "exec" in (optional(record, "call", str) or "exec"),
             )
             self.replaced_pid = None if is_helper else (host, pid)
         self.run = optional(record, "run", str)

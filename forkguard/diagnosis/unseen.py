@@ -17,9 +17,13 @@ def _rank(file: RecordFile) -> int | None:
     return file.header.rank if file.header else None
 
 
+def _program(file: RecordFile) -> str:
+    return os.path.basename(file.header.program) if file.header else ""
+
+
 def _launchers(files: Sequence[RecordFile]) -> list[str]:
     """Among a script's other commands, `mpirun --version` is no launch."""
-    programs = {file: os.path.basename(file.header.program) for file in files if file.header}
+    programs = {file: _program(file) for file in files if file.header}
     is_alone = LAUNCHERS.issuperset(programs.values())
     has_lost_child = any(file.unguarded and file.suspicion.has_rank for file in files)
     return sorted(
@@ -39,6 +43,27 @@ def _is_world_incomplete(files: Sequence[RecordFile], coverage: Coverage) -> boo
     return not coverage.ranks_seen or any(rank < size for rank in coverage.ranks_unseen[:1])
 
 
+def _without_mere_wrappers(files: Sequence[RecordFile]) -> list[RecordFile]:
+    """Return the notes on unguarded programs, but for those that started a guarded job, as a static
+    `uv` does, or an inner `forkguard run`."""
+    notes = [file for file in files if file.unguarded]
+    began: dict[tuple[str, int | None], float] = {}  # the latest job at or below each process
+    for file in guarded_files(files) if notes else ():
+        header = file.header
+        if header and (header.is_python or file.has_job_library or _program(file) in LAUNCHERS):
+            host, own, _ = header.identity
+            for pid in (own, header.parent_pid, *(pid for pid, _ in header.ancestors)):
+                began[host, pid] = max(header.time, began.get((host, pid), 0))
+
+    def is_wrapper(note: RecordFile) -> bool:
+        if not (note.header and note.unguarded):
+            return False
+        can_tell = note.suspicion.is_by_exec or not note.unguarded.cause
+        return can_tell and began.get(note.header.identity[:2], 0) > note.header.time
+
+    return [note for note in notes if not is_wrapper(note)]
+
+
 def _unguarded_parts_of_job(files: Sequence[RecordFile], coverage: Coverage) -> list[RecordFile]:
     guarded = guarded_files(files)
     with_library = {_rank(file) for file in guarded if file.has_job_library}
@@ -49,10 +74,12 @@ def _unguarded_parts_of_job(files: Sequence[RecordFile], coverage: Coverage) -> 
     is_rank_pretended = launchers == {"torch"} and None in with_python
 
     def is_part_of_job(note: RecordFile) -> bool:
-        (kind, is_rank, has_rank), rank = note.suspicion, _rank(note)
+        (kind, is_rank, has_rank, _), rank = note.suspicion, _rank(note)
         is_like_rank = kind == "python" and has_rank
         if kind == "launcher" and not is_rank:
-            return rank not in with_library
+            # What a static program starts is guarded, whatever its words are.
+            is_static = note.unguarded and note.unguarded.reason == "is statically linked"
+            return not is_static and rank not in with_library
         if rank is None and is_rank:  # It may be a tool that was given a rank's variables.
             return not are_ranks_complete or kind != "tool"
         if rank is None:
@@ -62,13 +89,13 @@ def _unguarded_parts_of_job(files: Sequence[RecordFile], coverage: Coverage) -> 
         # Else a rank's script started it: is anything that we saw there more like the job?
         return is_rank or (rank not in with_library and (rank not in with_python or is_like_rank))
 
-    return [file for file in files if file.unguarded and is_part_of_job(file)]
+    return list(filter(is_part_of_job, _without_mere_wrappers(files)))
 
 
 def _causes(notes: Sequence[RecordFile]) -> str:
-    """Name what is most like the job first: a rank's script runs small tools too."""
-    ordered = sorted(notes, key=lambda note: note.suspicion[:2] == ("tool", False))
-    items = (note.unguarded for note in ordered if note.unguarded)
+    """A rank's script runs small tools too. They are named only if nothing is more like the job."""
+    likely = [note for note in notes if note.suspicion.is_rank or note.suspicion.kind != "tool"]
+    items = (note.unguarded for note in likely or notes if note.unguarded)
     return some_of(list(dict.fromkeys(i.cause or f"{i.program} {i.reason}" for i in items)))
 
 

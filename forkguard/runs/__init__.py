@@ -188,12 +188,12 @@ def leave_open(run: Run) -> None:
 
 def end(run: Run) -> None:
     """The command has ended, though what it left in the background may go on."""
-    may_have_changed_user = os.geteuid() == 0 and run.id != inherited_id()
-    if not (run.is_default or may_have_changed_user):
+    must_collect = run.id != inherited_id() and user_directories.may_exist(run.id)
+    if not (run.is_default or must_collect):
         return
     with contextlib.suppress(OSError):
         records = list(names.of_run(run.directory, run.id, run.joined))
-        if may_have_changed_user:
+        if must_collect:
             user_directories.collect(run.directory, records)
         if run.is_default and not liveness.has_living_writer(run.directory, records):
             layout.create_empty(os.path.join(run.directory, layout.ENDED))

@@ -42,9 +42,9 @@ def has_living_owner(directory: str) -> bool | None:
         names = os.listdir(os.path.join(directory, layout.OWNERS))
     except OSError:
         return None
-    own = re.compile(re.escape(str(_namespace_of(os.getpid()))) + r"-(\d+)-(\d+)")
-    local = [match for match in map(own.fullmatch, names) if match]
-    if any(processes.is_alive(int(match[1]), int(match[2])) for match in local):
+    here, owners = _namespace_of(os.getpid()), (name.rsplit("-", 2) for name in names)
+    local = [owner[1:] for owner in owners if owner[0] == here and "".join(owner[1:]).isdecimal()]
+    if any(processes.is_alive(int(pid), int(start_ticks)) for pid, start_ticks in local):
         return True
     return False if local and len(local) == len(names) else None
 

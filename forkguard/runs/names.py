@@ -53,10 +53,11 @@ def for_own_file(run_id: str, time_us: int) -> str:
 
 def of_run(directory: str, run_id: str, since: float) -> Iterator[Name]:
     """Yield a run's files. Those that name no run count if they were begun since that time."""
-    own = f"{in_name(run_id)}+"
+    own, earliest = f"{in_name(run_id)}+", str(int(since * 1e6))
     with scandir(directory) as entries:
-        for entry in entries:
-            text = entry.name
-            name = parse(text) if text.startswith(own) or "+" not in text else None
-            if name and (name.run or name.time >= since):
-                yield name
+        # Most may be old, so only the likely ones are parsed. Times of our era compare as text.
+        for text in (entry.name for entry in entries):
+            if text.startswith(own) or ("+" not in text and text.rpartition("-")[2] >= earliest):
+                name = parse(text)
+                if name and (name.run or name.time >= since):
+                    yield name

@@ -22,7 +22,7 @@ KEPT_DAYS_OF_BATCH_JOB = 1  # Its script may have yet to ask for the report.
 _MOST_EXAMINED = 256
 
 # It errs towards keeping: an accepted fork, or a stall that cleared, counts too.
-_FINDING = re.compile(rb'"problem": ?"|"type": ?"(?:restart|stall)"|"stall": ?\d')
+_FINDING = rb'"problem": ?"|"type": ?"(?:restart|stall)"|"stall": ?\d'
 _MARKERS = (layout.STARTED, layout.ENDED, layout.OPEN_ENDED, layout.HAS_FINDING)
 
 
@@ -57,7 +57,8 @@ class _OldRun:
                 return True
             if name.extension == "jsonl" and os.path.isfile(path):
                 with open(path, "rb") as file:
-                    if any(map(_FINDING.search, iter(lambda: file.readline(1 << 20), b""))):
+                    lines = iter(lambda: file.readline(1 << 20), b"")
+                    if any(re.search(_FINDING, line) for line in lines):
                         return True
         return False
 

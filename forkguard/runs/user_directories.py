@@ -17,6 +17,15 @@ def path_of(marker: Name) -> str:
     return f"/tmp/forkguard-{marker.run}-{marker.user}"
 
 
+def may_exist(run_id: str) -> bool:
+    """Spares a look through a directory that may hold a great many old files."""
+    prefix = f"forkguard-{names.in_name(run_id)}-"
+    try:
+        return os.geteuid() == 0 and any(name.startswith(prefix) for name in os.listdir("/tmp"))
+    except OSError:
+        return False
+
+
 def is_here(marker: Name) -> bool:
     """Once the directory is gone, anybody could make another of its name."""
     try:
