@@ -63,11 +63,11 @@ EXPORT void __gmon_start__(void)
 /* The child of a vfork never returns from the wrappers of exec, whose guard zones would stay on its
  * parent's stack. */
 void __asan_unpoison_memory_region(const void *start, size_t size);
-void __real_fg_exec_begin(const char *program, _Bool searches, void *environment, void *note);
+void __real_fg_exec_begin(const void *exec, void *note);
 
-void __wrap_fg_exec_begin(const char *program, _Bool searches, void *environment, void *note)
+void __wrap_fg_exec_begin(const void *exec, void *note)
 {
-    __real_fg_exec_begin(program, searches, environment, note);
+    __real_fg_exec_begin(exec, note);
     __asan_unpoison_memory_region(__builtin_frame_address(0), 8192);
 }
 
