@@ -14,7 +14,9 @@ def blamed(sandbox, *command):
     assert sandbox.run(*command, env=ENVIRONMENT).returncode == 124
     stall = stall_of(sandbox.report()["findings"])
     assert [camp["ranks"] for camp in stall["waiting"]] == [[0]]
-    return [rank for party in stall["missing"] for rank in party["ranks"]]
+    ranks = [rank for party in stall["missing"] for rank in party["ranks"]]
+    assert ("members are not all known" in stall["title"]) == (not ranks)
+    return ranks
 
 
 @pytest.mark.parametrize(

@@ -324,7 +324,7 @@ def test_horovods_own_warning_is_merged(sandbox):
         launcher = sandbox.start(
             *hosts, "sh", "-c", '"$@" & read _; kill $!; wait', "sh", *job, env=env, stderr=file
         )
-    said = ("Missing ranks:", "# horovod reduces", "# blocked here")
+    said = ("Missing ranks:", "hvd.allreduce(", "threading.Event().wait()")
     wait_until(lambda: all(words in log.read_text() for words in said), 90)
     launcher.communicate("\n", 30)
     document = explained(log)

@@ -41,7 +41,7 @@ def test_shells_get_no_thread(sandbox):
     assert result.stdout == "1\n"
 
 
-@pytest.mark.parametrize("version", ["3.12", "3.14"])
+@pytest.mark.parametrize("version", ["3.12", "3.15"])
 @pytest.mark.parametrize("own_threads", [0, 1])
 def test_pythons_warning_at_fork_is_unchanged(sandbox, version, own_threads):
     job = sandbox.script(f"""

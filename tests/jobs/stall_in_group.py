@@ -84,14 +84,14 @@ def horovod(way):
 
 
 def split(torch, dist):
-    """split_group asks for an accelerator, but gloo can split too."""
+    """split_group asks for an accelerator, but gloo can split off one group."""
     from unittest import mock
 
     dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
     options = dist.group.WORLD._get_backend(torch.device("cpu")).options
     cpu = {"is_available": lambda: True, "current_accelerator": lambda **_: torch.device("cpu")}
     with mock.patch.multiple(torch.accelerator, **cpu):
-        pair = dist.split_group(split_ranks=[[0, 1], [2]], pg_options=options)
+        pair = dist.split_group(split_ranks=[[0, 1]], pg_options=options)
     return lambda: dist.all_reduce(torch.ones(1), group=pair)
 
 
@@ -103,7 +103,7 @@ def unhooked(torch, dist):
 
 
 def unlisted(torch, dist):
-    pair = dist.group.WORLD.split_group([0, 1] if dist.get_rank() < 2 else [2])
+    pair = dist.group.WORLD.split_group([0, 1])
     return lambda: pair.allreduce([torch.ones(1)]).wait()
 
 
