@@ -17,7 +17,8 @@ PHRASE = b"forkguard["
 _NAME = r"([0-9a-f]{16}):(\d{1,3})/(\d{1,3}):"
 _DIGITS = r"[A-Za-z0-9+/=]"
 _FULL_PIECE = 800
-_PIECE = re.compile(rf"data {{1,9}}{_NAME}({_DIGITS}{{0,{_FULL_PIECE}}})(;?)".encode())
+# A word wrapper moves a short piece whole to the line after "data".
+_PIECE = re.compile(rf"data\s{{1,11}}{_NAME}({_DIGITS}{{0,{_FULL_PIECE}}})(;?)".encode())
 _TIGHT_PIECE = re.compile(rf"data{_NAME}({_DIGITS}{{1,{_FULL_PIECE}}});")
 _TAIL = re.compile(rf"^({_DIGITS}{{0,{_FULL_PIECE}}});\r?$".encode(), re.M)
 _NEEDLESS_ESCAPES = {b"\\/": b"/", b"\\u003d": b"=", b"\\u003D": b"=", b"\\u002B": b"+"}
@@ -81,19 +82,20 @@ class Collector:
     def sift(self, file: str, buffer: bytes, start: int, number: int) -> bytes:
         """Return the buffer without the whole pieces from `start` on, and with all its lines."""
         before, news = buffer[:start], buffer[start:]
-        if b"data " not in buffer:
+        if b"data" not in buffer:
             return buffer
         if b"\\" in news:
             for escape, meaning in _NEEDLESS_ESCAPES.items():
                 news = news.replace(escape, meaning)
             buffer = before + news
-        kept, taken, counted = [], 0, 0
+        kept: list[bytes] = []
+        taken = counted = 0
         for piece in _PIECE.finditer(buffer, max(0, start - _LONGEST_LINE)):
             number, counted = number + buffer.count(b"\n", counted, piece.start()), piece.start()
             texts = [piece[4]] if piece[5] else list(_guesses(buffer, piece))
             self._add(piece[1], int(piece[2]), int(piece[3]), texts, file, number)
             if piece[5] and piece.start() >= start:
-                kept.append(buffer[taken : piece.start()])
+                kept += [buffer[taken : piece.start()], b"\n" * piece[0].count(b"\n")]
                 taken = piece.end()
         return b"".join([*kept, buffer[taken:]])
 
