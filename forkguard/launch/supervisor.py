@@ -62,8 +62,6 @@ def _relay(received: signal.struct_siginfo, job: int, witness: Witness) -> None:
 
 
 def _follow_stop(job: int, witness: Witness) -> None:
-    if signal.SIGCONT in signal.sigpending():  # It is for the job, and stopping would discard it.
-        return
     stop = None
     with contextlib.suppress(ChildProcessError):  # It has just exited.
         stop = os.waitid(os.P_PID, job, os.WSTOPPED | os.WNOHANG)
@@ -72,7 +70,9 @@ def _follow_stop(job: int, witness: Witness) -> None:
     wants_terminal = stop.si_status in (signal.SIGTTIN, signal.SIGTTOU)
     if not (wants_terminal and job_control.lend_terminal(os.getpid(), job)):
         with witness.following_job():
-            job_control.raise_unhandled(stop.si_status)
+            # A pending SIGCONT is for the job, and stopping would discard it.
+            if signal.SIGCONT not in signal.sigpending():
+                job_control.raise_unhandled(stop.si_status)
 
 
 def _has_exited(job: int, witness: Witness) -> bool:

@@ -84,15 +84,27 @@ class Witness:
             self.pid = os.fork() or _serve(supervisor, job, questions, answers)
             _keep_only(2, self._questions, self._answers)
 
-    def _tell(self, message: bytes) -> bool:
-        if self.pid and processes.is_stopped(self.pid):
+    def _wake(self) -> bool:
+        """It stays stopped when the group was stopped and the supervisor alone is continued."""
+        is_stopped = processes.is_stopped(self.pid)
+        if is_stopped:
             os.kill(self.pid, signal.SIGCONT)
+        return is_stopped
+
+    def _tell(self, message: bytes) -> bool:
         with contextlib.suppress(OSError):
             return bool(self.pid and os.write(self._questions, message))
         return False
 
     def also_received(self, number: int) -> bool:
-        return self._tell(bytes([number])) and os.read(self._answers, 1) == b"y"
+        if not self._tell(bytes([number])):
+            return False
+        poll, was_woken = select.poll(), False
+        poll.register(self._answers, select.POLLIN)
+        while not poll.poll(_POLL_MILLISECONDS):
+            was_woken |= self._wake()
+        has_received = os.read(self._answers, 1) == b"y"
+        return has_received and not (was_woken and number == signal.SIGCONT)
 
     @contextlib.contextmanager
     def following_job(self) -> Iterator[None]:
