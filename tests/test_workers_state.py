@@ -4,16 +4,9 @@ import shutil
 
 import pytest
 from support import IMPORTABLE, JOBS, PYTHON, PYTHON_VERSIONS, python
+from test_workers import RUN
 
 PROBES = JOBS / "worker_state"
-RUN = """
-    import multiprocessing
-    def run(target, *arguments):
-        process = multiprocessing.Process(target=target, args=arguments)
-        process.start()
-        process.join()
-        return process.exitcode
-"""
 
 
 def served(sandbox, efa, *command, **options):
@@ -104,6 +97,41 @@ def test_what_a_library_holds_and_cannot_be_carried_is_refused_on_use(sandbox, e
 
     assert result.stdout == "True\n0\n1 1 1\n"
     assert result.stderr.count("forkguard.NotCarriedError: forkguard cannot carry") == 3
+
+
+def test_output_to_a_stream_that_cannot_be_carried_goes_nowhere_else(sandbox, efa):
+    job = sandbox.script(
+        RUN
+        + """
+    import contextlib, gzip
+    start_fabric()
+    with gzip.open("log.gz", "wt") as log, contextlib.redirect_stdout(log):
+        codes = run(len, ""), run(print, "row")
+    print(*codes)
+    """
+    )
+    result = served(sandbox, efa, PYTHON, job)
+
+    assert result.stdout == "0 1\n"
+    assert "cannot carry __main__.log" in result.stderr
+
+
+def test_a_tests_patches_reach_its_workers(sandbox, efa):
+    sandbox.script(
+        """
+        import json, logging, multiprocessing
+        start_fabric()
+        def work():
+            logging.warning("logged"), print("printed")
+            return json.dumps(1)
+        def test_pool(monkeypatch, capsys):
+            monkeypatch.setattr(json, "dumps", lambda _: "patched")
+            with multiprocessing.Pool(1) as pool:
+                assert pool.apply(work) == "patched"
+        """,
+        "test_job.py",
+    )
+    assert "1 passed" in served(sandbox, efa, PYTHON, "-m", "pytest", "test_job.py").stdout
 
 
 def test_a_handler_for_every_error_does_not_hide_a_refusal(sandbox, efa):

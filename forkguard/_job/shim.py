@@ -71,13 +71,15 @@ class Shim:
         self._library.forkguard_adopt_worker(pid)
 
     def changed_words(self, watched: array.array[int]) -> list[int]:
-        """Update the (address, last value, label) triples that differ, and return their labels."""
-        count = len(watched) // 3
-        labels = (ctypes.c_size_t * count)()
-        start = ctypes.c_void_p(watched.buffer_info()[0])
-        return labels[
-            : self._library.forkguard_changed_words(start, ctypes.c_size_t(count), labels)
-        ]
+        """Return the labels of the words that have changed: see csrc/hooks/changed_words.c."""
+        words = ctypes.c_void_p(watched.buffer_info()[0]), ctypes.c_size_t(len(watched) // 4)
+        labels = (ctypes.c_size_t * 4096)()
+        changed: list[int] = []
+        while True:
+            count = self._library.forkguard_changed_words(*words, labels, len(labels))
+            changed += labels[:count]
+            if count < len(labels):
+                return changed
 
     def assume(self, profile: str) -> None:
         self._library.forkguard_assume(profile.encode())

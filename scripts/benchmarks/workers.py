@@ -38,8 +38,11 @@ RANK = ["mpirun", "-n", "1", "--bind-to", "none", sys.executable]
 def rows(bench: Bench) -> Iterator[Row]:
     job = [*RANK, bench.write("first_batch.py", FIRST_BATCH)]
     with_server = [FORKGUARD, "run", "--workers", "server", "--"]
-    served = bench.printed([*QUIETLY, *EFA_STACK, *with_server, *job, "fork"])
-    forked = bench.printed([*WITHOUT_LIBFABRIC, *EFA_STACK, *job, "fork"])
+    serving = [*QUIETLY, *EFA_STACK, *with_server, *job, "fork"]
+    forking = [*WITHOUT_LIBFABRIC, *EFA_STACK, *job, "fork"]
+    served, forked = bench.printed(serving), bench.printed(forking)
     spawned = bench.printed([*WITHOUT_LIBFABRIC, *EFA_STACK, *job, "spawn"])
     yield ratio("first batch with `--workers server`, to fork's", served, forked, 8)
     yield ratio("first batch with spawn, to `--workers server`'s", spawned, served, 3)
+    whole = bench.timed(serving), bench.timed(forking)
+    yield ratio("that whole job with `--workers server`, to fork's", *whole, 3)

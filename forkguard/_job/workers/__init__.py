@@ -3,6 +3,8 @@
     rank ── link.py ──> server.py ── fork ──> worker.py
       └─ popen.py: descriptors, surroundings and a parcel (packing.py) ──^
 
+pickler.py copies objects for the parcel, and libraries/ finds what has changed in libraries.
+
 Every Python of a job may import this file, so it imports the others only when they are needed.
 """
 

@@ -175,7 +175,7 @@ def _fill(instance: Any, state: tuple[Any, ...]) -> None:
             (base.extend if base is list else base.update)(instance, items)
 
 
-def _all_attributes(value: object) -> dict[str, Any]:
+def all_attributes(value: object) -> dict[str, Any]:
     kind = type(value)
     in_dict = attributes_of(value) if kind.__dictoffset__ else {}
     return {**in_dict, **read_slots(value, slots_of(kind))}
@@ -192,7 +192,7 @@ def reduce_directly(value: Any) -> Reduction:
     """For an instance of a class that is_pure_python(), or is_plain_exception()."""
     kind = type(value)
     base, descriptors, has_finalizer, has_own_hash = _traits(kind)
-    if has_finalizer and any(map(is_address, _all_attributes(value).values())):
+    if has_finalizer and any(map(is_address, all_attributes(value).values())):
         raise TypeError("it holds a native pointer")
     arguments: tuple[Any, ...] = ()
     items, first = None, None
@@ -205,7 +205,7 @@ def reduce_directly(value: Any) -> Reduction:
     elif issubclass(base, BaseException):
         arguments = value.args
     if has_own_hash:  # In a cycle, a set takes it in before it is filled.
-        first = {name: it for name, it in _all_attributes(value).items() if type(it) in _ATOMS}
+        first = {name: it for name, it in all_attributes(value).items() if type(it) in _ATOMS}
     attributes = attributes_of(value) if kind.__dictoffset__ else None
     slots = descriptors and read_slots(value, descriptors)
     state = attributes, slots or None, items
@@ -229,10 +229,9 @@ def _complete(instance: object, state: tuple[Any, ...]) -> None:
         _set_attributes(instance, attributes)
 
 
-def completed(value: object, reduction: Any, *, with_attributes: bool) -> Any:
-    """A base class's reduction may know nothing of the attributes that a subclass has added."""
-    if isinstance(reduction, str) or not (with_attributes or is_lazy(type(value))):
+def completed(value: object, reduction: Any, attributes: dict[str, Any] | None) -> Any:
+    """Return a reduction that also sets these attributes, which the given one may leave out."""
+    if isinstance(reduction, str) or not (attributes or is_lazy(type(value))):
         return reduction
     create, arguments, state, items, pairs, fill = (*reduction, *[None] * 4)[:6]
-    attributes = _all_attributes(value) if with_attributes else None
     return create, arguments, (fill or set_state, state, attributes), items, pairs, _complete

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import fcntl
+import gc
 import os
 import sys
 from importlib import import_module
@@ -80,10 +81,7 @@ class Link:
         try:
             shim.load()  # Once for both processes.
             if _can_fork_server():
-                for name in _EVERY_WORKER_NEEDS:
-                    import_module(name)
-                native_settings.discover(sys.modules.copy())
-                self.snapshot.update()
+                self._take_snapshot()
                 with fork_hooks.own_silenced():
                     starter = server.fork_quietly()
                     if starter == 0:
@@ -97,6 +95,15 @@ class Link:
             os.close(theirs)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(starter, 0)
+
+    def _take_snapshot(self) -> None:
+        with contextlib.suppress(ImportError):
+            for name in _EVERY_WORKER_NEEDS:
+                import_module(name)
+        native_settings.discover(sys.modules.copy())
+        self.snapshot.update()
+        if gc.isenabled():
+            gc.collect(1)  # The snapshot has made it due, and the first worker would wait for it.
 
     def is_ours(self) -> bool:
         """The job may have closed the descriptor, and used its number again."""
@@ -157,6 +164,7 @@ class Link:
 
 lock = _thread.RLock()
 _link: Link | None = None
+_left_by_the_parent: list[Link | None] = []
 
 
 def current() -> Link:
@@ -197,6 +205,7 @@ def forget() -> None:
 def _start_afresh_in_child() -> None:
     global lock
     lock = _thread.RLock()
+    _left_by_the_parent.append(_link)  # Freeing its snapshot is slow, and could run finalizers.
     forget()
 
 

@@ -32,6 +32,7 @@ from forkguard._job.workers.absent import (
     MAKE_IT_THERE,
     USE_IT_IN_THE_RANK,
     Absent,
+    Answer,
     attribute_of,
     explain,
     unless_it_fails,
@@ -58,6 +59,11 @@ def _new_type_variable(name: str, constraints: tuple[Any, ...], bound: object) -
 def _fill_process_lock(lock: Any, state: dict[str, Any]) -> None:
     vars(lock).update(state)
     lock._make_methods()
+
+
+def _is_multiprocessings(kind: type) -> bool:
+    """Its hooks are made for this, and give the worker the queue or lock as a fork would."""
+    return str(kind.__module__).partition(".")[0] in PACKAGES
 
 
 def _is_logger(kind: type) -> bool:
@@ -168,6 +174,8 @@ class Pickler(pickle.Pickler):
         )
         self.copied.discard(id(value))
         known = stand_ins.known_of(value)
+        if value is sys.stdout or value is sys.stderr:  # Every worker flushes them as it ends.
+            known["flush"] = Answer(None)
         if self._is_library_name(kind) or kind.__module__ in self._own:
             known["__class__"] = kind
         return Absent, (explain(next(names, what), why, remedy), known)
@@ -210,9 +218,25 @@ class Pickler(pickle.Pickler):
             return False
         if not (instances.is_collection(kind) or self._are_own(instances.reducer_definers(kind))):
             return True  # It may look up the one object that equals this one.
-        if any(str(base.__module__).partition(".")[0] in PACKAGES for base in definers):
+        if any(map(_is_multiprocessings, definers)):
             return True
         return reducers.holds_native(value, self._numbers, if_picklable=not self._are_own(definers))
+
+    def _left_out_by_hooks(self, value: Any, kind: type) -> dict[str, Any]:
+        definers = instances.hook_definers(kind)
+        is_multiprocessings = any(map(_is_multiprocessings, definers))
+        if definers and (kind.__module__ not in self._own or is_multiprocessings):
+            return {}
+        attributes = instances.all_attributes(value)
+        if not definers:
+            return attributes
+        # The hooks see to the native handles, and to the flags that say whether those are open.
+        return {
+            name: member
+            for name, member in attributes.items()
+            if type(member) is not bool
+            and not reducers.holds_native(member, self._numbers, if_picklable=False)
+        }
 
     def _reduce_instance(self, value: Any, kind: type) -> Any:
         if registered := self._registered.get(kind):
@@ -222,13 +246,8 @@ class Pickler(pickle.Pickler):
             if not instances.hook_definers(kind):
                 self._shortcuts[id(kind)] = instances.reduce_directly
             return instances.reduce_directly(value)
-        definers = instances.hook_definers(kind)
-        are_hooks_inherited = kind not in definers and not any(
-            base.__module__ in self._own for base in definers
-        )
-        with_attributes = are_hooks_inherited and (not definers or kind.__module__ in self._own)
         reduction = value.__reduce_ex__(PROTOCOL)
-        reduction = instances.completed(value, reduction, with_attributes=with_attributes)
+        reduction = instances.completed(value, reduction, self._left_out_by_hooks(value, kind))
         if self.is_lenient and not isinstance(reduction, str):
             return unless_it_fails(kind, reduction, instances.set_state)
         return reduction
@@ -326,6 +345,8 @@ class Pickler(pickle.Pickler):
             return self._absent(value, "it holds pytest's whole session", USE_IT_IN_THE_RANK)
         if scope.is_host(module) and hasattr(kind, "run_cell"):
             return self._absent(value, "it holds the notebook's whole session", USE_IT_IN_THE_RANK)
+        if scope.is_host(module) and (value is sys.stdout or value is sys.stderr):
+            return _member, ("sys", "__stdout__" if value is sys.stdout else "__stderr__")
         if kind is caches.CachedFunction:
             return caches.reduce_cached(value)
         if issubclass(kind, weakref.ref):
@@ -354,7 +375,7 @@ class Pickler(pickle.Pickler):
             return self.memory.reduce_torch(value, loaded["torch"])
         else:
             return None
-        return instances.completed(value, reduction, with_attributes=bool(kind.__dictoffset__))
+        return instances.completed(value, reduction, instances.all_attributes(value))
 
     def _reduce_process_lock(self, lock: Any) -> Reduction | None:
         if lock._semlock.name is not None:

@@ -11,6 +11,7 @@ from typing import Any
 WORD = ctypes.sizeof(ctypes.c_void_p)
 _LOWEST_MAPPING = 1 << 40  # Smaller integers are too often data.
 _libc = ctypes.CDLL(None)
+_untrack = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
 # All of memory but its first word: ctypes makes no buffer at address 0.
@@ -58,6 +59,11 @@ def holders_of(kind: type, *members: object) -> list[Any]:
         found = [holder for holder in gc.get_referrers(*members) if type(holder) is kind]
         gc.freeze()
     return found
+
+
+def hide_from_collector(container: object) -> None:
+    """For one that never changes again: so many would slow every collection of the job's."""
+    _untrack(id(container))
 
 
 def share_reference(value: object) -> int:

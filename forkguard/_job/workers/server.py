@@ -81,7 +81,6 @@ class _Server:
         for name, value in request["environment"].items():
             if name and not name.startswith(_LAUNCHER_PREFIXES):
                 os.environ[name] = value
-        importlib.invalidate_caches()
         for package, names in itertools.groupby(missing, lambda name: name.partition(".")[0]):
             if self._fabric_starter:
                 return

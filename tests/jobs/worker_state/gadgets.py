@@ -21,6 +21,7 @@ REGISTRY = {"plain": str, "old": int}
 STEPS = ["first"]
 FLAGS = {"a"}
 RECENT = collections.OrderedDict(a=1, b=2)
+PRIORITIES = {"low": 1, "high": 2}
 NESTED = ({"deep": [{"value": 0}]},)
 TABLE = bytearray(4)
 COUNTER = itertools.count()

@@ -49,8 +49,11 @@ STAGE = "late"
 
 def probe_globals():
     gadgets.SCALE, gadgets.ADDED = 3, [1]
+    gadgets.PRIORITIES["low"] = gadgets.PRIORITIES.pop("low")
     del gadgets.REMOVED
-    return in_worker(lambda: (gadgets.scaled(2), gadgets.ADDED, hasattr(gadgets, "REMOVED")))
+    return in_worker(
+        lambda: (gadgets.scaled(2), gadgets.ADDED, gadgets.PRIORITIES, hasattr(gadgets, "REMOVED"))
+    )
 
 
 def probe_change_undone():

@@ -214,13 +214,14 @@ def probe_pickling_hooks_do_not_run():
 def probe_pickling_hooks_reopen_a_handle():
     class Table:
         def __init__(self):
-            self.database = sqlite3.connect(":memory:")
+            self.database, self.epoch = sqlite3.connect(":memory:"), 0
 
         def __reduce__(self):
             return Table, ()
 
     table = Table()
-    return in_worker(lambda: table.database.execute("select 1").fetchall())
+    table.epoch = 3
+    return in_worker(lambda: (table.database.execute("select 1").fetchall(), table.epoch))
 
 
 def probe_attributes_of_subclasses():

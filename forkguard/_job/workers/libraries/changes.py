@@ -107,8 +107,6 @@ def apply(target: Any, name: Any, value: Any, is_deletion: bool) -> None:
     if is_deletion:
         if not _is_submodule(target, name):  # The server may have imported more than the rank.
             contents.delete(target, name)
-    elif target is sys and name in ("stdout", "stderr") and type(value) is Absent:
-        setattr(sys, name, getattr(sys, f"__{name}__"))
     else:
         contents.write(target, name, value)
 

@@ -34,9 +34,12 @@ _FUNCTION_FIELDS = [
 ]
 _BASES = word_holding(Exception, Exception.__bases__) * WORD
 _CLASS = word_holding(_sample, types.FunctionType) * WORD
+_LIST_SIZE = object.__basicsize__
+_SET_USED = object.__basicsize__ + WORD
 # Until 3.12, every change to a dict gives it a new ma_version_tag.
 _DICT_VERSION = 3 * WORD if sys.version_info < (3, 13) else None
 _MANAGED_DICT = -3 * WORD
+_HAS_GIL = "t" not in sys.abiflags  # Or another thread could free a list's items as they are read.
 _GROUP = 32
 
 
@@ -94,7 +97,17 @@ class Detector:
         self._abc_token = abc.get_cache_token()
 
     def _watch_word(self, number: int, address: int) -> None:
-        self._words.fromlist([address, WORDS[address // WORD - 1], number])
+        self._words.fromlist([address, WORDS[address // WORD - 1], number, 0])
+
+    def _watch_list(self, number: int, members: list[object]) -> None:
+        """Its length, the address of its items, and the items while that memory is the list's."""
+        listed, size_at = list.copy(members), id(members) + _LIST_SIZE
+        size = len(listed)
+        items = WORDS[size_at // WORD]
+        words = [size_at, size, number, size + 1, size_at + WORD, items, number, size]
+        for index, member in enumerate(listed):
+            words += items + index * WORD, id(member), number, 0
+        self._words.fromlist(words)
 
     def _watch_members(self, number: int, container: object) -> None:
         self._ungrouped.append((number, container, _members_of(container)))
@@ -129,6 +142,10 @@ class Detector:
                 self._watch_word(number, start + offset)
         if layout.container is dict:
             self._watch_dict(number, value)
+        elif layout.container is list and _HAS_GIL:
+            self._watch_list(number, value)
+        elif layout.container is set and not set.__len__(value):
+            self._watch_word(number, start + _SET_USED)
         elif layout.container:
             self._watch_members(number, value)
         elif kind is caches.CachedFunction:

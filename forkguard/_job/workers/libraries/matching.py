@@ -10,6 +10,7 @@ immutable object with its parts, and Ellipsis for what is always carried.
 from __future__ import annotations
 
 import collections
+import contextlib
 import re
 import types
 import zlib
@@ -209,7 +210,7 @@ class Matcher:
         theirs = _numbered(map(self._label_described, described[::step]))
         ours = _numbered(map(self._label_value, values[::step]))
         places = {label: index * step for index, label in enumerate(theirs)}
-        is_same = len(theirs) == len(ours)
+        is_same = len(theirs) == len(ours) if step == 1 else theirs == ours  # A dict has an order.
         for index, label in enumerate(ours):
             place, first = places.get(label), index * step
             if place is None:
@@ -264,4 +265,5 @@ class Matcher:
                 elif not ownership.is_named(module, name) and not scope.is_per_process(name):
                     snapshot.unimported.add(name)
             while due := self._due or self._due_last:
-                self._compare(due.popleft())
+                with contextlib.suppress(Exception):  # No odd object may stop a job.
+                    self._compare(due.popleft())

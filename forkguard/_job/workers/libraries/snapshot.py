@@ -14,7 +14,7 @@ import types
 import weakref
 from typing import Any, Callable, Iterator
 
-from forkguard._job.workers import PACKAGES, caches, instances, memory, ownership
+from forkguard._job.workers import PACKAGES, caches, instances, memory, ownership, raw_memory
 from forkguard._job.workers.libraries import contents, scope
 from forkguard._job.workers.libraries.contents import ATOMS, ITEMS, STATE, Contents, layout_of
 from forkguard._job.workers.libraries.detector import Detector
@@ -23,7 +23,6 @@ from forkguard._job.workers.libraries.detector import Detector
 DIFFERENT = object()
 
 _CACHE_NAME = re.compile("cache|memo(?!ry)", re.IGNORECASE)
-_UNLESS_UNREADABLE = contextlib.suppress(Exception)
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -43,7 +42,7 @@ def _has_hidden_state(kind: type) -> bool:
 
 @instances.per_class
 def _module_of_class(kind: type) -> object:
-    return contents.namespace_of(kind).get("__module__")
+    return contents.namespace_of(kind).get("__module__") if instances.is_heap_type(kind) else None
 
 
 @instances.per_class
@@ -141,6 +140,9 @@ class Snapshot:
         if number not in self.contents:
             self._detector.watch(number, value)
         self.contents[number] = found
+        raw_memory.hide_from_collector(found)
+        if type(found.get(ITEMS)) is tuple:
+            raw_memory.hide_from_collector(found[ITEMS])
         if STATE in found and (state := layout_of(type(value)).state) and state.is_polled:
             self._polled[number] = state.read
 
@@ -217,14 +219,20 @@ class Snapshot:
                 self.in_server[name] = self.numbers.get(id(module))
                 self.note_module(module, name)
             noted = set()
-            for _ in range(2):  # The target of a weak reference may be found after it.
-                for number, found in list(self.changed()):
-                    self._note(number, found)
-                    noted.add(number)
-                while self._unread:
-                    number = self._unread.pop()
-                    # No odd object may stop a job, least of all one that starts no worker.
-                    with _UNLESS_UNREADABLE:
-                        self._note(number, self.read(number))
-                        noted.add(number)
-            return noted
+            for number, found in list(self.changed()):
+                self._note(number, found)
+                noted.add(number)
+            noted |= self._read_new()
+            # The target of a weak reference may have been numbered after the reference was met.
+            for number in noted & self.suspects:
+                self._note(number, self.read(number))
+            return noted | self._read_new()
+
+    def _read_new(self) -> set[int]:
+        noted = set()
+        while self._unread:
+            number = self._unread.pop()
+            with contextlib.suppress(Exception):  # No odd object may stop a job.
+                self._note(number, self.read(number))
+                noted.add(number)
+        return noted
