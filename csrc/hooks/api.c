@@ -22,7 +22,7 @@
 /* Rises with any change to these functions: a job may hold a shim and a package of two releases. */
 FG_EXPORT int forkguard_interface(void)
 {
-    return 1;
+    return 2;
 }
 
 /* Functions that give JSON return the size that it needs, which may be more than they were given.

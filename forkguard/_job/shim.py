@@ -16,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import array
 
-INTERFACE = 1
+INTERFACE = 2
 
 
 class State(NamedTuple):
