@@ -21,7 +21,8 @@ COMMAND, START_SCRIPT = Path("csrc/command/main.c"), Path("csrc/command/forkguar
 SOURCES = sorted(str(path) for path in Path("csrc").rglob("*.c") if path != COMMAND)
 INCLUDES = sorted({f"-iquote{path.parent}" for path in Path("csrc").rglob("*.h")})
 
-COMPILE_FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-fPIC"]
+# -Os: every process maps this code, and none of it runs for long.
+COMPILE_FLAGS = ["-std=gnu11", "-Os", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-fPIC"]
 COMPILE_FLAGS += ["-fvisibility=hidden", "-fasynchronous-unwind-tables"]
 
 LINK_FLAGS = [

@@ -29,17 +29,20 @@ enum fg_value {{ {values}, FG_VALUE_COUNT }};
 /* In a line's text this byte and a letter stand for a value: 'a' is the first. */
 #define FG_BLANK '\\1'
 
+/* The last three are offsets in fg_wording, or 0 for none: the loader would relocate pointers in
+ * every process. */
 struct fg_line {{
-    enum fg_problem problem;
-    const char *label; /* NULL for a headline */
     uint64_t when, unless;
-    const char *text; /* NULL ends the table */
-    const char *const *tried; /* NULL unless it is a "no help" line; NULL ends the list */
+    enum fg_problem problem; /* FG_NO_PROBLEM ends the table */
+    uint32_t text;
+    uint32_t label; /* none for a headline */
+    uint32_t tried; /* only for a "no help" line; a space follows each setting */
 }};
 
+extern const char fg_wording[];
 extern const struct fg_line fg_lines[];
 extern const char *const fg_problem_names[], *const fg_value_names[], *const fg_condition_names[];
-extern const char *const fg_harmless_words[]; /* NULL ends the list */
+extern const char fg_harmless_words[]; /* A space follows each. */
 """
 
 SOURCE = """\
@@ -48,7 +51,10 @@ SOURCE = """\
 const char *const fg_problem_names[] = {{0, {problems}}};
 const char *const fg_value_names[] = {{{values}}};
 const char *const fg_condition_names[] = {{{conditions}}};
-const char *const fg_harmless_words[] = {{{harmless_words}, 0}};
+const char fg_harmless_words[] = {harmless_words};
+
+const char fg_wording[] =
+{wording};
 
 const struct fg_line fg_lines[] = {{
 {lines}
@@ -65,20 +71,37 @@ def strings(names: Iterable[str]) -> str:
     return ", ".join(json.dumps(name) for name in names)
 
 
+def words(names: Iterable[str]) -> str:
+    return "".join(f"{name} " for name in names)
+
+
+def literal(text: str) -> str:
+    return json.dumps(text).replace("\\u0000", "\\000").replace("\\u0001", "\\001")
+
+
 def mask(conditions: str) -> str:
     return " | ".join(identifier("FG_IF_", name) for name in conditions.split()) or "0"
 
 
-def row(problem: str, line: Line, values: list[str]) -> str:
+def row(problem: str, line: Line, values: list[str], wording: list[str]) -> str:
+    def offset(text: str) -> str:
+        if text not in wording[1:]:
+            wording.append(text)
+        return str(sum(len(earlier.encode()) + 1 for earlier in wording[: wording.index(text, 1)]))
+
     text = re.sub(
-        r"\{(\w+)\}",
-        lambda blank: "\\001" + chr(ord("a") + values.index(blank[1])),
-        json.dumps(line.text),
+        r"\{(\w+)\}", lambda blank: "\1" + chr(ord("a") + values.index(blank[1])), line.text
     )
-    label = "0" if line.label == "headline" else json.dumps(line.label)
-    settings = ", ".join([*map(json.dumps, line.tried), "0"])
-    tried = f"(const char *const[]){{{settings}}}" if line.label == "no help" else "0"
-    fields = [identifier("FG_", problem), label, mask(line.when), mask(line.unless), text, tried]
+    label = "0" if line.label == "headline" else offset(line.label)
+    tried = offset(words(line.tried)) if line.label == "no help" else "0"
+    fields = [
+        mask(line.when),
+        mask(line.unless),
+        identifier("FG_", problem),
+        offset(text),
+        label,
+        tried,
+    ]
     return f"    {{{', '.join(fields)}}},"
 
 
@@ -99,13 +122,15 @@ def write(directory: Path) -> Path:
         )
     )
     source = directory / "catalogue.c"
-    rows = [row(name, line, values) for name in problems for line in problems[name].lines]
+    wording = [""]
+    rows = [row(name, line, values, wording) for name in problems for line in problems[name].lines]
     source.write_text(
         SOURCE.format(
             problems=strings(problems),
             values=strings(values),
             conditions=strings(conditions),
-            harmless_words=strings(HARMLESS_WORDS),
+            harmless_words=literal(words(HARMLESS_WORDS)),
+            wording="\n".join(literal(f"{text}\0") for text in wording),
             lines="\n".join(rows),
         )
     )

@@ -123,6 +123,15 @@ bool fg_ends_with(const char *string, const char *suffix)
     return length >= suffix_length && strcmp(string + length - suffix_length, suffix) == 0;
 }
 
+bool fg_is_among(const char *list, const char *word, size_t length)
+{
+    for (; *list; list = strchr(list, ' ') + 1) {
+        if (strcspn(list, " ") == length && strncmp(list, word, length) == 0)
+            return true;
+    }
+    return false;
+}
+
 const char *fg_basename(const char *path)
 {
     const char *slash = strrchr(path, '/');

@@ -32,6 +32,8 @@ size_t fg_utf8_length(const char *bytes);
 void fg_copy(char *into, size_t size, const char *string);
 bool fg_starts_with(const char *string, const char *prefix);
 bool fg_ends_with(const char *string, const char *suffix);
+/* In the list, a space follows each word. */
+bool fg_is_among(const char *list, const char *word, size_t length);
 const char *fg_basename(const char *path);
 
 /* Reads leading decimal digits; -1 if there are none or too many. */

@@ -7,6 +7,7 @@ job's, such as the one that starts coverage. So we look no further than we must.
 
 # No __future__ import: uv may put a string for sh before the docstring.
 import contextlib
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -46,6 +47,7 @@ if __name__ == "__main__":
     # A `pkill python` that is meant for the job must not hit its supervisor.
     with contextlib.suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as name:
         name.write(b"forkguard")
+    gc.set_threshold(20_000)  # Imports make no garbage, and `run` starts in every rank.
     _extend_path()
     from forkguard.cli.main import main
 

@@ -9,29 +9,9 @@
 #define MAX_SCRIPT_SIZE (16 * 1024)
 #define WORD_ENDS " \t\r\n;&|()`\"'=/"
 
-static bool is_launcher(const char *word, size_t length)
-{
-    static const char names[][24] = {
-        "mpirun",
-        "mpiexec",
-        "mpiexec.hydra",
-        "orterun",
-        "prterun",
-        "srun",
-        "jsrun",
-        "aprun",
-        "torchrun",
-        "horovodrun",
-        "deepspeed",
-        "torch.distributed.run",
-        "torch.distributed.launch",
-    };
-    for (size_t i = 0; i < FG_COUNT(names); i++) {
-        if (strlen(names[i]) == length && memcmp(names[i], word, length) == 0)
-            return true;
-    }
-    return false;
-}
+static const char launchers[] =
+    "mpirun mpiexec mpiexec.hydra orterun prterun srun jsrun aprun torchrun horovodrun deepspeed "
+    "torch.distributed.run torch.distributed.launch ";
 
 static void consider_text(const char *text, enum fg_command_kind *kind)
 {
@@ -39,7 +19,7 @@ static void consider_text(const char *text, enum fg_command_kind *kind)
         const bool is_comment = text[0] == '#' && text[1] != '!';
         const size_t length = strcspn(text, is_comment ? "\n" : WORD_ENDS);
         const bool is_directory = text[length] == '/';
-        if (!is_directory && is_launcher(text, length))
+        if (!is_directory && fg_is_among(launchers, text, length))
             *kind = FG_COMMAND_LAUNCHER;
         else if (!is_directory && fg_starts_with(text, "python") && *kind == FG_COMMAND_TOOL)
             *kind = FG_COMMAND_PYTHON;

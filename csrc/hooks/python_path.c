@@ -6,9 +6,12 @@
 #include "dynamic.h"
 #include "lifecycle.h"
 #include "paths.h"
+#include "python.h"
 #include "python_hooks.h"
 #include "settings.h"
 #include "text.h"
+
+static const char *package;
 
 static char *getenv_for_python(const char *name)
 {
@@ -23,10 +26,10 @@ static char *getenv_for_python(const char *name)
         return jobs;
     struct fg_text text = fg_text_over(value, size);
     if (fg_settings.is_enabled && fg_python_hooks_are_wanted()) {
-        fg_text_add(&text, fg_package_directory());
+        fg_text_add(&text, package);
         fg_text_add(&text, "_boot/startup:");
     }
-    fg_text_add(&text, fg_package_directory());
+    fg_text_add(&text, package);
     fg_text_add(&text, "_boot/importable");
     if (jobs && jobs[0]) {
         fg_text_add(&text, ":");
@@ -40,6 +43,7 @@ void fg_python_path_consider(const struct fg_object *object)
     if (!fg_settings.is_preloaded || !fg_object_lookup(object, "Py_GetVersion", true))
         return;
     const uintptr_t slot = fg_object_import_slot(object, "getenv");
+    package = fg_package_directory();
     if (slot)
         fg_object_overwrite(object, slot, (uintptr_t)getenv_for_python);
 }
@@ -48,6 +52,10 @@ void fg_python_path_consider(const struct fg_object *object)
 static __attribute__((constructor)) void consider_program(void)
 {
     fg_start();
+    if (fg_is_watching() && !fg_python.start)
+        return;
+    const struct fg_held held = fg_lock();
     for (struct fg_object object = {0}; fg_object_next(&object, true);)
         fg_python_path_consider(&object);
+    fg_unlock(held);
 }

@@ -6,5 +6,5 @@
 
 #include "objects.h"
 
-/* Call it in a constructor: only there is the object known to be relocated. */
+/* Call it in a constructor: only there is the object known to be relocated. Hold the lock. */
 void fg_python_path_consider(const struct fg_object *object);

@@ -55,22 +55,17 @@ void fg_message_send(struct fg_text *text)
 }
 
 /* A setting is "NAME", for any value but 0, or "NAME=PART" for a value that holds that part. */
-static bool is_in_force(const char *setting)
+static bool is_any_in_force(const char *settings)
 {
-    char name[64];
-    const size_t length = strcspn(setting, "=");
-    struct fg_text text = FG_TEXT(name);
-    fg_text_add_bytes(&text, setting, length);
-    const char *value = fg_getenv(name);
-    if (!value)
-        return false;
-    return setting[length] ? strstr(value, setting + length + 1) != NULL : strcmp(value, "0") != 0;
-}
-
-static bool is_being_tried(const struct fg_line *line)
-{
-    for (const char *const *setting = line->tried; *setting; setting++) {
-        if (is_in_force(*setting))
+    for (; *settings; settings = strchr(settings, ' ') + 1) {
+        char name[96];
+        struct fg_text text = FG_TEXT(name);
+        fg_text_add_bytes(&text, settings, strcspn(settings, " "));
+        char *part = strchr(name, '=');
+        if (part)
+            *part++ = '\0';
+        const char *value = fg_getenv(name);
+        if (value && (part ? strstr(value, part) != NULL : strcmp(value, "0") != 0))
             return true;
     }
     return false;
@@ -82,7 +77,8 @@ static bool applies(const struct fg_line *line, enum fg_problem problem, const s
     if (line->problem != problem || (facts->conditions & line->when) != line->when ||
         (facts->conditions & line->unless))
         return false;
-    for (const char *at = strchr(line->text, FG_BLANK); at; at = strchr(at + 2, FG_BLANK)) {
+    for (const char *at = strchr(fg_wording + line->text, FG_BLANK); at;
+         at = strchr(at + 2, FG_BLANK)) {
         if (!facts->values[at[1] - 'a'][0])
             return false;
     }
@@ -117,9 +113,9 @@ void fg_message_add_identity(struct fg_text *text, const char *problem)
 
 static void add_headline(struct fg_text *text, enum fg_problem problem, const struct fg_memo *memo)
 {
-    for (const struct fg_line *line = fg_lines; line->text; line++) {
+    for (const struct fg_line *line = fg_lines; line->problem; line++) {
         if (!line->label && applies(line, problem, memo)) {
-            add_filled(text, line->text, &memo->facts);
+            add_filled(text, fg_wording + line->text, &memo->facts);
             break;
         }
     }
@@ -128,12 +124,13 @@ static void add_headline(struct fg_text *text, enum fg_problem problem, const st
 
 static void add_advice(struct fg_text *text, enum fg_problem problem, const struct fg_memo *memo)
 {
-    const char *previous_label = "";
-    for (const struct fg_line *line = fg_lines; line->text; line++) {
-        if (!line->label || !applies(line, problem, memo) || (line->tried && !is_being_tried(line)))
+    uint32_t previous_label = 0;
+    for (const struct fg_line *line = fg_lines; line->problem; line++) {
+        if (!line->label || !applies(line, problem, memo) ||
+            (line->tried && !is_any_in_force(fg_wording + line->tried)))
             continue;
-        start_labelled_line(text, strcmp(line->label, previous_label) == 0 ? "" : line->label);
-        add_filled(text, line->text, &memo->facts);
+        start_labelled_line(text, line->label == previous_label ? "" : fg_wording + line->label);
+        add_filled(text, fg_wording + line->text, &memo->facts);
         previous_label = line->label;
     }
 }

@@ -201,17 +201,16 @@ static bool write_header(int fd)
     fg_json_number(&json, "format", FG_RECORD_FORMAT);
     fg_process_write(&json);
     fg_rank_write_launchers(&json);
-    if (command != fg_process.pid)
+    if (command != fg_process.pid && !file.is_temporary)
         write_ancestors(&json);
     fg_record_end(&json);
     return write_line(fd, json.data, json.length);
 }
 
-bool fg_records_append(const char *line, size_t length)
+static bool append(const char *line, size_t length)
 {
     if (!fg_settings.out[0])
         return false;
-    file.is_temporary = false;
     const int fd = open_file();
     if (fd >= 0 && !file.has_header)
         file.has_header = write_header(fd);
@@ -222,6 +221,12 @@ bool fg_records_append(const char *line, size_t length)
     return is_written;
 }
 
+bool fg_records_append(const char *line, size_t length)
+{
+    file.is_temporary = false;
+    return append(line, length);
+}
+
 void fg_records_mark_command(void)
 {
     command = fg_process.pid;
@@ -229,8 +234,8 @@ void fg_records_mark_command(void)
 
 void fg_records_announce(bool is_temporary)
 {
-    const bool is_new = !file.created;
-    file.is_temporary = fg_records_append("", 0) && is_temporary && is_new;
+    file.is_temporary = is_temporary && !file.created;
+    file.is_temporary &= append("", 0);
 }
 
 FG_RUN_BY_CHILD bool fg_records_are_temporary(void)

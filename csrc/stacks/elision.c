@@ -26,11 +26,7 @@ static bool is_harmless(const char *word, size_t length)
         return true;
     if (fg_starts_with(word, "--"))
         return length <= LONGEST_OPTION && strspn(word, LOWER_CASE "-") >= length;
-    for (const char *const *known = fg_harmless_words; *known; known++) {
-        if (strlen(*known) == length && strncmp(*known, word, length) == 0)
-            return true;
-    }
-    return false;
+    return fg_is_among(fg_harmless_words, word, length);
 }
 
 static void add_harmless_start(struct fg_text *text, const char *at, const char *end)

@@ -6,22 +6,13 @@
 
 /* Packages that start processes, or run other people's code, for their callers. */
 static const char frameworks[] =
-    " _pytest absl accelerate anyio billiard click cloudpickle coverage cpuinfo cupy dask datasets"
+    "_pytest absl accelerate anyio billiard click cloudpickle coverage cpuinfo cupy dask datasets"
     " debugpy decorator deepspeed dill distributed eventlet execnet fire forkguard gevent git"
     " horovod hydra ipykernel ipykernel_launcher IPython jax joblib jupyter_client keras lightning"
     " lightning_fabric loky matplotlib mlflow mpi4py multiprocess mxnet nest_asyncio numba numpy"
     " pandas pathos pebble pexpect pkg_resources pluggy psutil ptyprocess pytest pytorch_lightning"
     " ray scipy setuptools sh six sklearn tensorboard tensorflow tf_keras torch torchdata"
     " torchvision tornado tqdm traitlets transformers triton typer wandb wrapt xdist ";
-
-static bool is_framework(const char *package, size_t length)
-{
-    for (const char *space = frameworks; space[1]; space = strchr(space + 1, ' ')) {
-        if (strncmp(space + 1, package, length) == 0 && space[1 + length] == ' ')
-            return true;
-    }
-    return false;
-}
 
 static const char *after_last(const char *file, const char *marker)
 {
@@ -80,7 +71,7 @@ struct fg_authorship fg_path_authorship(const char *file)
         package = after_last(file, "/dist-packages/");
     if (package) {
         struct fg_authorship authorship = by(FG_BY_PACKAGE, package);
-        const bool is_of_framework = is_framework(package, authorship.package_length);
+        const bool is_of_framework = fg_is_among(frameworks, package, authorship.package_length);
         if (is_test(package, is_of_framework))
             authorship.author = FG_BY_USER;
         else if (is_of_framework)

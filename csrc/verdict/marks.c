@@ -22,6 +22,8 @@ static size_t range_count;
 static unsigned unlisted; /* callers whose marks did not fit, and so count for ever */
 static pid_t marked_in;   /* A child inherits the list, but none of the pages. */
 
+/* Every process reads this as it exits, so it lies on a page that is in use anyway. */
+static bool has_watched FG_WRITTEN_AT_FORK(2);
 static unsigned first_caller, all_callers;
 static int (*real_madvise)(void *start, size_t size, int advice);
 
@@ -114,6 +116,7 @@ void fg_marks_note_loaded(const struct fg_object *object, const char *name, bool
     if (!library)
         return;
 
+    has_watched = true;
     *library = (struct watched){.is_cxi = is_cxi,
                                 .is_late = predates_install && has_open_device(),
                                 .slot = fg_object_import_slot(object, "madvise")};
@@ -126,6 +129,8 @@ void fg_marks_note_loaded(const struct fg_object *object, const char *name, bool
 
 void fg_marks_note_unloaded(uintptr_t address_inside)
 {
+    if (!has_watched)
+        return;
     fg_mark_callers_forget();
     for (struct watched *entry = watched; entry < watched + FG_COUNT(watched); entry++) {
         if (address_inside >= entry->extent.start && address_inside < entry->extent.end)
