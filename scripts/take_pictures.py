@@ -51,7 +51,7 @@ def _abort(directory: str) -> tuple[str, str]:
         sys.exit(f"The job printed no diagnosis:\n{job.stderr}")
     report = ["forkguard", "report", "out/run1", "--format", "html", "--fail-on", "never"]
     page = subprocess.check_output(report, cwd=directory, text=True)
-    return message[0].replace(f"{directory}/", ""), page
+    return message[0].replace(f"{directory}/", "").replace(sys.base_prefix, "/usr"), page
 
 
 def _photograph(browser: Browser, content: str, down_to: str, margin: int, name: str) -> None:
