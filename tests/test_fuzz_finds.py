@@ -31,6 +31,10 @@ def test_a_path_of_many_parts_takes_no_quadratic_time(sandbox):
     assert report_with(sandbox, old, new, "--allow", "pkg")["coverage"]["damaged_lines"] == 1
 
 
+def test_a_run_whose_id_is_no_text(sandbox):
+    assert report_with(sandbox, '"run":"', '"run":"\\ud800')["findings"]
+
+
 def test_a_huge_rank_makes_no_huge_world(sandbox):
     waiting = {"name": "MPI_Barrier", "kind": "collective", "waited_ms": 9000}
     dump = {**AUTHOR, "type": "dump", "dump": 1, "rank": 2**62, "waiting": waiting}

@@ -43,7 +43,7 @@ def run_in(text: str) -> str | None:
 
 
 def in_name(run_id: str) -> str:
-    return re.sub(rb"[^A-Za-z0-9-]", b"_", os.fsencode(run_id)).decode()
+    return re.sub(rb"[^A-Za-z0-9-]", b"_", run_id.encode(errors="replace")).decode()
 
 
 def for_own_file(run_id: str, time_us: int) -> str:

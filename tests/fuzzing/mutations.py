@@ -1,6 +1,6 @@
 """Damages a sample while keeping enough of its structure for a reader to go deep."""
 
-import copy
+import json
 import re
 import struct
 
@@ -94,7 +94,7 @@ def change_json(chance, document, keys=(), *, everywhere=False):
     else:
         new = _like(chance, parent[key])
         for parent, key in slots if way < 0.5 else [(parent, key)]:  # noqa: B020
-            parent[key] = copy.copy(new)
+            parent[key] = json.loads(json.dumps(new))  # It may hold its parent.
 
 
 def change_bytes(chance, data):

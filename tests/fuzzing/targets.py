@@ -103,14 +103,18 @@ def _logs():
 
 def _run_sample(chance):
     runs = sorted(SAMPLES.glob("records-*"))
-    paths = [path for run in chance.choice([runs, *zip(runs)]) for path in sorted(run.iterdir())]
+    paths = [
+        path for run in chance.choice([runs, *zip(runs)]) for path in sorted(run.glob("*.jsonl"))
+    ]
     return {path.name: list(map(json.loads, path.read_text().splitlines())) for path in paths}
 
 
 def _rarer_records(chance, files):
     """The samples lack these kinds."""
     lines = chance.choice(list(files.values()))
-    own = {key: lines[0][key] for key in ("time_us", "host", "pid", "rank", "world_size", "run")}
+    own = {
+        key: lines[0].get(key) for key in ("time_us", "host", "pid", "rank", "world_size", "run")
+    }
     forks = [line for file in files.values() for line in file if line["type"] == "fork"]
     fork = json.loads(json.dumps(chance.choice(forks or [{}])))
     rarer = [

@@ -16,7 +16,8 @@ TOOLS = {
     "make": ("make -s -j4", "children: 40"),
     "git": ("sh -e history.sh", "the hook ran"),
     "gdb": (
-        "make -s children && gdb -q -batch -x children.gdb ./children | grep '^[$c]'",
+        "make -s children && gdb -q -batch -x children.gdb ./children"
+        " | grep -o '^[$].*\\|children: .*'",
         "$2 = 2",
     ),
     "node": ("node children.js", "worker: from a thread"),
