@@ -80,7 +80,8 @@ static bool returns_result(const struct fg_diversion *row)
     return is_new;
 }
 
-static bool start_horovod(const struct fg_diversion *row, word a, word b, word c, word d, word e)
+/* An int, which is what ctypes reads: a bool would leave its upper bits undefined. */
+static int start_horovod(const struct fg_diversion *row, word a, word b, word c, word d, word e)
 {
     if (!fg_restart_may_start_horovod(row->name)) {
         if (!returns_result(row))
@@ -98,7 +99,7 @@ static bool start_horovod(const struct fg_diversion *row, word a, word b, word c
 }
 
 #define AS_WRAPPER(index, name)                                                                    \
-    static bool name##_##index(word a, word b, word c, word d, word e)                             \
+    static int name##_##index(word a, word b, word c, word d, word e)                              \
     {                                                                                              \
         return start_horovod(&horovod_rows[index], a, b, c, d, e);                                 \
     }
