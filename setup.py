@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # The build reads the 
 
 COMMAND, START_SCRIPT = Path("csrc/command/main.c"), Path("csrc/command/forkguard-start.py")
 SOURCES = sorted(str(path) for path in Path("csrc").rglob("*.c") if path != COMMAND)
-INCLUDES = sorted({f"-iquote{path.parent}" for path in Path("csrc").rglob("*.h")})
+
 
 # -Os: every process maps this code, and none of it runs for long.
 COMPILE_FLAGS = ["-std=gnu11", "-Os", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-fPIC"]
@@ -31,7 +31,7 @@ LINK_FLAGS = [
     "-Wl,-z,now,-z,relro,-z,nodelete,-z,noseparate-code,-Bsymbolic-functions",
     "-Wl,--sort-section=name",  # for FG_WRITTEN_AT_FORK
     "-Wl,--version-script=csrc/hooks/versions.map",
-    # Our own copy of the unwinder: see csrc/stacks/native_stack.c.
+    # Our own copy of the unwinder: see csrc/stacks/native/stack.c.
     "-static-libgcc",
     "-Wl,--exclude-libs,ALL",
     "-Wl,--wrap=_Unwind_Find_FDE,--wrap=pthread_once,--wrap=__pthread_key_create",
@@ -64,7 +64,7 @@ class BuildShim(build_ext):
         for directory in (generated, target.parent):
             directory.mkdir(parents=True, exist_ok=True)
         catalogue_source = runpy.run_path("csrc/catalogue_to_c.py")["write"](generated)
-        includes = [*INCLUDES, f"-I{generated}"]
+        includes = ["-iquotecsrc", f"-iquote{generated}"]
         compile_c(target, *includes, *SOURCES, str(catalogue_source), *LINK_FLAGS)
 
 

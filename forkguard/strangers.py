@@ -1,4 +1,4 @@
-"""Tells what another user has put in a place such as /tmp. csrc/output/strangers.c agrees."""
+"""Tells what another user has put in a place such as /tmp. csrc/output/trusted_paths.c agrees."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ def test_the_table_matches_the_headers(build, version, flags):
         "layout",
         f"-isystem{include}",
         *flags,
-        *(f"-iquote{REPOSITORY}/csrc/{folder}" for folder in ("base", "stacks")),
+        f"-iquote{REPOSITORY}/csrc",
     )
     rows = [line.split() for line in subprocess.check_output([program], text=True).splitlines()]
     assert len(rows) >= 14

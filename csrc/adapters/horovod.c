@@ -1,13 +1,13 @@
-#include "horovod.h"
+#include "adapters/horovod.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "divert.h"
-#include "dynamic.h"
-#include "lifecycle.h"
-#include "progress.h"
-#include "settings.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "loader/divert.h"
+#include "loader/dynamic.h"
+#include "stalls/call_tracker.h"
 
 #define PERIOD_VARIABLE "HOROVOD_STALL_CHECK_TIME_SECONDS"
 #define DEFAULT_PERIOD_SECONDS 60
@@ -64,9 +64,9 @@ static void *insert(void *stream, const char *text, long length)
 static void shut_down(const struct fg_diversion *row, uintptr_t caller)
 {
     const struct fg_step step = {.name = "hvd.shutdown", .kind = FG_SHUTDOWN, .peer = -1};
-    struct fg_lane *lane = fg_progress_enter(step, caller, (uintptr_t)&step);
+    struct fg_lane *lane = fg_call_enter(step, caller, (uintptr_t)&step);
     ((void (*)(void))row->real)();
-    fg_progress_leave(lane, false);
+    fg_call_leave(lane, false);
 }
 
 static void shut_down_first(void)

@@ -2,7 +2,7 @@
  * warning is the only sign. */
 #pragma once
 
-#include "objects.h"
+#include "loader/objects.h"
 
 struct fg_horovod_warning {
     int64_t first_ms, last_ms; /* of the present series; 0 without one */

@@ -1,9 +1,9 @@
-#include "mpi_calls.h"
+#include "adapters/mpi_calls.h"
 
-#include "divert.h"
-#include "dynamic.h"
-#include "mpi_groups.h"
-#include "progress.h"
+#include "adapters/mpi_groups.h"
+#include "loader/divert.h"
+#include "loader/dynamic.h"
+#include "stalls/call_tracker.h"
 
 /* The function, its kind, and which argument, from 1, is its communicator, its peer, and the
  * communicator that it makes. Those of the first list have twins for large counts, such as
@@ -114,10 +114,10 @@ static inline __attribute__((always_inline)) int record(const struct signature s
         .number = is_known && signature.kind == FG_COLLECTIVE ? ++group->calls : 0,
         .peer = peer >= 0 ? group->first_peer + peer : -1,
     };
-    struct fg_lane *lane = fg_progress_enter(step, (uintptr_t)__builtin_return_address(0),
-                                             (uintptr_t)__builtin_frame_address(0));
+    struct fg_lane *lane = fg_call_enter(step, (uintptr_t)__builtin_return_address(0),
+                                         (uintptr_t)__builtin_frame_address(0));
     const int result = ((int (*)(PARAMETERS))row->real)(ARGUMENTS);
-    fg_progress_leave(lane, result != 0);
+    fg_call_leave(lane, result != 0);
     if (signature.communicator == FREED && result == 0)
         fg_group_remove(communicator, step.group);
     if (signature.made > 0 && result == 0)

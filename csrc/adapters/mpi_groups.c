@@ -1,9 +1,9 @@
-#include "mpi_groups.h"
+#include "adapters/mpi_groups.h"
 
 #include <string.h>
 
-#include "dynamic.h"
-#include "watchdog.h"
+#include "loader/dynamic.h"
+#include "stalls/watchdog.h"
 
 #define STANDARD_NULL 0x100
 #define STANDARD_WORLD 0x101

@@ -2,7 +2,7 @@
  * not do: that differs from rank to rank. */
 #pragma once
 
-#include "groups.h"
+#include "stalls/groups.h"
 
 /* Call once MPI has started. Takes the lock. */
 void fg_mpi_groups_begin(void);

@@ -1,7 +1,7 @@
 /* Writes JSON into a text. Pass a NULL key for an element of an array. */
 #pragma once
 
-#include "text.h"
+#include "base/text.h"
 
 void fg_json_open(struct fg_text *json, const char *key, char bracket);
 void fg_json_close(struct fg_text *json, char bracket);

@@ -1,4 +1,4 @@
-#include "lock.h"
+#include "base/lock.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "system.h"
+#include "base/system.h"
 
 #define SIGNAL_BIT(number) (UINT64_C(1) << ((number) - 1))
 

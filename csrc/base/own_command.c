@@ -1,9 +1,9 @@
-#include "own_command.h"
+#include "base/own_command.h"
 
 #include <string.h>
 
-#include "system.h"
-#include "text.h"
+#include "base/system.h"
+#include "base/text.h"
 
 static const char *next_word(const char *word)
 {

@@ -1,14 +1,14 @@
-#include "process.h"
+#include "base/process.h"
 
 #include <string.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include "assumption.h"
-#include "procfs.h"
-#include "python.h"
-#include "settings.h"
+#include "base/procfs.h"
+#include "base/settings.h"
+#include "stacks/python/interpreter.h"
+#include "verdict/assumption.h"
 
 struct fg_process fg_process;
 

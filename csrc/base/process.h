@@ -1,8 +1,8 @@
 /* Who this process is. Hold the lock. */
 #pragma once
 
-#include "json.h"
-#include "rank.h"
+#include "base/json.h"
+#include "base/rank.h"
 
 struct fg_process {
     pid_t pid;

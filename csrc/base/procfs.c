@@ -1,4 +1,4 @@
-#include "procfs.h"
+#include "base/procfs.h"
 
 #include <fcntl.h>
 #include <string.h>

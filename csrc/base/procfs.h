@@ -1,8 +1,8 @@
 /* What /proc tells of processes and their threads. None of this needs the lock. */
 #pragma once
 
-#include "system.h"
-#include "text.h"
+#include "base/system.h"
+#include "base/text.h"
 
 /* Throughout, a pid of 0 is this process, and a thread of 0 is the process as a whole. */
 struct fg_task {

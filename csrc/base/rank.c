@@ -1,9 +1,9 @@
-#include "rank.h"
+#include "base/rank.h"
 
 #include <string.h>
 
-#include "json.h"
-#include "procfs.h"
+#include "base/json.h"
+#include "base/procfs.h"
 
 /* In the order of preference, for when several launchers' variables appear at once. */
 enum {

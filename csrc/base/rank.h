@@ -1,8 +1,8 @@
 /* This process's rank, from the variables of the innermost launcher. */
 #pragma once
 
-#include "system.h"
-#include "text.h"
+#include "base/system.h"
+#include "base/text.h"
 
 struct fg_rank {
     int rank, world_size; /* -1 when unknown */

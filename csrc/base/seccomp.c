@@ -1,4 +1,4 @@
-#include "seccomp.h"
+#include "base/seccomp.h"
 
 #include <errno.h>
 #include <sched.h>
@@ -6,8 +6,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "system.h"
-#include "text.h"
+#include "base/system.h"
+#include "base/text.h"
 
 #define EVERY_CALL ((1u << FG_OPTIONAL_CALL_COUNT) - 1)
 

@@ -1,10 +1,10 @@
-#include "settings.h"
+#include "base/settings.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "assumption.h"
-#include "text.h"
+#include "base/text.h"
+#include "verdict/assumption.h"
 
 struct fg_settings fg_settings;
 

@@ -1,7 +1,7 @@
 /* What the user asked for: from the environment at start, or later from install(). */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 enum fg_mode {
     FG_MODE_LOG,

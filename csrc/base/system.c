@@ -1,4 +1,4 @@
-#include "system.h"
+#include "base/system.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,10 +11,10 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "lock.h"
-#include "seccomp.h"
-#include "subject.h"
-#include "text.h"
+#include "base/lock.h"
+#include "base/seccomp.h"
+#include "base/text.h"
+#include "loader/target_process.h"
 
 #define SMALLEST_PAGE 4096u
 
@@ -241,7 +241,7 @@ static int open_own_memory(void)
 /* Not by process_vm_readv, for which a seccomp filter may kill the job. */
 bool fg_peek(void *into, uintptr_t address, size_t size)
 {
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     if (other)
         return fg_read_at(other->memory, into, size, address) == (ssize_t)size;
     if (!own_memory.is_tried) {

@@ -54,7 +54,7 @@ bool fg_each_numbered_entry(const char *directory, bool (*visit)(int number, voi
                             void *context);
 
 /* Copies memory that may be unmapped, or that another thread may free meanwhile. It is another
- * process's while this thread has that one open: see subject.h. */
+ * process's while this thread has that one open: see loader/target_process.h. */
 bool fg_peek(void *into, uintptr_t address, size_t size);
 bool fg_peek_string(char *into, uintptr_t address, size_t size);
 /* Closes the descriptor that those share while the lock is held. */

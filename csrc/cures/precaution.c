@@ -1,13 +1,13 @@
-#include "precaution.h"
+#include "cures/precaution.h"
 
 #include <stdlib.h>
 
 #include "catalogue.h"
-#include "devices.h"
-#include "handlers.h"
-#include "lifecycle.h"
-#include "message.h"
-#include "records.h"
+#include "hooks/lifecycle.h"
+#include "output/message.h"
+#include "output/records.h"
+#include "verdict/devices.h"
+#include "verdict/handlers.h"
 
 /* Never RDMAV_FORK_SAFE: that one hides pages from children even where the kernel has no need. */
 #define VARIABLE "FI_EFA_FORK_SAFE"

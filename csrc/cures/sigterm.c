@@ -1,6 +1,6 @@
-#include "sigterm.h"
+#include "cures/sigterm.h"
 
-#include "fabric.h"
+#include "verdict/fabric.h"
 
 static struct sigaction displaced;
 

@@ -1,4 +1,4 @@
-#include "spawn.h"
+#include "cures/spawn.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -7,7 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "text.h"
+#include "base/text.h"
 
 /* Until its exec the child borrows the parent's memory, so it makes raw system calls only. libc's
  * setreuid, for one, would change the user of the parent's threads. */

@@ -6,7 +6,7 @@
  * it falls back to fork. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 /* Mirrored in forkguard/_job/spawn.py. A descriptor, id or mask of -1 means "leave it". */
 struct fg_spawn_request {

@@ -2,22 +2,22 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "assumption.h"
-#include "console.h"
-#include "exec.h"
-#include "facts.h"
-#include "forking.h"
-#include "lifecycle.h"
-#include "message.h"
-#include "portrait.h"
-#include "precaution.h"
-#include "python_hooks.h"
-#include "records.h"
-#include "restart.h"
-#include "settings.h"
-#include "sites.h"
-#include "spawn.h"
-#include "unlisted.h"
+#include "base/settings.h"
+#include "cures/precaution.h"
+#include "cures/spawn.h"
+#include "hooks/exec.h"
+#include "hooks/forking.h"
+#include "hooks/lifecycle.h"
+#include "hooks/python_hooks.h"
+#include "hooks/restart.h"
+#include "output/console.h"
+#include "output/message.h"
+#include "output/records.h"
+#include "output/sites.h"
+#include "output/unlisted.h"
+#include "stacks/thread_dump.h"
+#include "verdict/assumption.h"
+#include "verdict/facts.h"
 
 /* Rises with any change to these functions: a job may hold a shim and a package of two releases. */
 FG_EXPORT int forkguard_interface(void)
@@ -137,7 +137,7 @@ FG_EXPORT size_t forkguard_portrait(int pid, char *into, size_t size)
     const struct fg_held held = fg_enter();
     struct fg_text json = FG_TEXT(whole);
     fg_json_open(&json, NULL, '{');
-    const bool is_there = fg_portrait_write(pid, FG_FULL, 0, &json);
+    const bool is_there = fg_thread_dump_write(pid, FG_FULL, 0, &json);
     fg_json_close(&json, '}');
     const size_t needed = is_there ? give(&json, into, size) : 0;
     fg_unlock(held);

@@ -2,7 +2,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "system.h"
+#include "base/system.h"
 
 struct fg_watched_word {
     const uintptr_t *address;

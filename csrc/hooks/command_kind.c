@@ -1,10 +1,10 @@
-#include "command_kind.h"
+#include "hooks/command_kind.h"
 
 #include <fcntl.h>
 #include <string.h>
 
-#include "system.h"
-#include "text.h"
+#include "base/system.h"
+#include "base/text.h"
 
 #define MAX_SCRIPT_SIZE (16 * 1024)
 #define WORD_ENDS " \t\r\n;&|()`\"'=/"

@@ -1,12 +1,12 @@
-#include "crash.h"
+#include "hooks/crash.h"
 
 #include <errno.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "lock.h"
-#include "mishap.h"
-#include "real.h"
+#include "base/lock.h"
+#include "hooks/fork_failure.h"
+#include "loader/real.h"
 
 static struct {
     pid_t pid; /* A vfork child shares this memory, and must leave it alone. */
@@ -26,7 +26,7 @@ static int real_sigaction(int number, const struct sigaction *action, struct sig
 static void on_segfault(int number, siginfo_t *details, void *context)
 {
     if (details->si_code == SEGV_MAPERR && !fg_lock_is_held_here())
-        fg_mishap_segfault(&watch.site, (uintptr_t)details->si_addr, watch.parent);
+        fg_fork_failure_segfault(&watch.site, (uintptr_t)details->si_addr, watch.parent);
 
     const struct sigaction jobs = watch.jobs_action;
     if (jobs.sa_flags & SA_RESETHAND)

@@ -6,7 +6,7 @@
 
 #include <signal.h>
 
-#include "sites.h"
+#include "output/sites.h"
 
 /* In every new child. "site" is that of its fork if pages are missing, else NULL. */
 void fg_crash_watch(const struct fg_site *site);

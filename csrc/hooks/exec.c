@@ -1,4 +1,4 @@
-#include "exec.h"
+#include "hooks/exec.h"
 
 #include <elf.h>
 #include <errno.h>
@@ -8,14 +8,14 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "blame.h"
-#include "command_kind.h"
-#include "lifecycle.h"
-#include "process.h"
-#include "program.h"
-#include "python.h"
-#include "records.h"
-#include "settings.h"
+#include "base/process.h"
+#include "base/settings.h"
+#include "hooks/command_kind.h"
+#include "hooks/lifecycle.h"
+#include "hooks/program.h"
+#include "output/records.h"
+#include "stacks/blame.h"
+#include "stacks/python/interpreter.h"
 
 #define SHIM_NAME "libforkguard.so"
 #define NOTE_SIZE 1536

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 struct fg_exec {
     const char *call; /* "execve", "posix_spawn", ... */

@@ -3,11 +3,11 @@
 #include <stdarg.h>
 #include <unistd.h>
 
-#include "exec.h"
-#include "lifecycle.h"
-#include "real.h"
-#include "restart.h"
-#include "text.h"
+#include "base/text.h"
+#include "hooks/exec.h"
+#include "hooks/lifecycle.h"
+#include "hooks/restart.h"
+#include "loader/real.h"
 
 struct request {
     enum fg_wrapped called, passed_to;

@@ -1,13 +1,13 @@
-#include "mishap.h"
+#include "hooks/fork_failure.h"
 
-#include "family.h"
-#include "lifecycle.h"
-#include "marks.h"
-#include "message.h"
-#include "process.h"
-#include "records.h"
-#include "shortage.h"
-#include "traceback.h"
+#include "base/process.h"
+#include "hooks/lifecycle.h"
+#include "output/message.h"
+#include "output/records.h"
+#include "output/shared_counters.h"
+#include "stacks/python/traceback.h"
+#include "verdict/marks.h"
+#include "verdict/shortage.h"
 
 /* A job may retry a failing fork for ever. */
 #define MAX_RECORDED 64
@@ -33,7 +33,7 @@ static void report(const struct fg_site *site, enum fg_problem problem)
         fg_message_diagnosis(problem, &memo);
 }
 
-void fg_mishap_segfault(const struct fg_site *site, uintptr_t address, pid_t parent)
+void fg_fork_failure_segfault(const struct fg_site *site, uintptr_t address, pid_t parent)
 {
     /* A handler of the job's that returns brings the same fault back. */
     static pid_t reported_by;
@@ -50,7 +50,7 @@ void fg_mishap_segfault(const struct fg_site *site, uintptr_t address, pid_t par
     fg_unlock(held);
 }
 
-void fg_mishap_no_memory(int site_number)
+void fg_fork_failure_no_memory(int site_number)
 {
     const struct fg_held held = fg_enter();
     const struct fg_site *site = fg_site_numbered(site_number);

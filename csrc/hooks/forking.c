@@ -1,17 +1,17 @@
-#include "forking.h"
+#include "hooks/forking.h"
 
 #include <errno.h>
 #include <string.h>
 
-#include "children.h"
-#include "crash.h"
-#include "devices.h"
-#include "lock.h"
-#include "mishap.h"
-#include "progress.h"
-#include "python.h"
-#include "python_stack.h"
-#include "sigterm.h"
+#include "base/lock.h"
+#include "cures/sigterm.h"
+#include "hooks/crash.h"
+#include "hooks/fork_failure.h"
+#include "stacks/python/interpreter.h"
+#include "stacks/python/stack.h"
+#include "stalls/call_tracker.h"
+#include "stalls/children.h"
+#include "verdict/devices.h"
 
 /* Initial-exec: the other models may call malloc at a thread's first access. */
 static __thread __attribute__((tls_model("initial-exec"))) struct {
@@ -88,7 +88,7 @@ FG_RUN_BY_CHILD void fg_fork_end(const struct fg_passage *outer, pid_t child)
     fg_children_note_fork(child, thread.passage.site);
     const bool is_inner = outer->is_wrapped && outer->site == thread.passage.site;
     if (child < 0 && errno == ENOMEM && !is_inner)
-        fg_mishap_no_memory(thread.passage.site);
+        fg_fork_failure_no_memory(thread.passage.site);
     thread.passage = *outer;
 }
 
@@ -121,7 +121,7 @@ static FG_RUN_BY_CHILD void in_parent(void)
 static FG_RUN_BY_CHILD void in_child(void)
 {
     fg_lock_forget_holder();
-    fg_progress_forget();
+    fg_calls_forget();
     if (thread.passage.child_lacks_pages)
         fg_distrust_memory();
     fg_crash_watch(thread.passage.child_lacks_pages ? fg_site_numbered(thread.passage.site) : NULL);

@@ -1,7 +1,7 @@
 /* Follows a thread through one fork: the wrapper, then libc's handlers, then back. */
 #pragma once
 
-#include "review.h"
+#include "hooks/review.h"
 
 /* Our own entry in libc's table. It sees the forks that no wrapper saw. */
 extern const struct fg_registration fg_own_handlers;

@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "lock.h"
+#include "base/lock.h"
 
 /* Idempotent. Another library's constructor may call a wrapper before our own has run. */
 void fg_start(void);

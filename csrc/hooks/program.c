@@ -1,4 +1,4 @@
-#include "program.h"
+#include "hooks/program.h"
 
 #include <elf.h>
 #include <fcntl.h>
@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "python.h"
+#include "stacks/python/interpreter.h"
 
 #define MAX_OWN_ARGUMENTS 64
 

@@ -1,8 +1,8 @@
 /* What an exec is about to run. */
 #pragma once
 
-#include "system.h"
-#include "text.h"
+#include "base/system.h"
+#include "base/text.h"
 
 /* Finds the file as execvp would. Safe in the child of a vfork. */
 bool fg_program_find(const char *name, bool searches_path, struct fg_text *path,

@@ -1,16 +1,16 @@
-#include "python_hooks.h"
+#include "hooks/python_hooks.h"
 
 #include <string.h>
 
-#include "assumption.h"
-#include "dynamic.h"
-#include "forking.h"
-#include "lock.h"
-#include "paths.h"
-#include "python.h"
-#include "python_stack.h"
-#include "settings.h"
-#include "watchdog.h"
+#include "base/lock.h"
+#include "base/settings.h"
+#include "hooks/forking.h"
+#include "loader/dynamic.h"
+#include "stacks/python/authorship.h"
+#include "stacks/python/interpreter.h"
+#include "stacks/python/stack.h"
+#include "stalls/watchdog.h"
+#include "verdict/assumption.h"
 
 #define OLDEST_MINOR 8
 #define FIRST_MINOR_TO_VFORK 10

@@ -6,7 +6,7 @@
  * double the time of code that calls id() often, such as deepcopy. */
 #pragma once
 
-#include "objects.h"
+#include "loader/objects.h"
 
 /* Call when a hazard has become possible. Idempotent; it does nothing in a mode that only
  * watches. Hold the lock. */

@@ -1,15 +1,15 @@
-#include "python_path.h"
+#include "hooks/python_path.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "dynamic.h"
-#include "lifecycle.h"
-#include "paths.h"
-#include "python.h"
-#include "python_hooks.h"
-#include "settings.h"
-#include "text.h"
+#include "base/settings.h"
+#include "base/text.h"
+#include "hooks/lifecycle.h"
+#include "hooks/python_hooks.h"
+#include "loader/dynamic.h"
+#include "stacks/python/authorship.h"
+#include "stacks/python/interpreter.h"
 
 static const char *package;
 

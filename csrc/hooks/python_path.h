@@ -4,7 +4,7 @@
  * getenv gets our entries: os.environ, and every child, get the job's value. */
 #pragma once
 
-#include "objects.h"
+#include "loader/objects.h"
 
 /* Call it in a constructor: only there is the object known to be relocated. Hold the lock. */
 void fg_python_path_consider(const struct fg_object *object);

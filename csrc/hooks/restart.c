@@ -1,20 +1,20 @@
-#include "restart.h"
+#include "hooks/restart.h"
 
 #include <fcntl.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "dynamic.h"
-#include "forking.h"
-#include "lifecycle.h"
-#include "live.h"
-#include "process.h"
-#include "procfs.h"
-#include "program.h"
-#include "python_hooks.h"
-#include "settings.h"
-#include "starts.h"
+#include "base/process.h"
+#include "base/procfs.h"
+#include "base/settings.h"
+#include "hooks/forking.h"
+#include "hooks/lifecycle.h"
+#include "hooks/program.h"
+#include "hooks/python_hooks.h"
+#include "hooks/starts.h"
+#include "loader/dynamic.h"
+#include "output/live_directory.h"
 
 #define MAX_ANCESTORS 64
 

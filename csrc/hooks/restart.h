@@ -2,7 +2,7 @@
  * Horovod in its name. Do not hold the lock. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 /* Call before each start. False if it is refused. */
 bool fg_restart_may_start_mpi(const char *call);

@@ -1,21 +1,21 @@
-#include "review.h"
+#include "hooks/review.h"
 
 #include <signal.h>
 #include <stdlib.h>
 
-#include "assumption.h"
-#include "children.h"
-#include "family.h"
-#include "lifecycle.h"
-#include "message.h"
-#include "process.h"
-#include "python_hooks.h"
-#include "records.h"
-#include "settings.h"
-#include "sites.h"
-#include "source_line.h"
-#include "traceback.h"
-#include "unlisted.h"
+#include "base/process.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "hooks/python_hooks.h"
+#include "output/message.h"
+#include "output/records.h"
+#include "output/shared_counters.h"
+#include "output/sites.h"
+#include "output/unlisted.h"
+#include "stacks/python/source_line.h"
+#include "stacks/python/traceback.h"
+#include "stalls/children.h"
+#include "verdict/assumption.h"
 
 /* Deeper frames would make a site of every depth of a recursion, such as a shell's. */
 #define NATIVE_FRAMES_IN_KEY 3

@@ -2,8 +2,8 @@
  */
 #pragma once
 
-#include "facts.h"
-#include "handlers.h"
+#include "verdict/facts.h"
+#include "verdict/handlers.h"
 
 enum fg_action {
     FG_LOGGED,

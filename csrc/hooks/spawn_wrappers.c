@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "exec.h"
-#include "lifecycle.h"
-#include "real.h"
+#include "hooks/exec.h"
+#include "hooks/lifecycle.h"
+#include "loader/real.h"
 
 #ifdef __x86_64__
 /* The older version of these hands a script with no "#!" to the shell. Its callers pass us by. */

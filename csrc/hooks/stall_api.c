@@ -2,13 +2,13 @@
 
 #include <string.h>
 
-#include "groups.h"
-#include "libc_calls.h"
-#include "lifecycle.h"
-#include "procfs.h"
-#include "progress.h"
-#include "settings.h"
-#include "watchdog.h"
+#include "base/procfs.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "stalls/call_tracker.h"
+#include "stalls/groups.h"
+#include "stalls/libc_calls.h"
+#include "stalls/watchdog.h"
 
 FG_EXPORT void forkguard_watch(int is_watched, int64_t stall_after_ms, int kills_on_stall)
 {
@@ -69,7 +69,7 @@ FG_EXPORT int forkguard_enter(const char *name, int kind, uint32_t group_id, int
                                                      : 0,
                                  .number = number,
                                  .peer = peer};
-    struct fg_lane *lane = fg_progress_enter(step, 0, FG_OUTERMOST);
+    struct fg_lane *lane = fg_call_enter(step, 0, FG_OUTERMOST);
     if (lane && label)
         fg_copy(lane->label, sizeof lane->label, label);
     return lane ? (int)(lane - fg_lanes) + 1 : 0;
@@ -77,5 +77,5 @@ FG_EXPORT int forkguard_enter(const char *name, int kind, uint32_t group_id, int
 
 FG_EXPORT void forkguard_leave(int lane, int has_failed)
 {
-    fg_progress_leave(lane ? &fg_lanes[lane - 1] : NULL, has_failed);
+    fg_call_leave(lane ? &fg_lanes[lane - 1] : NULL, has_failed);
 }

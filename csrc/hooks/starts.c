@@ -1,17 +1,17 @@
-#include "starts.h"
+#include "hooks/starts.h"
 
-#include "assumption.h"
-#include "divert.h"
-#include "dynamic.h"
-#include "libc_calls.h"
-#include "lifecycle.h"
-#include "mpi_groups.h"
-#include "progress.h"
-#include "python.h"
-#include "python_hooks.h"
-#include "restart.h"
-#include "settings.h"
-#include "watchdog.h"
+#include "adapters/mpi_groups.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "hooks/python_hooks.h"
+#include "hooks/restart.h"
+#include "loader/divert.h"
+#include "loader/dynamic.h"
+#include "stacks/python/interpreter.h"
+#include "stalls/call_tracker.h"
+#include "stalls/libc_calls.h"
+#include "stalls/watchdog.h"
+#include "verdict/assumption.h"
 
 /* Horovod has one library for each framework, and each has these functions. */
 #define EACH_HOROVOD_ROW(X)                                                                        \
@@ -35,7 +35,7 @@ static struct fg_lane *enter(const char *name, uintptr_t caller)
 {
     fg_watchdog_start();
     const struct fg_step step = {.name = name, .kind = FG_START, .peer = -1};
-    return fg_progress_enter(step, caller, (uintptr_t)__builtin_frame_address(0));
+    return fg_call_enter(step, caller, (uintptr_t)__builtin_frame_address(0));
 }
 
 static int start_mpi(const struct fg_diversion *row, uintptr_t caller, int *count,
@@ -48,7 +48,7 @@ static int start_mpi(const struct fg_diversion *row, uintptr_t caller, int *coun
     is_starting_mpi = true;
     const int result = real(count, arguments, required, provided);
     is_starting_mpi = false;
-    fg_progress_leave(lane, result != 0);
+    fg_call_leave(lane, result != 0);
     if (result == 0)
         fg_assumption_begin_hazard("MPI_Init");
     if (fg_settings.stall_after_ms)
@@ -94,7 +94,7 @@ static int start_horovod(const struct fg_diversion *row, word a, word b, word c,
     const bool has_started = real(a, b, c, d, e) || !returns_result(row);
     if (has_started)
         fg_assumption_begin_hazard("hvd.init");
-    fg_progress_leave(lane, !has_started);
+    fg_call_leave(lane, !has_started);
     return has_started;
 }
 

@@ -1,7 +1,7 @@
 /* The calls that start MPI and Horovod, which are followed in every guarded process. */
 #pragma once
 
-#include "objects.h"
+#include "loader/objects.h"
 
 /* For each new object; its callers come after "before_new". Hold the lock. */
 void fg_starts_consider(const struct fg_object *object, const struct fg_object *before_new);

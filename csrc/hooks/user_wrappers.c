@@ -3,13 +3,13 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "lifecycle.h"
-#include "process.h"
-#include "real.h"
-#include "records.h"
-#include "settings.h"
-#include "sites.h"
-#include "user_directory.h"
+#include "base/process.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "loader/real.h"
+#include "output/records.h"
+#include "output/sites.h"
+#include "output/user_directory.h"
 
 #define UNCHANGED ((uid_t) - 1)
 

@@ -6,13 +6,13 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "crash.h"
-#include "forking.h"
-#include "lifecycle.h"
-#include "python_hooks.h"
-#include "real.h"
-#include "sigterm.h"
-#include "watchdog.h"
+#include "cures/sigterm.h"
+#include "hooks/crash.h"
+#include "hooks/forking.h"
+#include "hooks/lifecycle.h"
+#include "hooks/python_hooks.h"
+#include "loader/real.h"
+#include "stalls/watchdog.h"
 
 #define CALLER __builtin_return_address(0)
 

@@ -1,7 +1,7 @@
-#include "attach.h"
+#include "loader/attach.h"
 
-#include "dynamic.h"
-#include "real.h"
+#include "loader/dynamic.h"
+#include "loader/real.h"
 
 /* A function has one definition for each of libc's parts and symbol versions. */
 #define MAX_DEFINITIONS (FG_ATTACHED_COUNT * 4)

@@ -1,8 +1,8 @@
-#include "divert.h"
+#include "loader/divert.h"
 
 #include <string.h>
 
-#include "dynamic.h"
+#include "loader/dynamic.h"
 
 struct work {
     struct fg_extent library;

@@ -4,7 +4,7 @@
  * the library's own symbol table is pointed at our wrapper once it has loaded. Hold the lock. */
 #pragma once
 
-#include "objects.h"
+#include "loader/objects.h"
 
 struct fg_diversion {
     const char *name;

@@ -1,8 +1,8 @@
-#include "dynamic.h"
+#include "loader/dynamic.h"
 
 #include <string.h>
 
-#include "text.h"
+#include "base/text.h"
 
 #if defined(__x86_64__)
 #define IS_ADDRESS_SLOT(type)                                                                      \

@@ -1,7 +1,7 @@
 /* An object's dynamic section, and symbol lookup in it without the loader. */
 #pragma once
 
-#include "objects.h"
+#include "loader/objects.h"
 
 struct fg_dynamic {
     uintptr_t base;

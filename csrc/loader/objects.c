@@ -1,4 +1,4 @@
-#include "objects.h"
+#include "loader/objects.h"
 
 #include <link.h>
 #include <string.h>
@@ -7,14 +7,14 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "procfs.h"
-#include "subject.h"
+#include "base/procfs.h"
+#include "loader/target_process.h"
 
 #define MAX_SEGMENTS 24
 
 static uintptr_t first_object(void)
 {
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     return other ? other->first_object : (uintptr_t)_r_debug.r_map;
 }
 
@@ -26,19 +26,19 @@ bool fg_object_next(struct fg_object *object, bool stable)
 
 bool fg_object_is_shim(const struct fg_object *object)
 {
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     return object->dynamic == (other ? other->shim_dynamic : (uintptr_t)_DYNAMIC);
 }
 
 bool fg_object_is_program(const struct fg_object *object)
 {
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     return object->dynamic == (other ? other->program_dynamic : (uintptr_t)_r_debug.r_map->l_ld);
 }
 
 void fg_object_path(const struct fg_object *object, char *path, size_t size)
 {
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     if (fg_object_is_program(object))
         fg_read_link(fg_proc_path(other ? other->pid : 0, 0, "exe").text, path, size);
     else
@@ -62,7 +62,7 @@ static size_t read_segments(const struct fg_object *object, Elf64_Phdr *segments
 {
     uintptr_t table;
     size_t count;
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     if (fg_object_is_program(object) && (!other || other->segments)) {
         table = other ? other->segments : getauxval(AT_PHDR);
         count = other ? other->segment_count : getauxval(AT_PHNUM);
@@ -158,7 +158,7 @@ void fg_objects_changed(void)
         __atomic_store_n(&own_memo.is_current, false, __ATOMIC_RELEASE);
 }
 
-void fg_objects_forget_subject(void)
+void fg_objects_forget_target(void)
 {
     subjects_memo.is_current = false;
 }
@@ -170,7 +170,7 @@ static bool covers(const struct fg_extent *extent, uintptr_t address)
 
 bool fg_object_at(uintptr_t address, struct fg_extent *extent)
 {
-    struct memo *memo = fg_subject() ? &subjects_memo : &own_memo;
+    struct memo *memo = fg_target() ? &subjects_memo : &own_memo;
     if (!__atomic_exchange_n(&memo->is_current, true, __ATOMIC_ACQUIRE))
         memo->count = 0;
     for (size_t i = 0; i < memo->count; i++) {

@@ -8,7 +8,7 @@
 
 #include <elf.h>
 
-#include "system.h"
+#include "base/system.h"
 
 /* The public head of the loader's struct link_map. */
 struct fg_object {
@@ -44,4 +44,4 @@ bool fg_object_at(uintptr_t address, struct fg_extent *extent);
 
 /* Something was loaded or unloaded, so what fg_object_at remembers is void. */
 void fg_objects_changed(void);
-void fg_objects_forget_subject(void);
+void fg_objects_forget_target(void);

@@ -1,7 +1,7 @@
-#include "real.h"
+#include "loader/real.h"
 
-#include "dynamic.h"
-#include "text.h"
+#include "base/text.h"
+#include "loader/dynamic.h"
 
 #define AS_NAME(id, symbol) #symbol,
 const char *const fg_wrapped_symbols[] = {FG_WRAPPED(AS_NAME)};

@@ -1,7 +1,7 @@
 /* The functions that the shim wraps, and the definitions that each wrapper passes on to. */
 #pragma once
 
-#include "objects.h"
+#include "loader/objects.h"
 
 /* The identifier here, and the symbol. */
 #define FG_WRAPPED(X)                                                                              \

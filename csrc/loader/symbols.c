@@ -1,11 +1,11 @@
-#include "symbols.h"
+#include "loader/symbols.h"
 
 #include <fcntl.h>
 #include <string.h>
 #include <sys/auxv.h>
 
-#include "procfs.h"
-#include "subject.h"
+#include "base/procfs.h"
+#include "loader/target_process.h"
 
 /* A larger table would delay the fork by milliseconds; the exported names serve then. */
 #define LARGEST_FULL_TABLE (4u << 20)
@@ -20,7 +20,7 @@ static union {
 
 static bool is_the_loaded_file(const struct fg_object *object, const Elf64_Ehdr *on_disk)
 {
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     /* For a program that was started as "ld.so program", /proc/self/exe is the loader. */
     if (fg_object_is_program(object))
         return object->base + on_disk->e_entry == (other ? other->entry : getauxval(AT_ENTRY));
@@ -71,7 +71,7 @@ static void answer_from(int fd, const Elf64_Sym *symbol, const Elf64_Shdr *strin
 
 static int open_file_of(const struct fg_object *object)
 {
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     if (fg_object_is_program(object))
         return fg_open(fg_proc_path(other ? other->pid : 0, 0, "exe").text, O_RDONLY);
 

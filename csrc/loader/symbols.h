@@ -1,7 +1,7 @@
 /* Function names from an object's file, which also knows the ones that are not exported. */
 #pragma once
 
-#include "objects.h"
+#include "loader/objects.h"
 
 struct fg_symbol_query {
     uintptr_t offset; /* from the object's base */

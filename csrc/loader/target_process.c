@@ -1,22 +1,22 @@
-#include "subject.h"
+#include "loader/target_process.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <link.h>
 
-#include "dynamic.h"
-#include "procfs.h"
+#include "base/procfs.h"
+#include "loader/dynamic.h"
 
 #define MOST_OBJECTS 20000
 
-static struct fg_subject subject;
+static struct fg_target subject;
 
 /* Thread-local storage may allocate; errno's address tells the thread as well. A child that is
  * forked meanwhile may give that address to a new thread, hence the pid. */
 static const int *readers_errno;
 static pid_t readers_pid;
 
-const struct fg_subject *fg_subject(void)
+const struct fg_target *fg_target(void)
 {
     const int *reader = __atomic_load_n(&readers_errno, __ATOMIC_RELAXED);
     if (!reader || reader != &errno)
@@ -24,9 +24,9 @@ const struct fg_subject *fg_subject(void)
     return readers_pid == fg_pid() ? &subject : NULL;
 }
 
-const struct fg_subject *fg_other_process(void)
+const struct fg_target *fg_other_process(void)
 {
-    return subject.pid ? fg_subject() : NULL;
+    return subject.pid ? fg_target() : NULL;
 }
 
 static bool read_start_vector(void)
@@ -108,12 +108,12 @@ static bool keep_if_alive(int thread, void *pid)
     return false;
 }
 
-const char *fg_subject_open(pid_t pid)
+const char *fg_target_open(pid_t pid)
 {
-    subject = (struct fg_subject){.pid = pid, .memory = -1};
+    subject = (struct fg_target){.pid = pid, .memory = -1};
     readers_pid = fg_pid();
     __atomic_store_n(&readers_errno, &errno, __ATOMIC_RELAXED);
-    fg_objects_forget_subject();
+    fg_objects_forget_target();
     if (!pid)
         return NULL;
 
@@ -127,7 +127,7 @@ const char *fg_subject_open(pid_t pid)
     return read_shim();
 }
 
-void fg_subject_close(void)
+void fg_target_close(void)
 {
     __atomic_store_n(&readers_errno, NULL, __ATOMIC_RELAXED);
     if (subject.memory >= 0)

@@ -2,9 +2,9 @@
  * it (objects, symbols, Python frames) read that process. Other threads are not affected. */
 #pragma once
 
-#include "python.h"
+#include "stacks/python/interpreter.h"
 
-struct fg_subject {
+struct fg_target {
     pid_t pid;  /* 0 for this process; else a live thread, since the main one may have ended */
     int memory; /* -1 for this process */
 
@@ -16,10 +16,10 @@ struct fg_subject {
 };
 
 /* Hold the lock until it is closed. Returns NULL, or a phrase that says what stays hidden. */
-const char *fg_subject_open(pid_t pid);
-void fg_subject_close(void);
+const char *fg_target_open(pid_t pid);
+void fg_target_close(void);
 
 /* NULL unless this thread has one open. */
-const struct fg_subject *fg_subject(void);
+const struct fg_target *fg_target(void);
 /* The same, but also NULL if it is this process. */
-const struct fg_subject *fg_other_process(void);
+const struct fg_target *fg_other_process(void);

@@ -1,4 +1,4 @@
-#include "console.h"
+#include "output/console.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -9,7 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "procfs.h"
+#include "base/procfs.h"
 
 #define FURTHEST_ANCESTOR 8
 

@@ -1,7 +1,7 @@
 /* The job's standard error, wherever it is now. Hold the lock. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 /* Notes which file standard error is. The job may later close descriptor 2 and reuse it. */
 void fg_console_remember(void);

@@ -1,14 +1,14 @@
-#include "live.h"
+#include "output/live_directory.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "settings.h"
-#include "strangers.h"
-#include "text.h"
-#include "user_directory.h"
+#include "base/settings.h"
+#include "base/text.h"
+#include "output/trusted_paths.h"
+#include "output/user_directory.h"
 
 static bool descend(struct fg_text *path, const char *name)
 {

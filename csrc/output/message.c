@@ -1,13 +1,13 @@
-#include "message.h"
+#include "output/message.h"
 
 #include <errno.h>
 #include <string.h>
 
-#include "console.h"
-#include "process.h"
-#include "records.h"
-#include "settings.h"
-#include "strangers.h"
+#include "base/process.h"
+#include "base/settings.h"
+#include "output/console.h"
+#include "output/records.h"
+#include "output/trusted_paths.h"
 
 #define LABEL_WIDTH 9
 

@@ -1,7 +1,7 @@
 /* What the user reads on standard error. Hold the lock. */
 #pragma once
 
-#include "facts.h"
+#include "verdict/facts.h"
 
 /* What is worth telling about a place that forks. It is kept, since a mishap may come later. */
 struct fg_memo {

@@ -1,4 +1,4 @@
-#include "records.h"
+#include "output/records.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -6,11 +6,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "process.h"
-#include "procfs.h"
-#include "settings.h"
-#include "strangers.h"
-#include "user_directory.h"
+#include "base/process.h"
+#include "base/procfs.h"
+#include "base/settings.h"
+#include "output/trusted_paths.h"
+#include "output/user_directory.h"
 
 #define MAX_ANCESTORS 8
 

@@ -4,8 +4,8 @@
  * reused by the job, and our bytes would then land in its files. */
 #pragma once
 
-#include "json.h"
-#include "system.h"
+#include "base/json.h"
+#include "base/system.h"
 
 #define FG_RECORD_FORMAT 1
 #define FG_RECORD_PATH_SIZE (FG_PATH_SIZE + 256)

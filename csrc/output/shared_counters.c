@@ -1,4 +1,4 @@
-#include "family.h"
+#include "output/shared_counters.h"
 
 #include <sys/mman.h>
 #include <sys/syscall.h>

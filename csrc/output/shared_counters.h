@@ -1,7 +1,7 @@
 /* What a process and the children that it forks have told the user already. Hold the lock. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 /* Call before a fork, so that the child shares the list. */
 void fg_family_found(void);

@@ -1,11 +1,11 @@
-#include "sites.h"
+#include "output/sites.h"
 
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "records.h"
-#include "unlisted.h"
+#include "output/records.h"
+#include "output/unlisted.h"
 
 /* Safe places cannot crowd out dangerous ones, nor either of them the shared sites. */
 #define MAX_SAFE_SITES 1024

@@ -4,7 +4,7 @@
  * stays small however long the job runs. */
 #pragma once
 
-#include "message.h"
+#include "output/message.h"
 
 struct fg_site {
     uint64_t key;

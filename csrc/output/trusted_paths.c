@@ -1,10 +1,10 @@
-#include "strangers.h"
+#include "output/trusted_paths.h"
 
 #include <fcntl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "text.h"
+#include "base/text.h"
 
 #define MAX_GROUPS 256
 

@@ -5,7 +5,7 @@
 
 #include <errno.h>
 
-#include "system.h"
+#include "base/system.h"
 
 /* The errno for a directory that is refused. */
 #define FG_STRANGERS EUSERS

@@ -1,10 +1,10 @@
-#include "unlisted.h"
+#include "output/unlisted.h"
 
 #include <fcntl.h>
 
-#include "live.h"
-#include "process.h"
-#include "records.h"
+#include "base/process.h"
+#include "output/live_directory.h"
+#include "output/records.h"
 
 #define MAX_LISTED 16
 

@@ -5,7 +5,7 @@
  * host. The command and the ranks are always listed, and so is whatever is dangerous. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 /* All that this process does is listed. Its children do not inherit that. */
 void fg_unlisted_exempt(void);

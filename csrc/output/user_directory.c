@@ -1,11 +1,11 @@
-#include "user_directory.h"
+#include "output/user_directory.h"
 
 #include <fcntl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "records.h"
-#include "settings.h"
+#include "base/settings.h"
+#include "output/records.h"
 
 /* forkguard/user_directories.py makes the same name. */
 static void add_path(struct fg_text *path, uid_t user)

@@ -5,8 +5,8 @@
  * These write no memory but the stack. */
 #pragma once
 
-#include "system.h"
-#include "text.h"
+#include "base/system.h"
+#include "base/text.h"
 
 /* Call as root, before the change. */
 void fg_user_directory_announce(uid_t user);

@@ -1,10 +1,10 @@
-#include "blame.h"
+#include "stacks/blame.h"
 
 #include <string.h>
 
-#include "paths.h"
-#include "python.h"
-#include "threads.h"
+#include "stacks/calling_thread.h"
+#include "stacks/python/authorship.h"
+#include "stacks/python/interpreter.h"
 
 #define MAX_ROUTE_STEPS 6
 #define STEP_SIZE 48

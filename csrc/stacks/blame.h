@@ -1,8 +1,8 @@
 /* Which line the user should look at for what this thread is doing now. Hold the lock. */
 #pragma once
 
-#include "native_stack.h"
-#include "python_stack.h"
+#include "stacks/native/stack.h"
+#include "stacks/python/stack.h"
 
 struct fg_blame {
     uintptr_t python_thread; /* whose frames are blamed, or 0 */

@@ -1,8 +1,8 @@
-#include "threads.h"
+#include "stacks/calling_thread.h"
 
-#include "python_stack.h"
-#include "python_threads.h"
-#include "waits.h"
+#include "stacks/python/stack.h"
+#include "stacks/python/threads.h"
+#include "stacks/waits.h"
 
 #define MAX_THREADS 1024
 

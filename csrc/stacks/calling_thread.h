@@ -1,7 +1,7 @@
 /* Finds the Python thread on whose behalf a native thread works. */
 #pragma once
 
-#include "native_stack.h"
+#include "stacks/native/stack.h"
 
 /* The Python thread that is blocked inside the library which this native stack runs; failing
  * that, the main thread. Hold the lock. */

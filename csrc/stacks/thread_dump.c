@@ -1,17 +1,17 @@
-#include "portrait.h"
+#include "stacks/thread_dump.h"
 
 #include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "blame.h"
-#include "procfs.h"
-#include "python_threads.h"
-#include "sampler.h"
-#include "source_line.h"
-#include "subject.h"
-#include "unwinder.h"
+#include "base/procfs.h"
+#include "loader/target_process.h"
+#include "stacks/blame.h"
+#include "stacks/native/sampler.h"
+#include "stacks/native/unwinder.h"
+#include "stacks/python/source_line.h"
+#include "stacks/python/threads.h"
 
 #define MOST_THREADS 2048
 #define BRIEF_PYTHON_FRAMES 12
@@ -181,7 +181,7 @@ static void observe_all(pid_t pid, bool with_native)
 /* 0 where nothing is known: such threads need not be alike. */
 static uint64_t likeness_of(const struct thread *thread)
 {
-    const struct fg_python *python = fg_subject_python();
+    const struct fg_python *python = fg_target_python();
     const uint64_t lines = fg_python_stack_hash(thread->python, FG_BY_LINE);
     uint64_t hash = fg_hash_number(fg_hash_number(FG_HASH_START, lines), thread->wait.kind);
     hash = fg_hash_number(hash, (uint64_t)thread->wait.pid);
@@ -284,8 +284,8 @@ static int64_t write_threads(size_t leading, enum fg_detail detail, struct fg_te
     return omitted;
 }
 
-bool fg_portrait_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interest,
-                       struct fg_text *json)
+bool fg_thread_dump_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interest,
+                          struct fg_text *json)
 {
     const pid_t id = pid ? pid : fg_pid();
     pid = id == fg_pid() ? 0 : id;
@@ -300,7 +300,7 @@ bool fg_portrait_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interes
     struct census census = {pid, detail == FG_BRIEF ? leading : make_room(), 0};
     fg_each_numbered_entry(fg_proc_path(pid, 0, "task").text, add_or_count, &census);
 
-    const char *obstacle = fg_subject_open(pid);
+    const char *obstacle = fg_target_open(pid);
     if (!pid)
         obstacle = fg_python_explain_missing_stack();
     observe_all(pid, true);
@@ -317,7 +317,7 @@ bool fg_portrait_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interes
     fg_json_string(json, "obstacle", has_ended ? NULL : obstacle);
     census.omitted += write_threads(leading, detail, json);
     fg_json_number(json, "omitted_threads", census.omitted);
-    fg_subject_close();
+    fg_target_close();
     return true;
 }
 
@@ -329,7 +329,7 @@ const struct fg_glance *fg_glance_at(pid_t pid, pid_t thread, bool with_native)
     if (!add_if_alive(pid, thread ? thread : id))
         return NULL;
 
-    fg_subject_open(pid);
+    fg_target_open(pid);
     observe_all(pid, with_native);
     study(&threads[0], FG_MAX_NATIVE_FRAMES);
     fg_frame_copy(&glance.where, &blame.where);
@@ -341,6 +341,6 @@ const struct fg_glance *fg_glance_at(pid_t pid, pid_t thread, bool with_native)
     for (size_t i = 0; i < blame.native.depth; i++)
         fg_copy(glance.libraries[i], sizeof glance.libraries[i],
                 fg_object_name(&blame.native.frames[i].object));
-    fg_subject_close();
+    fg_target_close();
     return &glance;
 }

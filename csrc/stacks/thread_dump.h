@@ -2,9 +2,9 @@
  * Throughout, a pid of 0 is this process. */
 #pragma once
 
-#include "native_stack.h"
-#include "python_stack.h"
-#include "waits.h"
+#include "stacks/native/stack.h"
+#include "stacks/python/stack.h"
+#include "stacks/waits.h"
 
 enum fg_detail {
     FG_BRIEF, /* the inner frames of the main thread and of the thread of interest */
@@ -13,8 +13,8 @@ enum fg_detail {
 
 /* Adds its keys to an open JSON object, and leaves room to close it: what does not fit is counted
  * as omitted. False, with nothing added, if the process is gone or under 1 KiB is left. */
-bool fg_portrait_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interest,
-                       struct fg_text *json);
+bool fg_thread_dump_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interest,
+                          struct fg_text *json);
 
 struct fg_glance {
     struct fg_frame where;

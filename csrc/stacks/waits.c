@@ -1,4 +1,4 @@
-#include "waits.h"
+#include "stacks/waits.h"
 
 #include <linux/futex.h>
 #include <string.h>
@@ -7,7 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "procfs.h"
+#include "base/procfs.h"
 
 #define EPOLL_PWAIT2_CALL 441 /* on every architecture; old headers lack it */
 #define LONGEST_TIMEOUT_SECONDS (INT64_C(1) << 32)

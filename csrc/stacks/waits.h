@@ -1,8 +1,8 @@
 /* What a blocked thread waits for, read from the system call that it is in. */
 #pragma once
 
-#include "json.h"
-#include "system.h"
+#include "base/json.h"
+#include "base/system.h"
 
 enum fg_wait_kind {
     FG_WAIT_NONE, /* running, or unknown */

@@ -1,14 +1,14 @@
-#include "activity.h"
+#include "stalls/activity.h"
 
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "lifecycle.h"
-#include "portrait.h"
-#include "procfs.h"
-#include "progress.h"
-#include "settings.h"
+#include "base/procfs.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "stacks/thread_dump.h"
+#include "stalls/call_tracker.h"
 
 #define MAX_TASKS 1024
 #define BUSY_TICKS 5 /* A tenth of a core, over a window. Heartbeats and timed waits take less. */
@@ -99,7 +99,7 @@ static struct counters count(void)
         .moved_bytes = bytes_of(0, 0, true) - bytes_of(0, fg_tid(), true),
         .main_written = bytes_of(0, fg_pid(), false),
         .main_nanoseconds = fg_main_thread_nanoseconds(),
-        .calls = fg_progress_total(),
+        .calls = fg_calls_total(),
     };
     for (size_t i = 0; i < servants.count; i++) {
         now.own_ticks -= ticks_of(0, servants.ids[i]);

@@ -1,7 +1,7 @@
 /* Whether this process and its descendants are getting on with anything. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 /* From the least sign of life to the most. */
 enum fg_activity {

@@ -1,9 +1,9 @@
-#include "call_sites.h"
+#include "stalls/call_sites.h"
 
-#include "blame.h"
-#include "lifecycle.h"
-#include "python.h"
-#include "source_line.h"
+#include "hooks/lifecycle.h"
+#include "stacks/blame.h"
+#include "stacks/python/interpreter.h"
+#include "stacks/python/source_line.h"
 
 #define MAX_SITES 1024
 #define BUCKETS (2 * MAX_SITES)

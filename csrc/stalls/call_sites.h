@@ -2,7 +2,7 @@
  * since its code may be gone by the time that anybody asks. */
 #pragma once
 
-#include "json.h"
+#include "base/json.h"
 
 /* The site of this thread's current call, or 0. Takes the lock, for a new one only. */
 int fg_call_site_now(uintptr_t caller);

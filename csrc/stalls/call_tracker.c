@@ -1,17 +1,17 @@
-#include "progress.h"
+#include "stalls/call_tracker.h"
 
 #include <errno.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "activity.h"
-#include "call_sites.h"
-#include "groups.h"
-#include "horovod.h"
-#include "lifecycle.h"
-#include "settings.h"
-#include "watchdog.h"
+#include "adapters/horovod.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "stalls/activity.h"
+#include "stalls/call_sites.h"
+#include "stalls/groups.h"
+#include "stalls/watchdog.h"
 
 struct fg_lane fg_lanes[FG_MAX_LANES];
 static bool takes_part;
@@ -45,7 +45,7 @@ static struct fg_lane *claim_lane(uintptr_t caller)
     return own.lane;
 }
 
-struct fg_lane *fg_progress_enter(struct fg_step step, uintptr_t caller, uintptr_t depth)
+struct fg_lane *fg_call_enter(struct fg_step step, uintptr_t caller, uintptr_t depth)
 {
     if (!fg_settings.stall_after_ms)
         return NULL;
@@ -67,7 +67,7 @@ struct fg_lane *fg_progress_enter(struct fg_step step, uintptr_t caller, uintptr
     return lane;
 }
 
-void fg_progress_leave(struct fg_lane *lane, bool has_failed)
+void fg_call_leave(struct fg_lane *lane, bool has_failed)
 {
     if (!lane || !(lane->changes & 1))
         return;
@@ -83,7 +83,7 @@ bool fg_progress_takes_part(void)
     return takes_part;
 }
 
-uint64_t fg_progress_total(void)
+uint64_t fg_calls_total(void)
 {
     uint64_t total = 0;
     for (size_t i = 0; i < FG_MAX_LANES && fg_lanes[i].thread; i++)
@@ -127,7 +127,7 @@ void fg_progress_write_left(struct fg_text *json)
     fg_json_close(json, ']');
 }
 
-FG_RUN_BY_CHILD void fg_progress_forget(void)
+FG_RUN_BY_CHILD void fg_calls_forget(void)
 {
     if (!takes_part)
         return;

@@ -5,8 +5,8 @@
  * times a call by how long it sees the lane unchanged. */
 #pragma once
 
-#include "json.h"
-#include "system.h"
+#include "base/json.h"
+#include "base/system.h"
 
 #define FG_MAX_LANES 64
 #define FG_KEPT_STEPS 4
@@ -43,18 +43,18 @@ extern struct fg_lane fg_lanes[FG_MAX_LANES];
 #define FG_OUTERMOST UINTPTR_MAX
 
 /* NULL if the call is not recorded, as when it is part of another. Pass the result on to
- * fg_progress_leave either way. */
-struct fg_lane *fg_progress_enter(struct fg_step step, uintptr_t caller, uintptr_t depth);
-void fg_progress_leave(struct fg_lane *lane, bool has_failed);
+ * fg_call_leave either way. */
+struct fg_lane *fg_call_enter(struct fg_step step, uintptr_t caller, uintptr_t depth);
+void fg_call_leave(struct fg_lane *lane, bool has_failed);
 
 /* Whether this process has begun to start MPI, Horovod or torch.distributed. */
 bool fg_progress_takes_part(void);
 /* Rises with every call entered or left. */
-uint64_t fg_progress_total(void);
+uint64_t fg_calls_total(void);
 /* The call that a lane was in, or had last left, after this many changes. */
 const struct fg_step *fg_lane_step(const struct fg_lane *lane, uint64_t changes);
 void fg_step_write(const struct fg_step *step, struct fg_text *json);
 /* Adds "left": the last calls that were left, newest first. Hold the lock. */
 void fg_progress_write_left(struct fg_text *json);
 /* In a new child. */
-void fg_progress_forget(void);
+void fg_calls_forget(void);

@@ -1,15 +1,15 @@
-#include "children.h"
+#include "stalls/children.h"
 
 #include <signal.h>
 #include <sys/wait.h>
 
-#include "dynamic.h"
-#include "lifecycle.h"
-#include "process.h"
-#include "python.h"
-#include "records.h"
-#include "settings.h"
-#include "sites.h"
+#include "base/process.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "loader/dynamic.h"
+#include "output/records.h"
+#include "output/sites.h"
+#include "stacks/python/interpreter.h"
 
 #define MAX_RECORDED_DEATHS 64
 

@@ -1,8 +1,8 @@
 /* Where this process's children were forked, and which of them a signal has killed. */
 #pragma once
 
-#include "json.h"
-#include "system.h"
+#include "base/json.h"
+#include "base/system.h"
 
 /* Lets us see the deaths that Python reaps: a pool replaces a dead worker without a word, and then
  * waits for its task for ever. Idempotent. Hold the lock. */

@@ -1,14 +1,14 @@
-#include "bell.h"
+#include "stalls/control_files.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 
-#include "live.h"
-#include "rank.h"
-#include "settings.h"
-#include "strangers.h"
-#include "text.h"
+#include "base/rank.h"
+#include "base/settings.h"
+#include "base/text.h"
+#include "output/live_directory.h"
+#include "output/trusted_paths.h"
 
 #define BELL_FILE "bell"
 #define FORMAT_LINE "format: 1\n"

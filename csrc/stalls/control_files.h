@@ -3,7 +3,7 @@
  * Hold the lock. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 enum fg_phase {
     FG_QUIET,

@@ -1,18 +1,18 @@
-#include "vigil.h"
+#include "stalls/detector.h"
 
 #include <signal.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "groups.h"
-#include "hints.h"
-#include "horovod.h"
-#include "lifecycle.h"
-#include "procfs.h"
-#include "records.h"
-#include "settings.h"
-#include "stall_message.h"
-#include "watchdog.h"
+#include "adapters/horovod.h"
+#include "base/procfs.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "output/records.h"
+#include "stalls/groups.h"
+#include "stalls/hints.h"
+#include "stalls/stall_message.h"
+#include "stalls/watchdog.h"
 
 #define TICK_MS 200
 #define STALLED_STATUS 124 /* as timeout(1) */
@@ -178,7 +178,7 @@ static struct fg_dump dump_of(enum fg_activity activity)
 static bool keeps_calling(void)
 {
     const int64_t called_ms = vigil.standing->quiet_since_ms;
-    return fg_progress_total() && called_ms > vigil.began_ms + FG_ACTIVITY_WINDOW_MS &&
+    return fg_calls_total() && called_ms > vigil.began_ms + FG_ACTIVITY_WINDOW_MS &&
            vigil.now_ms - called_ms < fg_settings.stall_after_ms;
 }
 
@@ -334,7 +334,7 @@ static void resume(int64_t suspended_ms)
     vigil.anyone_busy_ms = vigil.now_ms;
 }
 
-int64_t fg_vigil_tick(void)
+int64_t fg_detector_tick(void)
 {
     const int64_t before_ms = vigil.now_ms;
     vigil.now_ms = fg_uptime_ms();
@@ -371,7 +371,7 @@ int64_t fg_vigil_tick(void)
     return measures ? FG_ACTIVITY_PAUSE_MS : TICK_MS;
 }
 
-void fg_vigil_begin(void)
+void fg_detector_begin(void)
 {
     vigil = (struct vigil){.now_ms = fg_uptime_ms(), .paused_ms = fg_uptime_ms()};
     fg_standing_restart(vigil.now_ms);
@@ -388,7 +388,7 @@ void fg_vigil_begin(void)
     fg_records_append(json->data, json->length);
 }
 
-void fg_vigil_end(int status)
+void fg_detector_end(int status)
 {
     if (vigil.rung.waiting.mark)
         close_rung(rung_outcome());

@@ -2,11 +2,11 @@
  * the bell and `forkguard stacks` with a dump, and ends the rank under --kill-on-stall. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 /* Before the first tick, on the job's thread. Hold the lock. */
-void fg_vigil_begin(void);
+void fg_detector_begin(void);
 /* Returns the milliseconds until the next tick. */
-int64_t fg_vigil_tick(void);
+int64_t fg_detector_tick(void);
 /* The process is exiting. On the job's thread; hold the lock. */
-void fg_vigil_end(int status);
+void fg_detector_end(int status);

@@ -1,14 +1,14 @@
-#include "dump.h"
+#include "stalls/dump.h"
 
-#include "children.h"
-#include "groups.h"
-#include "horovod.h"
-#include "portrait.h"
-#include "process.h"
-#include "procfs.h"
-#include "records.h"
-#include "settings.h"
-#include "watchdog.h"
+#include "adapters/horovod.h"
+#include "base/process.h"
+#include "base/procfs.h"
+#include "base/settings.h"
+#include "output/records.h"
+#include "stacks/thread_dump.h"
+#include "stalls/children.h"
+#include "stalls/groups.h"
+#include "stalls/watchdog.h"
 
 #define MAX_CHILDREN 128
 #define MAX_BRIEF_CHILDREN 16
@@ -32,7 +32,7 @@ struct fg_text *fg_watch_record_begin(const char *type)
 static bool write_portrait(pid_t pid, enum fg_detail detail, pid_t thread, struct fg_text *json)
 {
     fg_json_open(json, "process", '{');
-    const bool exists = fg_portrait_write(pid, detail, thread, json);
+    const bool exists = fg_thread_dump_write(pid, detail, thread, json);
     fg_json_close(json, '}');
     return exists;
 }

@@ -1,8 +1,8 @@
 /* Where this process and its descendants are now, written to the records. Hold the lock. */
 #pragma once
 
-#include "activity.h"
-#include "waiting.h"
+#include "stalls/activity.h"
+#include "stalls/waiting.h"
 
 struct fg_dump {
     int64_t stall, ask; /* that it answers, or -1 */

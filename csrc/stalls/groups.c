@@ -1,9 +1,9 @@
-#include "groups.h"
+#include "stalls/groups.h"
 
 #include <string.h>
 
-#include "lifecycle.h"
-#include "system.h"
+#include "base/system.h"
+#include "hooks/lifecycle.h"
 
 #define BUCKET_BITS 10
 #define ENTRIES_PER_MAPPING 1024

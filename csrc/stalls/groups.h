@@ -2,7 +2,7 @@
  * process sets and torch's process groups. */
 #pragma once
 
-#include "json.h"
+#include "base/json.h"
 
 #define FG_WORLD_GROUP 1
 /* For a call whose other members we cannot name. Only the ranks that wait in it list this group, so

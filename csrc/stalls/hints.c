@@ -1,8 +1,8 @@
-#include "hints.h"
+#include "stalls/hints.h"
 
-#include "records.h"
-#include "settings.h"
-#include "stall_message.h"
+#include "base/settings.h"
+#include "output/records.h"
+#include "stalls/stall_message.h"
 
 #define MAX_BUSY_HINTS 8
 

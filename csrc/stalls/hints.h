@@ -2,7 +2,7 @@
  * where it is unasked, in case another waits for it. Hold the lock. */
 #pragma once
 
-#include "dump.h"
+#include "stalls/dump.h"
 
 void fg_hints_restart(void);
 bool fg_hint_is_due(const struct fg_standing *standing, int64_t now_ms);

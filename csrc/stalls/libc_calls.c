@@ -1,11 +1,11 @@
-#include "libc_calls.h"
+#include "stalls/libc_calls.h"
 
 #include <errno.h>
 #include <sys/syscall.h>
 
-#include "divert.h"
-#include "real.h"
-#include "watchdog.h"
+#include "loader/divert.h"
+#include "loader/real.h"
+#include "stalls/watchdog.h"
 
 enum {
     UNSHARE,

@@ -1,14 +1,14 @@
-#include "private_descriptors.h"
+#include "stalls/private_descriptors.h"
 
 #include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
 #include <unistd.h>
 
-#include "console.h"
-#include "seccomp.h"
-#include "settings.h"
-#include "text.h"
+#include "base/seccomp.h"
+#include "base/settings.h"
+#include "base/text.h"
+#include "output/console.h"
 
 #define CLOSE_RANGE_UNSHARING 2
 /* A job that moves a file from one number to another can slip past a single search. */

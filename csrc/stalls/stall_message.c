@@ -1,10 +1,10 @@
-#include "stall_message.h"
+#include "stalls/stall_message.h"
 
-#include "horovod.h"
-#include "message.h"
-#include "portrait.h"
-#include "procfs.h"
-#include "watchdog.h"
+#include "adapters/horovod.h"
+#include "base/procfs.h"
+#include "output/message.h"
+#include "stacks/thread_dump.h"
+#include "stalls/watchdog.h"
 
 #define MAX_TOLD_CHILDREN 4
 /* Bytes of a record on one line. Launchers pass on a line this short in one piece. */

@@ -3,8 +3,8 @@
  * Hold the lock. */
 #pragma once
 
-#include "bell.h"
-#include "dump.h"
+#include "stalls/control_files.h"
+#include "stalls/dump.h"
 
 /* "bell" is NULL when no rank is known to wait. */
 void fg_stall_message_dump(const struct fg_dump *dump, const struct fg_bell *bell);

@@ -1,10 +1,10 @@
-#include "waiting.h"
+#include "stalls/waiting.h"
 
 #include <string.h>
 
-#include "activity.h"
-#include "lifecycle.h"
-#include "portrait.h"
+#include "hooks/lifecycle.h"
+#include "stacks/thread_dump.h"
+#include "stalls/activity.h"
 
 static struct fg_standing standing;
 static struct {

@@ -1,7 +1,7 @@
 /* Times this process's waits for other ranks. Only the watchdog calls these. */
 #pragma once
 
-#include "progress.h"
+#include "stalls/call_tracker.h"
 
 struct fg_waiting {
     struct fg_step step;

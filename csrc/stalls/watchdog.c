@@ -1,4 +1,4 @@
-#include "watchdog.h"
+#include "stalls/watchdog.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,18 +9,18 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "bell.h"
-#include "children.h"
-#include "dynamic.h"
-#include "lifecycle.h"
-#include "message.h"
-#include "private_descriptors.h"
-#include "process.h"
-#include "procfs.h"
-#include "python_hooks.h"
-#include "seccomp.h"
-#include "settings.h"
-#include "vigil.h"
+#include "base/process.h"
+#include "base/procfs.h"
+#include "base/seccomp.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "hooks/python_hooks.h"
+#include "loader/dynamic.h"
+#include "output/message.h"
+#include "stalls/children.h"
+#include "stalls/control_files.h"
+#include "stalls/detector.h"
+#include "stalls/private_descriptors.h"
 
 #define DEEPEST_ANCESTOR 32
 /* glibc's own: setuid and its kin wait until every thread has taken it. */
@@ -66,7 +66,7 @@ static void name_thread(void)
 static void tick(void)
 {
     fg_private_descriptors_release_closed();
-    dog.due_ms = fg_vigil_tick() + fg_uptime_ms();
+    dog.due_ms = fg_detector_tick() + fg_uptime_ms();
 }
 
 static void *keep_watch(void *unused)
@@ -141,7 +141,7 @@ void fg_watchdog_start(void)
         fg_roll_sign(fg_watchdog_rank().rank);
         fg_children_watch();
         fg_python_hooks_install();
-        fg_vigil_begin();
+        fg_detector_begin();
     }
     fg_unlock(held);
     if (!is_first)
@@ -261,6 +261,6 @@ FG_RUN_BY_CHILD void fg_watchdog_note_exit(int status)
     if (!dog.pid || dog.pid != fg_pid() || fg_lock_is_held_here())
         return;
     const struct fg_held held = fg_enter();
-    fg_vigil_end(status);
+    fg_detector_end(status);
     fg_unlock(held);
 }

@@ -2,8 +2,8 @@
  * no signal, and has descriptors of its own. Do not hold the lock, unless told to. */
 #pragma once
 
-#include "objects.h"
-#include "rank.h"
+#include "base/rank.h"
+#include "loader/objects.h"
 
 /* As a Python or an MPI program starts. It gets a watchdog unless its rank has one above it, which
  * portrays its descendants too. Other programs get none: a shell or a container's runtime may

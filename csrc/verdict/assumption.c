@@ -1,11 +1,11 @@
-#include "assumption.h"
+#include "verdict/assumption.h"
 
 #include <string.h>
 
-#include "lifecycle.h"
-#include "python_hooks.h"
-#include "records.h"
-#include "settings.h"
+#include "base/settings.h"
+#include "hooks/lifecycle.h"
+#include "hooks/python_hooks.h"
+#include "output/records.h"
 
 static struct {
     char text[256];

@@ -2,7 +2,7 @@
  * fabric there. A real hazard goes first. Hold the lock, unless told otherwise. */
 #pragma once
 
-#include "facts.h"
+#include "verdict/facts.h"
 
 /* Takes the text of forkguard/profiles.py, or an empty one. */
 void fg_assumption_set(const char *profile);

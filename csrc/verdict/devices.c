@@ -1,4 +1,4 @@
-#include "devices.h"
+#include "verdict/devices.h"
 
 #include <fcntl.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 /* What the kernel shows of this process's use of RDMA, without calling any fabric library. */
 #pragma once
 
-#include "json.h"
-#include "kernel.h"
+#include "base/json.h"
+#include "verdict/kernel.h"
 
 struct fg_devices {
     enum fg_answer any_open;

@@ -1,13 +1,13 @@
-#include "fabric.h"
+#include "verdict/fabric.h"
 
 #include <fcntl.h>
 #include <string.h>
 
-#include "blame.h"
-#include "dynamic.h"
-#include "marks.h"
-#include "records.h"
-#include "settings.h"
+#include "base/settings.h"
+#include "loader/dynamic.h"
+#include "output/records.h"
+#include "stacks/blame.h"
+#include "verdict/marks.h"
 
 /* Wheels and conda bring copies of their own, so a process may hold several. */
 #define MAX_COPIES 8

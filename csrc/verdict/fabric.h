@@ -2,8 +2,8 @@
  * Hold the lock. */
 #pragma once
 
-#include "objects.h"
-#include "python_stack.h"
+#include "loader/objects.h"
+#include "stacks/python/stack.h"
 
 enum fg_library {
     FG_LIBFABRIC,

@@ -1,11 +1,11 @@
-#include "facts.h"
+#include "verdict/facts.h"
 
-#include "assumption.h"
+#include "verdict/assumption.h"
 
 #include <string.h>
 
-#include "python.h"
-#include "settings.h"
+#include "base/settings.h"
+#include "stacks/python/interpreter.h"
 
 void fg_facts_set(struct fg_facts *facts, uint64_t condition, bool holds)
 {

@@ -2,8 +2,8 @@
  * The message here and the report later are both worded from these. Hold the lock. */
 #pragma once
 
-#include "blame.h"
-#include "hazard.h"
+#include "stacks/blame.h"
+#include "verdict/hazard.h"
 
 struct fg_facts {
     uint64_t conditions;

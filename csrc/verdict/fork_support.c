@@ -1,11 +1,11 @@
-#include "fork_support.h"
+#include "verdict/fork_support.h"
 
 #include <string.h>
 
 #include "catalogue.h"
-#include "fabric.h"
-#include "marks.h"
-#include "smaps.h"
+#include "verdict/fabric.h"
+#include "verdict/marks.h"
+#include "verdict/smaps.h"
 
 /* As libfabric reads its own variables. */
 static bool is_on(const char *name)

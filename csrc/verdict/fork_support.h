@@ -1,7 +1,7 @@
 /* Whether a library keeps registered pages from children, and what made it. Hold the lock. */
 #pragma once
 
-#include "devices.h"
+#include "verdict/devices.h"
 
 struct fg_fork_support {
     uint64_t conditions;  /* the catalogue's "marked..." ones, and "only-nccl-pages" */

@@ -1,10 +1,10 @@
-#include "handlers.h"
+#include "verdict/handlers.h"
 
 #include <string.h>
 
-#include "forking.h"
-#include "libc_handlers.h"
-#include "settings.h"
+#include "base/settings.h"
+#include "hooks/forking.h"
+#include "verdict/libc_handlers.h"
 
 #define MAX_LISTED 128
 

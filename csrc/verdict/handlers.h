@@ -5,8 +5,8 @@
  * the lock, except in a trampoline. */
 #pragma once
 
-#include "fabric.h"
-#include "fork_support.h"
+#include "verdict/fabric.h"
+#include "verdict/fork_support.h"
 
 typedef void (*fg_handler)(void);
 

@@ -1,7 +1,7 @@
-#include "hazard.h"
+#include "verdict/hazard.h"
 
-#include "probe.h"
-#include "settings.h"
+#include "base/settings.h"
+#include "verdict/probe.h"
 
 /* What the release's source says, for when running the handler to find out would be unsafe. */
 static enum fg_outlook infer(const struct fg_fabric_handler *handler)

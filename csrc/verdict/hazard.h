@@ -2,8 +2,8 @@
 #pragma once
 
 #include "catalogue.h"
-#include "devices.h"
-#include "handlers.h"
+#include "verdict/devices.h"
+#include "verdict/handlers.h"
 
 enum fg_verdict {
     FG_SAFE,

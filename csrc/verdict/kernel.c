@@ -1,4 +1,4 @@
-#include "kernel.h"
+#include "verdict/kernel.h"
 
 #include <errno.h>
 #include <linux/netlink.h>
@@ -8,7 +8,7 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include "text.h"
+#include "base/text.h"
 
 bool fg_kernel_is_at_least(int major, int minor)
 {

@@ -1,7 +1,7 @@
 /* Whether the kernel copies pinned pages for the child of a fork. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 enum fg_answer {
     FG_NO,

@@ -1,7 +1,7 @@
-#include "libc_handlers.h"
+#include "verdict/libc_handlers.h"
 
-#include "forking.h"
-#include "real.h"
+#include "hooks/forking.h"
+#include "loader/real.h"
 
 #define MAX_HANDLERS 4096
 

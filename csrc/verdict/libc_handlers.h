@@ -5,7 +5,7 @@
  * is recognised by our own entry in it. Hold the lock. */
 #pragma once
 
-#include "handlers.h"
+#include "verdict/handlers.h"
 
 /* False if the table cannot be found. "slot" is where libc keeps the prepare handler. */
 bool fg_libc_each_handler(void (*visit)(const struct fg_registration *registration,

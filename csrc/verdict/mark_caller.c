@@ -1,11 +1,11 @@
-#include "mark_caller.h"
+#include "verdict/mark_caller.h"
 
 #include <string.h>
 #include <unwind.h>
 
-#include "fabric.h"
-#include "native_stack.h"
-#include "symbols.h"
+#include "loader/symbols.h"
+#include "stacks/native/stack.h"
+#include "verdict/fabric.h"
 
 /* NCCL reaches verbs through wrappers that do not bear its name. */
 #define NAMED_FRAMES 3

@@ -1,7 +1,7 @@
 /* Tells which library has made libibverbs mark some pages. Hold the lock. */
 #pragma once
 
-#include "objects.h"
+#include "loader/objects.h"
 
 /* Bits, so that they make sets. */
 enum fg_mark_caller {

@@ -1,12 +1,12 @@
-#include "marks.h"
+#include "verdict/marks.h"
 
 #include <sys/mman.h>
 
-#include "devices.h"
-#include "dynamic.h"
-#include "fabric.h"
-#include "lock.h"
-#include "smaps.h"
+#include "base/lock.h"
+#include "loader/dynamic.h"
+#include "verdict/devices.h"
+#include "verdict/fabric.h"
+#include "verdict/smaps.h"
 
 static struct watched {
     struct fg_extent extent; /* "end" is 0 in a free entry */

@@ -5,7 +5,7 @@
  * wrapper, and away from libc's function. Hold the lock. */
 #pragma once
 
-#include "mark_caller.h"
+#include "verdict/mark_caller.h"
 
 /* Each of the first three is a set of fg_mark_caller. */
 struct fg_marks {

@@ -1,4 +1,4 @@
-#include "probe.h"
+#include "verdict/probe.h"
 
 #include <errno.h>
 #include <sched.h>

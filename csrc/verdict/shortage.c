@@ -1,4 +1,4 @@
-#include "shortage.h"
+#include "verdict/shortage.h"
 
 static char memory[8192], process[8192];
 

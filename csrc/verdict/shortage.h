@@ -1,7 +1,7 @@
 /* What ran out when a fork failed with ENOMEM. */
 #pragma once
 
-#include "facts.h"
+#include "verdict/facts.h"
 
 /* Adds huge pages or overcommit to the facts, or neither if the figures show neither. Hold the
  * lock. */

@@ -1,9 +1,9 @@
-#include "smaps.h"
+#include "verdict/smaps.h"
 
 #include <fcntl.h>
 #include <string.h>
 
-#include "procfs.h"
+#include "base/procfs.h"
 
 struct search {
     uintptr_t address;    /* 0 for any */

@@ -2,7 +2,7 @@
  * fork. Hold the lock. */
 #pragma once
 
-#include "kernel.h"
+#include "verdict/kernel.h"
 
 struct fg_smaps_marks {
     enum fg_answer any;

@@ -10,7 +10,7 @@ from forkguard import strangers
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12}")
 
 TURNS = ".turns"
-LIVE = ".live"  # See csrc/output/live.h.
+LIVE = ".live"  # See csrc/output/live_directory.h.
 
 # These are empty, so they have no format.
 STARTED = ".started"  # Its time orders the runs.

@@ -10,7 +10,7 @@
 #include <internal/pycore_interpframe_structs.h>
 #endif
 
-#include "python_layout.c"
+#include "stacks/python/layout.c"
 
 #define COMPARE_CONSTANT(name, truth) printf("%d %d %s\n", (int)(name), (int)(truth), #name)
 #define COMPARE(field, truth) COMPARE_CONSTANT(layout->field, truth)

@@ -1,4 +1,4 @@
-#include "calls.h"
+#include "stacks/native/call_instructions.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* Reads just enough of the subject's machine code to check a return address. Hold the lock. */
 #pragma once
 
-#include "frame_rules.h"
+#include "stacks/native/eh_frame.h"
 
 bool fg_follows_call(uintptr_t return_address);
 

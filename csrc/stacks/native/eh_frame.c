@@ -1,8 +1,8 @@
-#include "frame_rules.h"
+#include "stacks/native/eh_frame.h"
 
 #include <string.h>
 
-#include "objects.h"
+#include "loader/objects.h"
 
 #define MOST_REMEMBERED_STATES 4
 #define LARGEST_ENTRY (1u << 20)

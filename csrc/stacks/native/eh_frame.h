@@ -3,7 +3,7 @@
  * libgcc's unwinder reads memory directly, so it serves only the calling thread. */
 #pragma once
 
-#include "registers.h"
+#include "stacks/native/registers.h"
 
 enum fg_rule_kind {
     FG_RULE_UNCHANGED,

@@ -1,7 +1,7 @@
 /* A thread's registers, numbered as in DWARF, of which only some may be known. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 #if defined(__x86_64__)
 #define FG_FRAME_POINTER 6

@@ -1,7 +1,7 @@
 /* A signal sent by another thread could interrupt a system call. A timer on the thread's own
  * user-mode CPU time cannot: it expires in a clock tick that found the thread in user code, and
  * the handler runs before that code goes on. */
-#include "sampler.h"
+#include "stacks/native/sampler.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -11,9 +11,9 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-#include "procfs.h"
-#include "real.h"
-#include "seccomp.h"
+#include "base/procfs.h"
+#include "base/seccomp.h"
+#include "loader/real.h"
 
 #define BORROWED_SIGNAL SIGURG /* Ignored by default, so one that comes late does no harm. */
 #define LONGEST_WAIT_MS 100

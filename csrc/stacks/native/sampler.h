@@ -1,7 +1,7 @@
 /* Catches the registers and stack of this process's running threads. Hold the lock. */
 #pragma once
 
-#include "unwinder.h"
+#include "stacks/native/unwinder.h"
 
 #define FG_MOST_SAMPLES 32
 

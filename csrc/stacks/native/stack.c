@@ -1,11 +1,11 @@
-#include "native_stack.h"
+#include "stacks/native/stack.h"
 
 #include <pthread.h>
 #include <string.h>
 #include <unwind.h>
 
-#include "frame_rules.h"
-#include "symbols.h"
+#include "loader/symbols.h"
+#include "stacks/native/eh_frame.h"
 
 /* backtrace(3) would dlopen libgcc_s and take loader locks. The shim links its own copy of
  * libgcc's unwinder instead, and the linker's --wrap hands that copy the three functions below. */

@@ -1,8 +1,8 @@
 /* The calling thread's native stack. Hold the lock. */
 #pragma once
 
-#include "json.h"
-#include "objects.h"
+#include "base/json.h"
+#include "loader/objects.h"
 
 #define FG_MAX_NATIVE_FRAMES 48
 

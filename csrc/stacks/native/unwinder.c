@@ -1,10 +1,10 @@
-#include "unwinder.h"
+#include "stacks/native/unwinder.h"
 
 #include <signal.h>
 #include <string.h>
 #include <ucontext.h>
 
-#include "calls.h"
+#include "stacks/native/call_instructions.h"
 
 #define SEARCHED_STACK_BYTES (64 * 1024)
 #define STACK_ALIGNMENT 16

@@ -1,8 +1,8 @@
 /* The native stack of a thread of the subject, from few of its registers. Hold the lock. */
 #pragma once
 
-#include "native_stack.h"
-#include "registers.h"
+#include "stacks/native/registers.h"
+#include "stacks/native/stack.h"
 
 struct fg_stack_copy {
     uintptr_t start;

@@ -1,8 +1,8 @@
-#include "paths.h"
+#include "stacks/python/authorship.h"
 
 #include <string.h>
 
-#include "subject.h"
+#include "loader/target_process.h"
 
 /* Packages that start processes, or run other people's code, for their callers. */
 static const char frameworks[] =
@@ -92,7 +92,7 @@ const char *fg_package_directory(void)
 {
     static const char nowhere[] = "/nonexistent/";
     static char directory[FG_PATH_SIZE];
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     if (other)
         return other->package_directory[0] ? other->package_directory : nowhere;
     for (struct fg_object object = {0}; !directory[0] && fg_object_next(&object, false);) {

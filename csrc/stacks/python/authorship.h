@@ -1,7 +1,7 @@
 /* Whose code a Python file is, judged by its path alone. */
 #pragma once
 
-#include "text.h"
+#include "base/text.h"
 
 enum fg_author {
     FG_BY_USER,

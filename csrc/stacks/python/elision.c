@@ -1,4 +1,4 @@
-#include "elision.h"
+#include "stacks/python/elision.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
  * forkguard/masking/source.py: people attach records to public bug reports. */
 #pragma once
 
-#include "text.h"
+#include "base/text.h"
 
 /* Adds the last line of the source, whose lines end in "\n". The earlier ones are read because a
  * literal may have opened there. */

@@ -1,12 +1,12 @@
-#include "python.h"
+#include "stacks/python/interpreter.h"
 
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "dynamic.h"
-#include "subject.h"
-#include "text.h"
+#include "base/text.h"
+#include "loader/dynamic.h"
+#include "loader/target_process.h"
 
 struct fg_python fg_python;
 static char start_directory[FG_PATH_SIZE];
@@ -42,9 +42,9 @@ bool fg_python_read_published(uintptr_t address, struct fg_python *python,
     return true;
 }
 
-const struct fg_python *fg_subject_python(void)
+const struct fg_python *fg_target_python(void)
 {
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     return other ? &other->python : &fg_python;
 }
 
@@ -128,6 +128,6 @@ void fg_python_check_start_directory(const char *relative_name)
 
 const char *fg_python_start_directory(void)
 {
-    const struct fg_subject *other = fg_other_process();
+    const struct fg_target *other = fg_other_process();
     return other ? other->start_directory : start_directory;
 }

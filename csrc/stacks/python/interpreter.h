@@ -1,8 +1,8 @@
 /* The job's CPython, if it has one: found by symbol, so that one binary serves every release. */
 #pragma once
 
-#include "objects.h"
-#include "python_layout.h"
+#include "loader/objects.h"
+#include "stacks/python/layout.h"
 
 /* Our code in the job has this before its file's name, so that coverage tools skip it. */
 #define FG_OWN_FILE_PREFIX "<forkguard>"
@@ -29,8 +29,8 @@ struct fg_python {
 
 extern struct fg_python fg_python;
 
-/* That of the process which this thread is looking at: see subject.h. */
-const struct fg_python *fg_subject_python(void);
+/* That of the process which this thread is looking at: see loader/target_process.h. */
+const struct fg_python *fg_target_python(void);
 
 /* Reads what the subject's shim exports as forkguard_python. False if it has another shape. */
 bool fg_python_read_published(uintptr_t address, struct fg_python *python,

@@ -1,6 +1,6 @@
-#include "python_layout.h"
+#include "stacks/python/layout.h"
 
-#include "system.h"
+#include "base/system.h"
 
 /* clang-format off */
 static const struct fg_python_layout layouts[] = {

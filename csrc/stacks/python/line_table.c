@@ -1,4 +1,4 @@
-#include "python_lines.h"
+#include "stacks/python/line_table.h"
 
 struct reader {
     uintptr_t next;

@@ -1,8 +1,8 @@
 /* Decodes a code object's line table. */
 #pragma once
 
-#include "python_layout.h"
-#include "system.h"
+#include "base/system.h"
+#include "stacks/python/layout.h"
 
 struct fg_line_table {
     enum fg_line_format format;

@@ -1,4 +1,4 @@
-#include "python_objects.h"
+#include "stacks/python/objects.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* Reads CPython's strings and dicts without the GIL. "stable" is as for fg_load. */
 #pragma once
 
-#include "python.h"
-#include "text.h"
+#include "base/text.h"
+#include "stacks/python/interpreter.h"
 
 /* These two give 0 for an address that cannot be read. */
 static inline uintptr_t fg_word_at(uintptr_t address, bool stable)

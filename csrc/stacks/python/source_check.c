@@ -1,10 +1,10 @@
-#include "python_source.h"
+#include "stacks/python/source_check.h"
 
 #include <fcntl.h>
 #include <string.h>
 
-#include "system.h"
-#include "text.h"
+#include "base/system.h"
+#include "base/text.h"
 
 #define MOST_DECORATOR_LINES 100
 #define MOST_COMPREHENSION_LINES 20

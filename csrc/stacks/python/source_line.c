@@ -1,10 +1,10 @@
-#include "source_line.h"
+#include "stacks/python/source_line.h"
 
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "elision.h"
+#include "stacks/python/elision.h"
 
 #define LARGEST_SOURCE (16 << 20)
 

@@ -1,10 +1,10 @@
-#include "python_stack.h"
+#include "stacks/python/stack.h"
 
 #include <string.h>
 
-#include "python_lines.h"
-#include "python_objects.h"
-#include "python_source.h"
+#include "stacks/python/line_table.h"
+#include "stacks/python/objects.h"
+#include "stacks/python/source_check.h"
 
 #define LONGEST_WALK 100000
 #define MOST_HASHED_FRAMES 1000
@@ -37,16 +37,16 @@ uintptr_t fg_python_next_thread(uintptr_t thread)
 
 uintptr_t fg_python_pthread_of(uintptr_t thread)
 {
-    return fg_word_at(thread + fg_subject_python()->layout->thread_id, false);
+    return fg_word_at(thread + fg_target_python()->layout->thread_id, false);
 }
 
 struct fg_python_walk fg_python_walk(uintptr_t thread)
 {
-    if (!thread || !fg_subject_python()->layout)
+    if (!thread || !fg_target_python()->layout)
         return (struct fg_python_walk){0};
 
-    if (python != fg_subject_python()) /* Writing would cost a copied page after each fork. */
-        python = fg_subject_python();
+    if (python != fg_target_python()) /* Writing would cost a copied page after each fork. */
+        python = fg_target_python();
     /* Our own frames cannot change under us, unless a shutdown is freeing the thread. */
     const bool stable = layout_is_proven && python == &fg_python &&
                         thread == fg_python_own_thread() && fg_python.is_initialized();

@@ -1,8 +1,8 @@
 /* Walks a thread's Python frames without the GIL. Hold the lock. */
 #pragma once
 
-#include "json.h"
-#include "system.h"
+#include "base/json.h"
+#include "base/system.h"
 
 #define FG_MAX_PYTHON_FRAMES 100
 

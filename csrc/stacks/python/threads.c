@@ -1,8 +1,8 @@
-#include "python_threads.h"
+#include "stacks/python/threads.h"
 
-#include "dynamic.h"
-#include "python.h"
-#include "python_stack.h"
+#include "loader/dynamic.h"
+#include "stacks/python/interpreter.h"
+#include "stacks/python/stack.h"
 
 #define MOST_THREADS 8192
 #define SEARCHED_RUNTIME_WORDS 256
@@ -72,7 +72,7 @@ static uintptr_t newest_thread_of(uintptr_t interpreter)
  * what points to a thread state that points back. */
 static uintptr_t newest_thread(void)
 {
-    const struct fg_python *python = fg_subject_python();
+    const struct fg_python *python = fg_target_python();
     if (!python->layout)
         return 0;
     if (!python->runtime)

@@ -2,7 +2,7 @@
  * another process can be called, and ours may be shutting down. Hold the lock. */
 #pragma once
 
-#include "system.h"
+#include "base/system.h"
 
 /* Visits each thread state that has frames, newest first. */
 void fg_python_each_thread(void (*visit)(uintptr_t thread, pid_t id, void *context), void *context);

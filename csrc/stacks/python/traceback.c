@@ -1,9 +1,9 @@
-#include "traceback.h"
+#include "stacks/python/traceback.h"
 
 #include <string.h>
 
-#include "paths.h"
-#include "settings.h"
+#include "base/settings.h"
+#include "stacks/python/authorship.h"
 
 #define MOST_FOLDED_LINES 24
 /* For all of a line but its file, and for the last line. An escaped byte takes four. */

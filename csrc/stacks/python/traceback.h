@@ -2,7 +2,7 @@
  * lock. */
 #pragma once
 
-#include "blame.h"
+#include "stacks/blame.h"
 
 /* Printable lines that end in "\n", innermost first; if the frames cannot be read, one line says
  * why. The result is shared scratch. */

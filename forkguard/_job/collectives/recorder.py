@@ -1,4 +1,4 @@
-"""Wraps a function so that the shim records each call of it (csrc/stalls/watch_api.c)."""
+"""Wraps a function so that the shim records each call of it (csrc/hooks/stall_api.c)."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import zlib
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
-COLLECTIVE, MESSAGE, START, SHUTDOWN = range(4)  # as in csrc/stalls/progress.h
+COLLECTIVE, MESSAGE, START, SHUTDOWN = range(4)  # as in csrc/stalls/call_tracker.h
 UNKNOWN_GROUP = 2  # Blames nobody. A call with no group counts as the whole world's.
 
 _NOTHING = object()

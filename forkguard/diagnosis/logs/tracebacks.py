@@ -48,7 +48,7 @@ _MOST_FRAMES = 200
 
 
 def _is_test(file: str) -> bool:
-    """As in csrc/stacks/paths.c."""
+    """As in csrc/stacks/python/authorship.c."""
     installed = "/" + _LIBRARY.split(file)[-1]
     is_named_so = installed.rpartition("/")[2].startswith("test_") and not _FRAMEWORK.search(file)
     return is_named_so or bool(_TEST.search(installed))

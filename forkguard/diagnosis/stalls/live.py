@@ -1,4 +1,4 @@
-"""Reaches a running job: through the files that its watchdogs poll (csrc/stalls/bell.c), and,
+"""Reaches a running job: through the files that its watchdogs poll (csrc/stalls/control_files.c), and,
 on this host, by reading its processes' memory."""
 
 from __future__ import annotations
