@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 from typing import Iterable
 
+from forkguard._util.masking.source import HARMLESS_WORDS
 from forkguard.catalogue import SHIM_PROBLEMS
 from forkguard.catalogue.efa_abort import PRECAUTION_NOTICE
 from forkguard.catalogue.terms import CONDITIONS, VALUES, Line
-from forkguard.masking.source import HARMLESS_WORDS
 
 HEADER = """\
 /* Generated from forkguard/catalogue/. */

@@ -29,7 +29,7 @@ __all__ = [
 TYPE_CHECKING = False  # Importing typing would slow the start of every guarded Python.
 if TYPE_CHECKING:
     from forkguard._job.api import allow, check, events, guard, install, mark_hazard, uninstall
-    from forkguard.sites import Assessment, ForkEvent, Frame
+    from forkguard.records.sites import Assessment, ForkEvent, Frame
 else:
 
     def __getattr__(name: str) -> object:
@@ -37,7 +37,7 @@ else:
             raise AttributeError(f"module 'forkguard' has no attribute {name!r}")
         from importlib import import_module
 
-        home = "forkguard.sites" if name[0].isupper() else "forkguard._job.api"
+        home = "forkguard.records.sites" if name[0].isupper() else "forkguard._job.api"
         return getattr(import_module(home), name)
 
     def __dir__() -> list[str]:

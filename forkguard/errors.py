@@ -4,7 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from forkguard.sites import ForkEvent
+    from forkguard.records.sites import ForkEvent
 
 
 class ForkguardError(Exception):

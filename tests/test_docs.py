@@ -8,8 +8,8 @@ from importlib import import_module
 import pytest
 from support import HEALTHY_MPI, REPOSITORY, TESTS
 
-from forkguard import settings
 from forkguard.cli.main import COMMANDS
+from forkguard.config import settings
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -17,12 +17,12 @@ from readers import (
 )
 from support import FORKGUARD, HEALTHY_MPI, PYTHON, TESTS, line_of
 
+from forkguard._util.text import printable
 from forkguard.diagnosis import merge, records
 from forkguard.diagnosis.logs.explanation import explain
 from forkguard.diagnosis.model import Entry
-from forkguard.phrases import printable
+from forkguard.records.sites import Frame
 from forkguard.render import as_json, as_text, explanation_json, explanation_text, outcome
-from forkguard.sites import Frame
 
 FORK = "reap(os.fork())"
 JOB = f"import forkguard\nforkguard.mark_hazard()\n{FORK}  # blame\n"

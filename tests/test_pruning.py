@@ -7,7 +7,7 @@ import time
 import pytest
 from support import FORKGUARD, PYTHON, TESTS, need
 
-from forkguard.runs.pruning import KEPT_RUNS
+from forkguard.records.runs.pruning import KEPT_RUNS
 
 WAITS = "print('started', flush=True); input()"
 INSTALLS = "import forkguard; forkguard.install(); "

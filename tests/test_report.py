@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import FORKGUARD, PYTHON, TESTS, validate, where
 
+from forkguard._util.text import printable, ranks_phrase
 from forkguard.diagnosis import merge, records
-from forkguard.phrases import printable, ranks_phrase
 from forkguard.render import as_json, as_text
 
 SAMPLE = TESTS / "samples/records-format-1"

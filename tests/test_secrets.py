@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from support import FORKGUARD, PYTHON, TESTS
 
-from forkguard.masking.logs import masked
-from forkguard.masking.source import elided
+from forkguard._util.masking.logs import masked
+from forkguard._util.masking.source import elided
 
 PLAIN = "swordfish"  # Nothing in its spelling marks it.
 FORMATS = ["text", "json", "html", "junit", "sarif", "github", "markdown"]

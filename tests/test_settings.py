@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from forkguard import SettingError, settings
+from forkguard import SettingError
+from forkguard.config import settings
 
 
 @pytest.fixture(autouse=True)

@@ -7,10 +7,10 @@ import shutil
 import pytest
 from support import FORKGUARD, PYTHON, TESTS, place, where
 
-from forkguard import runs
 from forkguard.diagnosis import merge, records
 from forkguard.diagnosis.following import DirectoryFollower, FileFollower
 from forkguard.diagnosis.stalls import recorded, wording
+from forkguard.records import runs
 
 # Each starts $1 short processes.
 LOOPS = {

@@ -8,7 +8,7 @@ import termios
 import pytest
 from support import FORKGUARD, PYTHON, is_alive, wait_until
 
-from forkguard import processes
+from forkguard._util import processes
 
 with_and_without_stalls = pytest.mark.parametrize("options", [[], ["--stall-after=600"]])
 

@@ -59,7 +59,7 @@ static bool command_line_holds(pid_t pid, const char *text)
     return strstr(words, text) || strstr(words + strlen(words) + 1, text);
 }
 
-/* This and the next follow forkguard/launchers.py, which has the reasons. */
+/* This and the next follow forkguard/_util/ranks.py, which has the reasons. */
 static __attribute__((noinline)) bool is_in_batch_script_or_shell(void)
 {
     if (!fg_getenv("SLURM_JOB_ID") || !has_value("SLURM_PROCID", "0"))

@@ -19,7 +19,7 @@ static const char *variable(const char *name)
     return value ? value : "";
 }
 
-/* The true words of forkguard/settings.py: 1, true, yes and on, in either case. */
+/* The true words of forkguard/config/settings.py: 1, true, yes and on, in either case. */
 static bool is_on(const char *name)
 {
     const char *value = variable(name);

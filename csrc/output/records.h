@@ -16,7 +16,8 @@
 bool fg_records_directory(struct fg_text *path);
 /* Adds the run's id, fit for a file's name. */
 void fg_records_add_run(struct fg_text *path);
-/* Adds "/RUN+", by which a reader skips the files of other runs: forkguard/runs/names.py. */
+/* Adds "/RUN+", by which a reader skips the files of other runs: forkguard/records/runs/names.py.
+ */
 void fg_records_begin_name(struct fg_text *path);
 /* Adds "/RUN+HOST-LABEL" and the extension. */
 void fg_records_add_name(struct fg_text *path, const char *label, const char *extension);

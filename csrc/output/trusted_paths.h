@@ -1,6 +1,6 @@
-/* Tells what another user has put in a place such as /tmp, by the rules of forkguard/strangers.py.
- * The shim judges for itself, since each host has a /tmp of its own. These write no memory but
- * the stack. */
+/* Tells what another user has put in a place such as /tmp, by the rules of
+ * forkguard/_util/trusted_paths.py. The shim judges for itself, since each host has a /tmp of its
+ * own. These write no memory but the stack. */
 #pragma once
 
 #include <errno.h>

@@ -4,7 +4,7 @@
 
 #include "verdict/facts.h"
 
-/* Takes the text of forkguard/profiles.py, or an empty one. */
+/* Takes the text of forkguard/config/profiles.py, or an empty one. */
 void fg_assumption_set(const char *profile);
 /* NULL without an assumption. Needs no lock. */
 const char *fg_assumption_name(void);

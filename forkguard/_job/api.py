@@ -11,11 +11,13 @@ import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, TypeVar, cast, overload
 
-from forkguard import installation, profiles, runs, settings
+from forkguard import installation
+from forkguard._util.text import printable
 from forkguard.catalogue import Advice
+from forkguard.config import profiles, settings
 from forkguard.errors import ForkguardError
-from forkguard.phrases import printable
-from forkguard.sites import Assessment, ForkEvent
+from forkguard.records import runs
+from forkguard.records.sites import Assessment, ForkEvent
 
 if TYPE_CHECKING:
     from forkguard._job.shim import Shim, State
@@ -88,11 +90,11 @@ def _take_precaution(shim: Shim) -> None:
         os.environ["FI_EFA_FORK_SAFE"] = "1"
         shim.note_precaution()
         return
-    from forkguard._job import lateness
+    from forkguard._job import late_install
 
     shim.say(
         "install() came too late to set FI_EFA_FORK_SAFE=1, which libfabric reads as it starts: "
-        f"move it above {lateness.line_to_move_above()}"
+        f"move it above {late_install.line_to_move_above()}"
     )
 
 

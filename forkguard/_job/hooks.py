@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from forkguard._job import shim, spawn
+from forkguard._util.text import printable
 from forkguard.errors import UnsafeForkError
-from forkguard.phrases import printable
 
 _SPAWN_INSTEAD = -1
 __tracebackhide__ = True  # pytest then ends a traceback at the line that forked.

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Iterator
 
 from forkguard._job import shim
-from forkguard.masking.source import elided
+from forkguard._util.masking.source import elided
 
 _STARTS_AT_IMPORT = ("mpi4py.MPI", "pyverbs.device", "ucp", "ucxx")
 _STARTING_CALLS = (

@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple
 
 from forkguard import installation
 from forkguard.errors import ForkguardError
-from forkguard.sites import Assessment, ForkEvent, read_assessment, read_event
+from forkguard.records.sites import Assessment, ForkEvent, read_assessment, read_event
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from typing import Iterator
 
-from forkguard import processes
+from forkguard._util import processes
 
 # Each rank variable with its world's size, in the shim's order.
 _SIZE_VARIABLES = {

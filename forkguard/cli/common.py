@@ -8,9 +8,9 @@ import os
 import sys
 from typing import NoReturn, TextIO
 
+from forkguard._util.text import printable
 from forkguard.cli import terminal
 from forkguard.errors import SettingError
-from forkguard.phrases import printable
 
 
 class Parser(argparse.ArgumentParser):

@@ -6,9 +6,9 @@ import argparse
 import sys
 from importlib import import_module
 
-from forkguard import profiles, settings
 from forkguard.cli.common import Parser, write
 from forkguard.cli.main import COMMANDS
+from forkguard.config import profiles, settings
 from forkguard.errors import ForkguardError
 
 _EXAMPLES = """\

@@ -9,8 +9,9 @@ import sys
 import time
 from typing import NoReturn
 
-from forkguard import installation, profiles, settings
+from forkguard import installation
 from forkguard.cli.common import Parser, say, write
+from forkguard.config import profiles, settings
 from forkguard.diagnosis.model import reaches
 from forkguard.errors import ForkguardError
 

@@ -6,10 +6,11 @@ import io
 import os
 import sys
 
-from forkguard import runs, settings
 from forkguard.cli import guarding
 from forkguard.cli.common import Parser, write
+from forkguard.config import settings
 from forkguard.launch import environment as environments
+from forkguard.records import runs
 from forkguard.render import exports
 
 _GUARDED_JOB = "FORKGUARD_SLURM_JOB"

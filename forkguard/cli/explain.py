@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from forkguard import settings
 from forkguard.cli import terminal
 from forkguard.cli.common import Parser, say, write
+from forkguard.config import settings
 from forkguard.diagnosis.logs.explanation import explain
 from forkguard.diagnosis.model import reaches
 from forkguard.render import explanation_json, explanation_text, outcome

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 
-from forkguard import installation, profiles, runs, settings
+from forkguard import installation
 from forkguard.cli.common import Parser, say
+from forkguard.config import profiles, settings
 from forkguard.errors import SettingError
+from forkguard.records import runs
 
 
 def add_acceptance_options(parser: Parser) -> None:

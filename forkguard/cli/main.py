@@ -10,7 +10,7 @@ from typing import Sequence
 
 import forkguard
 from forkguard.cli.common import say, write
-from forkguard.documents import nearest
+from forkguard.config.documents import nearest
 from forkguard.errors import CommandError, ForkguardError
 
 BAD_USAGE = 2

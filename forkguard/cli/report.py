@@ -6,14 +6,14 @@ import os
 import sys
 from importlib import import_module
 
-from forkguard import settings
+from forkguard._util.text import counted
 from forkguard.cli import selection
 from forkguard.cli.common import Parser, say, write
 from forkguard.cli.guarding import add_acceptance_options
+from forkguard.config import settings
 from forkguard.diagnosis import acceptance, baseline, merge
 from forkguard.diagnosis.model import Report
 from forkguard.errors import InputError
-from forkguard.phrases import counted
 from forkguard.render import as_text, outcome
 
 _EXAMPLES = """\

@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 from typing import NoReturn
 
-from forkguard import launchers, runs, settings
+from forkguard._util import ranks
 from forkguard.cli import guarding
 from forkguard.cli.common import Parser, say
+from forkguard.config import settings
 from forkguard.errors import SettingError
 from forkguard.launch import adapters
 from forkguard.launch import command as commands
 from forkguard.launch import environment as environments
+from forkguard.records import runs
 
 FAILURE_STATUS = 125  # As env(1): 1 and 2 may be the job's own.
 
@@ -57,7 +59,7 @@ def main(arguments: list[str]) -> NoReturn:
         commands.execute(commands.find(words), environments.users_environment())
 
     chosen = settings.resolve(options, as_flags=True)
-    is_rank = launchers.is_inside_launcher()
+    is_rank = ranks.is_inside_launcher()
     if is_rank and options["fail_on"] is not None:
         raise SettingError(
             "--fail-on cannot work inside a launcher, where run replaces itself with the command: "

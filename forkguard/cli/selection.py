@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from forkguard import runs
 from forkguard.cli import terminal
 from forkguard.diagnosis import merge, records
 from forkguard.diagnosis.records import RecordFile
 from forkguard.errors import InputError
-from forkguard.runs import schedulers
+from forkguard.records import runs
+from forkguard.records.runs import schedulers
 
 
 class Selection(NamedTuple):

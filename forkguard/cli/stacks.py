@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 
-from forkguard import runs, settings
 from forkguard.cli import selection
 from forkguard.cli.common import Parser, write
+from forkguard.config import settings
 from forkguard.diagnosis import merge
 from forkguard.diagnosis.stalls import snapshot
 from forkguard.errors import InputError
+from forkguard.records import runs
 from forkguard.render import stall_json, stall_text
 
 _PATIENCE_SECONDS = 5

@@ -6,14 +6,14 @@ import contextlib
 import sys
 from typing import Callable, Iterator
 
-from forkguard import runs
 from forkguard.cli.common import say, write
+from forkguard.config.settings import Settings
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import live
 from forkguard.diagnosis.stalls.lookout import Lookout
 from forkguard.launch import ending, supervisor
+from forkguard.records import runs
 from forkguard.render import stall_text
-from forkguard.settings import Settings
 
 STALLED = 124  # as timeout(1)
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 
-from forkguard import runs, settings
 from forkguard.cli.common import say, write
+from forkguard.config import settings
 from forkguard.diagnosis import merge, records
 from forkguard.errors import InputError
+from forkguard.records import runs
 
 
 def summarise(

@@ -6,12 +6,12 @@ import signal
 from importlib import import_module
 from typing import NoReturn
 
-from forkguard import runs
 from forkguard.cli.common import say
+from forkguard.config.settings import Settings
 from forkguard.errors import CommandError
 from forkguard.launch import command as commands
 from forkguard.launch import supervisor
-from forkguard.settings import Settings
+from forkguard.records import runs
 
 _PASSED, _LEVEL_REACHED, _FAILED = range(3)
 

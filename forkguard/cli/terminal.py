@@ -9,8 +9,8 @@ import sys
 import time
 from typing import Any, Iterator, TextIO
 
-from forkguard import meter
-from forkguard.phrases import printable
+from forkguard._util import progress
+from forkguard._util.text import printable
 
 _PATIENCE_SECONDS = 0.5
 _STYLES = {
@@ -82,9 +82,9 @@ class _Bar:
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
     bar = _Bar()
-    meter.listeners[:] = [bar.update] if _is_terminal(sys.stderr) else []
+    progress.listeners[:] = [bar.update] if _is_terminal(sys.stderr) else []
     try:
         yield
     finally:
-        meter.listeners.clear()
+        progress.listeners.clear()
         bar.close()

@@ -6,7 +6,7 @@ import os
 import re
 from typing import NamedTuple
 
-from forkguard import documents
+from forkguard.config import documents
 from forkguard.errors import SettingError
 
 FORMAT = 1

@@ -9,8 +9,8 @@ import stat
 import sys
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 
-from forkguard import strangers
-from forkguard.documents import LARGEST_FILE, nearest, read_text
+from forkguard._util import trusted_paths
+from forkguard.config.documents import LARGEST_FILE, nearest, read_text
 from forkguard.errors import SettingError
 
 MODES = ("log", "raise", "abort", "spawn", "fix")
@@ -114,7 +114,7 @@ def _path(value: object, base: str) -> str:
 def _directory(value: object, base: str) -> str:
     path = _path(value, base)
     # What a stranger has put there must not keep the job from running.
-    if os.path.exists(path) and not os.path.isdir(path) and not strangers.objection(path):
+    if os.path.exists(path) and not os.path.isdir(path) and not trusted_paths.objection(path):
         raise ValueError(f"{path!r} is not a directory")
     return path
 
@@ -124,7 +124,7 @@ def _file_or_off(value: object, base: str) -> str:
 
 
 def _profile(value: object, base: str) -> str:
-    from forkguard.profiles import SHIPPED
+    from forkguard.config.profiles import SHIPPED
 
     return value if isinstance(value, str) and value in SHIPPED else _file_or_off(value, base)
 

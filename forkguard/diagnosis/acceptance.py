@@ -6,16 +6,16 @@ from collections import Counter
 from fnmatch import fnmatchcase
 from typing import Iterator, Sequence
 
-from forkguard import checkout
+from forkguard._util import repository
+from forkguard.config.settings import Settings
 from forkguard.diagnosis import baseline
 from forkguard.diagnosis.model import Entry, Finding, Report
-from forkguard.settings import Settings
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 
 def _module_names(file: str) -> Iterator[str]:
-    installed = checkout.installed_name(file)
-    path = installed or checkout.relative(file) or file
+    installed = repository.installed_name(file)
+    path = installed or repository.relative(file) or file
     parts = path[: -len(".py")].split("/") if path.endswith(".py") else path.split("/")
     parts = parts[:-1] if parts[-1] == "__init__" else parts
     # Where a project's packages begin is not known: there may be a src/ above them.

@@ -8,11 +8,12 @@ import shutil
 from collections import Counter
 from typing import Iterable
 
-from forkguard import checkout, documents
+from forkguard._util import repository
+from forkguard._util.masking.source import ELLIPSIS, elided
 from forkguard.catalogue import PROBLEMS
+from forkguard.config import documents
 from forkguard.diagnosis.model import Entry, Finding
 from forkguard.errors import SettingError
-from forkguard.masking.source import ELLIPSIS, elided
 
 FORMAT = 1
 _LARGEST_FILE = 16 << 20
@@ -24,7 +25,7 @@ def entry_of(finding: Finding) -> Entry:
     where = finding.where
     if not where:
         return Entry(finding.problem, "", "", finding.fork.first.through if finding.fork else "")
-    file = checkout.relative(where.file) or checkout.installed_name(where.file) or where.file
+    file = repository.relative(where.file) or repository.installed_name(where.file) or where.file
     return Entry(finding.problem, file, where.function, finding.source or "")
 
 

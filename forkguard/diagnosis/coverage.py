@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Iterable, Sequence
 
+from forkguard._util.text import counted, ranks_phrase, some_of
 from forkguard.diagnosis.model import Coverage
 from forkguard.diagnosis.records import Header, RecordFile
-from forkguard.phrases import counted, ranks_phrase, some_of
 
 _LARGEST_WORLD = 1 << 20
 LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun", "pdsh"}

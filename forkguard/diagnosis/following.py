@@ -10,7 +10,7 @@ import time
 
 from forkguard.diagnosis import records
 from forkguard.diagnosis.records import RecordFile, is_planted, lines_of, open_at_once
-from forkguard.runs import Run, names, user_directories
+from forkguard.records.runs import Run, names, user_directories
 
 # The pytest plugin gets here three times a test, perhaps while the test has these mocked.
 _open, _stat, _loads, _monotonic = open, os.stat, json.loads, time.monotonic

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Callable, Collection, Hashable, Iterable, Sequence
 
+from forkguard._util.text import counted
 from forkguard.catalogue import PROBLEMS, advise
 from forkguard.diagnosis import native_lines, unseen
 from forkguard.diagnosis.coverage import (
@@ -16,9 +17,8 @@ from forkguard.diagnosis.coverage import (
 )
 from forkguard.diagnosis.model import Finding, Fork, Report
 from forkguard.diagnosis.records import RecordFile
-from forkguard.phrases import counted
-from forkguard.runs import layout, names
-from forkguard.sites import ForkEvent, Frame
+from forkguard.records.runs import layout, names
+from forkguard.records.sites import ForkEvent, Frame
 
 
 def _latest_run(files: Sequence[RecordFile]) -> set[str | None]:

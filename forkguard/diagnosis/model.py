@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
 from forkguard.catalogue import Advice
-from forkguard.sites import ForkEvent, Frame
+from forkguard.records.sites import ForkEvent, Frame
 
 if TYPE_CHECKING:
     from forkguard.diagnosis.stalls.model import Stall

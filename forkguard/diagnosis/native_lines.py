@@ -7,7 +7,7 @@ import os
 import time
 from typing import Any, Sequence
 
-from forkguard.sites import Frame, NativeFrame
+from forkguard.records.sites import Frame, NativeFrame
 
 _SYSTEM_DIRECTORIES = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/include/")
 _FRAMES_TRIED = 8

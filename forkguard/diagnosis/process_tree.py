@@ -6,10 +6,10 @@ import os
 import signal
 from typing import Hashable, Iterable, Mapping, Sequence
 
+from forkguard._util.text import signal_name
 from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.diagnosis.timeline_model import Branch
-from forkguard.phrases import signal_name
-from forkguard.sites import ForkEvent
+from forkguard.records.sites import ForkEvent
 
 _DEEPEST = 10
 

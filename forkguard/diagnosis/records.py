@@ -10,11 +10,11 @@ import stat
 from os import lstat  # By name: a test under the pytest plugin may mock it.
 from typing import TYPE_CHECKING, BinaryIO, Collection, Iterable, Iterator, NamedTuple
 
-from forkguard import meter, strangers
+from forkguard._util import progress, trusted_paths
 from forkguard.diagnosis.model import Unguarded
 from forkguard.errors import InputError
-from forkguard.runs import Run, names, user_directories
-from forkguard.sites import (
+from forkguard.records.runs import Run, names, user_directories
+from forkguard.records.sites import (
     ForkEvent,
     Frame,
     Record,
@@ -271,7 +271,7 @@ def is_planted(path: str) -> bool:
         entry = lstat(path)
         if entry.st_uid in (0, os.geteuid()):
             return False
-        return strangers.is_planted(entry, os.stat(directory), directory)
+        return trusted_paths.is_planted(entry, os.stat(directory), directory)
     except OSError:
         return False
 
@@ -305,7 +305,7 @@ def _read_files(directory: str, listed: Iterable[str], with_milestones: bool) ->
     files: dict[str, RecordFile] = {}
     texts = sorted(listed)
     for done, text in enumerate(texts):
-        meter.tell(directory, done, len(texts))
+        progress.tell(directory, done, len(texts))
         name, path = names.parse(text), os.path.join(directory, text)
         stem, extension = os.path.splitext(path)
         if not (name or extension == ".jsonl") or not os.path.isfile(path):

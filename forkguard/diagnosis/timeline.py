@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Hashable, Iterable, Iterator, Sequence
 
+from forkguard._util.text import signal_name
 from forkguard.diagnosis import process_tree
 from forkguard.diagnosis.coverage import without_outer_tasks
 from forkguard.diagnosis.model import Finding
@@ -14,8 +15,7 @@ from forkguard.diagnosis.stalls.dumps import Dump, Journal
 from forkguard.diagnosis.stalls.model import Stack
 from forkguard.diagnosis.stalls.recorded import journal_of
 from forkguard.diagnosis.timeline_model import Lane, Moment, Timeline
-from forkguard.phrases import signal_name
-from forkguard.sites import ForkEvent
+from forkguard.records.sites import ForkEvent
 
 _MISHAPS = {
     "fork-enomem": "a fork fails for want of memory",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Mapping, NamedTuple
 
 from forkguard.diagnosis.stalls.model import Stack
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 
 class Moment(NamedTuple):

@@ -7,10 +7,10 @@ from __future__ import annotations
 import os
 from typing import Sequence
 
+from forkguard._util.text import ranks_phrase, some_of
 from forkguard.diagnosis.coverage import LAUNCHERS, guarded_files, headers_of
 from forkguard.diagnosis.model import Coverage
 from forkguard.diagnosis.records import RecordFile
-from forkguard.phrases import ranks_phrase, some_of
 
 
 def _rank(file: RecordFile) -> int | None:

@@ -7,7 +7,7 @@ import os
 import signal
 import time
 
-from forkguard import processes
+from forkguard._util import processes
 
 # In the job's environment. By it we know the job's orphans, which are nobody's descendants.
 MARK = "FORKGUARD_SUPERVISOR"

@@ -7,9 +7,12 @@ import os
 import stat
 from typing import Mapping
 
-from forkguard import installation, launchers, profiles, runs, strangers
+from forkguard import installation
+from forkguard._util import ranks, trusted_paths
+from forkguard.config import profiles
+from forkguard.config.settings import FROM_FILES, Settings, users_variables, variable
 from forkguard.errors import ForkguardError
-from forkguard.settings import FROM_FILES, Settings, users_variables, variable
+from forkguard.records import runs
 
 # The shim rewrites this value in place (csrc/base/rank.c), so it has its full width from the start.
 _NO_LINEAGE = "0" * 64
@@ -43,9 +46,9 @@ def _is_nameable(path: str) -> bool:
 def _link_in(directory: str, package: str) -> str:
     from hashlib import sha256
 
-    if not strangers.objection(directory):
+    if not trusted_paths.objection(directory):
         os.makedirs(directory, 0o700, exist_ok=True)
-    if strangers.objection(directory):  # The owner of a parent could swap it.
+    if trusted_paths.objection(directory):  # The owner of a parent could swap it.
         raise PermissionError(directory)
     status = os.lstat(directory)
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
@@ -65,7 +68,7 @@ def nameable_package_directory() -> str:
     runtime = f"/run/user/{user}" if user else "/run"
     directories = [runs.user_directory("XDG_CACHE_HOME", "~/.cache"), f"{runtime}/forkguard"]
     # A launcher would take the path to other hosts, where anybody may have made it in /tmp.
-    if launchers.is_inside_launcher():
+    if ranks.is_inside_launcher():
         directories.append(f"/tmp/forkguard-{user}")
     for directory in filter(_is_nameable, directories):
         with contextlib.suppress(OSError):

@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 
-from forkguard import processes
+from forkguard._util import processes
 
 
 def has_split_group(supervisor: int, job: int) -> bool:

@@ -15,7 +15,7 @@ import signal
 import time
 from typing import Callable, NamedTuple, NoReturn
 
-from forkguard import processes
+from forkguard._util import processes
 from forkguard.launch import job_control
 from forkguard.launch.witness import Witness
 

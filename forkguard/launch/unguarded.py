@@ -7,7 +7,7 @@ import json
 import os
 import time
 
-from forkguard.runs import Run
+from forkguard.records.runs import Run
 
 RECORD_FORMAT = 1
 

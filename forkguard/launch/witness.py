@@ -12,7 +12,7 @@ import select
 import signal
 from typing import Iterator, NoReturn
 
-from forkguard import processes
+from forkguard._util import processes
 from forkguard.launch import job_control
 
 # The kernel signals a group's members one after another.

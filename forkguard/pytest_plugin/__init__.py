@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Generator, Sequence
 import pytest
 
 if TYPE_CHECKING:
-    from forkguard.sites import ForkEvent
+    from forkguard.records.sites import ForkEvent
 
 MARKER = "forkguard_allow"
 JUDGE = "forkguard-judge"  # the plugin that the flag registers

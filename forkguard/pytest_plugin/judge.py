@@ -9,16 +9,16 @@ from typing import Any, Generator, Sequence
 import pytest
 
 from forkguard._job import api
+from forkguard._util.text import printable
 from forkguard.catalogue import restart
+from forkguard.config.settings import Settings
 from forkguard.diagnosis import acceptance
 from forkguard.diagnosis.model import Finding, Report, reaches
 from forkguard.errors import ForkguardError
-from forkguard.phrases import printable
 from forkguard.pytest_plugin import MARKER, wording
 from forkguard.pytest_plugin.ledger import Ledger, News
 from forkguard.pytest_plugin.ranks import Ranks
-from forkguard.settings import Settings
-from forkguard.sites import ForkEvent
+from forkguard.records.sites import ForkEvent
 
 _Wrapper = Generator[None, Any, None]
 _ALLOWED = "FORKGUARD_ALLOWED_TEST"  # Read by the shim, in every thread and child.

@@ -6,13 +6,13 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from forkguard import runs
 from forkguard.diagnosis import coverage, merge, records
 from forkguard.diagnosis.following import DirectoryFollower, FileFollower
 from forkguard.diagnosis.model import Report
 from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.errors import InputError
-from forkguard.sites import ForkEvent
+from forkguard.records import runs
+from forkguard.records.sites import ForkEvent
 
 if TYPE_CHECKING:
     from forkguard._job.shim import Shim

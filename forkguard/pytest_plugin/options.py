@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from forkguard import settings
+from forkguard.config import settings
 from forkguard.pytest_plugin import OPTIONS, flag, ini_value
 
 _ON, _OFF = ("on", "true"), ("off", "false")

@@ -12,8 +12,9 @@ import os
 import sys
 from time import monotonic, sleep
 
-from forkguard import launchers, runs
-from forkguard.phrases import ranks_phrase
+from forkguard._util import ranks
+from forkguard._util.text import ranks_phrase
+from forkguard.records import runs
 
 PATIENCE = 10  # seconds
 _END = 10**11
@@ -30,13 +31,13 @@ def _leave(reason: str) -> None:
 
 class Ranks:
     def __init__(self, run: runs.Run) -> None:
-        self._rank, size = launchers.rank_and_size()
+        self._rank, size = ranks.rank_and_size()
         self._size = 0 if "PYTEST_XDIST_WORKER" in os.environ else size or 0
         self._position = 0
         self.has_refused = False
         self.trouble: str | None = None
         if self._size > 1:
-            job = launchers.unique_job_identity() or launchers.recurring_job_identity()
+            job = ranks.unique_job_identity() or ranks.recurring_job_identity()
             self._directory = runs.live_directory(run, f"pytest {job}")
             self._publish()
 

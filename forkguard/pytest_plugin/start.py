@@ -9,17 +9,19 @@ from typing import Iterator, Mapping
 
 import pytest
 
-from forkguard import installation, profiles, runs
+from forkguard import installation
 from forkguard._job import api
+from forkguard._util.text import printable
+from forkguard.config import profiles
+from forkguard.config.settings import Settings
 from forkguard.diagnosis import baseline
 from forkguard.errors import ForkguardError
 from forkguard.launch import environment
-from forkguard.phrases import printable
 from forkguard.pytest_plugin import JUDGE, options, own_forks
 from forkguard.pytest_plugin.judge import Judge
 from forkguard.pytest_plugin.ledger import Ledger
 from forkguard.pytest_plugin.ranks import Ranks
-from forkguard.settings import Settings
+from forkguard.records import runs
 
 _TAG = "FORKGUARD_TAG"  # The shim copies it into each process's first record.
 

@@ -7,12 +7,12 @@ import shlex
 from itertools import takewhile
 from typing import Collection, Iterator, Mapping, Sequence
 
+from forkguard._util.text import counted, printable, short_path, some_of
+from forkguard.config.settings import Settings
 from forkguard.diagnosis.model import Finding, Fork, Report
-from forkguard.phrases import counted, printable, short_path, some_of
+from forkguard.records.sites import ForkEvent, Frame
 from forkguard.render import as_text, symbols
 from forkguard.render.layout import advice_lines, frame_text, join, labelled
-from forkguard.settings import Settings
-from forkguard.sites import ForkEvent, Frame
 
 _NO_TEST = "no finished test: a conftest file, a hook, or a worker that crashed"
 

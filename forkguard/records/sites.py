@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NamedTuple, TypeVar
 
+from forkguard._util.masking.source import elided
 from forkguard.catalogue import Advice, advise
-from forkguard.masking.source import elided
 
 Record = Mapping[str, Any]
 _T = TypeVar("_T")

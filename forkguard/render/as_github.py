@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator
 
-from forkguard.phrases import printable
+from forkguard._util.text import printable
 from forkguard.render.layout import join
 from forkguard.render.outcome import Item, Outcome
 

@@ -9,15 +9,16 @@ import os
 import time
 from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, Sequence
 
-from forkguard import __version__, checkout
+from forkguard import __version__
+from forkguard._util import repository
+from forkguard._util.text import counted, printable, ranks_phrase, short_path, some_of
 from forkguard.diagnosis.model import Finding, Report
 from forkguard.diagnosis.process_tree import severity_of_fork
 from forkguard.diagnosis.stalls.model import Stack
 from forkguard.diagnosis.timeline_model import Lane
 from forkguard.errors import SettingError
-from forkguard.phrases import counted, printable, ranks_phrase, short_path, some_of
+from forkguard.records.sites import Frame
 from forkguard.render import as_text, sources, stall_text, symbols
-from forkguard.sites import Frame
 
 if TYPE_CHECKING:
     from forkguard.diagnosis.logs.explanation import Explanation
@@ -69,7 +70,7 @@ def _strip(ranks: Sequence[int], world_size: int) -> list[tuple[str, str]]:
 
 
 def _path(path: str) -> str:
-    return checkout.installed_name(path) or checkout.relative(path) or short_path(path)
+    return repository.installed_name(path) or repository.relative(path) or short_path(path)
 
 
 def _place(place: Frame | str) -> str:
@@ -119,7 +120,7 @@ def _page(template: str, **values: Any) -> str:
         abridged=_abridged,
         clock=_clock,
         counted=counted,
-        is_installed=checkout.installed_name,
+        is_installed=repository.installed_name,
         native=symbols.describe,
         path=_path,
         place=_place,

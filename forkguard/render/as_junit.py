@@ -8,7 +8,7 @@ from typing import Iterable
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from forkguard.phrases import printable
+from forkguard._util.text import printable
 from forkguard.render.outcome import Item, Outcome
 
 # XML has no way to write the first two. GitLab and Jenkins take the last for a file to attach.

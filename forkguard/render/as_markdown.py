@@ -10,7 +10,7 @@ import re
 from typing import Iterable, Iterator
 
 import forkguard
-from forkguard.phrases import printable
+from forkguard._util.text import printable
 from forkguard.render.layout import join
 from forkguard.render.outcome import Item, Outcome
 

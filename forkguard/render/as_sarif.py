@@ -10,13 +10,13 @@ from typing import Any, Iterator, Sequence
 from urllib.parse import quote
 
 import forkguard
-from forkguard import checkout
+from forkguard._util import repository
+from forkguard._util.text import printable
 from forkguard.catalogue import PROBLEMS
 from forkguard.diagnosis import baseline
-from forkguard.phrases import printable
+from forkguard.records.sites import Frame
 from forkguard.render.layout import dumps
 from forkguard.render.outcome import Item, Outcome
-from forkguard.sites import Frame
 
 _NOT_SEEN = "not-seen"
 _TITLES = {
@@ -36,7 +36,7 @@ def _message(*lines: str) -> dict[str, str]:
 
 
 def _artifact(file: str) -> dict[str, str]:
-    name = checkout.relative(file)
+    name = repository.relative(file)
     try:
         uri = quote(name or file, errors="surrogateescape")
     except UnicodeError:

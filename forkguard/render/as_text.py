@@ -6,9 +6,9 @@ import shlex
 import time
 from typing import Collection, Iterator, Sequence
 
+from forkguard._util.text import counted, ranks_phrase, some_of
 from forkguard.catalogue import restart
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
-from forkguard.phrases import counted, ranks_phrase, some_of
 from forkguard.render import stall_text, symbols
 from forkguard.render.layout import advice_lines, join, labelled, place_text, traceback_lines
 from forkguard.render.outcome import Outcome, item_of

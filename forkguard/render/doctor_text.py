@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Iterator, Sequence
 
+from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis.host import judge
 from forkguard.diagnosis.host.model import Device, Diagnosis, Examination, Group, Trial
-from forkguard.phrases import counted, ranks_phrase
 from forkguard.render.layout import advice_lines, join
 from forkguard.render.shell import cure_lines
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Iterator, Sequence
 
+from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis.logs.explanation import CAUSE, CONSEQUENCE, OTHER, Explanation, LogFinding
 from forkguard.diagnosis.logs.sightings import Quote
-from forkguard.phrases import counted, ranks_phrase
 from forkguard.render import stall_text
 from forkguard.render.layout import advice_lines, join, labelled, place_text
 from forkguard.render.outcome import Outcome, item_of

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from typing import Iterable, Iterator, Sequence
 
+from forkguard._util.text import printable, short_path, without_ci_commands
 from forkguard.catalogue import Advice
-from forkguard.phrases import printable, short_path, without_ci_commands
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 
 def _line(text: str) -> str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Iterable, NamedTuple
 
+from forkguard._util.text import printable
 from forkguard.diagnosis.model import Finding, reaches
-from forkguard.phrases import printable
+from forkguard.records.sites import Frame
 from forkguard.render import places
-from forkguard.sites import Frame
 
 FORMATS = ("junit", "sarif", "code-scanning", "github", "markdown")
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import os
 
-from forkguard import checkout
+from forkguard._util import repository
+from forkguard._util.masking.source import elided
 from forkguard.diagnosis.model import Finding
-from forkguard.masking.source import elided
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 _DEEPEST_TAIL = 16
 _LARGEST_FILE = 16 << 20  # The shim quotes no line of a larger one.
@@ -30,7 +30,9 @@ def _original(where: Frame, source: str) -> str | None:
     parts = where.file.split("/")[-_DEEPEST_TAIL:]
     for start, top in itertools.product(range(len(parts)), ("", "src")):
         path = os.path.join(top, *parts[start:])
-        if _holds(path, where.line, source) and (name := checkout.relative(os.path.abspath(path))):
+        if _holds(path, where.line, source) and (
+            name := repository.relative(os.path.abspath(path))
+        ):
             return name
     return None
 
@@ -40,11 +42,11 @@ def line_to_mark(finding: Finding) -> Frame | None:
     where = finding.where
     if not where:
         return None
-    name = checkout.relative(where.file) or (finding.source and _original(where, finding.source))
+    name = repository.relative(where.file) or (finding.source and _original(where, finding.source))
     if name:
         return where._replace(file=name)
     stack = finding.fork.first.python_stack if finding.fork else ()
     for caller in stack[stack.index(where) :] if where in stack else ():
-        if name := checkout.relative(caller.file):
+        if name := repository.relative(caller.file):
             return caller._replace(file=name)
     return None

@@ -12,8 +12,8 @@ import stat
 import textwrap
 from typing import NamedTuple
 
-from forkguard.masking.source import ELLIPSIS, elided
-from forkguard.sites import Frame
+from forkguard._util.masking.source import ELLIPSIS, elided
+from forkguard.records.sites import Frame
 
 _SUFFIXES = (".py", ".pyx")
 _LARGEST_FILE = 2 << 20

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from forkguard.diagnosis.stalls.model import Snapshot, Stack, Stall
+from forkguard.records.sites import Frame
 from forkguard.render.layout import dumps
-from forkguard.sites import Frame
 
 SCHEMA = 1
 

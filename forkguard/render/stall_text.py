@@ -6,10 +6,10 @@ import os
 import re
 from typing import Iterator, Sequence
 
-from forkguard import checkout
+from forkguard._util import repository
+from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls.model import Snapshot, Stack, Stall
-from forkguard.phrases import counted, ranks_phrase
 from forkguard.render import symbols
 from forkguard.render.layout import advice_lines, frame_text, join, labelled, place_text
 
@@ -45,7 +45,7 @@ def _python_lines(stack: Stack) -> list[str]:
         source = stack.source if frames[position] == stack.where else None
         frame = frames[position]
         if frame != stack.where:
-            frame = frame._replace(file=checkout.installed_name(frame.file) or frame.file)
+            frame = frame._replace(file=repository.installed_name(frame.file) or frame.file)
         lines.append(place_text(frame, source) + gap)
     return lines
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 
-from forkguard.sites import NativeFrame
+from forkguard.records.sites import NativeFrame
 
 _LONGEST_NAME = 100
 _LONGEST_SYMBOL = 127  # as the shim records. Demangling can be exponential in the length.

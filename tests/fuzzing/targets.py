@@ -18,14 +18,14 @@ from xml.etree import ElementTree
 
 from support import FORKGUARD, PACKAGE, PYTHON, TESTS, Sandbox, validate
 
-from forkguard import profiles, settings
 from forkguard.cli import explain, report
+from forkguard.config import profiles, settings
 from forkguard.diagnosis import native_lines
 from forkguard.diagnosis.host import libraries
 from forkguard.errors import ForkguardError
 from forkguard.launch import command
+from forkguard.records.sites import NativeFrame
 from forkguard.render import outcome
-from forkguard.sites import NativeFrame
 from fuzzing.mutations import change_bytes, change_elf, change_json, change_text
 
 FORMATS = ("text", "json", "html", *outcome.FORMATS)

@@ -1,5 +1,5 @@
 /* Elides the string literals and comments of Python source, by the rules of
- * forkguard/masking/source.py: people attach records to public bug reports. */
+ * forkguard/_util/masking/source.py: people attach records to public bug reports. */
 #pragma once
 
 #include "base/text.h"

@@ -229,12 +229,12 @@ def start_ahead(*, is_late: bool) -> None:
     with _if_free() as is_free:
         if is_free and _link is None:
             if is_late and not _can_fork_server():
-                from forkguard._job import lateness
+                from forkguard._job import late_install
 
                 shim.load().say(
                     "the fork server starts after the fabric, so it must import the job's "
                     "libraries again and cannot share earlier locks: call "
-                    f'forkguard.install(workers="server") above {lateness.line_to_move_above()}'
+                    f'forkguard.install(workers="server") above {late_install.line_to_move_above()}'
                 )
             link = current()
             heavy = [name for name in list(sys.modules) if name in workers.SLOW_TO_IMPORT]

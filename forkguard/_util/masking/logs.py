@@ -9,7 +9,7 @@ import functools
 import re
 from typing import Iterator
 
-from forkguard.masking.source import HARMLESS_WORD
+from forkguard._util.masking.source import HARMLESS_WORD
 
 _MASK = "***"
 

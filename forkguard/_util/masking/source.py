@@ -1,8 +1,8 @@
 """Elides the string literals and comments of Python source.
 
 Nothing tells a secret from any other string, so only what is plainly harmless is kept. The shim
-applies the same rules in csrc/stacks/python/elision.c, with the words from here, and a test compares the
-two.
+applies the same rules in csrc/stacks/python/elision.c, with the words from here, and a test
+compares the two.
 """
 
 from __future__ import annotations

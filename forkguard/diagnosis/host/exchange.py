@@ -16,10 +16,11 @@ import time
 from hashlib import sha256
 from typing import Callable, Iterator, NamedTuple
 
-from forkguard import launchers, runs, strangers
+from forkguard._util import ranks, trusted_paths
 from forkguard.diagnosis.host import environment
 from forkguard.diagnosis.host.machine import entries
 from forkguard.diagnosis.host.model import Examination, Member, read_examination
+from forkguard.records import runs
 
 _SECONDS_FOR_THE_NEXT_RANK = 5.0
 _LIMITS_PER_EXAMINATION = 6  # It may run several rounds of trials.
@@ -54,7 +55,7 @@ class _Meeting:
     def __init__(self, rank: int, size: int | None, setting: str, seconds: float) -> None:
         self._rank, self._size, self._setting, self._seconds = rank, size, setting, seconds
         self._root = os.path.join(os.path.dirname(runs.default_root()), "doctor")
-        job = launchers.unique_job_identity() or launchers.recurring_job_identity()
+        job = ranks.unique_job_identity() or ranks.recurring_job_identity()
         self._directory = os.path.join(self._root, _digest(job))
         self._token = os.urandom(4).hex()
         self._signature = f"{self._directory}/rank.{rank}.{setting}.{self._token}"
@@ -82,7 +83,7 @@ class _Meeting:
 
     def sign_in(self) -> bool:
         """Return whether this rank is the one to examine."""
-        objection = strangers.objection(self._root)
+        objection = trusted_paths.objection(self._root)
         if objection:
             raise PermissionError(errno.EACCES, objection, self._root)
         self._clear_what_killed_runs_left()
@@ -167,7 +168,7 @@ class _Meeting:
 def gather(examine: Callable[[], Examination], python: str | None, seconds: float) -> Gathered:
     """Return what this process should print: under a launcher, nothing in all ranks but one."""
     host = os.uname().nodename
-    rank, size = launchers.rank_and_size()
+    rank, size = ranks.rank_and_size()
     me = Member(host, rank)
     if rank is None or size == 1:
         return Gathered([(me, examine())], size)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Hashable, Sequence
 
+from forkguard._util.text import ranks_phrase
 from forkguard.diagnosis.host import judge
 from forkguard.diagnosis.host.exchange import Gathered
 from forkguard.diagnosis.host.model import Diagnosis, Examination, Group, Member, worst
 from forkguard.diagnosis.model import Finding
-from forkguard.phrases import ranks_phrase
 
 
 def _likeness(examination: Examination) -> Hashable:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from forkguard.config.profiles import Profile
 from forkguard.diagnosis.host import judge
 from forkguard.diagnosis.host.model import Diagnosis
-from forkguard.profiles import Profile
 
 
 def of(diagnosis: Diagnosis) -> Profile:

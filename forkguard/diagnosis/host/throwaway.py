@@ -12,7 +12,7 @@ import tempfile
 import time
 from typing import Any, Callable, Mapping, NamedTuple, NoReturn
 
-from forkguard.phrases import signal_name
+from forkguard._util.text import signal_name
 
 Tell = Callable[..., None]  # Hands facts to the parent at once, so that they outlive a crash.
 

@@ -10,12 +10,12 @@ import signal
 from typing import Any, Mapping
 
 import forkguard
+from forkguard._util.text import signal_name
 from forkguard.catalogue import variables
 from forkguard.diagnosis.host import fabrics, libraries, machine, mpi
 from forkguard.diagnosis.host.model import Trial, as_tuples
 from forkguard.diagnosis.host.throwaway import Ending, Tell, Throwaway
 from forkguard.errors import ForkguardError
-from forkguard.phrases import signal_name
 
 _PR_SET_DUMPABLE = 4
 _LONGEST_QUOTE = 200

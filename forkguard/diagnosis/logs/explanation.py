@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator, NamedTuple, Sequence
 
+from forkguard._util.text import counted
 from forkguard.catalogue import PROBLEMS, Advice, advise
 from forkguard.catalogue.from_logs import NOTES, next_step
 from forkguard.diagnosis.logs import deaths, own_stalls, suspects
@@ -11,8 +12,7 @@ from forkguard.diagnosis.logs.reading import Reading
 from forkguard.diagnosis.logs.sightings import Quote, Sighting, Sightings
 from forkguard.diagnosis.logs.suspects import Suspect
 from forkguard.diagnosis.model import Finding
-from forkguard.phrases import counted
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 CAUSE, CONSEQUENCE, OTHER = ROLES = ("cause", "consequence", "other")
 _QUOTES_OF_SIGNS = 3

@@ -15,7 +15,7 @@ import sys
 import zlib
 from typing import Any, Callable, Iterator, Sequence
 
-from forkguard import meter
+from forkguard._util import progress
 from forkguard.errors import InputError
 
 STDIN = "-"
@@ -175,7 +175,7 @@ def read(path: str, phrases: Sequence[bytes]) -> Iterator[bytes]:
             stream = sys.stdin.buffer if path == STDIN else stack.enter_context(open(path, "rb"))
             size = os.fstat(stream.fileno()).st_size if stream.seekable() else None
             for chunk in _as_text(_unpacked(stream), phrases):
-                meter.tell(path, stream.tell() if size else 0, size or None)
+                progress.tell(path, stream.tell() if size else 0, size or None)
                 yield chunk
     except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise InputError("its compressed data is cut short or damaged") from error

@@ -10,7 +10,7 @@ from forkguard.catalogue import SHIM_PROBLEMS
 from forkguard.diagnosis.logs.passage import Passage, squeezed
 from forkguard.diagnosis.logs.sightings import Sighting, sight
 from forkguard.diagnosis.logs.signs import rank_list
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 # Each problem has a phrase of its own, so that thousands of waiting ranks cannot crowd it out.
 PHRASES = ("forkguard[", "forkguard: ", *(f"({problem};" for problem in SHIM_PROBLEMS))

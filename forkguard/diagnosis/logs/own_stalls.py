@@ -14,7 +14,7 @@ from forkguard.diagnosis.logs.suspects import Suspect
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import wording
 from forkguard.diagnosis.stalls.states import History
-from forkguard.sites import Assessment, ForkEvent
+from forkguard.records.sites import Assessment, ForkEvent
 
 _UNWATCHED = catalogue.CAUSES["unwatched"]
 _GONE = ("dead", "exited-early", "unknown")

@@ -6,8 +6,8 @@ import itertools
 from bisect import bisect_right
 from typing import Iterable, Sequence
 
+from forkguard._util.masking.logs import masked
 from forkguard.diagnosis.logs.lines import Line
-from forkguard.masking.logs import masked
 
 BETWEEN_RANKS = "\0"
 _QUOTED = 200

@@ -10,7 +10,7 @@ from typing import Iterator, NamedTuple, Sequence
 
 from forkguard.diagnosis.logs.lines import Line
 from forkguard.diagnosis.logs.passage import Passage
-from forkguard.sites import Record, required
+from forkguard.records.sites import Record, required
 
 PHRASE = b"forkguard["
 

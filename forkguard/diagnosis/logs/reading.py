@@ -7,6 +7,7 @@ import itertools
 import os
 from typing import Iterable, Iterator, Sequence
 
+from forkguard._util.text import some_of
 from forkguard.diagnosis.logs import (
     files,
     lines,
@@ -22,7 +23,6 @@ from forkguard.diagnosis.logs.lines import Line
 from forkguard.diagnosis.logs.passage import Passage
 from forkguard.diagnosis.logs.sightings import Sighting, Sightings
 from forkguard.errors import InputError
-from forkguard.phrases import some_of
 
 _OTHER_PHRASES = (*stalls.PHRASES, *tracebacks.PHRASES, *own_messages.PHRASES)
 MESSAGE_PHRASES = [text.encode() for text in (*signs.phrases_of(signs.MESSAGES), *_OTHER_PHRASES)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterable, NamedTuple
 
 from forkguard.diagnosis.logs.passage import View
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 _MOST_OF_A_KIND = 8192
 _CLOSING_LINES = 3

@@ -9,7 +9,7 @@ from forkguard.diagnosis.logs.own_messages import AT
 from forkguard.diagnosis.logs.passage import Passage
 from forkguard.diagnosis.logs.sightings import Sighting, sight
 from forkguard.diagnosis.logs.signs import rank_list
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 # A watchdog's, in csrc/stalls/.
 _OF_A_RANK = {

@@ -8,7 +8,7 @@ from forkguard.diagnosis.logs import deaths
 from forkguard.diagnosis.logs.sightings import Sighting, Sightings
 from forkguard.diagnosis.logs.signs import MOST_RANKS
 from forkguard.diagnosis.model import Finding
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 
 class Suspect(NamedTuple):

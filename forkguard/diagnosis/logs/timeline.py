@@ -15,7 +15,7 @@ from forkguard.diagnosis.records import NEWEST_FORMAT
 from forkguard.diagnosis.stalls.blame import shown
 from forkguard.diagnosis.stalls.dumps import Author, Call, Dump, Event, Journal, Process, Thread
 from forkguard.diagnosis.stalls.episodes import Episode, episode_of
-from forkguard.sites import required
+from forkguard.records.sites import required
 
 _MOST_UNORDERED = 64
 _Ring = Tuple[str, int, int]  # the host that rang, its number, and which job of the log it was

@@ -7,7 +7,7 @@ from typing import Iterator, Sequence
 
 from forkguard.diagnosis.logs.passage import Passage, View, squeezed
 from forkguard.diagnosis.logs.sightings import Sighting, sight
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 PHRASES = (
     "most recent call",

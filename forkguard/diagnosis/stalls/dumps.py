@@ -7,7 +7,7 @@ import os
 from typing import Any, NamedTuple, Sequence, TypeVar
 
 from forkguard.diagnosis import native_lines
-from forkguard.sites import (
+from forkguard.records.sites import (
     Frame,
     NativeFrame,
     Record,

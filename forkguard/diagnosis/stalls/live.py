@@ -1,5 +1,5 @@
-"""Reaches a running job: through the files that its watchdogs poll (csrc/stalls/control_files.c), and,
-on this host, by reading its processes' memory."""
+"""Reaches a running job: through the files that its watchdogs poll (csrc/stalls/control_files.c),
+and, on this host, by reading its processes' memory."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ import re
 import time
 from typing import Any, Iterable, Iterator, NamedTuple
 
-from forkguard import installation, processes, runs, strangers
+from forkguard import installation
+from forkguard._util import processes, trusted_paths
 from forkguard.diagnosis.records import NEWEST_FORMAT, Header
-from forkguard.runs import names
+from forkguard.records import runs
+from forkguard.records.runs import names
 
 QUIET, RINGING, ENDING = range(3)
 _FILE_SIZE = 128
@@ -54,7 +56,7 @@ def _store(run: runs.Run, name: str, fields: str) -> None:
 
 def read_bell(run: runs.Run) -> Bell:
     with contextlib.suppress(OSError), open(_open(run, "bell", os.O_RDONLY), "rb") as file:
-        if strangers.is_foreign(os.fstat(file.fileno()), run.directory):
+        if trusted_paths.is_foreign(os.fstat(file.fileno()), run.directory):
             return Bell()
         match = re.match(rb"format: 1\nstall: (\d+)\nphase: (\d)", file.read(_FILE_SIZE) or b"")
         if match:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 from typing import Callable, Iterator, NamedTuple
 
-from forkguard import processes, runs
+from forkguard._util import processes
 from forkguard.diagnosis.coverage import LAUNCHERS
 from forkguard.diagnosis.following import DirectoryFollower, FileFollower
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.records import RecordFile
 from forkguard.diagnosis.stalls import episodes, live, recorded, snapshot
-from forkguard.runs import names
+from forkguard.records import runs
+from forkguard.records.runs import names
 
 # After the bell: when most ranks have answered, and when the rest are given up.
 _USUAL_ANSWER, _LATEST_ANSWER = 1.0, 2.5

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from forkguard.sites import Frame, NativeFrame
+from forkguard.records.sites import Frame, NativeFrame
 
 
 class Stack(NamedTuple):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Iterator, Sequence
 
-from forkguard import processes
+from forkguard._util import processes
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.records import RecordFile
 from forkguard.diagnosis.stalls import episodes, wording
 from forkguard.diagnosis.stalls.dumps import Journal
 from forkguard.diagnosis.stalls.states import History
-from forkguard.sites import ForkEvent
+from forkguard.records.sites import ForkEvent
 
 
 def is_alive_here(file: RecordFile) -> bool:

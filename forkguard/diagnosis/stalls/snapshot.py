@@ -6,7 +6,8 @@ import os
 import time
 from typing import Iterator, Sequence
 
-from forkguard import processes, runs
+from forkguard._util import processes
+from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis.coverage import coverage_notes, coverage_of, without_outer_tasks
 from forkguard.diagnosis.following import FileFollower
 from forkguard.diagnosis.records import Header, RecordFile
@@ -14,7 +15,7 @@ from forkguard.diagnosis.stalls import live, stacks
 from forkguard.diagnosis.stalls.dumps import Dump, Journal
 from forkguard.diagnosis.stalls.model import Snapshot
 from forkguard.diagnosis.stalls.recorded import is_alive_here
-from forkguard.phrases import counted, ranks_phrase
+from forkguard.records import runs
 
 _FLAG = "start the job with forkguard run --watch (or --stall-after)"
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Hashable, Iterable, Iterator
 
+from forkguard._util.text import signal_name
 from forkguard.diagnosis.stalls.blame import shown
 from forkguard.diagnosis.stalls.dumps import Dump, Process, Thread
 from forkguard.diagnosis.stalls.model import Stack
-from forkguard.phrases import signal_name
 
 _WAITS = {
     "child": "waiting for a child",

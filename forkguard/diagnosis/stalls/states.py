@@ -6,7 +6,7 @@ import signal
 from typing import Mapping, NamedTuple
 
 from forkguard.diagnosis.stalls.dumps import Call, Death, Dump, Exit, Process, Thread
-from forkguard.sites import ForkEvent, Frame
+from forkguard.records.sites import ForkEvent, Frame
 
 # A child that died longer than this before the rank fell quiet has nothing to do with it.
 _RECENT_SECONDS = 10

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Hashable, Iterable, Iterator, NamedTuple
 
+from forkguard._util.text import counted, duration, ranks_phrase, short_path, signal_name
 from forkguard.catalogue import Advice
 from forkguard.catalogue import stall as catalogue
 from forkguard.diagnosis.model import Finding
@@ -13,8 +14,7 @@ from forkguard.diagnosis.stalls.dumps import Call
 from forkguard.diagnosis.stalls.episodes import Episode
 from forkguard.diagnosis.stalls.model import Missing, Stall, Waiting
 from forkguard.diagnosis.stalls.states import Absence, History
-from forkguard.phrases import counted, duration, ranks_phrase, short_path, signal_name
-from forkguard.sites import Frame
+from forkguard.records.sites import Frame
 
 _LISTED = 3
 _BY_URGENCY = ("dead", "exited-early", "stuck", "different", "slow", "unknown")

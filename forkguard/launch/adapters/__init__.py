@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import Callable
 
-from forkguard import launchers
+from forkguard._util import ranks
 from forkguard.launch.adapters import horovod, hydra, open_mpi, slurm
 from forkguard.launch.adapters.common import Environment, Guard, Launch, programs_named
 from forkguard.launch.command import Command
@@ -59,7 +59,7 @@ def adapt(command: Command, users: Environment, guard: Guard) -> tuple[Command, 
     open_mpi.forget_outer_run(environment)
     found = _find_launcher(command)
     if not found:
-        if not launchers.is_inside_launcher() and open_mpi.may_be_started_by(command):
+        if not ranks.is_inside_launcher() and open_mpi.may_be_started_by(command):
             open_mpi.reach_daemons(environment, guard)
         return command, environment
     position, path, adapter = found

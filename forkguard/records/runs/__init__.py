@@ -8,10 +8,10 @@ import stat
 import time
 from typing import NamedTuple
 
-from forkguard import launchers, strangers
-from forkguard.runs import layout, liveness, names, pruning, schedulers, user_directories
-from forkguard.runs.layout import default_root as default_root
-from forkguard.runs.layout import user_directory as user_directory
+from forkguard._util import ranks, trusted_paths
+from forkguard.records.runs import layout, liveness, names, pruning, schedulers, user_directories
+from forkguard.records.runs.layout import default_root as default_root
+from forkguard.records.runs.layout import user_directory as user_directory
 
 
 class Run(NamedTuple):
@@ -41,7 +41,7 @@ def _claim_turn(turns: str) -> int:
         while True:
             os.makedirs(os.path.join(turns, str(turn)), 0o700, exist_ok=True)
             with contextlib.suppress(FileExistsError):
-                layout.create_empty(os.path.join(turns, str(turn), launchers.rank_label()))
+                layout.create_empty(os.path.join(turns, str(turn), ranks.rank_label()))
                 return turn
             layout.remove_tree(os.path.join(turns, str(turn - 1)))
             turn += 1
@@ -51,11 +51,11 @@ def _claim_turn(turns: str) -> int:
 
 def new_id(out: str | None) -> str:
     """Return an id that every rank of one job arrives at by itself, or else a fresh one."""
-    if not launchers.is_inside_launcher():
+    if not ranks.is_inside_launcher():
         return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-    identity = launchers.unique_job_identity()
+    identity = ranks.unique_job_identity()
     if identity is None:
-        identity = f"{os.geteuid()} {launchers.recurring_job_identity()}"
+        identity = f"{os.geteuid()} {ranks.recurring_job_identity()}"
         for home in (out or default_root(), default_root()):
             with contextlib.suppress(OSError):
                 if not _make_directory(home):
@@ -76,7 +76,7 @@ def live_directory(run: Run, topic: str) -> str:
 
 
 def _objection(directory: str) -> str | None:
-    return strangers.objection(directory, inside=(layout.LIVE, layout.TURNS))
+    return trusted_paths.objection(directory, inside=(layout.LIVE, layout.TURNS))
 
 
 def _share_with_group(directory: str) -> None:
@@ -147,7 +147,7 @@ def _job_marker(job: str, run_id: str) -> str:
 def _owner() -> int:
     """A launcher outlives its ranks, and is the same for all of those on a host."""
     parent = os.getppid()
-    return parent if launchers.is_inside_launcher() and parent > 1 else os.getpid()
+    return parent if ranks.is_inside_launcher() and parent > 1 else os.getpid()
 
 
 def _begin_default(run: Run) -> None:

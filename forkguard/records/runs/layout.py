@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from forkguard import strangers
+from forkguard._util import trusted_paths
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12}")
 
@@ -34,7 +34,7 @@ def default_root() -> str:
 
 def default_run_ids() -> list[str]:
     """Return the names of the runs that were made without --out, in no order."""
-    if strangers.objection(default_root()):
+    if trusted_paths.objection(default_root()):
         return []
     try:
         with os.scandir(default_root()) as entries:

@@ -9,9 +9,9 @@ import os
 import re
 from typing import Iterable
 
-from forkguard import processes
-from forkguard.runs import layout
-from forkguard.runs.names import Name
+from forkguard._util import processes
+from forkguard.records.runs import layout
+from forkguard.records.runs.names import Name
 
 
 @functools.lru_cache(maxsize=None)

@@ -8,9 +8,9 @@ import os
 import re
 import time
 
-from forkguard import processes
-from forkguard.runs import layout, liveness, names, user_directories
-from forkguard.runs.names import Name
+from forkguard._util import processes
+from forkguard.records.runs import layout, liveness, names, user_directories
+from forkguard.records.runs.names import Name
 
 KEPT_RUNS = 20
 KEPT_DAYS = 30

@@ -8,9 +8,9 @@ import os
 import stat
 from typing import Iterable
 
-from forkguard import processes, strangers
-from forkguard.runs import layout, liveness, names
-from forkguard.runs.names import Name
+from forkguard._util import processes, trusted_paths
+from forkguard.records.runs import layout, liveness, names
+from forkguard.records.runs.names import Name
 
 
 def path_of(marker: Name) -> str:
@@ -45,7 +45,7 @@ def _append(name: Name, source: int, user: int | None, directory: str) -> None:
             return
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | careful
         with open(os.open(os.path.join(directory, name.text), flags, 0o600), "wb") as ours:
-            if strangers.is_foreign(os.fstat(ours.fileno()), directory):
+            if trusted_paths.is_foreign(os.fstat(ours.fileno()), directory):
                 raise PermissionError(name.text)
             ours.writelines(iter(lambda: theirs.read(1 << 20), b""))
     os.unlink(name.text, dir_fd=source)

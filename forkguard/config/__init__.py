@@ -1,0 +1,1 @@
+"""Settings, profiles, and the files that hold them."""

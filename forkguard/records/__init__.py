@@ -1,0 +1,1 @@
+"""What the shim records, and the directories that hold it."""
