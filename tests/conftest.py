@@ -6,8 +6,10 @@ import sysconfig
 import pybind11
 import pytest
 from hypothesis import settings
-from stress import Rig
-from support import TESTS, Sandbox, efa_stack
+from support import DATA, Sandbox, efa_stack
+from support.stress import Rig
+
+pytest_plugins = ["support.selection"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -40,7 +42,7 @@ def build(tmp_path_factory):
     def compile_native(source, name, *flags, compiler=None):
         target = tmp_path_factory.mktemp("native") / name
         compiler = compiler or ("c++" if source.endswith(".cpp") else "cc")
-        command = [compiler, "-Wall", "-Wextra", "-Werror", TESTS / "native" / source, *flags]
+        command = [compiler, "-Wall", "-Wextra", "-Werror", DATA / "native" / source, *flags]
         subprocess.run([*command, "-o", target], check=True)
         return target
 

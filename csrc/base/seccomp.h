@@ -2,7 +2,7 @@
  * process cannot read its filter.
  *
  * So the shim keeps to the calls behind libc's plain file, memory, signal and time functions, which
- * tests/test_sandboxes.py lists. It asks here before any other, and can do without each. */
+ * tests/shim/test_sandboxes.py lists. It asks here before any other, and can do without each. */
 #pragma once
 
 #include <stdbool.h>

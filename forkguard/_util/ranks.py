@@ -1,7 +1,7 @@
 """Whether this process is a rank of a launcher, and which job it belongs to.
 
 The shim reads the rank itself (csrc/base/rank.c): it is there in processes where Python is not.
-A bundle's without-python.sh has these rules too. tests/test_ranks.py holds all three to one table.
+A bundle's without-python.sh has these rules too. A test holds all three to one table.
 """
 
 from __future__ import annotations

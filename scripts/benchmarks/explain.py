@@ -11,7 +11,7 @@ from benchmarks.harness import FORKGUARD, REPOSITORY, Bench, Row, ratio
 from forkguard.diagnosis.logs.reading import CLUE_PHRASES, MESSAGE_PHRASES
 
 GIB = 1 << 30
-ABORT = (REPOSITORY / "tests/logs/efa-abort-mpirun-tagged.log").read_bytes()
+ABORT = (REPOSITORY / "tests/data/logs/efa-abort-mpirun-tagged.log").read_bytes()
 
 PEAK_MIB = """
     import resource, subprocess, sys

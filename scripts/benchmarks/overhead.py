@@ -134,7 +134,13 @@ def rows(bench: Bench) -> Iterator[Row]:
     fixing = bench.timed(start, bench.guarded("fix"))
     yield ratio("Python start-up with `--mode fix`", fixing, bench.timed(start), 200)
 
-    loader = ["mpirun", "-n", "2", sys.executable, str(REPOSITORY / "tests/jobs/loader_job.py")]
+    loader = [
+        "mpirun",
+        "-n",
+        "2",
+        sys.executable,
+        str(REPOSITORY / "tests/data/jobs/loader_job.py"),
+    ]
     around = bench.timed([*QUIETLY, *OPEN_MPI, FORKGUARD, "run", *loader])
     bare = bench.timed([*QUIETLY, *OPEN_MPI, *loader])
     yield ratio("`forkguard run mpirun -n 2` on the DataLoader job", around, bare, 12)

@@ -34,7 +34,7 @@ PAIRED_FORKS = """
 def rows(bench: Bench) -> Iterator[Row]:
     script = bench.write("paired_forks.py", PAIRED_FORKS)
     machine = [str(REPOSITORY / "scripts/rdma-vm"), "--timeout", "550", "--"]
-    job = str(REPOSITORY / "tests/jobs/verbs_job.py")
+    job = str(REPOSITORY / "tests/data/jobs/verbs_job.py")
     for name, arrival, mappings in (
         ("fork + wait with memory registered", "first", 0),
         ("... and 20,000 mappings", "first", 20_000),

@@ -6,7 +6,7 @@ import shutil
 from importlib import import_module
 
 import pytest
-from support import HEALTHY_MPI, REPOSITORY, TESTS
+from support import DATA, HEALTHY_MPI, REPOSITORY
 
 from forkguard.cli.main import COMMANDS
 from forkguard.config import settings
@@ -39,7 +39,7 @@ def test_other_pages_commands_run(sandbox):
     sandbox.write("train.py", "from mpi4py import MPI")
     sandbox.write("tests/test_it.py", "def test_it(): from mpi4py import MPI")
     sandbox.write("last-night.log", "training finished")
-    shutil.copy(TESTS / "samples/profile-format-1.json", sandbox.directory / "cluster.json")
+    shutil.copy(DATA / "samples/profile-format-1.json", sandbox.directory / "cluster.json")
     lines = [line for page in PAGES for text in blocks(page, "sh") for line in text.splitlines()]
     runnable = [
         line for line in lines if re.match(r"(forkguard|pytest|mpirun) (?!stacks|run bash)", line)

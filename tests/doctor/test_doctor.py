@@ -14,12 +14,12 @@ from support import (
     LIBRARY_TEXT,
     PACKAGE,
     PYTHON,
-    cached,
     is_alive,
     python,
     validate,
     wait_until,
 )
+from support.stacks import cached
 
 from forkguard.catalogue import variables
 

@@ -2,7 +2,8 @@
 
 import json
 
-from support import FORKGUARD, HEALTHY_MPI, PYTHON, need, validate, wait_until
+from support import FORKGUARD, HEALTHY_MPI, PYTHON, validate, wait_until
+from support.stacks import need
 from test_doctor import troubled_libfabric
 
 DOCTOR = [FORKGUARD, "doctor", "--format", "json"]

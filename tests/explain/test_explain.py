@@ -6,9 +6,9 @@ import random
 import re
 
 import pytest
-from support import FORKGUARD, JOBS, PACKAGE, PYTHON, TESTS, place, python, validate, where
+from support import DATA, FORKGUARD, JOBS, PACKAGE, PYTHON, place, python, validate, where
 
-LOGS = TESTS / "logs"
+LOGS = DATA / "logs"
 EXPECTED = json.loads((LOGS / "expected.json").read_text())
 ABORT = LOGS / "efa-abort-mpirun-tagged.log"
 WARNING = LOGS / "ompi-warning-at-import.log"

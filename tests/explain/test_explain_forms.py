@@ -10,7 +10,7 @@ import textwrap
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TESTS
+from support import DATA
 
 from forkguard.diagnosis.logs import files, search
 from forkguard.diagnosis.logs.excerpts import Cutter
@@ -18,7 +18,7 @@ from forkguard.diagnosis.logs.explanation import explain
 from forkguard.diagnosis.logs.reading import CLUE_PHRASES, MESSAGE_PHRASES
 from forkguard.render import explanation_json, explanation_text
 
-LOGS = TESTS / "logs"
+LOGS = DATA / "logs"
 EXPECTED = json.loads((LOGS / "expected.json").read_text())
 FILLER = "reading the next shard of the data set from disk\n"
 

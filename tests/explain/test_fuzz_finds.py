@@ -4,10 +4,10 @@ import json
 
 import pytest
 from fuzzing.targets import as_printed, check_output
-from support import FORKGUARD, TESTS
+from support import DATA, FORKGUARD
 
 CAPS = ["prlimit", f"--data={400 << 20}", "--cpu=15"]
-FORKING_RANK = max(TESTS.glob("samples/records-format-1/*"))
+FORKING_RANK = max(DATA.glob("samples/records-format-1/*"))
 AUTHOR = {"time_us": 1, "format": 1, "host": "node7", "pid": 7, "takes_part": True, "stall": 1}
 
 

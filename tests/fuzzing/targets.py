@@ -16,7 +16,7 @@ import zlib
 from pathlib import Path
 from xml.etree import ElementTree
 
-from support import FORKGUARD, PACKAGE, PYTHON, TESTS, Sandbox, validate
+from support import DATA, FORKGUARD, PACKAGE, PYTHON, Sandbox, validate
 
 from forkguard.cli import explain, report
 from forkguard.config import profiles, settings
@@ -29,7 +29,7 @@ from forkguard.render import outcome
 from fuzzing.mutations import change_bytes, change_elf, change_json, change_text
 
 FORMATS = ("text", "json", "html", *outcome.FORMATS)
-SAMPLES = TESTS / "samples"
+SAMPLES = DATA / "samples"
 RECORD_KEYS = sorted(
     set(re.findall(r'"(\w+)": *\{', (PACKAGE / "schemas/record.schema.json").read_text()))
 )
@@ -85,7 +85,7 @@ def rendered(module, *words, formats=FORMATS):
 @functools.lru_cache(maxsize=None)
 def _library():
     with tempfile.TemporaryDirectory() as directory:
-        source, built = TESTS / "native/forker.c", Path(directory, "libforker.so")
+        source, built = DATA / "native/forker.c", Path(directory, "libforker.so")
         subprocess.run(["cc", "-g", "-shared", "-fPIC", source, "-o", built], check=True)
         return built.read_bytes()
 
@@ -98,7 +98,7 @@ def _logs():
             subprocess.run([FORKGUARD, "report", run], capture_output=True, cwd=directory).stdout
             for run in sorted(SAMPLES.glob("records-*"))
         ]
-    return [*(path.read_bytes() for path in sorted(TESTS.glob("logs/*.log"))), *own]
+    return [*(path.read_bytes() for path in sorted(DATA.glob("logs/*.log"))), *own]
 
 
 def _run_sample(chance):

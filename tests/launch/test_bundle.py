@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import (
+    DATA,
     FORKGUARD,
     HEALTHY_MPI,
     JOBS,
@@ -13,7 +14,6 @@ from support import (
     OUR_HEADLINE,
     PACKAGE,
     PYTHON,
-    TESTS,
     horovod_stack,
     place,
     python,
@@ -205,7 +205,7 @@ def test_what_is_not_a_bundle_is_left_alone(sandbox, target):
 
 
 def test_an_earlier_bundle_is_updated_around_the_users_files(sandbox, bundle):
-    shutil.copy(TESTS / "samples/bundle-format-1.json", bundle / MANIFEST)
+    shutil.copy(DATA / "samples/bundle-format-1.json", bundle / MANIFEST)
     stale = sandbox.write(bundle / "lib/forkguard/gone.py", "")
     notes = sandbox.write(bundle / "notes", "precious")
     shim = bundle / "lib/forkguard/libforkguard.so"

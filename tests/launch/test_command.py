@@ -8,7 +8,8 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from support import FORKGUARD, PACKAGE, PYTHON, TESTS, cached, python
+from support import DATA, FORKGUARD, PACKAGE, PYTHON, python
+from support.stacks import cached
 
 START_SCRIPT = Path(FORKGUARD).with_name("forkguard-start.py")
 RELEASE = "python{}.{}".format(*sys.version_info)
@@ -57,7 +58,7 @@ def test_the_job_gets_its_environment_as_it_was(sandbox, forkguard, jobs_variabl
 
 
 @pytest.mark.parametrize(
-    "words", [["env"], ["report", TESTS / "samples/records-format-1", "--format=html"], ["--help"]]
+    "words", [["env"], ["report", DATA / "samples/records-format-1", "--format=html"], ["--help"]]
 )
 def test_no_command_heeds_the_jobs_variables(sandbox, jobs_variables, words):
     assert sandbox.run(PYTHON, "-c", "pass", env=jobs_variables).returncode != 0

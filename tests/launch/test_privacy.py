@@ -8,12 +8,13 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import FORKGUARD, PACKAGE, PYTHON, TESTS, Sandbox, need, wait_until
+from support import DATA, FORKGUARD, PACKAGE, PYTHON, Sandbox, wait_until
+from support.stacks import need
 
 from forkguard.launch import environment
 
 OWNER, COLLEAGUE, STRANGER, TEAM = 61001, 61002, 61003, 61000
-FAILING_RUN = TESTS / "samples/records-format-1"
+FAILING_RUN = DATA / "samples/records-format-1"
 RUN = "job-0123456789ab"
 FORKS = "import os; os.fork() or os._exit(0); os.wait(); print('finished')"
 SYSTEM_PYTHON = "/usr/bin/python3"  # Ours may lie in root's home.
@@ -245,7 +246,7 @@ def test_records_cannot_make_stacks_write_elsewhere(sandbox, way):
     target = sandbox.directory / "target"
     target.mkdir()
     sandbox.out.mkdir()
-    for sample in TESTS.glob("samples/records-format-1-stall/*"):
+    for sample in DATA.glob("samples/records-format-1-stall/*"):
         lines = [line for line in sample.read_text().splitlines(True) if '"exit"' not in line[:20]]
         text = "".join(lines)
         text = re.sub('"run":"[^"]*"', f'"run":"{target}"', text) if way == "run id" else text

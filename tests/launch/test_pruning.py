@@ -5,7 +5,8 @@ import shutil
 import time
 
 import pytest
-from support import FORKGUARD, PYTHON, TESTS, need
+from support import DATA, FORKGUARD, PYTHON
+from support.stacks import need
 
 from forkguard.records.runs.pruning import KEPT_RUNS
 
@@ -71,7 +72,7 @@ def test_the_newest_clean_runs_stay_and_so_do_the_users_files(sandbox):
 
 @pytest.mark.parametrize("sample", ["records-format-1", "records-format-1-stall"])
 def test_a_finding_goes_only_by_age(sandbox, sample):
-    recent, old = (old_run(sandbox, days, days, TESTS / "samples" / sample) for days in (29, 31))
+    recent, old = (old_run(sandbox, days, days, DATA / "samples" / sample) for days in (29, 31))
     lost = old_run(sandbox, 1, 1)
     (lost / "other-2-2.lost").touch()
     age(lost, 1)

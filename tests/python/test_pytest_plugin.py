@@ -6,7 +6,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import FORKGUARD, HEALTHY_MPI, LIBRARY_TEXT, PYTHON, cached, line_of, python, where
+from support import FORKGUARD, HEALTHY_MPI, LIBRARY_TEXT, PYTHON, line_of, python, where
+from support.stacks import cached
 
 PYTEST = [
     PYTHON,

@@ -1,7 +1,8 @@
 """The job's Python gets our package and hooks, and the job keeps its own PYTHONPATH."""
 
 import pytest
-from support import FORKGUARD, OLD_PYTHON_VERSIONS, PYTHON, PYTHON_VERSIONS, cached, python
+from support import FORKGUARD, OLD_PYTHON_VERSIONS, PYTHON, PYTHON_VERSIONS, python
+from support.stacks import cached
 
 GUARDS = {
     "run": [FORKGUARD, "run", "--workers=server"],

@@ -10,14 +10,14 @@ import tokenize
 from pathlib import Path
 
 import pytest
-from support import FORKGUARD, PYTHON, TESTS
+from support import DATA, FORKGUARD, PYTHON
 
 from forkguard._util.masking.logs import masked
 from forkguard._util.masking.source import elided
 
 PLAIN = "swordfish"  # Nothing in its spelling marks it.
 FORMATS = ["text", "json", "html", "junit", "sarif", "github", "markdown"]
-LITERALS = TESTS / "samples/literals"
+LITERALS = DATA / "samples/literals"
 
 SOURCE_LINES = {
     'run("wandb login swordfish")': 'run("wandb login ...")',
@@ -120,7 +120,7 @@ def test_the_shim_and_python_elide_alike(sandbox):
 
 @pytest.mark.parametrize("sample", ["records-format-1", "records-format-1-stall"])
 def test_stored_records_are_elided_as_they_are_read(sandbox, sample):
-    shutil.copytree(TESTS / "samples" / sample, sandbox.out)
+    shutil.copytree(DATA / "samples" / sample, sandbox.out)
     line = json.dumps(f'run("wandb login {PLAIN}")  # {PLAIN}')
     for path in sandbox.out.glob("*.jsonl"):
         text = re.sub(r'(?<="source":)"(?:\\.|[^"])+"', lambda _: line, path.read_text())

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import FORKGUARD, PYTHON, TESTS
+from support import DATA, FORKGUARD, PYTHON
 
 OLD = """\
 import os, forkguard
@@ -64,7 +64,7 @@ def test_records_of_a_checkout_that_is_elsewhere(sandbox, project):
 
 
 def test_stale_entries_are_listed_and_reasons_outlive_a_rewrite(sandbox, project):
-    shutil.copy(TESTS / "samples/baseline-format-1.json", project / "known.json")
+    shutil.copy(DATA / "samples/baseline-format-1.json", project / "known.json")
     (project / "src/train.py").write_text(OLD.replace("archive.pack()", ""))
     result = gate(sandbox, project, "--baseline", "known.json")
     assert result.returncode == 0
@@ -75,7 +75,7 @@ def test_stale_entries_are_listed_and_reasons_outlive_a_rewrite(sandbox, project
 
 
 def test_run_takes_the_baseline_from_the_project_file(sandbox, project):
-    text = (TESTS / "samples/baseline-format-1.json").read_text()
+    text = (DATA / "samples/baseline-format-1.json").read_text()
     (project / "known.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     command = [FORKGUARD, "run", "--assume", "efa", "--fail-on", "error", PYTHON, "train.py"]
     assert sandbox.run(*command, cwd=project / "src").returncode == 1
@@ -140,7 +140,7 @@ def test_unreadable_baseline_is_kept_beside_the_new_one(sandbox, project):
 )
 def test_broken_input(sandbox, name, text, cause):
     sandbox.write(name, text)
-    sample = TESTS / "samples/records-format-1"
+    sample = DATA / "samples/records-format-1"
     result = sandbox.run(FORKGUARD, "report", sample, "--baseline", "known.json")
     assert result.returncode == 2
     assert cause in result.stderr

@@ -6,7 +6,8 @@ import shutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from readers import (
+from support import DATA, FORKGUARD, HEALTHY_MPI, PYTHON, line_of
+from support.readers import (
     Markdown,
     junit_cases,
     junit_failures,
@@ -15,7 +16,6 @@ from readers import (
     sarif_run,
     workflow_commands,
 )
-from support import FORKGUARD, HEALTHY_MPI, PYTHON, TESTS, line_of
 
 from forkguard._util.text import printable
 from forkguard.diagnosis import merge, records
@@ -26,8 +26,8 @@ from forkguard.render import as_json, as_text, explanation_json, explanation_tex
 
 FORK = "reap(os.fork())"
 JOB = f"import forkguard\nforkguard.mark_hazard()\n{FORK}  # blame\n"
-STALL = TESTS / "samples/records-format-1-stall"
-ABORT_LOG = TESTS / "logs/efa-abort-mpirun-tagged.log"
+STALL = DATA / "samples/records-format-1-stall"
+ABORT_LOG = DATA / "logs/efa-abort-mpirun-tagged.log"
 
 
 def record(sandbox, job, *flags):
@@ -82,7 +82,7 @@ def test_a_finding_below_the_level_is_shown_and_does_not_fail(sandbox):
 
 
 def test_a_warning_fails_only_when_asked_to(sandbox):
-    log = TESTS / "logs/ompi-warning-at-import.log"
+    log = DATA / "logs/ompi-warning-at-import.log"
     in_every_format(sandbox, "explain", log, status=0)
     in_every_format(sandbox, "explain", log, "--fail-on", "warning", status=1)
 
@@ -114,7 +114,7 @@ def test_a_run_that_never_reached_the_hazard_says_so(sandbox, level, status):
 
 
 def test_an_unread_log_fails_beside_a_healthy_one(sandbox):
-    healthy = TESTS / "logs/healthy-efa-job.log"
+    healthy = DATA / "logs/healthy-efa-job.log"
     in_every_format(sandbox, "explain", healthy, status=0)
     texts = in_every_format(sandbox, "explain", healthy, "absent.log", status=2)
     assert all("absent.log" in text for text in texts.values())
@@ -137,7 +137,7 @@ def test_a_restart_is_marked_at_its_line(sandbox):
     assert all("exec-after-mpi-init" in text for text in texts.values())
 
 
-@pytest.mark.parametrize("log", sorted((TESTS / "logs").glob("*.log")), ids=lambda log: log.stem)
+@pytest.mark.parametrize("log", sorted((DATA / "logs").glob("*.log")), ids=lambda log: log.stem)
 def test_every_finding_of_a_log_is_in_every_format(log):
     explanation = explain([str(log)])
     judged = explanation_text.outcome_of(explanation, "warning")
@@ -190,7 +190,7 @@ def sample_explanation():
 
 
 def test_markdown_of_very_many_findings_fits_in_an_issue():
-    report = sample_report(TESTS / "samples/records-format-1")
+    report = sample_report(DATA / "samples/records-format-1")
     many = report._replace(findings=report.findings[:1] * 1000)
     text = outcome.render(as_text.outcome_of(many, "error"), "markdown")
     assert len(text) < 65536
@@ -220,7 +220,7 @@ HOSTILE = st.lists(st.sampled_from(PIECES) | st.characters(), min_size=1, max_si
 def outcomes_holding(text):
     """Of a report and an explanation with the text wherever a job has a say."""
     frame = Frame(f"a{text}.py".replace("/", "_"), 7, text)
-    report = sample_report(TESTS / "samples/records-format-1")
+    report = sample_report(DATA / "samples/records-format-1")
     forked, stalled = report.findings[0], sample_report(STALL).findings[0]
     first = forked.fork.first._replace(
         source=text, through=text, host=text, python_stack=(frame, frame)

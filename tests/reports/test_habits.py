@@ -5,11 +5,11 @@ import pty
 import subprocess
 
 import pytest
-from support import FORKGUARD, PACKAGE, PYTHON, TESTS
+from support import DATA, FORKGUARD, PACKAGE, PYTHON
 
 from forkguard.cli.main import COMMANDS
 
-SAMPLE = TESTS / "samples/records-format-1"
+SAMPLE = DATA / "samples/records-format-1"
 
 
 def on_a_terminal(sandbox, *words, stdin=subprocess.DEVNULL, **environment):

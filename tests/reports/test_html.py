@@ -8,17 +8,17 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 from support import (
+    DATA,
     FORKGUARD,
     HEALTHY_MPI,
     JOBS,
     PYTHON,
-    TESTS,
     Sandbox,
     efa_stack,
     line_of,
-    need,
     stall_guard,
 )
+from support.stacks import need
 
 MPIRUN = ["mpirun", "-n", "2"]
 HOSTILE = (
@@ -344,7 +344,7 @@ def test_the_policy_stops_a_script_and_a_picture_that_got_in(show, sandbox, abor
 
 def test_a_log_shows_findings_and_quotes(show, sandbox):
     log = sandbox.directory / "<script>.log"
-    log.write_bytes((TESTS / "logs/efa-abort-mpirun-tagged.log").read_bytes())
+    log.write_bytes((DATA / "logs/efa-abort-mpirun-tagged.log").read_bytes())
     page = show("explain", log, "absent.log", status=2)
     assert texts(page, "h2")[0] == "What ended the job"
     assert "efa-fork-abort" in texts(page, ".tags")[0]

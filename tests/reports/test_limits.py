@@ -8,11 +8,11 @@ import struct
 import zlib
 
 import pytest
-from support import FORKGUARD, PYTHON, TESTS
+from support import DATA, FORKGUARD, PYTHON
 
-RUN = TESTS / "samples/records-format-1"
-STALL = TESTS / "samples/records-format-1-stall"
-ABORT = (TESTS / "logs/efa-abort-mpirun-tagged.log").read_bytes()
+RUN = DATA / "samples/records-format-1"
+STALL = DATA / "samples/records-format-1-stall"
+ABORT = (DATA / "logs/efa-abort-mpirun-tagged.log").read_bytes()
 FORMATS = ["text", "json", "html", "github", "junit", "markdown", "sarif"]
 EXTRA = "node7-1-1.jsonl"
 

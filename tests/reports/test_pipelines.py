@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 import setuptools
-from github_runner import Runner, load
-from readers import (
+from support import HEALTHY_MPI, PYTHON, REPOSITORY, line_of, slurm
+from support.github_runner import Runner, load
+from support.readers import (
     Markdown,
     junit_failures,
     marked_lines,
@@ -12,7 +13,7 @@ from readers import (
     sarif_run,
     workflow_commands,
 )
-from support import HEALTHY_MPI, PYTHON, REPOSITORY, cached, line_of, slurm
+from support.stacks import cached
 
 EXAMPLE = REPOSITORY / "examples/ci-project"
 WORKFLOW = ".github/workflows/forks.yml"

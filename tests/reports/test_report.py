@@ -7,13 +7,13 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FORKGUARD, PYTHON, TESTS, validate, where
+from support import DATA, FORKGUARD, PYTHON, validate, where
 
 from forkguard._util.text import printable, ranks_phrase
 from forkguard.diagnosis import merge, records
 from forkguard.render import as_json, as_text
 
-SAMPLE = TESTS / "samples/records-format-1"
+SAMPLE = DATA / "samples/records-format-1"
 RANK_1 = next(path for path in sorted(SAMPLE.iterdir()) if b'"rank":1' in path.read_bytes())
 
 
@@ -39,7 +39,7 @@ def test_format_1_opens_whole(sandbox, sample):
 
 
 def test_format_1_opens_whole_with_runs_in_its_names(sandbox):
-    report = sandbox.report(TESTS / "samples/records-format-1-named")
+    report = sandbox.report(DATA / "samples/records-format-1-named")
     coverage = report["coverage"]
     assert (report["forks"][0]["count"], coverage["unlisted_forks"]) == (2, 8)
     assert coverage["unguarded"][0]["cause"].startswith("env removed LD_PRELOAD")

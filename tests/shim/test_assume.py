@@ -4,12 +4,12 @@ import json
 
 import pytest
 from support import (
+    DATA,
     FORKGUARD,
     HEALTHY_MPI,
     IMPORTABLE,
     JOBS,
     PYTHON,
-    TESTS,
     horovod_stack,
     place,
     python,
@@ -198,7 +198,7 @@ def test_project_file_names_its_profile_and_a_flag_turns_it_off(sandbox):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_stored_profile_opens_with_any_mark_and_line_end(sandbox, encoding):
-    text = (TESTS / "samples/profile-format-1.json").read_text().replace("\n", "\r\n")
+    text = (DATA / "samples/profile-format-1.json").read_text().replace("\n", "\r\n")
     (sandbox.directory / "site.json").write_bytes(text.encode(encoding))
     assume(sandbox, "site.json", PYTHON, sandbox.script(f"{MARKED}reap(os.fork())"))
     assert "libfabric 1.11.0" in " ".join(sandbox.finding()["evidence"])

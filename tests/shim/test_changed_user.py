@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import PACKAGE, Sandbox, need, place, where
+from support import PACKAGE, Sandbox, place, where
+from support.stacks import need
 
 USER, STRANGER = 61001, 61003
 SYSTEM_PYTHON = "/usr/bin/python3"  # Ours may lie in root's home.

@@ -13,12 +13,12 @@ from support import (
     OUR_HEADLINE,
     PYTHON,
     REPOSITORY,
-    cached,
     line_of,
     place,
     python,
     where,
 )
+from support.stacks import cached
 
 MPIRUN = ["mpirun", "-n", "2"]
 ABORTING_JOBS = [
@@ -237,7 +237,7 @@ def test_a_c_program_is_blamed_by_symbol_and_by_line(sandbox, efa, plain_program
     assert LIBRARY_TEXT in result.stderr
     assert re.search(r"at +plain_program\+0x\w+ in start_helper", result.stderr)
     finding = sandbox.finding()
-    assert where(finding) == place(REPOSITORY / "tests/native/plain_program.c")
+    assert where(finding) == place(REPOSITORY / "tests/data/native/plain_program.c")
     assert (finding["where"]["function"], finding["ranks"]) == ("start_helper", [0, 1])
 
 

@@ -8,11 +8,11 @@ import textwrap
 
 import pytest
 from support import (
+    DATA,
     FORKGUARD,
     HEALTHY_MPI,
     JOBS,
     PYTHON,
-    TESTS,
     horovod_stack,
     line_of,
     place,
@@ -157,7 +157,7 @@ def test_each_exec_of_a_c_program(sandbox, restarter, call):
     shutdown = ["finalize"] * (call == "execl")
     result = on_open_mpi(sandbox, restarter, call, *shutdown, mode="raise")
     assert (result.returncode, result.stdout) == (0, f"{call}: {os.strerror(1)}\n")
-    assert where(sandbox.finding()) == place(TESTS / "native/restarter.c", f"by {call};")
+    assert where(sandbox.finding()) == place(DATA / "native/restarter.c", f"by {call};")
 
 
 def test_all_ranks_of_mpich_restarting_together_is_a_warning(sandbox):

@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from support import FORKGUARD, PYTHON, TESTS, place, where
+from support import DATA, FORKGUARD, PYTHON, place, where
 
 from forkguard.diagnosis import merge, records
 from forkguard.diagnosis.following import DirectoryFollower, FileFollower
@@ -128,7 +128,7 @@ def test_a_name_gives_back_its_parts(host, run):
 
 def leave_old_files(sandbox):
     sandbox.out.mkdir()
-    (sample, *_) = sorted((TESTS / "samples/records-format-1").iterdir())
+    (sample, *_) = sorted((DATA / "samples/records-format-1").iterdir())
     for run in ("", "job-0123456789ab+"):
         shutil.copy(sample, sandbox.out / f"{run}node-old-1-1.jsonl")
         sandbox.write(f"records/{run}node-old-2-1.jsonl", "")
@@ -179,7 +179,7 @@ def test_a_directory_is_listed_again_only_when_it_may_have_changed(tmp_path, mon
 
 
 def test_a_growing_file_is_read_once_and_by_whole_lines(tmp_path):
-    sample = max((TESTS / "samples/records-format-1-stall").iterdir())
+    sample = max((DATA / "samples/records-format-1-stall").iterdir())
     path, content = tmp_path / sample.name, sample.read_bytes()
     follower = FileFollower(str(path))
     for start in range(0, len(content), 700):
@@ -190,7 +190,7 @@ def test_a_growing_file_is_read_once_and_by_whole_lines(tmp_path):
 
 
 def test_a_running_jobs_stalls_are_each_judged_a_few_times_and_counted_once(monkeypatch):
-    samples = sorted((TESTS / "samples/records-format-1-stall").iterdir())
+    samples = sorted((DATA / "samples/records-format-1-stall").iterdir())
     lines = {path: [json.loads(line) for line in path.open()] for path in samples}
     files = {path: records.RecordFile(str(path)) for path in samples}
     whole = {path: records.RecordFile(str(path)) for path in samples}

@@ -4,14 +4,14 @@ import re
 import subprocess
 
 import pytest
-from stress import (
+from support import PACKAGE, PYTHON, place, where
+from support.stress import (
     CASES,
     IS_SANITIZED,
     check_case,
     check_growth,
     check_sigkill,
 )
-from support import PACKAGE, PYTHON, place, where
 
 DEEP_AND_LATE = """
     import atexit

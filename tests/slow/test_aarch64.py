@@ -14,17 +14,8 @@ import subprocess
 import zipfile
 
 import pytest
-from support import (
-    CACHE,
-    JOBS,
-    LIBRARY_TEXT,
-    REPOSITORY,
-    TESTS,
-    package,
-    place,
-    stall_of,
-    where,
-)
+from support import DATA, JOBS, LIBRARY_TEXT, REPOSITORY, package, place, stall_of, where
+from support.stacks import CACHE
 
 STACK = [REPOSITORY / "scripts/aarch64-stack", "--"]
 ROOT = CACHE / "aarch64-stack"
@@ -96,7 +87,7 @@ def test_a_fork_is_named_by_its_line_and_stack(sandbox, emulate, cross, fabric, 
     result = emulate(cross("plain_program.c", "program", fabric, "-g", *flags), mode="log")
     assert result.returncode == -signal.SIGABRT
     assert result.stderr.index("efa-fork-abort") < result.stderr.index(LIBRARY_TEXT)
-    assert where(sandbox.finding()) == place(TESTS / "native/plain_program.c")
+    assert where(sandbox.finding()) == place(DATA / "native/plain_program.c")
     (fork,) = sandbox.records("fork")
     assert (symbols(fork)[0], symbols(fork)[-1]) == ("start_helper", "_start")
 
@@ -119,7 +110,7 @@ def test_the_wheel_works_on_glibc_2_17(sandbox, emulate, build):
     )
     assert emulate(*program).returncode == -signal.SIGABRT
     assert emulate(*program, mode="fix").returncode == 0
-    assert where(sandbox.finding()) == place(TESTS / "native/plain_program.c")
+    assert where(sandbox.finding()) == place(DATA / "native/plain_program.c")
     (fork,) = sandbox.records("fork")
     assert any(
         str(frame["library"]).endswith(("/lib64/libc.so.6", "libc-2.17.so"))
@@ -143,7 +134,7 @@ def test_a_shim_built_by_debians_compiler_works_too(sandbox, emulate, cross, fab
     shim = sandbox.directory / "forkguard/libforkguard.so"
     program = cross("plain_program.c", "program", fabric, "-g", SIGNED_RETURNS)
     assert emulate(program, mode="fix", shim=shim).returncode == 0
-    assert where(sandbox.finding()) == place(TESTS / "native/plain_program.c")
+    assert where(sandbox.finding()) == place(DATA / "native/plain_program.c")
 
 
 def test_each_way_to_fork_is_seen_and_refused(sandbox, emulate, cross, fabric):
@@ -192,7 +183,7 @@ def test_an_exec_after_mpi_init_is_refused(sandbox, emulate, restarter, call):
     one_of_two = {"OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_SIZE": 2}
     result = emulate(restarter, call, mode="raise", **NO_NETWORK, **one_of_two)
     assert (result.returncode, result.stdout) == (0, f"{call}: {os.strerror(1)}\n")
-    assert where(sandbox.finding()) == place(TESTS / "native/restarter.c", f"by {call};")
+    assert where(sandbox.finding()) == place(DATA / "native/restarter.c", f"by {call};")
 
 
 def test_the_watchdog_names_a_call_of_mpi_that_never_returns(sandbox, emulate, cross):
@@ -201,7 +192,7 @@ def test_the_watchdog_names_a_call_of_mpi_that_never_returns(sandbox, emulate, c
     result = emulate(program, mode="log", **limits, **NO_NETWORK)
     assert result.returncode == 124
     stall = stall_of(sandbox.report()["findings"])
-    assert where(stall) == place(TESTS / "native/mpi_self_stall.c")
+    assert where(stall) == place(DATA / "native/mpi_self_stall.c")
 
 
 @pytest.mark.parametrize("flags", [["-O2"], ["-O2", SIGNED_RETURNS]])

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import GUARDS, JOBS, Sandbox, need, pythons_with_own_tests
+from support import GUARDS, JOBS, Sandbox, pythons_with_own_tests
+from support.stacks import need
 
 # The longest first. They mostly sleep, so many run side by side.
 SUITES = [

@@ -4,7 +4,8 @@ import json
 import shutil
 
 import pytest
-from support import FORKGUARD, REPOSITORY, cached, validate
+from support import FORKGUARD, REPOSITORY, validate
+from support.stacks import cached
 
 # MPI takes long to start under emulation, so the guest hides it.
 GUEST = """

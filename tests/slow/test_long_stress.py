@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from stress import CASES, check_case, check_growth, check_sigkill, each_guard
 from support import FORKGUARD, python, wait_until
+from support.stress import CASES, check_case, check_growth, check_sigkill, each_guard
 
 FORKS = {"among_threads": 1200, "in_signal_handler": 600}
 

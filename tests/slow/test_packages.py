@@ -9,13 +9,11 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 from support import (
-    CACHE,
     JOBS,
     LIBRARY_TEXT,
     PYTHON,
     PYTHON_VERSIONS,
     REPOSITORY,
-    cached,
     line_of,
     package,
     place,
@@ -23,6 +21,7 @@ from support import (
     python_on_glibc,
     where,
 )
+from support.stacks import CACHE, cached
 
 MAIN_JOB = ["mpirun", "-n", "2", PYTHON]
 

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 import pytest
 from support import (
+    DATA,
     FORKGUARD,
     IMPORTABLE,
     JOBS,
     LIBRARY_TEXT,
     REPOSITORY,
-    TESTS,
     Sandbox,
-    cached,
     place,
     python,
     where,
 )
+from support.stacks import cached
 
 VERBS_JOB = JOBS / "verbs_job.py"
 FORK_SAFE = "RDMAV_FORK_SAFE=1"
@@ -186,7 +186,7 @@ def test_the_outcome_and_the_verdict(machine, row):
     problem = "fork-corrupts-memory" if verdict == "unsafe" else "child-segfault"
     is_error = verdict == "unsafe" or happens == "SEGV"
     assert summary(case) == [(problem, "error" if is_error else "warning")]
-    assert where(case.report["findings"][0]) == place(TESTS / "native/fork_hazard.c", "= fork())")
+    assert where(case.report["findings"][0]) == place(DATA / "native/fork_hazard.c", "= fork())")
 
 
 @pytest.mark.parametrize("row", FIX_CASES, ids="-".join)

@@ -4,7 +4,8 @@ import re
 import shlex
 import subprocess
 
-from support import CACHE, FORKGUARD, JOBS, PYTHON, REPOSITORY, cached
+from support import FORKGUARD, JOBS, PYTHON, REPOSITORY
+from support.stacks import CACHE, cached
 
 RELEASE = "2.18.3"  # nccl_network_job.py knows this release's interface for networks.
 

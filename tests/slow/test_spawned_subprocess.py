@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import IMPORTABLE, TESTS, python_with_own_tests
+from support import DATA, IMPORTABLE, python_with_own_tests
 
 # The tests of CPython's test_subprocess that cannot pass here, and why.
 CANNOT_APPLY = {
@@ -15,7 +15,7 @@ CANNOT_APPLY = {
 
 @pytest.mark.parametrize("version", CANNOT_APPLY)
 def test_cpythons_own_test_subprocess(sandbox, efa, version):
-    command = [python_with_own_tests(version), TESTS / "jobs/run_cpython_tests.py", "outcome.json"]
+    command = [python_with_own_tests(version), DATA / "jobs/run_cpython_tests.py", "outcome.json"]
     sandbox.run(*efa, *command, env=IMPORTABLE, timeout=400)
     outcome = json.loads((sandbox.directory / "outcome.json").read_text())
     assert set(outcome["failed"]) <= set(CANNOT_APPLY[version])

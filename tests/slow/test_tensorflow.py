@@ -1,7 +1,8 @@
 """Horovod with TensorFlow, which is too large a download for every run of the tests."""
 
 import pytest
-from support import REPOSITORY, cached, place, stall_guard, stall_of, where
+from support import REPOSITORY, place, stall_guard, stall_of, where
+from support.stacks import cached
 
 STACK = [REPOSITORY / "scripts/horovod-stack", "--tensorflow", "--"]
 JOB = """

@@ -5,7 +5,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import GUARDS, PYTHON, need
+from support import GUARDS, PYTHON
+from support.stacks import need
 
 FILES = Path(__file__).with_name("tools")
 CHILDREN = str(FILES / "children.c")

@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 from support import (
+    DATA,
     IMPORTABLE,
     OLD_PYTHON_VERSIONS,
     PYTHON,
     PYTHON_VERSIONS,
     REPOSITORY,
-    TESTS,
     place,
     python,
     where,
@@ -43,7 +43,7 @@ def test_the_table_matches_the_headers(build, version, flags):
 
 @each_python
 def test_the_stack_is_the_one_that_python_reports(sandbox, version):
-    result = sandbox.guard(python(version), "-Wignore", TESTS / "jobs/many_kinds_of_frame.py")
+    result = sandbox.guard(python(version), "-Wignore", DATA / "jobs/many_kinds_of_frame.py")
     assert result.returncode == 0
     expected = [json.loads(line) for line in result.stdout.splitlines()]
     assert len(expected) >= 50

@@ -6,7 +6,8 @@ import signal
 import textwrap
 
 import pytest
-from support import PACKAGE, PYTHON, PYTHON_VERSIONS, line_of, need, python, where
+from support import PACKAGE, PYTHON, PYTHON_VERSIONS, line_of, python, where
+from support.stacks import need
 
 PRELUDE = f"""\
 import ctypes, json, os, signal, subprocess, sys, threading, time

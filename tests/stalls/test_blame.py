@@ -4,7 +4,7 @@ import json
 
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FORKGUARD, TESTS, stall_of, validate
+from support import DATA, FORKGUARD, stall_of, validate
 
 from forkguard.diagnosis.stalls import blame
 from forkguard.diagnosis.stalls.dumps import Author, Call, Dump, Membership
@@ -64,7 +64,7 @@ def test_two_ranks_that_differ_are_both_blamed():
 
 
 def test_stored_stall_still_opens(sandbox):
-    sample = TESTS / "samples/records-format-1-stall"
+    sample = DATA / "samples/records-format-1-stall"
     for path in sample.glob("*.jsonl"):
         for line in path.read_text().splitlines():
             validate(json.loads(line), "record")
@@ -101,6 +101,6 @@ def test_large_world_in_many_places_fits_a_screen_and_keeps_text_harmless(sandbo
 
 def test_activity_that_we_do_not_know_is_unmeasured(sandbox):
     sandbox.out.mkdir()
-    for path in (TESTS / "samples/records-format-1-stall").glob("*.jsonl"):
+    for path in (DATA / "samples/records-format-1-stall").glob("*.jsonl"):
         (sandbox.out / path.name).write_text(path.read_text().replace('"idle"', '"dancing"'))
     assert stall_of(sandbox.report()["findings"])["ranks"] == [1]

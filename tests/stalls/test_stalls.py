@@ -4,12 +4,11 @@ import subprocess
 
 import pytest
 from support import (
+    DATA,
     FORKGUARD,
     HEALTHY_MPI,
     JOBS,
     PYTHON,
-    TESTS,
-    cached,
     horovod_stack,
     line_of,
     place,
@@ -18,6 +17,7 @@ from support import (
     stall_of,
     where,
 )
+from support.stacks import cached
 
 STALLS = JOBS / "stalls.py"
 ENVIRONMENT = {**HEALTHY_MPI, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -251,7 +251,7 @@ def test_rank_never_gets_to_shutdown(sandbox):
     ],
 )
 def test_c_program(sandbox, mpi, way, call, marker, ranks):
-    source, program = TESTS / "native/mpi_stall.c", sandbox.directory / "program"
+    source, program = DATA / "native/mpi_stall.c", sandbox.directory / "program"
     if mpi == "MPICH":
         root, stack = cached("horovod-stack"), horovod_stack()
         compiler = ["cc", f"-I{root}/include", source, f"{root}/lib/libmpi.so"]

@@ -8,6 +8,7 @@ import re
 import zlib
 
 import pytest
+from explain.test_explain_forms import FORMS
 from support import (
     FORKGUARD,
     HEALTHY_MPI,
@@ -24,7 +25,6 @@ from support import (
     wait_until,
     where,
 )
-from test_explain_forms import FORMS
 
 from forkguard.diagnosis.logs import pieces
 from forkguard.diagnosis.logs.explanation import explain

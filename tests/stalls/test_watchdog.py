@@ -11,12 +11,12 @@ from support import (
     IMPORTABLE,
     JOBS,
     PYTHON,
-    need,
     python,
     slurm,
     stall_guard,
     stall_of,
 )
+from support.stacks import need
 
 THREADS = "import os; print(sorted(open(f'/proc/self/task/{t}/comm').read() for t in os.listdir('/proc/self/task')))"  # noqa: E501
 

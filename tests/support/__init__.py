@@ -12,15 +12,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jsonschema
-import pytest
 
 import forkguard
+from support.stacks import CACHE, cached, need, uses
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).resolve().parents[1]
+DATA = TESTS / "data"
 REPOSITORY = TESTS.parent
-JOBS = TESTS / "jobs"
+JOBS = DATA / "jobs"
 PACKAGE = Path(forkguard.__file__).parent
-CACHE = Path(os.environ.get("RIG_CACHE") or Path.home() / ".cache/forkguard-rigs")
 
 FORKGUARD = str(Path(sys.executable).with_name("forkguard"))
 PYTHON = sys.executable
@@ -60,18 +60,6 @@ HEALTHY_MPI = {
 }
 
 
-def need(is_present, what):
-    if not is_present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            f"{what} is missing: see scripts/setup"
-        )
-
-
-def cached(path):
-    need((CACHE / path).exists(), path)
-    return CACHE / path
-
-
 def python(version):
     if version == "{}.{}".format(*sys.version_info):
         return PYTHON
@@ -109,16 +97,15 @@ def horovod_stack():
 
 def two_hosts(*unshared):
     """Put after a stack and before a command, this runs it on node1, with node2 behind ssh."""
-    can_unshare = subprocess.run(["unshare", "-nump", "-f", "true"], check=False).returncode == 0
-    need(can_unshare, "the right to unshare")
+    uses("namespaces")
     options = [word for directory in unshared for word in ("--unshared", directory)]
     return [REPOSITORY / "scripts/two-hosts", *options, "--"]
 
 
 def slurm(*configuration):
     """Put before a command, this runs it beside a one-node Slurm with these slurm.conf lines."""
-    need(Path("/usr/sbin/slurmctld").exists(), "Slurm")
-    need(subprocess.run(["unshare", "-n", "true"]).returncode == 0, "the right to unshare")
+    uses("slurm")
+    uses("namespaces")
     return [REPOSITORY / "scripts/slurm", *(f"--set={line}" for line in configuration), "--"]
 
 
@@ -199,7 +186,7 @@ class Sandbox:
 
     def in_mount_namespace(self, setup):
         """Put before a command, this runs it after the shell code, with mounts of its own."""
-        need(self.run("unshare", "-m", "true").returncode == 0, "the right to unshare")
+        uses("namespaces")
         return ["unshare", "-m", "sh", "-ec", f'{setup}; exec "$@"', "sh"]
 
     def write(self, name, text):

@@ -13,7 +13,8 @@ import cmarkgfm
 import jsonschema
 import junitparser
 from cmarkgfm.cmark import Options
-from support import need
+
+from support.stacks import need
 
 
 class Command(NamedTuple):

@@ -9,6 +9,7 @@ import subprocess
 import time
 
 import pytest
+
 from support import FORKGUARD, PYTHON, efa_stack, wait_until
 
 IS_SANITIZED = "SHIM_IS_SANITIZED" in os.environ

@@ -1,8 +1,8 @@
 /* Where each CPython release keeps the few fields that a stack trace needs.
  *
  * The C API needs the GIL and allocates, and a fork may come with neither allowed. So the shim
- * reads frames itself. tests/test_python_layout.py holds every number against the headers of the
- * real interpreters; they are the same on x86-64 and aarch64. */
+ * reads frames itself. tests/stacks/test_python_layout.py holds every number against the headers of
+ * the real interpreters; they are the same on x86-64 and aarch64. */
 #pragma once
 
 #include <stdbool.h>
