@@ -228,7 +228,7 @@ if [ -n "$_fg_own_rank" ] || [ "$_fg_out" = "${FORKGUARD_OUT:-none}" ]; then
 fi
 case $_fg_run in '' | *[!0-9a-z-]*) _fg_run=$(_fg_unguarded _fg_new_run) ;; esac
 if [ -z "$_fg_out" ]; then
-    _fg_out=${XDG_STATE_HOME:-${HOME-}/.local/state}/forkguard/records/runs/$_fg_run _fg_is_default=1
+    _fg_out=${XDG_STATE_HOME:-${HOME-}/.local/state}/forkguard/runs/$_fg_run _fg_is_default=1
 fi
 _fg_unguarded _fg_make_directory ||
     _fg_say "cannot keep records in $_fg_out: name another with --out. The job is guarded all the same."

@@ -6,10 +6,10 @@ import os
 from typing import NamedTuple
 
 from forkguard.cli import terminal
-from forkguard.diagnosis import merge, records
-from forkguard.diagnosis.records import RecordFile
+from forkguard.diagnosis import merge
 from forkguard.errors import InputError
-from forkguard.records import runs
+from forkguard.records import reader, runs
+from forkguard.records.reader import RecordFile
 from forkguard.records.runs import schedulers
 
 
@@ -38,9 +38,9 @@ def _read(directory: str, run_ids: list[str], with_milestones: bool) -> list[Rec
     if moved:
         raise InputError(f"another user has a say in {directory!r}, so your run is in {moved}")
     with terminal.showing_progress():
-        files = records.read_directory(directory, with_milestones, only_runs=run_ids)
+        files = reader.read_directory(directory, with_milestones, only_runs=run_ids)
         if run_ids and not files:  # Among others' records, an empty run is blind and no error.
-            files = records.read_directory(directory, with_milestones)
+            files = reader.read_directory(directory, with_milestones)
     if not files:
         raise InputError(f"there are no records in {directory!r}: no guarded process wrote there")
     if not any(file.header or file.events or file.has_lost_danger for file in files):

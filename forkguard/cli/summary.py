@@ -6,9 +6,9 @@ import sys
 
 from forkguard.cli.common import say, write
 from forkguard.config import settings
-from forkguard.diagnosis import merge, records
+from forkguard.diagnosis import merge
 from forkguard.errors import InputError
-from forkguard.records import runs
+from forkguard.records import reader, runs
 
 
 def summarise(
@@ -16,7 +16,7 @@ def summarise(
 ) -> bool:
     """Return whether --fail-on is reached."""
     try:
-        files = records.read_run(run)
+        files = reader.read_run(run)
     except InputError as error:
         files = []
         say(str(error))

@@ -6,7 +6,7 @@ from typing import Iterable, Sequence
 
 from forkguard._util.text import counted, ranks_phrase, some_of
 from forkguard.diagnosis.model import Coverage
-from forkguard.diagnosis.records import Header, RecordFile
+from forkguard.records.reader import Header, RecordFile
 
 _LARGEST_WORLD = 1 << 20
 LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun", "pdsh"}

@@ -7,7 +7,7 @@ from typing import Callable, Collection, Hashable, Iterable, Sequence
 
 from forkguard._util.text import counted
 from forkguard.catalogue import PROBLEMS, advise
-from forkguard.diagnosis import native_lines, unseen
+from forkguard.diagnosis import unseen
 from forkguard.diagnosis.coverage import (
     coverage_notes,
     coverage_of,
@@ -16,7 +16,8 @@ from forkguard.diagnosis.coverage import (
     without_outer_tasks,
 )
 from forkguard.diagnosis.model import Finding, Fork, Report
-from forkguard.diagnosis.records import RecordFile
+from forkguard.records import native_lines
+from forkguard.records.reader import RecordFile
 from forkguard.records.runs import layout, names
 from forkguard.records.sites import ForkEvent, Frame
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
 from forkguard.catalogue import Advice
+from forkguard.records.reader import Unguarded
 from forkguard.records.sites import ForkEvent, Frame
 
 if TYPE_CHECKING:
@@ -61,13 +62,6 @@ class Entry(NamedTuple):
     file: str
     function: str
     source: str
-
-
-class Unguarded(NamedTuple):
-    program: str
-    reason: str
-    is_helper: bool  # A child that a guarded process started, not the command or a rank itself.
-    cause: str = ""  # "env removed LD_PRELOAD before its execvp of /usr/bin/python3"
 
 
 class Coverage(NamedTuple):

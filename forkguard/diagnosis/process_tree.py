@@ -7,8 +7,8 @@ import signal
 from typing import Hashable, Iterable, Mapping, Sequence
 
 from forkguard._util.text import signal_name
-from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.diagnosis.timeline_model import Branch
+from forkguard.records.reader import Header, RecordFile
 from forkguard.records.sites import ForkEvent
 
 _DEEPEST = 10

@@ -9,12 +9,12 @@ from forkguard._util.text import signal_name
 from forkguard.diagnosis import process_tree
 from forkguard.diagnosis.coverage import without_outer_tasks
 from forkguard.diagnosis.model import Finding
-from forkguard.diagnosis.records import Milestone, RecordFile
 from forkguard.diagnosis.stalls import blame, episodes, stacks
-from forkguard.diagnosis.stalls.dumps import Dump, Journal
 from forkguard.diagnosis.stalls.model import Stack
 from forkguard.diagnosis.stalls.recorded import journal_of
 from forkguard.diagnosis.timeline_model import Lane, Moment, Timeline
+from forkguard.records.dumps import Dump, Journal
+from forkguard.records.reader import Milestone, RecordFile
 from forkguard.records.sites import ForkEvent
 
 _MISHAPS = {

@@ -10,7 +10,7 @@ from typing import Sequence
 from forkguard._util.text import ranks_phrase, some_of
 from forkguard.diagnosis.coverage import LAUNCHERS, guarded_files, headers_of
 from forkguard.diagnosis.model import Coverage
-from forkguard.diagnosis.records import RecordFile
+from forkguard.records.reader import RecordFile
 
 
 def _rank(file: RecordFile) -> int | None:

@@ -6,13 +6,13 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from forkguard.diagnosis import coverage, merge, records
-from forkguard.diagnosis.following import DirectoryFollower, FileFollower
+from forkguard.diagnosis import coverage, merge
 from forkguard.diagnosis.model import Report
-from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.errors import InputError
-from forkguard.records import runs
+from forkguard.records import reader, runs
+from forkguard.records.reader import Header, RecordFile
 from forkguard.records.sites import ForkEvent
+from forkguard.records.tail import DirectoryFollower, FileFollower
 
 if TYPE_CHECKING:
     from forkguard._job.shim import Shim
@@ -123,7 +123,7 @@ class Ledger:
         files: list[RecordFile] = []
         for directory in self._directories:
             with contextlib.suppress(InputError):  # The report then says that it saw nothing.
-                of_run = records.read_run(self.run._replace(directory=directory))
+                of_run = reader.read_run(self.run._replace(directory=directory))
                 files += filter(self._is_of_session, of_run)
         report = self.report_on(files)
         if not any(

@@ -6,7 +6,7 @@ import functools
 import os
 from typing import Any, NamedTuple, Sequence, TypeVar
 
-from forkguard.diagnosis import native_lines
+from forkguard.records import native_lines
 from forkguard.records.sites import (
     Frame,
     NativeFrame,

@@ -11,7 +11,6 @@ from os import lstat  # By name: a test under the pytest plugin may mock it.
 from typing import TYPE_CHECKING, BinaryIO, Collection, Iterable, Iterator, NamedTuple
 
 from forkguard._util import progress, trusted_paths
-from forkguard.diagnosis.model import Unguarded
 from forkguard.errors import InputError
 from forkguard.records.runs import Run, names, user_directories
 from forkguard.records.sites import (
@@ -26,7 +25,7 @@ from forkguard.records.sites import (
 )
 
 if TYPE_CHECKING:
-    from forkguard.diagnosis.stalls.dumps import Journal
+    from forkguard.records.dumps import Journal
 
 _WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit")
 NEWEST_FORMAT = 1
@@ -35,6 +34,13 @@ _LARGEST_FILE = 256 << 20
 _MOST_LINES = 1_000_000  # The counts of all the sites that a process can have take a third.
 _MOST_DAMAGED_LINES = 10_000
 _MOST_ENTRIES = 2_000_000
+
+
+class Unguarded(NamedTuple):
+    program: str
+    reason: str
+    is_helper: bool  # A child that a guarded process started, not the command or a rank itself.
+    cause: str = ""  # "env removed LD_PRELOAD before its execvp of /usr/bin/python3"
 
 
 class Header(NamedTuple):
@@ -147,7 +153,7 @@ class RecordFile:
 
     def _add_to_journal(self, record: Record) -> None:
         if self.journal is None:
-            from forkguard.diagnosis.stalls.dumps import Journal  # Most runs can spare the time.
+            from forkguard.records.dumps import Journal  # Most runs can spare the time.
 
             self.journal = Journal()
         self.journal.add(record)

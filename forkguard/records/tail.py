@@ -8,8 +8,8 @@ import os
 import stat
 import time
 
-from forkguard.diagnosis import records
-from forkguard.diagnosis.records import RecordFile, is_planted, lines_of, open_at_once
+from forkguard.records import reader
+from forkguard.records.reader import RecordFile, is_planted, lines_of, open_at_once
 from forkguard.records.runs import Run, names, user_directories
 
 # The pytest plugin gets here three times a test, perhaps while the test has these mocked.
@@ -43,7 +43,7 @@ class FileFollower:
         with contextlib.suppress(OSError), _open(self.file.path, "rb", opener=open_at_once) as file:
             file.seek(self._offset)
             for line in lines_of(file):
-                if not line.endswith(b"\n") and len(line) < records.LONGEST_LINE:
+                if not line.endswith(b"\n") and len(line) < reader.LONGEST_LINE:
                     break  # It is still being written.
                 with contextlib.suppress(ValueError, RecursionError):
                     self.file.add(_loads(line))

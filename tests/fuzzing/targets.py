@@ -20,10 +20,10 @@ from support import DATA, FORKGUARD, PACKAGE, PYTHON, Sandbox, validate
 
 from forkguard.cli import explain, report
 from forkguard.config import profiles, settings
-from forkguard.diagnosis import native_lines
 from forkguard.diagnosis.host import libraries
 from forkguard.errors import ForkguardError
 from forkguard.launch import command
+from forkguard.records import native_lines
 from forkguard.records.sites import NativeFrame
 from forkguard.render import outcome
 from fuzzing.mutations import change_bytes, change_elf, change_json, change_text

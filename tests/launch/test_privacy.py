@@ -143,7 +143,7 @@ def test_install_refuses_too(sandbox, shared):
 
 
 def test_a_strangers_state_directory_is_neither_written_nor_read(sandbox, shared):
-    theirs = made(shared / "forkguard/records/runs" / RUN, STRANGER, 0o777)
+    theirs = made(shared / "forkguard/runs" / RUN, STRANGER, 0o777)
     plant_run(theirs)
     before = set(give(shared / "forkguard").rglob("*"))
     env = {"XDG_STATE_HOME": shared, "TMPDIR": sandbox.directory}

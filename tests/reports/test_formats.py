@@ -18,9 +18,10 @@ from support.readers import (
 )
 
 from forkguard._util.text import printable
-from forkguard.diagnosis import merge, records
+from forkguard.diagnosis import merge
 from forkguard.diagnosis.logs.explanation import explain
 from forkguard.diagnosis.model import Entry
+from forkguard.records import reader
 from forkguard.records.sites import Frame
 from forkguard.render import as_json, as_text, explanation_json, explanation_text, outcome
 
@@ -181,7 +182,7 @@ def test_a_bundle_writes_every_format(sandbox):
 
 @functools.lru_cache(maxsize=None)
 def sample_report(directory):
-    return merge.merge(str(directory), records.read_directory(str(directory)))
+    return merge.merge(str(directory), reader.read_directory(str(directory)))
 
 
 @functools.lru_cache(maxsize=None)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from support import DATA, FORKGUARD, PYTHON, validate, where
 
 from forkguard._util.text import printable, ranks_phrase
-from forkguard.diagnosis import merge, records
+from forkguard.diagnosis import merge
+from forkguard.records import reader
 from forkguard.render import as_json, as_text
 
 SAMPLE = DATA / "samples/records-format-1"
@@ -162,7 +163,7 @@ JSON_VALUES = st.recursive(
 
 def render_file(directory, content):
     (directory / "node7-1-1.jsonl").write_bytes(content)
-    report = merge.merge(str(directory), records.read_directory(str(directory)))
+    report = merge.merge(str(directory), reader.read_directory(str(directory)))
     assert as_text.render(report, verbose=True).startswith("Records in ")
     return json.loads(as_json.render(report))
 

@@ -7,10 +7,10 @@ import shutil
 import pytest
 from support import DATA, FORKGUARD, PYTHON, place, where
 
-from forkguard.diagnosis import merge, records
-from forkguard.diagnosis.following import DirectoryFollower, FileFollower
+from forkguard.diagnosis import merge
 from forkguard.diagnosis.stalls import recorded, wording
-from forkguard.records import runs
+from forkguard.records import reader, runs
+from forkguard.records.tail import DirectoryFollower, FileFollower
 
 # Each starts $1 short processes.
 LOOPS = {
@@ -105,7 +105,7 @@ def test_dangerous_forks_are_all_listed_and_hang_in_the_tree(sandbox, efa):
     script = f"for n in $(seq 40); do sh -c 'true | true'; done; sh -c 'python {job} | cat'; true"
     sandbox.guard("bash", "-c", script, mode="raise", stack=efa)
     assert where(sandbox.finding()) == place(job)
-    files = records.read_directory(str(sandbox.out))
+    files = reader.read_directory(str(sandbox.out))
     (bash,) = merge.merge("", files, with_timeline=True).timeline.tree
     (python,) = bash.children[0].children
     assert (bash.program, bash.children[0].program, python.forks) == ("bash", "sh", 1)
@@ -166,7 +166,7 @@ def test_nor_do_they_fail_a_pytest_session(sandbox):
 
 def test_a_directory_is_listed_again_only_when_it_may_have_changed(tmp_path, monkeypatch):
     clock, listings = [0.0], []
-    monkeypatch.setattr("forkguard.diagnosis.following._monotonic", lambda: clock[0])
+    monkeypatch.setattr("forkguard.records.tail._monotonic", lambda: clock[0])
     monkeypatch.setattr(runs.names, "scandir", lambda d: listings.append(d) or os.scandir(d))
     follower = DirectoryFollower(runs.Run("run", str(tmp_path), False))
     follower.new_files()
@@ -186,14 +186,14 @@ def test_a_growing_file_is_read_once_and_by_whole_lines(tmp_path):
         with path.open("ab") as file:
             file.write(content[start : start + 700])
         follower.read()
-    assert follower.file.journal.dumps == records.read_file(str(sample)).journal.dumps != []
+    assert follower.file.journal.dumps == reader.read_file(str(sample)).journal.dumps != []
 
 
 def test_a_running_jobs_stalls_are_each_judged_a_few_times_and_counted_once(monkeypatch):
     samples = sorted((DATA / "samples/records-format-1-stall").iterdir())
     lines = {path: [json.loads(line) for line in path.open()] for path in samples}
-    files = {path: records.RecordFile(str(path)) for path in samples}
-    whole = {path: records.RecordFile(str(path)) for path in samples}
+    files = {path: reader.RecordFile(str(path)) for path in samples}
+    whole = {path: reader.RecordFile(str(path)) for path in samples}
     judged, judge = [], wording._finding
     monkeypatch.setattr(wording, "_finding", lambda *given: judged.append(1) or judge(*given))
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support import DATA, FORKGUARD, stall_of, validate
 
 from forkguard.diagnosis.stalls import blame
-from forkguard.diagnosis.stalls.dumps import Author, Call, Dump, Membership
 from forkguard.diagnosis.stalls.episodes import Episode
+from forkguard.records.dumps import Author, Call, Dump, Membership
 
 WORLD, PAIR = 1, 7
 

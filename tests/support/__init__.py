@@ -173,7 +173,7 @@ class Sandbox:
     def __init__(self, directory):
         self.directory = directory
         self.out = directory / "records"
-        self.default_runs = directory / "state/forkguard/records/runs"
+        self.default_runs = directory / "state/forkguard/runs"
         self._started = []
         self.environment = {
             "PATH": f"{Path(PYTHON).parent}:/usr/sbin:/usr/bin:/bin",

@@ -11,10 +11,10 @@ from typing import Iterable, Iterator, NamedTuple, Sequence, Tuple
 
 from forkguard.diagnosis.logs import pieces
 from forkguard.diagnosis.logs.sightings import Sighting
-from forkguard.diagnosis.records import NEWEST_FORMAT
 from forkguard.diagnosis.stalls.blame import shown
-from forkguard.diagnosis.stalls.dumps import Author, Call, Dump, Event, Journal, Process, Thread
 from forkguard.diagnosis.stalls.episodes import Episode, episode_of
+from forkguard.records.dumps import Author, Call, Dump, Event, Journal, Process, Thread
+from forkguard.records.reader import NEWEST_FORMAT
 from forkguard.records.sites import required
 
 _MOST_UNORDERED = 64

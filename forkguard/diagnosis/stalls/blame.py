@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Hashable, Iterator, NamedTuple
 
-from forkguard.diagnosis.stalls.dumps import Call, Dump, Membership
 from forkguard.diagnosis.stalls.episodes import Episode
+from forkguard.records.dumps import Call, Dump, Membership
 
 # mpi4py makes these of sends, receives and a broadcast, on a communicator of its own.
 _PICKLED = re.compile(r"\.(allreduce|reduce|scan|exscan)\(")

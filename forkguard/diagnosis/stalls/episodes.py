@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator, NamedTuple
 
-from forkguard.diagnosis.stalls.dumps import Dump, Event, Journal
+from forkguard.records.dumps import Dump, Event, Journal
 
 
 class Episode(NamedTuple):

@@ -15,8 +15,8 @@ from typing import Any, Iterable, Iterator, NamedTuple
 
 from forkguard import installation
 from forkguard._util import processes, trusted_paths
-from forkguard.diagnosis.records import NEWEST_FORMAT, Header
 from forkguard.records import runs
+from forkguard.records.reader import NEWEST_FORMAT, Header
 from forkguard.records.runs import names
 
 QUIET, RINGING, ENDING = range(3)

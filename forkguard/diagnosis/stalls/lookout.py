@@ -7,12 +7,12 @@ from typing import Callable, Iterator, NamedTuple
 
 from forkguard._util import processes
 from forkguard.diagnosis.coverage import LAUNCHERS
-from forkguard.diagnosis.following import DirectoryFollower, FileFollower
 from forkguard.diagnosis.model import Finding
-from forkguard.diagnosis.records import RecordFile
 from forkguard.diagnosis.stalls import episodes, live, recorded, snapshot
 from forkguard.records import runs
+from forkguard.records.reader import RecordFile
 from forkguard.records.runs import names
+from forkguard.records.tail import DirectoryFollower, FileFollower
 
 # After the bell: when most ranks have answered, and when the rest are given up.
 _USUAL_ANSWER, _LATEST_ANSWER = 1.0, 2.5

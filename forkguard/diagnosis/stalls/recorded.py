@@ -6,10 +6,10 @@ from typing import Iterator, Sequence
 
 from forkguard._util import processes
 from forkguard.diagnosis.model import Finding
-from forkguard.diagnosis.records import RecordFile
 from forkguard.diagnosis.stalls import episodes, wording
-from forkguard.diagnosis.stalls.dumps import Journal
 from forkguard.diagnosis.stalls.states import History
+from forkguard.records.dumps import Journal
+from forkguard.records.reader import RecordFile
 from forkguard.records.sites import ForkEvent
 
 

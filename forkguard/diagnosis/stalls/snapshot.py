@@ -9,13 +9,13 @@ from typing import Iterator, Sequence
 from forkguard._util import processes
 from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis.coverage import coverage_notes, coverage_of, without_outer_tasks
-from forkguard.diagnosis.following import FileFollower
-from forkguard.diagnosis.records import Header, RecordFile
 from forkguard.diagnosis.stalls import live, stacks
-from forkguard.diagnosis.stalls.dumps import Dump, Journal
 from forkguard.diagnosis.stalls.model import Snapshot
 from forkguard.diagnosis.stalls.recorded import is_alive_here
 from forkguard.records import runs
+from forkguard.records.dumps import Dump, Journal
+from forkguard.records.reader import Header, RecordFile
+from forkguard.records.tail import FileFollower
 
 _FLAG = "start the job with forkguard run --watch (or --stall-after)"
 

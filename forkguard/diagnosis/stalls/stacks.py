@@ -6,8 +6,8 @@ from typing import Hashable, Iterable, Iterator
 
 from forkguard._util.text import signal_name
 from forkguard.diagnosis.stalls.blame import shown
-from forkguard.diagnosis.stalls.dumps import Dump, Process, Thread
 from forkguard.diagnosis.stalls.model import Stack
+from forkguard.records.dumps import Dump, Process, Thread
 
 _WAITS = {
     "child": "waiting for a child",

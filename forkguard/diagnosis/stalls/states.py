@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import Mapping, NamedTuple
 
-from forkguard.diagnosis.stalls.dumps import Call, Death, Dump, Exit, Process, Thread
+from forkguard.records.dumps import Call, Death, Dump, Exit, Process, Thread
 from forkguard.records.sites import ForkEvent, Frame
 
 # A child that died longer than this before the rank fell quiet has nothing to do with it.

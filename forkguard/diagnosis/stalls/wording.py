@@ -10,10 +10,10 @@ from forkguard.catalogue import stall as catalogue
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import blame, stacks, states
 from forkguard.diagnosis.stalls.blame import Blame, Camp
-from forkguard.diagnosis.stalls.dumps import Call
 from forkguard.diagnosis.stalls.episodes import Episode
 from forkguard.diagnosis.stalls.model import Missing, Stall, Waiting
 from forkguard.diagnosis.stalls.states import Absence, History
+from forkguard.records.dumps import Call
 from forkguard.records.sites import Frame
 
 _LISTED = 3
