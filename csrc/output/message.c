@@ -120,6 +120,16 @@ static void add_headline(struct fg_text *text, enum fg_problem problem, const st
         }
     }
     fg_message_add_identity(text, fg_problem_names[problem]);
+
+    /* `explain` reads the outcome from these words, so that the headline can be reworded. */
+    static const uint64_t outcomes[] = {FG_IF_CURED,   FG_IF_REFUSED,   FG_IF_ABORTED,
+                                        FG_IF_CRASHED, FG_IF_UNDECIDED, FG_IF_ASSUMED};
+    for (size_t i = 0; i < FG_COUNT(outcomes); i++) {
+        if (memo->facts.conditions & outcomes[i]) {
+            fg_text_add(text, ", ");
+            fg_text_add(text, fg_condition_names[__builtin_ctzll(outcomes[i])]);
+        }
+    }
 }
 
 static void add_advice(struct fg_text *text, enum fg_problem problem, const struct fg_memo *memo)
