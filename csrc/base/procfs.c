@@ -21,6 +21,15 @@ struct fg_proc_path fg_proc_path(pid_t pid, pid_t thread, const char *name)
     return path;
 }
 
+struct fg_proc_path fg_proc_fd_path(pid_t pid, int fd)
+{
+    char name[16];
+    struct fg_text text = FG_TEXT(name);
+    fg_text_add(&text, "fd/");
+    fg_text_number(&text, fd);
+    return fg_proc_path(pid, 0, name);
+}
+
 /* Numbered as in proc(5), where the name is the second. */
 static int64_t field(const char *name_end, int wanted)
 {

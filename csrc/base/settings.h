@@ -21,6 +21,7 @@ struct fg_settings {
     bool kills_on_stall;
     int64_t stall_after_ms; /* 0: off */
     enum fg_mode mode;
+    const char *profile_name; /* of --assume, or NULL */
     char run[80];
     char out[FG_PATH_SIZE]; /* empty: keep no records */
 };

@@ -96,10 +96,15 @@ static bool keep_highest(int fd, void *highest)
     return true;
 }
 
+bool fg_try_close_range(unsigned first, unsigned last, unsigned flags)
+{
+    return fg_seccomp_allows(FG_CALL_CLOSE_RANGE) &&
+           syscall(SYS_close_range, first, last, flags) == 0;
+}
+
 void fg_close_range(int first, int last)
 {
-    if (first > last ||
-        (fg_seccomp_allows(FG_CALL_CLOSE_RANGE) && syscall(SYS_close_range, first, last, 0) == 0))
+    if (first > last || fg_try_close_range((unsigned)first, (unsigned)last, 0))
         return;
     /* Before Linux 5.9, or in a sandbox. The limit may be a billion, so look at what is open. */
     fg_close(first); /* Leaves room for the listing in a full table. */

@@ -36,6 +36,8 @@ int fg_open(const char *path, int flags);
 void fg_create_empty_file(const char *path); /* also with no free descriptor */
 void fg_close(int fd);
 void fg_close_range(int first, int last);
+/* close_range(2) itself. False if the kernel lacks it, or a seccomp filter may forbid it. */
+bool fg_try_close_range(unsigned first, unsigned last, unsigned flags);
 bool fg_fstat(int fd, struct stat *status);
 bool fg_stat(const char *path, struct stat *status);
 ssize_t fg_read_at(int fd, void *buffer, size_t size, uint64_t offset);

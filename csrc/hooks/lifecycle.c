@@ -46,16 +46,6 @@ bool fg_has_job_library(void)
     return has_job_library;
 }
 
-struct fg_held fg_enter(void)
-{
-    const struct fg_held held = fg_lock();
-    if (fg_process_refresh()) {
-        fg_records_restart();
-        fg_sites_reset();
-    }
-    return held;
-}
-
 /* Sets "before_new" to the object seen last, if it is still there. False if nothing follows it. */
 static bool find_new_objects(struct fg_object *before_new, uintptr_t *last)
 {
@@ -122,7 +112,7 @@ static void take_in_new_objects(void)
         note_job_library((const char *)object.name);
         fg_starts_consider(&object, &before_new);
     }
-    if (has_new_fabric)
+    if (has_new_fabric || fg_starts_are_possible() || fg_settings.is_watched)
         fg_python_hooks_install();
     if (fg_settings.stall_after_ms)
         start_recording(&before_new);
@@ -209,10 +199,13 @@ static __attribute__((constructor)) void before_main(void)
 
 void fg_watch_late(void)
 {
-    if (fg_settings.stall_after_ms) {
-        const struct fg_held held = fg_enter();
+    const struct fg_held held = fg_enter();
+    if (fg_settings.is_watched)
+        fg_python_hooks_install();
+    if (fg_settings.stall_after_ms)
         start_recording(&(struct fg_object){0});
-        fg_unlock(held);
+    fg_unlock(held);
+    if (fg_settings.stall_after_ms) {
         fg_horovod_prepare();
         fg_mpi_groups_begin();
     }

@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "base/lock.h"
+#include "output/enter.h"
 
 /* Idempotent. Another library's constructor may call a wrapper before our own has run. */
 void fg_start(void);
@@ -16,9 +16,6 @@ bool fg_is_rank_leader(void);
 
 /* Whether MPI or a training framework has been loaded. */
 bool fg_has_job_library(void);
-
-/* Takes the lock, and first drops whatever state belongs to a parent process. */
-struct fg_held fg_enter(void);
 
 /* Call only while the loader's lock is held, from a library's initialiser. */
 void fg_library_arrived(void);

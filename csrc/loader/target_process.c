@@ -90,6 +90,7 @@ static const char *read_shim(void)
         const uintptr_t address = fg_object_lookup(&object, "forkguard_python", false);
         if (!address)
             continue;
+        subject.shim = object;
         subject.shim_dynamic = object.dynamic;
         fg_object_directory(&object, subject.package_directory, sizeof subject.package_directory);
         if (!fg_python_read_published(address, &subject.python, subject.start_directory))

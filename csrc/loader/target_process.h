@@ -11,6 +11,7 @@ struct fg_target {
     /* The rest is filled in for another process only. */
     uintptr_t segments, segment_count, entry; /* of its program */
     uintptr_t first_object, program_dynamic, shim_dynamic;
+    struct fg_object shim;   /* zeroed if it has none */
     struct fg_python python; /* Its functions are not ours to call. */
     char start_directory[FG_PATH_SIZE], package_directory[FG_PATH_SIZE];
 };

@@ -33,7 +33,7 @@ void fg_assumption_set(const char *text)
         return;
     fg_copy(profile.text, sizeof profile.text, text);
     const char *name = strstr(profile.text, " name:");
-    profile.name = name ? name + strlen(" name:") : NULL;
+    fg_settings.profile_name = profile.name = name ? name + strlen(" name:") : NULL;
     profile.verdict = field("verdict:") <= FG_CHILD_MAY_CRASH ? field("verdict:") : FG_UNKNOWN;
     profile.python = field("python:");
     profile.release = field("libfabric:");
