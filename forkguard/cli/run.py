@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 from typing import NoReturn
 
 from forkguard._util import ranks
@@ -39,13 +40,15 @@ def make_parser() -> Parser:
     return parser
 
 
-def _say_if_unguardable(command: commands.Command, run: runs.Run) -> None:
-    obstacle = commands.guarding_obstacle(command.path)
-    if obstacle:
-        from forkguard.launch import unguarded
+def _report_if_unguardable(command: commands.Command, run: runs.Run) -> None:
+    reason = commands.guarding_obstacle(command.path)
+    if reason:
+        from forkguard.records.runs.writing import make_record, write_records
 
-        say(f"{command.path} {obstacle}, so it cannot be guarded. It runs all the same.")
-        unguarded.record(run, command.path, obstacle)
+        say(f"{command.path} {reason}, so it cannot be guarded. It runs without forkguard.")
+        record = make_record("unguarded", run=run.id, program=command.path, reason=reason)
+        with contextlib.suppress(OSError):  # The user has seen the message.
+            write_records(run, [record])
 
 
 def main(arguments: list[str]) -> NoReturn:
@@ -67,7 +70,7 @@ def main(arguments: list[str]) -> NoReturn:
         )
     command = commands.find(words)
     run = guarding.begin_run(chosen, is_rank)
-    _say_if_unguardable(command, run)
+    _report_if_unguardable(command, run)
     command, environment = adapters.adapt(
         command,
         environments.users_environment(),

@@ -1,0 +1,25 @@
+"""Writes the few records that come from a command of ours and not from the shim."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from typing import Iterable
+
+from forkguard.records.runs import Run, names
+
+RECORD_FORMAT = 1
+
+
+def make_record(kind: str, **fields: object) -> dict[str, object]:
+    now = time.time_ns() // 1000
+    writer = {"host": os.uname().nodename, "pid": os.getpid()}
+    return {"type": kind, "time_us": now, "format": RECORD_FORMAT, **writer, **fields}
+
+
+def write_records(run: Run, records: Iterable[dict[str, object]]) -> None:
+    """Write them to a new file in the run's directory."""
+    path = os.path.join(run.directory, names.for_own_file(run.id, time.time_ns() // 1000))
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write("".join(f"{json.dumps(record)}\n" for record in records))
