@@ -2,7 +2,7 @@
 """Finds the installed package for the `forkguard` command, which runs this with python -I -S.
 
 The site module would run the sitecustomize and the .pth files of an environment that may be the
-job's, such as the one that starts coverage. So we look no further than we must.
+job's, such as the file that starts coverage. So it is used only if a package is missing without it.
 """
 
 # No __future__ import: uv may put a string for sh before the docstring.
@@ -12,7 +12,9 @@ import os
 import sys
 from importlib.util import find_spec
 
-_NEEDED = ["forkguard", "cffi", "elftools", "jinja2", "rich", "shtab"]
+# This package and its dependencies. tests/launch/test_command.py compares it with pyproject.toml.
+_NEEDED = ["forkguard", "ahocorasick_rs", "cffi", "elftools", "jinja2", "psutil", "rich", "shtab"]
+_NEEDED += ["webencodings", "xopen"]
 _NEEDED += ["tomli"] if sys.version_info < (3, 11) else []
 
 
@@ -34,7 +36,7 @@ def _extend_path() -> None:
     if _is_complete():
         return
 
-    # An editable install, or one whose dependencies pip found in place.
+    # An editable install, or dependencies that were already installed elsewhere.
     import site
 
     for directory in (*own, site.getusersitepackages(), *site.getsitepackages([sys.base_prefix])):
@@ -47,7 +49,7 @@ if __name__ == "__main__":
     # A `pkill python` that is meant for the job must not hit its supervisor.
     with contextlib.suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as name:
         name.write(b"forkguard")
-    gc.set_threshold(20_000)  # Imports make no garbage, and `run` starts in every rank.
+    gc.set_threshold(20_000)  # Start faster: imports make no garbage to collect.
     _extend_path()
     from forkguard.cli.main import main
 

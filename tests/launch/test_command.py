@@ -1,6 +1,7 @@
 """The `forkguard` command stands in the job's environment, and neither changes the other."""
 
 import re
+import runpy
 import shutil
 import signal
 import sys
@@ -8,10 +9,12 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from support import DATA, FORKGUARD, PACKAGE, PYTHON, python
 from support.stacks import cached
 
 START_SCRIPT = Path(FORKGUARD).with_name("forkguard-start.py")
+NEEDED = runpy.run_path(str(START_SCRIPT))["_NEEDED"]
 RELEASE = "python{}.{}".format(*sys.version_info)
 
 
@@ -116,7 +119,7 @@ def test_the_python_is_found_and_its_hooks_are_not_run(sandbox, line):
     packages = prefix / "lib" / RELEASE / "site-packages"
     sandbox.write(packages / "sitecustomize.py", "print('sitecustomize')")
     sandbox.write(packages / "coverage.pth", "import sys; print('a .pth file')")
-    for name in ("forkguard", "cffi", "elftools", "jinja2", "rich", "shtab"):
+    for name in NEEDED:
         (packages / name).symlink_to(PACKAGE.parent / name)
     interpreter = prefix / ("other/python3.x" if "{}" in line else "bin/python3")
     command = install_command(prefix, line.format(interpreter))
@@ -139,10 +142,10 @@ def test_a_command_away_from_its_installation_says_so(sandbox):
     assert (result.returncode, "forkguard-start.py: No such file" in result.stderr) == (125, True)
 
 
-def test_the_start_script_looks_for_every_dependency():
-    names = [
-        re.match(r"\w+", line)[0] for line in metadata.requires("forkguard") if ";" not in line
-    ]
-    assert names
-    for name in names:
-        assert f'"{name.lower().replace("pyelftools", "elftools")}"' in START_SCRIPT.read_text()
+def test_the_start_script_lists_exactly_the_dependencies():
+    requirements = map(Requirement, metadata.requires("forkguard"))
+    names = {
+        r.name.lower() for r in requirements if not r.marker or r.marker.evaluate({"extra": ""})
+    }
+    modules = {name.replace("pyelftools", "elftools").replace("-", "_") for name in names}
+    assert set(NEEDED) == {"forkguard", *modules}
