@@ -1,4 +1,4 @@
-"""A bundle's libexec/forkguard: the command, on a Python that has nothing of ours installed."""
+"""A bundle's libexec/forkguard: runs the command on a Python where forkguard is not installed."""
 
 import os
 import sys
@@ -10,5 +10,6 @@ from forkguard.cli.main import main
 try:
     sys.exit(main())
 except ModuleNotFoundError as error:
-    print(f"forkguard: a bundle lacks {error.name}: use an installed forkguard", file=sys.stderr)
+    message = f"this command needs {error.name}, which a bundle lacks: use an installed forkguard"
+    print(f"forkguard: {message}", file=sys.stderr)
     sys.exit(2)

@@ -1,6 +1,10 @@
-# shellcheck shell=sh
-# The least of `forkguard run`, for an image with no Python from 3.8. Sourced by the wrapper, which
-# has set _fg_root and _fg_dropped. It reads no settings file, prints no summary, and always execs.
+# shellcheck shell=sh disable=SC2154
+# A minimal `forkguard run`, for an image without Python 3.8 or newer. It reads no settings file,
+# prints no summary, and always execs. wrapper.sh sets _fg_root and _fg_dropped, then sources this.
+
+# `forkguard bundle` generates this file from _util/launchers.py.
+# shellcheck source=/dev/null
+. "$_fg_root/libexec/launchers.sh"
 
 _fg_say() {
     printf 'forkguard: %s' "$1" | FORKGUARD_DISABLE=1 tr '\000-\037\177' '?' >&2
@@ -12,7 +16,7 @@ _fg_fail() {
     exit 125
 }
 
-# In a subshell of this, our tools are no part of a run that is already going.
+# Runs a function in a subshell with forkguard off, so that an outer run does not record its tools.
 _fg_unguarded() (
     export FORKGUARD_DISABLE=1
     "$@"
@@ -36,8 +40,8 @@ _fg_switch() {
     _fg_fail "$1: '$2' is neither true nor false"
 }
 
-# The next four follow launchers.py, which has the reasons. They run in subshells.
-_fg_is_outside_slurm_task() {
+# The rules for ranks and jobs follow _util/ranks.py, which has the reasons. They run in subshells.
+_fg_is_in_slurm_script_or_shell() {
     [ -n "${SLURM_JOB_ID-}" ] && [ "${SLURM_PROCID-}" = 0 ] || return
     [ "${SLURM_STEP_ID-4294967290}" != 4294967290 ] || return 0
     task=${SLURM_TASK_PID-$$}
@@ -50,7 +54,7 @@ _fg_is_outside_slurm_task() {
     [ "$5" != 0 ] && { [ "${SLURM_TASK_PID-}" != $$ ] || [ "${SLURM_STEP_NUM_TASKS-}" = 1 ]; }
 } 2>/dev/null
 
-_fg_is_from_slurm() {
+_fg_is_set_by_slurm() {
     case $1 in
     PMIX_RANK) case ${PMIX_NAMESPACE-} in slurm.pmix.*) ;; *) false ;; esac ;;
     PMI_RANK) [ -n "${PMI_JOBID-}" ] && [ -z "${MPI_LOCALRANKID-}${FLUX_TASK_RANK-}" ] ;;
@@ -58,32 +62,44 @@ _fg_is_from_slurm() {
     esac
 }
 
-# Prints this rank's variable as NAME=NUMBER.
-_fg_rank() {
-    for name in ${TORCHELASTIC_RUN_ID:+RANK} OMPI_COMM_WORLD_RANK PMIX_RANK PMI_RANK HOROVOD_RANK RANK SLURM_PROCID; do
+# Prints the first of the named variables that gives this process a rank, as NAME=NUMBER.
+_fg_rank_from() {
+    for name; do
         eval "number=\${$name-}"
         case $number in '' | *[!0-9]*) continue ;; esac
-        _fg_is_from_slurm "$name" && _fg_is_outside_slurm_task && continue
+        [ "$number" -le "$_fg_max_world_size" ] || continue
+        _fg_is_set_by_slurm "$name" && _fg_is_in_slurm_script_or_shell && continue
         echo "$name=$number" && return
+    done
+} 2>/dev/null
+
+# $1 holds lists of the form MARKER,NAME,NAME. Takes the first list whose marker variable is set,
+# and prints the values of its other variables, joined by dots.
+_fg_first_id() {
+    for list in $1; do
+        eval "[ -n \"\${${list%%,*}-}\" ]" || continue
+        id='' IFS=,
+        for name in ${list#*,}; do
+            eval "id=\$id\${$name:+.\$$name}"
+        done
+        printf %s "${id#.}" && return
     done
 }
 
 # Prints text that is the same in all ranks of the job.
-_fg_job() {
+_fg_job_identity() {
     launcher=$PPID
     while tr '\0' '\n' <"/proc/$launcher/environ" | grep -qx "$_fg_own_rank"; do
         launcher=$(sed 's/.*) . //; s/ .*//' "/proc/$launcher/stat")
     done
-    job=${OMPI_MCA_orte_precondition_transports-}
-    _fg_is_from_slurm PMIX_RANK || : "${job:=${PMIX_NAMESPACE-}}"
-    : "${job:=${I_MPI_HYDRA_UUID-}}"
-    : "${job:=$(tr '\0' '\n' <"/proc/$launcher/cmdline" | sed -n '/^--control-port$/{n;p;}')}"
-    : "${job:=${HOROVOD_GLOO_RENDEZVOUS_PORT:+$HOROVOD_GLOO_RENDEZVOUS_PORT ${HOROVOD_GLOO_RENDEZVOUS_ADDR-}}}"
-    : "${job:=${FLUX_JOB_ID:+$FLUX_JOB_ID ${FLUX_JOB_ID_PATH-}}}"
-    _fg_is_outside_slurm_task || : "${job:=${SLURM_STEP_ID:+${SLURM_JOB_ID-} $SLURM_STEP_ID ${SLURM_RESTART_COUNT-}}}"
-    if [ "${LOCAL_WORLD_SIZE-}" != "${WORLD_SIZE-}" ]; then
-        : "${job:=${MASTER_ADDR:+$MASTER_ADDR ${MASTER_PORT-} ${TORCHELASTIC_RUN_ID-}}}"
-    fi
+    ! _fg_is_set_by_slurm PMIX_RANK || unset PMIX_NAMESPACE
+    # MPICH sets no job id. Its control port takes the place of Intel MPI's.
+    : "${I_MPI_HYDRA_UUID:=$(tr '\0' '\n' <"/proc/$launcher/cmdline" | sed -n '/^--control-port$/{n;p;}')}"
+    job=$(
+        [ -n "$(_fg_rank_from SLURM_PROCID)" ] || unset SLURM_JOB_ID
+        _fg_first_id "$_fg_job_ids"
+    )
+    [ "${LOCAL_WORLD_SIZE-}" = "${WORLD_SIZE-}" ] || : "${job:=$(_fg_first_id "$_fg_rendezvous_id")}"
     echo "${job:-$(uname -n) $launcher $(sed 's/.*) //' "/proc/$launcher/stat" | cut -d ' ' -f 20)}"
 } 2>/dev/null
 
@@ -94,33 +110,22 @@ _fg_digest() {
 
 _fg_new_run() {
     if [ -n "$_fg_own_rank" ]; then
-        echo "job-$(_fg_job | _fg_digest)"
+        echo "job-$(_fg_job_identity | _fg_digest)"
     else
         printf '%s-%06x' "$(date +%Y%m%d-%H%M%S)" $(($$ % 16777216))
     fi
 }
 
-# Prints the batch job's id, by the rules of runs/schedulers.py.
-_fg_batch_job() {
-    for names in FLUX_ENCLOSING_ID 'SLURM_JOB_ID SLURM_RESTART_COUNT' PBS_JOBID 'LSB_JOBID LSB_JOBINDEX' \
-        "${SGE_TASK_ID:+JOB_ID} SGE_TASK_ID" COBALT_JOBID OAR_JOB_ID PJM_JOBID AWS_BATCH_JOB_ID _CONDOR_JOB_AD; do
-        # shellcheck disable=SC2086
-        set -- $names
-        eval "job=\${$1:+\$$1\${${2:-_fg_none}:+.\$${2:-_fg_none}}}"
-        [ -z "$job" ] || { printf %s "$job" | tr / _ | tail -c 100 && return; }
-    done
-}
-
 _fg_make_directory() {
     umask 077
     mkdir -p "$_fg_out" && [ -w "$_fg_out" ] || return
-    job=$(_fg_batch_job)
+    job=$(_fg_first_id "$_fg_batch_job_ids" | tr / _ | tail -c 100)
     [ -z "$job" ] || true >>"$_fg_out/.job-$job+$_fg_run"
     [ -z "$_fg_is_default" ] || true >>"$_fg_out/.started"
 } 2>/dev/null
 
-# LD_PRELOAD knows no quoting, so an awkward path is reached by a link in a private directory.
-# environment.py says why only a rank may use /tmp.
+# LD_PRELOAD has no quoting, so a path with a space, colon or dollar sign needs a link in a private
+# directory. launch/environment.py says why only a rank may use /tmp.
 _fg_link_package() {
     runtime=/run/user/$(id -u)
     for links in "${XDG_CACHE_HOME:-${HOME-}/.cache}/forkguard" "${runtime%/user/0}/forkguard" \
@@ -136,7 +141,7 @@ _fg_link_package() {
 } 2>/dev/null
 
 # Prints the list $1 without the shim that an outer forkguard put there.
-_fg_others() {
+_fg_without_shim() {
     rest=${1:+$1:} kept=
     while [ -n "$rest" ]; do
         case ${rest%%:*} in
@@ -151,7 +156,7 @@ _fg_others() {
 case ${1-} in
 run) shift ;;
 -h | --help) _fg_unguarded _fg_usage && exit ;;
-*) _fg_fail "with no Python from 3.8 here, the only command is run" ;;
+*) _fg_fail "only the command run works without Python 3.8 or newer" ;;
 esac
 
 _fg_mode=${FORKGUARD_MODE:-log} _fg_out=${FORKGUARD_OUT-} _fg_workers=${FORKGUARD_WORKERS:-fork}
@@ -176,7 +181,7 @@ while [ $# -gt 0 ]; do
     --out) _fg_out=${1-} ;;
     --workers) _fg_workers=${1-} ;;
     --stall-after) _fg_stall=${1-} ;;
-    *) _fg_fail "with no Python from 3.8 here, run has no option '$_fg_option' (see --help)" ;;
+    *) _fg_fail "without Python 3.8 or newer, run has no option '$_fg_option' (see --help)" ;;
     esac
     [ -n "${1-}" ] || _fg_fail "$_fg_option needs a value"
     shift
@@ -197,29 +202,31 @@ esac
 case $_fg_stall in .*) _fg_stall=0$_fg_stall ;; esac
 case $_fg_stall in
 off) [ -z "$_fg_needs_limit" ] || _fg_fail "--kill-on-stall needs --stall-after SECONDS" ;;
-*[!0-9.]* | *.*.* | 0 | 0. | 0.0*) _fg_fail "stall-after: '$_fg_stall' is neither 0.1 seconds or more, nor off" ;;
+*[!0-9.]* | *.*.* | 0 | 0. | 0.0*) _fg_fail "stall-after: '$_fg_stall' must be at least 0.1 seconds, or off" ;;
 esac
 _fg_switch FORKGUARD_KILL_ON_STALL "$_fg_kill"
 _fg_switch FORKGUARD_WATCH "$_fg_watch"
 _fg_switch FORKGUARD_VERBOSE "$_fg_verbose"
 
-_fg_own_rank=$(_fg_unguarded _fg_rank) _fg_package=$_fg_root/lib/forkguard
+# shellcheck disable=SC2086 # A list of names.
+_fg_own_rank=$(_fg_unguarded _fg_rank_from ${TORCHELASTIC_RUN_ID:+RANK} $_fg_rank_variables)
+_fg_package=$_fg_root/lib/forkguard
 case $_fg_package in
 *[\ :\$]*)
     _fg_package=$(_fg_unguarded _fg_link_package) ||
-        _fg_fail "LD_PRELOAD cannot name '$_fg_root', and no link to it can be made: mount it at a path with no space, colon or dollar sign"
+        _fg_fail "LD_PRELOAD cannot hold the path '$_fg_root', and no link to it can be made: mount the bundle at a path with no space, colon or dollar sign"
     ;;
 esac
-if ! _fg_complaint=$(FORKGUARD_DISABLE=1 LD_PRELOAD=$_fg_package/libforkguard.so /bin/sh -c : 2>&1) ||
-    [ -n "$_fg_complaint" ]; then
-    _fg_fail "cannot guard anything here: it needs glibc, and the bundle's own architecture. $_fg_complaint"
+if ! _fg_loader_error=$(FORKGUARD_DISABLE=1 LD_PRELOAD=$_fg_package/libforkguard.so /bin/sh -c : 2>&1) ||
+    [ -n "$_fg_loader_error" ]; then
+    _fg_fail "cannot guard anything here: it needs glibc, and the bundle's own architecture. $_fg_loader_error"
 fi
 
 _fg_run='' _fg_is_default=
 case $_fg_out in
 '~'* | *'$'[A-Za-z_\{]*)
     [ "${_fg_out#/}" != "$_fg_out" ] && [ -d "$_fg_out" ] ||
-        _fg_fail "out: with no Python from 3.8 here, '$_fg_out' cannot be expanded: let a shell do it"
+        _fg_fail "out: cannot expand '$_fg_out' without Python 3.8 or newer: give the full path"
     ;;
 esac
 case $_fg_out in '' | /*) ;; *) _fg_out=$PWD/$_fg_out ;; esac
@@ -231,10 +238,10 @@ if [ -z "$_fg_out" ]; then
     _fg_out=${XDG_STATE_HOME:-${HOME-}/.local/state}/forkguard/runs/$_fg_run _fg_is_default=1
 fi
 _fg_unguarded _fg_make_directory ||
-    _fg_say "cannot keep records in $_fg_out: name another with --out. The job is guarded all the same."
+    _fg_say "cannot keep records in $_fg_out: choose another directory with --out. The job is still guarded."
 
-_fg_own_preload=$(_fg_others "$(printf %s "${LD_PRELOAD-}" | FORKGUARD_DISABLE=1 tr ' ' :)")
-FORKGUARD_LINEAGE=$(printf %064d 0)
+_fg_own_preload=$(_fg_without_shim "$(printf %s "${LD_PRELOAD-}" | FORKGUARD_DISABLE=1 tr ' ' :)")
+FORKGUARD_LINEAGE=$_fg_empty_lineage
 FORKGUARD_ORIGIN=$(FORKGUARD_DISABLE=1 uname -n)
 unset FORKGUARD_FROM_FILES FORKGUARD_UNFOLD
 export LD_PRELOAD="${_fg_own_preload:+$_fg_own_preload:}$_fg_package/libforkguard.so" \

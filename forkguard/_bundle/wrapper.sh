@@ -1,15 +1,15 @@
 #!/bin/sh
-# A bundle's bin/forkguard and forkguard-run: starts forkguard on any Python from 3.8, or else
-# without one. Variables begin with _fg_, since assigning to one of the job's would change it.
+# A bundle's bin/forkguard and forkguard-run: starts forkguard on Python 3.8 or newer, or else
+# without Python. Variables begin with _fg_, so that no assignment changes one of the job's.
 
-# Now, since dash clears the signal mask when it first waits for a child.
+# Read the signal masks first: dash clears the blocked mask when it waits for a child.
 _fg_ignored='' _fg_blocked=''
 while IFS=' 	' command read -r _fg_name _fg_value; do
     case $_fg_name in SigIgn:) _fg_ignored=$_fg_value ;; SigBlk:) _fg_blocked=$_fg_value ;; esac
 done 2>/dev/null </proc/$$/status
 
-# dash passes on no variable whose name it could not assign to, such as bash's exported functions.
-# These are quoted words, each NAME=value.
+# dash drops variables whose names are not identifiers, such as bash's exported functions. Keep them
+# here as quoted words, each NAME=value.
 _fg_dropped=
 [ -n "${BASH_VERSION-}" ] || _fg_dropped=$(FORKGUARD_DISABLE=1 LC_ALL=C sed -z \
     "/^[A-Za-z_][A-Za-z0-9_]*=/d; /^[^=][^=]*=/!d; s/'/'\\\\''/g; s/.*/'&' /" /proc/$$/environ 2>/dev/null)
@@ -35,8 +35,8 @@ if [ ! -f "$_fg_root/libexec/forkguard" ]; then
     exit 125
 fi
 
-# Prints the interpreter itself: a version manager's script in front of it would change the job's
-# PATH. Debian's python3-minimal lacks much of the standard library.
+# Prints the real interpreter, since a version manager's shim script would change the job's PATH.
+# The imports reject Debian's python3-minimal, which lacks much of the standard library.
 _fg_find_usable() {
     PYTHONEXECUTABLE='' FORKGUARD_DISABLE=1 "$1" -I -S -c 'import sys, os, _json, difflib
 assert sys.version_info >= (3, 8); os.write(1, os.fsencode(sys.executable))' </dev/null 2>/dev/null
@@ -64,7 +64,7 @@ none) ;;
     ;;
 *)
     _fg_python=$(_fg_find_usable "$FORKGUARD_PYTHON") && _fg_start "$@"
-    echo "forkguard: FORKGUARD_PYTHON is neither none nor a Python from 3.8" >&2
+    echo "forkguard: FORKGUARD_PYTHON must be a Python 3.8 or newer, or the word none" >&2
     exit 125
     ;;
 esac

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from forkguard._util import ranks
 from forkguard.cli import terminal
 from forkguard.diagnosis import merge
 from forkguard.errors import InputError
 from forkguard.records import reader, runs
 from forkguard.records.reader import RecordFile
-from forkguard.records.runs import schedulers
 
 
 class Selection(NamedTuple):
@@ -57,7 +57,7 @@ def read(
     Other jobs may write there too. So the run is the one that `forkguard env` began for this shell,
     or else the newest of this batch job, and only outside a job the newest of all.
     """
-    job = schedulers.batch_job()
+    job = ranks.batch_job()
     directory = named if named is not None else out or _last_default_run(job)
     run = runs.inherited_id() if named is None and out and not every_run else None
     is_jobs_choice = not (run or every_run)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Iterable, Sequence
 
+from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard._util.text import counted, ranks_phrase, some_of
 from forkguard.diagnosis.model import Coverage
 from forkguard.records.reader import Header, RecordFile
 
-_LARGEST_WORLD = 1 << 20
 LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun", "pdsh"}
 
 
@@ -69,7 +69,7 @@ def coverage_of(files: Sequence[RecordFile]) -> Coverage:
     return Coverage(
         processes=len({file.header.identity if file.header else file.name for file in guarded}),
         ranks_seen=tuple(sorted(seen)),
-        ranks_unseen=tuple(rank for rank in range(min(size, _LARGEST_WORLD)) if rank not in seen),
+        ranks_unseen=tuple(rank for rank in range(min(size, MAX_WORLD_SIZE)) if rank not in seen),
         world_size=size or None,
         unguarded=tuple(sorted({file.unguarded for file in files if file.unguarded})),
         damaged_lines=sum(len(file.damaged_lines) for file in files),
@@ -81,7 +81,7 @@ def coverage_of(files: Sequence[RecordFile]) -> Coverage:
 
 def _unseen_ranks(coverage: Coverage) -> str | None:
     size = coverage.world_size or 0
-    if size > _LARGEST_WORLD:  # A wrong variable, most likely.
+    if size > MAX_WORLD_SIZE:  # A wrong variable, most likely.
         return counted(size - sum(rank < size for rank in coverage.ranks_seen), "rank")
     return ranks_phrase(coverage.ranks_unseen) if coverage.ranks_unseen else None
 

@@ -1,4 +1,4 @@
-"""Writes a bundle: this package and its wrapper scripts, with no absolute path in them."""
+"""Writes a bundle: a folder with this package and its wrapper scripts, which can be moved."""
 
 from __future__ import annotations
 
@@ -7,11 +7,16 @@ import json
 import os
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path, PurePath
-from typing import Iterator
+from typing import Iterable
+
+import psutil
 
 import forkguard
 from forkguard import installation
+from forkguard._util import launchers
+from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard.errors import InputError
 
 if sys.version_info >= (3, 11):
@@ -22,7 +27,6 @@ else:
 FORMAT = 1
 MANIFEST = "forkguard-bundle.json"
 
-_PACKAGE = "lib/forkguard"
 _PROGRAMS = ("bin/forkguard", "forkguard-run")
 
 # Each file outside the package, with its source in the package's _bundle directory.
@@ -34,25 +38,58 @@ _OWN_FILES = {
 }
 
 
-def _tree(root: Path, pattern: str, prefix: str) -> Iterator[tuple[str, Path]]:
-    for path in sorted(root.rglob(pattern)):
-        name = path.relative_to(root)
-        if path.is_file() and "__pycache__" not in name.parts:
-            yield f"{prefix}/{name}", path
+def _tree(root: Path, pattern: str, prefix: str) -> dict[str, Path]:
+    found = {path.relative_to(root): path for path in root.glob(pattern) if path.is_file()}
+    return {f"{prefix}/{name}": found[name] for name in found if "__pycache__" not in name.parts}
 
 
-def _contents() -> dict[str, Path]:
+def _psutil_files(replacement: Path) -> dict[str, Path]:
+    """Return psutil's Python files and licence, and a replacement for each of its C extensions."""
+    root = Path(psutil.__file__).parent
+    files = {**_tree(root, "*.py", "lib/psutil"), **_tree(root, "LICENSE", "lib/psutil")}
+    for extension in root.glob("*.so"):
+        files[f"lib/psutil/{extension.name.partition('.')[0]}.py"] = replacement
+    for distribution in metadata.distributions(name="psutil", path=[str(root.parent)]):
+        for file in distribution.files or ():
+            if file.name == "LICENSE":
+                files["lib/psutil/LICENSE"] = Path(file.locate())
+    return files
+
+
+def _launchers_for_shell() -> str:
+    """Return the tables of _util/launchers.py as the variables that without-python.sh reads."""
+
+    def id_lists(ids: Iterable[tuple[str, tuple[str, ...]]]) -> str:
+        return " ".join(",".join([marker, *variables]) for marker, variables in ids)
+
+    job_ids = (launcher.job_id for launcher in launchers.LAUNCHERS if launcher.job_id)
+    variables = {
+        "rank_variables": " ".join(launcher.rank for launcher in launchers.WITH_RANK),
+        "job_ids": id_lists((names[0], names) for names in job_ids),
+        "rendezvous_id": id_lists([(launchers.RENDEZVOUS_ID[0], launchers.RENDEZVOUS_ID)]),
+        "batch_job_ids": id_lists(launchers.SCHEDULERS.items()),
+        "empty_lineage": launchers.EMPTY_LINEAGE,
+        "max_world_size": MAX_WORLD_SIZE,
+    }
+    lines = (f"_fg_{name}='{value}'\n" for name, value in variables.items())
+    return "# Generated from forkguard/_util/launchers.py.\n" + "".join(lines)
+
+
+def _contents() -> dict[str, bytes]:
     package = Path(installation.package_directory() or "")
-    return {
-        **dict(_tree(package, "*", _PACKAGE)),
-        # An image's Python before 3.11 has no TOML reader. tomllib is tomli under another name.
-        **dict(_tree(Path(tomllib.__file__).parent, "*.py", "lib/tomli")),
+    sources = {
+        **_tree(package, "**/*", "lib/forkguard"),
+        # Python before 3.11 has no TOML reader. tomllib is tomli under another name.
+        **_tree(Path(tomllib.__file__).parent, "*.py", "lib/tomli"),
+        **_psutil_files(package / "_bundle/psutil_extension.py"),
         **{name: package / "_bundle" / source for name, source in _OWN_FILES.items()},
     }
+    contents = {name: source.read_bytes() for name, source in sources.items()}
+    return {**contents, "libexec/launchers.sh": _launchers_for_shell().encode()}
 
 
 def _earlier_files(directory: Path) -> list[str]:
-    """Return what an earlier bundle put there. Refuse a directory that holds anything else."""
+    """Return the files of the bundle in this directory. Raise if it holds something else."""
     if not os.path.lexists(directory):
         return []
     if not directory.is_dir():
@@ -76,7 +113,7 @@ def _earlier_files(directory: Path) -> list[str]:
 
 
 def _replace(path: Path, data: bytes, mode: int = 0o644) -> None:
-    """By renaming: a running job has the shim mapped, and would crash if it were overwritten."""
+    """Replace by renaming: a running job has the shim mapped, and overwriting would crash it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
     try:
@@ -100,10 +137,10 @@ def write(target: str) -> None:
     earlier = set(_earlier_files(directory))
     umask = os.umask(0o022)  # A container often runs as another user.
     try:
-        # First, so that a bundle which was cut short can be written again.
+        # The manifest comes first, so that a half-written directory is recognised as a bundle.
         _write_manifest(directory, {*earlier, *contents})
-        for name, source in contents.items():
-            _replace(directory / name, source.read_bytes(), 0o755 if name in _PROGRAMS else 0o644)
+        for name, data in contents.items():
+            _replace(directory / name, data, 0o755 if name in _PROGRAMS else 0o644)
         for name in earlier - set(contents):
             with contextlib.suppress(FileNotFoundError):
                 (directory / name).unlink()

@@ -8,14 +8,12 @@ import stat
 from typing import Mapping
 
 from forkguard import installation
-from forkguard._util import ranks, trusted_paths
+from forkguard._util import launchers, ranks, trusted_paths
 from forkguard.config import profiles
 from forkguard.config.settings import FROM_FILES, Settings, users_variables, variable
 from forkguard.errors import ForkguardError
 from forkguard.records import runs
 
-# The shim rewrites this value in place (csrc/base/rank.c), so it has its full width from the start.
-_NO_LINEAGE = "0" * 64
 _UNFOLD = "FORKGUARD_UNFOLD"
 # With a number, it holds a NAME=value that the shell of a bundle's wrapper could not pass on.
 _DROPPED = "FORKGUARD_DROPPED_"
@@ -119,7 +117,7 @@ def guarded(
         "FORKGUARD_STALL_AFTER": f"{settings.stall_after:.3f}" if settings.stall_after else "off",
         "FORKGUARD_KILL_ON_STALL": str(int(settings.kill_on_stall)),
         "FORKGUARD_WATCH": str(int(settings.watch)),
-        "FORKGUARD_LINEAGE": _NO_LINEAGE,
+        "FORKGUARD_LINEAGE": launchers.EMPTY_LINEAGE,
         **_for_ci(settings),
     }
 

@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 from forkguard._util import ranks, trusted_paths
-from forkguard.records.runs import layout, liveness, names, pruning, schedulers, user_directories
+from forkguard.records.runs import layout, liveness, names, pruning, user_directories
 from forkguard.records.runs.layout import default_root as default_root
 from forkguard.records.runs.layout import user_directory as user_directory
 
@@ -167,7 +167,7 @@ def begin(run: Run) -> str | None:
         os.makedirs(run.directory, 0o700, exist_ok=True)
         if not os.access(run.directory, os.W_OK | os.X_OK):
             return "it is read-only"
-        job = schedulers.batch_job()
+        job = ranks.batch_job()
         if job:
             with contextlib.suppress(FileExistsError):
                 layout.create_empty(os.path.join(run.directory, _job_marker(job, run.id)))
