@@ -117,7 +117,9 @@ def torch_distributed(way):
     import torch
     import torch.distributed as dist
 
-    dist.init_process_group("gloo")
+    # With plain "gloo", torch 2.13 splits a group once for the CPU and once for CUDA, under the same
+    # keys in the store. A rank can then read the first address in place of the second, and hang.
+    dist.init_process_group("cpu:gloo")
     wait = way(torch, dist)
     dist.barrier()
     return dist.get_rank(), wait
