@@ -30,6 +30,10 @@ class Parser(argparse.ArgumentParser):
     def print_help(self, file: object = None) -> None:
         write(sys.stdout, self.format_help())
 
+    def add_fail_on(self) -> None:
+        meaning = "exit 1 on a finding of this level: error (the default), warning or never"
+        self.add_argument("--fail-on", metavar="LEVEL", help=meaning)
+
     def add_switch(self, *flags: str, help: str) -> None:
         """A switch that is None when absent, so that a variable or a file can still set it."""
         self.add_argument(*flags, action="store_const", const=True, help=help)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from importlib import import_module
 
 from forkguard._util.text import counted
 from forkguard.cli import selection
@@ -14,7 +13,8 @@ from forkguard.config import settings
 from forkguard.diagnosis import acceptance, baseline, merge
 from forkguard.diagnosis.model import Report
 from forkguard.errors import InputError
-from forkguard.render import as_text, outcome
+from forkguard.render import as_text
+from forkguard.render.formats import FORMATS
 
 _EXAMPLES = """\
   forkguard report                               the last run; in a batch job, that job's
@@ -31,14 +31,8 @@ def make_parser() -> Parser:
     parser.add_argument(
         "directory", metavar="DIR", nargs="?", help="the records (default: the last run's)"
     )
-    parser.add_argument(
-        "--format", choices=("text", "json", "html", *outcome.FORMATS), default="text"
-    )
-    parser.add_argument(
-        "--fail-on",
-        metavar="LEVEL",
-        help="exit 1 on such a finding: error (the default), warning or never",
-    )
+    parser.add_argument("--format", choices=FORMATS, default="text")
+    parser.add_fail_on()
     add_acceptance_options(parser)
     parser.add_argument(
         "--write-baseline", metavar="FILE", help="accept this run's findings from now on"
@@ -68,12 +62,6 @@ def main(arguments: list[str]) -> int:
         chosen = chosen._replace(baseline=os.path.abspath(options.write_baseline))
         _write_baseline(options.write_baseline, report)
     report = acceptance.accept(report, chosen)
-    level = chosen.fail_on or "error"
-    if options.format in outcome.FORMATS:
-        judged = as_text.outcome_of(report, level, verbose=chosen.verbose)
-        write(sys.stdout, outcome.render(judged, options.format))
-        return int(report.reaches(level))
-    renderer = import_module(f"forkguard.render.as_{options.format}")
-    is_text = options.format == "text"
-    write(sys.stdout, renderer.render(report, **({"verbose": chosen.verbose} if is_text else {})))
-    return int(report.reaches(level))
+    outcome = as_text.outcome_of(report, chosen.fail_on or "error", verbose=chosen.verbose)
+    write(sys.stdout, FORMATS[options.format](outcome))
+    return int(outcome.fails)

@@ -19,6 +19,7 @@ from forkguard.diagnosis.timeline_model import Lane
 from forkguard.errors import SettingError
 from forkguard.records.sites import Frame
 from forkguard.render import as_text, sources, stall_text, symbols
+from forkguard.render.outcome import Outcome
 
 if TYPE_CHECKING:
     from forkguard.diagnosis.logs.explanation import Explanation
@@ -163,3 +164,8 @@ def render_explanation(explanation: Explanation) -> str:
         facts=lambda found: explanation_text.facts_of(found, explanation),
         cited=lambda quote: explanation_text.cited(quote, len(explanation.logs) > 1),
     )
+
+
+def render_outcome(outcome: Outcome) -> str:
+    result = outcome.result
+    return render(result) if isinstance(result, Report) else render_explanation(result)

@@ -166,6 +166,8 @@ def outcome_of(report: Report, fail_on: str, *, verbose: bool = False) -> Outcom
         gaps=(report.blindness,) if report.blindness else (),
         gaps_fail=report._replace(findings=()).reaches(fail_on),
         notes=tuple(notes(report)),
+        result=report,
+        verbose=verbose,
     )
 
 

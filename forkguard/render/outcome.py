@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Iterable, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 from forkguard._util.text import printable
 from forkguard.diagnosis.model import Finding, reaches
@@ -34,6 +34,8 @@ class Outcome(NamedTuple):
     gaps: tuple[str, ...]  # why a lack of findings would prove nothing
     gaps_fail: bool
     notes: tuple[str, ...]
+    result: Any = None  # the Report or the Explanation
+    verbose: bool = False
 
     @property
     def fails(self) -> bool:
