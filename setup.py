@@ -1,4 +1,4 @@
-"""Compiles the shim and the command. Neither needs a Python header, so both fit any Python."""
+"""Compiles the shim and the command. They use no Python header, so any Python will do."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.install_scripts import install_scripts
 from setuptools.errors import CompileError
 
-sys.path.insert(0, str(Path(__file__).resolve().parent))  # The build reads the catalogue.
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # csrc/*_to_c.py import the package.
 
 COMMAND, START_SCRIPT = Path("csrc/command/main.c"), Path("csrc/command/forkguard-start.py")
 SOURCES = sorted(str(path) for path in Path("csrc").rglob("*.c") if path != COMMAND)
@@ -27,7 +27,7 @@ COMPILE_FLAGS += ["-fvisibility=hidden", "-fasynchronous-unwind-tables"]
 
 LINK_FLAGS = [
     "-shared",
-    # Lazy binding would enter the loader, on whatever small stack the fork came with.
+    # -z now: lazy binding would run the loader on the forking thread's stack, which may be small.
     "-Wl,-z,now,-z,relro,-z,nodelete,-z,noseparate-code,-Bsymbolic-functions",
     "-Wl,--sort-section=name",  # for FG_WRITTEN_AT_FORK
     "-Wl,--version-script=csrc/hooks/versions.map",
@@ -42,7 +42,7 @@ is_supported = runpy.run_path("forkguard/installation.py")["unsupported_system"]
 
 
 def compile_c(target: Path, *words: str) -> None:
-    # Not Python's own flags, which would tie the result to this Python's directories.
+    # Python's own compiler flags are left out: they would tie the result to its directories.
     compiler = shlex.split(os.environ.get("CC", "cc"))
     extra = shlex.split(f"{os.environ.get('CFLAGS', '')} {os.environ.get('LDFLAGS', '')}")
     try:
@@ -63,9 +63,10 @@ class BuildShim(build_ext):
         target = Path(self.get_ext_fullpath(ext.name))
         for directory in (generated, target.parent):
             directory.mkdir(parents=True, exist_ok=True)
-        catalogue_source = runpy.run_path("csrc/catalogue_to_c.py")["write"](generated)
+        for generator in Path("csrc").glob("*_to_c.py"):
+            runpy.run_path(str(generator))["write"](generated)
         includes = ["-iquotecsrc", f"-iquote{generated}"]
-        compile_c(target, *includes, *SOURCES, str(catalogue_source), *LINK_FLAGS)
+        compile_c(target, *includes, *SOURCES, str(generated / "catalogue.c"), *LINK_FLAGS)
 
 
 class InstallCommand(install_scripts):
@@ -75,8 +76,8 @@ class InstallCommand(install_scripts):
         command = script.with_name("forkguard")
         if is_supported:
             compile_c(command, str(COMMAND))
-            script.chmod(0o644)  # It is no command of its own.
-        else:  # There it guards no job, and only reads records and logs.
+            script.chmod(0o644)  # Only the compiled command runs it.
+        else:  # On other systems forkguard cannot guard jobs; it only reads records and logs.
             script.rename(command)
 
 

@@ -1,4 +1,4 @@
-"""Turns forkguard/catalogue/ into C tables at build time, so that the wording stands once."""
+"""Turns forkguard/catalogue/ into C tables at build time, so that C and Python share it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Iterable
 from forkguard._util.masking.source import HARMLESS_WORDS
 from forkguard.catalogue import SHIM_PROBLEMS
 from forkguard.catalogue.efa_abort import PRECAUTION_NOTICE
+from forkguard.catalogue.frameworks import FRAMEWORKS
 from forkguard.catalogue.terms import CONDITIONS, VALUES, Line
 
 HEADER = """\
@@ -26,11 +27,11 @@ enum fg_value {{ {values}, FG_VALUE_COUNT }};
 
 #define FG_PRECAUTION_NOTICE {precaution}
 
-/* In a line's text this byte and a letter stand for a value: 'a' is the first. */
-#define FG_BLANK '\\1'
+/* Starts a placeholder in a line's text. The next byte is the fg_value plus 'a'. */
+#define FG_PLACEHOLDER '\\1'
 
-/* The last three are offsets in fg_wording, or 0 for none: the loader would relocate pointers in
- * every process. */
+/* These tables hold no pointers, which the loader would have to relocate in every process.
+ * text, label and tried are offsets in fg_wording, or 0 for none. */
 struct fg_line {{
     uint64_t when, unless;
     enum fg_problem problem; /* FG_NO_PROBLEM ends the table */
@@ -41,17 +42,19 @@ struct fg_line {{
 
 extern const char fg_wording[];
 extern const struct fg_line fg_lines[];
-extern const char *const fg_problem_names[], *const fg_value_names[], *const fg_condition_names[];
-extern const char fg_harmless_words[]; /* A space follows each. */
+typedef char fg_catalogue_name[{name_size}];
+extern const fg_catalogue_name fg_problem_names[], fg_value_names[], fg_condition_names[];
+extern const char fg_harmless_words[], fg_frameworks[]; /* A space follows each word. */
 """
 
 SOURCE = """\
 #include "catalogue.h"
 
-const char *const fg_problem_names[] = {{0, {problems}}};
-const char *const fg_value_names[] = {{{values}}};
-const char *const fg_condition_names[] = {{{conditions}}};
+const fg_catalogue_name fg_problem_names[] = {{"", {problems}}};
+const fg_catalogue_name fg_value_names[] = {{{values}}};
+const fg_catalogue_name fg_condition_names[] = {{{conditions}}};
 const char fg_harmless_words[] = {harmless_words};
+const char fg_frameworks[] = {frameworks};
 
 const char fg_wording[] =
 {wording};
@@ -83,15 +86,14 @@ def mask(conditions: str) -> str:
     return " | ".join(identifier("FG_IF_", name) for name in conditions.split()) or "0"
 
 
-def row(problem: str, line: Line, values: list[str], wording: list[str]) -> str:
+def row(problem: str, line: Line, wording: bytearray) -> str:
     def offset(text: str) -> str:
-        if text not in wording[1:]:
-            wording.append(text)
-        return str(sum(len(earlier.encode()) + 1 for earlier in wording[: wording.index(text, 1)]))
+        entry = f"\0{text}\0".encode()
+        if entry not in wording:
+            wording.extend(entry[1:])
+        return str(wording.index(entry) + 1)
 
-    text = re.sub(
-        r"\{(\w+)\}", lambda blank: "\1" + chr(ord("a") + values.index(blank[1])), line.text
-    )
+    text = line.text.format(**{name: f"\1{chr(ord('a') + n)}" for n, name in enumerate(VALUES)})
     label = "0" if line.label == "headline" else offset(line.label)
     tried = offset(words(line.tried)) if line.label == "no help" else "0"
     fields = [
@@ -105,10 +107,8 @@ def row(problem: str, line: Line, values: list[str], wording: list[str]) -> str:
     return f"    {{{', '.join(fields)}}},"
 
 
-def write(directory: Path) -> Path:
-    """Write catalogue.h and catalogue.c there, and return the latter."""
-    problems, conditions, values = SHIM_PROBLEMS, list(CONDITIONS), list(VALUES)
-
+def write(directory: Path) -> None:
+    problems, conditions, values = SHIM_PROBLEMS, CONDITIONS, VALUES
     (directory / "catalogue.h").write_text(
         HEADER.format(
             problems=", ".join(identifier("FG_", name) for name in problems),
@@ -118,20 +118,20 @@ def write(directory: Path) -> Path:
                 for bit, name in enumerate(conditions)
             ),
             condition_count=len(conditions),
+            name_size=max(map(len, [*problems, *values, *conditions])) + 1,
             precaution=json.dumps(PRECAUTION_NOTICE),
         )
     )
-    source = directory / "catalogue.c"
-    wording = [""]
-    rows = [row(name, line, values, wording) for name in problems for line in problems[name].lines]
-    source.write_text(
+    wording = bytearray(1)
+    rows = [row(name, line, wording) for name in problems for line in problems[name].lines]
+    (directory / "catalogue.c").write_text(
         SOURCE.format(
             problems=strings(problems),
             values=strings(values),
             conditions=strings(conditions),
             harmless_words=literal(words(HARMLESS_WORDS)),
-            wording="\n".join(literal(f"{text}\0") for text in wording),
+            frameworks=literal(words(FRAMEWORKS)),
+            wording="\n".join(literal(f"{text}\0") for text in wording.decode().split("\0")),
             lines="\n".join(rows),
         )
     )
-    return source

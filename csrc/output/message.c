@@ -77,8 +77,8 @@ static bool applies(const struct fg_line *line, enum fg_problem problem, const s
     if (line->problem != problem || (facts->conditions & line->when) != line->when ||
         (facts->conditions & line->unless))
         return false;
-    for (const char *at = strchr(fg_wording + line->text, FG_BLANK); at;
-         at = strchr(at + 2, FG_BLANK)) {
+    for (const char *at = strchr(fg_wording + line->text, FG_PLACEHOLDER); at;
+         at = strchr(at + 2, FG_PLACEHOLDER)) {
         if (!facts->values[at[1] - 'a'][0])
             return false;
     }
@@ -88,7 +88,7 @@ static bool applies(const struct fg_line *line, enum fg_problem problem, const s
 static void add_filled(struct fg_text *text, const char *wording, const struct fg_facts *facts)
 {
     for (; *wording; wording++) {
-        if (*wording == FG_BLANK)
+        if (*wording == FG_PLACEHOLDER)
             fg_text_printable(text, facts->values[*++wording - 'a']);
         else
             fg_text_add_bytes(text, wording, 1);
