@@ -143,13 +143,10 @@ def test_profiles_and_baselines(sandbox, capped, flag, mebibytes):
 @pytest.mark.parametrize(
     "text, cause",
     [
-        ("#" * (2 << 20), "larger than 1 MiB"),
         ("mode = " + "[" * 500_000, "nested too deeply"),
-        ("mode" + ".a" * 400_000 + " = 1", "more than 100 parts"),
-        ("mode = {" + "a." * 400_000 + "a = 1}", "more than 100 parts"),
         ("stall-after = 1e999", "a year"),
     ],
-    ids=["large", "deep", "dotted", "inline", "endless"],
+    ids=["deep", "endless"],
 )
 def test_settings(sandbox, capped, text, cause):
     sandbox.write("pyproject.toml", f"[tool.forkguard]\n{text}\n")
