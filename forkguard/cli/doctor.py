@@ -18,7 +18,7 @@ from forkguard.errors import ForkguardError
 _EXAMPLES = """\
   forkguard doctor                               this host, with the job's variables set
   forkguard doctor --python env/bin/python       with the libraries of that environment
-  mpirun -n 16 forkguard doctor                  every host of the job, equal ones merged
+  mpirun -n 16 forkguard doctor                  every host of the job, identical ones merged
   forkguard doctor --save cluster.json           a profile for --assume
 """
 _LONGEST_TIMEOUT = 600
@@ -31,7 +31,9 @@ def _seconds(text: str) -> float:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is no number above 0 and up to {_LONGEST_TIMEOUT}")
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a number above 0 and at most {_LONGEST_TIMEOUT}"
+    )
 
 
 def make_parser() -> Parser:
@@ -44,11 +46,7 @@ def make_parser() -> Parser:
     parser.add_argument(
         "--python", metavar="PATH", help="the job's Python (default: the first on PATH)"
     )
-    parser.add_argument(
-        "--fail-on",
-        metavar="LEVEL",
-        help="exit 1 on such a finding: error (the default), warning or never",
-    )
+    parser.add_fail_on()
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
@@ -59,7 +57,7 @@ def make_parser() -> Parser:
     return parser
 
 
-def _leave_tidily(number: int, _frame: object) -> NoReturn:
+def _exit_with_cleanup(number: int, _frame: object) -> NoReturn:
     sys.exit(128 + number)
 
 
@@ -70,27 +68,28 @@ def main(arguments: list[str]) -> int:
     if obstacle:
         raise ForkguardError(f"doctor cannot work here: {obstacle}")
 
-    # These need Linux even to be imported.
-    from forkguard.diagnosis.host import examine, exchange, interpreter, merge, profile
+    # Imported late: these modules need Linux, and `doctor --help` must work anywhere.
+    from forkguard.diagnosis.host import check, gather, interpreter, merge, profile
     from forkguard.render import doctor_json, doctor_text
 
     python = None if options.python is None else interpreter.locate(options.python)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, no trial's end would show.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, wait() gets no exit status.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _leave_tidily)
+            signal.signal(number, _exit_with_cleanup)
 
-    gathered = exchange.gather(
-        lambda: examine.examine(python, options.timeout), python, options.timeout
+    gathered = gather.gather(
+        lambda: check.check_host(python, options.timeout), python, options.timeout
     )
-    if not gathered.examinations:
-        return 0  # Another rank prints, and a launcher that saw us fail might kill it first.
-    diagnosis = merge.merge(gathered)
-    write(sys.stdout, (doctor_json if options.format == "json" else doctor_text).render(diagnosis))
+    if not gathered.results:
+        return 0  # Another rank prints. If this one failed, the launcher might kill that one first.
+    report = merge.merge(gathered)
+    write(sys.stdout, (doctor_json if options.format == "json" else doctor_text).render(report))
     if options.save is not None:
-        profiles.save(options.save, profile.of(diagnosis))
+        profiles.save(options.save, profile.from_report(report))
         say(f"saved the profile. In CI: forkguard run --assume {shlex.quote(options.save)} ...")
-    has_failed = reaches((finding for finding, _ in diagnosis.findings), chosen.fail_on or "error")
-    if has_failed and diagnosis.missing_ranks:
-        time.sleep(_SECONDS_FOR_OTHERS_TO_PRINT)  # The launcher kills them once we fail.
+    has_failed = reaches((finding for finding, _ in report.findings), chosen.fail_on or "error")
+    if has_failed and report.missing_ranks:
+        # The missing ranks print a report of their own, and the launcher kills them when we exit 1.
+        time.sleep(_SECONDS_FOR_OTHERS_TO_PRINT)
     return int(has_failed)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from forkguard.diagnosis.stalls.model import Stall
     from forkguard.diagnosis.timeline_model import Timeline
 
+ERROR_VERDICTS = ("will-abort", "unsafe")
 _SEVERITIES_REACHING = {"error": ("error",), "warning": ("error", "warning"), "never": ()}
 
 

@@ -1,40 +1,40 @@
-"""doctor's answer as JSON; schemas/doctor.schema.json describes it."""
+"""doctor's report as JSON; schemas/doctor.schema.json describes it."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from forkguard.diagnosis.host import judge
-from forkguard.diagnosis.host.model import Diagnosis, Group, Trial
+from forkguard.diagnosis.host import verdicts
+from forkguard.diagnosis.host.model import DoctorReport, HostGroup, Probe
 from forkguard.render.as_json import SCHEMA, finding_fields
 from forkguard.render.layout import dumps
 from forkguard.render.shell import cure_lines
 
 
-def _trial(trial: Trial) -> dict[str, Any]:
+def _probe(probe: Probe) -> dict[str, Any]:
     return {
-        **trial.library._asdict(),
-        "version": trial.version,
-        "started": trial.started,
-        "huge_page": trial.with_huge_page,
-        "verdict": judge.verdict_of(trial),
-        "foreseen": trial.foreseen,
-        "fork": trial.outcome,
-        "proved": judge.is_proved(trial),
-        "basis": judge.basis(trial),
-        "counted": trial.is_counted,
+        **probe.library._asdict(),
+        "version": probe.version,
+        "started": probe.started,
+        "huge_page": probe.with_huge_page,
+        "verdict": verdicts.verdict_of(probe),
+        "foreseen": probe.predicted,
+        "fork": probe.outcome,
+        "proved": verdicts.is_proved(probe),
+        "basis": verdicts.basis(probe),
+        "counted": probe.is_counted,
     }
 
 
-def _group(group: Group) -> dict[str, Any]:
-    machine, python, environment, trials, remarks, cure, _ = group.examination
+def _group(group: HostGroup) -> dict[str, Any]:
+    machine, python, environment, probes, remarks, cure, _ = group.check
     return {
         "names": group.hosts,
         "ranks": group.ranks,
         "verdict": group.verdict,
         "kernel": {
             "release": machine.kernel,
-            "copy_on_fork": judge.copy_on_fork(trials),
+            "copy_on_fork": verdicts.copy_on_fork(probes),
             "huge_pages": machine.has_huge_pages,
         },
         "devices": [
@@ -42,7 +42,7 @@ def _group(group: Group) -> dict[str, Any]:
             for device in machine.devices
         ],
         "python": python._asdict(),
-        "libraries": [_trial(trial) for trial in trials],
+        "libraries": [_probe(probe) for probe in probes],
         "environment": environment,
         "variables": [remark._asdict() for remark in remarks],
         "exports": cure_lines(cure),
@@ -52,20 +52,20 @@ def _group(group: Group) -> dict[str, Any]:
     }
 
 
-def render(diagnosis: Diagnosis) -> str:
-    groups = [_group(group) for group in diagnosis.groups]
-    remarks = (remark for group in diagnosis.groups for remark in group.examination.remarks)
-    is_one_cure = all(group["exports"] == groups[0]["exports"] for group in groups)
+def render(report: DoctorReport) -> str:
+    groups = [_group(group) for group in report.groups]
+    remarks = (remark for group in report.groups for remark in group.check.remarks)
+    has_common_cure = all(group["exports"] == groups[0]["exports"] for group in groups)
     document = {
         "schema": SCHEMA,
-        "verdict": diagnosis.verdict,
+        "verdict": report.verdict,
         "findings": [
-            {**finding_fields(finding), "hosts": hosts} for finding, hosts in diagnosis.findings
+            {**finding_fields(finding), "hosts": hosts} for finding, hosts in report.findings
         ],
         "variables": [remark._asdict() for remark in dict.fromkeys(remarks)],
-        "exports": groups[0]["exports"] if is_one_cure else [],
+        "exports": groups[0]["exports"] if has_common_cure else [],
         "hosts": groups,
-        "missing_ranks": diagnosis.missing_ranks,
-        "notes": diagnosis.notes,
+        "missing_ranks": report.missing_ranks,
+        "notes": report.notes,
     }
     return dumps(document)

@@ -1,12 +1,12 @@
-"""doctor's answer for a terminal. It ends with the verdict and the lines to export."""
+"""doctor's report for a terminal. It ends with the verdict and the lines to export."""
 
 from __future__ import annotations
 
 from typing import Iterator, Sequence
 
 from forkguard._util.text import counted, ranks_phrase
-from forkguard.diagnosis.host import judge
-from forkguard.diagnosis.host.model import Device, Diagnosis, Examination, Group, Trial
+from forkguard.diagnosis.host import verdicts
+from forkguard.diagnosis.host.model import Device, DoctorReport, HostCheck, HostGroup, Probe
 from forkguard.render.layout import advice_lines, join
 from forkguard.render.shell import cure_lines
 
@@ -33,25 +33,25 @@ _SOURCES = {
 _MEANINGS = {
     "safe": "A fork does no harm",
     "child-may-crash": "The child of a fork may crash",
-    "unknown": "doctor cannot tell what a fork would do",
+    "unknown": "doctor cannot send what a fork would do",
     "unsafe": "A fork may corrupt registered memory",
     "will-abort": "A fork will abort the job",
 }
 
 
-def _who(hosts: Sequence[str], ranks: Sequence[int]) -> str:
+def _hosts_phrase(hosts: Sequence[str], ranks: Sequence[int]) -> str:
     rest = len(hosts) - _LISTED_HOSTS
     names = ", ".join(hosts[:_LISTED_HOSTS]) + (f" and {rest:,} more" if rest > 0 else "")
     return f"{names}, {ranks_phrase(ranks)}" if ranks else names
 
 
-def _kernel(examination: Examination) -> str:
+def _kernel(check: HostCheck) -> str:
     abilities = {True: ", with copy-on-fork", False: ", without copy-on-fork", None: ""}
-    ability = abilities[judge.copy_on_fork(examination.trials)]
-    if judge.is_copy_on_fork_unknown(examination.trials):
+    ability = abilities[verdicts.copy_on_fork(check.probes)]
+    if verdicts.is_copy_on_fork_unknown(check.probes):
         ability = ", perhaps without copy-on-fork"
-    pages = "; huge pages are reserved" if examination.machine.has_huge_pages else ""
-    return f"{examination.machine.kernel}{ability}{pages}"
+    pages = "; huge pages are reserved" if check.machine.has_huge_pages else ""
+    return f"{check.machine.kernel}{ability}{pages}"
 
 
 def _device(device: Device) -> str:
@@ -59,41 +59,41 @@ def _device(device: Device) -> str:
     return f"{device.name} ({details})" if details else device.name
 
 
-def _trial(trial: Trial) -> Iterator[str]:
-    name, path, source = trial.library
-    if not trial.with_huge_page:
-        version = f"rdma-core {trial.version}" if name == "libibverbs" else trial.version
-        yield f"{version}  " * bool(trial.version) + f"{path} ({_SOURCES[source]})"
-        if trial.started and name != "device":
-            yield f"  {_LIBRARIES[name][1]}: {', '.join(trial.started)}"
-    verdict = judge.verdict_of(trial) or "not tried"
-    case = " on a huge page" if trial.with_huge_page else ""
-    aside = " if started" if not trial.is_counted and trial.outcome == "aborted" else ""
-    yield f"  {verdict}{case}{aside}: {judge.basis(trial)}"
+def _probe(probe: Probe) -> Iterator[str]:
+    name, path, source = probe.library
+    if not probe.with_huge_page:
+        version = f"rdma-core {probe.version}" if name == "libibverbs" else probe.version
+        yield f"{version}  " * bool(probe.version) + f"{path} ({_SOURCES[source]})"
+        if probe.started and name != "device":
+            yield f"  {_LIBRARIES[name][1]}: {', '.join(probe.started)}"
+    verdict = verdicts.verdict_of(probe) or "not tried"
+    case = " on a huge page" if probe.with_huge_page else ""
+    condition = " if started" if not probe.is_counted and probe.outcome == "aborted" else ""
+    yield f"  {verdict}{case}{condition}: {verdicts.basis(probe)}"
 
 
-def _variables(examination: Examination) -> Iterator[str]:
-    remarks = {remark.name: remark for remark in examination.remarks}
-    for name, value in examination.environment.items():
+def _variables(check: HostCheck) -> Iterator[str]:
+    remarks = {remark.name: remark for remark in check.remarks}
+    for name, value in check.environment.items():
         yield f"{name}={value}"
         if name in remarks:
             yield f"  {remarks[name].effect}: {remarks[name].why}"
 
 
-def _rows(examination: Examination) -> dict[str, list[str]]:
-    python = examination.python
+def _rows(check: HostCheck) -> dict[str, list[str]]:
+    python = check.python
     packages = f" (with {', '.join(python.packages)})" if python.packages else ""
     rows = {
-        "kernel": [_kernel(examination)],
-        "devices": [", ".join(map(_device, examination.machine.devices)) or "no RDMA device"],
+        "kernel": [_kernel(check)],
+        "devices": [", ".join(map(_device, check.machine.devices)) or "no RDMA device"],
         "Python": [f"{python.version}  {python.path}{packages}"],
     }
     for name, (label, _) in _LIBRARIES.items():
-        trials = [trial for trial in examination.trials if trial.library.name == name]
-        trials.sort(key=lambda trial: trial.with_huge_page)
-        if trials or name not in ("nccl-plugin", "device"):
-            rows[label] = [line for trial in trials for line in _trial(trial)] or ["none found"]
-    rows["variables"] = list(_variables(examination)) or ["none that bear on a fork"]
+        probes = [probe for probe in check.probes if probe.library.name == name]
+        probes.sort(key=lambda probe: probe.with_huge_page)
+        if probes or name not in ("nccl-plugin", "device"):
+            rows[label] = [line for probe in probes for line in _probe(probe)] or ["none found"]
+    rows["variables"] = list(_variables(check)) or ["none that affect a fork"]
     return rows
 
 
@@ -103,52 +103,54 @@ def _table(rows: dict[str, list[str]]) -> Iterator[str]:
             yield f"  {'' if position else label:<12}{line}"
 
 
-def _hosts(groups: Sequence[Group]) -> Iterator[str]:
-    usual = _rows(groups[0].examination)
+def _hosts(groups: Sequence[HostGroup]) -> Iterator[str]:
+    common_rows = _rows(groups[0].check)
     alike = f"{counted(len(groups[0].hosts), 'host')} alike: " if groups[0].hosts[1:] else "Host "
-    yield alike + _who(groups[0].hosts, groups[0].ranks)
-    yield from _table(usual)
+    yield alike + _hosts_phrase(groups[0].hosts, groups[0].ranks)
+    yield from _table(common_rows)
     for group in groups[1:]:
-        rows = {**{label: ["none found"] for label in usual}, **_rows(group.examination)}
+        rows = {**{label: ["none found"] for label in common_rows}, **_rows(group.check)}
         yield ""
-        yield f"Differs: {_who(group.hosts, group.ranks)}"
-        yield from _table({label: row for label, row in rows.items() if row != usual.get(label)})
+        yield f"Differs: {_hosts_phrase(group.hosts, group.ranks)}"
+        yield from _table(
+            {label: row for label, row in rows.items() if row != common_rows.get(label)}
+        )
 
 
-def _conclusion(group: Group, place: str) -> Iterator[str]:
-    cure = group.examination.cure
+def _conclusion(group: HostGroup, place: str) -> Iterator[str]:
+    cure = group.check.cure
     yield from (f"note: {caution}" for caution in (cure.cautions if cure else ()))
     yield f"Verdict: {group.verdict}. {_MEANINGS[group.verdict]} {place}."
     if cure:
-        yield f"With these lines in the job's script, the same trials came out {cure.verdict}:"
+        yield f"Add these lines to the job's script. With them, doctor's verdict is {cure.verdict}:"
         yield from (f"  {line}" for line in cure_lines(cure))
     elif group.verdict not in ("safe", "unknown"):
         yield "doctor found no variable that cures it: see the fixes above."
 
 
-def _lines(diagnosis: Diagnosis) -> Iterator[str]:
-    groups = diagnosis.groups
+def _lines(report: DoctorReport) -> Iterator[str]:
+    groups = report.groups
     yield from _hosts(groups)
-    for finding, hosts in diagnosis.findings:
-        extent = f"; {_who(hosts, finding.ranks)}" if finding.ranks else ""
+    for finding, hosts in report.findings:
+        extent = f"; {_hosts_phrase(hosts, finding.ranks)}" if finding.ranks else ""
         yield ""
         yield f"{finding.severity}: {finding.title} ({finding.problem}{extent})"
         yield from advice_lines(finding.advice)
     yield ""
     for note in dict.fromkeys(note for group in groups for note in group.notes):
-        having = [group for group in groups if note in group.notes]
-        ranks = [rank for group in having for rank in group.ranks]
-        yield f"note: {note}" + (f" ({ranks_phrase(ranks)})" if len(having) < len(groups) else "")
-    yield from (f"note: {note}" for note in diagnosis.notes)
+        affected = [group for group in groups if note in group.notes]
+        ranks = [rank for group in affected for rank in group.ranks]
+        yield f"note: {note}" + (f" ({ranks_phrase(ranks)})" if len(affected) < len(groups) else "")
+    yield from (f"note: {note}" for note in report.notes)
 
-    troubled = [group for group in groups if group.verdict != "safe"]
-    if len(groups) > 1 and troubled:
-        for group in sorted(troubled, key=lambda group: group.verdict == diagnosis.verdict):
-            yield from _conclusion(group, f"on {_who(group.hosts, group.ranks)}")
+    not_safe = [group for group in groups if group.verdict != "safe"]
+    if len(groups) > 1 and not_safe:
+        for group in sorted(not_safe, key=lambda group: group.verdict == report.verdict):
+            yield from _conclusion(group, f"on {_hosts_phrase(group.hosts, group.ranks)}")
     else:
         is_one_host = len({host for group in groups for host in group.hosts}) == 1
         yield from _conclusion(groups[0], "on this host" if is_one_host else "on these hosts")
 
 
-def render(diagnosis: Diagnosis) -> str:
-    return join(_lines(diagnosis))
+def render(report: DoctorReport) -> str:
+    return join(_lines(report))

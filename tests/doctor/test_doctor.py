@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 
+import psutil
 import pytest
 from support import (
     FORKGUARD,
@@ -32,18 +33,18 @@ CHECK_THEN_FORK = """
     reap(os.fork())
 """
 
-TROUBLED_LIBFABRIC = r"""
+SCRIPTED_LIBFABRIC = r"""
     #include <stdio.h>
     #include <stdlib.h>
     #include <unistd.h>
     unsigned fi_version(void) { return 1 << 16 | 18; }
     int fi_getinfo(void) {
-        FILE *file = fopen(getenv("WITNESS"), "w");
+        FILE *file = fopen(getenv("PROBE_LOG"), "w");
         fprintf(file, "%d\n", getpid());
         for (char **entry = __environ; *entry; entry++) fprintf(file, "%s\n", *entry);
         fclose(file);
         fputs("last \033[2J words\n", stderr);
-        TROUBLE;
+        ACTION;
         return 0;
     }
 """
@@ -74,15 +75,23 @@ def on_library_path(sandbox, library):
     return {"LD_LIBRARY_PATH": directory}
 
 
-def troubled_libfabric(sandbox, trouble):
-    source = sandbox.write("troubled.c", TROUBLED_LIBFABRIC)
+def scripted_libfabric(sandbox, action):
+    """Build a libfabric whose fi_getinfo logs its pid and environment, then runs this C code."""
+    source = sandbox.write("scripted.c", SCRIPTED_LIBFABRIC)
     library = sandbox.directory / "libfabric.so.1.21.0"
-    command = ["cc", "-shared", "-fPIC", f"-DTROUBLE={trouble}", source, "-o", library]
+    command = ["cc", "-shared", "-fPIC", f"-DACTION={action}", source, "-o", library]
     subprocess.run(command, check=True)
-    return {**on_library_path(sandbox, library), "WITNESS": sandbox.directory / "witness"}
+    return {**on_library_path(sandbox, library), "PROBE_LOG": sandbox.directory / "probe.log"}
 
 
-@pytest.mark.parametrize("release", ["1.11.0", "1.17.0", *CONDA_RELEASES])
+@pytest.mark.parametrize(
+    "release",
+    [
+        pytest.param("1.11.0", marks=pytest.mark.efa),
+        pytest.param("1.17.0", marks=pytest.mark.rdma),
+        *(pytest.param(release, marks=pytest.mark.libfabrics) for release in CONDA_RELEASES),
+    ],
+)
 @pytest.mark.parametrize("switch", [{}, {"RDMAV_FORK_SAFE": "1"}], ids=["unset", "fork-safe"])
 def test_doctor_and_check_agree_with_a_real_fork(sandbox, release, switch):
     env = dict(switch)
@@ -92,17 +101,19 @@ def test_doctor_and_check_agree_with_a_real_fork(sandbox, release, switch):
         env["LD_LIBRARY_PATH"] = cached(f"libfabric-{release}/lib")
 
     job = sandbox.run(PYTHON, sandbox.script(CHECK_THEN_FORK), env=env)
-    truth = "will-abort" if LIBRARY_TEXT in job.stderr else "safe"
-    assert (job.returncode == 0) == (truth == "safe") == (release != "1.11.0" or bool(switch))
-    assert job.stdout.strip() == truth
+    actual = "will-abort" if LIBRARY_TEXT in job.stderr else "safe"
+    assert (job.returncode == 0) == (actual == "safe") == (release != "1.11.0" or bool(switch))
+    assert job.stdout.strip() == actual
 
     document = doctor(sandbox, env=env)
     (libfabric,) = libraries(document, "libfabric")
     assert (libfabric["version"], libfabric["proved"]) == (release, True)
-    assert document["verdict"] == libfabric["verdict"] == libfabric["foreseen"] == truth
-    assert document["status"] == len(document["findings"]) == (truth != "safe")
+    assert document["verdict"] == libfabric["verdict"] == libfabric["foreseen"] == actual
+    assert document["status"] == len(document["findings"]) == (actual != "safe")
 
 
+@pytest.mark.mpi
+@pytest.mark.rdma
 def test_a_healthy_stack_gets_no_warning_and_doctor_leaves_nothing(sandbox):
     scratch = sandbox.directory / "tmp"
     scratch.mkdir()
@@ -123,8 +134,8 @@ def test_the_printed_lines_cure_the_real_job_and_doctor_then_says_so(sandbox, ef
 
     before = sandbox.run(*efa, FORKGUARD, "doctor", env=env)
     assert before.returncode == 1
-    assert "forkguard run --mode fix" in before.stdout and "trial.py" not in before.stdout
-    lines = before.stdout.partition("came out safe:\n")[2]
+    assert "forkguard run --mode fix" in before.stdout and "probe.py" not in before.stdout
+    lines = before.stdout.partition("verdict is safe:\n")[2]
     assert "RDMAV_FORK_SAFE" not in lines
 
     cured = [*efa, "sh", "-c", f'{lines}exec "$@"', "sh"]
@@ -134,6 +145,8 @@ def test_the_printed_lines_cure_the_real_job_and_doctor_then_says_so(sandbox, ef
     assert "starts it by itself still aborts" in after["hosts"][0]["notes"][0]
 
 
+@pytest.mark.efa
+@pytest.mark.mpi
 def test_a_job_without_mpi_gets_a_cure_that_needs_none(sandbox):
     env = {**on_library_path(sandbox, old_libfabric()), "OMPI_MCA_btl": "^uct,openib"}
     without_choice = ["env", "-u", "OMPI_MCA_btl"]  # Debian's Open MPI then leaves libfabric alone.
@@ -194,7 +207,10 @@ def test_a_cure_that_does_not_work_is_not_printed(sandbox, fake_libfabric):
         ("lib/python3.8/site-packages/trainer.libs/libfabric-1a2b3c4d.so.1.14.0", "wheel"),
     ],
 )
-def test_it_finds_the_copy_of_a_python_that_has_nothing_of_ours(sandbox, place, source):
+@pytest.mark.efa
+@pytest.mark.pythons
+@pytest.mark.rdma
+def test_it_finds_the_copy_of_a_python_without_forkguard(sandbox, place, source):
     environment = sandbox.directory / "my env"
     sandbox.run(python("3.8"), "-m", "venv", "--without-pip", environment)
     (environment / place).parent.mkdir(exist_ok=True)
@@ -207,7 +223,9 @@ def test_it_finds_the_copy_of_a_python_that_has_nothing_of_ours(sandbox, place, 
     assert document["verdict"] == "will-abort"
 
 
-def test_it_finds_the_copy_that_only_a_plugin_knows_of(sandbox):
+@pytest.mark.efa
+@pytest.mark.rdma
+def test_it_finds_the_copy_that_only_the_nccl_plugin_loads(sandbox):
     plugin = sandbox.directory / "libnccl-net.so"
     link = ["-Wl,--no-as-needed", old_libfabric(), f"-Wl,-rpath,{old_libfabric().parent}"]
     subprocess.run(["cc", "-shared", sandbox.write("empty.c", ""), *link, "-o", plugin], check=True)
@@ -217,22 +235,22 @@ def test_it_finds_the_copy_that_only_a_plugin_knows_of(sandbox):
 
 
 @pytest.mark.parametrize(
-    ("trouble", "words"),
+    ("action", "timeout", "words"),
     [
-        ("*(volatile int *)0 = 1", "killed by SIGSEGV while starting"),
-        ("abort()", "killed by SIGABRT while starting"),
-        ("exit(0)", "exited with status 0"),
-        ("for (;;) pause()", "did not answer in 3 s"),
+        ("*(volatile int *)0 = 1", "60", "killed by SIGSEGV while starting"),
+        ("abort()", "60", "killed by SIGABRT while starting"),
+        ("exit(0)", "60", "exited with status 0"),
+        pytest.param("for (;;) pause()", "5", "did not answer in 5 s", marks=pytest.mark.long),
     ],
 )
-def test_a_trial_that_crashes_or_hangs_is_unknown(sandbox, trouble, words):
-    env = {**troubled_libfabric(sandbox, trouble), "OMPI_MCA_btl_tcp_if_include": "lo"}
+def test_a_probe_that_crashes_or_hangs_is_unknown(sandbox, action, timeout, words):
+    env = {**scripted_libfabric(sandbox, action), "OMPI_MCA_btl_tcp_if_include": "lo"}
     with_cores = ["sh", "-c", 'ulimit -c "$(ulimit -Hc)"; exec "$@"', "sh"]
-    options = ["--timeout", "3", "--fail-on", "warning"]
+    options = ["--timeout", timeout, "--fail-on", "warning"]
     result = sandbox.run(*with_cores, FORKGUARD, "doctor", *options, env=env)
     assert result.returncode == 1 and "Verdict: unknown" in result.stdout
     assert words in result.stdout and r"last \x1b[2J words" in result.stdout
-    assert not is_alive(int(env["WITNESS"].read_text().split()[0]))
+    assert not is_alive(int(env["PROBE_LOG"].read_text().split()[0]))
     assert not list(sandbox.directory.glob("core*"))
 
 
@@ -242,27 +260,28 @@ def test_a_damaged_library_is_unknown(sandbox):
     assert "cannot be loaded" in libraries(document, "libfabric")[0]["basis"]
 
 
-def test_a_trial_sees_no_launcher(sandbox):
-    env = {**troubled_libfabric(sandbox, ""), "OMPI_MCA_btl": "self"}
+@pytest.mark.mpi
+def test_a_probe_gets_none_of_the_launchers_variables(sandbox):
+    env = {**scripted_libfabric(sandbox, ""), "OMPI_MCA_btl": "self"}
     launcher = ["mpirun", "-n", "1", "--mca", "mtl", "^ofi,psm"]
     assert doctor(sandbox, stack=launcher, env={**env, "SLURM_JOB_ID": "7"})["verdict"] == "safe"
-    seen = env["WITNESS"].read_text()
+    seen = env["PROBE_LOG"].read_text()
     assert "OMPI_MCA_mtl=^ofi,psm" in seen
-    ways_in = ("PMIX_SERVER", "PMIX_NAMESPACE", "_RANK=", "SLURM_", "_uri=")
-    assert [name for name in ways_in if name in seen] == []
+    launcher_variables = ("PMIX_SERVER", "PMIX_NAMESPACE", "_RANK=", "SLURM_", "_uri=")
+    assert [name for name in launcher_variables if name in seen] == []
 
 
-def test_a_terminated_doctor_takes_its_trials_along(sandbox):
-    env = {**troubled_libfabric(sandbox, "for (;;) pause()"), "TMPDIR": sandbox.directory}
+def test_sigterm_to_doctor_kills_its_probes(sandbox):
+    env = {**scripted_libfabric(sandbox, "for (;;) pause()"), "TMPDIR": sandbox.directory}
     process = sandbox.start(FORKGUARD, "doctor", env={**HEALTHY_MPI, **env})
-    wait_until(lambda: env["WITNESS"].exists() and env["WITNESS"].read_text())
+    wait_until(lambda: env["PROBE_LOG"].exists() and env["PROBE_LOG"].read_text())
     process.terminate()
     assert process.wait(30) == 128 + signal.SIGTERM
-    assert not is_alive(int(env["WITNESS"].read_text().split()[0]))
+    assert not is_alive(int(env["PROBE_LOG"].read_text().split()[0]))
     assert not list(sandbox.directory.glob("forkguard-*"))
 
 
-def test_forkguard_around_it_does_not_change_the_answer(sandbox, efa):
+def test_running_under_forkguard_does_not_change_the_verdict(sandbox, efa):
     guarded = doctor(sandbox, stack=[*efa, *sandbox.guarded("fix")])
     disabled = doctor(sandbox, stack=efa, env={"FORKGUARD_DISABLE": "1"})
     for document in (guarded, disabled):
@@ -274,16 +293,18 @@ def test_the_users_text_stays_text_in_an_export_line(sandbox, efa):
     odd = "it's $(touch ran) \x1b[2J é"
     result = sandbox.run(*efa, FORKGUARD, "doctor", env={"OMPI_MCA_btl": f"^uct,openib,{odd}"})
     assert "\x1b" not in result.stdout
-    lines = result.stdout.partition("came out safe:\n")[2]
+    lines = result.stdout.partition("verdict is safe:\n")[2]
     shown = sandbox.run("sh", "-c", f'{lines}printf %s "$OMPI_MCA_btl"')
     assert shown.stdout == f"^ofi,openib,uct,{odd}"
     assert not (sandbox.directory / "ran").exists()
 
 
+@pytest.mark.pythons
 def test_it_runs_on_python_3_8(sandbox, efa):
     packages = sandbox.directory / "packages"
     packages.mkdir()
     (packages / "forkguard").symlink_to(PACKAGE)
+    (packages / "psutil").symlink_to(os.path.dirname(psutil.__file__))  # It is built for abi3.
     env = {"PYTHONPATH": f"{packages}{os.pathsep}{cached('cffi-3.8')}"}
     result = sandbox.run(
         *efa, "mpirun", "-n", "2", python("3.8"), "-m", "forkguard", "doctor", env=env
@@ -298,11 +319,11 @@ def test_it_runs_on_python_3_8(sandbox, efa):
         (["--python", "/no/such/python"], "does not exist"),
         (["--python", "/usr"], "is a directory"),
         (["--python", "/etc/passwd"], "is not executable"),
-        (["--python", "/bin/true"], "is no working Python"),
+        (["--python", "/bin/true"], "is not a working Python"),
         (["--python", ""], "is not on PATH"),
         (["--fail-on", "eror"], "did you mean error"),
         (["--format", "xml"], "invalid choice"),
-        (["--timeout", "nan"], "is no number"),
+        (["--timeout", "nan"], "is not a number"),
         (["extra"], "unrecognized"),
     ],
 )

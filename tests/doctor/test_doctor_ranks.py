@@ -1,17 +1,18 @@
 """doctor under a launcher. A UTS namespace gives a rank a host name of its own."""
 
 import json
+import os
+import signal
 
+import pytest
 from support import FORKGUARD, HEALTHY_MPI, PYTHON, validate, wait_until
-from support.stacks import need
-from test_doctor import troubled_libfabric
+from test_doctor import scripted_libfabric
 
 DOCTOR = [FORKGUARD, "doctor", "--format", "json"]
 
 
-def on_hosts(sandbox, setup=":"):
-    """Two ranks to a host."""
-    need(sandbox.run("unshare", "-u", "true").returncode == 0, "the right to unshare")
+def on_hosts(setup=":"):
+    """Put after a launcher, this gives each pair of ranks its own host name."""
     script = f'node=node$((OMPI_COMM_WORLD_RANK / 2)); hostname $node; {setup}; exec "$@"'
     return ["unshare", "-u", "sh", "-ec", script, "sh"]
 
@@ -28,8 +29,9 @@ def slurm_task(rank, size=2):
     return {**HEALTHY_MPI, **step, "SLURM_PROCID": rank}
 
 
-def test_equal_hosts_are_merged_and_the_odd_one_is_shown(sandbox, efa):
-    ranks = on_hosts(sandbox, "[ $node = node1 ] || export OMPI_MCA_btl=^ofi,openib,uct")
+@pytest.mark.namespaces
+def test_equal_hosts_are_merged_and_the_different_one_is_shown(sandbox, efa):
+    ranks = on_hosts("[ $node = node1 ] || export OMPI_MCA_btl=^ofi,openib,uct")
     result = sandbox.run(*efa, "mpirun", "-n", "6", *ranks, FORKGUARD, "doctor")
     assert result.returncode == 1
     usual, odd = result.stdout.split("\n\n")[:2]
@@ -40,17 +42,19 @@ def test_equal_hosts_are_merged_and_the_odd_one_is_shown(sandbox, efa):
     assert "will abort the job on node1, ranks 2, 3." in result.stdout
 
 
-def test_findings_blame_the_odd_ranks(sandbox, efa):
-    ranks = on_hosts(sandbox, "[ $node = node1 ] || export RDMAV_FORK_SAFE=1")
+@pytest.mark.namespaces
+def test_findings_blame_the_ranks_that_differ(sandbox, efa):
+    ranks = on_hosts("[ $node = node1 ] || export RDMAV_FORK_SAFE=1")
     (document,) = documents(sandbox.run(*efa, "mpirun", "-n", "3", *ranks, *DOCTOR).stdout)
     (finding,) = document["findings"]
     assert (finding["ranks"], finding["hosts"]) == ([2], ["node1"])
     assert [group["verdict"] for group in document["hosts"]] == ["safe", "will-abort"]
 
 
-def test_a_host_is_examined_once_and_nothing_is_left(sandbox):
+@pytest.mark.mpi
+def test_a_host_is_checked_once_and_nothing_is_left(sandbox):
     count = 'fclose((fputs("x", file = fopen("starts", "a")), file))'
-    env = {**HEALTHY_MPI, **troubled_libfabric(sandbox, count), "OMPI_MCA_btl": "self"}
+    env = {**HEALTHY_MPI, **scripted_libfabric(sandbox, count), "OMPI_MCA_btl": "self"}
     sandbox.run(FORKGUARD, "run", PYTHON, "-c", "pass")
     state = sorted((sandbox.directory / "state").rglob("*"))
 
@@ -62,9 +66,10 @@ def test_a_host_is_examined_once_and_nothing_is_left(sandbox):
     assert sorted((sandbox.directory / "state").rglob("*")) == state
 
 
+@pytest.mark.namespaces
 def test_hosts_that_share_no_directory_each_print_their_own(sandbox, efa):
     # mpirun would mix the two outputs, and end the slower host when the other exits 1.
-    ranks = on_hosts(sandbox, "export XDG_STATE_HOME=$PWD/$node; exec >>$node.json")
+    ranks = on_hosts("export XDG_STATE_HOME=$PWD/$node; exec >>$node.json")
     result = sandbox.run(*efa, "mpirun", "-n", "4", *ranks, *DOCTOR, "--fail-on", "never")
     found = documents("".join(path.read_text() for path in sandbox.directory.glob("node*.json")))
     parts = [(each["hosts"][0]["ranks"], each["missing_ranks"]) for each in found]
@@ -80,16 +85,22 @@ def test_an_unwritable_state_directory_is_named(sandbox):
     assert "Not a directory" in document["notes"][0]
 
 
-def test_what_a_killed_run_left_is_not_believed(sandbox, efa):
+def test_the_results_of_a_killed_run_are_discarded(sandbox, efa):
+    def files(pattern):
+        return list(sandbox.directory.glob(f"state/forkguard/doctor/*/{pattern}"))
+
     killed = sandbox.start(*DOCTOR, env=slurm_task(0))
-    wait_until(lambda: list(sandbox.directory.glob("state/forkguard/doctor/*/result.*")))
+    wait_until(lambda: files("result.*"))
     killed.kill()
     killed.wait()
-    (stale,) = sandbox.directory.glob("state/forkguard/doctor/*/result.*")
+    (stale,) = files("rank.0.*")
 
     first = sandbox.start(*efa, *DOCTOR, env=slurm_task(0))
-    wait_until(lambda: not stale.exists())
-    second = sandbox.run(*efa, *DOCTOR, env=slurm_task(1))
-    (document,) = documents(first.communicate(timeout=60)[0] + second.stdout)
+    wait_until(lambda: files("rank.0.*") not in ([], [stale]))
+    os.killpg(first.pid, signal.SIGSTOP)  # On a busy machine it might not wait for rank 1.
+    second = sandbox.start(*efa, *DOCTOR, env=slurm_task(1))
+    wait_until(lambda: files("rank.1.*"))
+    os.killpg(first.pid, signal.SIGCONT)
+    (document,) = documents("".join(rank.communicate(timeout=120)[0] for rank in (first, second)))
     assert (document["verdict"], document["hosts"][0]["ranks"]) == ("will-abort", [0, 1])
     assert not (sandbox.directory / "state/forkguard/doctor").exists()

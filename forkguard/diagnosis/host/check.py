@@ -1,4 +1,4 @@
-"""Examines this host: runs the trials, and repeats them to prove a cure."""
+"""Checks this host: probes each library, and probes again with other variables to find a cure."""
 
 from __future__ import annotations
 
@@ -9,147 +9,137 @@ from typing import Iterator, Mapping, Sequence
 
 from forkguard.catalogue import variables
 from forkguard.diagnosis.host import environment as environments
-from forkguard.diagnosis.host import interpreter, judge, libraries, machine, trial
-from forkguard.diagnosis.host.model import (
-    VERDICTS,
-    Cure,
-    Examination,
-    Library,
-    Machine,
-    Trial,
-    worst,
-)
+from forkguard.diagnosis.host import interpreter, libraries, machine, verdicts
+from forkguard.diagnosis.host.model import VERDICTS, Cure, HostCheck, Library, Machine, Probe
+from forkguard.diagnosis.host.probe import probe_result, start_probe
 
-_TRIALS_AT_ONCE = 8
+_PARALLEL_PROBES = 8
 
 
-class _Examiner:
-    def __init__(self, host: Machine, found: Sequence[Library], seconds: float) -> None:
-        self._host, self._found, self._seconds = host, found, seconds
+class _Prober:
+    def __init__(self, host: Machine, found: Sequence[Library], timeout: float) -> None:
+        self._host, self._found, self._timeout = host, found, timeout
 
-    def _run(self, plans: Sequence[Trial], environment: Mapping[str, str]) -> Iterator[Trial]:
-        for first in range(0, len(plans), _TRIALS_AT_ONCE):
-            with contextlib.ExitStack() as running:
-                started = []
-                for plan in plans[first : first + _TRIALS_AT_ONCE]:
-                    process = trial.start(plan, environment, self._seconds)
-                    running.callback(process.close)
-                    started.append((plan, process))
-                ended = [(plan, process.wait()) for plan, process in started]
-            yield from (trial.conclude(plan, ending, self._seconds) for plan, ending in ended)
+    def _run(self, plans: Sequence[Probe], environment: Mapping[str, str]) -> Iterator[Probe]:
+        for first in range(0, len(plans), _PARALLEL_PROBES):
+            batch = plans[first : first + _PARALLEL_PROBES]
+            with contextlib.ExitStack() as stack:
+                starts = (start_probe(plan, environment, self._timeout) for plan in batch)
+                running = [stack.enter_context(contextlib.closing(start)) for start in starts]
+                results = [process.wait() for process in running]
+            yield from map(probe_result, batch, results)
 
-    def _try(self, found: Sequence[Library], environment: Mapping[str, str]) -> list[Trial]:
-        idle = [item for item in found if item.name == "libibverbs" and not self._host.has_verbs]
-        trials = list(self._run([Trial(item) for item in found if item not in idle], environment))
-        for library in idle:
+    def _probe(self, found: Sequence[Library], environment: Mapping[str, str]) -> list[Probe]:
+        skipped = [one for one in found if one.name == "libibverbs" and not self._host.has_verbs]
+        probes = list(self._run([Probe(one) for one in found if one not in skipped], environment))
+        for library in skipped:
             version = libraries.rdma_core_release(library.path)
-            trials.append(Trial(library, version=version, detail="there is no device to open"))
-        return trials
+            probes.append(Probe(library, version=version, detail="there is no device to open"))
+        return probes
 
-    def trials(self, environment: Mapping[str, str]) -> tuple[Trial, ...]:
-        trials = self._try(self._found, environment)
-        brought = [
-            Library(name, path, done.library.name)
-            for done in trials
-            for name, path in done.loaded
-            if done.library.name != "libibverbs"
+    def probe_all(self, environment: Mapping[str, str]) -> tuple[Probe, ...]:
+        probes = self._probe(self._found, environment)
+        # MPI or NCCL's plugin may have loaded copies that the search did not find.
+        loaded = [
+            Library(name, path, probe.library.name)
+            for probe in probes
+            for name, path in probe.loaded
+            if probe.library.name != "libibverbs"
         ]
-        trials += self._try(
-            libraries.distinct([*self._found, *brought])[len(self._found) :], environment
-        )
+        new = libraries.distinct([*self._found, *loaded])[len(self._found) :]
+        probes += self._probe(new, environment)
+
         nodes = list(self._host.slingshot_nodes[:1])
-        if all(done.outcome == "not-tried" for done in trials if done.library.name == "libibverbs"):
+        if all(one.outcome == "not-tried" for one in probes if one.library.name == "libibverbs"):
             nodes += machine.verbs_nodes()[:1]  # The job may bring a libibverbs of its own.
-        trials += self._try([Library("device", node, "device") for node in nodes], environment)
-        if self._host.has_huge_pages and judge.may_lack_copy_on_fork(trials):
-            working = {
-                done.library.name: done.library
-                for done in reversed(trials)
-                if done.library.name in judge.DEVICE_TRIALS and done.started
+        probes += self._probe([Library("device", node, "device") for node in nodes], environment)
+
+        if self._host.has_huge_pages and verdicts.may_lack_copy_on_fork(probes):
+            first_working = {
+                probe.library.name: probe.library
+                for probe in reversed(probes)
+                if probe.opens_device and probe.started
             }
-            plans = [Trial(library, with_huge_page=True) for library in working.values()]
-            trials += self._run(plans, environment)
-        return judge.weigh(trials, self._host, environment)
+            plans = [Probe(library, with_huge_page=True) for library in first_working.values()]
+            probes += self._run(plans, environment)
+        return verdicts.mark_counted(probes, self._host, environment)
 
 
 def _release(version: str | None) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version or "")[:3]))
 
 
-def _stack(host: Machine, trials: Sequence[Trial]) -> variables.Stack:
-    def releases(name: str, vendor: str = "") -> tuple[tuple[int, ...], ...]:
-        versions = (done.version or "" for done in trials if done.library.name == name)
-        return tuple(_release(version) for version in versions if version.startswith(vendor))
+def _stack(host: Machine, probes: Sequence[Probe]) -> variables.Stack:
+    """Summarise the probes for the catalogue's rules about variables."""
 
-    troubled = [
-        done for done in trials if judge.verdicts([done]) not in ([], ["safe"], ["unknown"])
-    ]
+    def releases(name: str) -> tuple[tuple[int, ...], ...]:
+        found = (_release(probe.version) for probe in probes if probe.library.name == name)
+        return tuple(filter(None, found))
+
+    not_safe = verdicts.not_safe(probes)
+    harmful = [probe for probe in not_safe if verdicts.verdict_of(probe) != "unknown"]
     return variables.Stack(
-        libfabrics=tuple(filter(None, releases("libfabric"))),
-        rdma_cores=tuple(filter(None, releases("libibverbs"))),
-        open_mpi=next(iter(releases("mpi", "Open MPI")), None),
+        libfabrics=releases("libfabric"),
+        rdma_cores=releases("libibverbs"),
+        open_mpi=next((_release(probe.version) for probe in probes if probe.is_open_mpi), None),
         has_rdma=host.has_verbs,
         has_efa=host.has_efa,
         has_slingshot=bool(host.slingshot_nodes),
         has_huge_pages=host.has_huge_pages,
-        copy_on_fork=judge.copy_on_fork(trials),
-        problems=frozenset(map(judge.problem_of, troubled)),
+        copy_on_fork=verdicts.copy_on_fork(probes),
+        problems=frozenset(map(verdicts.problem_of, harmful)),
         problems_under_mpi=frozenset(
-            judge.problem_of(done) for done in troubled if done.library.name == "mpi"
+            verdicts.problem_of(probe) for probe in harmful if probe.library.name == "mpi"
         ),
-        possible_problems=frozenset(
-            judge.problem_of(done)
-            for done in trials
-            if judge.verdicts([done]) not in ([], ["safe"])
-        ),
+        possible_problems=frozenset(map(verdicts.problem_of, not_safe)),
     )
 
 
-def _gravity(trials: Sequence[Trial]) -> list[int]:
-    return sorted(filter(None, map(VERDICTS.index, judge.verdicts(trials))), reverse=True)
+def _severities(probes: Sequence[Probe]) -> list[int]:
+    """Return a list that compares lower when the worst verdicts are milder, or fewer."""
+    found = filter(None, map(verdicts.verdict_of, verdicts.not_safe(probes)))
+    return sorted(map(VERDICTS.index, found), reverse=True)
 
 
 def _find_cure(
-    examiner: _Examiner, host: Machine, trials: Sequence[Trial], environment: Mapping[str, str]
+    prober: _Prober, host: Machine, probes: Sequence[Probe], environment: Mapping[str, str]
 ) -> Cure | None:
-    """Keep each remedy that the repeated trials show to help."""
-    before = worst(judge.verdicts(trials))
+    """Apply each remedy in turn, probe again, and keep the remedies that improve the result."""
+    before = verdicts.overall(probes)
     kept: dict[str, str | None] = {}
     cautions = []
     for remedy in variables.REMEDIES:
-        if not remedy.applies(_stack(host, trials)):
+        if not remedy.applies(_stack(host, probes)):
             continue
-        proposed = environments.changed(environment, remedy.changes(environment))
-        if proposed == environment:
+        changes = [c for c in remedy.changes(environment) if environment.get(c.name) != c.value]
+        if not changes:
             continue
-        repeated = examiner.trials(proposed)
-        if _gravity(repeated) < _gravity(trials):
-            changes = remedy.changes(environment)
-            kept.update(
-                change for change in changes if environment.get(change.name) != change.value
-            )
+        proposed = environments.changed(environment, changes)
+        repeated = prober.probe_all(proposed)
+        if _severities(repeated) < _severities(probes):
+            kept.update(changes)
             cautions += [remedy.caution] if remedy.caution else []
-            trials, environment = repeated, proposed
+            probes, environment = repeated, proposed
 
-    after = worst(judge.verdicts(trials))
-    # To trade an abort for silent corruption, or for doubt, is no cure.
+    after = verdicts.overall(probes)
+    # Turning an abort into silent corruption, or into an unknown verdict, is not a cure.
     if after == before or after not in ("safe", "child-may-crash"):
         return None
     return Cure(tuple(variables.Change(*item) for item in kept.items()), after, tuple(cautions))
 
 
-def examine(python: str | None, seconds: float) -> Examination:
-    environment = environments.for_trials(os.environ)
+def check_host(python: str | None, timeout: float) -> HostCheck:
+    environment = environments.for_probes(os.environ)
     host = machine.read()
-    installation = interpreter.survey(python, environment, seconds)
-    examiner = _Examiner(host, libraries.find(installation, environment), seconds)
-    trials = examiner.trials(environment)
-    return Examination(
+    installation = interpreter.query(python, environment, timeout)
+    prober = _Prober(host, libraries.find(installation, environment), timeout)
+    probes = prober.probe_all(environment)
+    return HostCheck(
         machine=host,
         python=installation.interpreter,
         environment=variables.bearing_on_forks(environment),
-        trials=trials,
-        remarks=variables.remarks(environment, _stack(host, trials)),
-        cure=_find_cure(examiner, host, trials, environment),
+        probes=probes,
+        remarks=variables.remarks(environment, _stack(host, probes)),
+        cure=_find_cure(prober, host, probes, environment),
         has_nccl=host.has_verbs and libraries.has_nccl(installation, environment),
     )

@@ -1,4 +1,7 @@
-"""The job's environment without its launcher, so that a trial cannot join the user's job."""
+"""Builds the probes' environment: the job's own, without the launcher's variables.
+
+With those, a probe's MPI_Init would join the user's job.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import Iterable, Mapping
 from forkguard.catalogue.variables import Change
 
 # What launchers set. OMPI_MCA_ and PMIX_MCA_ also hold the user's own settings, which stay.
-_LAUNCHERS = re.compile(
+_LAUNCHER_VARIABLES = re.compile(
     r"OMPI_MCA_(ess|orte|prte|pmix|plm|schizo|initial_wdir|num_procs|cpu_type|shmem_RUNTIME)"
     r"|OMPI_(?!MCA_|ALLOW_RUN_AS_ROOT)|PMIX_(?!MCA_|INSTALL_PREFIX)|OPAL_USER_PARAMS_GIVEN"
     r"|PMI_|PMI2_|PRTE_(?!PREFIX)|ORTE_|SLURM_|SLURMD_|HYDRA_|HYDI_|I_MPI_HYDRA_|MPI_LOCAL"
@@ -16,21 +19,21 @@ _LAUNCHERS = re.compile(
     r"|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)$|MASTER_(ADDR|PORT)$"
 )
 
-_ALONE_AND_TIDY = {
-    "OMPI_MCA_ess_singleton_isolated": "1",  # Else Open MPI 4 starts a daemon.
-    "HWLOC_COMPONENTS": "-gl",  # Else hwloc knocks at ten X displays.
-    "IPATH_NO_BACKTRACE": "1",  # These two would write a file at every crash.
+_NO_SIDE_EFFECTS = {
+    "OMPI_MCA_ess_singleton_isolated": "1",  # Keeps Open MPI 4 from starting a daemon.
+    "HWLOC_COMPONENTS": "-gl",  # Keeps hwloc from connecting to ten X displays.
+    "IPATH_NO_BACKTRACE": "1",  # These keep PSM and PSM2 from writing a file at a crash.
     "HFI_NO_BACKTRACE": "1",
 }
 
-_STEERING = re.compile(
+_FABRIC_VARIABLES = re.compile(
     r"(FI|CXI|IBV|RDMAV?|EFA|OMPI|OPAL|UCX|I_MPI|MPI4PY|LD)_|(PYTHON)?(PATH|HOME)$"
 )
 
 
-def for_trials(environment: Mapping[str, str]) -> dict[str, str]:
-    own = {name: value for name, value in environment.items() if not _LAUNCHERS.match(name)}
-    return {**own, **_ALONE_AND_TIDY}
+def for_probes(environment: Mapping[str, str]) -> dict[str, str]:
+    own = {name: text for name, text in environment.items() if not _LAUNCHER_VARIABLES.match(name)}
+    return {**own, **_NO_SIDE_EFFECTS}
 
 
 def changed(environment: Mapping[str, str], changes: Iterable[Change]) -> dict[str, str]:
@@ -38,6 +41,8 @@ def changed(environment: Mapping[str, str], changes: Iterable[Change]) -> dict[s
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def steering(environment: Mapping[str, str]) -> list[tuple[str, str]]:
-    """Return what must be equal for two ranks on one host to share an examination."""
-    return sorted(item for item in for_trials(environment).items() if _STEERING.match(item[0]))
+def fabric_variables(environment: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Return the variables that must be equal for two ranks of a host to share one check."""
+    return sorted(
+        item for item in for_probes(environment).items() if _FABRIC_VARIABLES.match(item[0])
+    )

@@ -1,4 +1,4 @@
-"""Starts the fabric libraries as a job would. Only a throw-away process may call them."""
+"""Starts the fabric libraries as a job would. Call these only in a probe process."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import os
 from typing import Any, Iterator
 
 from forkguard.diagnosis.host import machine
-from forkguard.diagnosis.host.throwaway import Tell
+from forkguard.diagnosis.host.probe_process import Send
 from forkguard.errors import ForkguardError
 
-# Only the leading members, which have kept their places since libfabric 1.0.
+# Only the first members of each struct are declared. Their offsets are stable since libfabric 1.0.
 _DECLARATIONS = """
     struct fi_fabric_attr { void *fabric; char *name; char *prov_name; };
     struct fi_info {
@@ -40,7 +40,7 @@ _FI_ENODATA = 61
 _IBV_ACCESS_LOCAL_WRITE = 1
 _MAP_HUGETLB = 0x40000
 
-_in_use: list[object] = []  # cffi would unload a library, and mmap unmap a buffer.
+_keep_alive: list[object] = []  # Garbage collection would unload a library or unmap a buffer.
 
 
 @functools.lru_cache(maxsize=None)
@@ -56,64 +56,65 @@ def _load(path: str) -> Any:
     try:
         library = declarations().dlopen(path, os.RTLD_LAZY)
     except OSError as error:
+        # cffi wraps the text of dlerror() in a long message of its own.
         cause = str(error).partition("': ")[2].partition(".  Additionally")[0] or str(error)
         raise ForkguardError(f"it cannot be loaded: {cause}") from None
-    _in_use.append(library)
+    _keep_alive.append(library)
     return library
 
 
-def _offers(library: Any) -> Iterator[Any]:
+def _provider_infos(library: Any) -> Iterator[Any]:
     ffi = declarations()
     first = ffi.new("struct fi_info **")
     status = library.fi_getinfo(library.fi_version(), ffi.NULL, ffi.NULL, 0, ffi.NULL, first)
     if status not in (0, -_FI_ENODATA):
         raise ForkguardError(f"fi_getinfo failed: {os.strerror(abs(status))}")
-    offer = first[0]
-    while offer:
-        yield offer
-        offer = offer.next
+    info = first[0]
+    while info:
+        yield info
+        info = info.next
 
 
-def _open_domain(library: Any, offer: Any) -> int:
+def _open_domain(library: Any, info: Any) -> int:
     ffi = declarations()
     fabric, domain = ffi.new("struct fid_fabric **"), ffi.new("void **")
-    status = library.fi_fabric(offer.fabric_attr, fabric, ffi.NULL)
-    return int(status or fabric[0].ops.domain(fabric[0], offer, domain, ffi.NULL))
+    status = library.fi_fabric(info.fabric_attr, fabric, ffi.NULL)
+    return int(status or fabric[0].ops.domain(fabric[0], info, domain, ffi.NULL))
 
 
-def start_libfabric(path: str, tell: Tell) -> None:
+def start_libfabric(path: str, send: Send) -> None:
     library = _load(path)
     packed = library.fi_version()
-    tell(version=f"{packed >> 16}.{packed & 0xFFFF}")
+    send(version=f"{packed >> 16}.{packed & 0xFFFF}")
     providers: dict[str, Any] = {}
-    for offer in _offers(library):
-        name = os.fsdecode(declarations().string(offer.fabric_attr.prov_name))
-        providers.setdefault(name.partition(";")[0], offer)
+    for info in _provider_infos(library):
+        name = os.fsdecode(declarations().string(info.fabric_attr.prov_name))
+        providers.setdefault(name.partition(";")[0], info)
     started = {name: name for name in sorted(providers) if not name.startswith("ofi_")}
-    tell(started=list(started))
+    send(started=list(started))
 
-    # From 1.11.2 the handler is armed only with an EFA fabric, and from 1.13 with its domain.
+    # libfabric 1.11.2 arms its fork handler when an EFA fabric opens, and 1.13 when a domain does.
     for name in (name for name in ("efa", "verbs") if name in providers):
         status = _open_domain(library, providers[name])
         if status and name == "efa":
             raise ForkguardError(f"its EFA domain does not open: {os.strerror(abs(status))}")
         if not status:
             started[name] = f"{name} (domain opened)"
-    tell(started=list(started.values()))
+    send(started=list(started.values()))
 
 
 def _buffer(is_huge: bool) -> Any:
-    size = machine.memory_figure("Hugepagesize") * 1024 if is_huge else mmap.PAGESIZE
+    size = machine.meminfo("Hugepagesize") * 1024 if is_huge else mmap.PAGESIZE
     try:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | (_MAP_HUGETLB if is_huge else 0))
     except OSError as error:
-        raise ForkguardError(f"no page could be had: {error.strerror}") from None
+        raise ForkguardError(f"cannot map a page to register: {error.strerror}") from None
     memory[0] = 1
-    _in_use.append(memory)
+    _keep_alive.append(memory)
     return declarations().from_buffer(memory)
 
 
-def start_verbs(path: str, tell: Tell, *, with_huge_page: bool) -> Any:
+def start_verbs(path: str, send: Send, *, with_huge_page: bool) -> Any:
     """Register one buffer with every device. Return it, or None if the library sees no device."""
     ffi, library = declarations(), _load(path)
     count = ffi.new("int *")
@@ -129,27 +130,30 @@ def start_verbs(path: str, tell: Tell, *, with_huge_page: bool) -> Any:
         if domain and library.ibv_reg_mr(domain, buffer, len(buffer), _IBV_ACCESS_LOCAL_WRITE):
             registered.append(name)
         else:
-            step = "registers no memory (see ulimit -l)" if domain else "does not open"
+            step = "cannot register memory (see ulimit -l)" if domain else "does not open"
             failures.append(f"{name} {step}: {os.strerror(ffi.errno)}")
-    # A scheduler often grants a job only some of the devices, and one is enough to judge by.
+    # A scheduler often grants a job only some of the devices, and one is enough for a verdict.
     if not registered:
         raise ForkguardError(failures[0])
-    tell(started=registered)
+    send(started=registered)
     return buffer
 
 
-def open_device(node: str, tell: Tell, *, with_huge_page: bool) -> None:
-    """Register nothing: on Slingshot that takes a service, which the scheduler must grant."""
+def open_device(node: str, send: Send, *, with_huge_page: bool) -> None:
+    """Only open it. To register memory on Slingshot takes a CXI service from the scheduler."""
     _buffer(with_huge_page)
     try:
         os.open(node, os.O_RDWR)
     except OSError as error:
         raise ForkguardError(f"{node} does not open: {error.strerror}") from None
-    tell(started=[os.path.basename(node)])
+    send(started=[os.path.basename(node)])
 
 
 def would_libcxi_mark(is_copy_on_fork_reported: bool) -> bool:
-    """Ask libcxi if it is there: one that was built with old headers never hears the report."""
+    """Whether libcxi would mark registered pages with MADV_DONTFORK.
+
+    Ask libcxi itself if possible: built with old headers, it ignores what the kernel reports.
+    """
     if "CXI_FORK_SAFE" not in os.environ:
         return False
     try:

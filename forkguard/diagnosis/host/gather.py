@@ -1,8 +1,14 @@
-"""Brings the examinations of a launcher's ranks to one of them, through the state directory.
+"""Gathers doctor's results from all ranks of a launcher in one rank, through the state directory.
 
-Every rank signs in. Of the ranks with one host and one setting, the first examines and posts the
-result. Whoever sees all results renames the directory, which only one can do, and prints. Where
-hosts share no directory, each waits a little for the others and then prints its own.
+The ranks of a job share one directory. In it, CONFIG is a hash of a host and an environment:
+
+    rank.N.CONFIG.TOKEN   Every rank registers by creating this file.
+    claim.CONFIG          The rank that creates this file runs the check for that CONFIG,
+    result.CONFIG         and publishes the result here.
+
+A rank that has published waits for the other results, and then renames the directory. Only one
+rename can succeed, and that rank prints. The others exit when their registration disappears.
+The printing rank is not fixed, because hosts may share no file system with rank 0.
 """
 
 from __future__ import annotations
@@ -14,148 +20,145 @@ import os
 import shutil
 import time
 from hashlib import sha256
-from typing import Callable, Iterator, NamedTuple
+from typing import Callable, NamedTuple
 
 from forkguard._util import ranks, trusted_paths
 from forkguard.diagnosis.host import environment
-from forkguard.diagnosis.host.machine import entries
-from forkguard.diagnosis.host.model import Examination, Member, read_examination
+from forkguard.diagnosis.host.machine import list_directory
+from forkguard.diagnosis.host.model import HostCheck, RankResult, host_check_from_json
 from forkguard.records import runs
 
-_SECONDS_FOR_THE_NEXT_RANK = 5.0
-_LIMITS_PER_EXAMINATION = 6  # It may run several rounds of trials.
+_LATE_RANK_SECONDS = 5.0
+_TIMEOUTS_PER_CHECK = 6  # A check may run several rounds of probes, each up to --timeout.
 _ABANDONED_AFTER_SECONDS = 3600
 
 
 class Gathered(NamedTuple):
-    examinations: list[tuple[Member, Examination]]
+    results: list[RankResult]  # Empty if another rank prints them.
     world_size: int | None = None
-    obstacle: str | None = None  # why this rank could not meet the others
+    error: str | None = None  # why the shared directory could not be used
 
 
 def _digest(value: object) -> str:
     return sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def _pauses() -> Iterator[None]:
-    """Polls ever more rarely, since a thousand ranks may share one file server."""
-    started = time.monotonic()
-    while True:
-        yield
-        time.sleep(min(0.5, 0.005 + (time.monotonic() - started) / 20))
+def _back_off(started: float) -> None:
+    """Sleep longer as the wait goes on, since a thousand ranks may share one file server."""
+    time.sleep(min(0.5, 0.005 + (time.monotonic() - started) / 20))
 
 
-def _signed_in(names: list[str]) -> dict[int, str]:
-    """Return each rank's setting."""
+def _registered(names: list[str]) -> dict[int, str]:
+    """Return the CONFIG of each rank that has a registration among these file names."""
     parts = (name.split(".") for name in names if name.startswith("rank."))
     return {int(part[1]): part[2] for part in parts if len(part) == 4 and part[1].isdecimal()}
 
 
-class _Meeting:
-    def __init__(self, rank: int, size: int | None, setting: str, seconds: float) -> None:
-        self._rank, self._size, self._setting, self._seconds = rank, size, setting, seconds
+def _create(path: str) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+
+
+class _Rendezvous:
+    def __init__(self, rank: int, size: int | None, config: str, timeout: float) -> None:
+        self._rank, self._size, self._timeout = rank, size, timeout
         self._root = os.path.join(os.path.dirname(runs.default_root()), "doctor")
         job = ranks.unique_job_identity() or ranks.recurring_job_identity()
+        token = os.urandom(4).hex()
         self._directory = os.path.join(self._root, _digest(job))
-        self._token = os.urandom(4).hex()
-        self._signature = f"{self._directory}/rank.{rank}.{setting}.{self._token}"
-        self._result = f"{self._directory}/result.{setting}"
-        self._taken = f"{self._directory}.{self._token}"
-        self._own_files = [self._signature]
+        self._renamed = f"{self._directory}.{token}"
+        self._registration = f"{self._directory}/rank.{rank}.{config}.{token}"
+        self._claim = f"{self._directory}/claim.{config}"
+        self._draft = f"{self._claim}.draft"
+        self._result = f"{self._directory}/result.{config}"
+        self._own_files = [self._registration]
 
-    def _take(self) -> bool:
+    def _take_directory(self) -> bool:
         try:
-            os.rename(self._directory, self._taken)
+            os.rename(self._directory, self._renamed)
         except OSError:
             return False
         return True
 
-    def _clear_what_killed_runs_left(self) -> None:
-        if self._rank in _signed_in(entries(self._directory)) and self._take():
-            shutil.rmtree(self._taken, ignore_errors=True)
-        for path in (os.path.join(self._root, name) for name in entries(self._root)):
+    def _remove_leftovers(self) -> None:
+        """If this rank is registered already, the directory belongs to a run that was killed."""
+        if self._rank in _registered(list_directory(self._directory)) and self._take_directory():
+            shutil.rmtree(self._renamed, ignore_errors=True)
+        for path in (os.path.join(self._root, name) for name in list_directory(self._root)):
             with contextlib.suppress(OSError):
                 if os.lstat(path).st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
                     shutil.rmtree(path)
 
-    def _create(self, path: str) -> None:
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-
-    def sign_in(self) -> bool:
-        """Return whether this rank is the one to examine."""
+    def register(self) -> bool:
+        """Return whether this rank got the claim, and so must run the check."""
         objection = trusted_paths.objection(self._root)
         if objection:
             raise PermissionError(errno.EACCES, objection, self._root)
-        self._clear_what_killed_runs_left()
+        self._remove_leftovers()
         os.makedirs(os.path.dirname(self._root), 0o700, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):  # Another doctor may just be tidying up.
+        # Try twice: another doctor that is exiting may remove the empty root between two mkdirs.
+        with contextlib.suppress(FileNotFoundError):
             os.makedirs(self._directory, 0o700, exist_ok=True)
         os.makedirs(self._directory, 0o700, exist_ok=True)
-        self._create(self._signature)
-        claim = f"{self._directory}/claim.{self._setting}"
+        _create(self._registration)
         try:
-            self._create(claim)
-        except (FileExistsError, FileNotFoundError):  # Ours may be the signature that was awaited.
-            return False
-        self._own_files += [claim, f"{claim}.draft", self._result]
+            _create(self._claim)
+        except (FileExistsError, FileNotFoundError):
+            return False  # If this rank was the last to register, the directory may be renamed.
+        self._own_files += [self._claim, self._draft, self._result]
         return True
 
-    def post(self, host: str, examination: Examination) -> None:
-        os.stat(self._signature)  # Else the others have given up on us.
-        draft = f"{self._directory}/claim.{self._setting}.draft"
-        with open(draft, "w") as file:
-            json.dump([host, examination], file)
-        os.rename(draft, self._result)
+    def publish(self, own: RankResult) -> None:
+        os.stat(self._registration)  # Raises if the other ranks have timed out and gone on.
+        with open(self._draft, "w") as file:
+            json.dump([own.host, own.check], file)
+        os.rename(self._draft, self._result)
 
-    def _is_time_to_print(self, names: list[str], silence: float) -> bool:
-        ranks = _signed_in(names)
-        if any(f"result.{setting}" not in names for setting in set(ranks.values())):
-            return silence > self._seconds * _LIMITS_PER_EXAMINATION
-        is_complete = self._size is not None and len(ranks) >= self._size
-        return is_complete or silence > min(_SECONDS_FOR_THE_NEXT_RANK, self._seconds)
+    def _is_wait_over(self, names: list[str], unchanged_for: float) -> bool:
+        configs = _registered(names)
+        if any(f"result.{config}" not in names for config in set(configs.values())):
+            return unchanged_for > self._timeout * _TIMEOUTS_PER_CHECK
+        is_complete = self._size is not None and len(configs) >= self._size
+        return is_complete or unchanged_for > min(_LATE_RANK_SECONDS, self._timeout)
 
-    def wait_as_examiner(self) -> bool:
-        """Return whether this rank is the one to print."""
-        known: list[str] = []
-        last_news = time.monotonic()
-        for _ in _pauses():
-            names = entries(self._directory)
-            if os.path.basename(self._signature) not in names:
-                break
-            if names != known:
-                known, last_news = names, time.monotonic()
-            if self._is_time_to_print(names, time.monotonic() - last_news):
-                return self._take() or os.path.exists(self._signature)
+    def wait_for_results(self) -> bool:
+        """Return whether this rank must print them."""
+        previous: list[str] = []
+        started = last_change = time.monotonic()
+        while os.path.basename(self._registration) in (names := list_directory(self._directory)):
+            if names != previous:
+                previous, last_change = names, time.monotonic()
+            if self._is_wait_over(names, time.monotonic() - last_change):
+                return self._take_directory() or os.path.exists(self._registration)
+            _back_off(started)
         return False
 
-    def wait_as_guest(self) -> bool:
-        """Return whether this rank's examiner is lost."""
-        deadline = time.monotonic() + self._seconds * _LIMITS_PER_EXAMINATION * 2
-        for _ in _pauses():
-            is_claimed = os.path.exists(f"{self._directory}/claim.{self._setting}")
-            if not os.path.exists(self._signature):
+    def wait_for_printing_rank(self) -> bool:
+        """Return False if the rank with the claim has died, so that this one must do the check."""
+        started = time.monotonic()
+        deadline = started + self._timeout * _TIMEOUTS_PER_CHECK * 2
+        while os.path.exists(self._claim) and time.monotonic() < deadline:
+            if not os.path.exists(self._registration):
                 break
-            if not is_claimed or time.monotonic() > deadline:
-                return True
-        return False
+            _back_off(started)
+        return not os.path.exists(self._registration)
 
-    def results(self) -> list[tuple[Member, Examination]]:
-        ranks = _signed_in(entries(self._taken))
-        posted = {}
-        for setting in set(ranks.values()):
-            damage = contextlib.suppress(OSError, ValueError, TypeError)
-            with damage, open(f"{self._taken}/result.{setting}") as file:
-                host, document = json.load(file)
-                posted[setting] = host, read_examination(document)
+    def read_results(self) -> list[RankResult]:
+        configs = _registered(list_directory(self._renamed))
+        published = {}
+        for config in set(configs.values()):
+            skip_damaged = contextlib.suppress(OSError, ValueError, TypeError)
+            with skip_damaged, open(f"{self._renamed}/result.{config}") as file:
+                host, check = json.load(file)
+                published[config] = RankResult(host, None, host_check_from_json(check))
         return [
-            (Member(posted[setting][0], rank), posted[setting][1])
-            for rank, setting in sorted(ranks.items())
-            if setting in posted
+            published[config]._replace(rank=rank)
+            for rank, config in sorted(configs.items())
+            if config in published
         ]
 
     def close(self) -> None:
-        shutil.rmtree(self._taken, ignore_errors=True)
-        if os.path.exists(self._signature):
+        shutil.rmtree(self._renamed, ignore_errors=True)
+        if os.path.exists(self._registration):
             for path in self._own_files:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
@@ -165,28 +168,30 @@ class _Meeting:
             os.rmdir(self._root)
 
 
-def gather(examine: Callable[[], Examination], python: str | None, seconds: float) -> Gathered:
+def gather(check_host: Callable[[], HostCheck], python: str | None, timeout: float) -> Gathered:
     """Return what this process should print: under a launcher, nothing in all ranks but one."""
     host = os.uname().nodename
     rank, size = ranks.rank_and_size()
-    me = Member(host, rank)
+
+    def check() -> RankResult:
+        return RankResult(host, rank, check_host())
+
     if rank is None or size == 1:
-        return Gathered([(me, examine())], size)
-
-    setting = _digest([host, python, environment.steering(os.environ)])
-    with contextlib.closing(_Meeting(rank, size, setting, seconds)) as meeting:
+        return Gathered([check()], size)
+    config = _digest([host, python, environment.fabric_variables(os.environ)])
+    with contextlib.closing(_Rendezvous(rank, size, config, timeout)) as rendezvous:
         try:
-            is_examiner = meeting.sign_in()
+            has_claim = rendezvous.register()
         except OSError as error:
-            return Gathered([(me, examine())], size, f"{error.filename}: {error.strerror}")
-        if not is_examiner:
-            return Gathered([(me, examine())] if meeting.wait_as_guest() else [], size)
+            return Gathered([check()], size, f"{error.filename}: {error.strerror}")
+        if not has_claim:
+            return Gathered([] if rendezvous.wait_for_printing_rank() else [check()], size)
 
-        own = examine()
+        own = check()
         try:
-            meeting.post(host, own)
+            rendezvous.publish(own)
         except OSError as error:
-            return Gathered([(me, own)], size, f"{error.filename}: {error.strerror}")
-        if not meeting.wait_as_examiner():
+            return Gathered([own], size, f"{error.filename}: {error.strerror}")
+        if not rendezvous.wait_for_results():
             return Gathered([], size)
-        return Gathered(meeting.results() or [(me, own)], size)
+        return Gathered(rendezvous.read_results() or [own], size)

@@ -1,4 +1,4 @@
-"""Asks the job's Python, which may be any release with nothing of ours, where its libraries are."""
+"""Asks the job's Python where its libraries are. It may be any release, without forkguard."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import shutil
 import sys
 from typing import Mapping, NamedTuple, Sequence
 
-from forkguard.diagnosis.host.machine import entries
+from forkguard.diagnosis.host.machine import list_directory
 from forkguard.diagnosis.host.model import Interpreter
-from forkguard.diagnosis.host.throwaway import Throwaway
+from forkguard.diagnosis.host.probe_process import ProbeProcess
 from forkguard.errors import InputError
 
-# It runs on Python 2 as well. The first entry of the path is the current directory.
-_QUESTION = """\
+# This must run on Python 2 as well. It drops the current directory from the path before any import.
+_QUERY = """\
 import sys
 if sys.path and not sys.path[0]: del sys.path[0]
 import json
@@ -41,21 +41,21 @@ def _describe(
 ) -> Installation:
     packages: dict[str, str] = {}
     for directory in import_path:
-        for match in filter(None, map(_PACKAGE.fullmatch, entries(directory))):
+        for match in filter(None, map(_PACKAGE.fullmatch, list_directory(directory))):
             packages.setdefault(match[1], f"{match[1]} {match[2]}")
     interpreter = Interpreter(path, version, tuple(sorted(packages.values())))
     return Installation(interpreter, prefixes, import_path)
 
 
-def _ask(path: str, environment: Mapping[str, str], seconds: float) -> Installation:
-    process = Throwaway(lambda _: os.execv(path, [path, "-c", _QUESTION]), environment, seconds)
+def _query(path: str, environment: Mapping[str, str], timeout: float) -> Installation:
+    process = ProbeProcess(lambda _: os.execv(path, [path, "-c", _QUERY]), environment, timeout)
     with contextlib.closing(process):
-        ending = process.wait()
-    for answer in _ANSWER.findall(ending.output):
+        result = process.wait()
+    for answer in _ANSWER.findall(result.output):
         with contextlib.suppress(ValueError, TypeError):
             return _describe(path, *json.loads(answer))
-    cause = ending.facts.get("error") or f"it {ending.describe(seconds)}"
-    raise InputError(f"--python: {path!r} is no working Python: {cause}")
+    cause = result.facts.get("error") or f"it {result.describe()}"
+    raise InputError(f"--python: {path!r} is not a working Python: {cause}")
 
 
 def locate(name: str) -> str:
@@ -72,12 +72,12 @@ def locate(name: str) -> str:
     raise InputError(f"--python: {name!r} {cause}")
 
 
-def survey(chosen: str | None, environment: Mapping[str, str], seconds: float) -> Installation:
-    """With none chosen, it is the Python that a job script would get."""
+def query(chosen: str | None, environment: Mapping[str, str], timeout: float) -> Installation:
+    """Without --python, use the Python that a job script would find on PATH."""
     if chosen:
-        return _ask(chosen, environment, seconds)
+        return _query(chosen, environment, timeout)
     for path in filter(None, map(shutil.which, ("python", "python3"))):
         with contextlib.suppress(InputError):
-            return _ask(os.path.abspath(path), environment, seconds)
+            return _query(os.path.abspath(path), environment, timeout)
     own = {name: value for name, value in environment.items() if name != "PYTHONHOME"}
-    return _ask(sys.executable, own, seconds)
+    return _query(sys.executable, own, timeout)

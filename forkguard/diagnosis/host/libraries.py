@@ -11,7 +11,7 @@ import sys
 from typing import Iterable, Iterator, Mapping, Sequence
 
 from forkguard.diagnosis.host.interpreter import Installation
-from forkguard.diagnosis.host.machine import entries
+from forkguard.diagnosis.host.machine import list_directory
 from forkguard.diagnosis.host.model import Library
 
 _OPEN_MPI = ("libmpi.so.40", "libmpi.so.20")
@@ -23,11 +23,11 @@ _SONAMES = {
 }
 # auditwheel renames a bundled copy to libfabric-1a2b3c4d.so.1.
 _ANY_COPY = re.compile(r"(libfabric|libibverbs)(-[0-9a-f]+)*\.so(\.\d+)*")
-_LOADERS_OWN_DIRECTORIES = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
+_DEFAULT_DIRECTORIES = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
 
 
 def _elf_kind(path: str) -> bytes | None:
-    """Return the word size and the processor."""
+    """Return the ELF class and machine: b"" if the file is not ELF, None if it is unreadable."""
     if not os.path.isfile(path):
         return None
     try:
@@ -38,20 +38,20 @@ def _elf_kind(path: str) -> bytes | None:
     return header[4:5] + header[18:20] if header.startswith(b"\x7fELF") else b""
 
 
-def _stops_the_loader(path: str) -> bool:
-    """It passes over another processor's library, but not over a damaged one."""
+def _is_picked_by_loader(path: str) -> bool:
+    """ld.so skips a library for another architecture, but stops its search at a damaged one."""
     kind = _elf_kind(path)
     return kind is not None and kind in (b"", _elf_kind(sys.executable) or kind)
 
 
-def _within(directories: Iterable[str], names: Sequence[str]) -> Iterator[str]:
+def _in_directories(directories: Iterable[str], names: Sequence[str]) -> Iterator[str]:
     paths = (os.path.join(directory, name) for directory in directories for name in names)
-    return map(os.path.abspath, filter(_stops_the_loader, paths))
+    return map(os.path.abspath, filter(_is_picked_by_loader, paths))
 
 
 @functools.lru_cache(maxsize=None)
-def _loaders_cache() -> list[str]:
-    """Each of its formats holds the paths as plain strings."""
+def _ld_so_cache() -> list[str]:
+    """Return the paths in the cache. Every version of its format stores them as C strings."""
     try:
         with open("/etc/ld.so.cache", "rb") as file:
             return [os.fsdecode(text) for text in file.read().split(b"\0") if text[:1] == b"/"]
@@ -61,9 +61,9 @@ def _loaders_cache() -> list[str]:
 
 def _in_system(names: Sequence[str]) -> Iterator[str]:
     for name in names:
-        cached = (path for path in _loaders_cache() if path.endswith(f"/{name}"))
-        yield from filter(_stops_the_loader, cached)
-    yield from _within(_LOADERS_OWN_DIRECTORIES, names)
+        cached = (path for path in _ld_so_cache() if path.endswith(f"/{name}"))
+        yield from filter(_is_picked_by_loader, cached)
+    yield from _in_directories(_DEFAULT_DIRECTORIES, names)
 
 
 def _library_path(environment: Mapping[str, str]) -> list[str]:
@@ -71,7 +71,7 @@ def _library_path(environment: Mapping[str, str]) -> list[str]:
     return re.split("[:;]", value) if value else []
 
 
-def _below(prefixes: Iterable[str], *directories: str) -> list[str]:
+def _under_prefixes(prefixes: Iterable[str], *directories: str) -> list[str]:
     own = (prefix for prefix in prefixes if prefix not in ("/", "/usr"))
     return [os.path.join(prefix, directory) for prefix in own for directory in directories]
 
@@ -91,9 +91,9 @@ def _mpi(python: Installation, environment: Mapping[str, str]) -> Iterator[Libra
     prefixes = [os.path.dirname(os.path.dirname(program))] if program else []
     return _first(
         "mpi",
-        python=_within(_below(python.prefixes, "lib"), names),
-        library_path=_within(_library_path(environment), names),
-        mpirun=_within(_below(prefixes, "lib", "lib64", "lib/release"), names),
+        python=_in_directories(_under_prefixes(python.prefixes, "lib"), names),
+        library_path=_in_directories(_library_path(environment), names),
+        mpirun=_in_directories(_under_prefixes(prefixes, "lib", "lib64", "lib/release"), names),
         system=_in_system(names),
     )
 
@@ -101,19 +101,19 @@ def _mpi(python: Installation, environment: Mapping[str, str]) -> Iterator[Libra
 def _copies(paths: Iterable[str], source: str) -> Iterator[Library]:
     for path in paths:
         match = _ANY_COPY.fullmatch(os.path.basename(path))
-        if match and _stops_the_loader(path):
+        if match and _is_picked_by_loader(path):
             yield Library(match[1], os.path.abspath(path), source)
 
 
 def _bundled_files(import_path: Iterable[str]) -> Iterator[str]:
     for root in import_path:
-        names = entries(root)
+        names = list_directory(root)
         directories = [name for name in names if name.endswith(".libs")]
         packages = [name for name in names if "." not in name]
-        packages += [f"nvidia/{name}" for name in entries(os.path.join(root, "nvidia"))]
+        packages += [f"nvidia/{name}" for name in list_directory(os.path.join(root, "nvidia"))]
         directories += [f"{name}/{inner}" for name in packages for inner in ("lib", ".libs")]
         for directory in (os.path.join(root, directory) for directory in directories):
-            yield from (os.path.join(directory, name) for name in entries(directory))
+            yield from (os.path.join(directory, name) for name in list_directory(directory))
 
 
 def _all(python: Installation, environment: Mapping[str, str]) -> Iterator[Library]:
@@ -123,11 +123,11 @@ def _all(python: Installation, environment: Mapping[str, str]) -> Iterator[Libra
     for name, sonames in _SONAMES.items():
         if any(library.name == name for library in preloaded):
             continue
-        directories = _below(python.prefixes, "lib", "lib/libfabric")
-        yield from _first(name, python=_within(directories, sonames))
+        directories = _under_prefixes(python.prefixes, "lib", "lib/libfabric")
+        yield from _first(name, python=_in_directories(directories, sonames))
         yield from _first(
             name,
-            library_path=_within(_library_path(environment), sonames),
+            library_path=_in_directories(_library_path(environment), sonames),
             system=_in_system(sonames),
         )
     yield from _copies(_bundled_files(python.import_path), "wheel")
@@ -141,15 +141,15 @@ def distinct(libraries: Iterable[Library]) -> list[Library]:
 
 
 def find(python: Installation, environment: Mapping[str, str]) -> list[Library]:
-    """The MPI comes first. What it brings along itself shows only once it has started."""
+    """Return the MPI first. Libraries that it loads by itself are found later, by its probe."""
     return distinct(_all(python, environment))
 
 
 def has_nccl(python: Installation, environment: Mapping[str, str]) -> bool:
     names = ("libnccl.so.2", "librccl.so.1", "librccl.so")
-    directories = [*_below(python.prefixes, "lib"), *_library_path(environment)]
+    directories = [*_under_prefixes(python.prefixes, "lib"), *_library_path(environment)]
     bundled = (path for path in _bundled_files(python.import_path) if path.endswith(names))
-    return any(itertools.chain(_within(directories, names), _in_system(names), bundled))
+    return any(itertools.chain(_in_directories(directories, names), _in_system(names), bundled))
 
 
 def rdma_core_release(path: str) -> str | None:

@@ -1,4 +1,4 @@
-"""What the kernel shows of this host."""
+"""Reads this host's kernel release, RDMA devices and huge pages from /sys and /proc."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ _NODES = "/dev/infiniband"
 _SLINGSHOT_DEVICES = "/sys/class/cxi"
 
 
-def entries(directory: str) -> list[str]:
+def list_directory(directory: str) -> list[str]:
+    """Return the sorted names, or none if the directory cannot be read."""
     try:
         return sorted(os.listdir(directory))
     except OSError:
@@ -39,24 +40,24 @@ def _verbs_devices() -> tuple[Device, ...]:
     usable = {_read(f"{_VERBS_DEVICES}/{node}/ibdev") or node for node in nodes}
     return tuple(
         Device(name, _driver(f"{_DEVICES}/{name}"), name in usable)
-        for name in sorted(usable.union(entries(_DEVICES)))
+        for name in sorted(usable.union(list_directory(_DEVICES)))
     )
 
 
 def _slingshot_devices() -> tuple[Device, ...]:
-    nodes = entries("/dev")
+    nodes = list_directory("/dev")
     devices = (
         Device(name, "cxi", name in nodes)
-        for name in sorted({*nodes, *entries(_SLINGSHOT_DEVICES)})
+        for name in sorted({*nodes, *list_directory(_SLINGSHOT_DEVICES)})
     )
     return tuple(device for device in devices if device.is_slingshot)
 
 
 def verbs_nodes() -> list[str]:
-    return [f"{_NODES}/{node}" for node in entries(_NODES) if node.startswith("uverbs")]
+    return [f"{_NODES}/{node}" for node in list_directory(_NODES) if node.startswith("uverbs")]
 
 
-def memory_figure(name: str) -> int:
+def meminfo(name: str) -> int:
     for line in _read("/proc/meminfo").splitlines():
         if line.startswith(f"{name}:"):
             return int(line.split()[1])
@@ -66,4 +67,4 @@ def memory_figure(name: str) -> int:
 def read() -> Machine:
     surplus = _read("/proc/sys/vm/nr_overcommit_hugepages") not in ("", "0")
     devices = _verbs_devices() + _slingshot_devices()
-    return Machine(os.uname().release, devices, memory_figure("HugePages_Total") > 0 or surplus)
+    return Machine(os.uname().release, devices, meminfo("HugePages_Total") > 0 or surplus)

@@ -1,4 +1,4 @@
-"""What an examination of a host consists of. It travels between ranks as JSON."""
+"""The types of doctor's results. Ranks pass a HostCheck to each other as JSON."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Machine(NamedTuple):
 class Interpreter(NamedTuple):
     path: str
     version: str
-    packages: tuple[str, ...]  # "mpi4py 4.1.2", for those that bring a fabric in
+    packages: tuple[str, ...]  # "mpi4py 4.1.2", only for packages that load a fabric library
 
 
 class Library(NamedTuple):
@@ -59,78 +59,87 @@ class Library(NamedTuple):
     source: str  # preload, library-path, system, python, wheel, mpirun, mpi, nccl-plugin or device
 
 
-class Trial(NamedTuple):
-    """One library, started in a throw-away process that then forks."""
+class Probe(NamedTuple):
+    """One library, started in a child process that then forks. Before it runs, it is a plan."""
 
     library: Library
     with_huge_page: bool = False
     version: str | None = None
     started: tuple[str, ...] = ()  # transports, providers or devices
     loaded: tuple[tuple[str, str], ...] = ()  # the name and the path of each fabric library
-    foreseen: str | None = None  # the shim's verdict
+    predicted: str | None = None  # the shim's verdict before the fork
     problem: str | None = None
     conditions: tuple[str, ...] = ()
     values: Mapping[str, str] = {}
-    copy_on_fork: bool | None = None  # None with no device open, or in doubt
-    copy_on_fork_reported: bool | None = None  # None with no device open
+    copy_on_fork: bool | None = None  # None if no device is open, or if it is unknown
+    copy_on_fork_reported: bool | None = None  # what the kernel says; None with no device open
     outcome: str = "not-tried"  # or returned, aborted, child-segfault, no-memory, failed
     detail: str | None = None  # why it failed, or was not tried
-    is_counted: bool = True  # Else the job is taken not to start this library.
+    is_counted: bool = True  # False if the job seems not to start this library.
+
+    @property
+    def is_open_mpi(self) -> bool:
+        return (self.version or "").startswith("Open MPI")
+
+    @property
+    def opens_device(self) -> bool:
+        return self.library.name in ("libibverbs", "device")
 
 
 class Cure(NamedTuple):
     changes: tuple[Change, ...]
-    verdict: str  # of the trials, repeated with those changes
+    verdict: str  # of the probes, repeated with those changes
     cautions: tuple[str, ...]
 
 
-class Examination(NamedTuple):
+class HostCheck(NamedTuple):
     machine: Machine
     python: Interpreter
-    environment: Mapping[str, str]  # only the variables that bear on a fork
-    trials: tuple[Trial, ...]
+    environment: Mapping[str, str]  # only the variables that affect a fork
+    probes: tuple[Probe, ...]
     remarks: tuple[Remark, ...]
     cure: Cure | None
     has_nccl: bool
 
 
-class Member(NamedTuple):
+class RankResult(NamedTuple):
     host: str
     rank: int | None
+    check: HostCheck
 
 
-class Group(NamedTuple):
-    """Hosts that are alike."""
+class HostGroup(NamedTuple):
+    """Hosts with the same software, settings and results."""
 
     hosts: tuple[str, ...]
     ranks: tuple[int, ...]
-    examination: Examination
+    check: HostCheck
     verdict: str
     notes: tuple[str, ...]
 
 
-class Diagnosis(NamedTuple):
+class DoctorReport(NamedTuple):
     verdict: str
-    groups: tuple[Group, ...]  # the largest first
+    groups: tuple[HostGroup, ...]  # the largest first
     findings: tuple[tuple[Finding, tuple[str, ...]], ...]  # each with its hosts
     missing_ranks: tuple[int, ...]
     notes: tuple[str, ...]
 
 
 def as_tuples(value: Any) -> Any:
-    """Undo what JSON does to tuples."""
+    """Turn JSON's lists back into tuples."""
     return tuple(map(as_tuples, value)) if isinstance(value, list) else value
 
 
-def read_examination(document: Any) -> Examination:
-    """Raise ValueError or TypeError if it is not what json made of an Examination."""
-    machine, python, environment, trials, remarks, cure, has_nccl = as_tuples(document)
+def host_check_from_json(document: Any) -> HostCheck:
+    """Raise ValueError or TypeError if the document is not a serialised HostCheck."""
+    machine, python, environment, probes, remarks, cure, has_nccl = as_tuples(document)
     kernel, devices, has_huge_pages = machine
-    return Examination(
+    return HostCheck(
         Machine(kernel, tuple(Device(*device) for device in devices), has_huge_pages),
         Interpreter(*python),
         dict(environment),
-        tuple(Trial(Library(*library), *rest) for library, *rest in trials),
+        tuple(Probe(Library(*library), *rest) for library, *rest in probes),
         tuple(Remark(*remark) for remark in remarks),
         Cure(tuple(Change(*change) for change in cure[0]), *cure[1:]) if cure else None,
         has_nccl,

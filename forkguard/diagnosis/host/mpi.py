@@ -1,4 +1,4 @@
-"""Starts an MPI as a job of one rank. Only a throw-away process may call it."""
+"""Starts an MPI as a job of one rank. Call this only in a probe process."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import ctypes
 import os
 import re
 
-from forkguard.diagnosis.host.throwaway import Tell
+import psutil
+
+from forkguard.diagnosis.host.probe_process import Send
 from forkguard.errors import ForkguardError
 
 _THREAD_MULTIPLE = 3  # What mpi4py and Horovod ask for.
@@ -30,20 +32,19 @@ def _description(library: ctypes.CDLL) -> str:
 
 
 def _transports(description: str) -> list[str]:
-    """Open MPI unloads the components that it has no use for, and MPICH names its device."""
-    with open("/proc/self/maps", errors="replace") as file:
-        maps = file.read()
+    """Open MPI keeps only the components that it uses loaded. MPICH's version names its device."""
+    maps = "\n".join(mapping.path for mapping in psutil.Process().memory_maps())
     components = sorted({"/".join(found) for found in _COMPONENT.findall(maps)})
     devices = re.findall(r"Device:\s*(\S+)", description)
     return [*components, *devices, *(title for name, title in _LAYERS.items() if name in maps)]
 
 
-def start(path: str, tell: Tell) -> None:
+def start(path: str, send: Send) -> None:
     library = load(path)
     description = _description(library)
     version = _VERSION.search(description)
-    tell(version=f"{version[1]} {version[2]}" if version else None)
+    send(version=f"{version[1]} {version[2]}" if version else None)
     status = library.MPI_Init_thread(None, None, _THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
     if status:
         raise ForkguardError(f"MPI_Init_thread returned {status}")
-    tell(started=_transports(description))
+    send(started=_transports(description))

@@ -1,4 +1,4 @@
-"""One trial: start a library, take the shim's verdict, and then fork for real."""
+"""One probe: start a library in a child process, get the shim's verdict, and really fork."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ import forkguard
 from forkguard._util.text import signal_name
 from forkguard.catalogue import variables
 from forkguard.diagnosis.host import fabrics, libraries, machine, mpi
-from forkguard.diagnosis.host.model import Trial, as_tuples
-from forkguard.diagnosis.host.throwaway import Ending, Tell, Throwaway
+from forkguard.diagnosis.host.model import Probe, as_tuples
+from forkguard.diagnosis.host.probe_process import ProbeProcess, ProcessResult, Send
 from forkguard.errors import ForkguardError
 
 _PR_SET_DUMPABLE = 4
 _LONGEST_QUOTE = 200
 
 
-def _tell_verdict(trial: Trial, tell: Tell) -> None:
+def _send_verdict(probe: Probe, send: Send) -> None:
     assessment = forkguard.check()
     loaded = assessment.fabric["libraries"]
     for library in loaded:
-        if library["path"] == os.path.realpath(trial.library.path) and library["version"]:
-            tell(version=library["version"])
-    tell(
-        foreseen=assessment.verdict,
+        if library["path"] == os.path.realpath(probe.library.path) and library["version"]:
+            send(version=library["version"])
+    send(
+        predicted=assessment.verdict,
         problem=assessment.problem,
         conditions=assessment.conditions,
         values=assessment.values,
@@ -38,108 +38,110 @@ def _tell_verdict(trial: Trial, tell: Tell) -> None:
     )
 
 
-def _tell_inference(node: str, tell: Tell) -> None:
-    """The trial has registered nothing, so the shim has not seen what a job would show it."""
+def _send_inferred_verdict(node: str, send: Send) -> None:
+    """A device probe registers no memory, so infer the verdict for a job that does."""
     fabric = forkguard.check().fabric
     copies, is_reported = fabric["copy_on_fork"], fabric.get("copy_on_fork_reported", False)
-    holding = {
+    candidates = {
         "copy-on-fork": copies,
         "copy-on-fork-unknown": copies is None,
         "out-of-tree-rdma": copies is None and is_reported,
     }
-    kernel = [name for name, holds in holding.items() if holds]
+    kernel = [name for name, holds in candidates.items() if holds]
     if node in machine.verbs_nodes():
         if not copies:
-            tell(
-                foreseen="unknown",
+            send(
+                predicted="unknown",
                 problem="fork-corrupts-memory",
                 conditions=["undecided", *kernel],
             )
         elif variables.turns_verbs_fork_support_on(os.environ):
             conditions = ["undecided", "marked", "marked-by-variable", *kernel]
-            tell(foreseen="unknown", problem="child-segfault", conditions=conditions)
+            send(predicted="unknown", problem="child-segfault", conditions=conditions)
     elif fabrics.would_libcxi_mark(is_reported):
         conditions = ["slingshot", "marked-by-cxi", *kernel]
-        tell(foreseen="child-may-crash", problem="child-segfault", conditions=conditions)
+        send(predicted="child-may-crash", problem="child-segfault", conditions=conditions)
 
 
-def _fork(registered: Any, tell: Tell) -> None:
+def _fork(registered: Any, send: Send) -> None:
     for number in (signal.SIGABRT, signal.SIGSEGV):
         signal.signal(number, signal.SIG_DFL)
-    # A core_pattern that pipes to a program pays no heed to the size limit.
+    # RLIMIT_CORE is ignored when core_pattern pipes to a program, so disable dumps this way too.
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0))
-    tell(is_forking=True)
+    send(is_forking=True)
     try:
         child = os.fork()
     except OSError as error:
         if error.errno != errno.ENOMEM:
             raise ForkguardError(f"the fork failed: {error.strerror}") from None
-        tell(outcome="no-memory")
+        send(outcome="no-memory")
         return
     if child == 0:
         os._exit(0 if registered is None or registered[0] == b"\1" else 1)
     status = os.waitpid(child, 0)[1]
-    killer = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
-    if status and killer != signal.SIGSEGV:
-        fate = f"was killed by {signal_name(killer)}" if killer else "failed"
-        raise ForkguardError(f"the child of the fork {fate}")
-    tell(outcome="child-segfault" if status else "returned")
+    fatal_signal = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
+    if status and fatal_signal != signal.SIGSEGV:
+        how = f"was killed by {signal_name(fatal_signal)}" if fatal_signal else "failed"
+        raise ForkguardError(f"the child of the fork {how}")
+    send(outcome="child-segfault" if status else "returned")
 
 
-def _conduct(trial: Trial, tell: Tell) -> None:
-    # The shim comes in first, to see each handler arrive. Under `forkguard run` it must not act.
-    unstarted = forkguard.check()
-    if not unstarted.fabric:
-        raise ForkguardError(unstarted.evidence[0])
+def _run(probe: Probe, send: Send) -> None:
+    # check() loads the shim, which must be there before the library registers its fork handlers.
+    # uninstall() keeps it from curing or refusing the fork when doctor is under `forkguard run`.
+    initial = forkguard.check()
+    if not initial.fabric:
+        raise ForkguardError(initial.evidence[0])
     forkguard.uninstall()
 
-    name, path, _ = trial.library
+    name, path, _ = probe.library
     registered = None
     if name == "nccl-plugin":
         mpi.load(path)
-        _tell_verdict(trial, tell)
-        tell(outcome="not-tried", detail="it was only loaded, to find its libfabric")
+        _send_verdict(probe, send)
+        send(outcome="not-tried", detail="it was only loaded, to find its libfabric")
         return
     if name == "mpi":
-        mpi.start(path, tell)
+        mpi.start(path, send)
     elif name == "libfabric":
-        fabrics.start_libfabric(path, tell)
+        fabrics.start_libfabric(path, send)
     elif name == "device":
-        fabrics.open_device(path, tell, with_huge_page=trial.with_huge_page)
+        fabrics.open_device(path, send, with_huge_page=probe.with_huge_page)
     else:
-        registered = fabrics.start_verbs(path, tell, with_huge_page=trial.with_huge_page)
+        registered = fabrics.start_verbs(path, send, with_huge_page=probe.with_huge_page)
         if registered is None:
-            tell(outcome="not-tried", detail="it has a driver for none of the devices")
+            send(outcome="not-tried", detail="it has no driver for any of the devices")
             return
-    _tell_verdict(trial, tell)
+    _send_verdict(probe, send)
     if name == "device":
-        _tell_inference(path, tell)
-    _fork(registered, tell)
+        _send_inferred_verdict(path, send)
+    _fork(registered, send)
 
 
-def start(trial: Trial, environment: Mapping[str, str], seconds: float) -> Throwaway:
-    # What is imported here is imported once for all trials.
+def start_probe(probe: Probe, environment: Mapping[str, str], timeout: float) -> ProbeProcess:
+    # Import the API and parse the C declarations once, in the parent, instead of in every child.
     assert callable(forkguard.check)
-    if trial.library.name in ("libfabric", "libibverbs", "device"):
+    if probe.library.name in ("libfabric", "libibverbs", "device"):
         fabrics.declarations()
-    return Throwaway(lambda tell: _conduct(trial, tell), environment, seconds)
+    return ProbeProcess(lambda send: _run(probe, send), environment, timeout)
 
 
-def _failure(ending: Ending, seconds: float) -> str:
-    if "error" in ending.facts:
-        return str(ending.facts["error"])
-    moment = "at the fork" if ending.facts.get("is_forking") else "while starting it"
-    words = " ".join(re.sub(r"[-*=]{3,}", " ", ending.output).split())
+def _failure(result: ProcessResult) -> str:
+    if "error" in result.facts:
+        return str(result.facts["error"])
+    moment = "at the fork" if result.facts.get("is_forking") else "while starting it"
+    words = " ".join(re.sub(r"[-*=]{3,}", " ", result.output).split())
     quote = words if len(words) <= _LONGEST_QUOTE else f"{words[:_LONGEST_QUOTE]}..."
-    return f"the process {ending.describe(seconds)} {moment}" + (f': "{quote}"' if quote else "")
+    return f"the process {result.describe()} {moment}" + (f': "{quote}"' if quote else "")
 
 
-def conclude(trial: Trial, ending: Ending, seconds: float) -> Trial:
-    facts = {name: as_tuples(fact) for name, fact in ending.facts.items() if name in Trial._fields}
-    if trial.library.name == "libibverbs":
-        facts["version"] = libraries.rdma_core_release(trial.library.path)
+def probe_result(probe: Probe, result: ProcessResult) -> Probe:
+    """Fill in a planned probe with what its process sent, and how it ended."""
+    facts = {name: as_tuples(fact) for name, fact in result.facts.items() if name in Probe._fields}
+    if probe.library.name == "libibverbs":
+        facts["version"] = libraries.rdma_core_release(probe.library.path)
     if "outcome" in facts:
-        return trial._replace(**facts)
-    if ending.facts.get("is_forking") and ending.status == -signal.SIGABRT:
-        return trial._replace(**facts, outcome="aborted")
-    return trial._replace(**facts, outcome="failed", detail=_failure(ending, seconds))
+        return probe._replace(**facts)
+    if result.facts.get("is_forking") and result.status == -signal.SIGABRT:
+        return probe._replace(**facts, outcome="aborted")
+    return probe._replace(**facts, outcome="failed", detail=_failure(result))

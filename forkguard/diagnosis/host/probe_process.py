@@ -1,4 +1,4 @@
-"""Runs a function in a process that may crash or hang, and leaves nothing of it behind."""
+"""Runs a function in an isolated child process that may crash or hang, and cleans up after it."""
 
 from __future__ import annotations
 
@@ -14,26 +14,28 @@ from typing import Any, Callable, Mapping, NamedTuple, NoReturn
 
 from forkguard._util.text import signal_name
 
-Tell = Callable[..., None]  # Hands facts to the parent at once, so that they outlive a crash.
+# Passes its keyword arguments to the parent at once, so that a later crash does not lose them.
+Send = Callable[..., None]
 
 _KEPT_OUTPUT = 1 << 16
 _SECONDS_TO_DIE = 1.0
 
 
-class Ending(NamedTuple):
+class ProcessResult(NamedTuple):
     facts: dict[str, Any]
     output: str
-    status: int | None  # minus the signal's number; None if its time ran out
+    status: int | None  # negative for a signal; None after a timeout
+    timeout: float
 
-    def describe(self, seconds: float) -> str:
+    def describe(self) -> str:
         if self.status is None:
-            return f"did not answer in {seconds:g} s"
+            return f"did not answer in {self.timeout:g} s"
         if self.status >= 0:
             return f"exited with status {self.status}"
         return f"was killed by {signal_name(-self.status)}"
 
 
-def _read(path: str) -> str:
+def _read_tail(path: str) -> str:
     try:
         with open(path, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - _KEPT_OUTPUT))
@@ -42,8 +44,8 @@ def _read(path: str) -> str:
         return ""
 
 
-def _keep_only(output: str) -> None:
-    """The launcher's descriptors go too: through them a library could reach the user's job."""
+def _isolate_descriptors(output: str) -> None:
+    """Redirect the standard streams and close the rest: MPI could use one to join the real job."""
     source = os.open(os.devnull, os.O_RDONLY)
     os.dup2(source, 0)
     sink = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -56,14 +58,14 @@ def _keep_only(output: str) -> None:
     os.closerange(3, highest + 1)
 
 
-class Throwaway:
-    """It is forked, to save a start: doctor itself holds no fabric and no thread."""
+class ProbeProcess:
+    """A plain fork, to save Python's start-up. doctor has no threads and loads no fabric itself."""
 
     def __init__(
-        self, work: Callable[[Tell], None], environment: Mapping[str, str], seconds: float
+        self, work: Callable[[Send], None], environment: Mapping[str, str], timeout: float
     ) -> None:
         self._directory = tempfile.mkdtemp(prefix="forkguard-")
-        self._deadline = time.monotonic() + seconds
+        self._timeout, self._deadline = timeout, time.monotonic() + timeout
         self._pid = 0
         try:
             self._pid = os.fork()
@@ -71,35 +73,33 @@ class Throwaway:
             self.close()
             raise
         if self._pid == 0:
-            self._live(work, environment, seconds)
+            self._child_main(work, environment)
 
-    def _tell(self, **facts: object) -> None:
+    def _send(self, **facts: object) -> None:
         with open(f"{self._directory}/facts", "a") as file:
             file.write(json.dumps(facts) + "\n")
 
-    def _live(
-        self, work: Callable[[Tell], None], environment: Mapping[str, str], seconds: float
-    ) -> NoReturn:
+    def _child_main(self, work: Callable[[Send], None], environment: Mapping[str, str]) -> NoReturn:
         try:
             os.setsid()
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
                 signal.signal(number, signal.SIG_DFL)
-            signal.alarm(int(seconds) + 2)  # In case doctor itself is killed.
+            signal.alarm(int(self._timeout) + 2)  # Ends a hung child if doctor itself is killed.
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            _keep_only(f"{self._directory}/output")
+            _isolate_descriptors(f"{self._directory}/output")
             for name in set(os.environ) - set(environment) - {""}:
                 del os.environ[name]
             changed = {**environment, "TMPDIR": self._directory}.items() - os.environ.items()
             os.environ.update(changed)
-            work(self._tell)
+            work(self._send)
             os._exit(0)
         except Exception as error:
-            self._tell(error=getattr(error, "strerror", None) or str(error) or repr(error))
+            self._send(error=getattr(error, "strerror", None) or str(error) or repr(error))
         finally:
             os._exit(1)
 
-    def _await_end(self, deadline: float) -> int | None:
-        """It is not reaped here, so that its id stays ours until its group has been killed."""
+    def _wait_until(self, deadline: float) -> int | None:
+        """Do not reap the child: its pid must not be reused before close() kills its group."""
         while True:
             state = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if state:
@@ -108,23 +108,25 @@ class Throwaway:
                 return None
             time.sleep(0.002)
 
-    def wait(self) -> Ending:
-        status = self._await_end(self._deadline)
+    def wait(self) -> ProcessResult:
+        status = self._wait_until(self._deadline)
         facts: dict[str, Any] = {}
-        for line in _read(f"{self._directory}/facts").splitlines():
+        for line in _read_tail(f"{self._directory}/facts").splitlines():
             with contextlib.suppress(ValueError):
                 facts.update(json.loads(line))
-        output = _read(f"{self._directory}/output")
+        output = _read_tail(f"{self._directory}/output")
         self.close()
-        return Ending(facts, output, None if status == -signal.SIGALRM else status)
+        return ProcessResult(
+            facts, output, None if status == -signal.SIGALRM else status, self._timeout
+        )
 
     def close(self) -> None:
         if self._pid:
             for kill in (os.kill, os.killpg):
                 with contextlib.suppress(OSError):
                     kill(self._pid, signal.SIGKILL)
-            # One that is stuck inside a driver cannot die, and must not hold doctor up.
-            self._await_end(time.monotonic() + _SECONDS_TO_DIE)
+            # A process that is stuck in a driver survives SIGKILL, so do not wait for long.
+            self._wait_until(time.monotonic() + _SECONDS_TO_DIE)
             pid, self._pid = self._pid, 0
             os.waitpid(pid, os.WNOHANG)
         shutil.rmtree(self._directory, ignore_errors=True)

@@ -1,29 +1,30 @@
-"""The profile of the hosts that doctor examined."""
+"""Turns doctor's report into a profile for --assume."""
 
 from __future__ import annotations
 
 from forkguard.config.profiles import Profile
-from forkguard.diagnosis.host import judge
-from forkguard.diagnosis.host.model import Diagnosis
+from forkguard.diagnosis.host import verdicts
+from forkguard.diagnosis.host.model import DoctorReport
 
 
-def of(diagnosis: Diagnosis) -> Profile:
-    """A job dies on its worst host, so that one stands for all."""
-    group = next(group for group in diagnosis.groups if group.verdict == diagnosis.verdict)
-    examination = group.examination
-    trials = [trial for trial in examination.trials if trial.is_counted]
-    trials.sort(key=lambda trial: judge.verdict_of(trial) != group.verdict)
-    named = (trial.values.get("libfabric", "").partition(" ")[2] for trial in trials)
-    started = (trial.version for trial in trials if trial.library.name == "libfabric")
+def from_report(report: DoctorReport) -> Profile:
+    """Describe the worst host, since a failure on one host ends the whole job."""
+    group = next(group for group in report.groups if group.verdict == report.verdict)
+    check = group.check
+    probes = [probe for probe in check.probes if probe.is_counted]
+    probes.sort(key=lambda probe: verdicts.verdict_of(probe) != group.verdict)
+    in_advice = (probe.values.get("libfabric", "").partition(" ")[2] for probe in probes)
+    started = (probe.version for probe in probes if probe.library.name == "libfabric")
     return Profile(
         name="",
         verdict=group.verdict,
-        python=examination.python.version,
-        libfabric=next(filter(None, (*named, *started)), None),
-        open_mpi=any(judge.title(trial).startswith("Open MPI") for trial in trials),
-        rdma_device=examination.machine.has_rdma,
-        efa=examination.machine.has_efa,
-        copy_on_fork=bool(judge.copy_on_fork(trials)) and judge.is_copy_on_fork_reported(trials),
-        copy_on_fork_unknown=judge.is_copy_on_fork_unknown(trials),
-        slingshot=bool(examination.machine.slingshot_nodes),
+        python=check.python.version,
+        libfabric=next(filter(None, (*in_advice, *started)), None),
+        open_mpi=any(probe.is_open_mpi for probe in probes),
+        rdma_device=check.machine.has_rdma,
+        efa=check.machine.has_efa,
+        copy_on_fork=bool(verdicts.copy_on_fork(probes))
+        and verdicts.is_copy_on_fork_reported(probes),
+        copy_on_fork_unknown=verdicts.is_copy_on_fork_unknown(probes),
+        slingshot=bool(check.machine.slingshot_nodes),
     )
