@@ -1,4 +1,4 @@
-"""The pytest plugin's options. Every pytest imports this file, so the rest waits for the flag."""
+"""The pytest plugin's options. Every pytest imports this file, so the rest is imported lazily."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from forkguard.records.sites import ForkEvent
 
 MARKER = "forkguard_allow"
-JUDGE = "forkguard-judge"  # the plugin that the flag registers
+SESSION_PLUGIN = "forkguard-session"  # registered only while forkguard is on
 OPTIONS = {
     "forkguard": (
         "MODE",
@@ -19,7 +19,7 @@ OPTIONS = {
     ),
     "forkguard_assume": (
         "PROFILE",
-        "judge forks as a cluster would: efa, verbs, or a file from `forkguard doctor --save`",
+        "assess forks as on a cluster: efa, verbs, or a file from `forkguard doctor --save`",
     ),
     "forkguard_baseline": ("FILE", "accept the findings in this file"),
     "forkguard_out": ("DIR", "where the records go (default: your state directory)"),
@@ -33,8 +33,8 @@ def flag(option: str) -> str:
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("forkguard", "dangerous forks")
     for option, (metavar, text) in OPTIONS.items():
-        may_be_bare = {"nargs": "?", "const": "on"} if option == "forkguard" else {}
-        group.addoption(flag(option), metavar=metavar, help=text, **may_be_bare)
+        optional_value = {"nargs": "?", "const": "on"} if option == "forkguard" else {}
+        group.addoption(flag(option), metavar=metavar, help=text, **optional_value)
         parser.addini(option, text)
 
 
@@ -45,22 +45,22 @@ def ini_value(config: pytest.Config, option: str) -> str:
         raise pytest.UsageError(str(error)) from None
 
 
-def _is_asked_for(config: pytest.Config, flags: object) -> bool:
+def _is_enabled(config: pytest.Config, flags: object) -> bool:
     has_flag = any(getattr(flags, option, None) is not None for option in OPTIONS)
     return has_flag or bool(ini_value(config, "forkguard"))
 
 
-# A wrapper, to come before conftest files, and before pytest captures the standard error.
+# A wrapper runs before conftest files load, and before pytest captures the standard error.
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None, object, None]:
     flags = early_config.known_args_namespace
-    if _is_asked_for(early_config, flags) and not (flags.help or flags.version):
-        from forkguard.pytest_plugin import options, start
+    if _is_enabled(early_config, flags) and not (flags.help or flags.version):
+        from forkguard.pytest_plugin import options, session
 
-        options.give_back_path(args, parser, flags)
-        start.start(early_config, flags)
+        options.restore_path_argument(args, parser, flags)
+        session.start(early_config, flags)
     yield
 
 
@@ -69,17 +69,17 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", f"{MARKER}: accept the forks of this test, its threads and its children"
     )
     is_late = not hasattr(config.known_args_namespace, "forkguard")  # A conftest file loaded us.
-    if is_late and _is_asked_for(config, config.option):
-        from forkguard.pytest_plugin import start
+    if is_late and _is_enabled(config, config.option):
+        from forkguard.pytest_plugin import session
 
-        start.start(config, config.option)
+        session.start(config, config.option)
 
 
 @pytest.fixture
 def forkguard_events(pytestconfig: pytest.Config) -> Sequence[ForkEvent]:
     """The forks of this test and of its children so far. Without --forkguard, skips the test."""
-    judge = pytestconfig.pluginmanager.get_plugin(JUDGE)
-    if judge is None:
+    plugin = pytestconfig.pluginmanager.get_plugin(SESSION_PLUGIN)
+    if plugin is None:
         pytest.skip("the forkguard_events fixture needs --forkguard")
-    events: Sequence[ForkEvent] = judge.events
+    events: Sequence[ForkEvent] = plugin.events
     return events

@@ -18,7 +18,7 @@ _NO_TEST = "no finished test: a conftest file, a hook, or a worker that crashed"
 
 
 def key(finding: Finding) -> str:
-    """The same in a test's finding and in the session's, and plain enough for xdist to send."""
+    """Identify a finding in both a test's report and the session's, as a string for xdist."""
     return ascii((finding.problem, finding.where or (finding.fork and finding.fork.first.through)))
 
 
@@ -28,18 +28,18 @@ def header(chosen: Settings) -> str:
     return printable(", ".join([f"forkguard: mode {chosen.mode}", *parts]))
 
 
-def _is_pytests(frame: Frame) -> bool:
+def _is_pytest_frame(frame: Frame) -> bool:
     return "/_pytest/" in frame.file or "/pluggy/" in frame.file
 
 
 def _stack(fork: Fork, is_repeat: bool) -> Iterator[str]:
     stack = fork.first.python_stack
     inner = stack.index(fork.where) + 1 if fork.where in stack else 0
-    callers = takewhile(lambda frame: not _is_pytests(frame), stack[inner:])
+    callers = takewhile(lambda frame: not _is_pytest_frame(frame), stack[inner:])
     frames = [*stack[:inner], *(() if is_repeat and inner else callers)]
     lines = [frame_text(frame) for frame in frames if not frame.file.startswith("<frozen import")]
     if is_repeat:
-        lines.append("(This line has forked before, and only its first callers are recorded.)")
+        lines.append("(This line forked earlier. Its callers are recorded only the first time.)")
     yield from labelled("stack", lines)
     if not fork.where:
         yield from labelled("native", [symbols.describe(f) for f in fork.first.native_stack])
@@ -65,16 +65,16 @@ def failure(findings: Sequence[Finding], repeats: Sequence[ForkEvent]) -> str:
     return "\n".join(texts).rstrip("\n")
 
 
-def _summary(report: Report, blamed: Mapping[str, Collection[str]]) -> Iterator[str]:
+def _summary(report: Report, tests_by_finding: Mapping[str, Collection[str]]) -> Iterator[str]:
     for finding in report.findings:
         if finding.accepted:
             yield as_text.accepted_line(finding)
         elif finding.fork:
-            tests = list(blamed.get(key(finding), ()))
+            tests = list(tests_by_finding.get(key(finding), ()))
             yield as_text.heading(finding, finding.fork)
             yield from labelled("at", [as_text.blamed_line(finding.fork)])
             yield from labelled("by", [some_of(tests) or _NO_TEST])
-            if not tests:  # So no failure above tells the rest.
+            if not tests:  # No test failure has shown the details.
                 yield from advice_lines(finding.advice)
                 yield from _stack(finding.fork, is_repeat=False)
         else:
@@ -84,12 +84,14 @@ def _summary(report: Report, blamed: Mapping[str, Collection[str]]) -> Iterator[
     yield f"Full report: forkguard report {shlex.quote(report.directory)}"
 
 
-def summary(report: Report, blamed: Mapping[str, Collection[str]]) -> str:
-    return join(_summary(report, blamed))
+def summary(report: Report, tests_by_finding: Mapping[str, Collection[str]]) -> str:
+    return join(_summary(report, tests_by_finding))
 
 
-def verdict(failing: Sequence[Finding], is_blind: bool) -> str | None:
-    """pytest's own last line counts only tests, so it may be green all the same."""
+def session_failure(failing: Sequence[Finding], is_inconclusive: bool) -> str | None:
+    """Say why the session fails: pytest's last line counts only tests, and may be green."""
     if failing:
         return f"forkguard fails this session: {counted(len(failing), 'finding')}."
-    return "forkguard fails this session: it could not judge the forks." if is_blind else None
+    return (
+        "forkguard fails this session: it could not check the forks." if is_inconclusive else None
+    )

@@ -1,4 +1,4 @@
-"""From pytest's flags and ini options to settings."""
+"""Turns pytest's flags and ini options into settings."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from forkguard.pytest_plugin import OPTIONS, flag, ini_value
 _ON, _OFF = ("on", "true"), ("off", "false")
 
 
-def give_back_path(args: list[str], parser: pytest.Parser, flags: argparse.Namespace) -> None:
-    """In `--forkguard tests/`, argparse has taken the path for a mode."""
+def restore_path_argument(
+    args: list[str], parser: pytest.Parser, flags: argparse.Namespace
+) -> None:
+    """In `--forkguard tests/`, argparse takes the path for a mode. Make it a path again."""
     for position, (word, following) in enumerate(zip(args, args[1:])):
         is_mode = following in (*settings.MODES, *_ON, *_OFF) and not os.path.exists(following)
         if word == flag("forkguard") and not is_mode:
@@ -30,7 +32,7 @@ def choose(config: pytest.Config, flags: argparse.Namespace) -> settings.Setting
     given: dict[str, object] = {}
     for option in OPTIONS:
         name = option.partition("_")[2] or "mode"
-        # An ini option that names a mode says more than a bare flag does.
+        # A bare --forkguard names no mode, so it does not override the ini option's.
         sources = [(getattr(flags, option), flag(option), "")]
         if ini_value(config, option):
             origin = f"{config.inipath}: {option}" if config.inipath else option
@@ -43,6 +45,6 @@ def choose(config: pytest.Config, flags: argparse.Namespace) -> settings.Setting
                 given[name] = settings.read(name, value, origin, base) or "off"
             elif not base or all(getattr(flags, other) is None for other in OPTIONS):
                 return None
-    # Under a profile nothing really aborts, so the test may run to its end.
+    # With a profile nothing really aborts, so the test can run to its end.
     default_mode = "log" if settings.resolve(given).assume else "raise"
     return settings.resolve(given, default_mode=default_mode)

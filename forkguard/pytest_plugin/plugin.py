@@ -1,4 +1,4 @@
-"""The hooks that lay each fork to a test, and fail it."""
+"""The hooks that attribute each fork to a test, and fail the test if the fork is dangerous."""
 
 from __future__ import annotations
 
@@ -15,83 +15,87 @@ from forkguard.config.settings import Settings
 from forkguard.diagnosis import acceptance
 from forkguard.diagnosis.model import Finding, Report, reaches
 from forkguard.errors import ForkguardError
-from forkguard.pytest_plugin import MARKER, wording
-from forkguard.pytest_plugin.ledger import Ledger, News
-from forkguard.pytest_plugin.ranks import Ranks
+from forkguard.pytest_plugin import MARKER, messages
+from forkguard.pytest_plugin.rank_sync import RankSync
+from forkguard.pytest_plugin.session_records import NewRecords, SessionRecords
 from forkguard.records.sites import ForkEvent
 
 _Wrapper = Generator[None, Any, None]
 _ALLOWED = "FORKGUARD_ALLOWED_TEST"  # Read by the shim, in every thread and child.
-_BLAMED = "forkguard_blamed"  # An attribute of a report, which xdist carries to the controller.
+_FINDING_KEYS = "forkguard_findings"  # A report's attribute, which xdist sends to the controller.
 
 
 class Events(Sequence[ForkEvent]):
-    """The forks since the current test began. Each look brings it up to date."""
+    """The forks since the current test began. Every access reads the new records."""
 
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
+    def __init__(self, plugin: SessionPlugin) -> None:
+        self._plugin = plugin
 
     def __getitem__(self, index: Any) -> Any:
-        return self._judge.events_of_test()[index]
+        return self._plugin.events_of_test()[index]
 
     def __len__(self) -> int:
-        return len(self._judge.events_of_test())
+        return len(self._plugin.events_of_test())
 
     def __repr__(self) -> str:
         return repr([f"{event.verdict}, {event.action}: {event.where}" for event in self])
 
 
-class Judge:
-    def __init__(self, chosen: Settings, ledger: Ledger, ranks: Ranks) -> None:
+class SessionPlugin:
+    def __init__(self, chosen: Settings, records: SessionRecords, rank_sync: RankSync) -> None:
         self.events = Events(self)
-        self._chosen, self._ledger, self._ranks = chosen, ledger, ranks
-        self._unjudged = News([], [])
-        self._of_test: dict[tuple[str, int], ForkEvent] = {}
-        self._blamed: dict[str, dict[str, None]] = {}  # The tests of each finding, in order.
+        self._chosen, self._records, self._rank_sync = chosen, records, rank_sync
+        self._pending = NewRecords([], [])
+        self._test_events: dict[tuple[str, int], ForkEvent] = {}
+        self._tests_by_finding: dict[str, dict[str, None]] = {}  # Each is an ordered set.
         self._report: Report | None = None
-        self._is_blind = False
+        self._is_inconclusive = False
 
-    def _catch_up(self) -> None:
-        news = self._ledger.news()
-        self._unjudged.files.extend(news.files)
-        self._unjudged.repeats.extend(news.repeats)
-        for file in news.files:
+    def _read_records(self) -> None:
+        new = self._records.read_new()
+        self._pending.files.extend(new.files)
+        self._pending.repeats.extend(new.repeats)
+        for file in new.files:
             for site, event in file.events.items():
-                earlier = self._of_test.get((file.name, site))
+                earlier = self._test_events.get((file.name, site))
                 count = event.count + (earlier.count if earlier else 0)
-                self._of_test[file.name, site] = event._replace(count=count)
-                self._ranks.has_refused |= event.action == "refused" and event.pid == os.getpid()
+                self._test_events[file.name, site] = event._replace(count=count)
+                self._rank_sync.had_refusal |= (
+                    event.action == "refused" and event.pid == os.getpid()
+                )
 
     def events_of_test(self) -> list[ForkEvent]:
-        self._catch_up()
-        return list(self._of_test.values())
+        self._read_records()
+        return list(self._test_events.values())
 
-    def _fails(self, finding: Finding) -> bool:
+    def _is_failing(self, finding: Finding) -> bool:
         if self._chosen.fail_on or not finding.fork or finding.problem == restart.PROBLEM:
             return reaches([finding], self._chosen.fail_on or "error")
         first = finding.fork.first
         is_dangerous = not first.is_cured and first.verdict != "unknown"
         return reaches([finding], "warning" if is_dangerous else "error")
 
-    def _take_news(self) -> News:
-        self._catch_up()
-        news, self._unjudged = self._unjudged, News([], [])
-        return news
+    def _take_pending(self) -> NewRecords:
+        self._read_records()
+        new, self._pending = self._pending, NewRecords([], [])
+        return new
 
-    def _judge(self, report: pytest.TestReport | pytest.CollectReport, node: Any) -> None:
-        news = self._take_news()
-        if not news.files:
+    def _fail_if_dangerous(
+        self, report: pytest.TestReport | pytest.CollectReport, node: Any
+    ) -> None:
+        new = self._take_pending()
+        if not new.files:
             return
         try:
-            findings = acceptance.accept(self._ledger.report_on(news.files), self._chosen).findings
-        except Exception:  # A fixture may have mocked open(). Its teardown brings another try.
-            self._unjudged = news
+            findings = acceptance.accept(self._records.report_on(new.files), self._chosen).findings
+        except Exception:  # A fixture may have mocked open(). Try again after its teardown.
+            self._pending = new
             return
-        setattr(report, _BLAMED, [wording.key(finding) for finding in findings])
-        failing = list(filter(self._fails, findings))
+        setattr(report, _FINDING_KEYS, [messages.key(finding) for finding in findings])
+        failing = list(filter(self._is_failing, findings))
         if not failing:
             return
-        text = wording.failure(failing, news.repeats)
+        text = messages.failure(failing, new.repeats)
         if report.failed and hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection("forkguard", text)  # type: ignore[union-attr]
         else:
@@ -102,28 +106,28 @@ class Judge:
         vars(report).pop("wasxfail", None)
 
     def pytest_report_header(self) -> str:
-        return wording.header(self._chosen)
+        return messages.header(self._chosen)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
-        self._take_news()  # Those of conftest files belong to no node. The summary has them.
+        self._take_pending()  # Forks in conftest files appear only in the summary.
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> _Wrapper:
         outcome = yield
         if not outcome.excinfo:
-            self._judge(outcome.get_result(), collector)
-            self._ledger.resume()
+            self._fail_if_dangerous(outcome.get_result(), collector)
+            self._records.restore_settings()
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> _Wrapper:
-        self._of_test.clear()
+        self._test_events.clear()
         with contextlib.ExitStack() as stack:
             if item.get_closest_marker(MARKER):
-                stack.enter_context(api.allow())  # It holds if the test clears the environment.
+                stack.enter_context(api.allow())  # Works even if the test clears os.environ.
                 stack.enter_context(pytest.MonkeyPatch.context()).setenv(_ALLOWED, "1")
             yield
-        self._ledger.resume()
+        self._records.restore_settings()
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> _Wrapper:
@@ -131,23 +135,23 @@ class Judge:
         if outcome.excinfo:
             return
         report = outcome.get_result()
-        self._judge(report, item)
+        self._fail_if_dangerous(report, item)
         if call.when == "call" or (call.when == "setup" and not report.passed):
-            was_cut_short = call.excinfo is not None and self._ranks.has_refused
-            self._ranks.finish_test(was_cut_short=was_cut_short)
-            self._ranks.has_refused = False
+            was_interrupted = call.excinfo is not None and self._rank_sync.had_refusal
+            self._rank_sync.finish_test(was_interrupted=was_interrupted)
+            self._rank_sync.had_refusal = False
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> None:
-        if self._ranks.trouble:
-            # The fixtures are left standing: their teardown may wait for the other ranks.
+        if self._rank_sync.exit_reason:
+            # Skip the fixtures' teardown, which may wait for the other ranks.
             with contextlib.suppress(AttributeError):
                 item.session._setupstate.stack.clear()
-            pytest.exit(self._ranks.trouble, pytest.ExitCode.TESTS_FAILED)
+            pytest.exit(self._rank_sync.exit_reason, pytest.ExitCode.TESTS_FAILED)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
-        for key in getattr(report, _BLAMED, ()):
-            self._blamed.setdefault(key, {})[report.nodeid or "the collection"] = None
+        for key in getattr(report, _FINDING_KEYS, ()):
+            self._tests_by_finding.setdefault(key, {})[report.nodeid or "the collection"] = None
 
     pytest_collectreport = pytest_runtest_logreport
 
@@ -156,28 +160,28 @@ class Judge:
         if hasattr(session.config, "workerinput"):
             return
         try:
-            self._report = report = acceptance.accept(self._ledger.whole(), self._chosen)
+            self._report = report = acceptance.accept(self._records.session_report(), self._chosen)
         except ForkguardError as error:
             pytest.exit(printable(f"forkguard: {error}"), pytest.ExitCode.USAGE_ERROR)
         has_run_tests = session.testscollected and not session.config.option.collectonly
-        self._is_blind = bool(
+        self._is_inconclusive = bool(
             report.blindness and has_run_tests and self._chosen.fail_on != "never"
         )
         has_passed = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-        if has_passed and (self._is_blind or any(map(self._fails, report.findings))):
+        if has_passed and (self._is_inconclusive or any(map(self._is_failing, report.findings))):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         report = self._report
         if report is None:
             return
-        failing = list(filter(self._fails, report.findings))
-        verdict = wording.verdict(failing, self._is_blind)
-        terminalreporter.section("forkguard", red=bool(verdict))
-        terminalreporter.write(wording.summary(report, self._blamed))
-        if verdict:
-            terminalreporter.write_line(verdict, red=True, bold=True)
+        failing = list(filter(self._is_failing, report.findings))
+        failure = messages.session_failure(failing, self._is_inconclusive)
+        terminalreporter.section("forkguard", red=bool(failure))
+        terminalreporter.write(messages.summary(report, self._tests_by_finding))
+        if failure:
+            terminalreporter.write_line(failure, red=True, bold=True)
 
     def close(self) -> None:
-        self._catch_up()  # No hook follows a conftest file that fails.
-        self._ranks.close()
+        self._read_records()  # If a conftest file failed, no hook has read them.
+        self._rank_sync.close()

@@ -1,4 +1,4 @@
-"""pytest starts processes of its own. They are no part of the job, and must fail nothing."""
+"""Keeps the processes that pytest itself starts from failing the session."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ import pytest
 from forkguard._job import api
 
 
-def make_early(has_junit_report: bool) -> None:
-    """These may run `uname` once, and pytest calls them after a conftest file has started MPI."""
+def prime_platform_cache(has_junit_report: bool) -> None:
+    """pytest calls these after a conftest file may have started MPI. The first call can fork."""
     if "PYTEST_XDIST_WORKER" in os.environ:
         platform.platform()
     elif has_junit_report:
         platform.node()
 
 
-class StartOfWorkers:
-    """Keeps a profile from judging the forks by which xdist starts its workers."""
+class XdistStartup:
+    """Allows the forks by which xdist starts its workers."""
 
     def __init__(self) -> None:
         self._allowance = contextlib.ExitStack()

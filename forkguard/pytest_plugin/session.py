@@ -17,10 +17,10 @@ from forkguard.config.settings import Settings
 from forkguard.diagnosis import baseline
 from forkguard.errors import ForkguardError
 from forkguard.launch import environment
-from forkguard.pytest_plugin import JUDGE, options, own_forks
-from forkguard.pytest_plugin.judge import Judge
-from forkguard.pytest_plugin.ledger import Ledger
-from forkguard.pytest_plugin.ranks import Ranks
+from forkguard.pytest_plugin import SESSION_PLUGIN, options, pytest_forks
+from forkguard.pytest_plugin.plugin import SessionPlugin
+from forkguard.pytest_plugin.rank_sync import RankSync
+from forkguard.pytest_plugin.session_records import SessionRecords
 from forkguard.records import runs
 
 _TAG = "FORKGUARD_TAG"  # The shim copies it into each process's first record.
@@ -37,7 +37,7 @@ def _set_variables(variables: Mapping[str, str | None]) -> None:
 def _guard_children(chosen: Settings, run: runs.Run, tag: str) -> set[str]:
     """Return the names of the variables that changed."""
     wanted = {**environment.guarded(dict(os.environ), chosen, run), _TAG: tag}
-    if "FORKGUARD_LINEAGE" in os.environ:  # An outer `forkguard run` knows our rank by it.
+    if "FORKGUARD_LINEAGE" in os.environ:  # An outer `forkguard run` finds our rank by it.
         wanted["FORKGUARD_LINEAGE"] = os.environ["FORKGUARD_LINEAGE"]
     changes = {name: wanted.get(name) for name, _ in wanted.items() ^ os.environ.items()}
     _set_variables(changes)
@@ -45,15 +45,15 @@ def _guard_children(chosen: Settings, run: runs.Run, tag: str) -> set[str]:
 
 
 @contextlib.contextmanager
-def _guarding(chosen: Settings) -> Iterator[Judge]:
+def _guarding(chosen: Settings) -> Iterator[SessionPlugin]:
     obstacle = installation.obstacle()
     if obstacle:
         raise ForkguardError(f"forkguard cannot guard anything here: {obstacle}")
-    from forkguard._job import shim as shims
+    from forkguard._job.shim import load
 
     if chosen.baseline:
-        baseline.read(chosen.baseline)  # Now, and not once the tests have run.
-    shim = shims.load()
+        baseline.read(chosen.baseline)  # Report a bad file before the tests run.
+    shim = load()
     outer_state, outer_variables = shim.state(), dict(os.environ)
     api.install(chosen.mode, chosen.out, assume=chosen.assume or "off")
     state = shim.state()
@@ -67,8 +67,9 @@ def _guarding(chosen: Settings) -> Iterator[Judge]:
             raise ForkguardError(f"forkguard cannot keep records in {run.directory}: {obstacle}")
         tag = f"{os.environ.get(_TAG, '')}/{os.urandom(4).hex()}"
         changed |= _guard_children(chosen, run, tag)
-        with contextlib.closing(Judge(chosen, Ledger(shim, run, tag), Ranks(run))) as judge:
-            yield judge
+        plugin = SessionPlugin(chosen, SessionRecords(shim, run, tag), RankSync(run))
+        with contextlib.closing(plugin):
+            yield plugin
     finally:
         _set_variables({name: outer_variables.get(name) for name in changed})
         if not outer_state.enabled:
@@ -78,15 +79,15 @@ def _guarding(chosen: Settings) -> Iterator[Judge]:
 
 
 def start(config: pytest.Config, flags: argparse.Namespace) -> None:
-    session = contextlib.ExitStack()
-    config.add_cleanup(session.close)
+    cleanup = contextlib.ExitStack()
+    config.add_cleanup(cleanup.close)
     try:
         chosen = options.choose(config, flags)
         if not chosen:
             return
-        own_forks.make_early(has_junit_report=bool(getattr(flags, "xmlpath", None)))
-        config.pluginmanager.register(session.enter_context(_guarding(chosen)), JUDGE)
+        pytest_forks.prime_platform_cache(has_junit_report=bool(getattr(flags, "xmlpath", None)))
+        config.pluginmanager.register(cleanup.enter_context(_guarding(chosen)), SESSION_PLUGIN)
         if chosen.assume:
-            config.pluginmanager.register(own_forks.StartOfWorkers())
+            config.pluginmanager.register(pytest_forks.XdistStartup())
     except ForkguardError as error:
         raise pytest.UsageError(printable(str(error))) from None

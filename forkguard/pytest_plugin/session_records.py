@@ -1,4 +1,4 @@
-"""Follows the records of one pytest process and of its children, while they are written."""
+"""Reads the records of one pytest process and of its children as they are written."""
 
 from __future__ import annotations
 
@@ -17,27 +17,27 @@ from forkguard.records.tail import DirectoryFollower, FileFollower
 if TYPE_CHECKING:
     from forkguard._job.shim import Shim
 
-_stat = os.stat  # The loop below runs three times a test, perhaps while the test has it mocked.
+_stat = os.stat  # Bound now: records are read while a test may have os.stat mocked.
 
 
-class News(NamedTuple):
+class NewRecords(NamedTuple):
     files: list[RecordFile]  # Each holds only what is new.
-    repeats: list[ForkEvent]  # Their stacks are those of an earlier fork from the same line.
+    repeats: list[ForkEvent]  # Forks from a known line: their stacks are from its first fork.
 
 
-class _Follower:
+class _TrackedFile:
     def __init__(self, source: FileFollower) -> None:
         self.file, self._source = source.file, source
         self._counts: dict[int, int] = {}
 
     def read(self) -> bool:
-        """Return whether there was more."""
+        """Return whether the file had grown."""
         has_grown = self._source.has_grown()
         if has_grown:
             self._source.read()
         return has_grown
 
-    def take(self, news: News) -> None:
+    def collect(self, new_records: NewRecords) -> None:
         new = RecordFile(self.file.path)
         new.header, new.run = self.file.header, self.file.run
         new.mishaps, self.file.mishaps = self.file.mishaps, []
@@ -47,19 +47,19 @@ class _Follower:
             if event.count > known:
                 self._counts[site] = event.count
                 new.events[site] = event._replace(count=event.count - known)
-                news.repeats.extend([new.events[site]] if known else [])
+                new_records.repeats.extend([new.events[site]] if known else [])
         if new.events or new.mishaps or new.restarts:
-            news.files.append(new)
+            new_records.files.append(new)
 
 
-class Ledger:
+class SessionRecords:
     def __init__(self, shim: Shim, run: runs.Run, tag: str) -> None:
         self.run = run
         self._shim, self._tag = shim, tag
         self._host, self._pid = os.uname().nodename, os.getpid()
         self._state = shim.state()
         self._directories = {run.directory: DirectoryFollower(run)}
-        self._followers: list[_Follower] = []
+        self._followers: list[_TrackedFile] = []
 
     def _is_this_process(self, header: Header) -> bool:
         return header.run == self.run.id and header.identity[:2] == (self._host, self._pid)
@@ -81,27 +81,28 @@ class Ledger:
             self._directories[out] = DirectoryFollower(self.run._replace(directory=out))
         for directory in self._directories.values():
             with contextlib.suppress(OSError):
-                self._followers += map(_Follower, directory.new_files())
+                self._followers += map(_TrackedFile, directory.new_files())
 
-    def news(self) -> News:
+    def read_new(self) -> NewRecords:
         """Return what has happened since the last call."""
         self._find_new_files()
-        news, still_followed = News([], []), []
+        new_records, still_followed = NewRecords([], []), []
         for follower in self._followers:
-            has_ended = self._has_ended(follower.file.header)  # First, to miss no last word.
+            # Check before reading, so that records written just before the exit are not missed.
+            has_ended = self._has_ended(follower.file.header)
             has_grown = follower.read()
             header = follower.file.header
             if header and header.tag != self._tag and not self._is_this_process(header):
                 continue
             if has_grown:
-                follower.take(news)
+                follower.collect(new_records)
             if not has_ended:
                 still_followed.append(follower)
         self._followers = still_followed
-        return news
+        return new_records
 
-    def resume(self) -> None:
-        """Undo an uninstall() or a new `out`. A new mode stays: it may be the job's cure."""
+    def restore_settings(self) -> None:
+        """Undo a test's uninstall() or new `out`. A new mode stays: it may be the job's own fix."""
         state = self._shim.state()
         if not state.enabled:
             self._shim.configure(self._state)
@@ -111,25 +112,25 @@ class Ledger:
     def report_on(self, files: list[RecordFile]) -> Report:
         return merge.merge(self.run.directory, files, every_run=True)
 
-    def _is_of_session(self, file: RecordFile) -> bool:
+    def _belongs_to_session(self, file: RecordFile) -> bool:
         if not file.header:
             return file.has_lost_danger or bool(file.unlisted_forks)
-        is_below = f"{file.header.tag}/".startswith(f"{self._tag}/")
-        return is_below or self._is_this_process(file.header)
+        is_descendant = f"{file.header.tag}/".startswith(f"{self._tag}/")
+        return is_descendant or self._is_this_process(file.header)
 
-    def whole(self) -> Report:
-        """Report on this session, xdist's workers included, and on nothing else of its run."""
+    def session_report(self) -> Report:
+        """Report on this session and its xdist workers, without the run's other processes."""
         self._find_new_files()
         files: list[RecordFile] = []
         for directory in self._directories:
-            with contextlib.suppress(InputError):  # The report then says that it saw nothing.
+            with contextlib.suppress(InputError):  # The report then says that it has no records.
                 of_run = reader.read_run(self.run._replace(directory=directory))
-                files += filter(self._is_of_session, of_run)
+                files += filter(self._belongs_to_session, of_run)
         report = self.report_on(files)
         if not any(
             h.rank is not None and self._is_this_process(h) for h in coverage.headers_of(files)
         ):
             return report
-        # Each other rank has a session of its own.
+        # The other ranks have their own sessions, so do not report them as missing.
         seen = report.coverage._replace(ranks_unseen=())
         return report._replace(coverage=seen, notes=tuple(coverage.coverage_notes(files, seen)))

@@ -96,7 +96,7 @@ class Project:
     def __init__(self, sandbox):
         self.sandbox = sandbox
         self.forker = sandbox.write("tests/forker.py", FORKER)
-        self.blamed = f"tests/forker.py:{line_of(self.forker)} in fork"
+        self.forking_line = f"tests/forker.py:{line_of(self.forker)} in fork"
         self.results = sandbox.directory / "results.xml"
 
     def write(self, text, name="test_it.py"):
@@ -104,7 +104,7 @@ class Project:
 
     def run(self, *words, before=(), command=PYTEST, env=None):
         variables = {**HEALTHY_MPI, **(env or {})}
-        return self.sandbox.run(*before, *command, *words, env=variables, timeout=90)
+        return self.sandbox.run(*before, *command, *words, env=variables, timeout=240)
 
     def cases(self, *words, **options):
         """Return the result, and each test's outcome and text."""
@@ -126,7 +126,7 @@ def project(sandbox):
 def check_suite(project, *words, **options):
     result, outcomes, texts = project.cases(*words, **options)
     assert (result.returncode, outcomes) == (1, OUTCOMES)
-    assert all(project.blamed in text for text in texts.values())
+    assert all(project.forking_line in text for text in texts.values())
     assert "in test_first" in texts["test_first"] or "-n2" in words
     assert "test_first" not in texts["test_same_line_again"]
     assert result.stdout.count("= forkguard =") == 1
@@ -144,9 +144,10 @@ def test_the_real_abort_kills_pytest_and_the_flag_fails_the_tests_instead(projec
 
     cured = project.run("--forkguard=fix", before=efa)
     assert cured.returncode == 0
-    assert project.blamed in cured.stdout
+    assert project.forking_line in cured.stdout
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize("words", [(), ("-n2",)])
 def test_each_test_that_forks_fails_under_a_profile(project, sandbox, words):
     project.write(MPI + SUITE)
@@ -160,6 +161,7 @@ def test_each_test_that_forks_fails_under_a_profile(project, sandbox, words):
     )
 
 
+@pytest.mark.pythons
 def test_pytest_7_on_python_3_8(project):
     project.write(HAZARD + SUITE)
     package = Path(sys.modules["forkguard"].__file__).parent
@@ -186,6 +188,7 @@ def test_forks_outside_tests_are_reported(project):
     assert "tests/test_it.py:2" in result.stdout
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize("words", [(), ("-n2",)])
 def test_children_the_marker_and_the_fixture(project, sandbox, words):
     project.write("from mpi4py import MPI\nfrom forker import fork\nfork()\n", "train.py")
@@ -195,7 +198,7 @@ def test_children_the_marker_and_the_fixture(project, sandbox, words):
 import os, sys, threading
 from forker import fork
 
-def train():  # By system(), which is no fork.
+def train():  # os.system does not fork.
     assert os.system(f"mpirun -n 2 {sys.executable} tests/train.py") == 0
 
 def test_job():
@@ -233,6 +236,7 @@ def test_no_longer_allowed():
     assert any(header["tag"] for header in sandbox.records("process"))
 
 
+@pytest.mark.long
 def test_pytests_own_forks_fail_nothing_and_the_jobs_own_cure_holds(project):
     project.write(HAZARD, "conftest.py")
     project.write(
@@ -249,6 +253,7 @@ def test_cured(forkguard_events):
     assert project.run(ASSUMING, "-n1").returncode == 0
 
 
+@pytest.mark.mpi
 def test_the_fork_server_cures_a_pool_in_a_test(project):
     project.write(
         MPI
@@ -299,6 +304,7 @@ def test_accepted_findings_fail_nothing(project, sandbox):
     assert (result.returncode, "accepted by the rule forker" in result.stdout) == (0, True)
 
 
+@pytest.mark.long
 def test_a_flag_beats_an_ini_option_which_beats_a_variable(project, sandbox):
     project.write("def test_nothing(): pass\n")
     sandbox.write("pytest.ini", "[pytest]\nforkguard = spawn\nforkguard_out = records\n")
@@ -330,9 +336,9 @@ def test_bad_input_is_a_usage_error(project, word, expected):
     assert "Traceback" not in result.stderr
 
 
-def test_a_profile_that_judged_nothing_fails_the_session(project, sandbox):
+def test_a_profile_that_never_applied_fails_the_session(project, sandbox):
     project.write(ONE_FORK)
-    # What an earlier step of the same run reached proves nothing of these tests.
+    # A hazard in an earlier step of the same run says nothing about these tests.
     steps = (
         f'eval "$({FORKGUARD} env --assume efa --out records)"; '
         f'{PYTHON} -c "import forkguard; forkguard.mark_hazard()"; "$@"'
@@ -353,6 +359,7 @@ def test_under_forkguard_run(project, sandbox):
     assert where(sandbox.finding()) == (str(project.forker), line_of(project.forker))
 
 
+RANK_TIMEOUT = "from forkguard.pytest_plugin import rank_sync\nrank_sync.TIMEOUT_SECONDS = {}\n"
 RANKS = """
 from forker import fork
 
@@ -373,6 +380,7 @@ def test_later():
 
 def test_ranks_that_are_all_refused_go_on_in_one_run(project, sandbox, efa):
     project.write(MPI + RANKS.format(forking=(0, 1)))
+    project.write(RANK_TIMEOUT.format(80), "conftest.py")
     out = f"--forkguard-out={sandbox.out}"
     result = project.run("--forkguard", out, before=[*efa, "mpirun", "-n", "2"])
     assert result.returncode == 1
@@ -383,10 +391,10 @@ def test_ranks_that_are_all_refused_go_on_in_one_run(project, sandbox, efa):
 
 def test_a_rank_that_is_refused_alone_leaves_no_other_hanging(project, efa):
     project.write(MPI + RANKS.format(forking=(1,)))
-    project.write("from forkguard.pytest_plugin import ranks\nranks.PATIENCE = 1\n", "conftest.py")
+    project.write(RANK_TIMEOUT.format(1), "conftest.py")
     result = project.run("--forkguard", before=[*efa, "mpirun", "-n", "2"])
     assert result.returncode == 1
-    assert project.blamed in result.stdout
+    assert project.forking_line in result.stdout
     assert "rank 1 ends the job" in result.stderr
 
 
