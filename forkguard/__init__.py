@@ -1,6 +1,6 @@
 """Names the line and the rank whose fork breaks an MPI, Horovod or NCCL job.
 
-PYTEST_DONT_REWRITE: else pytest warns when a guarded Python has imported its plugin's package.
+PYTEST_DONT_REWRITE: without this, pytest warns that a guarded Python imported the package first.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ else:
             raise AttributeError(f"module 'forkguard' has no attribute {name!r}")
         from importlib import import_module
 
-        home = "forkguard.records.sites" if name[0].isupper() else "forkguard._job.api"
-        return getattr(import_module(home), name)
+        module = "forkguard.records.sites" if name[0].isupper() else "forkguard._job.api"
+        return getattr(import_module(module), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -1,8 +1,8 @@
-/* Whether a command that is about to run unguarded may be the job itself, judged by its words and
- * by those of its shell script. Writes no memory but the stack. */
+/* Classifies a command that is about to run unguarded, to tell whether it could be the job's main
+ * program. It looks at the arguments and at any shell script. Safe in a vfork child. */
 #pragma once
 
-/* A command that is several of these is the last of them. */
+/* If several apply, the last one wins. */
 enum fg_command_kind {
     FG_COMMAND_TOOL,
     FG_COMMAND_PYTHON,

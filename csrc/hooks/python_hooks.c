@@ -6,7 +6,6 @@
 #include "base/settings.h"
 #include "hooks/forking.h"
 #include "loader/dynamic.h"
-#include "stacks/python/authorship.h"
 #include "stacks/python/interpreter.h"
 #include "stacks/python/stack.h"
 #include "stalls/watchdog.h"
@@ -14,20 +13,20 @@
 
 #define OLDEST_MINOR 8
 #define FIRST_MINOR_TO_VFORK 10
-#define FEWEST_ARGUMENTS 17 /* of fork_exec */
-#define FIRST_MINOR_TO_COUNT_THREADS 12
+#define FIRST_MINOR_TO_COUNT_THREADS 12 /* os.fork then warns if the process has other threads. */
+#define MAX_ARGUMENTS 32
 
 /* PyMethodDef and its flags, from the stable ABI. */
 struct method {
     uintptr_t name, function;
     int flags;
-    uintptr_t documentation;
+    uintptr_t docstring;
 };
 enum {
-    TAKES_TUPLE = 0x1,
-    TAKES_NOTHING = 0x4,
-    TAKES_ARRAY = 0x80,
-    TAKES_KEYWORDS_TOO = 0x82
+    METH_VARARGS = 0x1,
+    METH_NOARGS = 0x4,
+    METH_FASTCALL = 0x80,
+    METH_FASTCALL_KEYWORDS = 0x82
 };
 
 /* All of these need the GIL, which a method's caller holds. */
@@ -40,8 +39,8 @@ static struct {
     ssize_t (*tuple_size)(void *tuple);
     void *(*tuple_item)(void *tuple, ssize_t index);
     int (*set_tuple_item)(void *tuple, ssize_t index, void *item);
-    void (*keep)(void *object);
-    void (*release)(void *object);
+    void (*incref)(void *object);
+    void (*decref)(void *object);
 } api;
 
 static struct {
@@ -56,7 +55,7 @@ static struct {
 static bool is_installed;
 static char boot_source[2 * FG_PATH_SIZE + 256];
 
-/* The path goes as hex, which needs no quoting, and the inner exec keeps __main__ clean. */
+/* The path is passed as hex, which needs no quoting. The inner exec keeps __main__ clean. */
 static void compose_boot_source(void)
 {
     struct fg_text text = FG_TEXT(boot_source);
@@ -79,7 +78,9 @@ static int boot(void *unused)
     return 0;
 }
 
-/* Drops the OSError of the stopped fork. NULL late in a shutdown, or in a Python without ctypes. */
+/* Clears the stopped call's OSError and imports _job/hooks.py. Returns NULL late in shutdown, or in
+ * a Python without ctypes. The wrapper then repeats the call unannounced, so a refusal is an
+ * OSError. */
 static void *import_hooks(void)
 {
     static bool is_booted;
@@ -92,46 +93,49 @@ static void *import_hooks(void)
     return hooks;
 }
 
-/* Takes over the reference to the arguments. */
-static void *finish_in_python(void *hooks, int outcome, void *arguments)
+/* Returns the spawned child's pid, or raises. Steals the reference to hooks. */
+static void *finish_in_python(void *hooks, int outcome, void *const *arguments, ssize_t count)
 {
-    void *result = arguments ? api.call_method(hooks, "finish", "iO", outcome, arguments) : NULL;
-    api.release(arguments);
-    api.release(hooks);
+    void *tuple = api.new_tuple(count);
+    for (ssize_t i = 0; tuple && i < count; i++) {
+        api.incref(arguments[i]);
+        api.set_tuple_item(tuple, i, arguments[i]);
+    }
+    const char *names = fg_python_fork_exec_parameters(fg_python.minor);
+    void *result = tuple ? api.call_method(hooks, "finish", "isO", outcome, names, tuple) : NULL;
+    api.decref(tuple);
+    api.decref(hooks);
     return result;
 }
 
-/* Without our Python, each wrapper calls again with no announcement, and a refusal is an OSError.
- */
-
-static void *bare_fork(void *(*function)(void *, void *), void *module)
+static void *call_fork(void *(*function)(void *, void *), void *module)
 {
-    const bool is_aside =
+    const bool is_watchdog_paused =
         fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS && fg_watchdog_step_aside();
     void *result = function(module, NULL);
     const int outcome = fg_fork_take_outcome();
-    if (is_aside)
+    if (is_watchdog_paused)
         fg_watchdog_come_back();
     if (result || !outcome)
         return result;
     void *hooks = import_hooks();
-    return hooks ? finish_in_python(hooks, outcome, api.new_tuple(0)) : function(module, NULL);
+    return hooks ? finish_in_python(hooks, outcome, NULL, 0) : function(module, NULL);
 }
 
 static void *os_fork(void *module, void *unused)
 {
     (void)unused;
-    return bare_fork(real.fork, module);
+    return call_fork(real.fork, module);
 }
 
 static void *os_forkpty(void *module, void *unused)
 {
     (void)unused;
-    return bare_fork(real.forkpty, module);
+    return call_fork(real.forkpty, module);
 }
 
-/* Every os.exec* ends in one of these two. */
-static void *bare_exec(void *(*function)(void *, void *const *, ssize_t, void *), void *module,
+/* Every os.exec* function ends in execv or execve. */
+static void *call_exec(void *(*function)(void *, void *const *, ssize_t, void *), void *module,
                        void *const *arguments, ssize_t count, void *keywords)
 {
     fg_fork_announce(FG_PURPOSE_UNTOLD);
@@ -140,109 +144,102 @@ static void *bare_exec(void *(*function)(void *, void *const *, ssize_t, void *)
     if (!outcome)
         return result;
     void *hooks = import_hooks();
-    return hooks ? finish_in_python(hooks, outcome, api.new_tuple(0))
+    return hooks ? finish_in_python(hooks, outcome, NULL, 0)
                  : function(module, arguments, count, keywords);
 }
 
 static void *os_execv(void *module, void *const *arguments, ssize_t count)
 {
-    return bare_exec(real.execv, module, arguments, count, NULL);
+    return call_exec(real.execv, module, arguments, count, NULL);
 }
 
 static void *os_execve(void *module, void *const *arguments, ssize_t count, void *keywords)
 {
-    return bare_exec(real.execve, module, arguments, count, keywords);
+    return call_exec(real.execve, module, arguments, count, keywords);
 }
 
-/* The last argument, except from 3.11 to 3.13; see forkguard/_job/spawn.py. */
-static ssize_t preexec_fn_index(ssize_t count)
+/* An argument of fork_exec, or None if this version lacks the parameter. NULL if the call does not
+ * have one argument for each parameter. */
+static void *find_argument(void *const *arguments, ssize_t count, const char *name)
 {
-    return count == 23 ? count - 2 : count - 1;
+    void *found = api.none;
+    ssize_t index = 0;
+    for (const char *at = fg_python_fork_exec_parameters(fg_python.minor); *at; index++) {
+        const size_t length = strcspn(at, ",");
+        if (index < count && length == strlen(name) && fg_starts_with(at, name))
+            found = arguments[index];
+        at += length + (at[length] == ',');
+    }
+    return index == count ? found : NULL;
 }
 
-/* The real function goes first. It checks the arguments, and only it knows whether it forks: from
- * 3.10 it usually does not. False if an assumed fork has been stopped already. */
-static bool announce_exec(void *preexec_fn, bool changes_user)
+/* Tells the fork hooks that the next fork starts a subprocess. The real fork_exec is still called
+ * first: it validates the arguments, and from 3.10 it usually uses vfork, which is harmless.
+ * Returns false if --assume has stopped a fork that only the cluster's older Python would make. */
+static bool announce_subprocess(void *const *arguments, ssize_t count)
 {
-    const bool is_plain = preexec_fn == api.none;
-    fg_fork_announce(is_plain ? FG_PURPOSE_EXEC : FG_PURPOSE_PREEXEC_FN);
+    const void *preexec_fn = find_argument(arguments, count, "preexec_fn");
+    if (!preexec_fn || fg_python.has_unknown_fork_exec)
+        return true;
+    fg_fork_announce(preexec_fn == api.none ? FG_PURPOSE_EXEC : FG_PURPOSE_PREEXEC_FN);
     const int assumed = fg_assumed_python();
-    if (assumed >= FIRST_MINOR_TO_VFORK && is_plain && !changes_user)
+    if (!assumed || preexec_fn != api.none)
+        return true;
+    if (assumed < FIRST_MINOR_TO_VFORK)
+        return fg_python.minor < FIRST_MINOR_TO_VFORK || fg_fork_foresee();
+    if (find_argument(arguments, count, "uid") == api.none &&
+        find_argument(arguments, count, "gid") == api.none &&
+        find_argument(arguments, count, "extra_groups") == api.none)
         fg_fork_exempt();
-    const bool only_cluster_forks =
-        assumed && assumed < FIRST_MINOR_TO_VFORK && fg_python.minor >= FIRST_MINOR_TO_VFORK;
-    return !(only_cluster_forks && is_plain) || fg_fork_foresee();
+    return true;
 }
 
-/* From 3.9 the group, the other groups, the user and the umask come before preexec_fn. */
-static bool changes_user(void *const *arguments, ssize_t count)
+/* fork_exec takes a tuple up to 3.11, and an array from 3.12. */
+static void *real_fork_exec(void *module, void *tuple, void *const *arguments, ssize_t count)
 {
-    bool is_changed = false;
-    for (ssize_t back = 2; fg_python.minor >= 9 && back <= 4; back++)
-        is_changed |= arguments[preexec_fn_index(count) - back] != api.none;
-    return is_changed;
+    return tuple ? real.fork_exec_with_tuple(module, tuple)
+                 : real.fork_exec_with_array(module, arguments, count);
 }
 
-static bool announce_call(void *const *arguments, ssize_t count)
+static void *call_fork_exec(void *module, void *tuple, void *const *arguments, ssize_t count)
 {
-    return count < FEWEST_ARGUMENTS || fg_python.has_unknown_fork_exec ||
-           announce_exec(arguments[preexec_fn_index(count)], changes_user(arguments, count));
-}
-
-static void *fork_exec_with_tuple(void *module, void *arguments)
-{
-    const ssize_t count = api.tuple_size(arguments);
-    void *items[32];
-    for (ssize_t i = 0; i < count && i < (ssize_t)FG_COUNT(items); i++)
-        items[i] = api.tuple_item(arguments, i);
-    const bool may_go = count > (ssize_t)FG_COUNT(items) || announce_call(items, count);
-    void *result = may_go ? real.fork_exec_with_tuple(module, arguments) : NULL;
-    const int outcome = fg_fork_take_outcome();
-    if (result || !outcome)
-        return result;
-    void *hooks = import_hooks();
-    if (!hooks)
-        return real.fork_exec_with_tuple(module, arguments);
-    api.keep(arguments);
-    return finish_in_python(hooks, outcome, arguments);
-}
-
-static void *fork_exec_with_array(void *module, void *const *arguments, ssize_t count)
-{
-    void *result = announce_call(arguments, count)
-                       ? real.fork_exec_with_array(module, arguments, count)
+    void *result = announce_subprocess(arguments, count)
+                       ? real_fork_exec(module, tuple, arguments, count)
                        : NULL;
     const int outcome = fg_fork_take_outcome();
     if (result || !outcome)
         return result;
     void *hooks = import_hooks();
-    if (!hooks)
-        return real.fork_exec_with_array(module, arguments, count);
-    void *tuple = api.new_tuple(count);
-    for (ssize_t i = 0; tuple && i < count; i++) {
-        api.keep(arguments[i]);
-        api.set_tuple_item(tuple, i, arguments[i]);
-    }
-    return finish_in_python(hooks, outcome, tuple);
+    return hooks ? finish_in_python(hooks, outcome, arguments, count)
+                 : real_fork_exec(module, tuple, arguments, count);
 }
 
-/* A release that we do not know is spawned for only if it documents the newest parameters that we
- * do. */
+static void *fork_exec_with_tuple(void *module, void *tuple)
+{
+    void *arguments[MAX_ARGUMENTS];
+    ssize_t count = 0;
+    for (; count < api.tuple_size(tuple) && count < MAX_ARGUMENTS; count++)
+        arguments[count] = api.tuple_item(tuple, count);
+    return call_fork_exec(module, tuple, arguments, count);
+}
+
+static void *fork_exec_with_array(void *module, void *const *arguments, ssize_t count)
+{
+    return call_fork_exec(module, NULL, arguments, count);
+}
+
+/* A Python newer than the table gets spawning only if its docstring shows the same parameters. */
 static bool has_known_parameters(const struct method *fork_exec)
 {
-    static const char known[] =
-        "fork_exec($module,args,executable_list,close_fds,pass_fds,cwd,env,p2cread,p2cwrite,"
-        "c2pread,c2pwrite,errread,errwrite,errpipe_read,errpipe_write,restore_signals,call_setsid,"
-        "pgid_to_set,gid,extra_groups,uid,child_umask,preexec_fn,/)";
-    static char documented[2 * sizeof known];
-    fg_peek_string(documented, fork_exec->documentation, sizeof documented);
-    const char *at = documented;
-    for (const char *wanted = known; *wanted; wanted++, at++) {
-        at += strspn(at, " \n");
-        if (*at != *wanted)
-            return false;
-    }
-    return true;
+    static char docstring[512];
+    fg_peek_string(docstring, fork_exec->docstring, sizeof docstring);
+    char *end = docstring;
+    for (const char *at = docstring; (*end = *at); at++)
+        end += *at != ' ' && *at != '\n';
+    const char *known = fg_python_fork_exec_parameters(fg_python.minor);
+    const char *parameters = docstring + strlen("fork_exec($module,");
+    return fg_starts_with(docstring, "fork_exec($module,") && fg_starts_with(parameters, known) &&
+           fg_starts_with(parameters + strlen(known), ",/)");
 }
 
 static void wrap_method(struct method *method, const char *name)
@@ -252,25 +249,26 @@ static void wrap_method(struct method *method, const char *name)
         int flags;
         void *wrapper, *real;
     } hooks[] = {
-        {"fork", TAKES_NOTHING, os_fork, &real.fork},
-        {"forkpty", TAKES_NOTHING, os_forkpty, &real.forkpty},
-        {"execv", TAKES_ARRAY, os_execv, &real.execv},
-        {"execve", TAKES_KEYWORDS_TOO, os_execve, &real.execve},
-        {"fork_exec", TAKES_TUPLE, fork_exec_with_tuple, &real.fork_exec_with_tuple},
-        {"fork_exec", TAKES_ARRAY, fork_exec_with_array, &real.fork_exec_with_array},
+        {"fork", METH_NOARGS, os_fork, &real.fork},
+        {"forkpty", METH_NOARGS, os_forkpty, &real.forkpty},
+        {"execv", METH_FASTCALL, os_execv, &real.execv},
+        {"execve", METH_FASTCALL_KEYWORDS, os_execve, &real.execve},
+        {"fork_exec", METH_VARARGS, fork_exec_with_tuple, &real.fork_exec_with_tuple},
+        {"fork_exec", METH_FASTCALL, fork_exec_with_array, &real.fork_exec_with_array},
     };
-    if (fg_python.minor > FG_PY_NEWEST_MINOR && strcmp(name, "fork_exec") == 0)
+    if (fg_python.minor > fg_python_newest_minor() && strcmp(name, "fork_exec") == 0)
         fg_python.has_unknown_fork_exec = !has_known_parameters(method);
     for (size_t i = 0; i < FG_COUNT(hooks); i++) {
-        uintptr_t *kept = hooks[i].real;
-        if (*kept || method->flags != hooks[i].flags || strcmp(name, hooks[i].name) != 0)
+        uintptr_t *saved = hooks[i].real;
+        if (*saved || method->flags != hooks[i].flags || strcmp(name, hooks[i].name) != 0)
             continue;
-        *kept = method->function;
+        *saved = method->function;
         __atomic_store_n(&method->function, (uintptr_t)hooks[i].wrapper, __ATOMIC_RELEASE);
     }
 }
 
-/* The tables have no symbol, so they are found by their shape. Python never unloads a module. */
+/* Method tables have no symbol, so the object's data is scanned for them. Python never unloads a
+ * module, so the wrappers stay valid. */
 static void wrap_methods_of(const struct fg_extent *extent)
 {
     const uintptr_t writable =
@@ -280,8 +278,8 @@ static void wrap_methods_of(const struct fg_extent *extent)
         struct method *method = (struct method *)at;
         const int flags = method->flags;
         char name[12];
-        if ((flags == TAKES_TUPLE || flags == TAKES_NOTHING || flags == TAKES_ARRAY ||
-             flags == TAKES_KEYWORDS_TOO) &&
+        if ((flags == METH_VARARGS || flags == METH_NOARGS || flags == METH_FASTCALL ||
+             flags == METH_FASTCALL_KEYWORDS) &&
             method->function >= extent->start && method->function < extent->data_start &&
             method->name >= extent->start && method->name < extent->data_start &&
             fg_peek_string(name, method->name, sizeof name))
@@ -292,13 +290,13 @@ static void wrap_methods_of(const struct fg_extent *extent)
 static bool find_api(const struct fg_object *python)
 {
 #define FIND(field, name) (api.field = (void *)fg_object_lookup(python, name, false))
-    /* A program may hold its own copy of a library's data, and that copy is the live one. */
+    /* Look up data globally: with a copy relocation, the program's copy is the one in use. */
     return (api.none = (void *)fg_lookup("_Py_NoneStruct", false)) &&
            FIND(clear_error, "PyErr_Clear") && FIND(import, "PyImport_ImportModule") &&
            FIND(call_method, "PyObject_CallMethod") && FIND(new_tuple, "PyTuple_New") &&
            FIND(tuple_size, "PyTuple_Size") && FIND(tuple_item, "PyTuple_GetItem") &&
-           FIND(set_tuple_item, "PyTuple_SetItem") && FIND(keep, "Py_IncRef") &&
-           FIND(release, "Py_DecRef");
+           FIND(set_tuple_item, "PyTuple_SetItem") && FIND(incref, "Py_IncRef") &&
+           FIND(decref, "Py_DecRef");
 #undef FIND
 }
 
@@ -318,9 +316,9 @@ void fg_python_hooks_consider(const struct fg_object *object, const char *path)
 void fg_python_hooks_install(void)
 {
     struct fg_extent python;
-    /* Without frames, only the wrappers can tell a subprocess call from a bare fork. */
+    /* If frames cannot be read, only the wrappers can tell a subprocess call from os.fork. */
     const bool is_needed =
-        !fg_python.layout || fg_assumed_python() ||
+        !fg_python.layout || fg_settings.profile_name ||
         (fg_settings.mode != FG_MODE_LOG && fg_settings.mode != FG_MODE_ABORT) ||
         (fg_settings.is_watched && fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS);
     if (is_installed || !is_needed || !is_usable_python() ||
@@ -333,17 +331,17 @@ void fg_python_hooks_install(void)
         fg_python_hooks_consider(&object, fg_object_name(&object));
 }
 
-bool fg_python_hooks_are_wanted(void)
+bool fg_python_needs_early_boot(void)
 {
     const char *workers = fg_getenv("FORKGUARD_WORKERS");
-    return fg_settings.stall_after_ms || fg_assumption_name() ||
+    return fg_settings.stall_after_ms || fg_settings.profile_name ||
            (workers && strcmp(workers, "server") == 0);
 }
 
 void fg_python_hooks_request(void)
 {
     static bool is_requested;
-    if (is_requested || !fg_python_hooks_are_wanted() || !fg_settings.is_preloaded ||
+    if (is_requested || !fg_python_needs_early_boot() || !fg_settings.is_preloaded ||
         !is_usable_python() || !fg_python.add_pending_call || !fg_python.is_initialized())
         return;
     is_requested = true;

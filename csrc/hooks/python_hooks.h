@@ -1,26 +1,25 @@
-/* Lets Python finish what the shim starts: raise UnsafeForkError, or spawn the child.
+/* Turns a fork that the shim stopped into an UnsafeForkError, or into a spawned child.
  *
- * os.fork, os.forkpty, os.exec* and _posixsubprocess.fork_exec get a wrapper in their method
- * tables. That reaches them under any name and on any thread, also under python -I. It adds no
- * frame, and none of our Python is imported until a fork has been stopped. An audit hook would
- * double the time of code that calls id() often, such as deepcopy. */
+ * os.fork, os.forkpty, os.exec* and _posixsubprocess.fork_exec are wrapped in their method tables.
+ * That works under any name, on any thread and under python -I, and adds no Python frame. None of
+ * forkguard's Python is imported until a fork has been stopped. An audit hook was not used because
+ * it doubles the time of code that often calls id(), such as deepcopy. */
 #pragma once
 
 #include "loader/objects.h"
 
-/* Call when a hazard has become possible. Idempotent; it does nothing in a mode that only
- * watches. Hold the lock. */
+/* Call it, with the lock held, once a fork could be dangerous. It wraps the methods once, and only
+ * if the settings need that. */
 void fg_python_hooks_install(void);
 
-/* _posixsubprocess may be a library of its own, and come later. Hold the lock. */
+/* Wraps _posixsubprocess if it is a shared library that loads later. The caller holds the lock. */
 void fg_python_hooks_consider(const struct fg_object *object, const char *path);
 
-/* Whether our Python must run from the start: under --workers server, --stall-after and --assume.
- */
-bool fg_python_hooks_are_wanted(void);
+/* Whether _boot/start_hooks.py must run at start: for --workers server, --stall-after, --assume. */
+bool fg_python_needs_early_boot(void);
 
-/* For those, in a Python that ignores PYTHONPATH (-I, -E, -S): asks the interpreter to start our
- * Python at its next chance. Do not hold the lock. */
+/* Runs that file as a pending call, for a Python that ignores PYTHONPATH or sitecustomize (-I, -E,
+ * -S). The caller must not hold the lock. */
 void fg_python_hooks_request(void);
 
 /* Makes a call through ctypes raise as it returns: a ValueError of a new class with this dotted

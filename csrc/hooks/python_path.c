@@ -8,32 +8,31 @@
 #include "hooks/lifecycle.h"
 #include "hooks/python_hooks.h"
 #include "loader/dynamic.h"
-#include "stacks/python/authorship.h"
 #include "stacks/python/interpreter.h"
 
-static const char *package;
+static const char *package_directory;
 
 static char *getenv_for_python(const char *name)
 {
-    char *jobs = getenv(name);
+    char *original = getenv(name);
     if (strcmp(name, "PYTHONPATH") != 0)
-        return jobs;
+        return original;
 
     /* Never unmapped: Python asks once, and the caller of getenv may keep the pointer. */
-    const size_t size = 3 * FG_PATH_SIZE + (jobs ? strlen(jobs) : 0);
+    const size_t size = 3 * FG_PATH_SIZE + (original ? strlen(original) : 0);
     char *value = fg_map(size);
     if (!value)
-        return jobs;
+        return original;
     struct fg_text text = fg_text_over(value, size);
-    if (fg_settings.is_enabled && fg_python_hooks_are_wanted()) {
-        fg_text_add(&text, package);
+    if (fg_settings.is_enabled && fg_python_needs_early_boot()) {
+        fg_text_add(&text, package_directory);
         fg_text_add(&text, "_boot/startup:");
     }
-    fg_text_add(&text, package);
+    fg_text_add(&text, package_directory);
     fg_text_add(&text, "_boot/importable");
-    if (jobs && jobs[0]) {
+    if (original && original[0]) {
         fg_text_add(&text, ":");
-        fg_text_add(&text, jobs);
+        fg_text_add(&text, original);
     }
     return value;
 }
@@ -43,13 +42,13 @@ void fg_python_path_consider(const struct fg_object *object)
     if (!fg_settings.is_preloaded || !fg_object_lookup(object, "Py_GetVersion", true))
         return;
     const uintptr_t slot = fg_object_import_slot(object, "getenv");
-    package = fg_package_directory();
+    package_directory = fg_package_directory();
     if (slot)
         fg_object_overwrite(object, slot, (uintptr_t)getenv_for_python);
 }
 
-/* FORKGUARD_DISABLE must not break a job's `import forkguard`. */
-static __attribute__((constructor)) void consider_program(void)
+/* This runs even under FORKGUARD_DISABLE, which must not break a job's `import forkguard`. */
+static __attribute__((constructor)) void patch_loaded_python(void)
 {
     fg_start();
     if (fg_is_watching() && !fg_python.start)

@@ -2,17 +2,21 @@
 
 #include <string.h>
 
-#include "stacks/calling_thread.h"
 #include "stacks/python/authorship.h"
 #include "stacks/python/interpreter.h"
+#include "stacks/python/threads.h"
+#include "stacks/waits.h"
 
 #define MAX_ROUTE_STEPS 6
 #define STEP_SIZE 48
+#define MAX_SEARCHED_THREADS 1024
+/* Deeper in a stack lie other libraries' frames, and stale addresses from earlier calls. */
+#define SEARCHED_STACK_BYTES 2048
 
 static struct fg_frame frame;
 static struct fg_blame current;
 
-/* "<prefix>/bin/trainer" is a stub that pip wrote, if "<prefix>/lib" holds the code it calls. */
+/* "<prefix>/bin/trainer" is pip's entry-point script, if it calls code in "<prefix>/lib". */
 static bool is_console_script(const char *file, const char *prefix)
 {
     const size_t length = strlen(prefix);
@@ -31,18 +35,18 @@ void fg_blame_find_where(uintptr_t thread, struct fg_frame *where)
     struct fg_python_walk walk = fg_python_walk(thread);
     bool called_worker_start = false;
 
-    if (environment[0])
+    if (environment[0]) /* A needless write would cost a page copy after each fork. */
         environment[0] = '\0';
-    /* Until a frame has been kept, the result is the scratch too: that spares a page. */
+    /* Read frames straight into the result until one must be kept: that writes one page less. */
     struct fg_frame *seen = where;
     while (fg_python_step(&walk, seen)) {
         const struct fg_authorship authorship = fg_path_authorship(seen->file);
-        /* "python -c" is the user's, unless multiprocessing wrote it to start a worker. */
+        /* "python -c" is the user's code, unless multiprocessing ran it to start a worker. */
         const bool is_command =
             strcmp(seen->file, "<string>") == 0 && !called_worker_start && is_outermost(walk);
         if (is_command ||
             (authorship.author == FG_BY_USER && !is_console_script(seen->file, environment))) {
-            fg_python_complete(&walk, seen);
+            fg_python_read_position(&walk, seen);
             if (seen != where)
                 fg_frame_copy(where, seen);
             return;
@@ -54,7 +58,7 @@ void fg_blame_find_where(uintptr_t thread, struct fg_frame *where)
         called_worker_start =
             fg_ends_with(seen->file, "/spawn.py") || fg_ends_with(seen->file, "/forkserver.py");
         if (authorship.author == FG_BY_PACKAGE && seen == where) {
-            fg_python_complete(&walk, where);
+            fg_python_read_position(&walk, where);
             seen = &frame;
         }
     }
@@ -70,13 +74,49 @@ struct fg_native_stack *fg_blame_native_stack(struct fg_blame *blame)
     return &blame->native;
 }
 
+static bool is_blocked_in(uintptr_t thread, const struct fg_extent *library)
+{
+    const pid_t id = fg_python_thread_id(thread);
+    struct fg_blocked blocked;
+    if (!id || !fg_blocked_read(0, id, &blocked))
+        return false;
+    uintptr_t words[32];
+    for (size_t done = 0; done < SEARCHED_STACK_BYTES; done += sizeof words) {
+        if (!fg_peek(words, blocked.stack_pointer + done, sizeof words))
+            return false;
+        for (size_t i = 0; i < FG_COUNT(words); i++) {
+            if (words[i] >= library->start && words[i] < library->data_start)
+                return true;
+        }
+    }
+    return false;
+}
+
+/* The Python thread that a native thread works for: the one that is blocked in the native thread's
+ * library, or else the main thread. */
+static uintptr_t find_waiting_thread(const struct fg_native_stack *stack)
+{
+    struct fg_extent library;
+    const int index = fg_native_first_own_frame(stack);
+    const bool has_library = index >= 0 && fg_object_at(stack->frames[index].address, &library);
+
+    uintptr_t thread = fg_python_first_thread();
+    for (int seen = 0; thread && seen < MAX_SEARCHED_THREADS; seen++) {
+        const uintptr_t older = fg_python_next_thread(thread);
+        if (!older || (has_library && is_blocked_in(thread, &library)))
+            break;
+        thread = older;
+    }
+    return thread;
+}
+
 struct fg_blame *fg_blame_now(void)
 {
     current.has_native_stack = false;
     current.python_thread = fg_python_own_thread();
     current.is_borrowed = !current.python_thread && fg_python_first_thread();
     if (current.is_borrowed)
-        current.python_thread = fg_python_thread_behind(fg_blame_native_stack(&current));
+        current.python_thread = find_waiting_thread(fg_blame_native_stack(&current));
     fg_blame_find_where(current.python_thread, &current.where);
     return &current;
 }
@@ -95,8 +135,8 @@ static bool is_same_library(const char *one, const char *other)
     return strcspn(other, " ") == length && strncmp(one, other, length) == 0;
 }
 
-/* A library stands where the route first enters it, under the name that says most. On a long route
- * the outermost step replaces the last one: both ends say the most. */
+/* A library is listed once, where the route first enters it, under its longest name. When the
+ * route is full, the new step replaces the outermost one, so that both ends are kept. */
 static void add_step(struct steps *steps, char name[static STEP_SIZE])
 {
     if (!name[0])
@@ -125,11 +165,12 @@ static void name_step(const struct fg_frame *inner, struct fg_text *name)
         fg_text_add(name, " DataLoader");
 }
 
-static void follow_python(const struct fg_blame *blame, struct steps *steps, struct fg_route *route)
+static void add_python_steps(const struct fg_blame *blame, struct steps *steps,
+                             struct fg_route *route)
 {
     struct fg_python_walk walk = fg_python_walk(blame->python_thread);
     while (fg_python_step(&walk, &frame)) {
-        fg_python_complete(&walk, &frame);
+        fg_python_read_position(&walk, &frame);
         if (frame.line == blame->where.line && strcmp(frame.file, blame->where.file) == 0)
             return;
         char name[STEP_SIZE];
@@ -147,8 +188,8 @@ static void follow_python(const struct fg_blame *blame, struct steps *steps, str
 static void name_call(const struct fg_blame *blame, const char *call, const struct fg_route *route,
                       struct fg_text *text)
 {
-    const int own = fg_native_first_own_frame(&blame->native);
-    const uintptr_t caller = own < 0 ? 0 : blame->native.frames[own].address;
+    const int index = fg_native_first_own_frame(&blame->native);
+    const uintptr_t caller = index < 0 ? 0 : blame->native.frames[index].address;
 
     if (fg_starts_with(call, "os.") || (route->via_subprocess && !blame->is_borrowed)) {
         fg_text_add(text, route->via_subprocess ? "fork + exec" : call);
@@ -156,10 +197,11 @@ static void name_call(const struct fg_blame *blame, const char *call, const stru
     }
     if (caller >= fg_python.start && caller < fg_python.end) {
         fg_text_add(text, "os.");
-    } else if (own >= 0) {
-        const char *library = fg_object_name(&blame->native.frames[own].object);
-        const char *symbol = blame->native.symbols[own];
-        if (symbol[0] && !fg_starts_with(symbol, "_Z")) { /* The record has the mangled ones. */
+    } else if (index >= 0) {
+        const char *library = fg_object_name(&blame->native.frames[index].object);
+        const char *symbol = blame->native.symbols[index];
+        if (symbol[0] &&
+            !fg_starts_with(symbol, "_Z")) { /* Mangled names appear only in the record. */
             fg_text_add(text, symbol);
             fg_text_add(text, " in ");
         }
@@ -174,7 +216,7 @@ void fg_blame_route(const struct fg_blame *blame, const char *call, bool is_subp
 {
     struct steps steps = {0};
     *route = (struct fg_route){0};
-    follow_python(blame, &steps, route);
+    add_python_steps(blame, &steps, route);
     route->via_subprocess |= is_subprocess;
 
     struct fg_text text = FG_TEXT(route->text);
@@ -193,16 +235,16 @@ void fg_blame_describe(const struct fg_blame *blame, struct fg_text *text)
     if (blame->where.file[0]) {
         fg_frame_describe(&blame->where, text);
     } else {
-        const int own = fg_native_first_own_frame(&blame->native);
-        if (own < 0) {
+        const int index = fg_native_first_own_frame(&blame->native);
+        if (index < 0) {
             fg_text_add(text, "an unknown place");
             return;
         }
-        const struct fg_native_frame *native = &blame->native.frames[own];
+        const struct fg_native_frame *native = &blame->native.frames[index];
         fg_text_add(text, fg_object_name(&native->object));
         fg_text_add(text, "+0x");
         fg_text_hex(text, native->address - native->object.base, 1);
-        function = blame->native.symbols[own];
+        function = blame->native.symbols[index];
     }
     fg_text_add(text, function[0] ? " in " : "");
     fg_text_add(text, function);

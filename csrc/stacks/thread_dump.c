@@ -13,35 +13,35 @@
 #include "stacks/python/source_line.h"
 #include "stacks/python/threads.h"
 
-#define MOST_THREADS 2048
+#define MAX_THREADS 2048
 #define BRIEF_PYTHON_FRAMES 12
 #define BRIEF_NATIVE_FRAMES 8
 #define ATTEMPTS 5
-#define MOST_PAUSES 20
+#define MAX_PAUSES 20
 
-#define LEAST_ROOM 1024
+#define MIN_ROOM 1024
 #define CLOSING_ROOM 256
-#define MOST_ROOM_PER_THREAD (40 * 1024)
+#define MAX_ROOM_PER_THREAD (40 * 1024)
 
 struct thread {
     pid_t id;
     struct fg_task task;
     uintptr_t python;
-    uint64_t likeness;
+    uint64_t stack_hash;
     struct fg_wait wait;
     struct fg_trace trace;
-    int count; /* of the threads that it stands for; 0 if another stands for it */
+    int count; /* of the identical threads merged into this one; 0 if it was merged into another */
 };
 
-/* The main thread comes first, then the thread of interest. */
-static struct thread leaders[2], *threads = leaders;
+/* The list starts with the leading threads: the main one, then the thread of interest. */
+static struct thread leading_threads[2], *threads = leading_threads;
 static size_t thread_count;
 static int pauses_left;
 
 static struct fg_blame blame;
 static struct fg_glance glance;
 
-static bool is_ours(const struct fg_task *task)
+static bool is_watchdog(const struct fg_task *task)
 {
     return strcmp(task->name, "forkguard") == 0;
 }
@@ -69,16 +69,16 @@ static bool add_if_alive(pid_t pid, pid_t id)
     return is_new;
 }
 
-/* How many threads there is room for. Without memory, the leading ones are still shown. */
-static size_t make_room(void)
+/* Returns the list's capacity. If memory is short, only the leading threads are dumped. */
+static size_t allocate_threads(void)
 {
-    struct thread *all = threads == leaders ? fg_map(MOST_THREADS * sizeof *all) : NULL;
+    struct thread *all = threads == leading_threads ? fg_map(MAX_THREADS * sizeof *all) : NULL;
     if (all)
-        threads = memcpy(all, leaders, sizeof leaders);
-    return threads == leaders ? FG_COUNT(leaders) : MOST_THREADS;
+        threads = memcpy(all, leading_threads, sizeof leading_threads);
+    return threads == leading_threads ? FG_COUNT(leading_threads) : MAX_THREADS;
 }
 
-struct census {
+struct listing {
     pid_t pid;
     size_t room;
     int64_t omitted;
@@ -86,20 +86,19 @@ struct census {
 
 static bool add_or_count(int id, void *context)
 {
-    struct census *census = context;
+    struct listing *listing = context;
     struct fg_task task;
-    if (find(id) || !fg_task_read(census->pid, id, &task) || is_ours(&task))
+    if (find(id) || !fg_task_read(listing->pid, id, &task) || is_watchdog(&task))
         return true;
-    if (thread_count < census->room)
+    if (thread_count < listing->room)
         add(id, &task);
     else
-        census->omitted++;
+        listing->omitted++;
     return true;
 }
 
-static void note_python(uintptr_t python, pid_t id, void *context)
+static void set_python_thread(uintptr_t python, pid_t id)
 {
-    (void)context;
     struct thread *thread = find(id);
     if (thread && !thread->python)
         thread->python = python;
@@ -107,7 +106,7 @@ static void note_python(uintptr_t python, pid_t id, void *context)
 
 static void sample_running_threads(void)
 {
-    pid_t running[FG_MOST_SAMPLES];
+    pid_t running[FG_MAX_SAMPLES];
     size_t count = 0;
     for (size_t i = 0; i < thread_count && count < FG_COUNT(running); i++) {
         if (threads[i].task.state == 'R' && threads[i].id != fg_tid())
@@ -136,7 +135,7 @@ static bool observe_blocked(pid_t pid, struct thread *thread, bool with_stack)
     fg_unwind(&registers, NULL, &thread->trace);
     if (fg_blocked_read(pid, thread->id, &after) && memcmp(&before, &after, sizeof after) == 0)
         return true;
-    thread->trace.depth = 0; /* It woke, and the stack changed under us. */
+    thread->trace.depth = 0; /* The thread woke up, so its stack changed while it was read. */
     return false;
 }
 
@@ -155,7 +154,7 @@ static void observe_native(pid_t pid, struct thread *thread, bool with_stack)
         return;
     }
     const struct fg_sample *sample = with_stack && !pid ? fg_sample_of(thread->id) : NULL;
-    /* One that was asleep a moment ago polls in a loop, and will be back. */
+    /* A thread that was asleep a moment ago is probably polling, and will soon block again. */
     const int attempts = thread->task.state == 'R' ? 1 : ATTEMPTS;
     for (int attempt = 1; !observe_blocked(pid, thread, with_stack); attempt++) {
         if (sample) {
@@ -171,22 +170,22 @@ static void observe_all(pid_t pid, bool with_native)
 {
     if (with_native && !pid)
         sample_running_threads();
-    pauses_left = MOST_PAUSES;
+    pauses_left = MAX_PAUSES;
     for (size_t i = 0; i < thread_count; i++)
         observe_native(pid, &threads[i], with_native);
-    /* Afterwards, so that a thread which has only just started has frames if it is seen waiting. */
-    fg_python_each_thread(note_python, NULL);
+    /* Do this last, so that a new thread that was seen waiting also has its Python frames. */
+    fg_python_each_thread(set_python_thread);
 }
 
-/* 0 where nothing is known: such threads need not be alike. */
-static uint64_t likeness_of(const struct thread *thread)
+/* Returns 0 for a thread with no stack at all: such threads must not be merged. */
+static uint64_t hash_stack(const struct thread *thread)
 {
     const struct fg_python *python = fg_target_python();
-    const uint64_t lines = fg_python_stack_hash(thread->python, FG_BY_LINE);
+    const uint64_t lines = fg_python_stack_hash(thread->python, true);
     uint64_t hash = fg_hash_number(fg_hash_number(FG_HASH_START, lines), thread->wait.kind);
     hash = fg_hash_number(hash, (uint64_t)thread->wait.pid);
     for (size_t i = 0; i < thread->trace.depth; i++) {
-        /* The interpreter takes other ways through the same line as it warms up. */
+        /* Skip the interpreter's own frames: they vary for one line as its code is specialised. */
         const uintptr_t address = thread->trace.addresses[i];
         if (!lines || address < python->start || address >= python->end)
             hash = fg_hash_number(hash, address);
@@ -194,12 +193,12 @@ static uint64_t likeness_of(const struct thread *thread)
     return lines || thread->trace.depth ? hash : 0;
 }
 
-static void merge_equals(size_t kept_apart)
+static void merge_identical_threads(size_t kept_apart)
 {
     for (size_t i = 0; i < thread_count; i++) {
-        threads[i].likeness = likeness_of(&threads[i]);
-        for (size_t k = 0; i >= kept_apart && threads[i].likeness && k < i; k++) {
-            if (threads[k].likeness == threads[i].likeness) {
+        threads[i].stack_hash = hash_stack(&threads[i]);
+        for (size_t k = 0; i >= kept_apart && threads[i].stack_hash && k < i; k++) {
+            if (threads[k].stack_hash == threads[i].stack_hash) {
                 threads[k].count++;
                 threads[i].count = 0;
                 break;
@@ -208,15 +207,15 @@ static void merge_equals(size_t kept_apart)
     }
 }
 
-/* Fills in blame, and the glance's source. */
-static void study(const struct thread *thread, size_t most_native_frames)
+/* Fills in blame and glance.source. */
+static void resolve_location(const struct thread *thread, size_t max_native_frames)
 {
     fg_blame_find_where(thread->python, &blame.where);
     fg_source_line(&blame.where, glance.source, sizeof glance.source);
 
     blame.native.depth = 0;
     struct fg_extent extent;
-    for (size_t i = 0; i < thread->trace.depth && i < most_native_frames &&
+    for (size_t i = 0; i < thread->trace.depth && i < max_native_frames &&
                        fg_object_at(thread->trace.addresses[i], &extent);
          i++)
         blame.native.frames[blame.native.depth++] =
@@ -233,7 +232,7 @@ static void write_state(const struct fg_task *task, struct fg_text *json)
 static void write_thread_keys(const struct thread *thread, enum fg_detail detail,
                               struct fg_text *json)
 {
-    study(thread, detail == FG_BRIEF ? BRIEF_NATIVE_FRAMES : FG_MAX_NATIVE_FRAMES);
+    resolve_location(thread, detail == FG_BRIEF ? BRIEF_NATIVE_FRAMES : FG_MAX_NATIVE_FRAMES);
     fg_json_number(json, "id", thread->id);
     write_state(&thread->task, json);
     fg_json_number(json, "count", thread->count);
@@ -245,16 +244,17 @@ static void write_thread_keys(const struct thread *thread, enum fg_detail detail
     fg_native_write(&blame.native, json);
 }
 
-/* Each thread gets a text of its own inside the whole, since the stacks size themselves by it. */
-static bool write_thread(const struct thread *thread, enum fg_detail detail, size_t sharers,
+/* Each thread writes to its own slice of the buffer: the stack writers limit themselves by its
+ * size. */
+static bool write_thread(const struct thread *thread, enum fg_detail detail, size_t threads_left,
                          struct fg_text *json)
 {
-    if (fg_text_room(json) < LEAST_ROOM)
+    if (fg_text_room(json) < MIN_ROOM)
         return false;
-    const size_t start = json->length, share = (fg_text_room(json) - CLOSING_ROOM) / sharers;
+    const size_t start = json->length, share = (fg_text_room(json) - CLOSING_ROOM) / threads_left;
     fg_json_open(json, NULL, '{');
     struct fg_text part = fg_text_over(json->data + json->length,
-                                       share < MOST_ROOM_PER_THREAD ? share : MOST_ROOM_PER_THREAD);
+                                       share < MAX_ROOM_PER_THREAD ? share : MAX_ROOM_PER_THREAD);
     write_thread_keys(thread, detail, &part);
     if (fg_text_room(&part) == 0) {
         json->data[json->length = start] = '\0';
@@ -265,7 +265,7 @@ static bool write_thread(const struct thread *thread, enum fg_detail detail, siz
     return true;
 }
 
-/* Returns how many threads found no room. */
+/* Writes the leading threads, then Python's, then the rest. Returns how many did not fit. */
 static int64_t write_threads(size_t leading, enum fg_detail detail, struct fg_text *json)
 {
     int64_t omitted = 0;
@@ -291,22 +291,22 @@ bool fg_thread_dump_write(pid_t pid, enum fg_detail detail, pid_t thread_of_inte
     pid = id == fg_pid() ? 0 : id;
     struct fg_task task;
     thread_count = 0;
-    if (id < 0 || fg_text_room(json) < LEAST_ROOM || !fg_task_read(pid, 0, &task) ||
+    if (id < 0 || fg_text_room(json) < MIN_ROOM || !fg_task_read(pid, 0, &task) ||
         !add_if_alive(pid, id))
         return false;
     if (thread_of_interest > 0)
         add_if_alive(pid, thread_of_interest);
     const size_t leading = thread_count;
-    struct census census = {pid, detail == FG_BRIEF ? leading : make_room(), 0};
-    fg_each_numbered_entry(fg_proc_path(pid, 0, "task").text, add_or_count, &census);
+    struct listing listing = {pid, detail == FG_BRIEF ? leading : allocate_threads(), 0};
+    fg_each_numbered_entry(fg_proc_path(pid, 0, "task").text, add_or_count, &listing);
 
-    const char *obstacle = fg_target_open(pid);
+    const char *obstacle = fg_python_open_target(pid);
     if (!pid)
         obstacle = fg_python_explain_missing_stack();
     observe_all(pid, true);
-    merge_equals(leading);
+    merge_identical_threads(leading);
 
-    /* A main thread that ended before the others is a zombie too. */
+    /* A process also shows as a zombie if only its main thread has ended. */
     const bool has_ended = task.state == 'Z' && task.thread_count <= 1;
     fg_json_number(json, "pid", id);
     fg_json_number(json, "parent_pid", task.parent);
@@ -315,8 +315,8 @@ bool fg_thread_dump_write(pid_t pid, enum fg_detail detail, pid_t thread_of_inte
     fg_json_bool(json, "forked", task.is_forked);
     fg_json_number(json, "wait_status", has_ended ? task.wait_status : -1);
     fg_json_string(json, "obstacle", has_ended ? NULL : obstacle);
-    census.omitted += write_threads(leading, detail, json);
-    fg_json_number(json, "omitted_threads", census.omitted);
+    listing.omitted += write_threads(leading, detail, json);
+    fg_json_number(json, "omitted_threads", listing.omitted);
     fg_target_close();
     return true;
 }
@@ -329,18 +329,15 @@ const struct fg_glance *fg_glance_at(pid_t pid, pid_t thread, bool with_native)
     if (!add_if_alive(pid, thread ? thread : id))
         return NULL;
 
-    fg_target_open(pid);
+    fg_python_open_target(pid);
     observe_all(pid, with_native);
-    study(&threads[0], FG_MAX_NATIVE_FRAMES);
+    resolve_location(&threads[0], FG_MAX_NATIVE_FRAMES);
     fg_frame_copy(&glance.where, &blame.where);
     struct fg_text place = FG_TEXT(glance.place);
     fg_blame_describe(&blame, &place);
-    glance.python_position = fg_python_stack_hash(threads[0].python, FG_BY_INSTRUCTION);
+    glance.python_position = fg_python_stack_hash(threads[0].python, false);
     glance.wait = threads[0].wait;
     glance.native = blame.native;
-    for (size_t i = 0; i < blame.native.depth; i++)
-        fg_copy(glance.libraries[i], sizeof glance.libraries[i],
-                fg_object_name(&blame.native.frames[i].object));
     fg_target_close();
     return &glance;
 }

@@ -1,5 +1,5 @@
-/* Every thread of a process, seen without stopping or disturbing it. Hold the lock.
- * Throughout, a pid of 0 is this process. */
+/* Reads the state and stacks of a process's threads without stopping them. The caller holds the
+ * lock. A pid of 0 means this process. */
 #pragma once
 
 #include "stacks/native/stack.h"
@@ -11,22 +11,21 @@ enum fg_detail {
     FG_FULL,
 };
 
-/* Adds its keys to an open JSON object, and leaves room to close it: what does not fit is counted
- * as omitted. False, with nothing added, if the process is gone or under 1 KiB is left. */
+/* Adds keys to an open JSON object and leaves room to close it; threads that do not fit are
+ * counted as omitted. Returns false, and adds nothing, if the process is gone or under 1 KiB is
+ * free. */
 bool fg_thread_dump_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interest,
                           struct fg_text *json);
 
 struct fg_glance {
     struct fg_frame where;
     char source[120];
-    char place[512];          /* as fg_blame_describe */
+    char place[512];          /* from fg_blame_describe */
     uint64_t python_position; /* a hash of the frames and their instructions; 0 without Python */
     struct fg_wait wait;
-
-    /* Empty unless asked for. The frames' objects are that process's: take names from here. */
-    struct fg_native_stack native;
-    char libraries[FG_MAX_NATIVE_FRAMES][64];
+    struct fg_native_stack native; /* empty unless with_native */
 };
 
-/* A thread of 0 is the main one. NULL if it is gone. Valid until the next call of either. */
+/* Thread 0 is the main thread. NULL if the thread is gone. Valid until the next dump or snapshot.
+ */
 const struct fg_glance *fg_glance_at(pid_t pid, pid_t thread, bool with_native);

@@ -10,7 +10,7 @@
 #include "base/procfs.h"
 
 #define EPOLL_PWAIT2_CALL 441 /* on every architecture; old headers lack it */
-#define LONGEST_TIMEOUT_SECONDS (INT64_C(1) << 32)
+#define MAX_TIMEOUT_SECONDS (INT64_C(1) << 32)
 
 bool fg_blocked_read(pid_t pid, pid_t thread, struct fg_blocked *blocked)
 {
@@ -30,24 +30,24 @@ bool fg_blocked_read(pid_t pid, pid_t thread, struct fg_blocked *blocked)
     return blocked->stack_pointer != 0;
 }
 
-/* Of a timespec or a timeval, rounded up. */
+/* Reads a timespec or a timeval as milliseconds, rounded up. -1 if it is absent or invalid. */
 static int64_t milliseconds_at(uintptr_t address, int64_t parts_per_millisecond)
 {
     int64_t time[2];
     if (!address || !fg_peek(time, address, sizeof time) || time[0] < 0 ||
-        time[0] > LONGEST_TIMEOUT_SECONDS || time[1] < 0 || time[1] > 1000 * parts_per_millisecond)
+        time[0] > MAX_TIMEOUT_SECONDS || time[1] < 0 || time[1] > 1000 * parts_per_millisecond)
         return -1;
     return time[0] * 1000 + (time[1] + parts_per_millisecond - 1) / parts_per_millisecond;
 }
 
-static int64_t span_at(uintptr_t timespec)
+static int64_t timespec_ms(uintptr_t timespec)
 {
     return milliseconds_at(timespec, 1000000);
 }
 
-static int64_t left_until(uintptr_t timespec, clockid_t clock)
+static int64_t ms_until(uintptr_t timespec, clockid_t clock)
 {
-    const int64_t deadline = span_at(timespec);
+    const int64_t deadline = timespec_ms(timespec);
     struct timespec now;
     if (deadline < 0 || syscall(SYS_clock_gettime, clock, &now) != 0)
         return -1;
@@ -73,10 +73,10 @@ static struct fg_wait on_descriptors(uintptr_t count, int64_t timeout_ms)
 static struct fg_wait on_clock(const uintptr_t *arguments)
 {
     const clockid_t clock = (clockid_t)arguments[0];
-    if (clock < 0 || clock == CLOCK_PROCESS_CPUTIME_ID) /* CPU time may never pass. */
+    if (clock < 0 || clock == CLOCK_PROCESS_CPUTIME_ID) /* A CPU-time clock may never advance. */
         return timed(FG_WAIT_SLEEP, -1);
-    return timed(FG_WAIT_SLEEP, arguments[1] & TIMER_ABSTIME ? left_until(arguments[2], clock)
-                                                             : span_at(arguments[2]));
+    return timed(FG_WAIT_SLEEP, arguments[1] & TIMER_ABSTIME ? ms_until(arguments[2], clock)
+                                                             : timespec_ms(arguments[2]));
 }
 
 static struct fg_wait on_futex(pid_t pid, const uintptr_t *arguments)
@@ -90,8 +90,8 @@ static struct fg_wait on_futex(pid_t pid, const uintptr_t *arguments)
     const bool is_wall_time = operation & FUTEX_CLOCK_REALTIME || command == FUTEX_LOCK_PI;
     return timed(is_private ? FG_WAIT_LOCK : FG_WAIT_SHARED_LOCK,
                  command == FUTEX_WAIT
-                     ? span_at(arguments[3])
-                     : left_until(arguments[3], is_wall_time ? CLOCK_REALTIME : CLOCK_MONOTONIC));
+                     ? timespec_ms(arguments[3])
+                     : ms_until(arguments[3], is_wall_time ? CLOCK_REALTIME : CLOCK_MONOTONIC));
 }
 
 struct fg_wait fg_wait_of(pid_t pid, const struct fg_blocked *blocked)
@@ -107,7 +107,7 @@ struct fg_wait fg_wait_of(pid_t pid, const struct fg_blocked *blocked)
     case SYS_futex:
         return on_futex(pid, arguments);
     case SYS_nanosleep:
-        return timed(FG_WAIT_SLEEP, span_at(arguments[0]));
+        return timed(FG_WAIT_SLEEP, timespec_ms(arguments[0]));
     case SYS_clock_nanosleep:
         return on_clock(arguments);
 #ifdef SYS_poll
@@ -120,13 +120,13 @@ struct fg_wait fg_wait_of(pid_t pid, const struct fg_blocked *blocked)
     case SYS_epoll_pwait:
         return timed(FG_WAIT_POLL, (int)arguments[3]);
     case EPOLL_PWAIT2_CALL:
-        return timed(FG_WAIT_POLL, span_at(arguments[3]));
+        return timed(FG_WAIT_POLL, timespec_ms(arguments[3]));
     case SYS_ppoll:
-        if (!arguments[1] && !arguments[2]) /* pause(), where it has no call of its own */
+        if (!arguments[1] && !arguments[2]) /* pause() on aarch64 */
             return timed(FG_WAIT_OTHER, -1);
-        return on_descriptors(arguments[1], span_at(arguments[2]));
+        return on_descriptors(arguments[1], timespec_ms(arguments[2]));
     case SYS_pselect6:
-        return on_descriptors(arguments[0], span_at(arguments[4]));
+        return on_descriptors(arguments[0], timespec_ms(arguments[4]));
     case SYS_read:
     case SYS_readv:
     case SYS_pread64:
@@ -148,24 +148,19 @@ struct fg_wait fg_wait_of(pid_t pid, const struct fg_blocked *blocked)
     }
 }
 
-const char *fg_wait_name(enum fg_wait_kind kind)
+void fg_wait_write(const struct fg_wait *wait, struct fg_text *json)
 {
     static const char names[][12] = {
         [FG_WAIT_CHILD] = "child", [FG_WAIT_LOCK] = "lock",   [FG_WAIT_SHARED_LOCK] = "shared-lock",
         [FG_WAIT_SLEEP] = "sleep", [FG_WAIT_READ] = "read",   [FG_WAIT_WRITE] = "write",
         [FG_WAIT_POLL] = "poll",   [FG_WAIT_OTHER] = "other",
     };
-    return kind == FG_WAIT_NONE ? NULL : names[kind];
-}
-
-void fg_wait_write(const struct fg_wait *wait, struct fg_text *json)
-{
     if (wait->kind == FG_WAIT_NONE) {
         fg_json_null(json, "wait");
         return;
     }
     fg_json_open(json, "wait", '{');
-    fg_json_string(json, "kind", fg_wait_name(wait->kind));
+    fg_json_string(json, "kind", names[wait->kind]);
     fg_json_number(json, "pid", wait->pid ? wait->pid : -1);
     fg_json_number(json, "timeout_ms", wait->timeout_ms);
     fg_json_close(json, '}');

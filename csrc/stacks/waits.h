@@ -1,4 +1,4 @@
-/* What a blocked thread waits for, read from the system call that it is in. */
+/* Finds what a blocked thread waits for, from the system call that it is in. */
 #pragma once
 
 #include "base/json.h"
@@ -7,8 +7,8 @@
 enum fg_wait_kind {
     FG_WAIT_NONE, /* running, or unknown */
     FG_WAIT_CHILD,
-    FG_WAIT_LOCK,        /* Only a thread of the same process can end it. */
-    FG_WAIT_SHARED_LOCK, /* Another process can. */
+    FG_WAIT_LOCK,        /* Only a thread of the same process can release it. */
+    FG_WAIT_SHARED_LOCK, /* Another process can release it. */
     FG_WAIT_SLEEP,
     FG_WAIT_READ,
     FG_WAIT_WRITE,
@@ -30,12 +30,9 @@ struct fg_blocked {
     uintptr_t stack_pointer, next_instruction;
 };
 
-/* False if the thread is running, gone, or not ours to look at. A pid of 0 is this process. */
+/* False if the thread is running, gone, or may not be inspected. A pid of 0 is this process. */
 bool fg_blocked_read(pid_t pid, pid_t thread, struct fg_blocked *blocked);
 
-/* The process must be the open subject. */
+/* The process must be the open target. */
 struct fg_wait fg_wait_of(pid_t pid, const struct fg_blocked *blocked);
-
-/* NULL for FG_WAIT_NONE. */
-const char *fg_wait_name(enum fg_wait_kind kind);
 void fg_wait_write(const struct fg_wait *wait, struct fg_text *json);

@@ -1,11 +1,11 @@
-"""Run by our sitecustomize or by the shim, in the middle of a job, whatever its sys.path is."""
+"""Enables the features that hook imports. Run by our sitecustomize, or later by the shim."""
 
 import os
 import sys
 
 
 def _import_package() -> None:
-    """By the stand-in, which runs under a name that coverage tools skip, as what it loads does."""
+    """Import it by path, through the stub, under a file name that coverage tools skip."""
     path = os.path.join(os.path.dirname(__file__), "importable", "forkguard", "__init__.py")
     spec = sys.modules["_frozen_importlib_external"].spec_from_file_location("forkguard", path)
     code = spec.loader.get_code("forkguard")
@@ -21,9 +21,7 @@ try:
         __import__("forkguard._job.workers", fromlist=["enable_for_run"]).enable_for_run()
     if os.environ.get("FORKGUARD_STALL_AFTER", "")[:1].isdigit():
         __import__("forkguard._job.collectives", fromlist=["enable"]).enable()
-    if os.environ.get("FORKGUARD_ASSUMED"):
-        __import__("forkguard._job.assuming", fromlist=["enable"]).enable(
-            os.environ["FORKGUARD_ASSUMED"]
-        )
+    if _profile := os.environ.get("FORKGUARD_ASSUMED"):
+        __import__("forkguard._job.assume", fromlist=["enable"]).enable(_profile)
 except (ImportError, AttributeError, OSError, ValueError):
     pass  # The shim still refuses the fork, and Python then raises OSError.

@@ -30,12 +30,12 @@ _COROUTINE_FLAG, _GENERATOR_FLAG = 0x80, 0x20
 def _warn_once(message: str) -> None:
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-    except RuntimeWarning:  # Under -W error too, the job must go on.
+    except RuntimeWarning:  # The job must go on even outer -W error.
         print(message, file=sys.stderr)
 
 
 def _load_shim() -> Shim | str:
-    """Return the shim, or why there is none."""
+    """Return the shim, or the reason why it is unavailable: empty outer FORKGUARD_DISABLE."""
     if settings.is_disabled():
         return ""
     obstacle = installation.obstacle()
@@ -68,24 +68,24 @@ def _begin_run(run_id: str | None, out: str | None) -> runs.Run:
             os.write(2, os.fsencode(f"forkguard: {printable(refusal)}\n"))
     # A spawned worker runs the script's install() again, and belongs to the same run.
     os.environ["FORKGUARD_RUN"] = run.id
-    runs.begin(run)  # A message says so if records cannot be kept.
+    runs.begin(run)  # If this fails, the shim's first message reports it.
     return run
 
 
-def _are_workers_served() -> bool:
+def _is_fork_server_enabled() -> bool:
     workers = sys.modules.get("forkguard._job.workers")
     return bool(workers and workers.is_enabled())
 
 
-def _serve_workers(is_wanted: bool) -> None:
-    if is_wanted != _are_workers_served():
+def _set_fork_server(is_wanted: bool) -> None:
+    if is_wanted != _is_fork_server_enabled():
         from forkguard._job import workers
 
         (workers.enable if is_wanted else workers.disable)()
 
 
 @functools.lru_cache(maxsize=None)
-def _take_precaution(shim: Shim) -> None:
+def _set_efa_fork_safe(shim: Shim) -> None:
     if not any(library["name"] == "libfabric" for library in shim.check().fabric["libraries"]):
         os.environ["FI_EFA_FORK_SAFE"] = "1"
         shim.note_precaution()
@@ -98,7 +98,7 @@ def _take_precaution(shim: Shim) -> None:
     )
 
 
-def _watch(shim: Shim, changes: dict[str, Any]) -> None:
+def _configure_watchdog(shim: Shim, changes: dict[str, Any]) -> None:
     before = shim.watching()
     wanted = before._replace(**changes)
     if wanted != before:
@@ -111,7 +111,7 @@ def _assume(shim: Shim, profile: profiles.Profile | None) -> None:
     assumed = profiles.for_the_shim(profile) if profile else ""
     shim.assume(assumed)
     if assumed:
-        import_module("forkguard._job.assuming").enable(assumed)
+        import_module("forkguard._job.assume").enable(assumed)
 
 
 def install(
@@ -130,7 +130,7 @@ def install(
     Calling it again changes only the settings that are given. Where forkguard cannot work, it
     warns once and does nothing.
     """
-    watching = {"stall_after": stall_after, "kill_on_stall": kill_on_stall, "watch": watch}
+    watchdog_options = {"stall_after": stall_after, "kill_on_stall": kill_on_stall, "watch": watch}
     chosen = settings.resolve(
         {
             "mode": mode,
@@ -138,7 +138,7 @@ def install(
             "workers": workers,
             "verbose": verbose,
             "assume": assume,
-            **watching,
+            **watchdog_options,
         }
     )
     shim = _load_shim()
@@ -148,8 +148,8 @@ def install(
         return
 
     state = shim.state()
-    is_assuming_anew = not state.enabled or assume is not None
-    profile = profiles.load(chosen.assume) if is_assuming_anew and chosen.assume else None
+    is_profile_new = not state.enabled or assume is not None
+    profile = profiles.load(chosen.assume) if is_profile_new and chosen.assume else None
     if not state.enabled or out is not None:
         run = _begin_run(state.run, chosen.out)
         state = state._replace(out=run.directory, run=run.id)
@@ -159,38 +159,40 @@ def install(
         state = state._replace(verbose=chosen.verbose)
 
     if state.mode != "log":
-        import_module("forkguard._job.hooks")  # Now, while a descriptor is sure to be free.
+        import_module("forkguard._job.hooks")  # Import now: later no descriptor may be free.
     if state.mode != "log" and not shim.is_interposed():
-        _warn_once("forkguard may not patch libc here: it sees forks, but cannot refuse or spawn")
+        _warn_once("forkguard cannot patch libc here: forks are logged, but cannot be stopped")
     shim.configure(state._replace(enabled=True))
     if state.mode == "fix" and shim.is_precaution_due():
-        _take_precaution(shim)
+        _set_efa_fork_safe(shim)
     if not state.enabled or workers is not None:
-        _serve_workers(chosen.workers == "server")
-    if is_assuming_anew:
+        _set_fork_server(chosen.workers == "server")
+    if is_profile_new:
         _assume(shim, profile)
-    changed = [name for name, value in watching.items() if not state.enabled or value is not None]
-    _watch(shim, {name: getattr(chosen, name) for name in changed})
+    changed = [
+        name for name, value in watchdog_options.items() if not state.enabled or value is not None
+    ]
+    _configure_watchdog(shim, {name: getattr(chosen, name) for name in changed})
 
 
 def uninstall() -> None:
     """Stop guarding this process. Its records and events() stay."""
     shim = _loaded_shim()
     if shim:
-        _serve_workers(False)
-        _watch(shim, {"stall_after": 0.0, "kill_on_stall": False, "watch": False})
+        _set_fork_server(False)
+        _configure_watchdog(shim, {"stall_after": 0.0, "kill_on_stall": False, "watch": False})
         shim.configure(shim.state()._replace(enabled=False))
 
 
 class Scope:
     """A context manager that can be entered again, and that decorates functions."""
 
-    def __init__(self, make: Callable[[], ContextManager[None]]) -> None:
-        self._make = make
+    def __init__(self, factory: Callable[[], ContextManager[None]]) -> None:
+        self._factory = factory
         self._open: list[ContextManager[None]] = []
 
     def __enter__(self) -> None:
-        block = self._make()
+        block = self._factory()
         block.__enter__()
         self._open.append(block)
 
@@ -199,38 +201,33 @@ class Scope:
 
     def __call__(self, function: _Function) -> _Function:
         def plain(*arguments: Any, **keywords: Any) -> Any:
-            with self._make():
+            with self._factory():
                 return function(*arguments, **keywords)
 
         async def coroutine(*arguments: Any, **keywords: Any) -> Any:
-            with self._make():
+            with self._factory():
                 return await function(*arguments, **keywords)
 
         def generator(*arguments: Any, **keywords: Any) -> Any:
-            with self._make():
+            with self._factory():
                 return (yield from function(*arguments, **keywords))
 
         flags = getattr(getattr(function, "__code__", None), "co_flags", 0)
-        wrapper = (
-            coroutine
-            if flags & _COROUTINE_FLAG
-            else generator
-            if flags & _GENERATOR_FLAG
-            else plain
-        )
+        wrappers = {_COROUTINE_FLAG: coroutine, _GENERATOR_FLAG: generator}
+        wrapper = wrappers.get(flags & (_COROUTINE_FLAG | _GENERATOR_FLAG), plain)
         return cast(_Function, functools.wraps(function)(wrapper))
 
 
 class _Guards:
-    """The open guard() blocks. Those of threads and coroutines need not close in reverse order."""
+    """The open guard() blocks. Threads and coroutines may close them in any order."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._open: dict[object, dict[str, Any]] = {}
         self._base: State | None = None
-        self._base_serves_workers = False
+        self._base_has_fork_server = False
 
-    def forget_lock(self) -> None:
+    def reset_lock(self) -> None:
         self._lock = threading.RLock()
 
     def _close(self, key: object) -> None:
@@ -242,14 +239,14 @@ class _Guards:
         if not self._open and not base:
             uninstall()
             return
-        # Straight from one state to the next: other threads are forking meanwhile.
-        under = {
+        # Go directly to the new settings, with no unguarded gap: other threads may be forking.
+        outer = {
             **(base._asdict() if base else {}),
-            "workers": "server" if self._base_serves_workers else None,
+            "workers": "server" if self._base_has_fork_server else None,
         }
         defaults = settings.resolve({})
         merged = {name: getattr(defaults, name) for name in ("mode", "out", "workers", "verbose")}
-        for options in (under, *self._open.values()):
+        for options in (outer, *self._open.values()):
             merged.update({name: options[name] for name in merged if options.get(name) is not None})
         install(**merged)
 
@@ -260,7 +257,7 @@ class _Guards:
             if not self._open:
                 shim = _loaded_shim()
                 self._base = shim.state() if shim else None
-                self._base_serves_workers = _are_workers_served()
+                self._base_has_fork_server = _is_fork_server_enabled()
             install(**options)
             self._open[key] = options
         try:
@@ -272,7 +269,7 @@ class _Guards:
 
 _guards = _Guards()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_guards.forget_lock)
+    os.register_at_fork(after_in_child=_guards.reset_lock)
 
 
 @overload
@@ -296,7 +293,7 @@ def guard(
 
 
 @contextlib.contextmanager
-def _accepting() -> Iterator[None]:
+def _allowing() -> Iterator[None]:
     shim = _load_shim()
     if isinstance(shim, str):
         yield
@@ -310,18 +307,18 @@ def _accepting() -> Iterator[None]:
 
 def allow() -> Scope:
     """Accept this thread's forks in one block or function: they are recorded, and go ahead."""
-    return Scope(_accepting)
+    return Scope(_allowing)
 
 
 def mark_hazard() -> None:
-    """Under --assume, judge this process's forks by the profile from here on. Else do nothing.
+    """Under --assume, apply the profile to this process's forks from here on. Else do nothing.
 
-    For the line at which the job would start its fabric on the cluster, if that is not by MPI,
-    Horovod or torch.distributed, or if CI skips it.
+    Call it where the job would start its fabric on the cluster, if CI skips that line or if it
+    does not use MPI, Horovod or torch.distributed.
     """
     shim = _loaded_shim()
     if shim:
-        if _are_workers_served():  # On the cluster, the fabric's import would have started it.
+        if _is_fork_server_enabled():  # On the cluster, importing the fabric starts the server.
             sys.modules["forkguard._job.workers"].start_server()
         shim.begin_hazard()
 

@@ -1,6 +1,6 @@
-"""Under --assume, makes this Python fork where the cluster's would, and sees torch start.
+"""For --assume: makes this Python fork where the cluster's would, and hooks torch's start.
 
-Every Python of such a job imports this file.
+Every Python of such a job imports this file, so it imports little.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ def _begin_hazard(cause: bytes) -> None:
     ctypes.PyDLL(None).forkguard_begin_hazard(cause)
 
 
-def _follow_torch(c10d: Any) -> None:
+def _hook_torch(c10d: Any) -> None:
     import functools
 
-    stock = c10d._update_default_pg  # Below whatever a job has imported by name.
+    original = c10d._update_default_pg  # A job may have imported init_process_group by name.
 
-    @functools.wraps(stock)
+    @functools.wraps(original)
     def update(group: object) -> None:
-        stock(group)
+        original(group)
         if group is not None:
             _begin_hazard(b"init_process_group")
 
@@ -38,8 +38,8 @@ def _follow_torch(c10d: Any) -> None:
         _begin_hazard(b"init_process_group")
 
 
-def _spawn_less(subprocess: Any) -> None:
-    """From 3.13 subprocess may take posix_spawn, which passes the shim's hook by."""
+def _avoid_posix_spawn(subprocess: Any) -> None:
+    """From 3.13 subprocess may use posix_spawn, which bypasses the shim's fork_exec wrapper."""
     subprocess._HAVE_POSIX_SPAWN_CLOSEFROM = False
 
 
@@ -48,14 +48,14 @@ def _default_to_fork(context: Any) -> None:
 
 
 def enable(assumed: str) -> None:
-    """`assumed` is the profile as the shim gets it."""
+    """`assumed` is the profile, encoded as for the shim."""
     global _is_enabled
     if _is_enabled:
         return
     _is_enabled = True
     minor = int(assumed.partition("python:")[2].partition(" ")[0])
-    imports.after("torch.distributed.distributed_c10d", _follow_torch)
+    imports.after("torch.distributed.distributed_c10d", _hook_torch)
     if minor < 10 and sys.version_info >= (3, 13):
-        imports.after("subprocess", _spawn_less)
+        imports.after("subprocess", _avoid_posix_spawn)
     if minor < 14 and sys.version_info >= (3, 14):
         imports.after("multiprocessing.context", _default_to_fork)

@@ -1,4 +1,4 @@
-"""Calls back before a module is looked for, or after it has run."""
+"""Import hooks: callbacks that run before any import, or after a given module's."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class _PatchingLoader:
             patch(module)
 
 
-class _Watcher:
+class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         for listener in _listeners:
             listener(name)
@@ -43,17 +43,17 @@ class _Watcher:
         return None
 
 
-_watcher = _Watcher()
+_finder = _Finder()
 
 
-def _begin_watching() -> None:
-    if _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
+def _install_finder() -> None:
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
 
 
 def watch(before_import: Callable[[str], None]) -> None:
     _listeners.append(before_import)
-    _begin_watching()
+    _install_finder()
 
 
 def after(name: str, patch: Callable[[Any], None]) -> None:
@@ -61,4 +61,4 @@ def after(name: str, patch: Callable[[Any], None]) -> None:
         patch(sys.modules[name])
     else:
         _patches.setdefault(name, []).append(patch)
-        _begin_watching()
+        _install_finder()

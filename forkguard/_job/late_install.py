@@ -1,4 +1,4 @@
-"""Finds the line that brought the fabric in, for an install() that came too late."""
+"""Finds the line that started the fabric, so that a late install() can say where to move it."""
 
 from __future__ import annotations
 
@@ -30,18 +30,18 @@ def _describe(file: str, line: int) -> str:
 
 
 def _loaded_with_or_after_fabric() -> set[str]:
-    """sys.modules is in the order in which imports finished, so an importer follows its imports."""
+    """sys.modules is in order of completed import, so these include the fabric's importers."""
     names = list(sys.modules)
     positions = [names.index(name) for name in _STARTS_AT_IMPORT if name in sys.modules]
     return set(names[min(positions) :]) if positions else set()
 
 
-def _starts_fabric(node: ast.AST, source: str, suspects: set[str]) -> bool:
+def _starts_fabric(node: ast.AST, source: str, modules: set[str]) -> bool:
     if isinstance(node, ast.Import):
-        return any(alias.name in suspects for alias in node.names)
+        return any(alias.name in modules for alias in node.names)
     if isinstance(node, ast.ImportFrom):
         names = {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-        return not names.isdisjoint(suspects)
+        return not names.isdisjoint(modules)
     if isinstance(node, ast.Call):
         callee = ast.get_source_segment(source, node.func) or ""
         arguments = [
@@ -53,7 +53,7 @@ def _starts_fabric(node: ast.AST, source: str, suspects: set[str]) -> bool:
     return False
 
 
-def _candidate_lines(frame: FrameType, suspects: set[str]) -> Iterator[int]:
+def _candidate_lines(frame: FrameType, modules: set[str]) -> Iterator[int]:
     source = "".join(linecache.getlines(frame.f_code.co_filename))
     try:
         tree = ast.parse(source)
@@ -61,19 +61,23 @@ def _candidate_lines(frame: FrameType, suspects: set[str]) -> Iterator[int]:
         return
     for node in ast.walk(tree):
         line = getattr(node, "lineno", sys.maxsize)
-        is_ours = isinstance(node, ast.Import) and node.names[0].name == "forkguard"
-        if line < frame.f_lineno and not is_ours and _starts_fabric(node, source, suspects):
+        imports_forkguard = isinstance(node, ast.Import) and node.names[0].name == "forkguard"
+        if (
+            line < frame.f_lineno
+            and not imports_forkguard
+            and _starts_fabric(node, source, modules)
+        ):
             yield line
 
 
 def _callers() -> list[FrameType]:
-    """Outermost first, without forkguard's and Python's own."""
-    ours, pythons = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(ast.__file__)
+    """Return the callers, outermost first, without forkguard's and the standard library's."""
+    package, stdlib = os.path.dirname(os.path.dirname(__file__)), os.path.dirname(ast.__file__)
     frames = []
     frame: FrameType | None = sys._getframe()
     while frame:
         file = frame.f_code.co_filename
-        if not file.startswith((ours, "<frozen")) and os.path.dirname(file) != pythons:
+        if not file.startswith((package, "<frozen")) and os.path.dirname(file) != stdlib:
             frames.append(frame)
         frame = frame.f_back
     return frames[::-1]
@@ -85,9 +89,9 @@ def line_to_move_above() -> str:
         if library["where"] and not library["before_install"]:
             return _describe(library["where"]["file"], library["where"]["line"])
 
-    suspects = _loaded_with_or_after_fabric()
+    modules = _loaded_with_or_after_fabric()
     for frame in _callers():
-        line = min(_candidate_lines(frame, suspects), default=None)
+        line = min(_candidate_lines(frame, modules), default=None)
         if line:
             return _describe(os.path.abspath(frame.f_code.co_filename), line)
     return "the line that starts MPI or the fabric"

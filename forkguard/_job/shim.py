@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from json import loads  # By name: a test under the pytest plugin may mock json.loads.
+from json import loads  # Bound now: a test under the pytest plugin may mock json.loads.
 from typing import Any, Callable, NamedTuple
 
 from forkguard import installation
@@ -37,7 +37,7 @@ class Shim:
     def __init__(self, library: ctypes.PyDLL) -> None:
         self._library = library
 
-    def _records(self, name: str, *arguments: int) -> list[dict[str, Any]]:
+    def _call_for_json(self, name: str, *arguments: int) -> list[dict[str, Any]]:
         function: Callable[..., int] = getattr(self._library, name)
         size = 1 << 16
         while True:
@@ -48,18 +48,18 @@ class Shim:
             size = needed * 2
 
     def state(self) -> State:
-        settings = self._records("forkguard_settings")[0]
+        settings = self._call_for_json("forkguard_settings")[0]
         return State(*(settings[name] for name in State._fields))
 
     def is_interposed(self) -> bool:
-        return bool(self._records("forkguard_settings")[0]["interposed"])
+        return bool(self._call_for_json("forkguard_settings")[0]["interposed"])
 
     def configure(self, state: State) -> None:
         texts = [os.fsencode(text or "") for text in (state.mode, state.out, state.run)]
         self._library.forkguard_configure(state.enabled, *texts, state.verbose)
 
     def watching(self) -> Watch:
-        now = self._records("forkguard_settings")[0]
+        now = self._call_for_json("forkguard_settings")[0]
         return Watch(now["watch"], now["stall_after_ms"] / 1000, now["kill_on_stall"])
 
     def watch(self, wanted: Watch) -> None:
@@ -67,7 +67,7 @@ class Shim:
         self._library.forkguard_watch(wanted.watch, milliseconds, wanted.kill_on_stall)
 
     def adopt_worker(self, pid: int) -> None:
-        """Let the watchdog count the fork server's workers as this process's children."""
+        """Make the watchdog treat a worker of the fork server as this process's child."""
         self._library.forkguard_adopt_worker(pid)
 
     def changed_words(self, watched: array.array[int]) -> list[int]:
@@ -88,13 +88,13 @@ class Shim:
         self._library.forkguard_begin_hazard(b"mark_hazard()")
 
     def check(self) -> Assessment:
-        return read_assessment(self._records("forkguard_check")[0])
+        return read_assessment(self._call_for_json("forkguard_check")[0])
 
     def events(self, only_site: int = 0) -> list[ForkEvent]:
-        records = self._records("forkguard_sites", only_site)
+        records = self._call_for_json("forkguard_sites", only_site)
         return [
-            read_event(site)._replace(count=tally["count"])
-            for site, tally in zip(records[::2], records[1::2])
+            read_event(site)._replace(count=counter["count"])
+            for site, counter in zip(records[::2], records[1::2])
         ]
 
     def flush(self) -> None:
@@ -112,26 +112,26 @@ class Shim:
         return int(self._library.forkguard_spawn(ctypes.byref(request)))
 
     def note_served(self) -> None:
-        """Record that the fork server makes the worker which this thread would have forked."""
+        """Record that the fork server started a worker that this thread would have forked."""
         self._library.forkguard_note_served()
 
     def say(self, line: str) -> None:
-        """Print one line on the job's standard error, with the rank before it."""
+        """Print one line on the job's standard error, prefixed with the rank."""
         self._library.forkguard_say(line.encode("utf-8", "backslashreplace"))
 
     def accept(self, change: int) -> None:
         self._library.forkguard_accept(change)
 
 
-def _in_process() -> ctypes.PyDLL | None:
+def _find_loaded() -> ctypes.PyDLL | None:
     process = ctypes.PyDLL(None)
     return process if hasattr(process, "forkguard_interface") else None
 
 
 @functools.lru_cache(maxsize=None)
 def load() -> Shim:
-    """Return the shim that is in this process already, or else load ours."""
-    library = _in_process()
+    """Return the shim that is already in this process, or else load this package's."""
+    library = _find_loaded()
     if library is None:
         path = os.path.join(installation.package_directory() or "", installation.SHIM_NAME)
         try:
@@ -145,4 +145,4 @@ def load() -> Shim:
 
 
 def loaded() -> Shim | None:
-    return load() if _in_process() else None
+    return load() if _find_loaded() else None

@@ -1,6 +1,6 @@
-"""Hands a call of _posixsubprocess.fork_exec to the shim's spawn (csrc/cures/spawn.c).
+"""Translates a call of _posixsubprocess.fork_exec for the shim's spawn (csrc/cures/spawn.c).
 
-That function is private and its parameters change by release, so only this module knows them.
+The names of its parameters come from csrc/stacks/python/versions.c.
 """
 
 from __future__ import annotations
@@ -8,26 +8,11 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Mapping
 
 from forkguard._job.shim import Shim
 
-_COMMON = (
-    *("args", "executables", "close_fds", "kept", "cwd", "env"),
-    *("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"),
-    *("errpipe_read", "errpipe_write", "restore_signals", "start_new_session"),
-)
-_IDENTITY = ("gid", "groups", "uid", "umask")
-
-# By the number of arguments: 3.8; 3.9 and 3.10; from 3.14; 3.11 to 3.13.
-_PARAMETERS = {
-    17: (*_COMMON, "preexec_fn"),
-    21: (*_COMMON, *_IDENTITY, "preexec_fn"),
-    22: (*_COMMON, "process_group", *_IDENTITY, "preexec_fn"),
-    23: (*_COMMON, "process_group", *_IDENTITY, "preexec_fn", "allow_vfork"),
-}
-
-_NAMES_FAILED_CHDIR = sys.version_info >= (3, 12, 2) or (3, 11, 8) <= sys.version_info < (3, 12)
+_REPORTS_CHDIR_ERRORS = sys.version_info >= (3, 12, 2) or (3, 11, 8) <= sys.version_info < (3, 12)
 
 _Strings = ctypes.POINTER(ctypes.c_char_p)
 _Number = ctypes.c_int64
@@ -61,18 +46,17 @@ def _number(value: int | None) -> int:
     return -1 if value is None else value
 
 
-def spawn(shim: Shim, arguments: Sequence[Any]) -> int:
-    """Start the child of a call that the real fork_exec has already checked."""
-    call = dict(zip(_PARAMETERS[len(arguments)], arguments))
-    groups = call.get("groups")
+def spawn(shim: Shim, call: Mapping[str, Any]) -> int:
+    """Start the child and return its pid. The real fork_exec has validated the arguments."""
+    groups = call.get("extra_groups")
     request = _Request(
         arguments=_strings(call["args"]),
-        executables=_strings(call["executables"]),
+        executables=_strings(call["executable_list"]),
         environment=_strings(call["env"]),
         directory=None if call["cwd"] is None else os.fsencode(call["cwd"]),
-        directory_failure=b"noexec:chdir" if _NAMES_FAILED_CHDIR else b"noexec",
-        kept=(ctypes.c_int * len(call["kept"]))(*call["kept"]),
-        kept_count=len(call["kept"]),
+        directory_failure=b"noexec:chdir" if _REPORTS_CHDIR_ERRORS else b"noexec",
+        kept=(ctypes.c_int * len(call["pass_fds"]))(*call["pass_fds"]),
+        kept_count=len(call["pass_fds"]),
         groups=(ctypes.c_uint * len(groups or ()))(*groups or ()),
         group_count=-1 if groups is None else len(groups),
         streams=(call["p2cread"], call["c2pwrite"], call["errwrite"]),
@@ -80,11 +64,11 @@ def spawn(shim: Shim, arguments: Sequence[Any]) -> int:
         error_pipe=call["errpipe_write"],
         closes_others=bool(call["close_fds"]),
         restores_signals=bool(call["restore_signals"]),
-        starts_session=bool(call["start_new_session"]),
-        process_group=_number(call.get("process_group")),
+        starts_session=bool(call["call_setsid"]),
+        process_group=_number(call.get("pgid_to_set")),
         user=_number(call.get("uid")),
         group=_number(call.get("gid")),
-        umask=_number(call.get("umask")),
+        umask=_number(call.get("child_umask")),
     )
     child = shim.spawn(request)
     if child < 0:

@@ -1,4 +1,4 @@
-"""cloudpickle erases the file of each function that it sends. The shim finds it again."""
+"""cloudpickle replaces the file name of each function that it sends. The shim recovers it."""
 
 import json
 import shutil
@@ -6,18 +6,8 @@ from pathlib import Path
 
 import cloudpickle
 import pytest
-from support import (
-    FORKGUARD,
-    JOBS,
-    OLD_PYTHON_VERSIONS,
-    PYTHON,
-    PYTHON_VERSIONS,
-    line_of,
-    place,
-    python,
-    wait_until,
-    where,
-)
+from support import FORKGUARD, JOBS, PYTHON, line_of, place, python, wait_until, where
+from support.pythons import OLD_PYTHON_VERSIONS, PYTHON_VERSIONS, each_python
 
 WORKER = "import pickle\nfor function in pickle.load(open('pickle', 'rb')): function()"
 
@@ -30,42 +20,50 @@ def sender(sandbox):
 
 
 def run_worker(sandbox, interpreter):
-    """Return the innermost frames of each fork as the shim records them, and as they are."""
-    truths = [
+    """Return each fork's innermost frames: as the shim recorded them, and as expected."""
+    expected_stacks = [
         json.loads(line) for line in sandbox.guard(interpreter, "-c", WORKER).stdout.splitlines()
     ]
     line = line_of(JOBS / "pickled_functions.py")
     stacks = [fork["python_stack"] for fork in sandbox.records("fork")]
     stacks = [stack for stack in stacks if stack[0]["line"] == line]
-    assert len(stacks) == len(truths) == 10
+    assert len(stacks) == len(expected_stacks) == 10
     return [
-        [[frame["file"], frame["function"]] for frame in stack[: len(truth)]]
-        for stack, truth in zip(stacks, truths)
-    ], truths
+        [[frame["file"], frame["function"]] for frame in stack[: len(expected)]]
+        for stack, expected in zip(stacks, expected_stacks)
+    ], expected_stacks
 
 
-@pytest.mark.parametrize("version", PYTHON_VERSIONS)
+@each_python(PYTHON_VERSIONS)
 def test_each_kind_of_code_gets_its_file_and_generated_code_none(sandbox, sender, version):
     sandbox.run(python(version), sender, "pickle")
-    recorded, truth = run_worker(sandbox, python(version))
-    assert recorded == truth
+    recorded, expected = run_worker(sandbox, python(version))
+    assert recorded == expected
+
+
+@pytest.mark.parametrize("newline", [b"\r", b"\r\n"])
+def test_lines_are_counted_as_python_counts_them(sandbox, sender, newline):
+    sender.write_bytes(b"\xef\xbb\xbf" + sender.read_bytes().replace(b"\n", newline))
+    sandbox.run(PYTHON, sender, "pickle")
+    recorded, expected = run_worker(sandbox, PYTHON)
+    assert recorded == expected
 
 
 def test_a_host_that_lacks_the_file_still_names_it(sandbox, sender):
     sandbox.run(PYTHON, sender, "pickle")
     sender.unlink()
-    recorded, truth = run_worker(sandbox, PYTHON)
-    assert recorded[:-2] == truth[:-2]  # Only the file could tell that exec made the last two.
+    recorded, expected = run_worker(sandbox, PYTHON)
+    assert recorded[:-2] == expected[:-2]  # The last two come from exec, which only the file shows.
 
 
-def test_a_file_whose_lines_have_moved_is_not_blamed(sandbox, sender):
+def test_a_file_whose_lines_have_moved_is_not_named(sandbox, sender):
     sandbox.run(PYTHON, sender, "pickle")
     sender.write_text("\n" * 100 + sender.read_text())
     recorded, _ = run_worker(sandbox, PYTHON)
     assert {file for stack in recorded for file, _ in stack} == {"<dynamic-code>"}
 
 
-@pytest.mark.parametrize("version", [*OLD_PYTHON_VERSIONS, "3.10", "3.11", "3.14t"])
+@each_python([*OLD_PYTHON_VERSIONS, "3.10", "3.11", "3.14t"])
 @pytest.mark.parametrize("others", ["{}", "dict.fromkeys(range(70_000))"])
 def test_globals_of_any_size_and_keys(sandbox, version, others):
     job = sandbox.script(f"""
@@ -82,12 +80,13 @@ def test_globals_of_any_size_and_keys(sandbox, version, others):
     assert where(sandbox.records("fork")[0]) == place(job)
 
 
+@pytest.mark.long
 def test_joblibs_worker_is_shown_at_the_users_line(sandbox):
     job = sandbox.script("""
         import joblib, time
         def work():
             reap(os.fork())  # blame
-            open("ready", "w").close(); time.sleep(100)  # waits
+            open("ready", "w").close(); time.sleep(500)  # waits
         joblib.Parallel(2)([joblib.delayed(work)()])
     """)
     sandbox.start(*sandbox.guarded_with("--watch"), PYTHON, job)

@@ -1,34 +1,32 @@
-"""The shim reads Python's frames by itself, so each release is held against the truth."""
+"""The shim reads Python's frames itself, so its tables are checked against each real version."""
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
-from support import (
-    DATA,
-    IMPORTABLE,
-    OLD_PYTHON_VERSIONS,
-    PYTHON,
-    PYTHON_VERSIONS,
-    REPOSITORY,
-    place,
-    python,
-    where,
-)
+from support import DATA, IMPORTABLE, PYTHON, REPOSITORY, place, python, where
+from support.pythons import HEADERS_ONLY_VERSIONS, OLD_PYTHON_VERSIONS, PYTHON_VERSIONS, each_python
+from support.stacks import need
 
-each_python = pytest.mark.parametrize("version", OLD_PYTHON_VERSIONS + PYTHON_VERSIONS)
+SIGNATURE = """
+import _posixsubprocess, inspect
+function = _posixsubprocess.fork_exec
+print(",".join(inspect.signature(function).parameters) if function.__text_signature__ else "")
+"""
 
 
-@pytest.mark.parametrize(
-    ("version", "flags"),
-    [
-        *((version, ()) for version in OLD_PYTHON_VERSIONS + PYTHON_VERSIONS),
-        ("3.15", ("-DPy_GIL_DISABLED=1",)),  # The free-threaded build has the same headers.
-    ],
-)
-def test_the_table_matches_the_headers(build, version, flags):
-    ask = [python(version), "-c", "import sysconfig; print(sysconfig.get_path('include'))"]
-    include = subprocess.check_output(ask, text=True).strip()
+def ask(version, code):
+    return subprocess.check_output([python(version), "-c", code], text=True).strip()
+
+
+@each_python(OLD_PYTHON_VERSIONS + PYTHON_VERSIONS + HEADERS_ONLY_VERSIONS)
+def test_the_table_matches_the_headers(build, version):
+    flags = []
+    if version in HEADERS_ONLY_VERSIONS:  # A free-threaded build has the ordinary one's headers.
+        version, flags = version.rstrip("t"), ["-DPy_GIL_DISABLED=1"]
+    include = ask(version, "import sysconfig; print(sysconfig.get_path('include'))")
+    need(Path(include, "Python.h").exists(), f"the headers of Python {version}")
     program = build(
         "print_python_layout.c",
         "layout",
@@ -36,12 +34,14 @@ def test_the_table_matches_the_headers(build, version, flags):
         *flags,
         f"-iquote{REPOSITORY}/csrc",
     )
-    rows = [line.split() for line in subprocess.check_output([program], text=True).splitlines()]
+    *lines, parameters = subprocess.check_output([program], text=True).splitlines()
+    rows = [line.split(maxsplit=2) for line in lines]
     assert len(rows) >= 14
-    assert [row for row in rows if row[0] != row[1]] == []
+    assert [f"{name} is {theirs}" for ours, theirs, name in rows if ours != theirs] == []
+    assert ask(version, SIGNATURE) in (parameters, "")  # fork_exec has a signature from 3.12.
 
 
-@each_python
+@each_python(OLD_PYTHON_VERSIONS + PYTHON_VERSIONS)
 def test_the_stack_is_the_one_that_python_reports(sandbox, version):
     result = sandbox.guard(python(version), "-Wignore", DATA / "jobs/many_kinds_of_frame.py")
     assert result.returncode == 0
@@ -67,13 +67,15 @@ def test_the_users_line_is_found_under_10000_library_frames(sandbox):
     assert len(fork["python_stack"]) + fork["omitted_python_frames"] == 10_002
 
 
+@pytest.mark.pythons
 def test_a_relative_script_name_survives_a_change_of_directory(sandbox):
     job = sandbox.script("os.chdir('/')\nreap(os.fork())  # blame")
     sandbox.guard(python("3.8"), "job.py")
     assert where(sandbox.records("fork")[0]) == place(job)
 
 
-def test_so_it_does_when_install_comes_after_the_change(sandbox):
+@pytest.mark.pythons
+def test_a_relative_script_name_survives_a_change_of_directory_before_install(sandbox):
     install = f"import forkguard; forkguard.install(out={str(sandbox.out)!r})"
     job = sandbox.script(f"os.chdir('/')\n{install}\nreap(os.fork())  # blame")
     sandbox.run(python("3.8"), "job.py", env={**IMPORTABLE, "PWD": sandbox.directory})

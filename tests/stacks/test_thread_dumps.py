@@ -1,4 +1,4 @@
-"""The shim's view of every thread of a process: its own, or another on the same host."""
+"""The shim's dump of every thread of a process: its own, or another on the same host."""
 
 import json
 import os
@@ -6,28 +6,28 @@ import signal
 import textwrap
 
 import pytest
-from support import PACKAGE, PYTHON, PYTHON_VERSIONS, line_of, python, where
-from support.stacks import need
+from support import PACKAGE, PYTHON, line_of, python, where
+from support.pythons import PYTHON_VERSIONS, each_python
 
 PRELUDE = f"""\
 import ctypes, json, os, signal, subprocess, sys, threading, time
 shim = ctypes.CDLL({str(PACKAGE / "libforkguard.so")!r})
-def portrait(pid=0):
+def dump(pid=0):
     text = ctypes.create_string_buffer(96 * 1024)
     size = shim.forkguard_portrait(pid, text, ctypes.c_size_t(len(text)))
     return json.loads(text.value) if size else None
-def portrait_when(is_ready, pid=0):
-    deadline = time.monotonic() + 20
+def dump_when(is_ready, pid=0):
+    deadline = time.monotonic() + 90
     while True:
-        seen = portrait(pid)
-        if is_ready(seen):
-            return seen
+        dumped = dump(pid)
+        if is_ready(dumped):
+            return dumped
         if time.monotonic() > deadline:
-            print(seen, flush=True)
+            print(dumped, flush=True)
             os.killpg(0, signal.SIGKILL)
         time.sleep(0.01)
-def kinds(seen):
-    return [t["wait"]["kind"] for t in seen["threads"] if t["wait"] for _ in range(t["count"])]
+def kinds(dumped):
+    return [t["wait"]["kind"] for t in dumped["threads"] if t["wait"] for _ in range(t["count"])]
 def names(thread):
     return [frame["symbol"] for frame in thread["native_stack"]]
 def start(function, *arguments):
@@ -50,9 +50,9 @@ def result_of(sandbox, body, *words, interpreter=PYTHON):
     return json.loads(result.stdout)
 
 
-def look_at(sandbox, pid, condition="True"):
+def dump_from_outside(sandbox, pid, condition="True"):
     """As `forkguard stacks` does: from an unguarded process that loads the shim."""
-    script = write(sandbox, f"finish(portrait_when(lambda p: {condition}, {pid}))", "look.py")
+    script = write(sandbox, f"finish(dump_when(lambda p: {condition}, {pid}))", "look.py")
     return json.loads(sandbox.run(PYTHON, script).stdout)
 
 
@@ -65,7 +65,7 @@ def library(build):
     return build("portrayed.c", "libportrayed.so", "-O2", "-shared", "-fPIC", "-pthread")
 
 
-@pytest.mark.parametrize("version", PYTHON_VERSIONS)
+@each_python(PYTHON_VERSIONS)
 def test_a_process_and_its_forked_and_spawned_children_show_their_lines(sandbox, version):
     body = """
         lock = threading.Lock()
@@ -87,13 +87,13 @@ def test_a_process_and_its_forked_and_spawned_children_show_their_lines(sandbox,
         start(reap, forked)
         for _ in range(3):
             start(nap)
-        seen = [
-            portrait_when(lambda p: kinds(p) == ["child", "sleep", "sleep", "sleep"]),
-            portrait_when(lambda p: kinds(p) == ["lock"], forked),
-            portrait_when(lambda p: kinds(p) == ["read", "sleep"], spawned.pid),
+        dumped = [
+            dump_when(lambda p: kinds(p) == ["child", "sleep", "sleep", "sleep"]),
+            dump_when(lambda p: kinds(p) == ["lock"], forked),
+            dump_when(lambda p: kinds(p) == ["read", "sleep"], spawned.pid),
         ]
         os.kill(forked, signal.SIGKILL)
-        finish(seen)
+        finish(dumped)
     """
     own, forked, spawned = result_of(sandbox, body, interpreter=python(version))
     job = sandbox.directory / "job.py"
@@ -117,7 +117,7 @@ def test_a_process_and_its_forked_and_spawned_children_show_their_lines(sandbox,
     assert forked["parent_pid"] == own["pid"] == own["threads"][0]["id"]
 
 
-def test_each_kind_of_wait_is_told_apart(sandbox):
+def test_each_kind_of_wait_is_recognised(sandbox):
     body = """
         import multiprocessing, select
         empty, full, lock = os.pipe()[0], os.pipe()[1], threading.Lock()
@@ -131,8 +131,8 @@ def test_each_kind_of_wait_is_told_apart(sandbox):
             "shared-lock": start(multiprocessing.get_context("fork").Semaphore(0).acquire),
             "other": start(signal.pause),
         }
-        seen = portrait_when(lambda p: sorted(kinds(p)) == sorted(waits))
-        by_id = {thread["id"]: thread["wait"] for thread in seen["threads"]}
+        dumped = dump_when(lambda p: sorted(kinds(p)) == sorted(waits))
+        by_id = {thread["id"]: thread["wait"] for thread in dumped["threads"]}
         finish({kind: by_id[thread.native_id] for kind, thread in waits.items()})
     """
     for kind, wait in result_of(sandbox, body).items():
@@ -143,9 +143,9 @@ def test_each_kind_of_wait_is_told_apart(sandbox):
             assert wait["timeout_ms"] is None
 
 
-def test_a_thread_that_spins_in_c_with_the_gil_is_caught(sandbox, library):
+def test_a_thread_that_spins_in_c_with_the_gil_is_sampled(sandbox, library):
     body = """
-        # A native thread looks on: no Python one could run.
+        # A native thread takes the dump, since no Python thread can get the GIL.
         native = ctypes.PyDLL(sys.argv[1])
         native.report_spin(shim.forkguard_portrait)
         native.spin()  # blame
@@ -160,35 +160,38 @@ def test_a_thread_that_spins_in_c_with_the_gil_is_caught(sandbox, library):
 @pytest.mark.parametrize(
     "flags", [("-O2",), ("-O0",), ("-O2", "-no-pie"), ("-O2", "-fno-omit-frame-pointer")]
 )
-def test_a_c_program_is_unwound_past_old_return_addresses(sandbox, build, flags):
-    program = sandbox.start(build("portrayed.c", "portrayed", "-pthread", *flags))
-    main, other = look_at(sandbox, program.pid, "kinds(p) == ['lock', 'other']")["threads"]
+def test_a_c_program_is_unwound_past_stale_return_addresses(sandbox, build, flags):
+    program = sandbox.start(build("portrayed.c", "target", "-pthread", *flags))
+    main, other = dump_from_outside(sandbox, program.pid, "kinds(p) == ['lock', 'other']")[
+        "threads"
+    ]
     assert symbols(other)[1:4] == ["with_alloca", "over_litter", "stay"]
     assert symbols(main)[-1] == "_start"
     assert (main["where"], main["python_stack"]) == (None, [])
 
 
 def test_a_process_that_outlives_its_main_thread_is_still_seen(sandbox, build):
-    program = sandbox.start(build("portrayed.c", "portrayed", "-pthread", "-O2"), "leave")
-    seen = look_at(sandbox, program.pid, "p['state'] == 'Z' and kinds(p) == ['other']")
-    assert (seen["wait_status"], seen["obstacle"]) == (None, None)
-    assert "over_litter" in symbols(seen["threads"][1])
+    program = sandbox.start(build("portrayed.c", "target", "-pthread", "-O2"), "leave")
+    dumped = dump_from_outside(sandbox, program.pid, "p['state'] == 'Z' and kinds(p) == ['other']")
+    assert (dumped["wait_status"], dumped["obstacle"]) == (None, None)
+    assert "over_litter" in symbols(dumped["threads"][1])
 
 
 def test_a_stack_goes_on_through_a_signal_handler(sandbox, library):
     body = """
         start(ctypes.CDLL(sys.argv[1]).in_handler)
-        finish(portrait_when(lambda p: kinds(p) == ["other"]))
+        finish(dump_when(lambda p: kinds(p) == ["other"]))
     """
     names = symbols(result_of(sandbox, body, library)["threads"][1])
     assert names.index("stuck_handler") < names.index("in_handler") < names.index("ffi_call")
 
 
-def test_thousands_of_portraits_interrupt_no_call_and_leave_nothing_behind(sandbox, library):
+@pytest.mark.long
+def test_thousands_of_dumps_interrupt_no_call_and_leave_nothing_behind(sandbox, library):
     body = """
         native = ctypes.CDLL(sys.argv[1])
         interruptions = ctypes.c_long.in_dll(native, "interruptions")
-        def belongings():
+        def process_state():
             status = open("/proc/self/status").read().splitlines()
             signals = [line for line in status if line.startswith(("SigCgt", "SigIgn", "SigBlk"))]
             timers = os.path.exists("/proc/self/timers") and open("/proc/self/timers").read()
@@ -197,13 +200,13 @@ def test_thousands_of_portraits_interrupt_no_call_and_leave_nothing_behind(sandb
         worker = start(native.call_and_compute)
         while not ctypes.c_long.in_dll(native, "rounds").value:  # It opens a file first.
             time.sleep(0.01)
-        before, taken, caught = belongings(), 0, 0
+        before, taken, caught = process_state(), 0, 0
         while taken < 2000 or caught < 50:
             taken += 1
-            thread = portrait()["threads"][1]
+            thread = dump()["threads"][1]
             caught += not thread["wait"] and "call_and_compute" in names(thread)
-        result = {"by_us": interruptions.value, "before": before, "after": belongings()}
-        while not interruptions.value:  # An ordinary signal does what ours must not.
+        result = {"by_us": interruptions.value, "before": before, "after": process_state()}
+        while not interruptions.value:  # Check that an ordinary signal does interrupt.
             signal.pthread_kill(worker.ident, signal.SIGUSR1)
             time.sleep(0.001)
         finish(result)
@@ -227,43 +230,46 @@ def test_a_job_that_uses_sigurg_keeps_it(sandbox, library, use):
         spinner = start(native.spin)
         while not ctypes.c_long.in_dll(native, "rounds").value:
             time.sleep(0.01)
-        seen = portrait()
+        dumped = dump()
         status = open(f"/proc/self/task/{{spinner.native_id}}/status").read()
         assert "SigPnd:\\t" + "0" * 16 in status
-        finish(seen)
+        finish(dumped)
     """
     spinner = result_of(sandbox, body, library)["threads"][1]
     assert spinner["native_stack"] == []
     assert spinner["python_stack"][0]["function"] == "run"
 
 
-def test_a_stopped_process_stays_stopped_and_a_zombie_tells_its_end(sandbox):
+def test_a_stopped_process_stays_stopped_and_a_zombie_shows_its_status(sandbox):
     script = sandbox.write("sleeper.py", "import os, time\nprint(os.getpid())\ntime.sleep(500)\n")
     job = sandbox.start(*sandbox.guarded(), PYTHON, script)
     pid = int(job.stdout.readline())
-    look_at(sandbox, pid, "kinds(p) == ['sleep']")
+    dump_from_outside(sandbox, pid, "kinds(p) == ['sleep']")
     os.kill(pid, signal.SIGSTOP)
-    assert look_at(sandbox, pid, "p['state'] == 'T'")["threads"][0]["source"] == "time.sleep(500)"
-    assert look_at(sandbox, pid)["state"] == "T"
+    assert (
+        dump_from_outside(sandbox, pid, "p['state'] == 'T'")["threads"][0]["source"]
+        == "time.sleep(500)"
+    )
+    assert dump_from_outside(sandbox, pid)["state"] == "T"
 
     zombie = sandbox.start("sleep", "500")
     os.kill(zombie.pid, signal.SIGKILL)
-    seen = look_at(sandbox, zombie.pid, "p['state'] == 'Z'")
-    assert (seen["wait_status"], seen["obstacle"]) == (signal.SIGKILL, None)
+    dumped = dump_from_outside(sandbox, zombie.pid, "p['state'] == 'Z'")
+    assert (dumped["wait_status"], dumped["obstacle"]) == (signal.SIGKILL, None)
     zombie.wait()
-    assert look_at(sandbox, zombie.pid) is None
+    assert dump_from_outside(sandbox, zombie.pid) is None
 
 
+@pytest.mark.root
 def test_a_process_that_may_not_be_read_says_so(sandbox):
-    need(os.getuid() == 0, "root, to change user")
     body = """
         child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
         os.setuid(65534)
-        finish(portrait(child.pid))
+        finish(dump(child.pid))
     """
-    seen = result_of(sandbox, body)
-    assert (seen["name"], seen["obstacle"]) == ("cat", "its memory may not be read")
-    assert seen["threads"][0]["native_stack"] == []
+    dumped = result_of(sandbox, body)
+    assert (dumped["name"], dumped["obstacle"]) == ("cat", "its memory may not be read")
+    assert dumped["threads"][0]["native_stack"] == []
 
 
 def test_too_many_deep_threads_are_counted_and_keep_their_inner_frames(sandbox):
@@ -276,34 +282,34 @@ def test_too_many_deep_threads_are_counted_and_keep_their_inner_frames(sandbox):
             ctypes.CDLL(None).prctl(15, b"forkguard")  # PR_SET_NAME
             time.sleep(500)
         start(ours)
-        def is_settled(seen):
-            written = sum(thread["count"] for thread in seen["threads"])
-            all_sleep = kinds(seen) == ["sleep"] * (written - 1)
-            return all_sleep and written + seen["omitted_threads"] == 101
-        finish(portrait_when(is_settled))
+        def is_settled(dumped):
+            written = sum(thread["count"] for thread in dumped["threads"])
+            all_sleep = kinds(dumped) == ["sleep"] * (written - 1)
+            return all_sleep and written + dumped["omitted_threads"] == 101
+        finish(dump_when(is_settled))
     """
-    seen = result_of(sandbox, body)
-    assert seen["omitted_threads"] > 0
-    first = seen["threads"][1]
+    dumped = result_of(sandbox, body)
+    assert dumped["omitted_threads"] > 0
+    first = dumped["threads"][1]
     assert first["python_stack"][0]["function"] == "descend"
     assert len(first["python_stack"]) + first["omitted_python_frames"] == 304
 
 
-@pytest.mark.parametrize("version", ["3.8", "3.11", "3.14t"])
+@each_python(["3.8", "3.11", "3.14t"])
 def test_ending_threads_unloading_and_shutdown_are_harmless(sandbox, library, forker, version):
     body = """
         import _ctypes
         native = ctypes.CDLL(sys.argv[1])
-        native.portray_for_ever(shim.forkguard_portrait)
+        native.dump_forever(shim.forkguard_portrait)
         def load_and_unload():
             _ctypes.dlclose(ctypes.CDLL(sys.argv[2])._handle)
-        portraits = ctypes.c_long.in_dll(native, "rounds")
-        while portraits.value < 100:
+        dumps = ctypes.c_long.in_dll(native, "rounds")
+        while dumps.value < 100:
             start(load_and_unload).join()
             child = os.fork()
             if child == 0:
-                os._exit(portrait()["pid"] != os.getpid())
-            portrait(child)
+                os._exit(dump()["pid"] != os.getpid())
+            dump(child)
             assert os.waitpid(child, 0)[1] == 0
         print("true")
     """

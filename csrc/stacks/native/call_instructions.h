@@ -1,4 +1,5 @@
-/* Reads just enough of the subject's machine code to check a return address. Hold the lock. */
+/* Decodes just enough of the target's machine code to check a return address. The caller holds the
+ * lock. */
 #pragma once
 
 #include "stacks/native/eh_frame.h"
@@ -6,18 +7,18 @@
 bool fg_follows_call(uintptr_t return_address);
 
 #if defined(__aarch64__)
-/* Whether this is inside an entry of the linkage table, or another stub of the linker's. */
+/* Whether the address is inside a PLT entry or another linker stub. */
 bool fg_is_in_stub(uintptr_t address);
 #endif
 
-enum fg_evidence {
-    FG_NEVER,
-    FG_PERHAPS, /* The call went through a register. */
-    FG_SURELY,
+enum fg_call_match {
+    FG_CALL_NO,
+    FG_CALL_MAYBE, /* an indirect call, whose target is unknown */
+    FG_CALL_YES,
 };
 
 /* Whether the call before a return address leads to the function. */
-enum fg_evidence fg_has_called(uintptr_t return_address, uintptr_t function);
+enum fg_call_match fg_match_call(uintptr_t return_address, uintptr_t function);
 
-/* At least this much of the stack belongs to a function that is past its prologue. */
-size_t fg_least_frame_size(const struct fg_frame_rules *rules);
+/* A lower bound on the function's frame size once its prologue has run. */
+size_t fg_min_frame_size(const struct fg_frame_rules *rules);

@@ -3,34 +3,37 @@
 #include <string.h>
 
 #include "loader/objects.h"
+#include "stacks/memory.h"
 
-#define MOST_REMEMBERED_STATES 4
-#define LARGEST_ENTRY (1u << 20)
-#define RELATIVE_32_BITS 0x1b
+#define MAX_REMEMBERED_STATES 4
+#define MAX_ENTRY_SIZE (1u << 20)
+#define DW_EH_PE_PCREL_SDATA4 0x1b
+#define DW_OP_DEREF 0x06
+#define DW_OP_BREG0 0x70
 
-struct unwind_index {
+struct eh_frame_hdr {
     uint8_t version, frames_encoding, count_encoding, table_encoding;
     int32_t frames;
     uint32_t count;
 };
 
-/* What every linker writes: a sorted table of 32-bit offsets. */
-static bool has_usual_encoding(const struct unwind_index *index)
+/* Only the encoding that every linker writes is supported: a sorted table of 32-bit offsets. */
+static bool has_usual_encoding(const struct eh_frame_hdr *index)
 {
-    return index->version == 1 && index->frames_encoding == RELATIVE_32_BITS &&
+    return index->version == 1 && index->frames_encoding == DW_EH_PE_PCREL_SDATA4 &&
            index->count_encoding == 0x03 && index->table_encoding == 0x3b && index->count > 0;
 }
 
-uintptr_t fg_frame_description_near(uintptr_t address, bool stable, uintptr_t *function)
+uintptr_t fg_find_fde(uintptr_t address, bool stable, uintptr_t *function)
 {
     struct fg_extent extent;
-    struct unwind_index index;
+    struct eh_frame_hdr index;
     if (!fg_object_at(address, &extent) || !extent.unwind_index ||
         !fg_load(&index, extent.unwind_index, sizeof index, stable) || !has_usual_encoding(&index))
         return 0;
 
     struct {
-        int32_t function, description;
+        int32_t function, fde;
     } entry;
     uintptr_t found = 0;
     for (size_t low = 0, high = index.count; low < high;) {
@@ -40,7 +43,7 @@ uintptr_t fg_frame_description_near(uintptr_t address, bool stable, uintptr_t *f
             return 0;
         if (extent.unwind_index + entry.function <= address) {
             *function = extent.unwind_index + entry.function;
-            found = extent.unwind_index + entry.description;
+            found = extent.unwind_index + entry.fde;
             low = middle + 1;
         } else {
             high = middle;
@@ -49,100 +52,80 @@ uintptr_t fg_frame_description_near(uintptr_t address, bool stable, uintptr_t *f
     return found;
 }
 
-struct reader {
-    uintptr_t at, end, buffered_from;
-    size_t buffered;
-    bool has_failed;
-    uint8_t buffer[256];
-};
-
-static uint8_t next_byte(struct reader *reader)
-{
-    if (reader->at - reader->buffered_from >= reader->buffered) {
-        const size_t left = reader->at < reader->end ? reader->end - reader->at : 0;
-        reader->buffered_from = reader->at;
-        reader->buffered = left < sizeof reader->buffer ? left : sizeof reader->buffer;
-        reader->has_failed |= !left || !fg_peek(reader->buffer, reader->at, reader->buffered);
-    }
-    return reader->has_failed ? 0 : reader->buffer[reader->at++ - reader->buffered_from];
-}
-
-static uint64_t next_fixed(struct reader *reader, unsigned size)
+static uint64_t next_fixed(struct fg_byte_reader *reader, unsigned size)
 {
     uint64_t value = 0;
     for (unsigned i = 0; i < size; i++)
-        value |= (uint64_t)next_byte(reader) << 8 * i;
+        value |= (uint64_t)fg_next_byte(reader) << 8 * i;
     return value;
 }
 
-static uint64_t next_varint(struct reader *reader, bool is_signed)
+static uint64_t next_leb128(struct fg_byte_reader *reader, bool is_signed)
 {
     uint64_t value = 0;
     unsigned shift = 0;
     uint8_t byte;
     do {
-        byte = next_byte(reader);
+        byte = fg_next_byte(reader);
         value |= (uint64_t)(byte & 0x7f) << shift;
         shift += 7;
     } while (byte & 0x80 && shift < 64);
     return is_signed && byte & 0x40 && shift < 64 ? value | ~UINT64_C(0) << shift : value;
 }
 
-static struct reader entry_at(uintptr_t address)
+static struct fg_byte_reader entry_at(uintptr_t address)
 {
     uint32_t size = 0;
-    const bool is_read = fg_peek(&size, address, sizeof size) && size <= LARGEST_ENTRY;
-    return (struct reader){.at = address + 4, .end = address + 4 + size, .has_failed = !is_read};
+    const bool is_read = fg_peek(&size, address, sizeof size) && size <= MAX_ENTRY_SIZE;
+    return (struct fg_byte_reader){
+        .at = address + 4, .end = address + 4 + size, .has_failed = !is_read};
 }
 
-/* What a CIE says of its FDEs. */
-struct common_part {
-    uint64_t code_unit, data_unit;
-    bool has_extras, is_signal_frame;
+/* The fields of a common information entry, which apply to all of its FDEs. */
+struct cie {
+    uint64_t code_alignment, data_alignment;
+    bool has_augmentation_data, is_signal_frame;
 };
 
-static bool read_common_part(struct reader *reader, struct common_part *common)
+static bool read_cie(struct fg_byte_reader *reader, struct cie *cie)
 {
     if (next_fixed(reader, 4) != 0)
         return false;
-    next_byte(reader); /* the version */
-    char letters[8];
-    for (size_t i = 0; (letters[i] = (char)next_byte(reader)); i++) {
-        if (i + 1 == sizeof letters)
+    fg_next_byte(reader); /* the version */
+    char augmentation[8];
+    for (size_t i = 0; (augmentation[i] = (char)fg_next_byte(reader)); i++) {
+        if (i + 1 == sizeof augmentation)
             return false;
     }
-    common->has_extras = letters[0] == 'z';
-    common->is_signal_frame = strchr(letters, 'S') != NULL;
-    common->code_unit = next_varint(reader, false);
-    common->data_unit = next_varint(reader, true);
-    if (next_varint(reader, false) != FG_RETURN_ADDRESS)
+    cie->has_augmentation_data = augmentation[0] == 'z';
+    cie->is_signal_frame = strchr(augmentation, 'S') != NULL;
+    cie->code_alignment = next_leb128(reader, false);
+    cie->data_alignment = next_leb128(reader, true);
+    if (next_leb128(reader, false) != FG_RETURN_ADDRESS)
         return false;
-    const uint64_t extras = common->has_extras ? next_varint(reader, false) : 0;
-    reader->at += extras;
+    const uint64_t augmentation_size = cie->has_augmentation_data ? next_leb128(reader, false) : 0;
+    reader->at += augmentation_size;
     return !reader->has_failed;
 }
 
 static struct fg_rule rule(enum fg_rule_kind kind, uint64_t base, uint64_t offset)
 {
-    if (base >= FG_REGISTER_COUNT && base != FG_FRAME_TOP)
-        kind = FG_RULE_UNREADABLE;
+    if (base >= FG_REGISTER_COUNT && base != FG_CFA)
+        kind = FG_RULE_UNSUPPORTED;
     return (struct fg_rule){(uint8_t)kind, (uint8_t)base, (int32_t)offset};
 }
 
-/* Signal frames and realigned stacks need only "register + offset", perhaps dereferenced. */
-static struct fg_rule next_expression(struct reader *reader, bool gives_address)
+/* Supports only "register + offset", optionally dereferenced: enough for signal frames and
+ * realigned stacks. */
+static struct fg_rule next_expression(struct fg_byte_reader *reader, bool gives_address)
 {
-    enum {
-        DEREFERENCE = 0x06,
-        FIRST_BASE_REGISTER = 0x70
-    };
-    const uint64_t size = next_varint(reader, false), end = reader->at + size;
-    const uint64_t base = (uint64_t)next_byte(reader) - FIRST_BASE_REGISTER;
-    const uint64_t offset = next_varint(reader, true);
-    enum fg_rule_kind kind = FG_RULE_UNREADABLE;
+    const uint64_t size = next_leb128(reader, false), end = reader->at + size;
+    const uint64_t base = (uint64_t)fg_next_byte(reader) - DW_OP_BREG0;
+    const uint64_t offset = next_leb128(reader, true);
+    enum fg_rule_kind kind = FG_RULE_UNSUPPORTED;
     if (reader->at == end)
         kind = gives_address ? FG_RULE_SAVED : FG_RULE_VALUE;
-    else if (!gives_address && reader->at + 1 == end && next_byte(reader) == DEREFERENCE)
+    else if (!gives_address && reader->at + 1 == end && fg_next_byte(reader) == DW_OP_DEREF)
         kind = FG_RULE_SAVED;
     reader->has_failed |= end < reader->at;
     reader->at = end;
@@ -152,9 +135,9 @@ static struct fg_rule next_expression(struct reader *reader, bool gives_address)
 /* DWARF's DW_CFA_* codes. The last three carry an operand in their low six bits. */
 enum operation {
     NOP = 0x00,
-    ADVANCE_1 = 0x02,
-    ADVANCE_2,
-    ADVANCE_4,
+    ADVANCE_LOC1 = 0x02,
+    ADVANCE_LOC2,
+    ADVANCE_LOC4,
     OFFSET_EXTENDED,
     RESTORE_EXTENDED,
     UNDEFINED,
@@ -162,60 +145,61 @@ enum operation {
     REGISTER,
     REMEMBER_STATE,
     RESTORE_STATE,
-    TOP,
-    TOP_REGISTER,
-    TOP_OFFSET,
-    TOP_EXPRESSION,
+    DEF_CFA,
+    DEF_CFA_REGISTER,
+    DEF_CFA_OFFSET,
+    DEF_CFA_EXPRESSION,
     EXPRESSION,
-    OFFSET_SIGNED,
-    TOP_SIGNED,
-    TOP_OFFSET_SIGNED,
-    VALUE_OFFSET,
-    VALUE_OFFSET_SIGNED,
-    VALUE_EXPRESSION,
-    TOGGLE_SIGNED_RETURN = 0x2d,
-    ARGUMENTS_SIZE,
-    ADVANCE = 0x40,
+    OFFSET_EXTENDED_SF,
+    DEF_CFA_SF,
+    DEF_CFA_OFFSET_SF,
+    VAL_OFFSET,
+    VAL_OFFSET_SF,
+    VAL_EXPRESSION,
+    AARCH64_NEGATE_RA_STATE = 0x2d,
+    GNU_ARGS_SIZE,
+    ADVANCE_LOC = 0x40,
     OFFSET = 0x80,
     RESTORE = 0xc0,
 };
 
-struct machine {
-    struct common_part common;
+struct cfi_state {
+    struct cie cie;
     uintptr_t location;
-    struct fg_frame_rules now, initial, remembered[MOST_REMEMBERED_STATES];
+    struct fg_frame_rules now, initial, remembered[MAX_REMEMBERED_STATES];
     size_t remembered_count;
 };
 
-static void define_register(struct machine *machine, struct reader *reader,
+static void define_register(struct cfi_state *state, struct fg_byte_reader *reader,
                             enum operation operation, uint64_t number)
 {
     struct fg_rule result = {FG_RULE_UNCHANGED, 0, 0};
     switch (operation) {
     case OFFSET:
     case OFFSET_EXTENDED:
-    case OFFSET_SIGNED:
-        result = rule(FG_RULE_SAVED, FG_FRAME_TOP,
-                      next_varint(reader, operation == OFFSET_SIGNED) * machine->common.data_unit);
+    case OFFSET_EXTENDED_SF:
+        result =
+            rule(FG_RULE_SAVED, FG_CFA,
+                 next_leb128(reader, operation == OFFSET_EXTENDED_SF) * state->cie.data_alignment);
         break;
-    case VALUE_OFFSET:
-    case VALUE_OFFSET_SIGNED:
-        result = rule(FG_RULE_VALUE, FG_FRAME_TOP,
-                      next_varint(reader, operation != VALUE_OFFSET) * machine->common.data_unit);
+    case VAL_OFFSET:
+    case VAL_OFFSET_SF:
+        result = rule(FG_RULE_VALUE, FG_CFA,
+                      next_leb128(reader, operation != VAL_OFFSET) * state->cie.data_alignment);
         break;
     case RESTORE:
     case RESTORE_EXTENDED:
         if (number < FG_REGISTER_COUNT)
-            result = machine->initial.registers[number];
+            result = state->initial.registers[number];
         break;
     case UNDEFINED:
         result.kind = FG_RULE_UNDEFINED;
         break;
     case REGISTER:
-        result = rule(FG_RULE_VALUE, next_varint(reader, false), 0);
+        result = rule(FG_RULE_VALUE, next_leb128(reader, false), 0);
         break;
     case EXPRESSION:
-    case VALUE_EXPRESSION:
+    case VAL_EXPRESSION:
         result = next_expression(reader, operation == EXPRESSION);
         break;
     case SAME_VALUE:
@@ -224,97 +208,99 @@ static void define_register(struct machine *machine, struct reader *reader,
         reader->has_failed = true;
     }
     if (number < FG_REGISTER_COUNT)
-        machine->now.registers[number] = result;
+        state->now.registers[number] = result;
 }
 
-static void run_one(struct machine *machine, struct reader *reader)
+static void run_instruction(struct cfi_state *state, struct fg_byte_reader *reader)
 {
-    const uint8_t byte = next_byte(reader), operand = byte & 0x3f;
+    const uint8_t byte = fg_next_byte(reader), operand = byte & 0x3f;
     const enum operation operation = byte & 0xc0 ? byte & 0xc0 : byte;
-    const struct common_part *common = &machine->common;
-    struct fg_rule *top = &machine->now.top;
+    const struct cie *cie = &state->cie;
+    struct fg_rule *cfa = &state->now.cfa;
     switch (operation) {
     case NOP:
-    case TOGGLE_SIGNED_RETURN:
+    case AARCH64_NEGATE_RA_STATE:
         break;
-    case ARGUMENTS_SIZE:
-        next_varint(reader, false);
+    case GNU_ARGS_SIZE:
+        next_leb128(reader, false);
         break;
-    case ADVANCE:
-        machine->location += operand * common->code_unit;
+    case ADVANCE_LOC:
+        state->location += operand * cie->code_alignment;
         break;
-    case ADVANCE_1:
-    case ADVANCE_2:
-    case ADVANCE_4:
-        machine->location += next_fixed(reader, 1u << (operation - ADVANCE_1)) * common->code_unit;
+    case ADVANCE_LOC1:
+    case ADVANCE_LOC2:
+    case ADVANCE_LOC4:
+        state->location +=
+            next_fixed(reader, 1u << (operation - ADVANCE_LOC1)) * cie->code_alignment;
         break;
     case REMEMBER_STATE:
-        reader->has_failed |= machine->remembered_count == MOST_REMEMBERED_STATES;
+        reader->has_failed |= state->remembered_count == MAX_REMEMBERED_STATES;
         if (!reader->has_failed)
-            machine->remembered[machine->remembered_count++] = machine->now;
+            state->remembered[state->remembered_count++] = state->now;
         break;
     case RESTORE_STATE:
-        reader->has_failed |= machine->remembered_count == 0;
+        reader->has_failed |= state->remembered_count == 0;
         if (!reader->has_failed)
-            machine->now = machine->remembered[--machine->remembered_count];
+            state->now = state->remembered[--state->remembered_count];
         break;
-    case TOP:
-    case TOP_SIGNED:
-        *top = rule(FG_RULE_VALUE, next_varint(reader, false), 0);
+    case DEF_CFA:
+    case DEF_CFA_SF:
+        *cfa = rule(FG_RULE_VALUE, next_leb128(reader, false), 0);
         /* fall through */
-    case TOP_OFFSET:
-    case TOP_OFFSET_SIGNED:
-        top->offset = (int32_t)(operation == TOP || operation == TOP_OFFSET
-                                    ? next_varint(reader, false)
-                                    : next_varint(reader, true) * common->data_unit);
+    case DEF_CFA_OFFSET:
+    case DEF_CFA_OFFSET_SF:
+        cfa->offset = (int32_t)(operation == DEF_CFA || operation == DEF_CFA_OFFSET
+                                    ? next_leb128(reader, false)
+                                    : next_leb128(reader, true) * cie->data_alignment);
         break;
-    case TOP_REGISTER:
-        *top = rule(FG_RULE_VALUE, next_varint(reader, false), (uint64_t)top->offset);
+    case DEF_CFA_REGISTER:
+        *cfa = rule(FG_RULE_VALUE, next_leb128(reader, false), (uint64_t)cfa->offset);
         break;
-    case TOP_EXPRESSION:
-        *top = next_expression(reader, false);
+    case DEF_CFA_EXPRESSION:
+        *cfa = next_expression(reader, false);
         break;
     case OFFSET:
     case RESTORE:
-        define_register(machine, reader, operation, operand);
+        define_register(state, reader, operation, operand);
         break;
     default:
-        define_register(machine, reader, operation, next_varint(reader, false));
+        define_register(state, reader, operation, next_leb128(reader, false));
     }
 }
 
-static bool run_until(struct machine *machine, struct reader *reader, uintptr_t address)
+static bool run_until(struct cfi_state *state, struct fg_byte_reader *reader, uintptr_t address)
 {
-    while (!reader->has_failed && reader->at < reader->end && machine->location <= address)
-        run_one(machine, reader);
+    while (!reader->has_failed && reader->at < reader->end && state->location <= address)
+        run_instruction(state, reader);
     return !reader->has_failed;
 }
 
 bool fg_frame_rules_at(uintptr_t address, struct fg_frame_rules *rules)
 {
-    static struct machine machine;
+    static struct cfi_state state;
     uintptr_t function;
-    const uintptr_t description = fg_frame_description_near(address, false, &function);
-    if (!description)
+    const uintptr_t fde = fg_find_fde(address, false, &function);
+    if (!fde)
         return false;
 
-    struct reader own = entry_at(description);
-    struct reader shared = entry_at(description + 4 - next_fixed(&own, 4));
-    const uintptr_t described = description + 8 + (int32_t)next_fixed(&own, 4);
-    const uintptr_t size = next_fixed(&own, 4);
-    machine = (struct machine){.location = function};
-    if (described != function || address - function >= size ||
-        !read_common_part(&shared, &machine.common) || !run_until(&machine, &shared, address))
+    struct fg_byte_reader fde_reader = entry_at(fde);
+    struct fg_byte_reader cie_reader = entry_at(fde + 4 - next_fixed(&fde_reader, 4));
+    const uintptr_t fde_start = fde + 8 + (int32_t)next_fixed(&fde_reader, 4);
+    const uintptr_t size = next_fixed(&fde_reader, 4);
+    state = (struct cfi_state){.location = function};
+    if (fde_start != function || address - function >= size || !read_cie(&cie_reader, &state.cie) ||
+        !run_until(&state, &cie_reader, address))
         return false;
 
-    machine.initial = machine.now;
-    const uint64_t extras = machine.common.has_extras ? next_varint(&own, false) : 0;
-    own.at += extras;
-    if (!run_until(&machine, &own, address))
+    state.initial = state.now;
+    const uint64_t augmentation_size =
+        state.cie.has_augmentation_data ? next_leb128(&fde_reader, false) : 0;
+    fde_reader.at += augmentation_size;
+    if (!run_until(&state, &fde_reader, address))
         return false;
-    *rules = machine.now;
+    *rules = state.now;
     rules->function = function;
     rules->function_size = size;
-    rules->is_signal_frame = machine.common.is_signal_frame;
+    rules->is_signal_frame = state.cie.is_signal_frame;
     return true;
 }

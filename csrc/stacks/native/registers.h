@@ -1,4 +1,4 @@
-/* A thread's registers, numbered as in DWARF, of which only some may be known. */
+/* A thread's registers, by their DWARF numbers. "known" has a bit for each that has a value. */
 #pragma once
 
 #include "base/system.h"

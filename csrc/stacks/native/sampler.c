@@ -1,6 +1,6 @@
-/* A signal sent by another thread could interrupt a system call. A timer on the thread's own
- * user-mode CPU time cannot: it expires in a clock tick that found the thread in user code, and
- * the handler runs before that code goes on. */
+/* Samples are taken in a signal handler. A signal sent by another thread could interrupt a system
+ * call, so it comes from a timer on the thread's own user-mode CPU time. That timer expires only in
+ * a clock tick that finds the thread in user code, and the handler runs before the code resumes. */
 #include "stacks/native/sampler.h"
 
 #include <errno.h>
@@ -15,10 +15,10 @@
 #include "base/seccomp.h"
 #include "loader/real.h"
 
-#define BORROWED_SIGNAL SIGURG /* Ignored by default, so one that comes late does no harm. */
-#define LONGEST_WAIT_MS 100
-#define COPIED_AT_ONCE 4096u
-#define RED_ZONE 128 /* An epilogue's rules still name the slots that it has popped. */
+#define SAMPLE_SIGNAL SIGURG /* Ignored by default, so a late one is harmless. */
+#define MAX_WAIT_MS 100
+#define COPY_CHUNK 4096u
+#define RED_ZONE 128 /* Unwind rules in an epilogue still refer to the popped slots. */
 
 /* The kernel's encoding of a thread's CPUCLOCK_VIRT. */
 #define USER_TIME_CLOCK(thread) ((clockid_t)(~(unsigned)(thread) << 3 | 4 | 1))
@@ -33,10 +33,10 @@ enum {
 static struct slot {
     pid_t state, thread;
     int timer;
-} slots[FG_MOST_SAMPLES];
+} slots[FG_MAX_SAMPLES];
 static struct fg_sample *samples; /* one for each slot */
 
-/* The kernel's own form, so that what we put back is the same to the bit. */
+/* The kernel's struct sigaction, so that the job's disposition is restored exactly. */
 struct disposition {
     void *handler;
     uint64_t flags, restorer, mask;
@@ -76,7 +76,7 @@ static void fill(struct fg_sample *sample, const ucontext_t *context)
     struct fg_stack_copy *stack = &sample->stack;
     stack->start = sample->registers.values[FG_STACK_POINTER] - RED_ZONE;
     for (stack->size = 0;;) {
-        const size_t part = COPIED_AT_ONCE - (stack->start + stack->size) % COPIED_AT_ONCE;
+        const size_t part = COPY_CHUNK - (stack->start + stack->size) % COPY_CHUNK;
         if (part > sizeof stack->bytes - stack->size ||
             !fg_peek(stack->bytes + stack->size, stack->start + stack->size, part))
             return;
@@ -88,7 +88,7 @@ static void on_signal(int number, siginfo_t *details, void *context)
 {
     (void)number;
     (void)details;
-    const int jobs_errno = errno;
+    const int saved_errno = errno;
     const pid_t self = fg_tid();
     for (size_t i = 0; i < FG_COUNT(slots); i++) {
         if (change_state(&slots[i], self, FILLING)) {
@@ -96,94 +96,87 @@ static void on_signal(int number, siginfo_t *details, void *context)
             change_state(&slots[i], FILLING, FILLED);
         }
     }
-    errno = jobs_errno;
+    errno = saved_errno;
 }
 
 static bool swap_disposition(const struct disposition *next, struct disposition *previous)
 {
-    return syscall(SYS_rt_sigaction, BORROWED_SIGNAL, next, previous, sizeof next->mask) == 0;
+    return syscall(SYS_rt_sigaction, SAMPLE_SIGNAL, next, previous, sizeof next->mask) == 0;
 }
 
-static bool borrow_signal(struct disposition *jobs)
+static bool install_handler(struct disposition *original)
 {
     int (*set_action)(int, const struct sigaction *, struct sigaction *) =
         fg_real(FG_REAL_SIGACTION);
-    if (!set_action || !swap_disposition(NULL, jobs))
+    if (!set_action || !swap_disposition(NULL, original))
         return false;
-    if (jobs->handler == (void *)on_signal) /* This process was forked during a loan. */
-        *jobs = (struct disposition){0};
-    if (jobs->handler != (void *)SIG_DFL)
+    if (original->handler == (void *)on_signal) /* This process was forked during sampling. */
+        *original = (struct disposition){0};
+    if (original->handler != (void *)SIG_DFL)
         return false;
 
     struct sigaction ours = {.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO | SA_RESTART};
     struct sigaction replaced;
-    /* No handler of the job's may run inside ours, and leave it by longjmp. */
+    /* Block all signals: a handler of the job's could longjmp out of ours. */
     memset(&ours.sa_mask, 0xff, sizeof ours.sa_mask);
-    if (set_action(BORROWED_SIGNAL, &ours, &replaced) != 0)
+    if (set_action(SAMPLE_SIGNAL, &ours, &replaced) != 0)
         return false;
     if (replaced.sa_handler == SIG_DFL || replaced.sa_sigaction == on_signal)
         return true;
-    set_action(BORROWED_SIGNAL, &replaced, NULL); /* The job took it just now. */
+    set_action(SAMPLE_SIGNAL, &replaced, NULL); /* The job installed a handler just now. */
     return false;
 }
 
-static bool is_still_borrowed(void)
+static bool is_handler_installed(void)
 {
     struct disposition now;
     return swap_disposition(NULL, &now) && now.handler == (void *)on_signal;
 }
 
-static void return_signal(const struct disposition *jobs)
+static void restore_handler(const struct disposition *original)
 {
     struct disposition replaced;
-    if (is_still_borrowed() && swap_disposition(jobs, &replaced) &&
+    if (is_handler_installed() && swap_disposition(original, &replaced) &&
         replaced.handler != (void *)on_signal)
         swap_disposition(&replaced, NULL);
 }
 
-/* A blocked signal would wait, and then end a ppoll or reach a sigwait. */
-static bool takes_signal(pid_t thread)
+/* A blocked signal would stay pending, and later interrupt a ppoll or be returned by a sigwait. */
+static bool is_signal_unblocked(pid_t thread)
 {
     static const char label[] = "\nSigBlk:\t";
     static char status[8192];
     fg_read_file(fg_proc_path(0, thread, "status").text, status, sizeof status);
     const char *field = strstr(status, label);
-    return field && !(fg_parse_hex(field + strlen(label), NULL) >> (BORROWED_SIGNAL - 1) & 1);
+    return field && !(fg_parse_hex(field + strlen(label), NULL) >> (SAMPLE_SIGNAL - 1) & 1);
 }
 
 static void arm(struct slot *slot, pid_t thread)
 {
-    struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = BORROWED_SIGNAL};
+    struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SAMPLE_SIGNAL};
     event._sigev_un._tid = thread;
-    const struct itimerspec at_once = {.it_value.tv_nsec = 1};
-    if (!takes_signal(thread) || state_of(slot) != FREE ||
+    const struct itimerspec immediately = {.it_value.tv_nsec = 1};
+    if (!is_signal_unblocked(thread) || state_of(slot) != FREE ||
         syscall(SYS_timer_create, USER_TIME_CLOCK(thread), &event, &slot->timer) != 0)
         return;
     slot->thread = thread;
     change_state(slot, FREE, thread);
-    syscall(SYS_timer_settime, slot->timer, 0, &at_once, NULL);
+    syscall(SYS_timer_settime, slot->timer, 0, &immediately, NULL);
 }
 
-static bool is_awaited(const struct slot *slot)
+static bool is_pending(const struct slot *slot)
 {
     struct fg_task task;
     return slot->thread && state_of(slot) != FILLED && fg_task_read(0, slot->thread, &task) &&
            task.state == 'R';
 }
 
-static int64_t now_ms(void)
-{
-    struct timespec now = {0};
-    syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
-
 static void await_samples(size_t count)
 {
     const struct timespec pause = {.tv_nsec = 1000000};
-    const int64_t deadline = now_ms() + LONGEST_WAIT_MS;
-    for (size_t done = 0; done < count && now_ms() < deadline && is_still_borrowed();) {
-        if (is_awaited(&slots[done]))
+    const int64_t deadline = fg_uptime_ms() + MAX_WAIT_MS;
+    for (size_t done = 0; done < count && fg_uptime_ms() < deadline && is_handler_installed();) {
+        if (is_pending(&slots[done]))
             syscall(SYS_nanosleep, &pause, NULL);
         else
             done++;
@@ -192,15 +185,15 @@ static void await_samples(size_t count)
 
 void fg_samples_take(const pid_t *threads, size_t count)
 {
-    /* A handler that was held up may still be filling its slot, which then sits this turn out. */
+    /* A delayed handler may still be filling its slot. That slot is skipped this time. */
     for (struct slot *slot = slots; slot < slots + FG_COUNT(slots); slot++) {
         change_state(slot, FILLED, FREE);
         slot->thread = 0;
     }
-    struct disposition jobs;
+    struct disposition original;
     if (count && !samples)
-        samples = fg_map(FG_MOST_SAMPLES * sizeof *samples);
-    if (!count || !samples || !fg_seccomp_allows(FG_CALL_TIMERS) || !borrow_signal(&jobs))
+        samples = fg_map(FG_MAX_SAMPLES * sizeof *samples);
+    if (!count || !samples || !fg_seccomp_allows(FG_CALL_TIMERS) || !install_handler(&original))
         return;
     for (size_t i = 0; i < count; i++)
         arm(&slots[i], threads[i]);
@@ -211,7 +204,7 @@ void fg_samples_take(const pid_t *threads, size_t count)
             change_state(slot, slot->thread, FREE);
         }
     }
-    return_signal(&jobs);
+    restore_handler(&original);
 }
 
 const struct fg_sample *fg_sample_of(pid_t thread)

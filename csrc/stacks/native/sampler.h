@@ -1,16 +1,16 @@
-/* Catches the registers and stack of this process's running threads. Hold the lock. */
+/* Samples the registers and stacks of this process's running threads. The caller holds the lock. */
 #pragma once
 
 #include "stacks/native/unwinder.h"
 
-#define FG_MOST_SAMPLES 32
+#define FG_MAX_SAMPLES 32
 
 struct fg_sample {
     struct fg_registers registers;
     struct fg_stack_copy stack;
 };
 
-/* Takes about 100 ms at most. Gets nothing if the job has a use for SIGURG. */
+/* Takes about 100 ms at most. Takes no samples if the job handles, ignores or blocks SIGURG. */
 void fg_samples_take(const pid_t *threads, size_t count);
 
 /* From the last fg_samples_take, or NULL. */

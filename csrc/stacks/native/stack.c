@@ -7,15 +7,15 @@
 #include "loader/symbols.h"
 #include "stacks/native/eh_frame.h"
 
-/* backtrace(3) would dlopen libgcc_s and take loader locks. The shim links its own copy of
- * libgcc's unwinder instead, and the linker's --wrap hands that copy the three functions below. */
+/* backtrace(3) would dlopen libgcc_s and take loader locks. So the shim links its own copy of
+ * libgcc's unwinder, and the linker's --wrap makes that copy call the three functions below. */
 
 struct unwind_bases {
     void *text, *data, *function;
 };
 
-struct __attribute__((packed)) frame_description {
-    uint32_t size, common_part;
+struct __attribute__((packed)) fde {
+    uint32_t size, cie_offset;
     int32_t function;
     uint32_t function_size;
 };
@@ -25,19 +25,18 @@ const void *__wrap__Unwind_Find_FDE(void *code, struct unwind_bases *bases)
 {
     const uintptr_t address = (uintptr_t)code;
     uintptr_t function;
-    const uintptr_t found = fg_frame_description_near(address, true, &function);
+    const uintptr_t found = fg_find_fde(address, true, &function);
     if (!found)
         return NULL;
-    const struct frame_description *description = (const struct frame_description *)found;
-    const uintptr_t described =
-        found + offsetof(struct frame_description, function) + description->function;
-    if (described != function || address - function >= description->function_size)
+    const struct fde *fde = (const struct fde *)found;
+    const uintptr_t fde_start = found + offsetof(struct fde, function) + fde->function;
+    if (fde_start != function || address - function >= fde->function_size)
         return NULL;
     *bases = (struct unwind_bases){.function = (void *)function};
-    return description;
+    return fde;
 }
 
-/* The lock makes this enough, and the real one would tie the shim to glibc 2.34. */
+/* The shim's lock makes this thread-safe. The real pthread_once would require glibc 2.34. */
 int __wrap_pthread_once(pthread_once_t *is_done, void (*initialise)(void))
 {
     if (!*is_done) {
@@ -47,7 +46,7 @@ int __wrap_pthread_once(pthread_once_t *is_done, void (*initialise)(void))
     return 0;
 }
 
-/* The unwinder only asks whether this exists. */
+/* The unwinder only checks that this symbol exists. */
 void __wrap___pthread_key_create(void)
 {
 }
@@ -59,7 +58,7 @@ static _Unwind_Reason_Code add_frame(struct _Unwind_Context *context, void *argu
     const uintptr_t next_instruction = _Unwind_GetIPInfo(context, &is_exact);
     const uintptr_t address = is_exact ? next_instruction : next_instruction - 1;
 
-    /* Stop at generated code: the unwinder would go on by reading it. */
+    /* Stop at JIT code: libgcc would try to decode it, and might read unmapped memory. */
     struct fg_extent extent;
     if (!next_instruction || !fg_object_at(address, &extent))
         return _URC_END_OF_STACK;
@@ -77,16 +76,16 @@ void fg_native_capture(struct fg_native_stack *stack)
 void fg_native_name(struct fg_native_stack *stack)
 {
     static struct fg_symbol_query queries[FG_MAX_NATIVE_FRAMES];
-    bool is_asked[FG_MAX_NATIVE_FRAMES] = {0};
+    bool is_queried[FG_MAX_NATIVE_FRAMES] = {0};
 
     /* One pass over each object's symbols serves all of its frames. */
     for (size_t first = 0; first < stack->depth; first++) {
         const struct fg_object *object = &stack->frames[first].object;
         size_t count = 0;
         for (size_t i = first; i < stack->depth; i++) {
-            if (is_asked[i] || stack->frames[i].object.dynamic != object->dynamic)
+            if (is_queried[i] || stack->frames[i].object.dynamic != object->dynamic)
                 continue;
-            is_asked[i] = true;
+            is_queried[i] = true;
             queries[count++] = (struct fg_symbol_query){
                 .offset = stack->frames[i].address - object->base, .name = stack->symbols[i]};
         }

@@ -1,4 +1,4 @@
-/* The calling thread's native stack. Hold the lock. */
+/* Captures the calling thread's native stack. The caller holds the lock. */
 #pragma once
 
 #include "base/json.h"
@@ -22,7 +22,7 @@ void fg_native_capture(struct fg_native_stack *stack);
 /* Fills in the symbols, from the objects' files. */
 void fg_native_name(struct fg_native_stack *stack);
 
-/* The innermost frame that is not the C or C++ runtime's, or -1. */
+/* The index of the innermost frame outside the C and C++ runtime libraries, or -1. */
 int fg_native_first_own_frame(const struct fg_native_stack *stack);
 
 void fg_native_write(const struct fg_native_stack *stack, struct fg_text *json);

@@ -8,17 +8,17 @@
 
 #define SEARCHED_STACK_BYTES (64 * 1024)
 #define STACK_ALIGNMENT 16
-#define CONVINCING_FRAMES 8
-#define MOST_TRIAL_STEPS 1000
+#define FRAMES_TO_CONFIRM 8
+#define MAX_SCAN_STEPS 1000
 
-/* aarch64 signs return addresses in the bits above these. */
+/* Pointer authentication on aarch64 uses the bits of a return address above these. */
 #define ADDRESS_BITS ((UINT64_C(1) << 48) - 1)
 
 enum outcome {
     STEPPED,
     OUTERMOST,
-    LACKS_REGISTER,
-    LOST,
+    MISSING_REGISTER,
+    FAILED,
 };
 
 static const struct fg_stack_copy *stack_copy;
@@ -34,36 +34,37 @@ static bool read_stack(uintptr_t address, uintptr_t *word)
     return true;
 }
 
-static uintptr_t place_of(const struct fg_registers *frame)
+static uintptr_t pc_of(const struct fg_registers *frame)
 {
     return frame->next_instruction - frame->is_in_call;
 }
 
-static bool apply(const struct fg_rule *rule, const struct fg_registers *frame, uintptr_t top,
+static bool apply(const struct fg_rule *rule, const struct fg_registers *frame, uintptr_t cfa,
                   uintptr_t *value)
 {
     if ((rule->kind != FG_RULE_VALUE && rule->kind != FG_RULE_SAVED) ||
-        (rule->base != FG_FRAME_TOP && !fg_register_is_known(frame, rule->base)))
+        (rule->base != FG_CFA && !fg_register_is_known(frame, rule->base)))
         return false;
-    *value = (rule->base == FG_FRAME_TOP ? top : frame->values[rule->base]) + rule->offset;
+    *value = (rule->base == FG_CFA ? cfa : frame->values[rule->base]) + rule->offset;
     return rule->kind == FG_RULE_VALUE || read_stack(*value, value);
 }
 
-static bool find_top(const struct fg_registers *frame, const struct fg_frame_rules *rules,
-                     uintptr_t *top)
+static bool find_cfa(const struct fg_registers *frame, const struct fg_frame_rules *rules,
+                     uintptr_t *cfa)
 {
-    if (apply(&rules->top, frame, 0, top))
+    if (apply(&rules->cfa, frame, 0, cfa))
         return true;
-    /* After a search on aarch64 only the frame pointer is known. It points at its saved self. */
+    /* After a stack scan on aarch64, only the frame pointer is known. It points at its own save
+     * slot. */
     const struct fg_rule *saved = &rules->registers[FG_FRAME_POINTER];
-    *top = frame->values[FG_FRAME_POINTER] - saved->offset;
+    *cfa = frame->values[FG_FRAME_POINTER] - saved->offset;
     return !fg_register_is_known(frame, FG_STACK_POINTER) &&
            fg_register_is_known(frame, FG_FRAME_POINTER) && saved->kind == FG_RULE_SAVED;
 }
 
 #if defined(__aarch64__)
-/* The kernel's code for leaving a signal handler has no frame rules here. */
-static bool leaves_handler(uintptr_t address)
+/* The kernel's signal trampoline has no unwind information on aarch64. */
+static bool is_sigreturn(uintptr_t address)
 {
     uint32_t code[2]; /* mov x8, #SYS_rt_sigreturn; svc #0 */
     return fg_peek(code, address, sizeof code) && code[0] == 0xd2801168 && code[1] == 0xd4000001;
@@ -72,17 +73,17 @@ static bool leaves_handler(uintptr_t address)
 static enum outcome step_out_of_handler(struct fg_registers *frame)
 {
     if (!fg_register_is_known(frame, FG_STACK_POINTER))
-        return LOST;
+        return FAILED;
     /* The kernel saved x0 to x30, sp and pc in a row. */
     uintptr_t saved = frame->values[FG_STACK_POINTER] + sizeof(siginfo_t) +
                       offsetof(ucontext_t, uc_mcontext.regs);
     struct fg_registers interrupted = {.known = UINT32_MAX};
     for (unsigned i = 0; i < FG_REGISTER_COUNT; i++, saved += sizeof saved) {
         if (!read_stack(saved, &interrupted.values[i]))
-            return LOST;
+            return FAILED;
     }
     if (!read_stack(saved, &interrupted.next_instruction))
-        return LOST;
+        return FAILED;
     *frame = interrupted;
     return STEPPED;
 }
@@ -91,16 +92,16 @@ static enum outcome step_out_of_handler(struct fg_registers *frame)
 static bool is_return_address(uintptr_t address)
 {
 #if defined(__aarch64__)
-    if (leaves_handler(address))
+    if (is_sigreturn(address))
         return true;
 #endif
-    /* A signal handler returns to code that never called it. */
+    /* A signal handler returns to the trampoline, which no call instruction precedes. */
     static struct fg_frame_rules rules;
     return fg_follows_call(address) ||
            (fg_frame_rules_at(address - 1, &rules) && rules.is_signal_frame);
 }
 
-static enum outcome step_from(uintptr_t top, const struct fg_frame_rules *rules,
+static enum outcome step_from(uintptr_t cfa, const struct fg_frame_rules *rules,
                               struct fg_registers *frame)
 {
     struct fg_registers caller = {.is_in_call = !rules->is_signal_frame};
@@ -108,30 +109,30 @@ static enum outcome step_from(uintptr_t top, const struct fg_frame_rules *rules,
         uintptr_t value = frame->values[i];
         if (rules->registers[i].kind == FG_RULE_UNCHANGED
                 ? fg_register_is_known(frame, i)
-                : apply(&rules->registers[i], frame, top, &value))
+                : apply(&rules->registers[i], frame, cfa, &value))
             fg_register_set(&caller, i, value);
     }
     if (!fg_register_is_known(&caller, FG_RETURN_ADDRESS))
-        return rules->registers[FG_RETURN_ADDRESS].kind == FG_RULE_UNCHANGED ? LACKS_REGISTER
-                                                                             : LOST;
+        return rules->registers[FG_RETURN_ADDRESS].kind == FG_RULE_UNCHANGED ? MISSING_REGISTER
+                                                                             : FAILED;
     caller.next_instruction = caller.values[FG_RETURN_ADDRESS] & ADDRESS_BITS;
     caller.known &= ~(UINT32_C(1) << FG_RETURN_ADDRESS);
-    fg_register_set(&caller, FG_STACK_POINTER, top);
+    fg_register_set(&caller, FG_STACK_POINTER, cfa);
     if (caller.is_in_call &&
-        (top < frame->values[FG_STACK_POINTER] || !is_return_address(caller.next_instruction)))
-        return LOST;
+        (cfa < frame->values[FG_STACK_POINTER] || !is_return_address(caller.next_instruction)))
+        return FAILED;
     *frame = caller;
     return STEPPED;
 }
 
 static bool find_rules(const struct fg_registers *frame, struct fg_frame_rules *rules)
 {
-    if (fg_frame_rules_at(place_of(frame), rules))
+    if (fg_frame_rules_at(pc_of(frame), rules))
         return true;
 #if defined(__aarch64__)
-    /* The linker writes no rules for its stubs here. They leave the stack and x30 alone. */
+    /* Linker stubs have no unwind information on aarch64. They change neither sp nor x30. */
     if (!frame->is_in_call && fg_is_in_stub(frame->next_instruction)) {
-        *rules = (struct fg_frame_rules){.top = {FG_RULE_VALUE, FG_STACK_POINTER, 0}};
+        *rules = (struct fg_frame_rules){.cfa = {FG_RULE_VALUE, FG_STACK_POINTER, 0}};
         return true;
     }
 #endif
@@ -140,94 +141,95 @@ static bool find_rules(const struct fg_registers *frame, struct fg_frame_rules *
 
 static enum outcome step(struct fg_registers *frame, struct fg_frame_rules *rules)
 {
-    uintptr_t top;
+    uintptr_t cfa;
 #if defined(__aarch64__)
-    if (leaves_handler(frame->next_instruction))
+    if (is_sigreturn(frame->next_instruction))
         return step_out_of_handler(frame);
 #endif
     if (!find_rules(frame, rules))
-        return LOST;
+        return FAILED;
     if (rules->registers[FG_RETURN_ADDRESS].kind == FG_RULE_UNDEFINED)
         return OUTERMOST;
-    if (find_top(frame, rules, &top))
-        return step_from(top, rules, frame);
-    return rules->top.kind == FG_RULE_UNREADABLE || fg_register_is_known(frame, rules->top.base)
-               ? LOST
-               : LACKS_REGISTER;
+    if (find_cfa(frame, rules, &cfa))
+        return step_from(cfa, rules, frame);
+    return rules->cfa.kind == FG_RULE_UNSUPPORTED || fg_register_is_known(frame, rules->cfa.base)
+               ? FAILED
+               : MISSING_REGISTER;
 }
 
-/* Steps as if the frame pointer and the return address had been saved at "record". */
-static enum fg_evidence suppose_record(uintptr_t record, const struct fg_frame_rules *rules,
-                                       struct fg_registers *frame)
+/* Tries one step, assuming that the frame pointer and the return address are saved at "record". */
+static enum fg_call_match try_frame_record(uintptr_t record, const struct fg_frame_rules *rules,
+                                           struct fg_registers *frame)
 {
-    uintptr_t top;
+    uintptr_t cfa;
 #if defined(__x86_64__)
     fg_register_set(frame, FG_FRAME_POINTER, record);
-    if (!find_top(frame, rules, &top))
-        return FG_NEVER;
+    if (!find_cfa(frame, rules, &cfa))
+        return FG_CALL_NO;
 #else
     const struct fg_rule *saved = &rules->registers[FG_FRAME_POINTER];
-    top = record - saved->offset;
+    cfa = record - saved->offset;
     if (saved->kind != FG_RULE_SAVED) {
-        /* A leaf has its return address in a register. This record is its caller's, which we miss.
+        /* A leaf keeps its return address in x30, so this record is its caller's, which is skipped.
          */
         uintptr_t outer_record, return_address;
         if (!read_stack(record, &outer_record) || outer_record <= record ||
             !read_stack(record + 8, &return_address))
-            return FG_NEVER;
+            return FG_CALL_NO;
         *frame = (struct fg_registers){.next_instruction = return_address & ADDRESS_BITS,
                                        .is_in_call = true};
         fg_register_set(frame, FG_FRAME_POINTER, outer_record);
-        return FG_PERHAPS;
+        return FG_CALL_MAYBE;
     }
 #endif
-    return step_from(top, rules, frame) == STEPPED
-               ? fg_has_called(frame->next_instruction, rules->function)
-               : FG_NEVER;
+    return step_from(cfa, rules, frame) == STEPPED
+               ? fg_match_call(frame->next_instruction, rules->function)
+               : FG_CALL_NO;
 }
 
-struct trials {
+struct scan {
     uintptr_t start;
     int steps_left;
     bool frame_pointer_matters;
     struct visit {
-        bool is_made;
+        bool is_visited;
         uint32_t frame_pointer;
-    } visits[SEARCHED_STACK_BYTES / STACK_ALIGNMENT]; /* by a frame's stack pointer */
+    } visits[SEARCHED_STACK_BYTES / STACK_ALIGNMENT]; /* indexed by stack pointer */
 };
 
-/* False if a chain that broke has been here before. */
-static bool pass_through(struct trials *trials, const struct fg_registers *frame)
+/* Returns false if an earlier candidate that failed passed through the same frame. */
+static bool mark_visited(struct scan *scan, const struct fg_registers *frame)
 {
-    const size_t index = (frame->values[FG_STACK_POINTER] - trials->start) / STACK_ALIGNMENT;
-    if (index >= FG_COUNT(trials->visits))
+    const size_t index = (frame->values[FG_STACK_POINTER] - scan->start) / STACK_ALIGNMENT;
+    if (index >= FG_COUNT(scan->visits))
         return true;
-    const struct visit last = trials->visits[index];
+    const struct visit last = scan->visits[index];
     const uint32_t frame_pointer = (uint32_t)frame->values[FG_FRAME_POINTER];
-    trials->visits[index] = (struct visit){true, frame_pointer};
-    return !last.is_made || (trials->frame_pointer_matters && last.frame_pointer != frame_pointer);
+    scan->visits[index] = (struct visit){true, frame_pointer};
+    return !last.is_visited || (scan->frame_pointer_matters && last.frame_pointer != frame_pointer);
 }
 
-/* Old calls leave return addresses behind. The chain from one of those either breaks, or runs into
- * the function's real caller, which then takes its place. */
-static bool confirm(struct fg_registers *caller, enum fg_evidence evidence, uintptr_t function,
-                    struct trials *trials)
+/* Checks a candidate caller by unwinding further. A stale return address from an earlier call
+ * either leads nowhere, or leads to the function's real caller, which then replaces the candidate.
+ */
+static bool confirm_caller(struct fg_registers *caller, enum fg_call_match match,
+                           uintptr_t function, struct scan *scan)
 {
     struct fg_registers frame = *caller;
     struct fg_frame_rules rules = {0};
-    for (int steps = 0; evidence != FG_NEVER && trials->steps_left-- > 0; steps++) {
-        if (evidence == FG_SURELY && steps >= CONVINCING_FRAMES)
+    for (int steps = 0; match != FG_CALL_NO && scan->steps_left-- > 0; steps++) {
+        if (match == FG_CALL_YES && steps >= FRAMES_TO_CONFIRM)
             return true;
-        if (evidence == FG_PERHAPS && !pass_through(trials, &frame))
+        if (match == FG_CALL_MAYBE && !mark_visited(scan, &frame))
             return false;
         const enum outcome outcome = step(&frame, &rules);
-        trials->frame_pointer_matters |= rules.top.base != FG_STACK_POINTER;
+        scan->frame_pointer_matters |= rules.cfa.base != FG_STACK_POINTER;
         if (outcome != STEPPED)
             return outcome == OUTERMOST;
-        if (evidence == FG_PERHAPS && rules.function != function &&
-            fg_has_called(frame.next_instruction, function) == FG_SURELY) {
+        if (match == FG_CALL_MAYBE && rules.function != function &&
+            fg_match_call(frame.next_instruction, function) == FG_CALL_YES) {
             *caller = frame;
-            /* Only the stack pointer is sure: the old calls' saved registers are stale. */
+            /* Keep only the stack pointer: the other registers came from stale frames. */
             caller->known &= UINT32_C(1) << FG_STACK_POINTER;
             return true;
         }
@@ -235,35 +237,36 @@ static bool confirm(struct fg_registers *caller, enum fg_evidence evidence, uint
     return false;
 }
 
-/* The kernel tells only two registers of a blocked thread, and some frames need a third. */
-static enum outcome search(struct fg_registers *frame, const struct fg_frame_rules *rules)
+/* /proc gives only a blocked thread's stack pointer and pc, but some frames need the frame pointer
+ * too. For those, scan the stack for the frame record. */
+static enum outcome scan_stack(struct fg_registers *frame, const struct fg_frame_rules *rules)
 {
     if (!fg_register_is_known(frame, FG_STACK_POINTER))
-        return LOST;
-    const size_t frame_size = fg_least_frame_size(rules);
+        return FAILED;
+    const size_t frame_size = fg_min_frame_size(rules);
     uintptr_t start = frame->values[FG_STACK_POINTER] + (frame_size > 16 ? frame_size - 16 : 0);
 #if defined(__aarch64__)
     if (rules->registers[FG_FRAME_POINTER].kind == FG_RULE_SAVED)
-        start = frame->values[FG_STACK_POINTER]; /* Its record lies below its variables. */
+        start = frame->values[FG_STACK_POINTER]; /* The record is below the locals. */
 #endif
     start += -start % STACK_ALIGNMENT;
 
-    static struct trials trials;
-    trials = (struct trials){.start = start, .steps_left = MOST_TRIAL_STEPS};
+    static struct scan scan;
+    scan = (struct scan){.start = start, .steps_left = MAX_SCAN_STEPS};
     uintptr_t return_address;
-    for (uintptr_t record = start; record < start + SEARCHED_STACK_BYTES && trials.steps_left > 0 &&
+    for (uintptr_t record = start; record < start + SEARCHED_STACK_BYTES && scan.steps_left > 0 &&
                                    read_stack(record + 8, &return_address);
          record += STACK_ALIGNMENT) {
         if (!fg_follows_call(return_address & ADDRESS_BITS))
             continue;
         struct fg_registers caller = *frame;
-        const enum fg_evidence evidence = suppose_record(record, rules, &caller);
-        if (confirm(&caller, evidence, rules->function, &trials)) {
+        const enum fg_call_match match = try_frame_record(record, rules, &caller);
+        if (confirm_caller(&caller, match, rules->function, &scan)) {
             *frame = caller;
             return STEPPED;
         }
     }
-    return LOST;
+    return FAILED;
 }
 
 void fg_unwind(const struct fg_registers *registers, const struct fg_stack_copy *copy,
@@ -275,12 +278,12 @@ void fg_unwind(const struct fg_registers *registers, const struct fg_stack_copy 
     stack_copy = copy;
     trace->depth = 0;
     for (int steps = 0; steps < 2 * FG_MAX_NATIVE_FRAMES && trace->depth < FG_MAX_NATIVE_FRAMES &&
-                        fg_object_at(place_of(&frame), &extent);
+                        fg_object_at(pc_of(&frame), &extent);
          steps++) {
         if (!fg_object_is_shim(&extent.object))
-            trace->addresses[trace->depth++] = place_of(&frame);
+            trace->addresses[trace->depth++] = pc_of(&frame);
         const enum outcome outcome = step(&frame, &rules);
-        if ((outcome == LACKS_REGISTER ? search(&frame, &rules) : outcome) != STEPPED)
+        if ((outcome == MISSING_REGISTER ? scan_stack(&frame, &rules) : outcome) != STEPPED)
             return;
     }
 }

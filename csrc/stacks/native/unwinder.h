@@ -1,4 +1,5 @@
-/* The native stack of a thread of the subject, from few of its registers. Hold the lock. */
+/* Unwinds any thread of the target, even if few of its registers are known. The caller holds the
+ * lock. */
 #pragma once
 
 #include "stacks/native/registers.h"
@@ -15,6 +16,7 @@ struct fg_trace {
     uintptr_t addresses[FG_MAX_NATIVE_FRAMES]; /* as in struct fg_native_stack */
 };
 
-/* Without a copy it reads the live stack. The trace ends at the first frame that is in doubt. */
+/* Reads the live stack if copy is NULL. The trace stops at the first frame that cannot be verified.
+ */
 void fg_unwind(const struct fg_registers *registers, const struct fg_stack_copy *copy,
                struct fg_trace *trace);

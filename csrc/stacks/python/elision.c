@@ -6,8 +6,8 @@
 
 #define LOWER_CASE "abcdefghijklmnopqrstuvwxyz"
 #define ALPHANUMERIC LOWER_CASE "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
-#define LONGEST_OPTION 32
-#define DEEPEST_NESTING 8
+#define MAX_OPTION_LENGTH 32
+#define MAX_NESTING 8
 
 struct literal {
     const char *start, *end;
@@ -25,11 +25,11 @@ static bool is_harmless(const char *word, size_t length)
     if (length == 1 + (size_t)(word[0] == '-') && is_one_of(word[length - 1], ALPHANUMERIC))
         return true;
     if (fg_starts_with(word, "--"))
-        return length <= LONGEST_OPTION && strspn(word, LOWER_CASE "-") >= length;
+        return length <= MAX_OPTION_LENGTH && strspn(word, LOWER_CASE "-") >= length;
     return fg_is_among(fg_harmless_words, word, length);
 }
 
-static void add_harmless_start(struct fg_text *text, const char *at, const char *end)
+static void add_harmless_prefix(struct fg_text *text, const char *at, const char *end)
 {
     while (at < end) {
         size_t length = 0;
@@ -45,7 +45,7 @@ static void add_harmless_start(struct fg_text *text, const char *at, const char 
 }
 
 /* Whether the quote has the prefix of an f-string or a t-string. */
-static bool has_fields(const char *source, const char *quote)
+static bool is_format_string(const char *source, const char *quote)
 {
     size_t length = 0;
     while (quote - length > source && is_one_of(*(quote - length - 1), ALPHANUMERIC "_"))
@@ -59,14 +59,14 @@ static bool has_fields(const char *source, const char *quote)
 static struct literal read_literal(const char *source, const char *start, int nesting)
 {
     const size_t quote_length = start[1] == start[0] && start[2] == start[0] ? 3 : 1;
-    const bool is_formatted = nesting < DEEPEST_NESTING && has_fields(source, start);
+    const bool is_formatted = nesting < MAX_NESTING && is_format_string(source, start);
     const char *at = start + quote_length;
     size_t braces = 0;
     while (*at) {
         if (braces && is_one_of(*at, "'\"")) {
             const struct literal inner = read_literal(source, at, nesting + 1);
             at = inner.end;
-            braces *= inner.is_closed; /* An unpaired quote was a format's fill character. */
+            braces *= inner.is_closed; /* An unpaired quote is a format's fill character. */
         } else if (braces) {
             braces += (size_t)((*at == '{') - (*at == '}'));
             at++;
@@ -87,8 +87,8 @@ static void add_literal(struct fg_text *text, struct literal literal, const char
 {
     fg_text_add_bytes(text, literal.start, literal.quote_length);
     if (literal.is_closed && literal.start >= line)
-        add_harmless_start(text, literal.start + literal.quote_length,
-                           literal.end - literal.quote_length);
+        add_harmless_prefix(text, literal.start + literal.quote_length,
+                            literal.end - literal.quote_length);
     else
         fg_text_add(text, "...");
     fg_text_add_bytes(text, literal.start, literal.is_closed ? literal.quote_length : 0);
@@ -107,7 +107,7 @@ void fg_text_add_elided(struct fg_text *text, const char *source)
                 add_literal(text, literal, line);
             at = literal.end;
         } else {
-            const size_t spaces = strspn(at, " \t");
+            const size_t spaces = strspn(at, " ");
             const bool is_margin = spaces && (at == line || !at[spaces] || at[spaces] == '#');
             const size_t length = spaces ? spaces : 1;
             if (at >= line && !is_margin)

@@ -9,24 +9,30 @@
 #include "loader/target_process.h"
 
 struct fg_python fg_python;
-static char start_directory[FG_PATH_SIZE];
+static char start_directory[FG_PATH_SIZE], package_directory[FG_PATH_SIZE];
+
+/* The same three for another process, while it is the target. */
+static struct {
+    struct fg_python python;
+    char start_directory[FG_PATH_SIZE], package_directory[FG_PATH_SIZE];
+} other;
 
 /* Raise the first number with any change to struct fg_python or struct published. */
-#define PUBLISHED_SHAPE (2 << 16 | sizeof(struct fg_python))
+#define PUBLISHED_VERSION (2 << 16 | sizeof(struct fg_python))
 
-/* For the shim of a process that looks at this one. */
+/* Exported so that the shim in another process can read this one's Python stacks. */
 FG_EXPORT const struct published {
-    uint64_t shape;
+    uint64_t version;
     const struct fg_python *python;
     const char *start_directory;
-} forkguard_python = {PUBLISHED_SHAPE, &fg_python, start_directory};
+} forkguard_python = {PUBLISHED_VERSION, &fg_python, start_directory};
 
 bool fg_python_read_published(uintptr_t address, struct fg_python *python,
                               char directory[FG_PATH_SIZE])
 {
     struct published published;
     struct fg_python theirs;
-    if (!fg_peek(&published, address, sizeof published) || published.shape != PUBLISHED_SHAPE ||
+    if (!fg_peek(&published, address, sizeof published) || published.version != PUBLISHED_VERSION ||
         !fg_peek(&theirs, (uintptr_t)published.python, sizeof theirs))
         return false;
     fg_peek_string(directory, (uintptr_t)published.start_directory, FG_PATH_SIZE);
@@ -42,10 +48,24 @@ bool fg_python_read_published(uintptr_t address, struct fg_python *python,
     return true;
 }
 
+const char *fg_python_open_target(pid_t pid)
+{
+    const char *obstacle = fg_target_open(pid);
+    const struct fg_target *target = fg_other_process();
+    if (!target)
+        return obstacle;
+    memset(&other, 0, sizeof other);
+    if (!target->shim.dynamic)
+        return obstacle;
+    const uintptr_t published = fg_object_lookup(&target->shim, "forkguard_python", false);
+    return fg_python_read_published(published, &other.python, other.start_directory)
+               ? NULL
+               : "it runs another release of forkguard";
+}
+
 const struct fg_python *fg_target_python(void)
 {
-    const struct fg_target *other = fg_other_process();
-    return other ? &other->python : &fg_python;
+    return fg_other_process() ? &other.python : &fg_python;
 }
 
 static bool read_version(struct fg_python *python, const char *banner)
@@ -71,7 +91,7 @@ void fg_python_consider(const struct fg_object *object)
     if (!get_version || !fg_object_extent(object, &extent))
         return;
 
-    /* A program may hold its own copy of a library's data, and that copy is the live one. */
+    /* Look up data globally: with a copy relocation, the program's copy is the one in use. */
     struct fg_python python = {
         .start = extent.start,
         .end = extent.end,
@@ -102,7 +122,7 @@ void fg_python_forget(void)
     fg_python = (struct fg_python){0};
 }
 
-static bool holds(const char *directory, const char *name)
+static bool contains(const char *directory, const char *name)
 {
     static char path[FG_PATH_SIZE];
     struct fg_text text = FG_TEXT(path);
@@ -118,16 +138,24 @@ void fg_python_check_start_directory(const char *relative_name)
     static bool is_checked;
     if (fg_other_process())
         return;
-    /* The job may have changed directory before install(). Python leaves PWD as the shell set it.
-     */
-    const char *shells = is_checked ? NULL : fg_getenv("PWD");
+    /* If the job changed directory before install(), PWD still names the original one. */
+    const char *pwd = is_checked ? NULL : fg_getenv("PWD");
     is_checked = true;
-    if (shells && !holds(start_directory, relative_name) && holds(shells, relative_name))
-        fg_copy(start_directory, sizeof start_directory, shells);
+    if (pwd && !contains(start_directory, relative_name) && contains(pwd, relative_name))
+        fg_copy(start_directory, sizeof start_directory, pwd);
 }
 
 const char *fg_python_start_directory(void)
 {
-    const struct fg_target *other = fg_other_process();
-    return other ? other->start_directory : start_directory;
+    return fg_other_process() ? other.start_directory : start_directory;
+}
+
+const char *fg_package_directory(void)
+{
+    char *directory = fg_other_process() ? other.package_directory : package_directory;
+    for (struct fg_object object = {0}; !directory[0] && fg_object_next(&object, false);) {
+        if (fg_object_is_shim(&object))
+            fg_object_directory(&object, directory, FG_PATH_SIZE);
+    }
+    return directory[0] ? directory : "/nonexistent/";
 }

@@ -1,10 +1,10 @@
-/* The job's CPython, if it has one: found by symbol, so that one binary serves every release. */
+/* The job's CPython, if it has one. It is found by symbol, so one binary serves every version. */
 #pragma once
 
 #include "loader/objects.h"
-#include "stacks/python/layout.h"
+#include "stacks/python/versions.h"
 
-/* Our code in the job has this before its file's name, so that coverage tools skip it. */
+/* Prefixed to the file names of forkguard's code in the job, so that coverage tools skip them. */
 #define FG_OWN_FILE_PREFIX "<forkguard>"
 
 struct fg_python {
@@ -12,8 +12,8 @@ struct fg_python {
     char version[16];
     int minor;
     bool is_free_threaded;
-    bool has_unknown_fork_exec;            /* Its arguments cannot be turned into a spawn. */
-    const struct fg_python_layout *layout; /* NULL for a release that we cannot read */
+    bool has_unknown_fork_exec;            /* If so, a subprocess is never redirected to a spawn. */
+    const struct fg_python_layout *layout; /* NULL for a version that is not in the table */
     uintptr_t code_type, string_type;
     uintptr_t runtime; /* _PyRuntime, from 3.7 */
 
@@ -29,18 +29,24 @@ struct fg_python {
 
 extern struct fg_python fg_python;
 
-/* That of the process which this thread is looking at: see loader/target_process.h. */
+/* fg_target_open, plus reading the target's interpreter. Close it with fg_target_close. */
+const char *fg_python_open_target(pid_t pid);
+
+/* The target process's interpreter. Its function pointers are NULL for another process. */
 const struct fg_python *fg_target_python(void);
 
-/* Reads what the subject's shim exports as forkguard_python. False if it has another shape. */
 bool fg_python_read_published(uintptr_t address, struct fg_python *python,
                               char directory[FG_PATH_SIZE]);
 
-/* Hold the lock, in a constructor: only there is the object known to be relocated. */
+/* Checks whether the object is CPython. Call it with the lock held, from a constructor: only
+ * there is the object sure to be relocated. */
 void fg_python_consider(const struct fg_object *object);
 
 void fg_python_forget(void);
 
-/* The directory that relative file names start from: up to 3.8, __main__'s is relative. */
+/* The directory that relative file names start from. Up to 3.8, __main__'s name is relative. */
 const char *fg_python_start_directory(void);
 void fg_python_check_start_directory(const char *relative_name);
+
+/* The directory of the target's shim and of forkguard's Python code. Ends in a slash. */
+const char *fg_package_directory(void);

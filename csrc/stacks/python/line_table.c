@@ -1,30 +1,14 @@
 #include "stacks/python/line_table.h"
 
-struct reader {
-    uintptr_t next;
-    size_t left, buffered, used;
-    bool stable;
-    uint8_t buffer[256];
-};
-
-/* -1 at the end. */
-static int next_byte(struct reader *reader)
+/* -1 at the end of the table. */
+static int next_byte(struct fg_byte_reader *reader)
 {
-    if (reader->used == reader->buffered) {
-        const size_t part =
-            reader->left < sizeof reader->buffer ? reader->left : sizeof reader->buffer;
-        if (!part || !fg_load(reader->buffer, reader->next, part, reader->stable))
-            return -1;
-        reader->next += part;
-        reader->left -= part;
-        reader->buffered = part;
-        reader->used = 0;
-    }
-    return reader->buffer[reader->used++];
+    const uint8_t byte = fg_next_byte(reader);
+    return reader->has_failed ? -1 : byte;
 }
 
-/* Pairs of (bytes to the next change, change of line). */
-static int64_t from_lnotab(struct reader *reader, int64_t line, int64_t offset)
+/* co_lnotab: pairs of (bytes to the next change, line delta). */
+static int64_t from_lnotab(struct fg_byte_reader *reader, int64_t line, int64_t offset)
 {
     int distance;
     while ((distance = next_byte(reader)) >= 0 && (offset -= distance) >= 0)
@@ -32,8 +16,8 @@ static int64_t from_lnotab(struct reader *reader, int64_t line, int64_t offset)
     return line;
 }
 
-/* Pairs of (bytes in the range, change of line), where -128 marks a range with no line. */
-static int64_t from_ranges(struct reader *reader, int64_t line, int64_t offset)
+/* co_linetable in 3.10: pairs of (size of range, line delta); -128 means no line. */
+static int64_t from_ranges(struct fg_byte_reader *reader, int64_t line, int64_t offset)
 {
     for (int size; offset >= 0 && (size = next_byte(reader)) >= 0; offset -= size) {
         const int8_t change = (int8_t)next_byte(reader);
@@ -42,7 +26,7 @@ static int64_t from_ranges(struct reader *reader, int64_t line, int64_t offset)
     return line;
 }
 
-static int64_t next_signed_varint(struct reader *reader)
+static int64_t next_signed_varint(struct fg_byte_reader *reader)
 {
     uint64_t value = 0;
     int byte, shift = 0;
@@ -54,8 +38,8 @@ static int64_t next_signed_varint(struct reader *reader)
     return value & 1 ? -(int64_t)(value >> 1) : (int64_t)(value >> 1);
 }
 
-/* Entries start at a byte with its top bit set, which holds their kind and their size. */
-static int64_t from_locations(struct reader *reader, int64_t line, int64_t offset)
+/* co_linetable from 3.11: an entry's first byte has its top bit set, and holds kind and size. */
+static int64_t from_locations(struct fg_byte_reader *reader, int64_t line, int64_t offset)
 {
     enum {
         ONE_LINE_FIRST = 10,
@@ -77,16 +61,12 @@ static int64_t from_locations(struct reader *reader, int64_t line, int64_t offse
     return line;
 }
 
-int fg_python_line_at(const struct fg_line_table *table, int64_t offset)
+int fg_python_line_at(enum fg_line_format format, struct fg_byte_reader *table, int first_line,
+                      int64_t offset)
 {
-    struct reader reader = {.next = table->bytes, .left = table->size, .stable = table->stable};
-    switch (table->format) {
-    case FG_LINES_LNOTAB:
-        return (int)from_lnotab(&reader, table->first_line, offset);
-    case FG_LINES_RANGES:
-        return (int)from_ranges(&reader, table->first_line, offset);
-    case FG_LINES_LOCATIONS:
-        break;
-    }
-    return (int)from_locations(&reader, table->first_line, offset);
+    if (format == FG_LINES_LNOTAB)
+        return (int)from_lnotab(table, first_line, offset);
+    if (format == FG_LINES_RANGES)
+        return (int)from_ranges(table, first_line, offset);
+    return (int)from_locations(table, first_line, offset);
 }

@@ -3,15 +3,15 @@
 #include <string.h>
 
 #define FIRST_MINOR_WITH_NEW_KEYS 11
-#define MOST_SEARCHED_GLOBALS 32
+#define MAX_SEARCHED_GLOBALS 32
 
-bool fg_python_has_type(const struct fg_python *python, uintptr_t object, uintptr_t type,
-                        bool stable)
+bool fg_python_has_type(uintptr_t object, uintptr_t type, bool stable)
 {
-    return object && fg_word_at(object + python->layout->object_size - 8, stable) == type;
+    return object &&
+           fg_word_at(object + fg_target_python()->layout->object_size - 8, stable) == type;
 }
 
-/* Python keeps a file name's undecodable bytes as U+DC80 to U+DCFF; they turn back here. */
+/* U+DC80 to U+DCFF are surrogate escapes for a file name's undecodable bytes: restore those. */
 static void add_character(struct fg_text *text, uint32_t character)
 {
     char bytes[4];
@@ -27,11 +27,10 @@ static void add_character(struct fg_text *text, uint32_t character)
     fg_text_add_bytes(text, bytes, count);
 }
 
-bool fg_python_add_string(const struct fg_python *python, struct fg_text *text, uintptr_t string,
-                          bool stable)
+bool fg_python_add_string(struct fg_text *text, uintptr_t string, bool stable)
 {
-    const struct fg_python_layout *layout = python->layout;
-    if (!fg_python_has_type(python, string, python->string_type, stable))
+    const struct fg_python_layout *layout = fg_target_python()->layout;
+    if (!fg_python_has_type(string, fg_target_python()->string_type, stable))
         return false;
     const uint32_t state = (uint32_t)fg_int_at(string + layout->object_size + 16, stable) >>
                            layout->unicode_kind_shift;
@@ -67,8 +66,9 @@ struct entries {
     size_t words;
 };
 
-static struct entries entries_of(const struct fg_python *python, uintptr_t keys)
+static struct entries entries_of(uintptr_t keys)
 {
+    const struct fg_python *python = fg_target_python();
     struct fg_python_old_keys old;
     struct fg_python_keys new;
     if (python->minor < FIRST_MINOR_WITH_NEW_KEYS && fg_peek(&old, keys, sizeof old)) {
@@ -83,18 +83,18 @@ static struct entries entries_of(const struct fg_python *python, uintptr_t keys)
     return (struct entries){0};
 }
 
-/* Another thread may resize the dict meanwhile, so nothing here is stable. */
-uintptr_t fg_python_global(const struct fg_python *python, uintptr_t globals, const char *name)
+/* Another thread may resize the dict meanwhile, so no read here is stable. */
+uintptr_t fg_python_global(uintptr_t globals, const char *name)
 {
-    const uintptr_t fields = globals + python->layout->object_size;
-    if (fg_word_at(fields + FG_PY_DICT_VALUES, false)) /* Only an instance's dict has these. */
+    const uintptr_t fields = globals + fg_target_python()->layout->object_size;
+    if (fg_word_at(fields + FG_PY_DICT_VALUES, false)) /* A split table: not a module's dict. */
         return 0;
-    const struct entries entries = entries_of(python, fg_word_at(fields + FG_PY_DICT_KEYS, false));
-    for (int64_t i = 0; i < entries.count && i < MOST_SEARCHED_GLOBALS; i++) {
+    const struct entries entries = entries_of(fg_word_at(fields + FG_PY_DICT_KEYS, false));
+    for (int64_t i = 0; i < entries.count && i < MAX_SEARCHED_GLOBALS; i++) {
         const uintptr_t end = entries.first + (size_t)(i + 1) * entries.words * 8;
         char key[32];
         struct fg_text text = FG_TEXT(key);
-        if (fg_python_add_string(python, &text, fg_word_at(end - 16, false), false) &&
+        if (fg_python_add_string(&text, fg_word_at(end - 16, false), false) &&
             strcmp(key, name) == 0)
             return fg_word_at(end - 8, false);
     }

@@ -1,28 +1,14 @@
-/* Reads CPython's strings and dicts without the GIL. "stable" is as for fg_load. */
+/* Reads the target process's str and dict objects without the GIL. "stable" is as for fg_load. */
 #pragma once
 
 #include "base/text.h"
+#include "stacks/memory.h"
 #include "stacks/python/interpreter.h"
 
-/* These two give 0 for an address that cannot be read. */
-static inline uintptr_t fg_word_at(uintptr_t address, bool stable)
-{
-    uintptr_t word;
-    return fg_load(&word, address, sizeof word, stable) ? word : 0;
-}
+bool fg_python_has_type(uintptr_t object, uintptr_t type, bool stable);
 
-static inline int32_t fg_int_at(uintptr_t address, bool stable)
-{
-    int32_t number;
-    return fg_load(&number, address, sizeof number, stable) ? number : 0;
-}
+/* Appends a str as UTF-8. Returns false if the object is not a str. */
+bool fg_python_add_string(struct fg_text *text, uintptr_t string, bool stable);
 
-bool fg_python_has_type(const struct fg_python *python, uintptr_t object, uintptr_t type,
-                        bool stable);
-
-/* Adds a str as UTF-8. False if the object is none. */
-bool fg_python_add_string(const struct fg_python *python, struct fg_text *text, uintptr_t string,
-                          bool stable);
-
-/* The value of a name that Python puts near the start of a module's globals, or 0. */
-uintptr_t fg_python_global(const struct fg_python *python, uintptr_t globals, const char *name);
+/* Looks up a name, such as __file__, among the first entries of a module's globals; 0 if absent. */
+uintptr_t fg_python_global(uintptr_t globals, const char *name);

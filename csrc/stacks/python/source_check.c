@@ -1,60 +1,42 @@
 #include "stacks/python/source_check.h"
 
-#include <fcntl.h>
 #include <string.h>
 
 #include "base/system.h"
 #include "base/text.h"
+#include "stacks/source_file.h"
 
-#define MOST_DECORATOR_LINES 100
-#define MOST_COMPREHENSION_LINES 20
+#define MAX_DECORATOR_LINES 100
+#define MAX_COMPREHENSION_LINES 20
 
-static struct {
-    int fd;
-    uint64_t offset;
-    ssize_t used, length;
-    char buffer[4096];
-} reader;
+static char *unread; /* the rest of the file that is being checked, or NULL */
 
-/* Without its indent, and cut short if it is long. NULL at the end of the file. */
+/* Returns the next line without its indentation, or NULL at the end of the file. */
 static const char *next_line(void)
 {
-    static char line[512];
-    struct fg_text text = FG_TEXT(line);
-    for (;;) {
-        if (reader.used >= reader.length) {
-            reader.used = 0;
-            reader.length =
-                fg_read_at(reader.fd, reader.buffer, sizeof reader.buffer, reader.offset);
-            if (reader.length <= 0)
-                return text.length ? line : NULL;
-            reader.offset += (size_t)reader.length;
-        }
-        const char byte = reader.buffer[reader.used++];
-        if (byte == '\n')
-            return line;
-        /* No statement that we look for starts with a byte-order mark's bytes. */
-        if (byte != '\r' && (text.length || !strchr(" \t\xef\xbb\xbf", byte)))
-            fg_text_add_bytes(&text, &byte, 1);
-    }
+    char *line = unread;
+    unread = fg_source_find_line(line, 2);
+    if (unread)
+        unread[-1] = '\0';
+    return line ? line + strspn(line, " ") : NULL;
 }
 
-/* NULL if the text does not start with that word. */
+/* Skips the keyword and the spaces after it. NULL if the text does not start with it. */
 static const char *after_keyword(const char *text, const char *keyword)
 {
     const size_t length = strlen(keyword);
-    const size_t spaces = fg_starts_with(text, keyword) ? strspn(text + length, " \t") : 0;
+    const size_t spaces = fg_starts_with(text, keyword) ? strspn(text + length, " ") : 0;
     return spaces ? text + length + spaces : NULL;
 }
 
 static bool starts_definition(const char *line, const char *name)
 {
-    const int most_lines = line[0] == '@' ? MOST_DECORATOR_LINES : 1;
-    for (int seen = 0; line && seen < most_lines; seen++, line = next_line()) {
+    const int max_lines = line[0] == '@' ? MAX_DECORATOR_LINES : 1;
+    for (int seen = 0; line && seen < max_lines; seen++, line = next_line()) {
         const char *defined = after_keyword(after_keyword(line, "async") ?: line, "def")
                                   ?: after_keyword(line, "class");
         if (defined)
-            return fg_starts_with(defined, name) && strcspn(defined, "([: \t") == strlen(name);
+            return fg_starts_with(defined, name) && strcspn(defined, "([: ") == strlen(name);
     }
     return false;
 }
@@ -63,7 +45,7 @@ static bool starts_comprehension(const char *line)
 {
     if (!line[strcspn(line, "([{")])
         return false;
-    for (int seen = 0; line && seen < MOST_COMPREHENSION_LINES; seen++, line = next_line()) {
+    for (int seen = 0; line && seen < MAX_COMPREHENSION_LINES; seen++, line = next_line()) {
         const bool is_loop = fg_ends_with(line, ":");
         if (strstr(line, " for ") || (after_keyword(line, "for") && !is_loop))
             return true;
@@ -80,33 +62,28 @@ static bool starts_code(const char *line, const char *name)
     return starts_definition(line, name);
 }
 
-static enum fg_source_match compare(const char *file, const char *name, int first_line)
+static enum fg_source_match compare(const char *path, const char *name, int first_line)
 {
-    /* A script may have come from a pipe or a device, where even opening it has effects. */
-    struct stat status;
-    reader.fd = fg_stat(file, &status) && S_ISREG(status.st_mode) ? fg_open(file, O_RDONLY) : -1;
-    if (reader.fd < 0)
+    const struct fg_source_file file = fg_source_file_read_python(path);
+    if (!file.text)
         return FG_SOURCE_UNREADABLE;
-    reader.offset = reader.used = reader.length = 0;
-    const char *line = next_line();
-    for (int number = 1; line && number < first_line; number++)
-        line = next_line();
-    const bool matches = line && starts_code(line, name);
-    fg_close(reader.fd);
+    unread = fg_source_find_line(file.text, first_line);
+    const bool matches = unread && starts_code(next_line(), name);
+    fg_source_file_free(file);
     return matches ? FG_SOURCE_MATCHES : FG_SOURCE_DIFFERS;
 }
 
 enum fg_source_match fg_python_source_match(const char *file, const char *name, int first_line)
 {
-    /* Every walk of a stack asks again, and a fork makes several. */
-    static struct answer {
-        uint64_t question;
+    /* Cached, because one fork walks the same stack several times. */
+    static struct entry {
+        uint64_t key;
         enum fg_source_match match;
-    } answers[64];
-    const uint64_t question = fg_hash_number(
-        fg_hash_string(fg_hash_string(FG_HASH_START, file), name), (uint64_t)first_line);
-    struct answer *answer = &answers[(question >> 32) % FG_COUNT(answers)];
-    if (answer->question != question || answer->match == FG_SOURCE_UNREADABLE)
-        *answer = (struct answer){question, compare(file, name, first_line)};
-    return answer->match;
+    } cache[64];
+    const uint64_t key = fg_hash_number(fg_hash_string(fg_hash_string(FG_HASH_START, file), name),
+                                        (uint64_t)first_line);
+    struct entry *cached = &cache[(key >> 32) % FG_COUNT(cache)];
+    if (cached->key != key || cached->match == FG_SOURCE_UNREADABLE)
+        *cached = (struct entry){key, compare(file, name, first_line)};
+    return cached->match;
 }

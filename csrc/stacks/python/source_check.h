@@ -1,4 +1,4 @@
-/* Checks a code object against a source file. Hold the lock. */
+/* Checks that a source file still holds a code object. The caller holds the lock. */
 #pragma once
 
 enum fg_source_match {

@@ -1,7 +1,7 @@
-/* The text of a line of source. */
+/* The source line that a record or a message quotes. */
 #pragma once
 
 #include "stacks/python/stack.h"
 
-/* Without its indentation, elided and cut to fit; empty if the file cannot be read. */
+/* The line has no indentation and no literals, and is cut to fit. Empty if it cannot be read. */
 void fg_source_line(const struct fg_frame *where, char *into, size_t size);

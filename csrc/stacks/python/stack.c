@@ -2,65 +2,45 @@
 
 #include <string.h>
 
+#include "loader/target_process.h"
 #include "stacks/python/line_table.h"
 #include "stacks/python/objects.h"
 #include "stacks/python/source_check.h"
 
-#define LONGEST_WALK 100000
-#define MOST_HASHED_FRAMES 1000
+#define MAX_WALK_STEPS 100000
+#define MAX_HASHED_FRAMES 1000
 #define REFERENCE_TAG_BITS 3u
 #define PICKLED_FILE "<dynamic-code>"
 
-/* Set once a frame has proved the layout right. Until then no read is trusted, so that a debug or
- * patched interpreter costs the stack and not the job. */
-static bool layout_is_proven;
-
-/* Whose frames the walk in hand reads. Each walk sets it as it starts. */
-static const struct fg_python *python = &fg_python;
+/* Set once a frame has been read successfully. Until then every read is checked, so that a debug
+ * or patched interpreter with another layout loses its stack instead of crashing the job. */
+static bool is_layout_verified;
 
 uintptr_t fg_python_own_thread(void)
 {
     return fg_python.start ? (uintptr_t)fg_python.this_thread() : 0;
 }
 
-uintptr_t fg_python_first_thread(void)
-{
-    void *interpreter =
-        fg_python.layout && fg_python.is_initialized() ? fg_python.main_interpreter() : NULL;
-    return interpreter ? (uintptr_t)fg_python.first_thread(interpreter) : 0;
-}
-
-uintptr_t fg_python_next_thread(uintptr_t thread)
-{
-    return fg_word_at(thread + FG_PY_THREAD_NEXT, false);
-}
-
-uintptr_t fg_python_pthread_of(uintptr_t thread)
-{
-    return fg_word_at(thread + fg_target_python()->layout->thread_id, false);
-}
-
 struct fg_python_walk fg_python_walk(uintptr_t thread)
 {
-    if (!thread || !fg_target_python()->layout)
+    const struct fg_python_layout *layout = fg_target_python()->layout;
+    if (!thread || !layout)
         return (struct fg_python_walk){0};
 
-    if (python != fg_target_python()) /* Writing would cost a copied page after each fork. */
-        python = fg_target_python();
-    /* Our own frames cannot change under us, unless a shutdown is freeing the thread. */
-    const bool stable = layout_is_proven && python == &fg_python &&
+    /* The calling thread's frames cannot change, unless a shutdown is freeing its state. */
+    const bool stable = is_layout_verified && !fg_other_process() &&
                         thread == fg_python_own_thread() && fg_python.is_initialized();
-    uintptr_t frame = fg_word_at(thread + python->layout->thread_frame, stable);
-    if (frame && python->layout->cframe_frame >= 0)
-        frame = fg_word_at(frame + (uintptr_t)python->layout->cframe_frame, stable);
-    return (struct fg_python_walk){.next = frame, .stable = stable};
+    uintptr_t frame = fg_word_at(thread + layout->thread_frame, stable);
+    if (frame && layout->cframe_frame >= 0)
+        frame = fg_word_at(frame + (uintptr_t)layout->cframe_frame, stable);
+    return (struct fg_python_walk){.layout = layout, .next = frame, .stable = stable};
 }
 
-static bool runs_python(const struct fg_python_walk *walk)
+static bool is_python_frame(const struct fg_python_walk *walk)
 {
     uint8_t owner = 0;
-    if (python->layout->frame_owner)
-        fg_load(&owner, walk->frame + python->layout->frame_owner, 1, walk->stable);
+    if (walk->layout->frame_owner)
+        fg_load(&owner, walk->frame + walk->layout->frame_owner, 1, walk->stable);
     return owner < FG_PY_FIRST_NATIVE_OWNER;
 }
 
@@ -81,32 +61,31 @@ static void make_absolute(char *file, size_t size)
 
 static void read_function_name(const struct fg_python_walk *walk, struct fg_frame *frame)
 {
-    const uintptr_t name = fg_word_at(walk->code + python->layout->code_name, walk->stable);
+    const uintptr_t name = fg_word_at(walk->code + walk->layout->code_name, walk->stable);
     struct fg_text function = FG_TEXT(frame->function);
-    if (!fg_python_add_string(python, &function, name, walk->stable) || function.length == 0)
+    if (!fg_python_add_string(&function, name, walk->stable) || function.length == 0)
         fg_copy(frame->function, sizeof frame->function, "?");
 }
 
-/* dataclasses and its kin generate special methods, inside a function that holds their constants.
- */
+/* dataclasses and attrs generate special methods by exec, nested in a factory function. */
 static bool looks_generated(const struct fg_python_walk *walk, const char *name)
 {
-    const int32_t flags = fg_int_at(walk->code + python->layout->code_flags, walk->stable);
+    const int32_t flags = fg_int_at(walk->code + walk->layout->code_flags, walk->stable);
     return strcmp(name, "<module>") == 0 ||
            (fg_starts_with(name, "__") && flags & FG_PY_CODE_IS_NESTED);
 }
 
-/* cloudpickle erases a function's file, but sends __file__ with its globals. Code that exec made
- * has those globals too, so the file must hold the function. Another host may lack the file. */
+/* cloudpickle replaces a function's file name, but sends __file__ with its globals. Code made by
+ * exec shares those globals, so check that the file defines the function, if this host has it. */
 static __attribute__((noinline)) void recover_pickled_file(const struct fg_python_walk *walk,
                                                            struct fg_frame *frame)
 {
-    const struct fg_python_layout *layout = python->layout;
+    const struct fg_python_layout *layout = walk->layout;
     const uintptr_t globals = fg_word_at(walk->frame + layout->frame_globals, walk->stable);
-    const uintptr_t name = fg_python_global(python, globals, "__file__");
+    const uintptr_t name = fg_python_global(globals, "__file__");
     struct fg_text file = FG_TEXT(frame->file);
     enum fg_source_match match = FG_SOURCE_DIFFERS;
-    if (fg_python_add_string(python, &file, name, false) && file.length && frame->file[0] != '<') {
+    if (fg_python_add_string(&file, name, false) && file.length && frame->file[0] != '<') {
         make_absolute(frame->file, sizeof frame->file);
         read_function_name(walk, frame);
         const int first_line = fg_int_at(walk->code + layout->code_first_line, walk->stable);
@@ -119,25 +98,24 @@ static __attribute__((noinline)) void recover_pickled_file(const struct fg_pytho
 
 bool fg_python_step(struct fg_python_walk *walk, struct fg_frame *frame)
 {
-    const struct fg_python_layout *layout = python->layout;
-    while (walk->next && walk->steps++ < LONGEST_WALK) {
+    const struct fg_python_layout *layout = walk->layout;
+    while (walk->next && walk->steps++ < MAX_WALK_STEPS) {
         walk->frame = walk->next;
         walk->next = fg_word_at(walk->frame + layout->frame_previous, walk->stable);
-        if (!runs_python(walk))
+        if (!is_python_frame(walk))
             continue;
         walk->code = fg_word_at(walk->frame + layout->frame_code, walk->stable) &
                      ~(uintptr_t)REFERENCE_TAG_BITS;
-        if (!fg_python_has_type(python, walk->code, python->code_type, walk->stable))
+        if (!fg_python_has_type(walk->code, fg_target_python()->code_type, walk->stable))
             return false;
 
         struct fg_text file = FG_TEXT(frame->file);
-        if (!fg_python_add_string(python, &file,
-                                  fg_word_at(walk->code + layout->code_file, walk->stable),
+        if (!fg_python_add_string(&file, fg_word_at(walk->code + layout->code_file, walk->stable),
                                   walk->stable))
             continue;
-        if (!layout_is_proven && python == &fg_python)
-            layout_is_proven = true;
-        /* From 3.13 a frame of the interpreter's own, "__init__", lies under a constructor. */
+        if (!is_layout_verified && !fg_other_process())
+            is_layout_verified = true;
+        /* From 3.13, a constructor is called from an internal frame whose file is "__init__". */
         if (file.length == 0 || strcmp(frame->file, "__init__") == 0)
             continue;
         const size_t prefix = strlen(FG_OWN_FILE_PREFIX);
@@ -154,7 +132,7 @@ bool fg_python_step(struct fg_python_walk *walk, struct fg_frame *frame)
 
 static int64_t instruction_offset(const struct fg_python_walk *walk)
 {
-    const struct fg_python_layout *layout = python->layout;
+    const struct fg_python_layout *layout = walk->layout;
     const uintptr_t field = walk->frame + layout->frame_instruction;
     if (!layout->code_instructions)
         return (int64_t)fg_int_at(field, walk->stable) * (layout->lines == FG_LINES_RANGES ? 2 : 1);
@@ -170,19 +148,16 @@ static int64_t instruction_offset(const struct fg_python_walk *walk)
     return (int64_t)(fg_word_at(field, walk->stable) - first);
 }
 
-void fg_python_complete(const struct fg_python_walk *walk, struct fg_frame *frame)
+void fg_python_read_position(const struct fg_python_walk *walk, struct fg_frame *frame)
 {
-    const struct fg_python_layout *layout = python->layout;
+    const struct fg_python_layout *layout = walk->layout;
     read_function_name(walk, frame);
     const uintptr_t bytes = fg_word_at(walk->code + layout->code_lines, walk->stable);
-    const struct fg_line_table table = {
-        .format = layout->lines,
-        .bytes = bytes + layout->object_size + 16,
-        .size = bytes ? fg_word_at(bytes + layout->object_size, walk->stable) : 0,
-        .first_line = fg_int_at(walk->code + layout->code_first_line, walk->stable),
-        .stable = walk->stable,
-    };
-    const int line = fg_python_line_at(&table, instruction_offset(walk));
+    const uintptr_t start = bytes + layout->object_size + 16;
+    const size_t size = bytes ? fg_word_at(bytes + layout->object_size, walk->stable) : 0;
+    struct fg_byte_reader table = {.at = start, .end = start + size, .stable = walk->stable};
+    const int first_line = fg_int_at(walk->code + layout->code_first_line, walk->stable);
+    const int line = fg_python_line_at(layout->lines, &table, first_line, instruction_offset(walk));
     frame->line = line > 0 ? line : 0;
 }
 
@@ -222,7 +197,7 @@ static struct fg_frame frame;
 const char *fg_python_explain_missing_stack(void)
 {
     struct fg_python_walk walk = fg_python_walk(fg_python_own_thread());
-    const bool is_other_build = !layout_is_proven && walk.next && !fg_python_step(&walk, &frame);
+    const bool is_other_build = !is_layout_verified && walk.next && !fg_python_step(&walk, &frame);
     if (!fg_python.start || (fg_python.layout && !is_other_build))
         return NULL;
     static char sentence[192];
@@ -232,19 +207,35 @@ const char *fg_python_explain_missing_stack(void)
     fg_text_add(&text, ": this forkguard does not know ");
     fg_text_add(&text, is_other_build ? "this build of Python " : "Python ");
     fg_text_add(&text, fg_python.version);
-    fg_text_add(&text, fg_python.minor > FG_PY_NEWEST_MINOR ? "; upgrade forkguard" : "");
+    fg_text_add(&text, fg_python.minor > fg_python_newest_minor() ? "; upgrade forkguard" : "");
     return sentence;
 }
 
-uint64_t fg_python_stack_hash(uintptr_t thread, enum fg_grain grain)
+uint64_t fg_python_stack_hash(uintptr_t thread, bool by_line)
 {
     uint64_t hash = 0;
     struct fg_python_walk walk = fg_python_walk(thread);
-    while (walk.steps < MOST_HASHED_FRAMES && fg_python_step(&walk, &frame)) {
-        if (grain == FG_BY_LINE)
-            fg_python_complete(&walk, &frame);
-        const int64_t position = grain == FG_BY_LINE ? frame.line : instruction_offset(&walk);
+    while (walk.steps < MAX_HASHED_FRAMES && fg_python_step(&walk, &frame)) {
+        if (by_line)
+            fg_python_read_position(&walk, &frame);
+        const int64_t position = by_line ? frame.line : instruction_offset(&walk);
         hash = fg_hash_number(fg_hash_number(hash, walk.code), (uint64_t)position);
+    }
+    return hash;
+}
+
+uint64_t fg_python_quick_hash(uint64_t seed, int max_frames)
+{
+    uint64_t hash = fg_hash_number(0, seed);
+    const struct fg_python_layout *layout = fg_python.layout;
+    const bool is_readable = is_layout_verified && layout && fg_python.is_initialized();
+    const char *thread = is_readable ? fg_python.this_thread() : NULL;
+    const char *at = thread ? *(char **)(thread + layout->thread_frame) : NULL;
+    if (at && layout->cframe_frame >= 0)
+        at = *(char **)(at + layout->cframe_frame);
+    for (; at && max_frames-- > 0; at = *(char **)(at + layout->frame_previous)) {
+        const uint64_t instruction = *(uint32_t *)(at + layout->frame_instruction);
+        hash = fg_hash_number(hash, *(uintptr_t *)(at + layout->frame_code) ^ instruction << 32);
     }
     return hash;
 }
@@ -254,18 +245,18 @@ void fg_python_stack_write(uintptr_t thread, struct fg_text *json)
     fg_python_stack_write_inner(thread, FG_MAX_PYTHON_FRAMES, json);
 }
 
-void fg_python_stack_write_inner(uintptr_t thread, int most_frames, struct fg_text *json)
+void fg_python_stack_write_inner(uintptr_t thread, int max_frames, struct fg_text *json)
 {
     struct fg_python_walk walk = fg_python_walk(thread);
     int64_t written = 0, omitted = 0;
 
     fg_json_open(json, "python_stack", '[');
     while (fg_python_step(&walk, &frame)) {
-        if (written == most_frames || fg_text_room(json) < json->size / 2) {
+        if (written == max_frames || fg_text_room(json) < json->size / 2) {
             omitted++;
             continue;
         }
-        fg_python_complete(&walk, &frame);
+        fg_python_read_position(&walk, &frame);
         fg_frame_write(&frame, NULL, json);
         written++;
     }

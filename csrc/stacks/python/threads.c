@@ -1,24 +1,37 @@
 #include "stacks/python/threads.h"
 
 #include "loader/dynamic.h"
+#include "stacks/memory.h"
 #include "stacks/python/interpreter.h"
 #include "stacks/python/stack.h"
 
-#define MOST_THREADS 8192
+#define MAX_THREADS 8192
 #define SEARCHED_RUNTIME_WORDS 256
 #define SEARCHED_INTERPRETER_BYTES 16384
 
-/* Where glibc kept a thread's id up to 2.33. Later ones say where, for debuggers. */
+/* The offset of tid in struct pthread up to glibc 2.33. Later versions export it for debuggers. */
 #if defined(__x86_64__)
 #define OLD_THREAD_ID_OFFSET 0x2d0
 #else
 #define OLD_THREAD_ID_OFFSET 0xd0
 #endif
 
-/* How a thread state starts, from 3.4 on. */
+/* The first fields of PyThreadState: prev, next and interp. */
 struct links {
     uintptr_t newer, older, interpreter;
 };
+
+uintptr_t fg_python_first_thread(void)
+{
+    void *interpreter =
+        fg_python.layout && fg_python.is_initialized() ? fg_python.main_interpreter() : NULL;
+    return interpreter ? (uintptr_t)fg_python.first_thread(interpreter) : 0;
+}
+
+uintptr_t fg_python_next_thread(uintptr_t thread)
+{
+    return fg_word_at(thread + FG_PY_THREAD_NEXT, false);
+}
 
 pid_t fg_python_thread_id(uintptr_t thread)
 {
@@ -27,8 +40,9 @@ pid_t fg_python_thread_id(uintptr_t thread)
     } field;
     if (!field.offset && !fg_peek(&field, fg_lookup("_thread_db_pthread_tid", false), sizeof field))
         field.offset = OLD_THREAD_ID_OFFSET;
-    pid_t id;
-    return fg_peek(&id, fg_python_pthread_of(thread) + field.offset, sizeof id) && id > 0 ? id : 0;
+    const uintptr_t pthread = fg_word_at(thread + fg_target_python()->layout->thread_id, false);
+    const pid_t id = fg_int_at(pthread + field.offset, false);
+    return id > 0 ? id : 0;
 }
 
 static bool may_be_pointer(uintptr_t word)
@@ -36,11 +50,11 @@ static bool may_be_pointer(uintptr_t word)
     return word >= 0x10000 && word % sizeof word == 0;
 }
 
-/* The head of the list that holds this thread state, or 0 if it is none of the interpreter's. */
+/* The head of this thread state's list, or 0 if it is not a thread state of that interpreter. */
 static uintptr_t newest_from(uintptr_t thread, uintptr_t interpreter)
 {
     struct links links;
-    for (uintptr_t steps = 0, older = 0; steps < MOST_THREADS; steps++) {
+    for (uintptr_t steps = 0, older = 0; steps < MAX_THREADS; steps++) {
         if (!fg_peek(&links, thread, sizeof links) || links.interpreter != interpreter ||
             (older && links.older != older))
             return 0;
@@ -68,8 +82,8 @@ static uintptr_t newest_thread_of(uintptr_t interpreter)
     return 0;
 }
 
-/* These structures change even between patch releases, so they are searched: an interpreter is
- * what points to a thread state that points back. */
+/* _PyRuntime and PyInterpreterState change even in patch releases, so they are searched, not
+ * read by offset. An interpreter is recognised by a pointer to a thread state that points back. */
 static uintptr_t newest_thread(void)
 {
     const struct fg_python *python = fg_target_python();
@@ -85,20 +99,20 @@ static uintptr_t newest_thread(void)
         const uintptr_t newest = newest_thread_of(words[i]);
         if (!newest)
             continue;
-        /* The newest interpreter comes first, and the main one next. */
+        /* interpreters.head is the newest interpreter; interpreters.main follows it. */
         const uintptr_t of_main = words[i + 1] == words[i] ? 0 : newest_thread_of(words[i + 1]);
         return of_main ? of_main : newest;
     }
     return 0;
 }
 
-void fg_python_each_thread(void (*visit)(uintptr_t thread, pid_t id, void *context), void *context)
+void fg_python_each_thread(void (*visit)(uintptr_t thread, pid_t id))
 {
     uintptr_t thread = newest_thread();
-    for (int seen = 0; thread && seen < MOST_THREADS; seen++) {
-        /* One without frames may not have started, and then bears its creator's id. */
+    for (int seen = 0; thread && seen < MAX_THREADS; seen++) {
+        /* A thread without frames may not have started, and then still has its creator's id. */
         if (fg_python_walk(thread).next)
-            visit(thread, fg_python_thread_id(thread), context);
+            visit(thread, fg_python_thread_id(thread));
         thread = fg_python_next_thread(thread);
     }
 }

@@ -1,11 +1,15 @@
-/* Pairs the subject's Python threads with the kernel's, by reading memory alone: no function of
- * another process can be called, and ours may be shutting down. Hold the lock. */
+/* Lists Python's thread states, newest first. The caller holds the lock. */
 #pragma once
 
 #include "base/system.h"
 
-/* Visits each thread state that has frames, newest first. */
-void fg_python_each_thread(void (*visit)(uintptr_t thread, pid_t id, void *context), void *context);
+/* Visits the target's thread states that have frames. It only reads memory: another process's
+ * functions cannot be called, and this process's interpreter may be shutting down. */
+void fg_python_each_thread(void (*visit)(uintptr_t thread, pid_t id));
 
-/* The kernel's id for a thread state, or 0. */
+/* This process's thread states, through the C API, which is cheaper. 0 ends the list. */
+uintptr_t fg_python_first_thread(void);
+uintptr_t fg_python_next_thread(uintptr_t thread);
+
+/* The kernel's thread id for a thread state, or 0. */
 pid_t fg_python_thread_id(uintptr_t thread);

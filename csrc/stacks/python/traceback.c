@@ -5,8 +5,8 @@
 #include "base/settings.h"
 #include "stacks/python/authorship.h"
 
-#define MOST_FOLDED_LINES 24
-/* For all of a line but its file, and for the last line. An escaped byte takes four. */
+#define MAX_FOLDED_LINES 24
+/* Room for one line apart from its file name, and for the last line. An escape takes four bytes. */
 #define SPARE_ROOM (4 * FG_NAME_SIZE + 128)
 
 static char buffer[16 * 1024];
@@ -31,15 +31,10 @@ static void add_count(struct fg_text *text, int64_t count, const char *what)
     fg_text_add(text, "]\n");
 }
 
-/* The blamed line's own package is the user's, even if it is installed. */
-static bool is_library(struct fg_authorship of_frame, const struct fg_frame *where)
+static bool is_same_package(struct fg_authorship one, struct fg_authorship other)
 {
-    const struct fg_authorship of_where = fg_path_authorship(where->file);
-    const bool is_blamed_package =
-        of_frame.package_length && of_frame.package_length == of_where.package_length &&
-        strncmp(of_frame.package, of_where.package, of_where.package_length) == 0;
-    return where->file[0] && of_frame.author != FG_BY_USER && !is_blamed_package &&
-           strcmp(frame.file, where->file) != 0;
+    return one.package_length && one.package_length == other.package_length &&
+           strncmp(one.package, other.package, one.package_length) == 0;
 }
 
 const char *fg_traceback(const struct fg_blame *blame)
@@ -47,6 +42,8 @@ const char *fg_traceback(const struct fg_blame *blame)
     const bool folds = !fg_settings_unfold_stacks();
     const char *folded = fg_settings.is_preloaded ? " library frames: -v shows them"
                                                   : " library frames: verbose=True shows them";
+    const char *users_file = blame->where.file;
+    const struct fg_authorship users_package = fg_path_authorship(users_file);
     struct fg_text text = FG_TEXT(buffer);
     struct fg_python_walk walk = fg_python_walk(blame->python_thread);
     int64_t lines = 0, run_length = 0, outer = 0;
@@ -56,17 +53,21 @@ const char *fg_traceback(const struct fg_blame *blame)
         const struct fg_authorship authorship = fg_path_authorship(frame.file);
         if (authorship.author == FG_BY_FORKGUARD)
             continue;
-        /* The innermost frame makes the call, so it stays. */
-        run_length = folds && lines && is_library(authorship, &blame->where) ? run_length + 1 : 0;
+        /* The package that holds the user's line is not a library, even if it is installed. */
+        const bool is_library = users_file[0] && authorship.author != FG_BY_USER &&
+                                !is_same_package(authorship, users_package) &&
+                                strcmp(frame.file, users_file) != 0;
+        /* The innermost frame makes the call, so it is never folded. */
+        run_length = folds && lines && is_library ? run_length + 1 : 0;
         if (run_length > 1 && !outer) {
             text.length = run_start;
             add_count(&text, run_length, folded);
-        } else if (outer || lines == (folds ? MOST_FOLDED_LINES : FG_MAX_PYTHON_FRAMES) ||
+        } else if (outer || lines == (folds ? MAX_FOLDED_LINES : FG_MAX_PYTHON_FRAMES) ||
                    fg_text_room(&text) < 4 * strlen(frame.file) + SPARE_ROOM) {
             outer++;
         } else {
             run_start = text.length;
-            fg_python_complete(&walk, &frame);
+            fg_python_read_position(&walk, &frame);
             add_frame(&text);
             lines++;
         }

@@ -1,10 +1,15 @@
-#include "stacks/python/layout.h"
+/* Everything that differs between versions of CPython. To support a new one, add its rows here,
+ * and its parameters of fork_exec if they have changed. scripts/setup and the tests read their
+ * list of versions from this table, and tests/stacks/test_python_layout.py prints the correct
+ * value of each offset that is wrong. */
+#include "stacks/python/versions.h"
 
 #include "base/system.h"
 
+/* Oldest first. A row marked "headers only" has no interpreter that scripts/setup can install. */
 /* clang-format off */
 static const struct fg_python_layout layouts[] = {
-/*                               object  thread          frame                              code                          str */
+/*                              object  thread          frame                              code                          str */
     { 6, false, FG_LINES_LNOTAB,    16, 152,  24,  -1,   24,  32,  48, 120,   0,   0,    0,  96, 104,  32,  36, 112,   0,  48, 72, 2},
     { 7, false, FG_LINES_LNOTAB,    16, 176,  24,  -1,   24,  32,  48, 104,   0,   0,    0,  96, 104,  32,  36, 112,   0,  48, 72, 2},
     { 8, false, FG_LINES_LNOTAB,    16, 176,  24,  -1,   24,  32,  48, 104,   0,   0,    0, 104, 112,  36,  40, 120,   0,  48, 72, 2},
@@ -17,7 +22,7 @@ static const struct fg_python_layout layouts[] = {
     {14, false, FG_LINES_LOCATIONS, 16, 152,  72,  -1,    8,   0,  24,  56,  74,   0,    0, 112, 120,  48,  68, 136, 208,  40, 56, 2},
     {14, true,  FG_LINES_LOCATIONS, 32, 152,  72,  -1,    8,   0,  24,  56,  78,  72,  224, 128, 136,  64,  84, 152, 232,  56, 72, 8},
     {15, false, FG_LINES_LOCATIONS, 16, 176,  72,  -1,    8,   0,  24,  56,  74,   0,    0, 112, 120,  48,  68, 136, 208,  40, 56, 2},
-    {15, true,  FG_LINES_LOCATIONS, 32, 176,  72,  -1,    8,   0,  24,  56,  78,  72,  224, 128, 136,  64,  84, 152, 232,  56, 72, 8},
+    {15, true,  FG_LINES_LOCATIONS, 32, 176,  72,  -1,    8,   0,  24,  56,  78,  72,  224, 128, 136,  64,  84, 152, 232,  56, 72, 8}, /* headers only */
 };
 /* clang-format on */
 
@@ -28,4 +33,23 @@ const struct fg_python_layout *fg_python_layout_of(int minor, bool free_threaded
             return &layouts[i];
     }
     return NULL;
+}
+
+int fg_python_newest_minor(void)
+{
+    return layouts[FG_COUNT(layouts) - 1].minor;
+}
+
+const char *fg_python_fork_exec_parameters(int minor)
+{
+#define COMMON                                                                                     \
+    "args,executable_list,close_fds,pass_fds,cwd,env,p2cread,p2cwrite,c2pread,c2pwrite,errread,"   \
+    "errwrite,errpipe_read,errpipe_write,restore_signals,call_setsid,"
+    if (minor >= 14)
+        return COMMON "pgid_to_set,gid,extra_groups,uid,child_umask,preexec_fn";
+    if (minor >= 11)
+        return COMMON "pgid_to_set,gid,extra_groups,uid,child_umask,preexec_fn,allow_vfork";
+    if (minor >= 9)
+        return COMMON "gid,extra_groups,uid,child_umask,preexec_fn";
+    return COMMON "preexec_fn";
 }

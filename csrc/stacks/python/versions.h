@@ -1,8 +1,7 @@
-/* Where each CPython release keeps the few fields that a stack trace needs.
+/* The offsets of the CPython fields that a stack trace needs, for each version.
  *
- * The C API needs the GIL and allocates, and a fork may come with neither allowed. So the shim
- * reads frames itself. tests/stacks/test_python_layout.py holds every number against the headers of
- * the real interpreters; they are the same on x86-64 and aarch64. */
+ * The C API needs the GIL and allocates, and a fork may allow neither, so the shim reads frames
+ * itself. The offsets are the same on x86-64 and aarch64. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,11 +13,10 @@ enum fg_line_format {
     FG_LINES_LOCATIONS, /* from 3.11 */
 };
 
-#define FG_PY_NEWEST_MINOR 15
 #define FG_PY_THREAD_NEXT 8
-#define FG_PY_FIRST_NATIVE_OWNER 3 /* Frames with this owner or a higher one run no Python. */
+#define FG_PY_FIRST_NATIVE_OWNER 3 /* Frames with this owner or above are C entry frames. */
 #define FG_PY_CODE_IS_NESTED 0x10
-#define FG_PY_DICT_KEYS 16 /* These two count from the end of the object's header. */
+#define FG_PY_DICT_KEYS 16 /* These two offsets start after the object's header. */
 #define FG_PY_DICT_VALUES 24
 #define FG_PY_KEYS_WITH_HASHES 0
 
@@ -52,5 +50,9 @@ struct fg_python_layout {
     uint8_t ascii_size, unicode_size, unicode_kind_shift;
 };
 
-/* NULL for a release that is not in the table. */
+/* NULL for a version that is not in the table. */
 const struct fg_python_layout *fg_python_layout_of(int minor, bool free_threaded);
+int fg_python_newest_minor(void);
+
+/* The parameters of _posixsubprocess.fork_exec, separated by commas. */
+const char *fg_python_fork_exec_parameters(int minor);

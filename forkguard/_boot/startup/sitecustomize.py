@@ -1,6 +1,6 @@
-"""Starts our import hooks in the job's Python, then steps aside for the job's own sitecustomize.
+"""Runs start_hooks.py in the job's Python, then imports the job's own sitecustomize.
 
-Every Python that the job starts reads this file, so its syntax must suit 2.7 too.
+Every Python that the job starts reads this file, so it must be valid Python 2.7.
 """
 
 import os

@@ -1,6 +1,6 @@
 """Masks the secrets in a line of a log.
 
-A log's line is quoted for its words, so unlike source it cannot be elided whole.
+Unlike source, a log line is quoted for its text, so only what looks like a secret is removed.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from forkguard._util.masking.source import HARMLESS_WORD
 
 _MASK = "***"
 
-# A bare "token" is a word of parsers too, so in prose it does not announce a secret by itself.
-_SURE_NAME = r"""(?: secret | passw(?:or)?d | passphrase | credentials? | cookie | [a-z_-]token
+# "token" is not among these: parsers use the word too, so in prose it needs a stricter pattern.
+_SECRET_NAME = r"""(?: secret | passw(?:or)?d | passphrase | credentials? | cookie | [a-z_-]token
     | (?:api|access|private|account|license)[ _-]?key | (?-i:_KEY|_PASS|_PWD|_AUTH) )"""
 _NAME_END = r"(?![a-z])[\w-]{0,40}"
-_NAME = rf"(?:{_SURE_NAME}|token){_NAME_END}"
+_NAME = rf"(?:{_SECRET_NAME}|token){_NAME_END}"
 _QUOTE = r"""\\{0,3}["']"""
 _WORD = r"""[^\s"',;&\\]+"""
 _VALUE = rf"""(?:[(\[]?[bru]?(?P<quote>{_QUOTE}))?
@@ -27,10 +27,10 @@ _LOOKS_RANDOM = r"(?= (?=[\w+/=.-]{0,200}\d)[\w+/=.-]{6} | [\w+/=.-]{20} )"
 _SECRETS = (
     # NAME=VALUE, "name": "value", password: value, --name value
     rf"{_NAME} (?: (?:{_QUOTE})?\s?= | {_QUOTE}\s?: ) \s? {_VALUE}",
-    rf"{_SURE_NAME}{_NAME_END} (?:\s(?:provided|given|is))? (?: :\s? | \s(?={_QUOTE}) ) {_VALUE}",
+    rf"{_SECRET_NAME}{_NAME_END} (?:\s(?:provided|given|is))? (?: :\s? | \s(?={_QUOTE}) ) {_VALUE}",
     rf"--[\w-]{{0,40}}?{_NAME}(?:{_QUOTE},)?\s+ {_VALUE}",
     rf"\b(?: (?:login|sshpass|mysql)\b.{{0,100}}?\s-p\s? | wandb\slogin\s(?!-) ) {_VALUE}",
-    # "invalid token 'x'", and a command's words in any other message
+    # "invalid token 'x'", and command lines quoted in other messages
     rf"""(?: {_NAME} (?:\s[a-z]{{1,12}}){{0,2}}? | \blogin | (?<![\w-])-p )
         (?:{_QUOTE},|:)?\s(?:{_QUOTE})? {_LOOKS_RANDOM} (?P<secret>{_WORD})""",
     rf"\s(?:-u|--user)\s[^\s:]{{1,200}}: (?P<secret>{_WORD})",
@@ -39,7 +39,7 @@ _SECRETS = (
     # A URL's user and password, and each value of its query
     r"://(?P<secret> [^\s/@]{1,300} | [^\s/:@]{0,200}:(?!\d{1,5}/)[^\s@]{1,300} )@",
     rf"[?&][\w.%-]{{1,60}}= (?P<secret>{_WORD})",
-    # Tokens that their issuers mark, and a JSON web token
+    # Tokens with a well-known prefix, and JSON web tokens
     r"""\b(?-i: hf_ | gh[oprsu]_ | github_pat_ | glpat- | sk- | xox[a-z]- | AKIA | ASIA | AIza
         | nvapi- | wandb_v1_ | pypi- | dckr_pat_ | ya29\. | eyJ ) (?P<secret>[\w.-]{16,})""",
     r"-----BEGIN[ A-Z]{0,30}PRIVATE[ ]KEY----- (?P<secret>.+)",
@@ -48,7 +48,7 @@ _SECRETS = (
         (?=[a-z]{0,99}\d{1,99}[a-z]{1,99}\d) [a-z\d]{20}[\w+-]* )""",
 )
 
-# How subprocess and GitPython name a command that failed. Its program stays.
+# How subprocess and GitPython report a failed command. The program's name is not masked.
 _COMMAND = rf"""(?x) (?: Command\s{_QUOTE}[(\[]? | cmdline:\s )
     (?:(?:{_QUOTE})?[\w./-]+(?![\w./=-]))?
     (?P<arguments>.*?) (?: {_QUOTE}\s(?:returned\snon-zero|died\swith|timed\sout) | $ )"""
@@ -69,7 +69,7 @@ def _secret_spans(line: str) -> list[tuple[int, int]]:
 
 
 def masked(line: str, start: int = 0, end: int | None = None) -> str:
-    """Return `line[start:end]`. What announces a secret may lie outside that part."""
+    """Mask `line[start:end]`. The whole line is searched, since a secret's name may be cut off."""
     shown, at = line[:end], start
     parts: list[str] = []
     for first, last in _secret_spans(line):

@@ -1,8 +1,7 @@
 """Elides the string literals and comments of Python source.
 
-Nothing tells a secret from any other string, so only what is plainly harmless is kept. The shim
-applies the same rules in csrc/stacks/python/elision.c, with the words from here, and a test
-compares the two.
+A secret looks like any other string, so only words known to be harmless are kept. The shim has
+the same rules in csrc/stacks/python/elision.c and takes this word list; a test compares the two.
 """
 
 from __future__ import annotations
@@ -22,23 +21,23 @@ HARMLESS_WORDS = r"""
 """.split()  # noqa: SIM905
 
 HARMLESS_WORD = rf"-?[A-Za-z0-9]|--[a-z-]{{0,30}}|{'|'.join(map(re.escape, HARMLESS_WORDS))}"
-_HARMLESS_START = rf"(?s)\A((?:[ =]|(?:{HARMLESS_WORD})(?![^ =]))*)(.*)"
+_HARMLESS_PREFIX = rf"(?s)\A((?:[ =]|(?:{HARMLESS_WORD})(?![^ =]))*)(.*)"
 _FORMAT_PREFIX = r"(?<![A-Za-z0-9_])(?:[rR]?[fFtT]|[fFtT][rR])\Z"
 _QUOTE = r"""'{3}|"{3}|['"]"""
-_DEEPEST_NESTING = 8
+_MAX_NESTING = 8
 
 
-def _harmless_start(text: str) -> str:
-    """Return the text up to its first word that is not plainly harmless, then an ellipsis."""
-    return re.sub(_HARMLESS_START, lambda parts: parts[1] + ELLIPSIS * bool(parts[2]), text)
+def _harmless_prefix(text: str) -> str:
+    """Keep the leading harmless words, and replace the rest by an ellipsis."""
+    return re.sub(_HARMLESS_PREFIX, lambda parts: parts[1] + ELLIPSIS * bool(parts[2]), text)
 
 
 def _literal_end(source: str, start: int, quote: str, nesting: int = 0) -> tuple[int, bool]:
     """Return where the literal that opens at `start` ends, and whether its quote closes it."""
-    has_fields = nesting < _DEEPEST_NESTING and re.search(
+    is_format_string = nesting < _MAX_NESTING and re.search(
         _FORMAT_PREFIX, source[max(start - 3, 0) : start]
     )
-    in_text = re.compile(rf"(?s)\\.|{quote}|\n" + (r"|\{\{?" if has_fields else ""))
+    in_text = re.compile(rf"(?s)\\.|{quote}|\n" + (r"|\{\{?" if is_format_string else ""))
     in_field = re.compile(rf"[{{}}]|{_QUOTE}")
     at, braces = start + len(quote), 0
     while match := (in_field if braces else in_text).search(source, at):
@@ -47,7 +46,7 @@ def _literal_end(source: str, start: int, quote: str, nesting: int = 0) -> tuple
             braces += 1 if token == "{" else -1
         elif braces:
             at, is_closed = _literal_end(source, match.start(), token, nesting + 1)
-            braces *= is_closed  # An unpaired quote was a format's fill character.
+            braces *= is_closed  # An unpaired quote is a format's fill character.
         elif token == quote:
             return at, True
         elif token == "\n" and len(quote) == 1:
@@ -55,11 +54,11 @@ def _literal_end(source: str, start: int, quote: str, nesting: int = 0) -> tuple
     return len(source), False
 
 
-def _shown(literal: str, quote: str, is_closed: bool) -> str:
+def _elided_literal(literal: str, quote: str, is_closed: bool) -> str:
     lines = literal.count("\n") + 1
     if is_closed and lines == 1:
-        return quote + _harmless_start(literal[len(quote) : -len(quote)]) + quote
-    # Each line opens the literal again, so that it can be read by itself.
+        return quote + _harmless_prefix(literal[len(quote) : -len(quote)]) + quote
+    # Repeat the opening quote on each line, so that a line can be quoted alone.
     return "\n".join([quote + ELLIPSIS] * lines) + quote * is_closed
 
 
@@ -72,6 +71,6 @@ def elided(source: str) -> str:
         at = match.end()
         if match[0][0] != "#":
             at, is_closed = _literal_end(source, match.start(), match[0])
-            parts.append(_shown(source[match.start() : at], match[0], is_closed))
+            parts.append(_elided_literal(source[match.start() : at], match[0], is_closed))
     parts.append(source[at:])
     return "\n".join(line.rstrip(" \t") for line in "".join(parts).split("\n"))

@@ -1,4 +1,4 @@
-/* Places for a thread to be caught in, and system calls that count their interruptions. */
+/* Functions for a thread dump to find a thread in, and system calls that count interruptions. */
 #define _GNU_SOURCE
 #include <alloca.h>
 #include <fcntl.h>
@@ -24,12 +24,12 @@ KEPT_AS_WRITTEN int leave_return_addresses(int depth, int (*next)(int, void *))
     return depth ? next(depth - 1, next) + 1 : 0;
 }
 
-/* Its frame can be left only by the frame pointer, and is full of old return addresses. */
+/* Its frame can be unwound only by the frame pointer, and is full of stale return addresses. */
 KEPT_AS_WRITTEN void with_alloca(size_t size)
 {
-    char *litter = alloca(size);
+    char *stale = alloca(size);
     pause();
-    __asm__ volatile("" : : "r"(litter) : "memory");
+    __asm__ volatile("" : : "r"(stale) : "memory");
 }
 
 KEPT_AS_WRITTEN void over_litter(void)
@@ -66,33 +66,33 @@ void call_and_compute(void)
     }
 }
 
-typedef size_t (*portrayer)(int pid, char *into, size_t size);
-static char portrait[96 * 1024];
+typedef size_t (*dump_function)(int pid, char *into, size_t size);
+static char dump_text[96 * 1024];
 
-static void *print_once_spinning(void *portray)
+static void *print_once_spinning(void *dump)
 {
-    while (!strstr(portrait, "\"symbol\":\"spin\""))
-        ((portrayer)portray)(0, portrait, sizeof portrait);
-    _exit(write(1, portrait, strlen(portrait)) < 0);
+    while (!strstr(dump_text, "\"symbol\":\"spin\""))
+        ((dump_function)dump)(0, dump_text, sizeof dump_text);
+    _exit(write(1, dump_text, strlen(dump_text)) < 0);
 }
 
-static void *keep_portraying(void *portray)
+static void *keep_dumping(void *dump)
 {
-    for (; ((portrayer)portray)(0, portrait, sizeof portrait); rounds++)
+    for (; ((dump_function)dump)(0, dump_text, sizeof dump_text); rounds++)
         usleep(500);
     _exit(1);
 }
 
-void report_spin(portrayer portray)
+void report_spin(dump_function dump)
 {
     pthread_t thread;
-    pthread_create(&thread, NULL, print_once_spinning, portray);
+    pthread_create(&thread, NULL, print_once_spinning, dump);
 }
 
-void portray_for_ever(portrayer portray)
+void dump_forever(dump_function dump)
 {
     pthread_t thread;
-    pthread_create(&thread, NULL, keep_portraying, portray);
+    pthread_create(&thread, NULL, keep_dumping, dump);
 }
 
 static void *stay(void *unused)

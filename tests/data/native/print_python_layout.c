@@ -1,4 +1,4 @@
-/* Prints what a Python's own headers say, then the shim's table row for that release. */
+/* Prints each value in the shim's table for this Python, and next to it what the headers say. */
 #define Py_BUILD_CORE 1
 #include <Python.h>
 #include <frameobject.h>
@@ -10,7 +10,7 @@
 #include <internal/pycore_interpframe_structs.h>
 #endif
 
-#include "stacks/python/layout.c"
+#include "stacks/python/versions.c"
 
 #define COMPARE_CONSTANT(name, truth) printf("%d %d %s\n", (int)(name), (int)(truth), #name)
 #define COMPARE(field, truth) COMPARE_CONSTANT(layout->field, truth)
@@ -90,5 +90,6 @@ int main(void)
     uint32_t state;
     memcpy(&state, &string.state, sizeof state);
     COMPARE(unicode_kind_shift, __builtin_ctz(state));
+    puts(fg_python_fork_exec_parameters(PY_MINOR_VERSION));
     return 0;
 }

@@ -1,14 +1,14 @@
-"""Makes `import forkguard` work in a job's Python that has nothing of ours installed.
+"""Makes `import forkguard` work in a job's Python that does not have it installed.
 
 The directory that holds the real package cannot go on the job's path: its other packages would
-hide the job's own. So this stand-in goes there, and turns itself into the real package.
-Its syntax must suit 2.7 too.
+shadow the job's own. So this stub goes there, and runs the real package's code as its own.
+It must be valid Python 2.7.
 """
 
 import os as _os
 import sys as _sys
 
-# Not the SyntaxError of our code, which a job's optional import would not catch.
+# Our code would raise SyntaxError there, which a job's optional import does not catch.
 if _sys.version_info < (3, 8):  # noqa: UP036
     _missing = ImportError if _sys.version_info < (3, 6) else ModuleNotFoundError
     raise _missing("forkguard's Python API needs Python 3.8; `forkguard run` guards older ones")
@@ -18,7 +18,7 @@ _machinery = _sys.modules["_frozen_importlib_external"]  # Importing importlib w
 
 
 class _Loader(_machinery.SourceFileLoader):  # type: ignore[misc, name-defined]
-    """Keeps our files out of the job's coverage, which skips names that start with "<"."""
+    """Hides our files from coverage tools, which skip file names that start with "<"."""
 
     def get_code(self, name):  # type: ignore[no-untyped-def]
         code = super().get_code(name)
