@@ -142,7 +142,7 @@ def test_a_spawned_worker_that_installs_again_joins_the_run(sandbox):
     assert sandbox.report("-v")["coverage"]["processes"] == 2
 
 
-def test_verbose_tells_of_each_safe_place_once(sandbox):
+def test_verbose_prints_each_safe_call_site_once(sandbox):
     job = sandbox.script("for _ in range(3): reap(os.fork())  # blame")
     result = sandbox.run(FORKGUARD, "run", "-v", PYTHON, job, env={"RANK": 4})
     line = f"forkguard[4]: safe fork at job.py:{place(job)[1]} in <module>, through os.fork\n"
@@ -158,13 +158,15 @@ def test_a_bad_argument_is_a_value_error(sandbox):
 
 
 @pytest.mark.parametrize(
-    "pretence",
+    "fake_system",
     ["sys.platform = 'darwin'", "os.uname = lambda: os.uname_result(['', '', '', '', 'ppc64le'])"],
 )
 @pytest.mark.parametrize("warnings", ["-Wdefault", "-Werror"])
-def test_elsewhere_install_warns_once_and_does_nothing(sandbox, pretence, warnings):
+def test_on_an_unsupported_system_install_warns_once_and_does_nothing(
+    sandbox, fake_system, warnings
+):
     job = sandbox.script(f"""
-        {pretence}
+        {fake_system}
         import forkguard
         forkguard.install()
         with forkguard.guard(mode="raise"), forkguard.allow():

@@ -1,16 +1,10 @@
 """Python 3.6 and 3.7 cannot run our Python code. The shim alone guards them."""
 
 import pytest
-from support import (
-    LIBRARY_TEXT,
-    OLD_PYTHON_VERSIONS,
-    line_of,
-    place,
-    python,
-    where,
-)
+from support import LIBRARY_TEXT, line_of, place, python, where
+from support.pythons import OLD_PYTHON_VERSIONS, each_python
 
-pytestmark = pytest.mark.parametrize("version", OLD_PYTHON_VERSIONS)
+pytestmark = each_python(OLD_PYTHON_VERSIONS)
 
 HEALTHY_JOB = """
     import multiprocessing, subprocess, sitecustomize

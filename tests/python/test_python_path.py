@@ -1,7 +1,8 @@
 """The job's Python gets our package and hooks, and the job keeps its own PYTHONPATH."""
 
 import pytest
-from support import FORKGUARD, OLD_PYTHON_VERSIONS, PYTHON, PYTHON_VERSIONS, python
+from support import FORKGUARD, PYTHON, python
+from support.pythons import OLD_PYTHON_VERSIONS, PYTHON_VERSIONS, each_python
 from support.stacks import cached
 
 GUARDS = {
@@ -36,30 +37,32 @@ def test_python_and_its_children_see_the_jobs_value(sandbox, own):
 
 @both_guards
 @pytest.mark.parametrize("change", [["PYTHONPATH=/own"], ["-u", "PYTHONPATH"]])
-def test_the_hooks_outlast_a_job_that_overwrites_pythonpath(sandbox, guard, change):
+@pytest.mark.pythons
+def test_the_hooks_load_in_a_job_that_overwrites_pythonpath(sandbox, guard, change):
     assert sandbox.run(*guard, "env", *change, python("3.9"), "-c", HAS_HOOKS).stdout == "True\n"
 
 
-@pytest.mark.parametrize("version", PYTHON_VERSIONS)
+@each_python(PYTHON_VERSIONS)
 def test_every_python_can_import_forkguard(sandbox, version):
     job = [python(version), "-c", "import forkguard; print(forkguard.check().verdict)"]
     assert "No module named" in sandbox.run(job[0], "-S", *job[1:]).stderr
     assert sandbox.guard(job[0], "-S", *job[1:]).stdout == "safe\n"
 
 
-@pytest.mark.parametrize("version", OLD_PYTHON_VERSIONS)
+@each_python(OLD_PYTHON_VERSIONS)
 def test_an_old_python_keeps_its_path(sandbox, version):
     own = sandbox.write("own/mine.py", "print('found')").parent
     command = [*GUARDS["run"], python(version), "-c", "import mine"]
     assert sandbox.run(*command, env={"PYTHONPATH": own}).stdout == "found\n"
 
 
+@pytest.mark.pythons
 def test_a_disabled_command_can_still_import_forkguard(sandbox):
     job = [python("3.9"), "-c", f"import forkguard; {HAS_HOOKS}"]
     assert sandbox.run(*GUARDS["env"], "env", "FORKGUARD_DISABLE=1", *job).stdout == "False\n"
 
 
-# What coverage.py counts: the files that run, but for Python's own and names that start with "<".
+# coverage.py measures every file that runs, except Python's own and names that start with "<".
 TRACED = """
     files = set()
     sys.settrace(lambda frame, *_, add=files.add: add(frame.f_code.co_filename))
@@ -78,11 +81,13 @@ TRACED = """
 @pytest.mark.parametrize(
     "options", ["--mode=spawn", "--mode=fix --assume=efa", "--mode=spawn --workers=server"]
 )
+@pytest.mark.pythons
 def test_our_files_stay_out_of_the_jobs_coverage(sandbox, fake_libfabric, options):
     job = [python("3.9"), sandbox.script(TRACED), fake_libfabric("1.13.0")]
     assert sandbox.run(*sandbox.guarded_with(*options.split()), *job).stdout == "[]\nTrue\n"
 
 
+@pytest.mark.pythons
 def test_a_traceback_through_our_files_has_their_source(sandbox):
     job = (
         "import forkguard, traceback\ntry: forkguard.install(mode=1)\nexcept: traceback.print_exc()"
@@ -90,6 +95,7 @@ def test_a_traceback_through_our_files_has_their_source(sandbox):
     assert "raise SettingError(" in sandbox.guard(python("3.9"), "-c", job).stderr
 
 
+@pytest.mark.pythons
 def test_a_python_that_is_loaded_later_can_import_forkguard(sandbox):
     source = """
         #include <dlfcn.h>

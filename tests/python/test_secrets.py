@@ -15,7 +15,7 @@ from support import DATA, FORKGUARD, PYTHON
 from forkguard._util.masking.logs import masked
 from forkguard._util.masking.source import elided
 
-PLAIN = "swordfish"  # Nothing in its spelling marks it.
+SECRET = "swordfish"  # A secret that looks like any other word.
 FORMATS = ["text", "json", "html", "junit", "sarif", "github", "markdown"]
 LITERALS = DATA / "samples/literals"
 
@@ -36,8 +36,8 @@ def run_forking_lines(sandbox, text, *options):
     sandbox.script("run = lambda *a, **k: reap(os.fork())", "site-packages/tool.py")
     sandbox.write(".git/HEAD", "")
     guard = sandbox.guarded_with("--assume", "efa", *options)
-    environment = {"PYTHONPATH": "site-packages", "ANY_VARIABLE": PLAIN}
-    return sandbox.run(*guard, PYTHON, sandbox.write("job.py", text), PLAIN, env=environment)
+    environment = {"PYTHONPATH": "site-packages", "ANY_VARIABLE": SECRET}
+    return sandbox.run(*guard, PYTHON, sandbox.write("job.py", text), SECRET, env=environment)
 
 
 def every_format(sandbox, *command):
@@ -47,9 +47,10 @@ def every_format(sandbox, *command):
     return "".join(result.stdout + result.stderr for result in results)
 
 
+@pytest.mark.long
 def test_literals_and_comments_are_neither_stored_nor_printed(sandbox):
     start = "import forkguard; from tool import run; forkguard.mark_hazard()"
-    neighbour = ['key = """', PLAIN, '"""']  # The HTML report quotes the lines around a fork.
+    neighbour = ['key = """', SECRET, '"""']  # The HTML report quotes the lines around a fork.
     result = run_forking_lines(sandbox, "\n".join([start, *neighbour, *SOURCE_LINES]), "--watch")
     assert [fork["source"] for fork in sandbox.records("fork")] == list(SOURCE_LINES.values())
     assert 'run("wandb login ...")' in result.stderr
@@ -58,7 +59,7 @@ def test_literals_and_comments_are_neither_stored_nor_printed(sandbox):
     stored = [*sandbox.out.rglob("*.jsonl"), sandbox.directory / "known.json"]
     printed = every_format(sandbox, "report", sandbox.out)
     assert "key = " in printed
-    assert PLAIN not in "".join([result.stderr, printed, *map(Path.read_text, stored)])
+    assert SECRET not in "".join([result.stderr, printed, *map(Path.read_text, stored)])
 
 
 @pytest.mark.parametrize(
@@ -78,32 +79,45 @@ def test_where_a_literal_ends(source, shown):
     assert elided(shown.rpartition("\n")[2]) == shown.rpartition("\n")[2]
 
 
+def literals_and_comments(source):
+    """Yield the start and end of each. From 3.12 an f-string is several tokens."""
+    starts = []
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        kind = tokenize.tok_name[token.type]
+        if kind.endswith("STRING_START"):
+            starts.append(token.start)
+        elif kind.endswith("STRING_END"):
+            yield starts.pop(), token.end
+        elif kind in ("STRING", "COMMENT"):
+            yield token.start, token.end
+
+
 @pytest.mark.parametrize("module", ["argparse", "dataclasses", "subprocess", "tokenize"])
 def test_only_code_is_kept_as_pythons_tokenizer_sees_it(module):
     source = Path(sysconfig.get_path("stdlib"), f"{module}.py").read_text()
     lines = source.split("\n")
-    for token in tokenize.generate_tokens(io.StringIO(source).readline):
-        if token.type in (tokenize.STRING, tokenize.COMMENT):
-            for number in range(token.start[0], token.end[0] + 1):
-                line = lines[number - 1]
-                start = token.start[1] if number == token.start[0] else 0
-                end = token.end[1] if number == token.end[0] else len(line)
-                inside = re.sub(r"[a-z]{3}", "@@@", line[start:end])
-                lines[number - 1] = line[:start] + inside + line[end:]
+    for (first, first_column), (last, last_column) in literals_and_comments(source):
+        for number in range(first, last + 1):
+            line = lines[number - 1]
+            start = first_column if number == first else 0
+            end = last_column if number == last else len(line)
+            inside = re.sub(r"[a-z]{3}", "@@@", line[start:end])
+            lines[number - 1] = line[:start] + inside + line[end:]
     shown = elided("\n".join(lines))
     assert "@@@" not in shown
     assert shown.count("self.") == "\n".join(lines).count("self.")
 
 
+@pytest.mark.long
 def test_the_shim_and_python_elide_alike(sandbox):
     pieces = ['"', '"', "'", '"""', "'''", "\\", "#", "{", "}", "{{", "f", "rf", "if", "t", "é"]
-    pieces += [" ", " ", "\t", "=", "\n", "\r\n", "\r", "git", "-p", "--x-y", "-", "1", PLAIN]
-    chance, expected = random.Random(1), {}
+    pieces += [" ", " ", "\t", "=", "\n", "\r\n", "\r", "git", "-p", "--x-y", "-", "1", SECRET]
+    generator, expected = random.Random(1), {}
     for number in range(900):
         path = sandbox.directory / f"{number}.py"
-        path.write_bytes("".join(chance.choices(pieces, k=chance.randrange(1, 30))).encode())
+        path.write_bytes("".join(generator.choices(pieces, k=generator.randrange(1, 30))).encode())
         lines = elided(path.read_text().replace("\t", " ")).split("\n")
-        line = chance.randrange(len(lines))
+        line = generator.randrange(len(lines))
         expected[str(path), line + 1] = lines[line].lstrip(" ")
     job = f"""
         for file, line in {list(expected)}:
@@ -121,13 +135,13 @@ def test_the_shim_and_python_elide_alike(sandbox):
 @pytest.mark.parametrize("sample", ["records-format-1", "records-format-1-stall"])
 def test_stored_records_are_elided_as_they_are_read(sandbox, sample):
     shutil.copytree(DATA / "samples" / sample, sandbox.out)
-    line = json.dumps(f'run("wandb login {PLAIN}")  # {PLAIN}')
+    line = json.dumps(f'run("wandb login {SECRET}")  # {SECRET}')
     for path in sandbox.out.glob("*.jsonl"):
         text = re.sub(r'(?<="source":)"(?:\\.|[^"])+"', lambda _: line, path.read_text())
         path.write_text(text)
     printed = every_format(sandbox, "report", sandbox.out)
     assert 'run("wandb login ...")' in printed
-    assert PLAIN not in printed
+    assert SECRET not in printed
 
 
 def test_stored_baseline_with_literals_still_matches_and_keeps_its_reasons(sandbox):
@@ -162,11 +176,12 @@ def test_stale_entries_and_fingerprints_hold_nothing_of_a_literal(sandbox):
     assert (text.count("stale:"), "made-up" in text) == (7, False)
 
 
+@pytest.mark.rdma
 def test_late_install_quotes_no_literal(sandbox):
     job = f"""
-        import ctypes; ctypes.CDLL("libibverbs.so.1"); key = "{PLAIN}"
-        import forkguard; from forkguard._job import lateness
-        forkguard.install(); print(lateness.line_to_move_above())
+        import ctypes; ctypes.CDLL("libibverbs.so.1"); key = "{SECRET}"
+        import forkguard; from forkguard._job import late_install
+        forkguard.install(); print(late_install.line_to_move_above())
     """
     result = sandbox.run(PYTHON, sandbox.write("job.py", job))
     assert result.stdout == 'job.py:2 (import ctypes; ctypes.CDLL("..."); key = "...")\n'
@@ -196,8 +211,8 @@ def test_late_install_quotes_no_literal(sandbox):
     ],
 )
 def test_log_lines_are_masked(line, shown):
-    assert PLAIN not in masked(line)
-    assert (shown or line.replace(PLAIN, "***")) in masked(line)
+    assert SECRET not in masked(line)
+    assert (shown or line.replace(SECRET, "***")) in masked(line)
 
 
 @pytest.mark.parametrize(
@@ -217,20 +232,20 @@ def test_ordinary_log_lines_stay_readable(line):
 
 
 def test_explain_masks_a_long_line_before_it_cuts_it(sandbox):
-    arguments = ", ".join([repr(PLAIN)] * 40)
+    arguments = ", ".join([repr(SECRET)] * 40)
     log = f"""\
         Traceback (most recent call last):
           File "/job/train.py", line 3, in <module>
-            run("wandb login {PLAIN}")
+            run("wandb login {SECRET}")
         subprocess.CalledProcessError: Command '['up', '--all', {arguments}]' returned 1.
     """
     printed = every_format(sandbox, "explain", sandbox.write("job.log", log))
     assert "CalledProcessError: Command '['up', '--all', '***'" in printed
-    assert PLAIN[:5] not in printed
-    assert masked(f"password='{PLAIN} {PLAIN}' is wrong", 14, 33) == "***' is"
+    assert SECRET[:5] not in printed
+    assert masked(f"password='{SECRET} {SECRET}' is wrong", 14, 33) == "***' is"
 
 
 def test_doctor_shows_no_other_variables(sandbox):
-    result = sandbox.run(FORKGUARD, "doctor", "--format", "json", env={"MY_TOKEN": PLAIN})
+    result = sandbox.run(FORKGUARD, "doctor", "--format", "json", env={"MY_TOKEN": SECRET})
     assert json.loads(result.stdout)["schema"] == 1
-    assert PLAIN not in result.stdout
+    assert SECRET not in result.stdout

@@ -1,17 +1,14 @@
-"""A Python whose frames the shim cannot read keeps the modes, and says what it lacks."""
+"""A Python whose frames the shim cannot read keeps the modes, and the message says so."""
 
 import json
 import subprocess
 from pathlib import Path
 
 import pytest
-from support import (
-    FORKGUARD,
-    LIBRARY_TEXT,
-    PYTHON_VERSIONS,
-    python,
-    wait_until,
-)
+from support import FORKGUARD, LIBRARY_TEXT, python, wait_until
+from support.pythons import PYTHON_VERSIONS
+
+pytestmark = pytest.mark.pythons
 
 NEWEST = [version for version in PYTHON_VERSIONS if not version.endswith("t")][-1]
 FORKING_CALL = "subprocess.run(['echo', 'ran'], user=os.getuid(), check=True)"
@@ -33,7 +30,7 @@ def ask_newest(code):
 
 @pytest.fixture(scope="module")
 def unknown(tmp_path_factory):
-    """The newest real interpreter, which calls itself 3.99."""
+    """A copy of the newest real interpreter, patched to call itself 3.99."""
     prefix, real = tmp_path_factory.mktemp("python"), Path(python(NEWEST))
     (prefix / "lib").symlink_to(real.parents[1] / "lib")
     version = ask_newest("import platform; print(platform.python_version())").encode() + b"\0"
@@ -53,7 +50,9 @@ def test_a_subprocess_is_spawned(sandbox, efa, unknown, job, mode):
     assert [fork["action"] for fork in sandbox.records("fork")] == ["spawned"]
 
 
-def test_the_message_says_what_it_lacks_and_still_tells_a_subprocess(sandbox, efa, unknown, job):
+def test_the_message_explains_the_missing_stack_and_recognises_a_subprocess(
+    sandbox, efa, unknown, job
+):
     result = sandbox.guard(unknown, job(FORKING_CALL), stack=efa)
     assert "no Python stack: this forkguard does not know Python 3.99" in result.stderr
     assert sandbox.finding()["through"] == "fork + exec"
@@ -65,7 +64,7 @@ def test_fix_cures_a_bare_fork(sandbox, efa, unknown, job):
 
 
 @pytest.mark.parametrize("call", [FORKING_CALL, "reap(os.fork())"])
-def test_raise_raises_our_error_and_blames_no_line_of_cpython(sandbox, efa, unknown, job, call):
+def test_raise_raises_our_error_and_names_no_line_of_cpython(sandbox, efa, unknown, job, call):
     result = sandbox.guard(unknown, job(call), mode="raise", stack=efa)
     assert "UnsafeForkError" in result.stderr
     assert sandbox.finding()["where"] is None
