@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import jsonschema
 
 import forkguard
+from support.pythons import PYTHON_VERSIONS
 from support.stacks import CACHE, cached, need, uses
 
 TESTS = Path(__file__).resolve().parents[1]
@@ -24,8 +25,6 @@ PACKAGE = Path(forkguard.__file__).parent
 
 FORKGUARD = str(Path(sys.executable).with_name("forkguard"))
 PYTHON = sys.executable
-PYTHON_VERSIONS = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t"]
-OLD_PYTHON_VERSIONS = ["3.6", "3.7"]
 
 # The ways of `run` that other people's programs are compared under.
 GUARDS = {"log": ["--mode=log"], "fix": ["--mode=fix"], "watched": ["--stall-after=600"]}
