@@ -13,12 +13,12 @@ struct fg_rank fg_rank_read(void);
 /* Whether a program that gets this environment is a rank. Safe in the child of a vfork. */
 bool fg_rank_is_in(char *const *environment);
 
-/* A number that tells apart the launches of one run, such as a batch job's steps; 0 if unknown. */
+/* A number that differs between the launches of one run, such as Slurm steps. 0 if unknown. */
 int64_t fg_rank_launch(void);
 
 /* Adds "launchers": each one whose rank variable is set, the innermost first. */
 void fg_rank_write_launchers(struct fg_text *json);
 
-/* Whether this program starts a run or a rank, as opposed to being a helper of one. Call it once,
- * before main: it leaves word for the descendants in FORKGUARD_LINEAGE. */
+/* Whether this program is the first of a run or of a rank, and not a helper of one. Call it once,
+ * before main: it updates FORKGUARD_LINEAGE for the descendants. */
 bool fg_rank_claim_lead(void);
