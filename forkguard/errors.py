@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # Importing typing would slow down every Python that imports this.
 if TYPE_CHECKING:
     from forkguard.records.sites import ForkEvent
 
@@ -28,7 +28,7 @@ class CommandError(ForkguardError):
 
 
 class NotCarriedError(ForkguardError):
-    """A worker of the fork server needs something that only its rank has."""
+    """A worker from the fork server needs an object that could not be copied from its rank."""
 
     __module__ = "forkguard"
 
@@ -36,7 +36,7 @@ class NotCarriedError(ForkguardError):
 class UnsafeForkError(ForkguardError, RuntimeError):
     """forkguard refused a dangerous fork, or an exec that would break the job.
 
-    It is no OSError on purpose: ctypes.util.find_library, platform and others swallow those.
+    It is deliberately not an OSError: ctypes.util.find_library, platform and others swallow those.
     """
 
     __module__ = "forkguard"

@@ -9,7 +9,7 @@ SHIM_NAME = "libforkguard.so"
 
 
 def unsupported_system() -> str | None:
-    """Return what this system is, if forkguard cannot work on it."""
+    """Return a description of this system, if forkguard does not support it."""
     if not sys.platform.startswith("linux"):
         return sys.platform
     machine = os.uname().machine

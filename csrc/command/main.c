@@ -1,6 +1,6 @@
-/* The `forkguard` command. It is no part of the shim.
+/* The `forkguard` command. It is not part of the shim.
  *
- * It stands in front of a job, in the job's environment. A console script would start Python with
+ * It runs in the job's environment, so it is written in C. A console script would start Python with
  * the job's PYTHONPATH, PYTHONHOME and sitecustomize, and a shell script would drop variables. */
 #include <errno.h>
 #include <limits.h>
@@ -13,8 +13,8 @@
 
 #define FAILURE_STATUS 125
 
-/* Python ignores these two as it starts, and then cannot tell what the job should inherit. The
- * mask is written as SigIgn is in /proc. */
+/* Python sets these two signals to ignored as it starts, so pass it their original state for the
+ * job to inherit. The mask has the format of SigIgn in /proc/PID/status. */
 static unsigned ignored_signals(void)
 {
     const int numbers[] = {SIGPIPE, SIGXFSZ};
@@ -27,9 +27,9 @@ static unsigned ignored_signals(void)
     return mask;
 }
 
-/* The installer has put its Python in the script's first line, unless it wrote a line for sh or
- * env there. Options may follow the path, which may hold spaces. */
-static char *named_python(char *line)
+/* Returns the Python that the installer put in the script's #! line, or NULL if that names sh or
+ * env. The path may contain spaces, and options may follow it. */
+static char *shebang_python(char *line)
 {
     char *path = strchr(line, '/'), *name = strrchr(line, '/');
     if (!path || strncmp(name, "/python", strlen("/python")) != 0)
@@ -45,14 +45,14 @@ static int fail(const char *what, const char *path)
     return FAILURE_STATUS;
 }
 
-int main(int count, char **words)
+int main(int argc, char **argv)
 {
-    char directory[PATH_MAX], script[PATH_MAX + 32], neighbour[PATH_MAX + 32], line[PATH_MAX] = "";
+    char directory[PATH_MAX], script[PATH_MAX + 32], fallback[PATH_MAX + 32], line[PATH_MAX] = "";
     if (!realpath((const char *)getauxval(AT_EXECFN), directory))
         return fail("cannot find", "its own file");
     *strrchr(directory, '/') = '\0';
     snprintf(script, sizeof script, "%s/forkguard-start.py", directory);
-    snprintf(neighbour, sizeof neighbour, "%s/python3", directory);
+    snprintf(fallback, sizeof fallback, "%s/python3", directory);
 
     FILE *file = fopen(script, "re");
     if (!file || !fgets(line, sizeof line, file))
@@ -61,15 +61,15 @@ int main(int count, char **words)
 
     char option[32];
     snprintf(option, sizeof option, "-Xignored_signals=%x", ignored_signals());
-    char *const ours[] = {named_python(line), "-I", "-S", option, script};
-    char **arguments = calloc((size_t)count + sizeof ours / sizeof *ours + 1, sizeof *arguments);
+    char *const prefix[] = {shebang_python(line), "-I", "-S", option, script};
+    char **arguments = calloc((size_t)argc + sizeof prefix / sizeof *prefix + 1, sizeof *arguments);
     if (!arguments)
         return fail("cannot start", script);
-    memcpy(mempcpy(arguments, ours, sizeof ours), words + 1, (size_t)count * sizeof *words);
+    memcpy(mempcpy(arguments, prefix, sizeof prefix), argv + 1, (size_t)argc * sizeof *argv);
 
-    if (ours[0])
-        execv(ours[0], arguments);
-    arguments[0] = neighbour; /* as in a virtual environment, even one that has been moved */
-    execv(neighbour, arguments);
-    return fail("cannot start", ours[0] ? ours[0] : neighbour);
+    if (prefix[0])
+        execv(prefix[0], arguments);
+    arguments[0] = fallback; /* This works in a virtual environment, even a moved one. */
+    execv(fallback, arguments);
+    return fail("cannot start", prefix[0] ? prefix[0] : fallback);
 }

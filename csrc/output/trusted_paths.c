@@ -8,7 +8,7 @@
 
 #define MAX_GROUPS 256
 
-/* A file server may give our files another owner, as NFS does with root's. */
+/* Whether our new files get this owner there. NFS, for one, maps root to another uid. */
 static __attribute__((noinline)) bool is_our_uid_in(const char *directory, uid_t owner)
 {
     char name[64];
@@ -35,9 +35,9 @@ bool fg_is_foreign(uid_t owner, const char *directory)
     return owner != 0 && owner != (uid_t)syscall(SYS_geteuid) && !is_our_uid_in(directory, owner);
 }
 
-/* Not inlined, so that its list takes no room on the small stack that a fork may come with. */
-static __attribute__((noinline)) bool is_of_our_group(const struct stat *entry,
-                                                      const struct stat *parent)
+/* Not inlined: the list of groups is large, and a fork may be called on a small stack. */
+static __attribute__((noinline)) bool belongs_to_our_group(const struct stat *entry,
+                                                           const struct stat *parent)
 {
     const bool is_inherited = (parent->st_mode & S_ISGID) && entry->st_gid == parent->st_gid;
     if (!S_ISDIR(entry->st_mode) || (entry->st_mode & S_IWOTH) || is_inherited || !entry->st_gid)
@@ -51,13 +51,13 @@ static __attribute__((noinline)) bool is_of_our_group(const struct stat *entry,
     return count < 0 || entry->st_gid == (gid_t)syscall(SYS_getegid);
 }
 
-static bool is_mounted(const struct stat *entry, const struct stat *parent)
+static bool is_mount_point(const struct stat *entry, const struct stat *parent)
 {
     return S_ISDIR(entry->st_mode) && entry->st_dev != parent->st_dev;
 }
 
-/* Judges the owner in the directory whose path ends at the slash. */
-static bool is_foreign_before(char *slash, const char *path, uid_t owner)
+/* fg_is_foreign, for the directory whose path ends at the slash. */
+static bool is_other_user_in_parent(char *slash, const char *path, uid_t owner)
 {
     *slash = '\0';
     const bool is_foreign = fg_is_foreign(owner, slash == path ? "/" : path);
@@ -67,27 +67,27 @@ static bool is_foreign_before(char *slash, const char *path, uid_t owner)
 
 bool fg_is_strangers(char *directory)
 {
-    struct stat above = {0}, parent = {0}, entry;
+    struct stat grandparent = {0}, parent = {0}, entry;
     if (directory[0] != '/')
         return false;
     for (char *slash = directory, *end; *slash; slash = end) {
         for (end = slash + 1; *end && *end != '/';)
             end++;
-        const char after = *end;
+        const char separator = *end;
         *end = '\0';
         bool exists =
             syscall(SYS_newfstatat, AT_FDCWD, directory, &entry, AT_SYMLINK_NOFOLLOW) == 0;
         const bool is_planted = exists && (parent.st_mode & S_IWOTH) &&
-                                entry.st_uid != parent.st_uid && !is_mounted(&entry, &parent) &&
-                                is_foreign_before(slash, directory, entry.st_uid) &&
-                                !is_of_our_group(&entry, &parent);
+                                entry.st_uid != parent.st_uid && !is_mount_point(&entry, &parent) &&
+                                is_other_user_in_parent(slash, directory, entry.st_uid) &&
+                                !belongs_to_our_group(&entry, &parent);
         exists = exists && (!S_ISLNK(entry.st_mode) || fg_stat(directory, &entry));
-        *end = after;
+        *end = separator;
         if (is_planted || !exists)
             return is_planted;
-        above = parent;
+        grandparent = parent;
         parent = entry;
     }
-    return (parent.st_mode & S_IWOTH) && !is_mounted(&parent, &above) &&
+    return (parent.st_mode & S_IWOTH) && !is_mount_point(&parent, &grandparent) &&
            fg_is_foreign(parent.st_uid, directory);
 }

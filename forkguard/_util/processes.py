@@ -1,4 +1,8 @@
-"""The processes of this host, from /proc. psutil would do, but a bundle has no packages."""
+"""Reads one process's entries in /proc, for code that runs inside the job or in every rank.
+
+Such code cannot import psutil, and records identify a process by its start ticks, which psutil
+does not expose. Everything else uses process_table.py.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from typing import Iterable, NamedTuple
 class Status(NamedTuple):
     state: str
     parent: int
-    start_ticks: int  # With the pid, this names a process for good.
+    start_ticks: int  # With the pid, this identifies a process even if the pid is reused.
     has_terminal: bool
 
 

@@ -1,10 +1,10 @@
-"""How far a long read has come. Readers tell it here; the command decides whether to show it."""
+"""The progress of a long read. Readers report it here, and the command may show it."""
 
 from __future__ import annotations
 
 from typing import Callable
 
-# What is being read, how much of it is done, and how much there is, if that is known.
+# Each is called with the name of what is being read, the amount done, and the total if known.
 listeners: list[Callable[[str, int, int | None], None]] = []
 
 

@@ -11,34 +11,36 @@ _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python3\.
 
 
 def installed_name(path: str) -> str | None:
-    """Return "torch/cuda/__init__.py" for a file of an installed package, or of Python's own."""
+    """Return "torch/cuda/__init__.py" for a file of an installed package, or of Python itself."""
     match = _INSTALLED.match(path)
     return path[match.end() :] if match else None
 
 
 @functools.lru_cache(maxsize=1024)
-def _nearest_with(marker: str, directory: str) -> str | None:
+def find_upwards(marker: str, directory: str) -> str | None:
+    """Return the nearest directory, from this one up, that has an entry named `marker`."""
     if os.path.lexists(os.path.join(directory, marker)):
         return directory
     parent = os.path.dirname(directory)
-    return _nearest_with(marker, parent) if parent != directory else None
+    return find_upwards(marker, parent) if parent != directory else None
 
 
 def _roots(path: str) -> Iterator[str | None]:
+    """Yield the directories that may be the repository's root, the most likely first."""
     try:
         here = os.getcwd()
     except OSError:
         here = "/"
-    yield _nearest_with(".git", here)
+    yield find_upwards(".git", here)
     yield from (os.environ.get(name) for name in ("GITHUB_WORKSPACE", "CI_PROJECT_DIR"))
     if len(path) < 1024 and "\0" not in path:
-        yield _nearest_with(".git", os.path.dirname(path))
-    yield _nearest_with("pyproject.toml", here)
+        yield find_upwards(".git", os.path.dirname(path))
+    yield find_upwards("pyproject.toml", here)
     yield here
 
 
 def relative(path: str) -> str | None:
-    """Return the path from the top of the repository, or None for a file that is no part of it."""
+    """Return the path relative to the repository's root, or None for a file outside it."""
     if path.startswith("<") or installed_name(path):
         return None
     path = os.path.normpath(path)

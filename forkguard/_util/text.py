@@ -1,4 +1,4 @@
-"""Small pieces of English, and the escaping that keeps a user's text harmless on a terminal."""
+"""Formats counts and lists for messages, and escapes users' text for a terminal."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import os
 import re
 from typing import Iterable
 
-_LISTED_RANGES = 12
+_MAX_LISTED_RANGES = 12
 
 # Control characters, undecodable bytes, line separators and changes of writing direction.
 _UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]"
 
 
 def without_ci_commands(text: str, bracket: str) -> str:
-    """CI runners obey "##[", "##vso[" and "##teamcity[" anywhere in a line."""
+    """Replace the bracket of "##[", "##vso[" and "##teamcity[", which CI runners execute."""
     if "##" not in text:
         return text
     return re.sub(r"(##[A-Za-z]*)\[", lambda match: match[1] + bracket, text)
@@ -39,6 +39,13 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 180 else f"{seconds / 60:,.0f} min"
 
 
+def digest(text: str) -> str:
+    """Return a short name for the text, usable in a path."""
+    from hashlib import sha256
+
+    return sha256(os.fsencode(text)).hexdigest()[:12]
+
+
 def signal_name(number: int) -> str:
     import signal
 
@@ -49,7 +56,7 @@ def signal_name(number: int) -> str:
 
 
 def short_path(path: str) -> str:
-    """Return the path from the current directory, if it lies below that."""
+    """Return the path relative to the current directory, if it is inside that directory."""
     try:
         here = os.path.join(os.getcwd(), "")
     except OSError:
@@ -75,7 +82,7 @@ def ranks_phrase(ranks: Iterable[int]) -> str:
     def describe(first: int, last: int) -> str:
         return str(first) if first == last else f"{first}{', ' if last == first + 1 else '-'}{last}"
 
-    listed = ", ".join(describe(*span) for span in spans[:_LISTED_RANGES])
-    rest = sum(last - first + 1 for first, last in spans[_LISTED_RANGES:])
+    listed = ", ".join(describe(*span) for span in spans[:_MAX_LISTED_RANGES])
+    rest = sum(last - first + 1 for first, last in spans[_MAX_LISTED_RANGES:])
     noun = "rank" if len(ordered) == 1 else "ranks"
     return f"{noun} {listed}" + (f" and {rest:,} more" if rest else "")

@@ -1,4 +1,7 @@
-"""Tells what another user has put in a place such as /tmp. csrc/output/trusted_paths.c agrees."""
+"""Detects paths that another user has created in a world-writable directory such as /tmp.
+
+csrc/output/trusted_paths.c applies the same rules in the shim.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,12 @@ import functools
 import os
 import stat
 
-_MOST_LINKS = 40  # as in the kernel
+_MAX_SYMLINKS = 40  # as in the kernel
 
 
 @functools.lru_cache(maxsize=None)
 def _our_uid_in(directory: str) -> int | None:
-    """A file server may give our files another owner, as NFS does with root's."""
+    """Return the owner that our new files get there. NFS, for one, maps root to another uid."""
     probe = os.path.join(directory, f".probe-{os.urandom(8).hex()}")
     try:
         descriptor = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -27,60 +30,61 @@ def is_foreign(entry: os.stat_result, directory: str) -> bool:
     return entry.st_uid not in (0, os.geteuid()) and entry.st_uid != _our_uid_in(directory)
 
 
-def _is_of_our_group(entry: os.stat_result, parent: os.stat_result) -> bool:
+def _belongs_to_our_group(entry: os.stat_result, parent: os.stat_result) -> bool:
+    """Whether a member of our group made this directory. An inherited group proves nothing."""
     is_inherited = parent.st_mode & stat.S_ISGID and entry.st_gid == parent.st_gid
     if not stat.S_ISDIR(entry.st_mode) or entry.st_mode & stat.S_IWOTH or is_inherited:
         return False
     return entry.st_gid != 0 and entry.st_gid in (os.getegid(), *os.getgroups())
 
 
-def _is_mounted(entry: os.stat_result, parent: os.stat_result) -> bool:
+def _is_mount_point(entry: os.stat_result, parent: os.stat_result) -> bool:
     return stat.S_ISDIR(entry.st_mode) and entry.st_dev != parent.st_dev
 
 
 def is_planted(entry: os.stat_result, parent: os.stat_result, directory: str) -> bool:
-    """Whether anybody could have put this entry into the directory, and a stranger has."""
+    """Whether the directory is world-writable and an untrusted user created this entry in it."""
     return bool(
         parent.st_mode & stat.S_IWOTH
         and entry.st_uid != parent.st_uid
-        and not _is_mounted(entry, parent)
-        and not _is_of_our_group(entry, parent)
+        and not _is_mount_point(entry, parent)
+        and not _belongs_to_our_group(entry, parent)
         and is_foreign(entry, directory)
     )
 
 
-def _blame(path: str, entry: os.stat_result) -> str:
+def _describe(path: str, entry: os.stat_result) -> str:
     return f"{path} belongs to another user (uid {entry.st_uid})"
 
 
 def objection(path: str, inside: tuple[str, ...] = ()) -> str | None:
-    """Return why a stranger has a say in this directory, or in the named entries of it."""
-    names, here, links = os.path.abspath(path).split("/"), "/", 0
+    """Return a reason if another user controls this path, or one of the entries `inside` it."""
+    names, current, links = os.path.abspath(path).split("/"), "/", 0
     try:
-        above = parent = os.stat(here)
-        while names and links <= _MOST_LINKS:
-            step = os.path.normpath(os.path.join(here, names.pop(0)))
-            if step == here:
+        grandparent = parent = os.stat(current)
+        while names and links <= _MAX_SYMLINKS:
+            step = os.path.normpath(os.path.join(current, names.pop(0)))
+            if step == current:
                 continue
             entry = os.lstat(step)
-            if len(step) > len(here) and is_planted(entry, parent, here):
-                return _blame(step, entry)
+            if len(step) > len(current) and is_planted(entry, parent, current):
+                return _describe(step, entry)
             if stat.S_ISLNK(entry.st_mode):
-                names[:0] = os.path.join(here, os.readlink(step)).split("/")
-                here, parent, links = "/", os.stat("/"), links + 1
+                names[:0] = os.path.join(current, os.readlink(step)).split("/")
+                current, parent, links = "/", os.stat("/"), links + 1
             else:
-                here, above, parent = step, parent, entry
+                current, grandparent, parent = step, parent, entry
     except OSError:
-        return None  # What is not there yet will be ours.
+        return None  # The rest of the path does not exist yet, so we will create it.
     if not parent.st_mode & stat.S_IWOTH:
         return None
-    if not _is_mounted(parent, above) and is_foreign(parent, here):
-        return _blame(here, parent)
-    for step in (os.path.join(here, name) for name in inside):
+    if not _is_mount_point(parent, grandparent) and is_foreign(parent, current):
+        return _describe(current, parent)
+    for step in (os.path.join(current, name) for name in inside):
         try:
             entry = os.lstat(step)
         except OSError:
             continue
-        if is_planted(entry, parent, here):
-            return _blame(step, entry)
+        if is_planted(entry, parent, current):
+            return _describe(step, entry)
     return None

@@ -16,14 +16,14 @@ _EXAMPLES = """\
   ~/fg/bin/forkguard run python train.py         use it, wherever it is moved or mounted
 """
 
-_DIRECTIONS = """\
+_NEXT_STEPS = """\
 Wrote a bundle to {directory}. Mount it anywhere in a container, and put it before the command:
 
   apptainer exec --bind {directory}:/opt/forkguard IMAGE \\
       /opt/forkguard/bin/forkguard run --out records python train.py
   forkguard report records
 
-forkguard-run, at its top, is short for bin/forkguard run. Its README has more examples.
+The bundle's forkguard-run is short for bin/forkguard run. Its README has more examples.
 """
 
 
@@ -42,10 +42,10 @@ def main(arguments: list[str]) -> int:
     directory = parser.parse_args(arguments).directory
     if not directory:
         parser.error("DIR is empty")
-    obstacle = installation.obstacle()
-    if obstacle:
-        raise SettingError(f"cannot make a bundle here: {obstacle}")
+    reason = installation.obstacle()
+    if reason:
+        raise SettingError(f"cannot make a bundle here: {reason}")
     directory = os.path.abspath(directory)
     bundle.write(directory)
-    write(sys.stdout, _DIRECTIONS.format(directory=quoted(directory)))
+    write(sys.stdout, _NEXT_STEPS.format(directory=quoted(directory)))
     return 0

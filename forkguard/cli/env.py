@@ -13,7 +13,7 @@ from forkguard.launch import environment as environments
 from forkguard.records import runs
 from forkguard.render import exports
 
-_GUARDED_JOB = "FORKGUARD_SLURM_JOB"
+_SLURM_JOB_VARIABLE = "FORKGUARD_SLURM_JOB"
 
 _EXAMPLES = """\
   eval "$(forkguard env)"                        in a shell or a batch script
@@ -30,15 +30,15 @@ def make_parser() -> Parser:
         _EXAMPLES,
     )
     parser.add_argument(
-        "--format", choices=exports.FORMATS, default="shell", help="who reads them (default: shell)"
+        "--format", choices=exports.FORMATS, default="shell", help="output syntax (default: shell)"
     )
     guarding.add_setting_options(parser)
     return parser
 
 
-def _leave_submitters_run(job: str) -> None:
-    """A job that another one submitted inherits its variables, but is a run of its own."""
-    if os.environ.get(_GUARDED_JOB, job) != job:
+def _drop_inherited_run(job: str) -> None:
+    """A job that another job submitted inherits that job's variables, but needs its own run."""
+    if os.environ.get(_SLURM_JOB_VARIABLE, job) != job:
         inherited = os.environ.pop("FORKGUARD_RUN", "")
         if os.environ.get("FORKGUARD_OUT") == runs.locate(inherited, None).directory:
             del os.environ["FORKGUARD_OUT"]
@@ -48,21 +48,21 @@ def main(arguments: list[str]) -> int:
     flags = vars(make_parser().parse_args(arguments))
     format_name = flags.pop("format")
     is_prolog = format_name == "slurm"
-    # `forkguard run srun` has made every choice, down to which forkguard it is.
+    # Under `forkguard run srun`, the prolog must not override that command's settings or its shim.
     if settings.is_disabled() or (is_prolog and settings.is_under_run()):
         return 0
     job = f"{os.environ.get('SLURM_JOB_ID', '')}.{os.environ.get('SLURM_RESTART_COUNT', '0')}"
     if is_prolog:
-        _leave_submitters_run(job)
+        _drop_inherited_run(job)
 
-    chosen = settings.resolve(flags, as_flags=True)
-    run = guarding.begin_run(chosen, is_rank=False)
+    resolved = settings.resolve(flags, as_flags=True)
+    run = guarding.begin_run(resolved, is_rank=False)
     runs.leave_open(run)
-    variables = environments.exports(flags, chosen, run)
+    variables = environments.exports(flags, resolved, run)
     if is_prolog:
-        variables[_GUARDED_JOB] = job
+        variables[_SLURM_JOB_VARIABLE] = job
     lines = exports.render(variables, format_name)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="latin-1")  # A path's bytes pass as they are.
+        sys.stdout.reconfigure(encoding="latin-1")  # Pass a path's bytes unchanged.
     write(sys.stdout, lines.decode("latin-1"))
     return 0

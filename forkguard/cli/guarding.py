@@ -26,7 +26,7 @@ def add_setting_options(parser: Parser) -> None:
         "--mode",
         metavar="MODE",
         help="at a dangerous fork: log it (the default), raise an error, abort, spawn the child "
-        "if the call is fork + exec, or fix it by the mildest cure",
+        "if the call is fork + exec, or fix it in the least intrusive way",
     )
     parser.add_argument(
         "--workers",
@@ -49,7 +49,7 @@ def add_setting_options(parser: Parser) -> None:
     )
     parser.add_switch("--kill-on-stall", help="after that report, end the job and exit 124")
     parser.add_switch(
-        "--watch", help="answer `forkguard stacks` from any host; --stall-after does so too"
+        "--watch", help="let `forkguard stacks` work from any host; --stall-after implies it"
     )
     parser.add_argument(
         "--assume",
@@ -61,27 +61,27 @@ def add_setting_options(parser: Parser) -> None:
     parser.add_switch("-q", "--quiet", help="leave out the summary")
 
 
-def begin_run(chosen: settings.Settings, is_rank: bool) -> runs.Run:
-    obstacle = installation.obstacle()
-    if obstacle:
-        raise SettingError(f"cannot guard anything here: {obstacle}")
+def begin_run(resolved: settings.Settings, is_rank: bool) -> runs.Run:
+    reason = installation.obstacle()
+    if reason:
+        raise SettingError(f"cannot guard anything here: {reason}")
 
-    # Now, and not once the job has run.
-    if chosen.assume:
-        profiles.load(chosen.assume)
-    if chosen.baseline and not is_rank:
+    # Report a bad profile or baseline before the job runs, not after.
+    if resolved.assume:
+        profiles.load(resolved.assume)
+    if resolved.baseline and not is_rank:
         from forkguard.diagnosis import baseline
 
-        baseline.read(chosen.baseline)
+        baseline.read(resolved.baseline)
 
-    # Inside another guarded job we add to its run, unless the records are sent elsewhere.
-    shares_records = chosen.out is not None and chosen.out == os.environ.get("FORKGUARD_OUT")
+    # Inside another guarded job, join its run, unless the records go to another directory.
+    shares_records = resolved.out is not None and resolved.out == os.environ.get("FORKGUARD_OUT")
     inherited = runs.inherited_id() if is_rank or shares_records else None
-    run = runs.locate(inherited or runs.new_id(chosen.out), chosen.out)
-    run, refusal = runs.away_from_strangers(run)
-    if refusal:
-        say(refusal)
-    obstacle = runs.begin(run)
-    if obstacle:
-        say(f"cannot keep records in {run.directory}: {obstacle}. The job is guarded all the same.")
+    run = runs.locate(inherited or runs.new_id(resolved.out), resolved.out)
+    run, warning = runs.away_from_strangers(run)
+    if warning:
+        say(warning)
+    error = runs.begin(run)
+    if error:
+        say(f"cannot keep records in {run.directory}: {error}. The job is still guarded.")
     return run

@@ -74,12 +74,12 @@ def _has_leak_checker() -> bool:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # Collecting garbage among fresh modules, and again at exit, took a sixth of `forkguard run`.
+    # Garbage collection during imports and at exit would take a sixth of `forkguard run`'s time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         status = _dispatch(arguments)
     finally:
         gc.freeze()
     if arguments is None and _has_leak_checker():
-        os._exit(status)  # It would report our Python's leaks, and replace the job's exit status.
+        os._exit(status)  # LeakSanitizer would report Python's leaks, and change the exit status.
     return status

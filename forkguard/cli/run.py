@@ -16,12 +16,12 @@ from forkguard.launch import command as commands
 from forkguard.launch import environment as environments
 from forkguard.records import runs
 
-FAILURE_STATUS = 125  # As env(1): 1 and 2 may be the job's own.
+FAILURE_STATUS = 125  # As in env(1), since 1 and 2 may be the job's own statuses.
 
 _EXAMPLES = """\
   forkguard run python train.py                  one process
   forkguard run mpirun -n 8 python train.py      around a launcher, with a summary at the end
-  mpirun -n 8 forkguard run python train.py      inside a launcher, with no process of ours
+  mpirun -n 8 forkguard run python train.py      inside a launcher, with no extra process
   forkguard run --mode fix python train.py       make the unchanged job finish
   forkguard run --stall-after 300 mpirun ...     name the rank that a hung job waits for
   forkguard run -v make                          list every fork, the safe ones too
@@ -41,7 +41,7 @@ def make_parser() -> Parser:
 
 
 def _report_if_unguardable(command: commands.Command, run: runs.Run) -> None:
-    reason = commands.guarding_obstacle(command.path)
+    reason = commands.unguardable_reason(command.path)
     if reason:
         from forkguard.records.runs.writing import make_record, write_records
 
@@ -59,25 +59,25 @@ def main(arguments: list[str]) -> NoReturn:
     if not words:
         parser.error("no command given")
     if settings.is_disabled():
-        commands.execute(commands.find(words), environments.users_environment())
+        commands.execute(commands.find(words), environments.original_environment())
 
-    chosen = settings.resolve(options, as_flags=True)
+    resolved = settings.resolve(options, as_flags=True)
     is_rank = ranks.is_inside_launcher()
     if is_rank and options["fail_on"] is not None:
         raise SettingError(
-            "--fail-on cannot work inside a launcher, where run replaces itself with the command: "
+            "--fail-on does not work inside a launcher, because run does not wait for the command: "
             "use `forkguard report --fail-on` after the job"
         )
     command = commands.find(words)
-    run = guarding.begin_run(chosen, is_rank)
+    run = guarding.begin_run(resolved, is_rank)
     _report_if_unguardable(command, run)
     command, environment = adapters.adapt(
         command,
-        environments.users_environment(),
-        lambda variables: environments.guarded(variables, chosen, run, has_summary=not is_rank),
+        environments.original_environment(),
+        lambda variables: environments.guarded(variables, resolved, run, has_summary=not is_rank),
     )
     if is_rank:
         commands.execute(command, environment)
     from forkguard.cli import supervising
 
-    supervising.run_job(command, environment, chosen, run)
+    supervising.run_job(command, environment, resolved, run)

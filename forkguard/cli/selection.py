@@ -1,4 +1,4 @@
-"""Which run `report` and `stacks` read."""
+"""Chooses the run that `report` and `stacks` read."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from forkguard.records.reader import RecordFile
 class Selection(NamedTuple):
     directory: str
     files: list[RecordFile]
-    run: str | None  # None: the newest of those in the files
+    run: str | None  # None means the newest run in the files.
 
 
 def _no_run_of(job: str, directory: str) -> InputError:
     return InputError(
-        f"batch job {job} has begun no run in {directory}: to read another's, name its directory"
+        f"batch job {job} has no run in {directory}: to read another job's run, name its directory"
     )
 
 
@@ -36,15 +36,16 @@ def _last_default_run(job: str | None) -> str:
 def _read(directory: str, run_ids: list[str], with_milestones: bool) -> list[RecordFile]:
     moved = runs.moved_from(directory)
     if moved:
-        raise InputError(f"another user has a say in {directory!r}, so your run is in {moved}")
+        raise InputError(f"another user controls {directory!r}, so your run is in {moved}")
     with terminal.showing_progress():
         files = reader.read_directory(directory, with_milestones, only_runs=run_ids)
-        if run_ids and not files:  # Among others' records, an empty run is blind and no error.
+        # If only other runs have records here, the report says that it saw nothing of this one.
+        if run_ids and not files:
             files = reader.read_directory(directory, with_milestones)
     if not files:
         raise InputError(f"there are no records in {directory!r}: no guarded process wrote there")
     if not any(file.header or file.events or file.has_lost_danger for file in files):
-        cause = files[0].obstacle or "it holds no record of forkguard's"
+        cause = files[0].obstacle or "it holds no forkguard record"
         raise InputError(f"cannot read {os.path.join(directory, files[0].name)!r}: {cause}")
     return files
 
@@ -60,13 +61,13 @@ def read(
     job = ranks.batch_job()
     directory = named if named is not None else out or _last_default_run(job)
     run = runs.inherited_id() if named is None and out and not every_run else None
-    is_jobs_choice = not (run or every_run)
-    of_job = runs.ids_of_job(directory, job) if job and is_jobs_choice else []
-    files = _read(directory, [run] if run else of_job, with_milestones)
-    if of_job:
-        files = merge.of_runs(files, of_job)
-        # A run that recorded nothing must not pass for the one before it.
-        run = None if any(file.run == of_job[0] for file in files) else of_job[0]
-    elif job and is_jobs_choice and named is None:
+    is_chosen_by_job = not (run or every_run)
+    job_runs = runs.ids_of_job(directory, job) if job and is_chosen_by_job else []
+    files = _read(directory, [run] if run else job_runs, with_milestones)
+    if job_runs:
+        files = merge.of_runs(files, job_runs)
+        # If the newest run recorded nothing, the run before it must not be reported in its place.
+        run = None if any(file.run == job_runs[0] for file in files) else job_runs[0]
+    elif job and is_chosen_by_job and named is None:
         raise _no_run_of(job, directory)
     return Selection(os.path.abspath(directory), files, run)

@@ -1,4 +1,4 @@
-"""`forkguard run` outside a launcher: waits for the job, summarises it, and ends as it did."""
+"""`forkguard run` outside a launcher: waits for the job, summarises it, and exits as it did."""
 
 from __future__ import annotations
 
@@ -15,29 +15,31 @@ from forkguard.records import runs
 
 _PASSED, _LEVEL_REACHED, _FAILED = range(3)
 
-# These are no news: somebody asked for them.
+# A job that dies of one of these was stopped on purpose, so no message is printed.
 _QUIET_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)
 
 
-def _has_gate(chosen: Settings) -> bool:
-    return chosen.fail_on not in (None, "never")
+def _has_fail_level(settings: Settings) -> bool:
+    return settings.fail_on not in (None, "never")
 
 
 def _say_no_summary(run: runs.Run, cause: str) -> None:
     say(f"the job has ended, but there is no summary: {cause}. Its records are in {run.directory}")
 
 
-def _passes_gate(run: runs.Run, chosen: Settings, has_job_failed: bool, told: set[str]) -> bool:
-    """Print the summary. A gate that could not be checked is not passed."""
+def _summarise_and_check(
+    run: runs.Run, settings: Settings, has_job_failed: bool, printed_titles: set[str]
+) -> bool:
+    """Print the summary. Return False if --fail-on was reached, or could not be checked."""
 
     def summarise() -> int:
         try:
             runs.end(run)
-            if chosen.quiet and not _has_gate(chosen):
+            if settings.quiet and not _has_fail_level(settings):
                 return _PASSED
             from forkguard.cli import summary
 
-            is_level_reached = summary.summarise(run, chosen, has_job_failed, told)
+            is_level_reached = summary.summarise(run, settings, has_job_failed, printed_titles)
             return _LEVEL_REACHED if is_level_reached else _PASSED
         except Exception as error:
             _say_no_summary(run, f"{type(error).__name__}: {error}")
@@ -45,40 +47,40 @@ def _passes_gate(run: runs.Run, chosen: Settings, has_job_failed: bool, told: se
 
     try:
         outcome = supervisor.call_in_child(summarise)
-    except OSError:  # The job may have left no room for another process.
+    except OSError:  # The fork failed: the job may have used up the processes or the memory.
         outcome = supervisor.Ending(summarise())
     if outcome.fatal_signal:
         _say_no_summary(run, "it was interrupted or killed")
-    return outcome.status == _PASSED or not _has_gate(chosen)
+    return outcome.status == _PASSED or not _has_fail_level(settings)
 
 
-def _say_how_it_died(ending: supervisor.Ending) -> None:
-    """Where no shell will: we dump no core, and cannot always die of the job's signal."""
-    is_untold = not supervisor.can_die_of_signal() and ending.fatal_signal not in _QUIET_SIGNALS
-    if ending.fatal_signal and (ending.has_core or is_untold):
-        core = " (core dumped)" if ending.has_core else ""
-        words = signal.strsignal(ending.fatal_signal)
-        say(f"the job died of signal {ending.fatal_signal}: {words}{core}")
+def _report_fatal_signal(result: supervisor.Ending) -> None:
+    """Print what a shell would have. We dump no core, and cannot always die of the signal."""
+    is_unreported = not supervisor.can_die_of_signal() and result.fatal_signal not in _QUIET_SIGNALS
+    if result.fatal_signal and (result.has_core or is_unreported):
+        core = " (core dumped)" if result.has_core else ""
+        description = signal.strsignal(result.fatal_signal)
+        say(f"the job died of signal {result.fatal_signal}: {description}{core}")
 
 
 def run_job(
-    command: commands.Command, environment: dict[str, str], chosen: Settings, run: runs.Run
+    command: commands.Command, environment: dict[str, str], settings: Settings, run: runs.Run
 ) -> NoReturn:
-    def become_job() -> int:
+    def exec_job() -> int:
         try:
             commands.execute(command, environment)
         except CommandError as error:
             say(str(error))
             return error.status
 
-    if _has_gate(chosen):
-        import_module("forkguard.cli.summary")  # The job may outlive this installation.
-    if chosen.stall_after:
+    if _has_fail_level(settings):
+        import_module("forkguard.cli.summary")  # Now: the job may remove this installation.
+    if settings.stall_after:
         from forkguard.cli import stalling
 
-        ending, told = stalling.supervise(become_job, environment, chosen, run)
+        result, printed_titles = stalling.supervise(exec_job, environment, settings, run)
     else:
-        ending, told = supervisor.supervise(become_job), set()
-    _say_how_it_died(ending)
-    has_passed = _passes_gate(run, chosen, ending.status != 0, told)
-    supervisor.exit_as(ending._replace(status=ending.status or int(not has_passed)))
+        result, printed_titles = supervisor.supervise(exec_job), set()
+    _report_fatal_signal(result)
+    has_passed = _summarise_and_check(run, settings, result.status != 0, printed_titles)
+    supervisor.exit_as(result._replace(status=result.status or int(not has_passed)))

@@ -8,8 +8,8 @@ from typing import Any, Collection, Mapping
 
 from forkguard.errors import SettingError
 
-LARGEST_FILE = 1 << 20
-_KIND_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
+_MAX_FILE_SIZE = 1 << 20
+_TYPE_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list"}
 
 
 def nearest(word: str, choices: Collection[str]) -> str:
@@ -21,34 +21,36 @@ def nearest(word: str, choices: Collection[str]) -> str:
     return f"{hint}Choose from {', '.join(choices)}"
 
 
-def read_text(path: str, largest: int = LARGEST_FILE) -> str | None:
-    """Return None if there is no such file."""
+def read_file(path: str, max_size: int = _MAX_FILE_SIZE) -> bytes | None:
+    """Return None if there is no regular file. Reading a pipe or a device could block the job."""
     if not os.path.isfile(path):
         return None
     try:
         with open(path, "rb") as file:
-            data = file.read(largest + 1)
+            data = file.read(max_size + 1)
     except OSError as error:
         raise SettingError(f"{path}: {error.strerror}") from None
-    if len(data) > largest:
-        raise SettingError(f"{path}: larger than {largest >> 20} MiB")
-    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+    if len(data) > max_size:
+        raise SettingError(f"{path}: larger than {max_size >> 20} MiB")
+    return data
 
 
-def read_json(path: str, kind: str, newest_format: int, largest: int = LARGEST_FILE) -> Any:
+def parse_error(error: Exception) -> str:
+    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
+def read_json(path: str, kind: str, newest_format: int, max_size: int = _MAX_FILE_SIZE) -> Any:
     """Return the object in a file that says `"forkguard": kind`."""
     import json
 
-    text = read_text(path, largest)
-    if text is None:
+    data = read_file(path, max_size)
+    if data is None:
         cause = "it is no file" if os.path.exists(path) else "there is no such file"
         raise SettingError(f"{path}: cannot read the {kind}: {cause}")
     try:
-        document = json.loads(text)
+        document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-        raise SettingError(f"{path}: the {kind} is not valid JSON: {cause}") from None
+        raise SettingError(f"{path}: the {kind} is not valid JSON: {parse_error(error)}") from None
     if not isinstance(document, dict) or document.get("forkguard", kind) != kind:
         raise SettingError(
             f'{path}: this is no {kind}, which is an object with "forkguard": "{kind}"'
@@ -60,16 +62,16 @@ def read_json(path: str, kind: str, newest_format: int, largest: int = LARGEST_F
 
 
 def check_keys(
-    place: str, table: object, kinds: Mapping[str, type], required: Collection[str]
+    place: str, table: object, types: Mapping[str, type], required: Collection[str]
 ) -> dict[str, Any]:
-    """Return the table without its nulls. `place` names it in an error."""
+    """Check keys and types, and return the table without its nulls. Errors begin with `place`."""
     if not isinstance(table, dict):
         raise SettingError(f"{place}: {table!r:.40} is no object")
     for key, value in table.items():
-        if key not in kinds:
-            raise SettingError(f"{place}: the key {key!r:.80} is unknown: {nearest(key, kinds)}")
-        if value is not None and type(value) is not kinds[key]:
-            raise SettingError(f"{place}: {key}: {value!r:.40} is not {_KIND_NAMES[kinds[key]]}")
+        if key not in types:
+            raise SettingError(f"{place}: the key {key!r:.80} is unknown: {nearest(key, types)}")
+        if value is not None and type(value) is not types[key]:
+            raise SettingError(f"{place}: {key}: {value!r:.40} is not {_TYPE_NAMES[types[key]]}")
     for key in required:
         if table.get(key) is None:
             raise SettingError(f"{place}: the key {key!r} is missing")
@@ -77,7 +79,7 @@ def check_keys(
 
 
 def write_json(path: str, document: Mapping[str, object]) -> None:
-    """Replace the file at one stroke, so that a failure leaves the old one whole."""
+    """Replace the file atomically, so that a failure leaves the old one intact."""
     import json
 
     target = os.path.realpath(path)

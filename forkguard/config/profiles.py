@@ -1,4 +1,4 @@
-"""What a fork does on a cluster, for --assume to judge by on a machine that has no fabric."""
+"""Profiles describe a cluster, so that --assume can judge forks on a machine with no fabric."""
 
 from __future__ import annotations
 
@@ -11,19 +11,14 @@ from forkguard.errors import SettingError
 
 FORMAT = 1
 VARIABLE = "FORKGUARD_ASSUMED"  # The shim reads no JSON, and another host may lack the file.
-_VERDICTS = (
-    "safe",
-    "unknown",
-    "will-abort",
-    "unsafe",
-    "child-may-crash",
-)  # as in csrc/verdict/hazard.h
+# In the order of the enum in csrc/verdict/hazard.h.
+_VERDICTS = ("safe", "unknown", "will-abort", "unsafe", "child-may-crash")
 _VERSION = re.compile(r"(\d{1,2})\.(\d{1,3})(?:\.(\d{1,3}))?", re.A)
 
 
 class Profile(NamedTuple):
     name: str
-    verdict: str  # of a fork, once the job has started its fabric
+    verdict: str  # For a fork after the job has started its fabric.
     python: str
     libfabric: str | None = None
     open_mpi: bool = False
@@ -38,7 +33,7 @@ SHIPPED = {
     "efa": Profile("efa", "will-abort", "3.9", "1.12.1", open_mpi=True, rdma_device=True, efa=True),
     "verbs": Profile("verbs", "unsafe", "3.9", rdma_device=True),
 }
-_KINDS = {
+_FIELD_TYPES = {
     "forkguard": str,
     "format": int,
     **dict.fromkeys(("name", "verdict", "python", "libfabric"), str),
@@ -46,7 +41,7 @@ _KINDS = {
 }
 
 
-def _numbers(version: str | None) -> tuple[int, ...]:
+def _version_numbers(version: str | None) -> tuple[int, ...]:
     match = _VERSION.match(version or "")
     return tuple(int(part or 0) for part in match.groups()) if match else (0, 0, 0)
 
@@ -66,13 +61,13 @@ def load(choice: str) -> Profile:
             "forkguard doctor --save"
         )
     document = documents.read_json(choice, "profile", FORMAT)
-    fields = documents.check_keys(choice, document, _KINDS, ("format", "verdict", "python"))
+    fields = documents.check_keys(choice, document, _FIELD_TYPES, ("format", "verdict", "python"))
     fields = {key: fields[key] for key in Profile._fields if key in fields}
     profile = Profile(**{"name": _name_of(choice), **fields})
     if profile.verdict not in _VERDICTS:
         hint = documents.nearest(profile.verdict, _VERDICTS)
         raise SettingError(f"{choice}: verdict: {profile.verdict!r:.80} is unknown: {hint}")
-    if _numbers(profile.python)[0] != 3:
+    if _version_numbers(profile.python)[0] != 3:
         raise SettingError(f'{choice}: python: {profile.python!r:.80} is no version such as "3.9"')
     if profile.libfabric is not None and not _VERSION.match(profile.libfabric):
         raise SettingError(
@@ -88,10 +83,10 @@ def save(path: str, profile: Profile) -> None:
 
 def for_the_shim(profile: Profile) -> str:
     """Return the value of VARIABLE, which csrc/verdict/assumption.c reads."""
-    major, minor, patch = _numbers(profile.libfabric)
+    major, minor, patch = _version_numbers(profile.libfabric)
     numbers = {
         "verdict": _VERDICTS.index(profile.verdict),
-        "python": _numbers(profile.python)[1],
+        "python": _version_numbers(profile.python)[1],
         "libfabric": (major * 1000 + minor) * 1000 + patch,
         **{key: int(value) for key, value in profile._asdict().items() if isinstance(value, bool)},
     }

@@ -1,4 +1,4 @@
-"""Settings: a flag or argument first, then a variable, the project's file and the site's."""
+"""Reads the settings. A flag or argument wins, then a variable, pyproject.toml, the site file."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import sys
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 
 from forkguard._util import trusted_paths
-from forkguard.config.documents import LARGEST_FILE, nearest, read_text
+from forkguard.config.documents import nearest, parse_error, read_file
 from forkguard.errors import SettingError
 
 MODES = ("log", "raise", "abort", "spawn", "fix")
@@ -21,17 +21,15 @@ SITE_FILE = "/etc/forkguard.toml"
 # `forkguard env` lists here, as "mode=raise,watch=1", the variables that it filled from a file.
 FROM_FILES = "FORKGUARD_FROM_FILES"
 
-_LONGEST_PATH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
-_DEEPEST_KEY = 100  # tomllib's memory grows with the square of this.
-_KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*\.[ \t]*"""
-_LARGEST_PROJECT_FILE = 64 << 20
-# From a spelling of tool.forkguard up to the next heading.
-_OUR_SECTION = r"""(?mx) ^(?:
+_MAX_PATH_LENGTH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
+_MAX_TOML_SIZE = 64 << 20
+# Matches tool.forkguard, however it is spelled, up to the next heading.
+_OUR_SECTION = r"""(?mx) (?<![^\r\n]) (?:
         [ \t"'\[]* tool [ \t"']* (?:\.|=.*[{,])  # a heading, a dotted key or an inline table
       | [ \t]* \[ [ \t"']* tool [ \t"']* \] .* (?:\n(?!\[).*)*? \n  # a key under [tool]
     ) [ \t"']* forkguard(?![\w-]) (?s:.*?) (?=^[ \t]*\[|\Z)"""
 _VARIABLE = r"\$(?:\$|[A-Za-z_]\w*|\{[^}]*\}?)"
-_SHORTEST_STALL, _LONGEST_STALL = 0.1, 365 * 86400
+_MIN_STALL, _MAX_STALL = 0.1, 365 * 86400
 _TRUE_WORDS = ("1", "true", "yes", "on")
 _FALSE_WORDS = ("0", "false", "no", "off")
 
@@ -53,8 +51,8 @@ class Settings(NamedTuple):
 
 class _Source(NamedTuple):
     values: Mapping[str, object]
-    describe: Callable[[str], str]  # how the user would name a setting there
-    directory: str = ""  # that relative paths start from
+    describe: Callable[[str], str]  # Names a setting as the user wrote it, for errors.
+    directory: str = ""  # The base of relative paths.
 
 
 def _choice(value: object, choices: Collection[str]) -> str:
@@ -63,7 +61,7 @@ def _choice(value: object, choices: Collection[str]) -> str:
     return value
 
 
-def _switch(value: object) -> bool:
+def _boolean(value: object) -> bool:
     word = str(value).lower()
     if word not in _TRUE_WORDS + _FALSE_WORDS:
         raise ValueError(f"{value!r} is neither true nor false")
@@ -77,8 +75,8 @@ def _seconds(value: object) -> float:
         seconds = float(str(value))
     except ValueError:
         raise ValueError(f"{value!r} is no number of seconds, nor off") from None
-    if not _SHORTEST_STALL <= seconds <= _LONGEST_STALL:
-        raise ValueError(f"{value!r} is not between {_SHORTEST_STALL} seconds and a year, nor off")
+    if not _MIN_STALL <= seconds <= _MAX_STALL:
+        raise ValueError(f"{value!r} must be between {_MIN_STALL} seconds and a year, or off")
     return seconds
 
 
@@ -106,14 +104,14 @@ def _path(value: object, base: str) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)) or not os.fspath(value):
         raise ValueError(f"{value!r} is not a path")
     path = os.path.abspath(os.path.join(base, _expanded(os.fsdecode(value), bool(base))))
-    if "\0" in path or len(os.fsencode(path)) > _LONGEST_PATH:
+    if "\0" in path or len(os.fsencode(path)) > _MAX_PATH_LENGTH:
         raise ValueError("the path is too long, or holds a NUL")
     return path
 
 
 def _directory(value: object, base: str) -> str:
     path = _path(value, base)
-    # What a stranger has put there must not keep the job from running.
+    # A file that another user planted there must not keep the job from running.
     if os.path.exists(path) and not os.path.isdir(path) and not trusted_paths.objection(path):
         raise ValueError(f"{path!r} is not a directory")
     return path
@@ -144,11 +142,11 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "out": _directory,
     "fail_on": lambda value, _: _choice(value, FAIL_LEVELS),
     "workers": lambda value, _: _choice(value, WORKER_SOURCES),
-    "verbose": lambda value, _: _switch(value),
-    "quiet": lambda value, _: _switch(value),
+    "verbose": lambda value, _: _boolean(value),
+    "quiet": lambda value, _: _boolean(value),
     "stall_after": lambda value, _: _seconds(value),
-    "kill_on_stall": lambda value, _: _switch(value),
-    "watch": lambda value, _: _switch(value),
+    "kill_on_stall": lambda value, _: _boolean(value),
+    "watch": lambda value, _: _boolean(value),
     "assume": _profile,
     "baseline": _file_or_off,
     "allow": lambda value, _: _rules(value),
@@ -157,32 +155,32 @@ _READERS: dict[str, Callable[[object, str], object]] = {
 
 def is_disabled() -> bool:
     try:
-        return _switch(os.environ.get("FORKGUARD_DISABLE") or "0")
+        return _boolean(os.environ.get("FORKGUARD_DISABLE") or "0")
     except ValueError as error:
         raise SettingError(f"FORKGUARD_DISABLE: {error}") from None
 
 
-def _parse_toml(path: str, text: str, lines_before: int = 0) -> dict[str, Any]:
-    if len(text) > LARGEST_FILE:
-        raise SettingError(f"{path}: larger than {LARGEST_FILE >> 20} MiB")
-    dotted = (line for line in text.split("\n") if line.count(".") >= _DEEPEST_KEY)
-    if any(
-        re.search(rf"(?:^|[\[{{,])[ \t]*(?:{_KEY_PART}){{{_DEEPEST_KEY}}}", line) for line in dotted
-    ):
-        raise SettingError(f"{path}: a key has more than {_DEEPEST_KEY} parts")
-    try:
-        if sys.version_info >= (3, 11):
-            import tomllib
-        else:
+def _read_toml_text(path: str) -> str:
+    data = read_file(path, _MAX_TOML_SIZE)
+    if not data:
+        return ""
+    from json import detect_encoding  # It knows the BOMs that Windows writes. tomllib does not.
+
+    return data.decode(detect_encoding(data), "replace")
+
+
+def _parse_toml(path: str, text: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        try:
             import tomli as tomllib
-    except ImportError:
-        raise SettingError(f"{path}: reading it needs Python 3.11 or the tomli package") from None
+        except ImportError:
+            raise SettingError(f"{path}: reading it needs Python 3.11 or tomli") from None
     try:
-        return tomllib.loads("\n" * lines_before + text)
-    except RecursionError:
-        raise SettingError(f"{path}: not valid TOML: it is nested too deeply") from None
-    except ValueError as error:
-        raise SettingError(f"{path}: not valid TOML: {error}") from None
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SettingError(f"{path}: not valid TOML: {parse_error(error)}") from None
 
 
 def _tool_table(document: Mapping[str, Any]) -> object:
@@ -205,19 +203,20 @@ def _file_source(path: str, table: object) -> _Source:
 
 
 def _could_be_planted(path: str) -> bool:
-    """Whether a stranger left this file in a directory such as /tmp."""
-    is_open_to_all = os.stat(os.path.dirname(path)).st_mode & stat.S_IWOTH
-    return bool(is_open_to_all) and os.lstat(path).st_uid not in (0, os.geteuid())
+    """Whether another user left this file in a world-writable directory such as /tmp."""
+    is_world_writable = os.stat(os.path.dirname(path)).st_mode & stat.S_IWOTH
+    return bool(is_world_writable) and os.lstat(path).st_uid not in (0, os.geteuid())
 
 
 def _our_table(path: str, text: str) -> object:
-    """Return None if it has none. A fault in the rest of the file is not ours to stop a job for."""
+    """Return [tool.forkguard], or None. An error elsewhere in the file must not stop the job."""
     section = "forkguard" in text and re.search(_OUR_SECTION, text)
     if not section:
         return None
     with contextlib.suppress(SettingError):
         return _tool_table(_parse_toml(path, text))
-    return _tool_table(_parse_toml(path, section[0], text.count("\n", 0, section.start())))
+    padding = "\n" * text.count("\n", 0, section.start())  # Keeps the line numbers in errors true.
+    return _tool_table(_parse_toml(path, padding + section[0]))
 
 
 def _project_source() -> _Source | None:
@@ -226,10 +225,10 @@ def _project_source() -> _Source | None:
     except OSError:
         return None
     while True:
-        path, text = os.path.join(directory, "pyproject.toml"), None
+        path, text = os.path.join(directory, "pyproject.toml"), ""
         with contextlib.suppress(OSError, SettingError):
-            text = None if _could_be_planted(path) else read_text(path, _LARGEST_PROJECT_FILE)
-        table = _our_table(path, text or "")
+            text = "" if _could_be_planted(path) else _read_toml_text(path)
+        table = _our_table(path, text)
         if table is not None:
             return _file_source(path, table)
         directory, child = os.path.split(directory)
@@ -245,8 +244,8 @@ def _variables() -> dict[str, str]:
     return {name: value for name in _READERS if (value := os.environ.get(variable(name)))}
 
 
-def users_variables() -> dict[str, str]:
-    """Return the settings in the environment, less those that only repeat a file."""
+def explicit_variables() -> dict[str, str]:
+    """Return the settings in the environment, except those that came from a file."""
     repeated = os.environ.get(FROM_FILES, "").split(",")
     return {name: text for name, text in _variables().items() if f"{name}={text}" not in repeated}
 
@@ -258,22 +257,22 @@ def is_under_run() -> bool:
 
 def _sources(given: _Source, is_command: bool) -> Iterator[_Source]:
     yield given
-    yield _Source(users_variables(), variable)
-    # A job's own Python may be unable to read TOML, and has the files' settings in variables.
+    yield _Source(explicit_variables(), variable)
+    # A guarded job has the files' settings in variables already, and may have no TOML reader.
     reads_files = not is_under_run() if is_command else "FORKGUARD_LINEAGE" not in os.environ
     project = _project_source() if reads_files else None
     if project:
         yield project
-    # A site's default, exported as a batch job began, yields to a project that the job enters.
+    # A value that `forkguard env` exported from a file ranks below the current project's file.
     yield _Source(_variables(), variable)
-    text = read_text(SITE_FILE) if reads_files else None
+    text = _read_toml_text(SITE_FILE) if reads_files else ""
     if text:
         document = _parse_toml(SITE_FILE, text)
         yield _file_source(SITE_FILE, _tool_table(document) or document)
 
 
 def read(name: str, value: object, origin: str, directory: str = "") -> Any:
-    """Check one setting. `origin` is how the user would name it."""
+    """Check and convert one setting. Errors begin with `origin`."""
     try:
         return _READERS[name](value, directory)
     except (ValueError, OSError, RecursionError) as error:
@@ -288,12 +287,12 @@ def resolve(
     def describe(name: str) -> str:
         return f"--{name.replace('_', '-')}" if as_flags else name
 
-    chosen: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     for source in _sources(_Source(given, describe), is_command=as_flags):
         for name, value in source.values.items():
-            if value is not None and name not in chosen:
-                chosen[name] = read(name, value, source.describe(name), source.directory)
-    chosen.setdefault("mode", default_mode)
-    if given.get("kill_on_stall") and not chosen.get("stall_after"):
+            if value is not None and name not in values:
+                values[name] = read(name, value, source.describe(name), source.directory)
+    values.setdefault("mode", default_mode)
+    if given.get("kill_on_stall") and not values.get("stall_after"):
         raise SettingError(f"{describe('kill_on_stall')} needs {describe('stall_after')} SECONDS")
-    return Settings(**chosen)
+    return Settings(**values)

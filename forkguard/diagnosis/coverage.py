@@ -1,4 +1,4 @@
-"""How much of a job its records cover, and what a report therefore cannot vouch for."""
+"""Which processes and ranks the records cover, and the report's notes on what is missing."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def ranks_of(files: Sequence[RecordFile]) -> set[int]:
 
 
 def _outer_launchers(headers: Iterable[Header]) -> set[str]:
-    """Return those whose tasks only started another launcher, as srun's do around torchrun."""
+    """Return the launchers whose tasks only started another one, as in `srun torchrun`."""
     sizes: dict[tuple[str, ...], int] = {}
     for header in headers:
         if header.launchers and header.world_size:
@@ -48,8 +48,11 @@ def without_outer_tasks(files: Sequence[RecordFile]) -> list[RecordFile]:
 
 
 def guarded_files(files: Sequence[RecordFile]) -> list[RecordFile]:
-    """A wrapper that became an unguarded program tells nothing of what its rank did. What that
-    program becomes in turn may be guarded again."""
+    """Return the files of guarded processes.
+
+    A wrapper that execs an unguarded program does not count, because its file says nothing about
+    the rank. A guarded program that the same process execs later does count.
+    """
     replaced = {f.replaced_pid: f.header.time for f in files if f.replaced_pid and f.header}
 
     def is_guarded(file: RecordFile) -> bool:
@@ -79,9 +82,9 @@ def coverage_of(files: Sequence[RecordFile]) -> Coverage:
     )
 
 
-def _unseen_ranks(coverage: Coverage) -> str | None:
+def _describe_unseen_ranks(coverage: Coverage) -> str | None:
     size = coverage.world_size or 0
-    if size > MAX_WORLD_SIZE:  # A wrong variable, most likely.
+    if size > MAX_WORLD_SIZE:  # Most likely a wrong variable, so do not list the ranks.
         return counted(size - sum(rank < size for rank in coverage.ranks_seen), "rank")
     return ranks_phrase(coverage.ranks_unseen) if coverage.ranks_unseen else None
 
@@ -98,7 +101,7 @@ def coverage_notes(files: Sequence[RecordFile], coverage: Coverage) -> list[str]
             f"{counted(coverage.lost_dangers, 'process')} could not record a dangerous fork: "
             "the job's standard error has the diagnosis."
         )
-    unseen = _unseen_ranks(coverage)
+    unseen = _describe_unseen_ranks(coverage)
     if unseen:
         notes.append(f"Nothing is known of {unseen}: unguarded, or recording elsewhere.")
     damaged = [f"{file.name} line {number}" for file in files for number in file.damaged_lines]

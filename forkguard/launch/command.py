@@ -1,4 +1,4 @@
-"""Finds the user's command, tells whether the shim can get into it, and execs it."""
+"""Finds the user's command, checks whether the shim can be loaded into it, and execs it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ CANNOT_EXECUTE, NOT_FOUND = 126, 127
 
 _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 _PT_INTERP = 3
-_DEEPEST_INTERPRETER = 4  # as in the kernel
+_MAX_INTERPRETER_DEPTH = 4  # as in the kernel
 
 
 class Command(NamedTuple):
@@ -25,30 +25,37 @@ class Command(NamedTuple):
     words: list[str]
 
 
-def head_of(path: str) -> bytes:
+def read_head(path: str) -> bytes:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return file.read(1 << 14)
     return b""  # A program may be executable and yet unreadable.
 
 
 def _interpreter(head: bytes) -> str | None:
-    # Like the kernel, take a carriage return for part of the name.
+    # The kernel treats a carriage return as part of the name, so do not strip it.
     words = head[2:].partition(b"\n")[0].replace(b"\t", b" ").strip(b" ").split(b" ")
     return os.fsdecode(words[0]) if head.startswith(b"#!") else None
 
 
-def find(words: list[str]) -> Command:
-    name = words[0]
+def _candidates(name: str) -> list[str]:
     directories = [""] if "/" in name else os.get_exec_path() if name else []
-    existing = [p for p in (os.path.join(d, name) for d in directories) if os.path.exists(p)]
-    for path in existing:
-        if os.path.isfile(path) and os.access(path, os.X_OK):
-            interpreter = _interpreter(head_of(path))
-            if interpreter and not os.path.exists(interpreter):
-                raise CommandError(
-                    f"{name!r}: its interpreter {interpreter!r} is missing", NOT_FOUND
-                )
-            return Command(path, words)
+    return [os.path.join(directory, name) for directory in directories]
+
+
+def which(name: str) -> str | None:
+    """As shutil.which, which is too slow to import in every rank."""
+    return next((p for p in _candidates(name) if os.path.isfile(p) and os.access(p, os.X_OK)), None)
+
+
+def find(words: list[str]) -> Command:
+    """Raises CommandError if the command cannot be started."""
+    name, path = words[0], which(words[0])
+    if path:
+        interpreter = _interpreter(read_head(path))
+        if interpreter and not os.path.exists(interpreter):
+            raise CommandError(f"{name!r}: its interpreter {interpreter!r} is missing", NOT_FOUND)
+        return Command(path, words)
+    existing = list(filter(os.path.exists, _candidates(name)))
     if not existing:
         raise CommandError(f"{name!r}: command not found", NOT_FOUND)
     cause = "is a directory" if os.path.isdir(existing[0]) else "is not executable"
@@ -56,7 +63,7 @@ def find(words: list[str]) -> Command:
     raise CommandError(f"{name!r} {cause}{hint}", CANNOT_EXECUTE)
 
 
-def _privilege_obstacle(path: str) -> str | None:
+def _privilege_reason(path: str) -> str | None:
     """The loader ignores LD_PRELOAD when a program gains a privilege."""
     status = os.stat(path)
     if status.st_mode & stat.S_ISUID and status.st_uid != os.getuid():
@@ -69,7 +76,7 @@ def _privilege_obstacle(path: str) -> str | None:
     return None
 
 
-def _linking_obstacle(path: str, head: bytes) -> str | None:
+def _linking_reason(path: str, head: bytes) -> str | None:
     (machine,) = struct.unpack_from("<H", head, 18)
     if head[4] != 2 or machine != _ELF_MACHINES.get(os.uname().machine):
         return "is built for another architecture"
@@ -78,36 +85,36 @@ def _linking_obstacle(path: str, head: bytes) -> str | None:
         kind, start, size = struct.unpack_from("<I4xQ16xQ", head, table + index * entry_size)
         if kind == _PT_INTERP:
             return "is linked to musl" if b"ld-musl" in head[start : start + size] else None
-    is_the_loader = os.path.basename(os.path.realpath(path)).startswith("ld-")
-    return None if is_the_loader else "is statically linked"
+    is_loader = os.path.basename(os.path.realpath(path)).startswith("ld-")
+    return None if is_loader else "is statically linked"  # A value of record format 1.
 
 
-def guarding_obstacle(path: str, depth: int = 0) -> str | None:
-    """Return why the shim cannot be loaded into this program, if that can be seen from its file."""
+def unguardable_reason(path: str, depth: int = 0) -> str | None:
+    """Return why the shim cannot be loaded into this program, if its file shows a reason."""
     try:
-        head = head_of(path)
+        head = read_head(path)
         interpreter = _interpreter(head)
         if interpreter:
-            is_followed = depth < _DEEPEST_INTERPRETER and os.path.isfile(interpreter)
-            obstacle = guarding_obstacle(interpreter, depth + 1) if is_followed else None
-            return obstacle and f"is run by {interpreter}, which {obstacle}"
+            is_followed = depth < _MAX_INTERPRETER_DEPTH and os.path.isfile(interpreter)
+            reason = unguardable_reason(interpreter, depth + 1) if is_followed else None
+            return reason and f"is run by {interpreter}, which {reason}"
         is_elf = head.startswith(b"\x7fELF")
-        return _privilege_obstacle(path) or (_linking_obstacle(path, head) if is_elf else None)
+        return _privilege_reason(path) or (_linking_reason(path, head) if is_elf else None)
     except (OSError, OverflowError, struct.error):
         return None  # exec will say what is wrong with it.
 
 
-def _signals_before_python(kind: str) -> set[int]:
-    """The `forkguard` command and a bundle's wrapper pass these masks, in the form of /proc."""
+def _inherited_signals(kind: str) -> set[int]:
+    """Read a signal mask that the `forkguard` executable or a bundle's wrapper passed by -X."""
     mask = int(sys._xoptions.get(f"{kind}_signals") or "0", 16)
     return {number for number in range(1, signal.NSIG) if mask >> (number - 1) & 1}
 
 
 def _restore_signals() -> None:
-    ignored = _signals_before_python("ignored")
+    ignored = _inherited_signals("ignored")
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these as it starts.
         signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_BLOCK, _signals_before_python("blocked"))
+    signal.pthread_sigmask(signal.SIG_BLOCK, _inherited_signals("blocked"))
 
 
 def execute(command: Command, environment: Mapping[str, str]) -> NoReturn:
@@ -122,6 +129,8 @@ def execute(command: Command, environment: Mapping[str, str]) -> NoReturn:
         # A script without "#!" goes to the shell, as with execvp.
         os.execve("/bin/sh", ["/bin/sh", command.path, *command.words[1:]], environment)
     except FileNotFoundError:
-        raise CommandError(f"{command.words[0]!r}: its loader is missing", NOT_FOUND) from None
+        raise CommandError(
+            f"{command.words[0]!r}: its dynamic loader is missing", NOT_FOUND
+        ) from None
     except OSError as error:
         raise CommandError(f"{command.words[0]!r}: {error.strerror}", CANNOT_EXECUTE) from None

@@ -1,4 +1,4 @@
-"""The environment that guards a command and all that it starts."""
+"""Builds the environment that loads the shim into a command and all its descendants."""
 
 from __future__ import annotations
 
@@ -9,27 +9,28 @@ from typing import Mapping
 
 from forkguard import installation
 from forkguard._util import launchers, ranks, trusted_paths
+from forkguard._util.text import digest
 from forkguard.config import profiles
-from forkguard.config.settings import FROM_FILES, Settings, users_variables, variable
+from forkguard.config.settings import FROM_FILES, Settings, explicit_variables, variable
 from forkguard.errors import ForkguardError
 from forkguard.records import runs
 
-_UNFOLD = "FORKGUARD_UNFOLD"
-# With a number, it holds a NAME=value that the shell of a bundle's wrapper could not pass on.
-_DROPPED = "FORKGUARD_DROPPED_"
+_UNFOLD = "FORKGUARD_UNFOLD"  # Makes the shim print every frame of a stack.
+# With a number appended, this holds a NAME=value that the shell of a bundle's wrapper dropped.
+_DROPPED_PREFIX = "FORKGUARD_DROPPED_"
 
-# The loader splits LD_PRELOAD at these and expands the last, and knows no quoting.
+# LD_PRELOAD has no quoting. The loader splits it at spaces and colons, and expands dollar signs.
 _UNQUOTABLE = " :$"
 
 
-def users_environment() -> dict[str, str]:
-    """Return the environment as we got it. Python changes its own: in the C locale, LC_CTYPE."""
+def original_environment() -> dict[str, str]:
+    """Return the environment as it was at exec. In the C locale, Python adds LC_CTYPE to it."""
     entries = [f"{name}={value}" for name, value in os.environ.items()]
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
         entries = os.fsdecode(file.read()).split("\0")
     environment: dict[str, str] = {}
     for entry in entries:
-        if entry.startswith(_DROPPED):
+        if entry.startswith(_DROPPED_PREFIX):
             entry = entry.partition("=")[2]
         name, is_assignment, value = entry.partition("=")
         if name and is_assignment:
@@ -37,13 +38,11 @@ def users_environment() -> dict[str, str]:
     return environment
 
 
-def _is_nameable(path: str) -> bool:
+def _fits_ld_preload(path: str) -> bool:
     return not any(character in path for character in _UNQUOTABLE)
 
 
-def _link_in(directory: str, package: str) -> str:
-    from hashlib import sha256
-
+def _make_link(directory: str, package: str) -> str:
     if not trusted_paths.objection(directory):
         os.makedirs(directory, 0o700, exist_ok=True)
     if trusted_paths.objection(directory):  # The owner of a parent could swap it.
@@ -51,44 +50,45 @@ def _link_in(directory: str, package: str) -> str:
     status = os.lstat(directory)
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
         raise PermissionError(directory)
-    link = os.path.join(directory, sha256(os.fsencode(package)).hexdigest()[:16])
+    link = os.path.join(directory, digest(package))
     with contextlib.suppress(FileExistsError):
         os.symlink(package, link)
     return link
 
 
-def nameable_package_directory() -> str:
-    """Return a path to our package that LD_PRELOAD can hold: its own, or a private link to it."""
+def _preloadable_package_directory() -> str:
+    """Return a path to our package that LD_PRELOAD can hold: its own, or a private link."""
     package = installation.package_directory() or ""
-    if _is_nameable(package):
+    if _fits_ld_preload(package):
         return package
     user = os.geteuid()
     runtime = f"/run/user/{user}" if user else "/run"
     directories = [runs.user_directory("XDG_CACHE_HOME", "~/.cache"), f"{runtime}/forkguard"]
-    # A launcher would take the path to other hosts, where anybody may have made it in /tmp.
+    # Only a rank may use /tmp. A launcher would pass the path to other hosts, where anybody may
+    # have created it.
     if ranks.is_inside_launcher():
         directories.append(f"/tmp/forkguard-{user}")
-    for directory in filter(_is_nameable, directories):
+    for directory in filter(_fits_ld_preload, directories):
         with contextlib.suppress(OSError):
-            return _link_in(directory, package)
+            return _make_link(directory, package)
     raise ForkguardError(
-        f"LD_PRELOAD cannot name {package!r}, and no link to it can be made: set XDG_CACHE_HOME "
-        "to a directory of yours with no space, colon or dollar sign in its path"
+        f"LD_PRELOAD cannot hold the path {package!r}, and no link to it can be made: "
+        "set XDG_CACHE_HOME to a directory of yours with no space, colon or dollar sign in its path"
     )
 
 
-def _preload(own: str, shim: str) -> str:
+def _preload(inherited: str, shim: str) -> str:
     """The job's libraries stay first, as sanitizers and allocators need."""
     others = [
         library
-        for library in own.replace(" ", ":").split(":")
+        for library in inherited.replace(" ", ":").split(":")
         if library and os.path.basename(library) != installation.SHIM_NAME
     ]
     return ":".join([*others, shim])
 
 
-def _for_ci(settings: Settings) -> dict[str, str]:
-    """Most jobs need none of these. They are cleared only where they would be inherited."""
+def _ci_variables(settings: Settings) -> dict[str, str]:
+    """Most jobs need none of these, so an empty one is set only to override an inherited one."""
     variables = {
         variable("assume"): settings.assume,
         variable("baseline"): settings.baseline,
@@ -102,8 +102,11 @@ def _for_ci(settings: Settings) -> dict[str, str]:
 def guarded(
     environment: dict[str, str], settings: Settings, run: runs.Run, *, has_summary: bool = False
 ) -> dict[str, str]:
-    """A summary lists the safe forks, so under one -v only makes the job print whole stacks."""
-    shim = os.path.join(nameable_package_directory(), installation.SHIM_NAME)
+    """Return the environment with our variables added.
+
+    The summary lists the safe forks. So with one, -v only makes the job print whole stacks.
+    """
+    shim = os.path.join(_preloadable_package_directory(), installation.SHIM_NAME)
     return {
         **{name: text for name, text in environment.items() if name not in (FROM_FILES, _UNFOLD)},
         "LD_PRELOAD": _preload(environment.get("LD_PRELOAD", ""), shim),
@@ -118,14 +121,18 @@ def guarded(
         "FORKGUARD_KILL_ON_STALL": str(int(settings.kill_on_stall)),
         "FORKGUARD_WATCH": str(int(settings.watch)),
         "FORKGUARD_LINEAGE": launchers.EMPTY_LINEAGE,
-        **_for_ci(settings),
+        **_ci_variables(settings),
     }
 
 
 def exports(flags: Mapping[str, object], settings: Settings, run: runs.Run) -> dict[str, str]:
-    """Return the variables that guard a shell's later commands, and leave them their own say."""
+    """Return the variables for `forkguard env`.
+
+    Values that came from a settings file are listed in FROM_FILES, so that a later command's own
+    project file can override them.
+    """
     variables = guarded({"LD_PRELOAD": os.environ.get("LD_PRELOAD", "")}, settings, run)
-    chosen_by_user = {*users_variables(), *(name for name in flags if flags[name] is not None)}
+    chosen_by_user = {*explicit_variables(), *(name for name in flags if flags[name] is not None)}
     from_files = []
     for name, value in settings._asdict().items():
         key = variable(name)

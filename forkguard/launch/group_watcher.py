@@ -1,7 +1,8 @@
-"""An idle third process in the job's process group, for what the supervisor cannot see itself.
+"""An idle third process in the job's process group, beside the supervisor and the job.
 
-It tells whether a signal went to the whole group, which the kernel does not say. And it acts for a
-supervisor that is stopped or dead: SIGSTOP and SIGKILL cannot be caught and passed on.
+The kernel does not say whether a signal went to one process or to its whole group, so the
+supervisor asks whether the watcher received it too. The watcher also passes on SIGSTOP and SIGKILL,
+which the supervisor cannot catch.
 """
 
 from __future__ import annotations
@@ -19,12 +20,12 @@ from forkguard.launch import job_control
 _GROUP_DELAY_SECONDS = 0.02
 _POLL_MILLISECONDS = 200
 
-# Any other message is a signal's number.
-_STOPS_WITH_JOB, _RUNS_AGAIN = b"\xfe", b"\xff"
+# Messages to the watcher. Any other byte is a signal number, and asks whether that signal came.
+_SUPERVISOR_STOPS, _SUPERVISOR_CONTINUES = b"\xfe", b"\xff"
 
 
-def _keep_only(*kept: int) -> None:
-    """Let go of the job's descriptors, so that whoever reads them sees the job close them."""
+def _close_all_but(*kept: int) -> None:
+    """Close the job's descriptors here, so that a reader sees EOF when the job closes them."""
     try:
         inherited = [int(name) for name in os.listdir("/proc/self/fd")]
     except OSError:
@@ -34,86 +35,87 @@ def _keep_only(*kept: int) -> None:
             if descriptor > 2:
                 os.close(descriptor)
             else:
-                nowhere = os.open(os.devnull, os.O_RDWR)
-                if nowhere != descriptor:
-                    os.dup2(nowhere, descriptor)
-                    os.close(nowhere)
+                devnull = os.open(os.devnull, os.O_RDWR)
+                if devnull != descriptor:
+                    os.dup2(devnull, descriptor)
+                    os.close(devnull)
 
 
-def _match_stops(supervisor: int, job: int, has_stopped_with_job: bool) -> None:
+def _sync_stopped_state(supervisor: int, job: int, has_stopped_with_job: bool) -> None:
+    """Keep the supervisor and the job either both stopped or both running."""
     if not processes.is_stopped(supervisor):
-        job_control.lend_terminal(supervisor, job)
+        job_control.move_job_to_foreground(supervisor, job)
     elif not processes.is_stopped(job):
         with contextlib.suppress(OSError):
             if has_stopped_with_job:  # Somebody has continued or killed the job by its own pid.
                 os.kill(supervisor, signal.SIGCONT)
-            elif processes.is_stopped(supervisor):  # Still: a group is continued one by one.
+            elif processes.is_stopped(supervisor):  # Check again: SIGCONT may be on its way.
                 os.kill(job, signal.SIGSTOP)
 
 
-def _serve(supervisor: int, job: int, questions: int, answers: int) -> NoReturn:
+def _watch(supervisor: int, job: int, requests: int, replies: int) -> NoReturn:
     try:
-        _keep_only(questions, answers)
+        _close_all_but(requests, replies)
         poll, has_stopped_with_job = select.poll(), False
-        poll.register(questions, select.POLLIN)
+        poll.register(requests, select.POLLIN)
         while True:
             if not poll.poll(_POLL_MILLISECONDS):
-                _match_stops(supervisor, job, has_stopped_with_job)
-            elif not (message := os.read(questions, 1)):
+                _sync_stopped_state(supervisor, job, has_stopped_with_job)
+            elif not (message := os.read(requests, 1)):
                 break
-            elif message in (_STOPS_WITH_JOB, _RUNS_AGAIN):
-                has_stopped_with_job = message == _STOPS_WITH_JOB
+            elif message in (_SUPERVISOR_STOPS, _SUPERVISOR_CONTINUES):
+                has_stopped_with_job = message == _SUPERVISOR_STOPS
             else:
-                also_came = signal.sigtimedwait([message[0]], _GROUP_DELAY_SECONDS)
-                os.write(answers, b"y" if also_came else b"n")
-        # The supervisor got SIGKILL, which without forkguard would have hit the job.
+                was_received = signal.sigtimedwait([message[0]], _GROUP_DELAY_SECONDS)
+                os.write(replies, b"y" if was_received else b"n")
+        # EOF: the supervisor got a SIGKILL, which without forkguard would have hit the job.
         os.kill(job, signal.SIGKILL)
     finally:
         os._exit(0)
 
 
-class Witness:
-    """If it cannot be started, or has died, it has received no signal."""
+class GroupWatcher:
+    """The supervisor's handle. A watcher that has died or never started reports no signals."""
 
     def __init__(self, job: int) -> None:
         self.pid = 0
         supervisor = os.getpid()
         with contextlib.suppress(OSError):
-            questions, self._questions = os.pipe()
-            self._answers, answers = os.pipe()
-            self.pid = os.fork() or _serve(supervisor, job, questions, answers)
-            _keep_only(2, self._questions, self._answers)
+            requests, self._requests = os.pipe()
+            self._replies, replies = os.pipe()
+            self.pid = os.fork() or _watch(supervisor, job, requests, replies)
+            _close_all_but(2, self._requests, self._replies)
 
-    def _wake(self) -> bool:
-        """It stays stopped when the group was stopped and the supervisor alone is continued."""
+    def _continue_if_stopped(self) -> bool:
+        """The watcher stays stopped if the group was stopped and only the supervisor continued."""
         is_stopped = processes.is_stopped(self.pid)
         if is_stopped:
             os.kill(self.pid, signal.SIGCONT)
         return is_stopped
 
-    def _tell(self, message: bytes) -> bool:
+    def _send(self, message: bytes) -> bool:
         with contextlib.suppress(OSError):
-            return bool(self.pid and os.write(self._questions, message))
+            return bool(self.pid and os.write(self._requests, message))
         return False
 
     def also_received(self, number: int) -> bool:
-        if not self._tell(bytes([number])):
+        if not self._send(bytes([number])):
             return False
-        poll, was_woken = select.poll(), False
-        poll.register(self._answers, select.POLLIN)
+        poll, was_continued = select.poll(), False
+        poll.register(self._replies, select.POLLIN)
         while not poll.poll(_POLL_MILLISECONDS):
-            was_woken |= self._wake()
-        has_received = os.read(self._answers, 1) == b"y"
-        return has_received and not (was_woken and number == signal.SIGCONT)
+            was_continued |= self._continue_if_stopped()
+        has_received = os.read(self._replies, 1) == b"y"
+        return has_received and not (was_continued and number == signal.SIGCONT)
 
     @contextlib.contextmanager
-    def following_job(self) -> Iterator[None]:
-        """Within this, a stopped supervisor is continued as soon as the job is."""
-        self._tell(_STOPS_WITH_JOB)
+    def stopped_with_job(self) -> Iterator[None]:
+        """Inside this block, the watcher continues the stopped supervisor once the job runs."""
+        self._send(_SUPERVISOR_STOPS)
         yield
-        self._tell(_RUNS_AGAIN)
+        self._send(_SUPERVISOR_CONTINUES)
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         if self.pid:
             os.kill(self.pid, signal.SIGKILL)
             os.waitpid(self.pid, 0)

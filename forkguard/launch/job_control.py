@@ -10,23 +10,25 @@ from forkguard._util import processes
 
 
 def has_split_group(supervisor: int, job: int) -> bool:
-    """Whether the job has made a group of its own, where without us it would have led one already.
+    """Whether the job has left our process group for a new one, as `timeout` does.
 
-    `timeout` does so. The two groups then stand for the one that the shell knows.
+    Without forkguard the job would have been the group's leader, and its setpgid would have changed
+    nothing. So the two groups must act as the one that the shell knows.
     """
     with contextlib.suppress(OSError):
         return os.getpgid(supervisor) == supervisor and os.getpgid(job) == job
     return False
 
 
-def lend_terminal(supervisor: int, job: int) -> bool:
-    """Bring such a group to the foreground, if it has been stopped there. Return whether so."""
+def move_job_to_foreground(supervisor: int, job: int) -> bool:
+    """Give our terminal to a split group that was stopped for using it. Return whether we did."""
     if not has_split_group(supervisor, job):
         return False
     with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        # This is polled, so it avoids psutil, which reads all of /proc to find children.
         members = [job, *map(int, processes.read(job, f"task/{job}/children").split())]
-        is_ours = os.tcgetpgrp(terminal.fileno()) == supervisor
-        if is_ours and any(map(processes.is_stopped, members)):
+        is_foreground = os.tcgetpgrp(terminal.fileno()) == supervisor
+        if is_foreground and any(map(processes.is_stopped, members)):
             os.tcsetpgrp(terminal.fileno(), job)
             os.killpg(job, signal.SIGCONT)
             return True

@@ -1,4 +1,4 @@
-"""Runs a job as our child and waits for it, as unobtrusively as a parent can.
+"""Runs a job as our child and waits for it, without changing how it gets signals.
 
 The job stays in our process group, so it keeps the terminal. We stop when it stops, and die of the
 signal that it dies of, so our caller sees what it would have seen of the job.
@@ -17,20 +17,20 @@ from typing import Callable, NamedTuple, NoReturn
 
 from forkguard._util import processes
 from forkguard.launch import job_control
-from forkguard.launch.witness import Witness
+from forkguard.launch.group_watcher import GroupWatcher
 
-_WATCHED = {int(number) for number in signal.valid_signals()} - {signal.SIGKILL, signal.SIGSTOP}
+_CATCHABLE = {int(number) for number in signal.valid_signals()} - {signal.SIGKILL, signal.SIGSTOP}
 _INTERRUPTS = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP}
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
 class Ending(NamedTuple):
-    status: int  # as a shell would give it
+    status: int  # As a shell reports it.
     fatal_signal: int = 0
     has_core: bool = False
 
 
-def _ending(status: int) -> Ending:
+def _decode_status(status: int) -> Ending:
     if os.WIFSIGNALED(status):
         return Ending(128 + os.WTERMSIG(status), os.WTERMSIG(status), os.WCOREDUMP(status))
     return Ending(os.WEXITSTATUS(status))
@@ -38,50 +38,51 @@ def _ending(status: int) -> Ending:
 
 def _next_signal(seconds: float | None) -> signal.struct_siginfo | None:
     if seconds is None:
-        return signal.sigwaitinfo(_WATCHED)
+        return signal.sigwaitinfo(_CATCHABLE)
     deadline = time.monotonic() + seconds
-    received = signal.sigtimedwait(_WATCHED, seconds)
-    # If we were stopped past the deadline, CPython returns uninitialised memory.
+    received = signal.sigtimedwait(_CATCHABLE, seconds)
+    # If this process was stopped past the deadline, sigtimedwait returns uninitialised memory.
     was_stopped = time.monotonic() > deadline and signal.SIGCONT in signal.sigpending()
     return None if was_stopped else received
 
 
-def _relay(received: signal.struct_siginfo, job: int, witness: Witness) -> None:
+def _forward_signal(received: signal.struct_siginfo, job: int, watcher: GroupWatcher) -> None:
     number = received.si_signo
-    if number == signal.SIGCHLD or received.si_pid in (os.getpid(), witness.pid or -1):
+    if number == signal.SIGCHLD or received.si_pid in (os.getpid(), watcher.pid or -1):
         return
-    went_to_group = witness.also_received(number)
+    went_to_group = watcher.also_received(number)
     has_reached_job = went_to_group and os.getpgid(job) == os.getpgrp()
-    # The witness may have passed a SIGSTOP on after the group was continued.
+    # The watcher may have passed a SIGSTOP on after the group was continued.
     is_left_stopped = number == signal.SIGCONT and processes.is_stopped(job)
-    # A job that signals its parent does not mean itself.
+    # A signal that the job sent to its parent must not go back to the job.
     if is_left_stopped or (not has_reached_job and received.si_pid != job):
         is_for_group = went_to_group and job_control.has_split_group(os.getpid(), job)
         with contextlib.suppress(OSError):
             os.kill(-job if is_for_group else job, number)
 
 
-def _follow_stop(job: int, witness: Witness) -> None:
+def _stop_if_job_stopped(job: int, watcher: GroupWatcher) -> None:
+    """Stop when the job has stopped, so that the shell sees it."""
     stop = None
     with contextlib.suppress(ChildProcessError):  # It has just exited.
         stop = os.waitid(os.P_PID, job, os.WSTOPPED | os.WNOHANG)
     if not stop:
         return
     wants_terminal = stop.si_status in (signal.SIGTTIN, signal.SIGTTOU)
-    if not (wants_terminal and job_control.lend_terminal(os.getpid(), job)):
-        with witness.following_job():
-            # A pending SIGCONT is for the job, and stopping would discard it.
+    if not (wants_terminal and job_control.move_job_to_foreground(os.getpid(), job)):
+        with watcher.stopped_with_job():
+            # Stopping would discard a pending SIGCONT, which the job has yet to get.
             if signal.SIGCONT not in signal.sigpending():
                 job_control.raise_unhandled(stop.si_status)
 
 
-def _has_exited(job: int, witness: Witness) -> bool:
-    """Reap the other children: as a container's first process, we inherit the job's orphans."""
+def _has_exited(job: int, watcher: GroupWatcher) -> bool:
+    """Also reaps other children: as pid 1 of a container, we inherit the job's orphans."""
     while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         if child.si_pid == job:
             return True
-        if child.si_pid == witness.pid:
-            witness.dismiss()
+        if child.si_pid == watcher.pid:
+            watcher.close()
         else:
             os.waitpid(child.si_pid, 0)
     return False
@@ -98,60 +99,62 @@ def _fork(function: Callable[[], int]) -> int:
     return child
 
 
-def supervise(become_job: Callable[[], int], look: Callable[[int], None] | None = None) -> Ending:
-    """Call `become_job` in a child and wait for it. Signals stay blocked from here on.
+def supervise(exec_job: Callable[[], int], poll: Callable[[int], None] | None = None) -> Ending:
+    """Call `exec_job` in a child and wait for it. Signals stay blocked from here on.
 
-    `become_job` execs, or else returns the status to exit with. `look` is called with the job's
-    pid several times a second.
+    `exec_job` does not return, except with the status to exit with. `poll` is called with the
+    job's pid several times a second.
     """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
-    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored, it would lose the status.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)
+    sigchld_handler = signal.signal(
+        signal.SIGCHLD, signal.SIG_DFL
+    )  # SIG_IGN would discard the status.
 
     def start() -> int:
-        signal.signal(signal.SIGCHLD, on_child)
+        signal.signal(signal.SIGCHLD, sigchld_handler)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return become_job()
+        return exec_job()
 
     job = _fork(start)
-    witness = Witness(job)
-    while not _has_exited(job, witness):
-        _follow_stop(job, witness)
-        if look:
-            look(job)
-        received = _next_signal(_LOOK_SECONDS if look else None)
+    watcher = GroupWatcher(job)
+    while not _has_exited(job, watcher):
+        _stop_if_job_stopped(job, watcher)
+        if poll:
+            poll(job)
+        received = _next_signal(_POLL_SECONDS if poll else None)
         if received:
-            _relay(received, job, witness)
-    # The job is reaped last, so that its pid cannot be reused while the witness knows it.
-    witness.dismiss()
-    return _ending(os.waitpid(job, 0)[1])
+            _forward_signal(received, job, watcher)
+    # The job is reaped last, so that its pid cannot be reused while the watcher knows it.
+    watcher.close()
+    return _decode_status(os.waitpid(job, 0)[1])
 
 
 def call_in_child(function: Callable[[], int]) -> Ending:
-    """After the job, do work whose crash, lack of memory or interruption must not be ours."""
-    while signal.sigtimedwait(_WATCHED, 0):  # What ended the job must not cut the work short.
+    """Call it in a child, so that its crash or interruption cannot change our exit status."""
+    while signal.sigtimedwait(_CATCHABLE, 0):  # Discard the signals that ended the job.
         pass
     child = _fork(function)
     while not (result := os.waitpid(child, os.WNOHANG))[0]:
         if signal.sigwaitinfo({signal.SIGCHLD, *_INTERRUPTS}).si_signo != signal.SIGCHLD:
             os.kill(child, signal.SIGKILL)
-    return _ending(result[1])
+    return _decode_status(result[1])
 
 
 def can_die_of_signal() -> bool:
-    """A session's leader has no shell above it to say "Killed", and pid 1 cannot kill itself."""
+    """Pid 1 cannot kill itself, and a session leader has no shell above it to print "Killed"."""
     return os.getpid() not in (1, os.getsid(0))
 
 
-def exit_as(ending: Ending) -> NoReturn:
-    """Skip Python's own exit, at which a failed flush or PYTHONINSPECT could change the status."""
-    if ending.fatal_signal and can_die_of_signal():
+def exit_as(result: Ending) -> NoReturn:
+    """Exit as the job did. In a normal exit, a failed flush or PYTHONINSPECT changes the status."""
+    if result.fatal_signal and can_die_of_signal():
         with contextlib.suppress(ImportError, OSError, ValueError):
             import resource
 
-            # Our core must not replace the job's. Only a limit of 1 stops a piped one too.
+            # Our core dump must not replace the job's. A limit of 1, unlike 0, stops piped ones.
             hard = resource.getrlimit(resource.RLIMIT_CORE)[1]
             resource.setrlimit(resource.RLIMIT_CORE, (int(hard != 0), hard))
-            job_control.raise_unhandled(ending.fatal_signal)
-    os._exit(ending.status)
+            job_control.raise_unhandled(result.fatal_signal)
+    os._exit(result.status)

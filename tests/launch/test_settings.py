@@ -41,6 +41,7 @@ def test_a_path_starts_at_its_file_however_that_was_saved(project, encoding):
         ("[tool.forkguard]\nout = []", "out: [] is not a path"),
         ("[tool]\nforkguard = 1", "must be a table"),
         ("[tool.forkguard\n", "not valid TOML"),
+        ('[project]\r[tool.forkguard]\rmode = "raise"\r', "not valid TOML"),
         ("[tool]\nother = 1\nforkguard.mode = raise", "not valid TOML"),
     ],
 )
@@ -62,14 +63,14 @@ FOREIGN = {
 
 
 @pytest.mark.parametrize("text", FOREIGN.values(), ids=FOREIGN)
-def test_a_fault_outside_our_table_is_left_alone(project, text):
+def test_an_error_outside_our_table_is_ignored(project, text):
     project.write_text(text)
     assert settings.resolve({}) == settings.Settings()
     project.write_text(f'{text}[ tool."forkguard" ]\nallow = [\n"a",\n]\n{text}')
     assert settings.resolve({}).allow == ("a",)
 
 
-def test_a_fault_in_our_table_has_its_true_line(project):
+def test_an_error_in_our_table_has_the_right_line(project):
     project.write_text("[tool.other\n\n[tool.forkguard]\nmode = raise\n")
     with pytest.raises(SettingError, match="line 4"):
         settings.resolve({})

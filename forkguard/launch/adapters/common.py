@@ -1,27 +1,24 @@
-"""What the adapters share."""
+"""Parsing and editing of launchers' command lines, shared by the adapters."""
 
 from __future__ import annotations
 
-import os
 from typing import Callable, Dict, Iterable, Iterator, Mapping, NamedTuple
 
+from forkguard.launch.command import which
+
 Environment = Dict[str, str]
-Guard = Callable[[Environment], Environment]  # Given nothing, it returns our variables alone.
+# Adds our variables to an environment. guard({}) returns only ours.
+Guard = Callable[[Environment], Environment]
 
 
 class Launch(NamedTuple):
     path: str  # of the launcher
     arguments: list[str]
-    environment: Environment  # guarded
+    environment: Environment  # It has our variables already.
     guard: Guard
 
 
-def programs_named(word: str) -> list[str]:
-    paths = [word] if "/" in word else [os.path.join(d, word) for d in os.get_exec_path()]
-    return [path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)]
-
-
-def with_ours(assignment: str, guard: Guard) -> str:
+def with_shim(assignment: str, guard: Guard) -> str:
     """Add the shim to the user's NAME=value, if that sets LD_PRELOAD."""
     name, is_assignment, value = assignment.partition("=")
     is_preload = is_assignment and name == "LD_PRELOAD"
@@ -30,13 +27,13 @@ def with_ours(assignment: str, guard: Guard) -> str:
 
 def extended_list(text: str, delimiter: str, guard: Guard, names: Iterable[str]) -> str:
     """Add these variables to a list whose items are NAME or NAME=value."""
-    items = [with_ours(item, guard) for item in text.split(delimiter) if item]
+    items = [with_shim(item, guard) for item in text.split(delimiter) if item]
     listed = {item.partition("=")[0] for item in items}
     return delimiter.join([*items, *(name for name in names if name not in listed)])
 
 
-def contexts(arguments: list[str]) -> list[list[str]]:
-    """Split an MPI command line that starts several programs."""
+def split_contexts(arguments: list[str]) -> list[list[str]]:
+    """Split an MPI command line at each ":", which separates the programs of one job."""
     parts: list[list[str]] = [[]]
     for word in arguments:
         if word == ":":
@@ -46,15 +43,15 @@ def contexts(arguments: list[str]) -> list[list[str]]:
     return parts
 
 
-def joined(parts: list[list[str]]) -> list[str]:
+def join_contexts(parts: list[list[str]]) -> list[str]:
     return [word for part in parts for word in (":", *part)][1:]
 
 
-def options(words: list[str], value_counts: Mapping[str, int]) -> Iterator[tuple[int, str]]:
-    """Yield the position and the dashless name of each option that comes before the program.
+def find_options(words: list[str], value_counts: Mapping[str, int]) -> Iterator[tuple[int, str]]:
+    """Yield the position and the name, without dashes, of each option before the program.
 
-    Every release has new options. One that is not listed takes the next word for its value,
-    unless that word is a program.
+    Launchers keep gaining options. One that is not in `value_counts` is assumed to take the next
+    word as its value, unless that word is a program.
     """
     position = 0
     while position < len(words) and words[position].startswith("-") and words[position] != "--":
@@ -72,5 +69,14 @@ def options(words: list[str], value_counts: Mapping[str, int]) -> Iterator[tuple
         position += 1 + count
 
 
+def edit_value(words: list[str], position: int, edit: Callable[[str], str]) -> None:
+    """Edit in place the value of the option `--name=value` or `--name value` at this position."""
+    flag, equals, value = words[position].partition("=")
+    if equals:
+        words[position] = f"{flag}={edit(value)}"
+    else:
+        words[position + 1] = edit(words[position + 1])
+
+
 def _is_value(word: str) -> bool:
-    return not (word.startswith("-") or programs_named(word) or programs_named(f"./{word}"))
+    return not (word.startswith("-") or which(word) or which(f"./{word}"))

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from forkguard.launch.adapters.common import Launch, contexts, joined, options, with_ours
+from forkguard.launch.adapters.common import (
+    Launch,
+    find_options,
+    join_contexts,
+    split_contexts,
+    with_shim,
+)
 
 _SETTERS = ("genv", "env")
 _LISTS = ("genvlist", "envlist")
@@ -16,28 +22,28 @@ _VALUE_COUNTS = {
 
 
 def arguments(launch: Launch) -> list[str]:
-    parts = contexts(launch.arguments)
+    parts = split_contexts(launch.arguments)
     is_filtered = launch.environment.get("HYDRA_ENV", "all") != "all"
     listed: set[str] = set()
     set_globally: set[str] = set()
     for words in parts:
-        for position, name in options(words, _VALUE_COUNTS):
+        for position, name in find_options(words, _VALUE_COUNTS):
             is_filtered |= name in _FILTERS
             if "=" in words[position]:
                 listed.update(words[position].partition("=")[2].split(","))
             elif name in _LISTS:
                 listed.update(words[position + 1].split(","))
             elif name in _SETTERS:
-                if "=" in words[position + 1]:  # Now it is the two words that were counted on.
+                if "=" in words[position + 1]:  # Split NAME=value: _VALUE_COUNTS expects two.
                     words[position + 1 : position + 2] = words[position + 1].split("=", 1)
                 variable, value = words[position + 1 : position + 3]
-                assignment = with_ours(f"{variable}={value}", launch.guard)
+                assignment = with_shim(f"{variable}={value}", launch.guard)
                 words[position + 2] = assignment.partition("=")[2]
                 set_globally.update([variable] if name == "genv" else [])
 
     added = []
-    for variable, ours_alone in launch.guard({}).items() if is_filtered else ():
+    for variable, our_value in launch.guard({}).items() if is_filtered else ():
         if variable not in set_globally:
-            value = launch.environment[variable] if variable in listed else ours_alone
+            value = launch.environment[variable] if variable in listed else our_value
             added += ["-genv", variable, value]
-    return added + joined(parts)
+    return added + join_contexts(parts)

@@ -45,7 +45,7 @@ def in_effect(
     given: Mapping[str, str],
     tuning_files: Iterable[str] = (),
 ) -> dict[str, str]:
-    """`given` are those on the command line."""
+    """Return every parameter's value. `given` holds those from the command line."""
     direct = {k.split("_", 2)[2]: v for k, v in environment.items() if k.startswith(_PREFIXES)}
     direct.update(given)
     named = direct.get("mca_base_param_files") or direct.get("mca_param_files")

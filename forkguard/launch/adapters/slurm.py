@@ -6,80 +6,52 @@ from forkguard.launch.adapters.common import (
     Environment,
     Guard,
     Launch,
-    contexts,
+    edit_value,
     extended_list,
-    joined,
-    options,
-    with_ours,
+    find_options,
+    join_contexts,
+    split_contexts,
+    with_shim,
 )
 
 _EXPORT_VARIABLES = ("SLURM_EXPORT_ENV", "SRUN_EXPORT_ENV")
 
-# Those whose value may well be a program's name.
-_VALUE_COUNTS = dict.fromkeys(
-    [
-        "export",
-        "A",
-        "account",
-        "C",
-        "constraint",
-        "J",
-        "job-name",
-        "M",
-        "clusters",
-        "m",
-        "distribution",
-        "p",
-        "partition",
-        "q",
-        "qos",
-        "w",
-        "nodelist",
-        "x",
-        "exclude",
-        "comment",
-        "reservation",
-        "prolog",
-        "epilog",
-        "task-prolog",
-        "task-epilog",
-    ],
-    1,
-)
+# The options whose value could be mistaken for a program's name.
+_OPTIONS_WITH_VALUE = """
+    export A account C constraint J job-name M clusters m distribution p partition q qos w nodelist
+    x exclude comment reservation prolog epilog task-prolog task-epilog
+"""
+_VALUE_COUNTS = dict.fromkeys(_OPTIONS_WITH_VALUE.split(), 1)
 
 
-def _export(text: str, environment: Environment, guard: Guard) -> str:
+def _extend_export(text: str, environment: Environment, guard: Guard) -> str:
     items = text.split(",")
     keywords = {item.upper() for item in items}
     if keywords & {"NONE", "NIL"}:
-        # The user's own LD_PRELOAD stays behind, as they asked.
+        # Export only our variables. The user asked not to export their own LD_PRELOAD.
         return ",".join(
             name if environment[name] == value or "," in value else f"{name}={value}"
             for name, value in guard({}).items()
         )
     if "ALL" in keywords:
-        return ",".join(with_ours(item, guard) for item in items)
+        return ",".join(with_shim(item, guard) for item in items)
     return extended_list(text, ",", guard, guard({}))
 
 
-def extend_variables(environment: Environment, guard: Guard) -> None:
-    """sbatch --export leaves one of these to every srun in its script."""
+def extend_export_variables(environment: Environment, guard: Guard) -> None:
+    """`sbatch --export` sets one of these variables, which every srun in its script obeys."""
     for name in _EXPORT_VARIABLES:
         if environment.get(name):
-            environment[name] = _export(environment[name], environment, guard)
-
-
-def _adapt_context(context: list[str], launch: Launch) -> list[str]:
-    words = list(context)
-    for position, name in options(context, _VALUE_COUNTS):
-        if name == "export":
-            flag, equals, text = words[position].partition("=")
-            if equals:
-                words[position] = f"{flag}={_export(text, launch.environment, launch.guard)}"
-            else:
-                words[position + 1] = _export(words[position + 1], launch.environment, launch.guard)
-    return words
+            environment[name] = _extend_export(environment[name], environment, guard)
 
 
 def arguments(launch: Launch) -> list[str]:
-    return joined([_adapt_context(context, launch) for context in contexts(launch.arguments)])
+    def extend(text: str) -> str:
+        return _extend_export(text, launch.environment, launch.guard)
+
+    parts = split_contexts(launch.arguments)
+    for words in parts:
+        for position, name in find_options(words, _VALUE_COUNTS):
+            if name == "export":
+                edit_value(words, position, extend)
+    return join_contexts(parts)

@@ -9,6 +9,7 @@ import time
 from typing import NamedTuple
 
 from forkguard._util import ranks, trusted_paths
+from forkguard._util.text import digest
 from forkguard.records.runs import layout, liveness, names, pruning, user_directories
 from forkguard.records.runs.layout import default_root as default_root
 from forkguard.records.runs.layout import user_directory as user_directory
@@ -17,8 +18,8 @@ from forkguard.records.runs.layout import user_directory as user_directory
 class Run(NamedTuple):
     id: str
     directory: str
-    is_default: bool  # The directory is one of ours, in the user's state directory.
-    joined: float = 0.0  # when this process began the run, or came to it
+    is_default: bool  # The directory is under default_root(), and not from --out.
+    joined: float = 0.0  # When this process began or joined the run.
 
 
 def inherited_id() -> str | None:
@@ -26,16 +27,14 @@ def inherited_id() -> str | None:
     return run_id if layout.RUN_ID.fullmatch(run_id) else None
 
 
-def _digest(text: str) -> str:
-    from hashlib import sha256
-
-    return sha256(os.fsencode(text)).hexdigest()[:12]
-
-
 def _claim_turn(turns: str) -> int:
-    """Tell apart jobs that look alike: a rank that comes a second time begins the next one."""
+    """Number the successive jobs that have one identity. Return this job's number.
+
+    Each rank creates a file for itself in the newest number's directory. If that file exists, the
+    rank has been here in an earlier job, so it moves on to the next number.
+    """
     try:
-        for level in (os.path.dirname(turns), turns):  # The mode is for the last level only.
+        for level in (os.path.dirname(turns), turns):  # makedirs sets only the last one's mode.
             os.makedirs(level, 0o700, exist_ok=True)
         turn = max((int(name) for name in os.listdir(turns) if name.isdecimal()), default=0)
         while True:
@@ -50,7 +49,7 @@ def _claim_turn(turns: str) -> int:
 
 
 def new_id(out: str | None) -> str:
-    """Return an id that every rank of one job arrives at by itself, or else a fresh one."""
+    """Return a random id, or in a rank, one that all ranks of the job compute independently."""
     if not ranks.is_inside_launcher():
         return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     identity = ranks.unique_job_identity()
@@ -59,11 +58,10 @@ def new_id(out: str | None) -> str:
         for home in (out or default_root(), default_root()):
             with contextlib.suppress(OSError):
                 if not _make_directory(home):
-                    identity += (
-                        f" {_claim_turn(os.path.join(home, layout.TURNS, _digest(identity)))}"
-                    )
+                    turns = os.path.join(home, layout.TURNS, digest(identity))
+                    identity += f" {_claim_turn(turns)}"
                     break
-    return f"job-{_digest(identity)}"
+    return f"job-{digest(identity)}"
 
 
 def locate(run_id: str, out: str | None) -> Run:
@@ -71,16 +69,16 @@ def locate(run_id: str, out: str | None) -> Run:
 
 
 def live_directory(run: Run, topic: str) -> str:
-    """Return a place for files by which the ranks of a running job reach each other."""
-    return os.path.join(run.directory, layout.LIVE, _digest(f"{run.id} {topic}"))
+    """Return a directory through which the ranks of a running job exchange files."""
+    return os.path.join(run.directory, layout.LIVE, digest(f"{run.id} {topic}"))
 
 
-def _objection(directory: str) -> str | None:
+def _untrusted_reason(directory: str) -> str | None:
     return trusted_paths.objection(directory, inside=(layout.LIVE, layout.TURNS))
 
 
 def _share_with_group(directory: str) -> None:
-    """Else the first member's private directories would lock the others out."""
+    """In a group's directory, the first member's private subdirectories would lock others out."""
     status = os.stat(directory)
     if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) != stat.S_IWGRP:
         return
@@ -96,32 +94,29 @@ def _share_with_group(directory: str) -> None:
 
 
 def _make_directory(directory: str) -> str | None:
-    """Return the objection, if a stranger has a say in it."""
-    objection = _objection(directory)
-    if not objection and not os.path.isdir(directory):
+    """Create the directory. If another user controls it, return the reason instead."""
+    reason = _untrusted_reason(directory)
+    if not reason and not os.path.isdir(directory):
         os.makedirs(directory, 0o700, exist_ok=True)
-        return _objection(directory)  # A stranger may have been quicker than we.
-    if not objection:
+        return _untrusted_reason(directory)  # Another user may have created it first.
+    if not reason:
         _share_with_group(directory)
-    return objection
+    return reason
 
 
 def away_from_strangers(run: Run) -> tuple[Run, str | None]:
-    """Return the run, moved if need be, and then the line that says so."""
+    """Move the run if another user controls its directory. Return it, and a warning if it moved."""
     try:
-        objection = _make_directory(run.directory)
+        reason = _make_directory(run.directory)
     except OSError:
-        objection = None  # begin() will tell.
-    if not objection:
+        reason = None  # begin() reports the error.
+    if not reason:
         return run, None
     moved = locate(run.id, None)
     try:
         if _make_directory(moved.directory):
             raise PermissionError
-        with contextlib.suppress(FileExistsError):
-            layout.create_empty(
-                os.path.join(moved.directory, layout.INSTEAD_OF + _digest(run.directory))
-            )
+        layout.touch(os.path.join(moved.directory, layout.INSTEAD_OF + digest(run.directory)))
     except OSError:
         from tempfile import mkdtemp
 
@@ -129,14 +124,14 @@ def away_from_strangers(run: Run) -> tuple[Run, str | None]:
             moved = locate(run.id, mkdtemp(prefix="forkguard-"))
         except OSError:
             moved = locate(run.id, os.path.join(os.devnull, "nowhere"))
-    refusal = f"cannot keep records in {run.directory}: {objection}"
-    return moved, f"{refusal}. They go to {moved.directory} instead."
+    problem = f"cannot keep records in {run.directory}: {reason}"
+    return moved, f"{problem}. They go to {moved.directory} instead."
 
 
 def moved_from(directory: str) -> str | None:
-    """Return where a run went that was meant for this directory, if that is still a stranger's."""
-    marker = layout.INSTEAD_OF + _digest(os.path.abspath(directory))
-    candidates = default_runs() if _objection(directory) else []
+    """If this directory is still untrusted, return where the run that refused it went."""
+    marker = layout.INSTEAD_OF + digest(os.path.abspath(directory))
+    candidates = default_runs() if _untrusted_reason(directory) else []
     return next((run for run in candidates if os.path.exists(os.path.join(run, marker))), None)
 
 
@@ -144,17 +139,17 @@ def _job_marker(job: str, run_id: str) -> str:
     return f"{layout.JOB}{job}+{run_id}"
 
 
-def _owner() -> int:
-    """A launcher outlives its ranks, and is the same for all of those on a host."""
+def _owner_pid() -> int:
+    """Return the pid whose exit ends the run. For a rank that is its launcher, which exits last."""
     parent = os.getppid()
     return parent if ranks.is_inside_launcher() and parent > 1 else os.getpid()
 
 
 def _begin_default(run: Run) -> None:
-    liveness.add_owner(run.directory, _owner())
+    liveness.add_owner(run.directory, _owner_pid())
     try:
         layout.create_empty(os.path.join(run.directory, layout.STARTED))
-    except FileExistsError:  # Another rank was first, or an earlier command of this one.
+    except FileExistsError:  # Another rank, or an earlier command of this rank, began the run.
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(run.directory, layout.ENDED))
     else:
@@ -169,8 +164,7 @@ def begin(run: Run) -> str | None:
             return "it is read-only"
         job = ranks.batch_job()
         if job:
-            with contextlib.suppress(FileExistsError):
-                layout.create_empty(os.path.join(run.directory, _job_marker(job, run.id)))
+            layout.touch(os.path.join(run.directory, _job_marker(job, run.id)))
         if run.is_default:
             _begin_default(run)
     except OSError as error:
@@ -179,7 +173,7 @@ def begin(run: Run) -> str | None:
 
 
 def leave_open(run: Run) -> None:
-    """For a run whose commands are started later, by whoever has its variables."""
+    """Keep the run from being pruned: any process with its variables may add to it later."""
     if run.is_default:
         with contextlib.suppress(OSError):
             layout.create_empty(os.path.join(run.directory, layout.OPEN_ENDED))
@@ -187,7 +181,7 @@ def leave_open(run: Run) -> None:
 
 
 def end(run: Run) -> None:
-    """The command has ended, though what it left in the background may go on."""
+    """Call this when the command has exited. Its background processes may still be running."""
     must_collect = run.id != inherited_id() and user_directories.may_exist(run.id)
     if not (run.is_default or must_collect):
         return

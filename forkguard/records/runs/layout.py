@@ -1,7 +1,8 @@
-"""Where runs are kept, and the empty files that say what state a run is in."""
+"""Where runs are kept, and the marker files that hold a run's state."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 
@@ -9,17 +10,17 @@ from forkguard._util import trusted_paths
 
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12}")
 
-TURNS = ".turns"
+TURNS = ".turns"  # A directory: see _claim_turn in __init__.py.
 LIVE = ".live"  # See csrc/output/live_directory.h.
 
-# These are empty, so they have no format.
-STARTED = ".started"  # Its time orders the runs.
-ENDED = ".ended"  # Its time is when the run was first known to be over.
-OPEN_ENDED = ".open-ended"  # Nobody can tell when the run is over.
-HAS_FINDING = ".has-finding"  # Spares pruning a second reading of the records.
+# The markers are empty files, so they have no format version.
+STARTED = ".started"  # Runs are ordered by its modification time.
+ENDED = ".ended"  # Created when the run is first known to be over.
+OPEN_ENDED = ".open-ended"  # No process can tell when the run is over.
+HAS_FINDING = ".has-finding"  # Saves pruning from reading the records again.
 OWNERS = ".owners"  # A directory: see liveness.py.
-INSTEAD_OF = ".instead-of-"  # and the digest of the directory that was refused
-JOB = ".job-"  # and the batch job's id, "+" and the run's
+INSTEAD_OF = ".instead-of-"  # A prefix, before the digest of an untrusted directory.
+JOB = ".job-"  # A prefix, before BATCH_JOB_ID+RUN_ID.
 
 
 def user_directory(variable: str, default: str) -> str:
@@ -48,12 +49,17 @@ def default_run_ids() -> list[str]:
 
 
 def create_empty(path: str) -> None:
-    """Raises FileExistsError if somebody else was first."""
+    """Raises FileExistsError if the file exists, so only one process succeeds."""
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
 
 
+def touch(path: str) -> None:
+    with contextlib.suppress(FileExistsError):
+        create_empty(path)
+
+
 def modified(path: str) -> float:
-    """Return 0 if there is no such file."""
+    """Return the modification time, or 0 if there is no such file."""
     try:
         return os.lstat(path).st_mtime
     except OSError:

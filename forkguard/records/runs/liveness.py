@@ -1,9 +1,10 @@
-"""Whether a run's processes still live. A pid means something only on its own host and in its own
-PID namespace, so from anywhere else the answer is "cannot tell"."""
+"""Whether a run's processes are still alive. This runs inside jobs, so it cannot use psutil.
+
+A pid is valid only on its own host and in its own PID namespace. Elsewhere the answer is unknown.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import re
@@ -16,7 +17,7 @@ from forkguard.records.runs.names import Name
 
 @functools.lru_cache(maxsize=None)
 def _namespace_of(pid: int) -> str | None:
-    """Name the boot and the PID namespace of this process, if /proc is that namespace's."""
+    """Identify this boot and PID namespace. Return None if /proc belongs to another namespace."""
     try:
         with open("/proc/sys/kernel/random/boot_id", "rb") as file:
             boot = file.read().decode().strip()
@@ -28,16 +29,15 @@ def _namespace_of(pid: int) -> str | None:
 
 
 def add_owner(directory: str, pid: int) -> None:
-    """Say that the run goes on for as long as this process lives."""
+    """Record that the run is active for as long as this process is alive."""
     namespace, status = _namespace_of(os.getpid()), processes.status(pid)
     name = f"{namespace}-{pid}-{status.start_ticks}" if namespace and status else "unknown"
     os.makedirs(os.path.join(directory, layout.OWNERS), 0o700, exist_ok=True)
-    with contextlib.suppress(FileExistsError):
-        layout.create_empty(os.path.join(directory, layout.OWNERS, name))
+    layout.touch(os.path.join(directory, layout.OWNERS, name))
 
 
 def has_living_owner(directory: str) -> bool | None:
-    """None when this process cannot tell."""
+    """Return None if that cannot be known from here."""
     try:
         names = os.listdir(os.path.join(directory, layout.OWNERS))
     except OSError:
@@ -58,11 +58,11 @@ def _is_writer_alive(path: str, pid: int) -> bool:
             started = re.search(rb'"start_ticks":(\d+)', file.read(1024) or b"")
     except OSError:
         return False
-    return not started or int(started[1]) == status.start_ticks  # Else the pid is another's now.
+    return not started or int(started[1]) == status.start_ticks  # Else the pid was reused.
 
 
 def has_living_writer(directory: str, names: Iterable[Name]) -> bool:
-    """Whether a process of this host that has a record file is alive."""
+    """Whether one of these record files belongs to a live process on this host."""
     return any(
         _is_writer_alive(os.path.join(directory, name.text), name.pid)
         for name in names

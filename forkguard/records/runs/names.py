@@ -1,11 +1,13 @@
-"""The names of record files, which csrc/output/records.c makes. A name tells the writer and the
-run, so that a reader need not open the files of other runs."""
+"""The names of record files, which csrc/output/records.c makes.
+
+A name holds the run and the writer, so that a reader need not open the files of other runs.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from os import scandir  # By name: a test under the pytest plugin may mock it.
+from os import scandir  # Bound now: a test under the pytest plugin may mock os.scandir.
 from typing import Iterator, NamedTuple
 
 _NAME = re.compile(
@@ -20,11 +22,11 @@ _NAME = re.compile(
 class Name(NamedTuple):
     text: str
     extension: str
-    run: str | None  # The first release put none into a name.
+    run: str | None  # None for a file from an early version.
     host: str | None
     pid: int | None
-    time: float  # when the file was begun, or 0
-    user: int | None  # whose records are elsewhere: see user_directories.py
+    time: float  # When the file was created, or 0.
+    user: int | None  # The uid of a .moved file: see user_directories.py.
 
 
 def parse(text: str) -> Name | None:
@@ -52,10 +54,10 @@ def for_own_file(run_id: str, time_us: int) -> str:
 
 
 def of_run(directory: str, run_id: str, since: float) -> Iterator[Name]:
-    """Yield a run's files. Those that name no run count if they were begun since that time."""
+    """Yield a run's files, including those with no run in their name that date from `since`."""
     own, earliest = f"{in_name(run_id)}+", str(int(since * 1e6))
     with scandir(directory) as entries:
-        # Most may be old, so only the likely ones are parsed. Times of our era compare as text.
+        # Filter before parsing, for speed. Timestamps have equal lengths, so they compare as text.
         for text in (entry.name for entry in entries):
             if text.startswith(own) or ("+" not in text and text.rpartition("-")[2] >= earliest):
                 name = parse(text)

@@ -1,5 +1,7 @@
-"""Removes old runs from the state directory: never one that may be going, and never a finding to
-make room."""
+"""Removes old runs from the state directory.
+
+A run that may be active stays. A run with a finding is removed only by age, never to make room.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +17,13 @@ from forkguard.records.runs.names import Name
 KEPT_RUNS = 20
 KEPT_DAYS = 30
 ABANDONED_DAYS = 90  # A healthy job may write nothing for weeks.
-KEPT_DAYS_OF_BATCH_JOB = 1  # Its script may have yet to ask for the report.
+KEPT_DAYS_OF_BATCH_JOB = 1  # The job's script may still ask for the report.
 
-# Of more runs than this a sample is pruned, so that a start takes no longer. A run that is surplus
-# in a sample is surplus among all.
-_MOST_EXAMINED = 256
+# With more runs than this, only a sample is examined, to keep start-up fast. That is safe: a run
+# with KEPT_RUNS newer ones in the sample has at least as many in all.
+_MAX_EXAMINED = 256
 
-# It errs towards keeping: an accepted fork, or a stall that cleared, counts too.
+# This errs towards keeping: it also matches an accepted fork, and a stall that cleared.
 _FINDING = rb'"problem": ?"|"type": ?"(?:restart|stall)"|"stall": ?\d'
 _MARKERS = (layout.STARTED, layout.ENDED, layout.OPEN_ENDED, layout.HAS_FINDING)
 
@@ -63,7 +65,7 @@ class _OldRun:
         return False
 
     def _remove(self, records: list[Name]) -> None:
-        """Whatever the user saved there stays, and the directory with it."""
+        """Remove only our files. If the user saved one there, rmdir fails and it stays."""
         user_directories.remove(records)
         for name in records:
             os.unlink(self._path(name.text))
@@ -74,32 +76,32 @@ class _OldRun:
                 os.unlink(self._path(text))
         os.rmdir(self._directory)
 
-    def look_for_end(self) -> None:
-        """Only `forkguard run` around a job marks the end itself."""
+    def detect_end(self) -> None:
+        """Check whether the run is over. Only a supervising `forkguard run` marks that itself."""
         is_owned = liveness.has_living_owner(self._directory)
-        is_knowable = is_owned is False and not self._modified(layout.OPEN_ENDED)
+        have_owners_exited = is_owned is False and not self._modified(layout.OPEN_ENDED)
         is_old = _days_since(layout.modified(self._directory)) > ABANDONED_DAYS
-        if is_owned or not (is_knowable or is_old):
+        if is_owned or not (have_owners_exited or is_old):
             return
         records = self._records()
         if liveness.has_living_writer(self._directory, records):
             return
         if is_old and _days_since(self._last_write(records)) > ABANDONED_DAYS:
             self._remove(records)
-        elif is_knowable and all(processes.is_here(n.host) for n in records if n.host):
+        elif have_owners_exited and all(processes.is_here(n.host) for n in records if n.host):
             layout.create_empty(self._path(layout.ENDED))
             self.ended = self._modified(layout.ENDED)
-        elif is_knowable:
+        elif have_owners_exited:
             layout.create_empty(self._path(layout.OPEN_ENDED))
 
     def prune(self, *, is_surplus: bool) -> None:
         age = _days_since(self.ended)
         if not (is_surplus or age > KEPT_DAYS) or liveness.has_living_owner(self._directory):
             return
-        if age < KEPT_DAYS_OF_BATCH_JOB and self._is_of_batch_job():
+        if age < KEPT_DAYS_OF_BATCH_JOB and self._belongs_to_batch_job():
             return
         records = self._records()
-        if self._last_write(records) > self.ended:  # The command only submitted the job.
+        if self._last_write(records) > self.ended:  # The command only submitted a job.
             os.rename(self._path(layout.ENDED), self._path(layout.OPEN_ENDED))
         elif liveness.has_living_writer(self._directory, records):
             return
@@ -108,16 +110,16 @@ class _OldRun:
         else:
             self._remove(records)
 
-    def _is_of_batch_job(self) -> bool:
+    def _belongs_to_batch_job(self) -> bool:
         return any(name.startswith(layout.JOB) for name in os.listdir(self._directory))
 
 
 def _sample(items: list[str]) -> list[str]:
-    """Not by the module random, whose state is the job's."""
-    if len(items) <= _MOST_EXAMINED:
+    """Avoids the random module, because using it would change the job's random state."""
+    if len(items) <= _MAX_EXAMINED:
         return items
     start = int.from_bytes(os.urandom(4), "big") % len(items)
-    return (items[start:] + items[:start])[:_MOST_EXAMINED]
+    return (items[start:] + items[:start])[:_MAX_EXAMINED]
 
 
 def prune(new_run_id: str) -> None:
@@ -126,7 +128,7 @@ def prune(new_run_id: str) -> None:
     old = [_OldRun(os.path.join(root, run_id)) for run_id in _sample(others)]
     for run in (run for run in old if not run.ended):
         with contextlib.suppress(OSError):  # Another job may be pruning too.
-            run.look_for_end()
+            run.detect_end()
     newer = 1
     for run in sorted((run for run in old if run.ended), key=lambda run: -run.ended):
         is_counted = not run.is_marked_with_finding()

@@ -1,5 +1,7 @@
-"""The records of processes that changed from root to another user: csrc/output/user_directory.h.
-A `.moved` file among a run's records stands for each such directory."""
+"""Directories in /tmp with the records of processes that changed from root to another user.
+
+A `.moved` file among the run's records points to each one. See csrc/output/user_directory.h.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +20,7 @@ def path_of(marker: Name) -> str:
 
 
 def may_exist(run_id: str) -> bool:
-    """Spares a look through a directory that may hold a great many old files."""
+    """A cheap check that saves listing the run's directory, which may hold many old files."""
     prefix = f"forkguard-{names.in_name(run_id)}-"
     try:
         return os.geteuid() == 0 and any(name.startswith(prefix) for name in os.listdir("/tmp"))
@@ -27,7 +29,7 @@ def may_exist(run_id: str) -> bool:
 
 
 def is_here(marker: Name) -> bool:
-    """Once the directory is gone, anybody could make another of its name."""
+    """Whether the directory is on this host. If it was removed, another user may own the name."""
     try:
         status = os.lstat(path_of(marker))
     except OSError:
@@ -37,30 +39,32 @@ def is_here(marker: Name) -> bool:
 
 
 def _append(name: Name, source: int, user: int | None, directory: str) -> None:
-    """Follow no link, and copy only what the user owns: we are root."""
-    careful = os.O_NOFOLLOW | os.O_NONBLOCK
-    with open(os.open(name.text, os.O_RDONLY | careful, dir_fd=source), "rb") as theirs:
-        status = os.fstat(theirs.fileno())
+    """This runs as root, so it follows no link and copies only files that the user owns."""
+    safe_flags = os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(os.open(name.text, os.O_RDONLY | safe_flags, dir_fd=source), "rb") as reader:
+        status = os.fstat(reader.fileno())
         if not stat.S_ISREG(status.st_mode) or status.st_uid != user:
             return
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | careful
-        with open(os.open(os.path.join(directory, name.text), flags, 0o600), "wb") as ours:
-            if trusted_paths.is_foreign(os.fstat(ours.fileno()), directory):
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | safe_flags
+        with open(os.open(os.path.join(directory, name.text), flags, 0o600), "wb") as writer:
+            if trusted_paths.is_foreign(os.fstat(writer.fileno()), directory):
                 raise PermissionError(name.text)
-            ours.writelines(iter(lambda: theirs.read(1 << 20), b""))
+            writer.writelines(iter(lambda: reader.read(1 << 20), b""))
     os.unlink(name.text, dir_fd=source)
 
 
 def collect(directory: str, records: Iterable[Name]) -> None:
-    """Move them to the run's own directory, unless they are still being written."""
+    """Move the users' records to the run's directory, unless they are still being written."""
     for marker in (name for name in records if name.user is not None and is_here(name)):
         path = path_of(marker)
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             source = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
             stack.callback(os.close, source)
-            theirs = [name for name in names.of_run(path, marker.run or "", 0) if name.user is None]
-            if not liveness.has_living_writer(path, theirs):
-                for name in theirs:
+            user_files = [
+                name for name in names.of_run(path, marker.run or "", 0) if name.user is None
+            ]
+            if not liveness.has_living_writer(path, user_files):
+                for name in user_files:
                     _append(name, source, marker.user, directory)
                 layout.remove_tree(path)
                 os.unlink(os.path.join(directory, marker.text))
