@@ -1,7 +1,6 @@
 """In a batch job, `report` and `stacks` read that job's run, whatever other jobs do meanwhile."""
 
 import json
-import subprocess
 
 import pytest
 from support import FORKGUARD, PYTHON, slurm
@@ -26,17 +25,9 @@ def forks_reported(sandbox, *words, **variables):
     return sum(fork["count"] for fork in json.loads(report.stdout)["forks"])
 
 
-@pytest.fixture(scope="module")
-def without_python(tmp_path_factory):
-    """The bundle's shell script has a list of schedulers too."""
-    bundle = tmp_path_factory.mktemp("bundle")
-    subprocess.run([FORKGUARD, "bundle", bundle], check=True)
-    return bundle / "forkguard-run"
-
-
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-def test_each_job_reads_its_own_run(sandbox, without_python, scheduler):
-    variables_of = SCHEDULERS[scheduler]
+def test_each_job_reads_its_own_run(sandbox, shared_bundle, scheduler):
+    variables_of, without_python = SCHEDULERS[scheduler], shared_bundle / "forkguard-run"
     sandbox.run(FORKGUARD, "run", *forks(1), env=variables_of(1))
     sandbox.run(without_python, *forks(2), env={"FORKGUARD_PYTHON": "none", **variables_of(2)})
     assert [forks_reported(sandbox, **variables_of(job)) for job in (1, 2)] == [1, 2]
@@ -60,14 +51,14 @@ def test_install_marks_its_job_too(sandbox):
 
 
 @pytest.mark.parametrize("out", [{}, {"FORKGUARD_OUT": "records"}])
-def test_a_job_with_no_run_does_not_pass_on_anothers(sandbox, out):
+def test_a_job_with_no_run_does_not_report_another_jobs_run(sandbox, out):
     sandbox.run(FORKGUARD, "run", "true", env={"SLURM_JOB_ID": 1, **out})
     result = sandbox.run(FORKGUARD, "report", env={"SLURM_JOB_ID": 2, **out})
     assert result.returncode == 2
-    assert "batch job 2 has begun no run" in result.stderr
+    assert "batch job 2 has no run" in result.stderr
 
 
-def test_a_run_that_recorded_nothing_does_not_pass_for_the_one_before(sandbox):
+def test_an_empty_run_is_reported_rather_than_the_one_before(sandbox):
     job = {"SLURM_JOB_ID": 1}
     sandbox.guard("true", env=job)
     sandbox.run(FORKGUARD, "env", "--out", sandbox.out, env=job)
@@ -82,6 +73,8 @@ def test_stacks_shows_the_jobs_own_processes(sandbox):
     assert "job1.py" in shown and "job2.py" not in shown
 
 
+@pytest.mark.slurm
+@pytest.mark.namespaces
 def test_two_real_slurm_jobs_overlap(sandbox):
     sandbox.script("for _ in range(int(sys.argv[1])): reap(os.fork())")
     batch = """\

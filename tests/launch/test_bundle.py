@@ -14,6 +14,7 @@ from support import (
     OUR_HEADLINE,
     PACKAGE,
     PYTHON,
+    PYTHON_VERSIONS,
     horovod_stack,
     place,
     python,
@@ -29,7 +30,7 @@ both_ways = pytest.mark.parametrize(
 
 @pytest.fixture
 def bundle(sandbox):
-    """One that has been moved, to a path that LD_PRELOAD cannot hold."""
+    """A bundle that has been moved to a path that LD_PRELOAD cannot hold."""
     assert sandbox.run(FORKGUARD, "bundle", "made").returncode == 0
     return (sandbox.directory / "made").rename(sandbox.directory / "moved here")
 
@@ -52,6 +53,7 @@ def run_ids(sandbox):
     return {record["run"] for record in sandbox.records("process")}
 
 
+@pytest.mark.namespaces
 @both_ways
 def test_a_moved_bundle_guards_a_job_that_cannot_see_the_install(
     sandbox, efa, bundle, image, job, way
@@ -80,6 +82,7 @@ def test_a_moved_bundle_guards_a_job_that_cannot_see_the_install(
     assert (fixed.returncode, fixed.stdout) == (0, "the child exited with 7\n")
 
 
+@pytest.mark.namespaces
 def test_an_image_with_no_usable_python(sandbox, bundle):
     old = sandbox.write("old-python", "#!/bin/sh\nexit 1\n")
     old.chmod(0o755)
@@ -89,10 +92,32 @@ def test_an_image_with_no_usable_python(sandbox, bundle):
     assert [fork["verdict"] for fork in sandbox.report()["forks"]] == ["safe"]
 
 
+@pytest.mark.pythons
 def test_python_3_8_reads_the_projects_file(sandbox, bundle):
     sandbox.write("pyproject.toml", '[tool.forkguard]\nmode = "raise"')
     command = [bundle / "forkguard-run", "printenv", "FORKGUARD_MODE"]
     assert sandbox.run(*command, env={"FORKGUARD_PYTHON": python("3.8")}).stdout == "raise\n"
+
+
+@pytest.mark.pythons
+@pytest.mark.parametrize("version", PYTHON_VERSIONS)
+def test_the_copy_of_psutil_works_on_every_python(sandbox, shared_bundle, version):
+    code = """if True:
+        import os, subprocess, sys
+        sys.path.insert(0, sys.argv[1])
+        from forkguard.launch import termination
+        job = subprocess.Popen(["/bin/sleep", "600"], env=termination.JOB_MARKER)
+        termination.terminate_job(None, are_ranks_exiting=False)
+        print(job.wait(), os.path.dirname(termination.psutil.__file__))
+    """
+    result = sandbox.run(python(version), "-I", "-S", "-B", "-c", code, shared_bundle / "lib")
+    assert result.stdout == f"-15 {shared_bundle}/lib/psutil\n"
+
+
+def test_a_bundle_and_its_own_bundle_hold_psutils_licence(sandbox, bundle):
+    sandbox.run(bundle / "bin/forkguard", "bundle", "second")
+    for directory in (bundle, sandbox.directory / "second"):
+        assert "Giampaolo Rodola" in (directory / "lib/psutil/LICENSE").read_text()
 
 
 def test_a_version_managers_script_does_not_change_the_jobs_environment(sandbox, bundle):
@@ -123,7 +148,14 @@ def test_the_shell_script_sets_all_that_run_sets(sandbox, bundle):
 
 
 @both_ways
-@pytest.mark.parametrize("launcher", ["open-mpi", "mpich", "by-variable"])
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param("open-mpi", marks=pytest.mark.mpi),
+        pytest.param("mpich", marks=pytest.mark.horovod),
+        "by-variable",
+    ],
+)
 def test_ranks_agree_on_one_run_for_each_job(sandbox, bundle, way, launcher):
     start = {
         "open-mpi": lambda: ["mpirun", "-n", 2],
@@ -148,6 +180,7 @@ def test_links_to_it_and_the_default_place_for_records(sandbox, bundle, way):
     assert sandbox.report("--all")["coverage"]["processes"] == 1
 
 
+@pytest.mark.namespaces
 @both_ways
 def test_a_read_only_home(sandbox, efa, bundle, job, way):
     bundle = bundle.rename(sandbox.directory / "plain")
@@ -160,7 +193,7 @@ def test_a_read_only_home(sandbox, efa, bundle, job, way):
 
 
 @both_ways
-def test_opting_out(sandbox, bundle, way):
+def test_disable_turns_it_off(sandbox, bundle, way):
     env = {**way, "FORKGUARD_DISABLE": "true"}
     result = sandbox.run(bundle / "forkguard-run", "--mode", "fix", "env", env=env)
     assert "HOME=" in result.stdout

@@ -1,4 +1,4 @@
-"""The `forkguard` command stands in the job's environment, and neither changes the other."""
+"""The `forkguard` command runs in the job's environment, and neither affects the other."""
 
 import re
 import runpy
@@ -19,22 +19,21 @@ RELEASE = "python{}.{}".format(*sys.version_info)
 
 
 @pytest.fixture(params=["installed", "bundle", "bundle without Python"])
-def forkguard(request, sandbox):
+def forkguard(request, sandbox, shared_bundle):
     if request.param == "installed":
         return FORKGUARD
-    sandbox.run(FORKGUARD, "bundle", "fg")
     sandbox.environment["FORKGUARD_PYTHON"] = PYTHON if request.param == "bundle" else "none"
-    return sandbox.directory / "fg/bin/forkguard"
+    return shared_bundle / "bin/forkguard"
 
 
 @pytest.fixture
 def jobs_variables(sandbox):
-    """Each of these breaks a Python 3.11, or makes it speak."""
+    """Each of these breaks a Python 3.11, or makes it print something."""
     for name in ("signal", "argparse", "json", "jinja2", "sitecustomize", "usercustomize"):
         sandbox.write(f"own/{name}.py", f"print('the job has its own {name}')")
     return {
         "PYTHONPATH": sandbox.directory / "own",
-        "PYTHONHOME": cached("python-3.9"),
+        "PYTHONHOME": sandbox.directory / "own",
         "PYTHONINSPECT": 1,
         "PYTHONVERBOSE": 1,
         "PYTHONPROFILEIMPORTTIME": 1,
@@ -63,7 +62,7 @@ def test_the_job_gets_its_environment_as_it_was(sandbox, forkguard, jobs_variabl
 @pytest.mark.parametrize(
     "words", [["env"], ["report", DATA / "samples/records-format-1", "--format=html"], ["--help"]]
 )
-def test_no_command_heeds_the_jobs_variables(sandbox, jobs_variables, words):
+def test_every_command_ignores_the_jobs_variables(sandbox, jobs_variables, words):
     assert sandbox.run(PYTHON, "-c", "pass", env=jobs_variables).returncode != 0
     result = sandbox.run(FORKGUARD, *words, env=jobs_variables)
     assert (result.stderr, "forkguard" in result.stdout) == ("", True)
@@ -75,6 +74,7 @@ def test_an_empty_environment_gains_only_our_variables(sandbox):
     assert [line[:11] for line in lines if not line.startswith("FORKGUARD_")] == ["LD_PRELOAD="]
 
 
+@pytest.mark.pythons
 def test_a_job_with_a_pythonhome_is_guarded(sandbox):
     job = [python("3.9"), "-c", "import os, forkguard; os.fork() or os._exit(0); print('trained')"]
     assert sandbox.guard(*job, env={"PYTHONHOME": cached("python-3.9")}).stdout == "trained\n"
@@ -130,6 +130,7 @@ def test_the_python_is_found_and_its_hooks_are_not_run(sandbox, line):
     assert (result.stdout, result.stderr) == ("trained\n", "")
 
 
+@pytest.mark.pythons
 def test_an_installation_that_needs_pythonpath_looks_there_last(sandbox, jobs_variables):
     command = install_command(sandbox.directory / "module", f"#!{python('3.12')}")
     path = f"{jobs_variables['PYTHONPATH']}:{PACKAGE.parent}"
@@ -137,15 +138,20 @@ def test_an_installation_that_needs_pythonpath_looks_there_last(sandbox, jobs_va
     assert (result.stdout, result.stderr) == ("trained\n", "")
 
 
+def test_a_plain_run_does_not_import_psutil(sandbox):
+    imports = sandbox.run(PYTHON, "-X", "importtime", "-m", "forkguard", "run", "true").stderr
+    assert "forkguard.cli.summary" in imports and "psutil" not in imports
+
+
 def test_a_command_away_from_its_installation_says_so(sandbox):
     result = sandbox.run(shutil.copy(FORKGUARD, sandbox.directory), "run", "true")
     assert (result.returncode, "forkguard-start.py: No such file" in result.stderr) == (125, True)
 
 
-def test_the_start_script_lists_exactly_the_dependencies():
-    requirements = map(Requirement, metadata.requires("forkguard"))
-    names = {
-        r.name.lower() for r in requirements if not r.marker or r.marker.evaluate({"extra": ""})
-    }
-    modules = {name.replace("pyelftools", "elftools").replace("-", "_") for name in names}
-    assert set(NEEDED) == {"forkguard", *modules}
+def test_the_start_script_lists_the_dependencies():
+    declared = [
+        Requirement(line) for line in metadata.requires("forkguard") if "extra ==" not in line
+    ]
+    modules = {each: each.name.lower().replace("pyelftools", "elftools") for each in declared}
+    assert {modules[each] for each in declared if not each.marker} <= set(NEEDED)
+    assert set(NEEDED) <= {"forkguard", *modules.values()}

@@ -39,7 +39,7 @@ def test_a_second_evaluation_changes_nothing(sandbox):
     assert 'PYTHONPATH="/mine"' in first
 
 
-def test_own_commands_are_no_part_of_the_run(sandbox):
+def test_forkguards_own_commands_are_not_recorded(sandbox):
     script = """eval "$(forkguard env --out records)"
         forkguard env; python -m forkguard --version; forkguard bundle fg; fg/bin/forkguard env
         forkguard doctor; forkguard report"""
@@ -49,7 +49,7 @@ def test_own_commands_are_no_part_of_the_run(sandbox):
     assert not list(sandbox.out.iterdir())
 
 
-def test_an_earlier_run_in_the_directory_does_not_pass_for_this_one(sandbox):
+def test_an_empty_run_is_reported_rather_than_an_earlier_one(sandbox):
     sandbox.guard(PYTHON, "-c", "pass")
     result = shell(sandbox, f'eval "$(forkguard env --out records)"; {REPORT}')
     assert result.returncode == 1
@@ -70,7 +70,7 @@ def test_fail_on_reaches_the_report(sandbox, efa):
     assert shell(sandbox, script, JOB, "--fail-on=never", stack=efa).returncode == 0
 
 
-def test_opting_out(sandbox):
+def test_disable_turns_it_off(sandbox):
     result = sandbox.run(FORKGUARD, "env", env={"FORKGUARD_DISABLE": 1})
     assert (result.returncode, result.stdout) == (0, "")
     probe = shlex.quote("import sys; print('forkguard' in sys.modules)")

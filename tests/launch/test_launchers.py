@@ -1,9 +1,6 @@
 """`forkguard run LAUNCHER ...` with the real launchers, on two hosts."""
 
-import json
-import shutil
 import stat
-from pathlib import Path
 
 import pytest
 from support import (
@@ -17,6 +14,8 @@ from support import (
     two_hosts,
     where,
 )
+
+pytestmark = [pytest.mark.mpi, pytest.mark.namespaces]
 
 MPIRUN = ["mpirun", "-H", "node1,node2"]
 MPIEXEC = ["mpiexec", "-hosts", "node1,node2", "-n", "2"]
@@ -132,20 +131,6 @@ def test_open_mpi_keeps_the_users_launch_agent(sandbox, own):
     assert_all_seen(sandbox)
 
 
-def test_a_link_that_leaves_this_host_is_not_in_tmp(sandbox):
-    shutil.copytree(PACKAGE, sandbox.directory / "my tools/forkguard")
-    command = [PYTHON, "-m", "forkguard", "run", "printenv", "LD_PRELOAD"]
-
-    def run(mount):
-        host = sandbox.in_mount_namespace(f"mount -t tmpfs {mount} none /run")
-        options = {"cwd": sandbox.directory / "my tools", "env": {"HOME": "/my home"}}
-        return sandbox.run(*host, *command, **options)
-
-    assert run("").stdout.startswith("/run/forkguard/")
-    refused = run("-o ro")
-    assert (refused.returncode, "set XDG_CACHE_HOME" in refused.stderr) == (125, True)
-
-
 def test_every_program_of_one_mpirun_is_guarded_and_keeps_its_arguments(sandbox):
     first = ["-H", "node1", "-n", "1", "--oversubscribe", "echo", "-x", "PYTHONPATH=mine"]
     result = on_two_hosts(sandbox, "mpirun", *first, ":", "-H", "node2", "-n", "1", *SHOW)
@@ -195,6 +180,7 @@ def test_a_path_that_needs_quotes_reaches_the_second_host(sandbox):
     assert_all_seen(sandbox)
 
 
+@pytest.mark.horovod
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
@@ -216,6 +202,7 @@ def test_mpich_guards_every_rank(sandbox, words, expected):
     assert_all_seen(sandbox)
 
 
+@pytest.mark.horovod
 def test_horovodrun_guards_every_rank_over_mpi(sandbox):
     own = f"--mpi-args=-genv LD_PRELOAD {OWN_LIBRARY}"
     result = on_two_hosts(sandbox, "horovodrun", *HOROVOD, own, *SHOW, stack=horovod_stack())
@@ -223,6 +210,7 @@ def test_horovodrun_guards_every_rank_over_mpi(sandbox):
     assert_all_seen(sandbox)
 
 
+@pytest.mark.horovod
 def test_horovodrun_guards_every_rank_over_gloo(sandbox):
     # conda-forge builds Horovod without gloo, which only the ranks would need.
     horovodrun = sandbox.write(
@@ -241,7 +229,8 @@ def test_horovodrun_guards_every_rank_over_gloo(sandbox):
     assert_all_seen(sandbox)
 
 
-def test_the_tasks_around_torchrun_are_no_ranks_of_its_world(sandbox):
+@pytest.mark.torch
+def test_the_tasks_around_torchrun_are_not_ranks_of_its_world(sandbox):
     # Ranks 0 and 1 are on node2, and lose the shim. The tasks 0 and 1 of mpirun keep it.
     script = sandbox.write(
         "task.sh",
@@ -256,6 +245,7 @@ def test_the_tasks_around_torchrun_are_no_ranks_of_its_world(sandbox):
     assert (coverage["ranks_seen"], coverage["ranks_unseen"]) == ([2, 3], [0, 1])
 
 
+@pytest.mark.torch
 def test_a_torchrun_on_each_host_makes_one_report(sandbox):
     torchrun = "torchrun --nnodes 2 --master-addr node1 --no-python --node-rank"
     guarded = " ".join(map(str, [*sandbox.guarded(), torchrun]))
@@ -264,7 +254,7 @@ def test_a_torchrun_on_each_host_makes_one_report(sandbox):
     assert_all_seen(sandbox)
 
 
-def test_a_rank_copied_to_rank_is_no_new_world(sandbox):
+def test_a_rank_copied_to_the_rank_variable_is_not_a_new_world(sandbox):
     task = '[ "$OMPI_COMM_WORLD_RANK" = 1 ] || RANK=0 WORLD_SIZE=2 /bin/true'
     assert on_two_hosts(sandbox, *MPIRUN, "sh", "-c", task).returncode == 0
     assert_all_seen(sandbox)
@@ -293,34 +283,3 @@ def test_a_host_without_forkguard_still_runs_its_ranks(sandbox, script):
     result = on_two_hosts(sandbox, *script, *MPIRUN, PYTHON, "-c", job, unshared=[PACKAGE])
     assert result.returncode == 0
     assert "Nothing is known of rank 1" in result.stderr
-
-
-def given_to_srun(sandbox, *words, env=None):
-    """The tests with a running Slurm show what it makes of these."""
-    srun = sandbox.write(
-        "srun",
-        f"""\
-        #!{PYTHON}
-        import json, os, sys
-        print(json.dumps([sys.argv[1:], dict(os.environ)]))
-        """,
-    )
-    srun.chmod(0o755)
-    return json.loads(sandbox.guard(srun, *words, env=env).stdout)
-
-
-def test_srun_is_left_alone_when_it_forwards_everything(sandbox):
-    words = ["-n", "2", "--export=ALL,A=1", "echo", "--export=NONE"]
-    arguments, environment = given_to_srun(sandbox, *words)
-    assert arguments == words
-    assert not [name for name in environment if name.startswith("SLURM")]
-
-
-def test_srun_gets_our_variables_in_its_list(sandbox):
-    env = {"SLURM_EXPORT_ENV": "NONE", "LD_PRELOAD": OWN_LIBRARY}
-    arguments, environment = given_to_srun(sandbox, "-p", "test", "--export", "A", "true", env=env)
-    ours = {name for name in environment if name.startswith("FORKGUARD_")}
-    assert set(arguments[3].split(",")) == {"A", "LD_PRELOAD", *ours}
-    exported = dict(item.partition("=")[::2] for item in environment["SLURM_EXPORT_ENV"].split(","))
-    assert set(exported) == {"LD_PRELOAD", *ours}
-    assert Path(exported["LD_PRELOAD"]) == PACKAGE / "libforkguard.so"

@@ -1,4 +1,4 @@
-"""Another user cannot read, redirect or plant records. The users are bare uids, played by root."""
+"""Another user cannot read, redirect or plant records. Root switches uids to act as each user."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from support.stacks import need
 
 from forkguard.launch import environment
 
-OWNER, COLLEAGUE, STRANGER, TEAM = 61001, 61002, 61003, 61000
+OWNER, COLLEAGUE, OTHER_USER, TEAM = 61001, 61002, 61003, 61000
 FAILING_RUN = DATA / "samples/records-format-1"
 RUN = "job-0123456789ab"
 FORKS = "import os; os.fork() or os._exit(0); os.wait(); print('finished')"
@@ -23,14 +23,13 @@ SYSTEM_PYTHON = "/usr/bin/python3"  # Ours may lie in root's home.
 @pytest.fixture
 def shared(sandbox):
     """A directory like /tmp."""
-    need(os.geteuid() == 0, "root, to play other users")
-    return made(sandbox.directory / "shared", 0, 0o1777)
+    return make_directory(sandbox.directory / "shared", 0, 0o1777)
 
 
 @pytest.fixture(scope="module")
 def public():
     """A place that every user can reach, with a copy of the package."""
-    need(os.geteuid() == 0 and os.path.exists(SYSTEM_PYTHON), "root, to play other users")
+    need(os.path.exists(SYSTEM_PYTHON), SYSTEM_PYTHON)
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         shutil.copytree(PACKAGE, f"{name}/forkguard")
         for path in (Path(name), *Path(name).rglob("*")):
@@ -45,8 +44,8 @@ def as_user(public):
     def run(uid, *words, program=(SYSTEM_PYTHON, "-m", "forkguard"), **env):
         home = public / f"home-{uid}"
         if not home.exists():
-            made(home, uid, 0o700)
-        groups = [] if uid == STRANGER else [TEAM]
+            make_directory(home, uid, 0o700)
+        groups = [] if uid == OTHER_USER else [TEAM]
         identity = [f"--reuid={uid}", f"--regid={uid}", f"--groups={(groups or [uid])[0]}"]
         env = {"HOME": home, "XDG_STATE_HOME": home, **env}
         return sandbox.run("setpriv", *identity, *program, *words, env=env)
@@ -55,14 +54,14 @@ def as_user(public):
     sandbox.close()
 
 
-def made(path, uid, mode, gid=None):
+def make_directory(path, uid, mode, gid=None):
     path.mkdir(parents=True)
     os.chown(path, uid, uid if gid is None else gid)
     path.chmod(mode)
     return path
 
 
-def give(path, uid=STRANGER):
+def change_owner(path, uid=OTHER_USER):
     for each in (path, *(path.rglob("*") if path.is_dir() and not path.is_symlink() else ())):
         os.chown(each, uid, uid, follow_symlinks=False)
     return path
@@ -70,54 +69,58 @@ def give(path, uid=STRANGER):
 
 def link(path, target):
     path.symlink_to(target)
-    return give(path)
+    return change_owner(path)
 
 
-def plant_run(out, uid=STRANGER):
+def plant_run(out, uid=OTHER_USER):
     for sample in FAILING_RUN.iterdir():
-        give(Path(shutil.copy(sample, out)), uid)
+        change_owner(Path(shutil.copy(sample, out)), uid)
 
 
-def set_trap(trap, shared):
-    """Return the --out that walks into it."""
-    out, target = shared / "out", made(shared / "target", 0, 0o700)
-    if trap in ("made first", "made first, closed"):
-        made(out, STRANGER, 0o777 if trap == "made first" else 0o755)
-    elif trap == "parent":
-        return made(out, STRANGER, 0o755) / "deeper/records"
-    elif trap == "link":
+def plant_path(planted, shared):
+    """Let another user plant something in `shared`. Return an --out that leads to it."""
+    out, target = shared / "out", make_directory(shared / "target", 0, 0o700)
+    if planted in ("made first", "made first, closed"):
+        make_directory(out, OTHER_USER, 0o777 if planted == "made first" else 0o755)
+    elif planted == "parent":
+        return make_directory(out, OTHER_USER, 0o755) / "deeper/records"
+    elif planted == "link":
         link(out, target)
-    elif trap == "file":
+    elif planted == "file":
         out.touch()
-        give(out)
-    elif trap == "behind our own link":
+        change_owner(out)
+    elif planted == "behind our own link":
         out.symlink_to(link(shared / "theirs", target))
     else:
-        link(made(out, 0, 0o1777) / trap, target)
+        link(make_directory(out, 0, 0o1777) / planted, target)
     return out
 
 
-TRAPS = ["made first", "made first, closed", "parent", "link"]
+PLANTED_PATHS = ["made first", "made first, closed", "parent", "link"]
 
 
-@pytest.mark.parametrize("trap", [*TRAPS, "file", "behind our own link", ".live", ".turns"])
-def test_records_go_elsewhere_than_a_strangers_directory(sandbox, shared, trap):
-    out = set_trap(trap, shared)
+@pytest.mark.root
+@pytest.mark.parametrize(
+    "planted", [*PLANTED_PATHS, "file", "behind our own link", ".live", ".turns"]
+)
+def test_records_are_not_written_to_another_users_directory(sandbox, shared, planted):
+    out = plant_path(planted, shared)
     before = set(shared.rglob("*"))
-    rank = {"RANK": 0, "WORLD_SIZE": 1} if trap == ".turns" else {}
+    rank = {"RANK": 0, "WORLD_SIZE": 1} if planted == ".turns" else {}
     result = sandbox.run(
         FORKGUARD, "run", "-q", "--watch", "--out", out, PYTHON, "-c", FORKS, env=rank
     )
     assert (result.returncode, result.stdout) == (0, "finished\n")
     (line,) = result.stderr.splitlines()
-    assert f"belongs to another user (uid {STRANGER}). They go to {sandbox.default_runs}/" in line
+    assert f"belongs to another user (uid {OTHER_USER}). They go to {sandbox.default_runs}/" in line
     assert set(shared.rglob("*")) == before
     assert len(sandbox.report("--all")["forks"]) == 1
 
 
-@pytest.mark.parametrize("trap", TRAPS)
-def test_the_shim_refuses_by_itself_as_on_another_host(sandbox, shared, trap):
-    out = set_trap(trap, shared)
+@pytest.mark.root
+@pytest.mark.parametrize("planted", PLANTED_PATHS)
+def test_the_shim_refuses_by_itself_as_on_another_host(sandbox, shared, planted):
+    out = plant_path(planted, shared)
     before = set(shared.rglob("*"))
     env = {"LD_PRELOAD": PACKAGE / "libforkguard.so", "FORKGUARD_OUT": out, "FORKGUARD_RUN": RUN}
     env.update(FORKGUARD_WATCH=1, FORKGUARD_ORIGIN="elsewhere")
@@ -126,8 +129,9 @@ def test_the_shim_refuses_by_itself_as_on_another_host(sandbox, shared, trap):
     assert set(shared.rglob("*")) == before
 
 
+@pytest.mark.root
 def test_a_diagnosis_says_why_it_was_not_kept(sandbox, shared, efa):
-    out = set_trap("made first", shared)
+    out = plant_path("made first", shared)
     job = sandbox.script("start_fabric(); reap(os.fork())")
     preload = [f"LD_PRELOAD={PACKAGE}/libforkguard.so", f"FORKGUARD_OUT={out}"]
     result = sandbox.run(*efa, "env", *preload, PYTHON, job)
@@ -135,17 +139,19 @@ def test_a_diagnosis_says_why_it_was_not_kept(sandbox, shared, efa):
     assert not list(out.iterdir())
 
 
+@pytest.mark.root
 def test_install_refuses_too(sandbox, shared):
-    out = set_trap("made first", shared)
+    out = plant_path("made first", shared)
     result = sandbox.run(PYTHON, "-c", f"import forkguard; forkguard.install(out='{out}'); {FORKS}")
     assert (result.stdout, result.stderr.count("another user")) == ("finished\n", 1)
     assert not list(out.iterdir())
 
 
-def test_a_strangers_state_directory_is_neither_written_nor_read(sandbox, shared):
-    theirs = made(shared / "forkguard/runs" / RUN, STRANGER, 0o777)
+@pytest.mark.root
+def test_another_users_state_directory_is_neither_written_nor_read(sandbox, shared):
+    theirs = make_directory(shared / "forkguard/runs" / RUN, OTHER_USER, 0o777)
     plant_run(theirs)
-    before = set(give(shared / "forkguard").rglob("*"))
+    before = set(change_owner(shared / "forkguard").rglob("*"))
     env = {"XDG_STATE_HOME": shared, "TMPDIR": sandbox.directory}
     result = sandbox.run(FORKGUARD, "run", PYTHON, "-c", FORKS, env=env)
     assert (result.stdout, result.stderr.count("another user")) == ("finished\n", 1)
@@ -153,8 +159,9 @@ def test_a_strangers_state_directory_is_neither_written_nor_read(sandbox, shared
     assert sandbox.run(FORKGUARD, "report", env=env).returncode == 2
 
 
+@pytest.mark.root
 def test_a_gate_does_not_read_the_directory_that_its_run_refused(sandbox, shared):
-    out = set_trap("made first", shared)
+    out = plant_path("made first", shared)
     plant_run(out)
     assert sandbox.report(out)["findings"]  # on purpose
     sandbox.run(FORKGUARD, "run", "--out", out, "true")
@@ -163,31 +170,34 @@ def test_a_gate_does_not_read_the_directory_that_its_run_refused(sandbox, shared
     assert f"your run is in {sandbox.default_runs}" in result.stderr
 
 
+@pytest.mark.root
 def test_planted_records_neither_fail_nor_pass_a_gate(sandbox, shared):
     plant_run(shared)
     assert sandbox.run(FORKGUARD, "report", "--fail-on", "never", shared).returncode == 2
-    give(Path(shutil.copy(os.devnull, shared / "node7-1-1.lost")))
+    change_owner(Path(shutil.copy(os.devnull, shared / "node7-1-1.lost")))
     sandbox.run(FORKGUARD, "run", "--out", shared, "true")
     assert sandbox.run(FORKGUARD, "report", "--all", shared).returncode == 0
     (note,) = sandbox.report("--all", shared)["notes"]
     assert "4 record files" in note and "another user's" in note
 
 
-@pytest.mark.parametrize("uid, status", [(0, 124), (STRANGER, 0)])
-def test_only_our_own_bell_ends_a_job(sandbox, shared, uid, status):
-    shared.chmod(0o777)  # With no sticky bit, a stranger can swap what we have made.
-    waits = "import sys, time; sys.stdin.readline(); time.sleep(1)"
+@pytest.mark.root
+@pytest.mark.parametrize("uid, status", [(0, 124), (OTHER_USER, 0)])
+def test_only_our_own_control_file_ends_a_job(sandbox, shared, uid, status):
+    shared.chmod(0o777)  # With no sticky bit, another user can swap what we have made.
+    waits = f"import sys, time; sys.stdin.readline(); time.sleep({600 if status else 1})"
     guard = ["run", "--out", shared, "--stall-after", 0.5, "--kill-on-stall"]
     job = sandbox.start(FORKGUARD, *guard, PYTHON, "-c", waits)
     wait_until(lambda: list(shared.glob(".live/*/supervisor")) and list(shared.glob("*.jsonl")))
     (live,) = shared.glob(".live/*")
     bell = shared / "bell"
     bell.write_text("format: 1\nstall: 1\nphase: 2\nrank: 0\nwaited: 1000\nlaunch: 0\n")
-    give(bell, uid).rename(live / "bell")
+    change_owner(bell, uid).rename(live / "bell")
     job.communicate("\n", timeout=60)
     assert job.returncode == status
 
 
+@pytest.mark.root
 def test_a_swapped_record_file_gets_no_records(sandbox, shared):
     shared.chmod(0o777)
     waits = f"input(); {FORKS}"
@@ -196,35 +206,40 @@ def test_a_swapped_record_file_gets_no_records(sandbox, shared):
     (ours,) = shared.glob("*.jsonl")
     ours.unlink()
     ours.touch()
-    give(ours)
+    change_owner(ours)
     job.communicate("\n", timeout=60)
     assert ours.read_bytes() == b""
     assert len(sandbox.report(shared)["forks"]) == 1
 
 
-@pytest.mark.parametrize("trap", TRAPS)
-def test_the_link_for_ld_preload_is_never_in_a_strangers_directory(shared, trap):
-    directory = set_trap(trap, shared)
+@pytest.mark.root
+@pytest.mark.parametrize("planted", PLANTED_PATHS)
+def test_the_link_for_ld_preload_is_never_in_another_users_directory(shared, planted):
+    directory = plant_path(planted, shared)
     before = set(shared.rglob("*"))
     with pytest.raises(PermissionError):
-        environment._link_in(str(directory), "/a b")
+        environment._make_link(str(directory), "/a b")
     assert set(shared.rglob("*")) == before
-    assert os.readlink(environment._link_in(str(shared / "ours"), "/a b")) == "/a b"
+    assert os.readlink(environment._make_link(str(shared / "ours"), "/a b")) == "/a b"
 
 
-def test_a_stranger_can_read_nothing_whatever_the_umask(public, as_user):
-    out = made(public / "open", 0, 0o1777)
+@pytest.mark.root
+def test_another_user_can_read_nothing_whatever_the_umask(public, as_user):
+    out = make_directory(public / "open", 0, 0o1777)
     careless = ["sh", "-c", 'umask 0; exec "$@"', "sh", SYSTEM_PYTHON, "-m", "forkguard"]
     job = ["run", "--watch", "--out", out, SYSTEM_PYTHON, "-c", FORKS]
     assert as_user(OWNER, *job, program=careless, RANK=0, WORLD_SIZE=1).returncode == 0
     assert {".turns", ".live"} < {path.name for path in out.iterdir()}
     assert not [path for path in out.iterdir() if stat.S_IMODE(path.stat().st_mode) & 0o077]
-    assert as_user(STRANGER, "report", out).returncode == 2
+    assert as_user(OTHER_USER, "report", out).returncode == 2
     assert as_user(OWNER, "report", out).returncode == 0
 
 
+@pytest.mark.root
 def test_a_group_shares_a_project_directory(sandbox, public, as_user):
-    out = made(made(public / "scratch", 0, 0o1777) / "project", 61009, 0o2770, TEAM)
+    out = make_directory(
+        make_directory(public / "scratch", 0, 0o1777) / "project", 61009, 0o2770, TEAM
+    )
     for uid in (OWNER, COLLEAGUE):
         job = ["run", "--watch", "--out", out, SYSTEM_PYTHON, "-c", FORKS]
         result = as_user(uid, *job, RANK=0, WORLD_SIZE=1)
@@ -233,8 +248,9 @@ def test_a_group_shares_a_project_directory(sandbox, public, as_user):
     assert sandbox.report("--all", out)["forks"][0]["count"] == 2  # Root reads both.
 
 
+@pytest.mark.root
 def test_a_colleague_and_root_read_a_run_on_purpose(sandbox, public, as_user):
-    out = made(made(public / "tmp", 0, 0o1777) / "run", OWNER, 0o755)
+    out = make_directory(make_directory(public / "tmp", 0, 0o1777) / "run", OWNER, 0o755)
     plant_run(out, OWNER)
     assert sandbox.report(out)["findings"]
     result = as_user(COLLEAGUE, "report", out)
@@ -261,7 +277,7 @@ def test_records_cannot_make_stacks_write_elsewhere(sandbox, way):
 def test_nothing_that_records_hold_or_name_is_run_or_loaded(sandbox):
     ran = sandbox.directory / "ran"
     source = sandbox.write(
-        "trap.c",
+        "marker.c",
         f"""#include <fcntl.h>
         __attribute__((constructor)) static void spring(void) {{ creat("{ran}", 0600); }}""",
     )
@@ -269,7 +285,7 @@ def test_nothing_that_records_hold_or_name_is_run_or_loaded(sandbox):
     script = sandbox.write("records/json.py", f"open('{ran}', 'w')")
     sandbox.run("cc", "-g", "-shared", "-fPIC", source, "-o", library)
     sandbox.run("/bin/true", env={"LD_PRELOAD": library})
-    ran.unlink()  # So the trap works.
+    ran.unlink()  # This shows that loading the library leaves a trace.
     os.utime(library, (0, 0))
     for number, sample in enumerate(sorted(FAILING_RUN.iterdir())):
         text = re.sub('"(library|path|program)":"[^"]*"', rf'"\1":"{library}"', sample.read_text())

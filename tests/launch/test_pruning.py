@@ -1,4 +1,4 @@
-"""Old default runs are pruned, but never one that is going, nor a finding to make room."""
+"""Old default runs are pruned. An active run stays, and a finding is removed only by age."""
 
 import os
 import shutil
@@ -6,7 +6,6 @@ import time
 
 import pytest
 from support import DATA, FORKGUARD, PYTHON
-from support.stacks import need
 
 from forkguard.records.runs.pruning import KEPT_RUNS
 
@@ -36,7 +35,7 @@ def age(directory, days):
 
 
 def old_run(sandbox, number, days=0, records=None, has_ended=True):
-    """As the first release left it."""
+    """Make a run's directory in the oldest layout, which has no owners."""
     directory = sandbox.default_runs / f"job-{number:012x}"
     directory.mkdir(parents=True)
     for source in records.iterdir() if records else ():
@@ -47,8 +46,8 @@ def old_run(sandbox, number, days=0, records=None, has_ended=True):
     return directory
 
 
-def crowd(sandbox, place=()):
-    """Let enough runs end that every earlier one is surplus."""
+def add_newer_runs(sandbox, place=()):
+    """Add so many finished runs that every earlier one may be pruned."""
     for _ in range(2):  # The first start may only find that a run is over.
         taken = len(list(sandbox.default_runs.iterdir()))
         for _ in range(KEPT_RUNS):
@@ -71,25 +70,25 @@ def test_the_newest_clean_runs_stay_and_so_do_the_users_files(sandbox):
 
 
 @pytest.mark.parametrize("sample", ["records-format-1", "records-format-1-stall"])
-def test_a_finding_goes_only_by_age(sandbox, sample):
+def test_a_finding_is_removed_only_by_age(sandbox, sample):
     recent, old = (old_run(sandbox, days, days, DATA / "samples" / sample) for days in (29, 31))
     lost = old_run(sandbox, 1, 1)
     (lost / "other-2-2.lost").touch()
     age(lost, 1)
-    crowd(sandbox)
+    add_newer_runs(sandbox)
     assert sandbox.report(recent)["findings"]
     assert (lost.exists(), old.exists()) == (True, False)
 
 
-def test_a_run_that_may_be_going_elsewhere_stays_for_months(sandbox):
+def test_a_run_that_may_be_active_elsewhere_stays_for_months(sandbox):
     quiet, abandoned = (old_run(sandbox, days, days, has_ended=False) for days in (60, 91))
-    crowd(sandbox)
+    add_newer_runs(sandbox)
     assert (quiet.exists(), abandoned.exists()) == (True, False)
 
 
+@pytest.mark.namespaces
 @pytest.mark.parametrize("start", STARTS)
-def test_a_run_that_is_going_stays_whoever_prunes(sandbox, start):
-    need(sandbox.run(*PLACES["PID namespace"], "true").returncode == 0, "the right to unshare")
+def test_an_active_run_stays_whoever_prunes(sandbox, start):
     sandbox.write("test_waits.py", f"def test(): {WAITS}")
     job = sandbox.start(*STARTS[start])
     assert "started" in job.stdout.readline()
@@ -97,13 +96,13 @@ def test_a_run_that_is_going_stays_whoever_prunes(sandbox, start):
     files = set(run.iterdir())
     age(run, 40)
     for place in PLACES.values():
-        crowd(sandbox, place)
+        add_newer_runs(sandbox, place)
     age(run, 400)
-    crowd(sandbox)
+    add_newer_runs(sandbox)
     assert set(run.iterdir()) == files
 
     job.communicate("\n", timeout=60)
-    crowd(sandbox)
+    add_newer_runs(sandbox)
     assert not run.exists()
 
 
@@ -111,32 +110,33 @@ def test_a_run_that_is_going_stays_whoever_prunes(sandbox, start):
 def test_a_run_with_no_supervisor_is_found_to_be_over(sandbox, start):
     sandbox.run(*STARTS[start], stdin_text="\n")
     run = only_run(sandbox)
-    crowd(sandbox)
+    add_newer_runs(sandbox)
     assert not run.exists()
 
 
+@pytest.mark.namespaces
 def test_a_run_that_left_a_process_in_the_background_stays(sandbox):
     code = "import time; open('started', 'w'); time.sleep(600)"
     script = f'python -c "{code}" >&- 2>&- & until [ -e started ]; do sleep 0.02; done'
     sandbox.run(FORKGUARD, "run", "sh", "-c", script)
     run = only_run(sandbox)
     for place in PLACES.values():
-        crowd(sandbox, place)
+        add_newer_runs(sandbox, place)
     assert run.exists()
 
 
 def test_a_run_that_only_submitted_its_job_stays_once_that_has_begun(sandbox):
     run = old_run(sandbox, 0, days=2)
     (run / "other-2-2.jsonl").touch()
-    crowd(sandbox)
+    add_newer_runs(sandbox)
     assert run.exists()
 
 
 def test_a_batch_jobs_run_waits_a_day_for_its_report(sandbox):
     sandbox.run(FORKGUARD, "run", "true", env={"SLURM_JOB_ID": 1})
     run = only_run(sandbox)
-    crowd(sandbox)
+    add_newer_runs(sandbox)
     assert sandbox.run(FORKGUARD, "report", env={"SLURM_JOB_ID": 1}).returncode == 0
     age(run, 2)
-    crowd(sandbox)
+    add_newer_runs(sandbox)
     assert not run.exists()

@@ -80,7 +80,7 @@ def test_a_signal_reaches_the_job_exactly_once(sandbox, send, number):
     assert process.wait(30) == 1
 
 
-def test_sigkill_takes_the_job_along(sandbox):
+def test_sigkill_also_kills_the_job(sandbox):
     process = sandbox.start(*sandbox.guarded(), PYTHON, sandbox.write("job.py", COUNT_SIGNALS), 10)
     job = int(process.stdout.readline())
     wait_until(lambda: len(processes_in_session(process.pid)) == 3)
@@ -138,9 +138,10 @@ def test_a_program_built_with_address_sanitizer_runs(sandbox):
     assert len(sandbox.report()["forks"]) == 1
 
 
+@pytest.mark.pythons
 @pytest.mark.parametrize("workers", ["fork", "server"])
 @pytest.mark.parametrize("has_own", [True, False])
-def test_the_jobs_own_sitecustomize_runs_and_our_dependencies_stay_away(sandbox, workers, has_own):
+def test_the_jobs_own_sitecustomize_runs_and_our_dependencies_are_hidden(sandbox, workers, has_own):
     own = sandbox.write(
         f"own/{'sitecustomize' if has_own else 'other'}.py", "import sys; sys.own_ran = True"
     )
@@ -170,6 +171,7 @@ def test_the_jobs_own_sitecustomize_runs_and_our_dependencies_stay_away(sandbox,
     ]
 
 
+@pytest.mark.pythons
 def test_an_installation_under_a_path_with_a_space(sandbox):
     shutil.copytree(PACKAGE, sandbox.directory / "my tools/forkguard")
     job = sandbox.script("import forkguard\nreap(os.fork())\nprint(len(forkguard.events()))")
@@ -178,6 +180,21 @@ def test_an_installation_under_a_path_with_a_space(sandbox):
         cwd=sandbox.directory / "my tools",
     )
     assert (result.returncode, result.stdout, result.stderr) == (0, "1\n", "")
+
+
+@pytest.mark.namespaces
+def test_a_link_that_may_be_passed_to_other_hosts_is_not_in_tmp(sandbox):
+    shutil.copytree(PACKAGE, sandbox.directory / "my tools/forkguard")
+    command = [PYTHON, "-m", "forkguard", "run", "printenv", "LD_PRELOAD"]
+
+    def run(mount):
+        host = sandbox.in_mount_namespace(f"mount -t tmpfs {mount} none /run")
+        options = {"cwd": sandbox.directory / "my tools", "env": {"HOME": "/my home"}}
+        return sandbox.run(*host, *command, **options)
+
+    assert run("").stdout.startswith("/run/forkguard/")
+    refused = run("-o ro")
+    assert (refused.returncode, "set XDG_CACHE_HOME" in refused.stderr) == (125, True)
 
 
 def test_a_script_without_an_interpreter_line_goes_to_the_shell(sandbox):
@@ -252,10 +269,10 @@ def test_an_unknown_command_gets_one_line(sandbox):
 
 
 @inside_and_outside
-@pytest.mark.parametrize("kind", ["statically linked", "setuid"])
+@pytest.mark.parametrize(
+    "kind", ["statically linked", pytest.param("setuid", marks=pytest.mark.root)]
+)
 def test_a_command_that_cannot_be_guarded_runs_and_is_never_called_clean(sandbox, kind, launcher):
-    if kind == "setuid" and os.getuid() != 0:
-        pytest.skip("only root can make another user's setuid program")
     source = sandbox.write("main.c", "#include <unistd.h>\nint main(void) { fork(); return 0; }")
     sandbox.run("cc", source, "-o", "program", *(["-static"] if kind != "setuid" else []))
     if kind == "setuid":
@@ -280,7 +297,7 @@ def test_a_command_that_cannot_be_guarded_runs_and_is_never_called_clean(sandbox
         ["sh", "-c", 'unset LD_PRELOAD; exec "$@"', "-"],
     ],
 )
-def test_a_rank_that_execs_out_of_our_sight_is_not_called_seen(sandbox, wrapper):
+def test_a_rank_that_execs_without_the_shim_does_not_count_as_seen(sandbox, wrapper):
     sandbox.guard(*wrapper, PYTHON, "-c", "pass", env={"RANK": 0, "WORLD_SIZE": 1})
     report = sandbox.report()
     assert (report["coverage"]["processes"], report["coverage"]["ranks_seen"]) == (0, [])
@@ -298,7 +315,7 @@ def test_unguarded_helpers_are_noted_once_and_mentioned_only_after_a_failure(san
 
 
 def test_ctrl_c_ends_a_shell_loop(sandbox):
-    script = f"for n in 1 2; do {FORKGUARD} run sh -c 'echo; exec sleep 5'; done"
+    script = f"for n in 1 2; do {FORKGUARD} run sh -c 'echo; exec sleep 600'; done"
     process = sandbox.start("bash", "-c", script)
     process.stdout.readline()
     wait_until(lambda: len(processes_in_session(process.pid)) == 4)

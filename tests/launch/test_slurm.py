@@ -4,13 +4,15 @@ import shlex
 import pytest
 from support import FORKGUARD, JOBS, LIBRARY_TEXT, REPOSITORY, place, slurm, where
 
+pytestmark = [pytest.mark.slurm, pytest.mark.namespaces]
+
 JOB = JOBS / "bare_fork_job.py"
 SHOW_MODE = "printenv FORKGUARD_MODE"
 
 
 def in_batch(sandbox, script):
     sandbox.write("batch.sh", f"#!/bin/bash\n{script}\n")
-    # sbatch --wait sleeps for seconds between its looks.
+    # sbatch --wait sleeps for seconds between its polls.
     return (
         'sbatch --quiet -n 2 -o batch.log batch.sh; while [ -n "$(squeue -h)" ]; do '
         "sleep 0.1; done; cat batch.log"
@@ -142,7 +144,7 @@ def test_a_path_stays_text_through_the_prolog(sandbox, site):
 @pytest.mark.parametrize(
     "shell", ["salloc -n 2", "srun -n 2 --pty bash", "srun -n 2 --mpi=pmix --pty bash"]
 )
-def test_an_interactive_shell_is_no_rank_and_its_steps_are(sandbox, shell):
+def test_an_interactive_shell_is_not_a_rank_but_its_steps_are(sandbox, shell):
     alone = "forkguard run --out records --fail-on never true"
     step = "srun --overlap -n 2 forkguard run --out records true"
     sandbox.write("batch.sh", f"#!/bin/sh\nexec {alone}\n")

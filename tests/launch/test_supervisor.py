@@ -27,7 +27,7 @@ def test_the_caller_sees_the_signal_that_ended_the_job(sandbox, name):
 
 
 @pytest.mark.parametrize(("name", "words"), [("SEGV", "Segmentation fault"), ("KILL", "Killed")])
-def test_a_death_is_told_once_with_or_without_a_shell(sandbox, name, words):
+def test_a_fatal_signal_is_reported_once_with_or_without_a_shell(sandbox, name, words):
     job = [*sandbox.guarded(), "sh", "-c", f"kill -{name} $$"]
     for shell in (["bash", "-c", '"$@"; exit $?', "bash"], []):
         result = sandbox.run("prlimit", "--core=0", *shell, *job)
@@ -69,7 +69,7 @@ def at_a_terminal(sandbox, script, *words):
     ],
     ids=["stops-itself", "ctrl-z", "ignores-ctrl-z", "own-group", "own-group-child"],
 )
-def test_job_control_is_as_without_us(sandbox, options, body, keys, expected):
+def test_job_control_works_as_without_forkguard(sandbox, options, body, keys, expected):
     job = [PYTHON, "-c", f"import os; from signal import *; {body}"]
     script = '"$@"; [ $? -gt 128 ] && { echo stopped; fg >/dev/null; }; jobs -p'
     for guard in ([], sandbox.guarded_with(*options)):
@@ -96,7 +96,7 @@ def test_a_child_of_timeout_can_read_the_terminal(sandbox):
     ("stopped", "continued"),
     [("run", "run"), ("job", "job"), ("job", "run"), ("group", "run"), ("group", "group")],
 )
-def test_run_and_the_job_stop_and_go_on_together(sandbox, options, stopped, continued):
+def test_run_and_the_job_stop_and_continue_together(sandbox, options, stopped, continued):
     run = sandbox.start(*sandbox.guarded_with(*options), "sh", "-c", "echo $$; read line; exit 7")
     job = int(run.stdout.readline())
     targets = {"run": run.pid, "job": job, "group": -run.pid}
@@ -116,6 +116,7 @@ def test_a_stopped_job_that_is_killed_ends_the_run(sandbox):
     assert run.wait(30) == 137
 
 
+@pytest.mark.namespaces
 def test_as_a_containers_first_process_it_reaps_orphans(sandbox):
     script = "orphan=$(sleep 0 & echo $!); while [ -e /proc/$orphan ]; do sleep 0.05; done; exit 7"
     container = [*sandbox.in_mount_namespace(":"), "unshare", "--pid", "--fork", "--mount-proc"]
@@ -131,7 +132,7 @@ def copy(sandbox):
 
 @pytest.mark.parametrize("options", [[], ["--stall-after=600"], ["--fail-on=warning"]])
 @pytest.mark.parametrize("status", [0, 7])
-def test_a_job_outlives_the_installation(sandbox, copy, options, status):
+def test_the_job_may_remove_the_installation(sandbox, copy, options, status):
     job = [PYTHON, "-c", f"import shutil; shutil.rmtree('copy'); exit({status})"]
     result = sandbox.run(*copy, *options, *job)
     assert result.returncode == status
@@ -139,7 +140,7 @@ def test_a_job_outlives_the_installation(sandbox, copy, options, status):
 
 
 @pytest.mark.parametrize("fault", ["1 / 0", "raise MemoryError", "os.kill(os.getpid(), 9)"])
-def test_a_broken_summary_fails_only_a_gate(sandbox, copy, fault):
+def test_a_broken_summary_matters_only_with_fail_on(sandbox, copy, fault):
     sandbox.write("copy/lib/forkguard/cli/summary.py", f"import os\ndef summarise(*_): {fault}")
     for options, job, status in [([], "true", 0), ([], "exit 7", 7), (["--fail-on=error"], ":", 1)]:
         result = sandbox.run(*copy, *options, "sh", "-c", job)
@@ -164,6 +165,7 @@ def test_a_summary_that_cannot_be_written_leaves_the_status(sandbox, redirection
     assert sandbox.run(*shell, *sandbox.guarded_with("-v"), *job).returncode == 7
 
 
+@pytest.mark.namespaces
 def test_a_job_that_fills_the_disk_keeps_its_status(sandbox):
     disk = sandbox.in_mount_namespace(
         "mkdir state; mount -t tmpfs -o size=64k,nr_inodes=32 - state"

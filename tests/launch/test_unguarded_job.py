@@ -1,4 +1,4 @@
-"""A gate fails when the job ran out of forkguard's sight, and passes when only a tool did."""
+"""--fail-on fails when the job ran without the shim, and passes when only a tool did."""
 
 import platform
 
@@ -23,6 +23,7 @@ def assert_blind(sandbox, result, *phrases):
     assert sandbox.records("unguarded") is not None, "each record fits the schema"
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     ("wrapper", "cause"),
     [
@@ -39,6 +40,7 @@ def test_a_ranks_script_drops_the_shim(sandbox, wrapper, cause):
     assert_blind(sandbox, gate(sandbox, *MPIRUN, "bash", "rank.sh"), NO_RANK, cause)
 
 
+@pytest.mark.mpi
 def test_a_python_that_restarts_itself_is_named_with_its_line(sandbox):
     job = sandbox.script("""
         if os.environ["LD_PRELOAD"] != "libm.so.6":
@@ -49,6 +51,7 @@ def test_a_python_that_restarts_itself_is_named_with_its_line(sandbox):
     assert_blind(sandbox, gate(sandbox, *MPIRUN, PYTHON, job), NO_RANK, cause)
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize("call", ["posix_spawn", "posix_spawnp", "system", "popen"])
 def test_a_rank_starts_its_program_with_no_exec_that_we_see(sandbox, build, call):
     result = gate(sandbox, *MPIRUN, build("starter.c", "starter"), call, "/bin/true")
@@ -63,20 +66,21 @@ def test_an_old_program_keeps_the_old_posix_spawn(sandbox, build):
         assert sandbox.run(*command).stdout == sandbox.guard(*command).stdout == output
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     ("script", "phrase"),
     [
         (f"mpirun -n 2 -x LD_PRELOAD=libm.so.6 {JOB}; true", "orterun replaced LD_PRELOAD"),
         (f"unset LD_PRELOAD; timeout 60 mpirun -n 2 {JOB}; true", NO_RANK),
         ("python -c pass; env -u LD_PRELOAD bash inner.sh; true", NO_RANK),
-        (f"mpirun -n 2 {JOB}; LD_PRELOAD= mpirun -n 2 {JOB}; true", "ranks went unseen"),
+        (f"mpirun -n 2 {JOB}; LD_PRELOAD= mpirun -n 2 {JOB}; true", "ranks ran unguarded"),
         (f"mpirun -n 2 {JOB}; mpirun -n 2 env -u LD_PRELOAD {JOB}", "env removed LD_PRELOAD"),
-        (f"mpirun -n 1 {JOB} : -n 1 env -u LD_PRELOAD {JOB}", "rank 1 went unseen"),
+        (f"mpirun -n 1 {JOB} : -n 1 env -u LD_PRELOAD {JOB}", "rank 1 ran unguarded"),
         (f"mpirun -n 2 -x FORKGUARD_DISABLE=1 {JOB}", NO_RANK),
         (f"export LD_PRELOAD=libm.so.6; {JOB}; true", "The job's Python ran unguarded"),
     ],
 )
-def test_a_job_script_loses_its_job(sandbox, script, phrase):
+def test_a_job_script_drops_the_shim(sandbox, script, phrase):
     sandbox.write("inner.sh", f"# starts the job\nmpirun -n 2 {JOB}\n")
     assert_blind(sandbox, gate(sandbox, "bash", "-c", script), phrase)
 
@@ -94,6 +98,7 @@ def test_a_launcher_of_the_users_own_gives_its_ranks_a_new_environment(sandbox, 
     assert_blind(sandbox, gate(sandbox, PYTHON, job), NO_RANK, "job.py", "removed LD_PRELOAD")
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     "script",
     [
@@ -133,6 +138,7 @@ STATIC_WRAPPER = """
 """
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     "script",
     [
@@ -150,6 +156,7 @@ def test_an_unguarded_wrapper_of_a_guarded_job_passes_the_gate(sandbox, script):
     assert sandbox.report()["coverage"]["unguarded"]
 
 
+@pytest.mark.mpi
 def test_a_quiet_gate_still_says_why_it_fails(sandbox):
     guard = sandbox.guarded_with("--quiet", "--fail-on", "error")
     result = sandbox.run(*guard, *MPIRUN, "env", "-i", "/bin/true", env=HEALTHY_MPI)
@@ -157,7 +164,7 @@ def test_a_quiet_gate_still_says_why_it_fails(sandbox):
     assert result.returncode == 1 and "env removed LD_PRELOAD" in line
 
 
-def test_a_start_that_fails_leaves_no_note(sandbox, build):
+def test_a_start_that_fails_leaves_no_record(sandbox, build):
     sandbox.write("broken", "\0").chmod(0o755)
     assert sandbox.guard(build("starter.c", "starter"), "posix_spawn", "./broken").returncode == 1
     assert sandbox.records("unguarded") == []
