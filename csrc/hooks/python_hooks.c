@@ -78,9 +78,8 @@ static int boot(void *unused)
     return 0;
 }
 
-/* Clears the stopped call's OSError and imports _job/hooks.py. Returns NULL late in shutdown, or in
- * a Python without ctypes. The wrapper then repeats the call unannounced, so a refusal is an
- * OSError. */
+/* Clears the stopped call's OSError and imports _job/hooks.py. Returns NULL late in shutdown, or
+ * without ctypes. The wrapper then repeats the call unannounced, and a refusal is an OSError. */
 static void *import_hooks(void)
 {
     static bool is_booted;

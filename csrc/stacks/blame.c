@@ -200,8 +200,7 @@ static void name_call(const struct fg_blame *blame, const char *call, const stru
     } else if (index >= 0) {
         const char *library = fg_object_name(&blame->native.frames[index].object);
         const char *symbol = blame->native.symbols[index];
-        if (symbol[0] &&
-            !fg_starts_with(symbol, "_Z")) { /* Mangled names appear only in the record. */
+        if (symbol[0] && !fg_starts_with(symbol, "_Z")) { /* Skip mangled C++ names. */
             fg_text_add(text, symbol);
             fg_text_add(text, " in ");
         }

@@ -30,7 +30,7 @@ struct thread {
     uint64_t stack_hash;
     struct fg_wait wait;
     struct fg_trace trace;
-    int count; /* of the identical threads merged into this one; 0 if it was merged into another */
+    int count; /* of the identical threads that this one represents; 0 if merged into another */
 };
 
 /* The list starts with the leading threads: the main one, then the thread of interest. */
@@ -244,8 +244,7 @@ static void write_thread_keys(const struct thread *thread, enum fg_detail detail
     fg_native_write(&blame.native, json);
 }
 
-/* Each thread writes to its own slice of the buffer: the stack writers limit themselves by its
- * size. */
+/* Each thread gets its own slice of the buffer, since the stack writers go by a buffer's size. */
 static bool write_thread(const struct thread *thread, enum fg_detail detail, size_t threads_left,
                          struct fg_text *json)
 {

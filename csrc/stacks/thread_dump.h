@@ -26,6 +26,5 @@ struct fg_glance {
     struct fg_native_stack native; /* empty unless with_native */
 };
 
-/* Thread 0 is the main thread. NULL if the thread is gone. Valid until the next dump or snapshot.
- */
+/* Thread 0 is the main one. NULL if it is gone. Valid until the next dump or snapshot. */
 const struct fg_glance *fg_glance_at(pid_t pid, pid_t thread, bool with_native);

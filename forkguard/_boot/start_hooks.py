@@ -5,7 +5,7 @@ import sys
 
 
 def _import_package() -> None:
-    """Import it by path, through the stub, under a file name that coverage tools skip."""
+    """Import forkguard by path, through the stub, under a file name that coverage tools skip."""
     path = os.path.join(os.path.dirname(__file__), "importable", "forkguard", "__init__.py")
     spec = sys.modules["_frozen_importlib_external"].spec_from_file_location("forkguard", path)
     code = spec.loader.get_code("forkguard")

@@ -30,12 +30,12 @@ _COROUTINE_FLAG, _GENERATOR_FLAG = 0x80, 0x20
 def _warn_once(message: str) -> None:
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-    except RuntimeWarning:  # The job must go on even outer -W error.
+    except RuntimeWarning:  # The job must go on even under -W error.
         print(message, file=sys.stderr)
 
 
 def _load_shim() -> Shim | str:
-    """Return the shim, or the reason why it is unavailable: empty outer FORKGUARD_DISABLE."""
+    """Return the shim, or the reason why it is unavailable: empty under FORKGUARD_DISABLE."""
     if settings.is_disabled():
         return ""
     obstacle = installation.obstacle()
@@ -130,17 +130,10 @@ def install(
     Calling it again changes only the settings that are given. Where forkguard cannot work, it
     warns once and does nothing.
     """
-    watchdog_options = {"stall_after": stall_after, "kill_on_stall": kill_on_stall, "watch": watch}
-    chosen = settings.resolve(
-        {
-            "mode": mode,
-            "out": out,
-            "workers": workers,
-            "verbose": verbose,
-            "assume": assume,
-            **watchdog_options,
-        }
-    )
+    forking = {"mode": mode, "out": out, "workers": workers, "verbose": verbose, "assume": assume}
+    watchdog = {"stall_after": stall_after, "kill_on_stall": kill_on_stall, "watch": watch}
+    options = {**forking, **watchdog}
+    chosen = settings.resolve(options)
     shim = _load_shim()
     if isinstance(shim, str):
         if shim:
@@ -148,31 +141,29 @@ def install(
         return
 
     state = shim.state()
-    is_profile_new = not state.enabled or assume is not None
-    profile = profiles.load(chosen.assume) if is_profile_new and chosen.assume else None
-    if not state.enabled or out is not None:
+    # The first call sets every option, and a later one only those that it is given.
+    changed = {name for name, value in options.items() if value is not None or not state.enabled}
+    profile = profiles.load(chosen.assume) if "assume" in changed and chosen.assume else None
+    if "out" in changed:
         run = _begin_run(state.run, chosen.out)
         state = state._replace(out=run.directory, run=run.id)
-    if not state.enabled or mode is not None:
+    if "mode" in changed:
         state = state._replace(mode=chosen.mode)
-    if not state.enabled or verbose is not None:
+    if "verbose" in changed:
         state = state._replace(verbose=chosen.verbose)
 
     if state.mode != "log":
-        import_module("forkguard._job.hooks")  # Import now: later no descriptor may be free.
+        import_module("forkguard._job.hooks")  # Import it now: later, no descriptor may be free.
     if state.mode != "log" and not shim.is_interposed():
         _warn_once("forkguard cannot patch libc here: forks are logged, but cannot be stopped")
     shim.configure(state._replace(enabled=True))
     if state.mode == "fix" and shim.is_precaution_due():
         _set_efa_fork_safe(shim)
-    if not state.enabled or workers is not None:
+    if "workers" in changed:
         _set_fork_server(chosen.workers == "server")
-    if is_profile_new:
+    if "assume" in changed:
         _assume(shim, profile)
-    changed = [
-        name for name, value in watchdog_options.items() if not state.enabled or value is not None
-    ]
-    _configure_watchdog(shim, {name: getattr(chosen, name) for name in changed})
+    _configure_watchdog(shim, {name: getattr(chosen, name) for name in watchdog if name in changed})
 
 
 def uninstall() -> None:

@@ -92,6 +92,4 @@ def session_failure(failing: Sequence[Finding], is_inconclusive: bool) -> str | 
     """Say why the session fails: pytest's last line counts only tests, and may be green."""
     if failing:
         return f"forkguard fails this session: {counted(len(failing), 'finding')}."
-    return (
-        "forkguard fails this session: it could not check the forks." if is_inconclusive else None
-    )
+    return "forkguard fails this session: its forks were not checked." if is_inconclusive else None

@@ -60,9 +60,8 @@ class SessionPlugin:
                 earlier = self._test_events.get((file.name, site))
                 count = event.count + (earlier.count if earlier else 0)
                 self._test_events[file.name, site] = event._replace(count=count)
-                self._rank_sync.had_refusal |= (
-                    event.action == "refused" and event.pid == os.getpid()
-                )
+                if event.action == "refused" and event.pid == os.getpid():
+                    self._rank_sync.had_refusal = True
 
     def events_of_test(self) -> list[ForkEvent]:
         self._read_records()
@@ -80,9 +79,8 @@ class SessionPlugin:
         new, self._pending = self._pending, NewRecords([], [])
         return new
 
-    def _fail_if_dangerous(
-        self, report: pytest.TestReport | pytest.CollectReport, node: Any
-    ) -> None:
+    def _apply_findings(self, report: pytest.TestReport | pytest.CollectReport, node: Any) -> None:
+        """Fail this report if a dangerous fork happened since the last one."""
         new = self._take_pending()
         if not new.files:
             return
@@ -116,7 +114,7 @@ class SessionPlugin:
     def pytest_make_collect_report(self, collector: pytest.Collector) -> _Wrapper:
         outcome = yield
         if not outcome.excinfo:
-            self._fail_if_dangerous(outcome.get_result(), collector)
+            self._apply_findings(outcome.get_result(), collector)
             self._records.restore_settings()
 
     @pytest.hookimpl(hookwrapper=True)
@@ -135,7 +133,7 @@ class SessionPlugin:
         if outcome.excinfo:
             return
         report = outcome.get_result()
-        self._fail_if_dangerous(report, item)
+        self._apply_findings(report, item)
         if call.when == "call" or (call.when == "setup" and not report.passed):
             was_interrupted = call.excinfo is not None and self._rank_sync.had_refusal
             self._rank_sync.finish_test(was_interrupted=was_interrupted)

@@ -27,15 +27,8 @@ class NewRecords(NamedTuple):
 
 class _TrackedFile:
     def __init__(self, source: FileFollower) -> None:
-        self.file, self._source = source.file, source
-        self._counts: dict[int, int] = {}
-
-    def read(self) -> bool:
-        """Return whether the file had grown."""
-        has_grown = self._source.has_grown()
-        if has_grown:
-            self._source.read()
-        return has_grown
+        self.file, self.source = source.file, source
+        self._counts: dict[int, int] = {}  # of each site's forks, as last collected
 
     def collect(self, new_records: NewRecords) -> None:
         new = RecordFile(self.file.path)
@@ -59,7 +52,7 @@ class SessionRecords:
         self._host, self._pid = os.uname().nodename, os.getpid()
         self._state = shim.state()
         self._directories = {run.directory: DirectoryFollower(run)}
-        self._followers: list[_TrackedFile] = []
+        self._files: list[_TrackedFile] = []
 
     def _is_this_process(self, header: Header) -> bool:
         return header.run == self.run.id and header.identity[:2] == (self._host, self._pid)
@@ -81,24 +74,25 @@ class SessionRecords:
             self._directories[out] = DirectoryFollower(self.run._replace(directory=out))
         for directory in self._directories.values():
             with contextlib.suppress(OSError):
-                self._followers += map(_TrackedFile, directory.new_files())
+                self._files += map(_TrackedFile, directory.new_files())
 
     def read_new(self) -> NewRecords:
         """Return what has happened since the last call."""
         self._find_new_files()
-        new_records, still_followed = NewRecords([], []), []
-        for follower in self._followers:
+        new_records, still_tracked = NewRecords([], []), []
+        for tracked in self._files:
             # Check before reading, so that records written just before the exit are not missed.
-            has_ended = self._has_ended(follower.file.header)
-            has_grown = follower.read()
-            header = follower.file.header
+            has_ended = self._has_ended(tracked.file.header)
+            if has_grown := tracked.source.has_grown():
+                tracked.source.read()
+            header = tracked.file.header
             if header and header.tag != self._tag and not self._is_this_process(header):
                 continue
             if has_grown:
-                follower.collect(new_records)
+                tracked.collect(new_records)
             if not has_ended:
-                still_followed.append(follower)
-        self._followers = still_followed
+                still_tracked.append(tracked)
+        self._files = still_tracked
         return new_records
 
     def restore_settings(self) -> None:

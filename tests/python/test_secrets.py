@@ -176,10 +176,9 @@ def test_stale_entries_and_fingerprints_hold_nothing_of_a_literal(sandbox):
     assert (text.count("stale:"), "made-up" in text) == (7, False)
 
 
-@pytest.mark.rdma
-def test_late_install_quotes_no_literal(sandbox):
+def test_late_install_quotes_no_literal(sandbox, fake_libfabric):
     job = f"""
-        import ctypes; ctypes.CDLL("libibverbs.so.1"); key = "{SECRET}"
+        import ctypes; ctypes.CDLL("{fake_libfabric("1.13.0")}"); key = "{SECRET}"
         import forkguard; from forkguard._job import late_install
         forkguard.install(); print(late_install.line_to_move_above())
     """

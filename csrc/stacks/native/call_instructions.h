@@ -1,5 +1,4 @@
-/* Decodes just enough of the target's machine code to check a return address. The caller holds the
- * lock. */
+/* Decodes enough of the target's code to check a return address. The caller holds the lock. */
 #pragma once
 
 #include "stacks/native/eh_frame.h"

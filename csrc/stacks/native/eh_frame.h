@@ -1,5 +1,4 @@
-/* Reads the call frame information (DWARF CFI) in the target's .eh_frame. The caller holds the
- * lock.
+/* Reads the DWARF call frame information in the target's .eh_frame. The caller holds the lock.
  *
  * libgcc's unwinder reads memory directly, so it is safe only for the calling thread. */
 #pragma once

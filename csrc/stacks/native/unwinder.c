@@ -54,8 +54,7 @@ static bool find_cfa(const struct fg_registers *frame, const struct fg_frame_rul
 {
     if (apply(&rules->cfa, frame, 0, cfa))
         return true;
-    /* After a stack scan on aarch64, only the frame pointer is known. It points at its own save
-     * slot. */
+    /* After a stack scan on aarch64, only the frame pointer is known. It points at its slot. */
     const struct fg_rule *saved = &rules->registers[FG_FRAME_POINTER];
     *cfa = frame->values[FG_FRAME_POINTER] - saved->offset;
     return !fg_register_is_known(frame, FG_STACK_POINTER) &&
@@ -170,8 +169,7 @@ static enum fg_call_match try_frame_record(uintptr_t record, const struct fg_fra
     const struct fg_rule *saved = &rules->registers[FG_FRAME_POINTER];
     cfa = record - saved->offset;
     if (saved->kind != FG_RULE_SAVED) {
-        /* A leaf keeps its return address in x30, so this record is its caller's, which is skipped.
-         */
+        /* A leaf's return address is in x30. This record is its caller's, which is skipped. */
         uintptr_t outer_record, return_address;
         if (!read_stack(record, &outer_record) || outer_record <= record ||
             !read_stack(record + 8, &return_address))
@@ -210,8 +208,7 @@ static bool mark_visited(struct scan *scan, const struct fg_registers *frame)
 }
 
 /* Checks a candidate caller by unwinding further. A stale return address from an earlier call
- * either leads nowhere, or leads to the function's real caller, which then replaces the candidate.
- */
+ * leads either nowhere, or to the function's real caller, which then replaces the candidate. */
 static bool confirm_caller(struct fg_registers *caller, enum fg_call_match match,
                            uintptr_t function, struct scan *scan)
 {

@@ -1,5 +1,4 @@
-/* Unwinds any thread of the target, even if few of its registers are known. The caller holds the
- * lock. */
+/* Unwinds any thread of the target, even from only two registers. The caller holds the lock. */
 #pragma once
 
 #include "stacks/native/registers.h"
@@ -16,7 +15,6 @@ struct fg_trace {
     uintptr_t addresses[FG_MAX_NATIVE_FRAMES]; /* as in struct fg_native_stack */
 };
 
-/* Reads the live stack if copy is NULL. The trace stops at the first frame that cannot be verified.
- */
+/* Reads the live stack if copy is NULL. Stops at the first frame that cannot be verified. */
 void fg_unwind(const struct fg_registers *registers, const struct fg_stack_copy *copy,
                struct fg_trace *trace);

@@ -1,26 +1,19 @@
 #include "stacks/python/line_table.h"
 
-/* -1 at the end of the table. */
-static int next_byte(struct fg_byte_reader *reader)
-{
-    const uint8_t byte = fg_next_byte(reader);
-    return reader->has_failed ? -1 : byte;
-}
-
 /* co_lnotab: pairs of (bytes to the next change, line delta). */
 static int64_t from_lnotab(struct fg_byte_reader *reader, int64_t line, int64_t offset)
 {
-    int distance;
-    while ((distance = next_byte(reader)) >= 0 && (offset -= distance) >= 0)
-        line += (int8_t)next_byte(reader);
+    while ((offset -= fg_next_byte(reader)) >= 0 && !reader->has_failed)
+        line += (int8_t)fg_next_byte(reader);
     return line;
 }
 
 /* co_linetable in 3.10: pairs of (size of range, line delta); -128 means no line. */
 static int64_t from_ranges(struct fg_byte_reader *reader, int64_t line, int64_t offset)
 {
-    for (int size; offset >= 0 && (size = next_byte(reader)) >= 0; offset -= size) {
-        const int8_t change = (int8_t)next_byte(reader);
+    while (offset >= 0 && !reader->has_failed) {
+        offset -= fg_next_byte(reader);
+        const int8_t change = (int8_t)fg_next_byte(reader);
         line += change == INT8_MIN ? 0 : change;
     }
     return line;
@@ -31,10 +24,10 @@ static int64_t next_signed_varint(struct fg_byte_reader *reader)
     uint64_t value = 0;
     int byte, shift = 0;
     do {
-        byte = next_byte(reader);
+        byte = fg_next_byte(reader);
         value |= (uint64_t)(byte & 0x3f) << shift;
         shift += 6;
-    } while (byte >= 0 && (byte & 0x40) && shift < 36);
+    } while ((byte & 0x40) && shift < 36);
     return value & 1 ? -(int64_t)(value >> 1) : (int64_t)(value >> 1);
 }
 
@@ -48,7 +41,8 @@ static int64_t from_locations(struct fg_byte_reader *reader, int64_t line, int64
         LONG_FORM = 14
     };
 
-    for (int byte; offset >= 0 && (byte = next_byte(reader)) >= 0;) {
+    while (offset >= 0 && !reader->has_failed) {
+        const int byte = fg_next_byte(reader);
         if (!(byte & 0x80))
             continue;
         const int kind = (byte >> 3) & 15;

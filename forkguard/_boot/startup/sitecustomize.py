@@ -9,9 +9,8 @@ import sys
 _here = os.path.dirname(__file__)
 sys.path[:] = [entry for entry in sys.path if entry != _here]
 _start = os.path.join(os.path.dirname(_here), "start_hooks.py")
-_is_disabled = os.environ.get("FORKGUARD_DISABLE", "").lower() in ("1", "true", "yes", "on")
 
-if sys.version_info >= (3, 8) and not _is_disabled and os.access(_start, os.R_OK):
+if sys.version_info >= (3, 8) and os.access(_start, os.R_OK):
     with open(_start, "rb") as _file:
         _code = compile(_file.read(), "<forkguard>" + _start, "exec")
     exec(_code, {"__file__": _start})
