@@ -27,11 +27,6 @@ _fg_exec() {
     eval "exec ${_fg_dropped:+env -- $_fg_dropped} \"\$@\""
 }
 
-_fg_usage() {
-    cat "$_fg_root/README"
-    exit 0
-}
-
 _fg_switch() {
     case $2 in
     1 | [Tt][Rr][Uu][Ee] | [Yy][Ee][Ss] | [Oo][Nn]) return 0 ;;
@@ -155,7 +150,7 @@ _fg_without_shim() {
 
 case ${1-} in
 run) shift ;;
--h | --help) _fg_unguarded _fg_usage && exit ;;
+-h | --help) FORKGUARD_DISABLE=1 exec cat "$_fg_root/README" ;;
 *) _fg_fail "only the command run works without Python 3.8 or newer" ;;
 esac
 
@@ -172,7 +167,7 @@ while [ $# -gt 0 ]; do
     esac
     case $_fg_option in
     --) break ;;
-    -h | --help) _fg_unguarded _fg_usage && exit ;;
+    -h | --help) FORKGUARD_DISABLE=1 exec cat "$_fg_root/README" ;;
     --kill-on-stall) _fg_kill=1 _fg_needs_limit=1 && continue ;;
     --watch) _fg_watch=1 && continue ;;
     -v | --verbose) _fg_verbose=1 && continue ;;

@@ -57,8 +57,8 @@ def _describe(path: str, entry: os.stat_result) -> str:
     return f"{path} belongs to another user (uid {entry.st_uid})"
 
 
-def objection(path: str, inside: tuple[str, ...] = ()) -> str | None:
-    """Return a reason if another user controls this path, or one of the entries `inside` it."""
+def objection(path: str) -> str | None:
+    """Return a reason if another user controls a part of this path."""
     names, current, links = os.path.abspath(path).split("/"), "/", 0
     try:
         grandparent = parent = os.stat(current)
@@ -76,15 +76,5 @@ def objection(path: str, inside: tuple[str, ...] = ()) -> str | None:
                 current, grandparent, parent = step, parent, entry
     except OSError:
         return None  # The rest of the path does not exist yet, so we will create it.
-    if not parent.st_mode & stat.S_IWOTH:
-        return None
-    if not _is_mount_point(parent, grandparent) and is_foreign(parent, current):
-        return _describe(current, parent)
-    for step in (os.path.join(current, name) for name in inside):
-        try:
-            entry = os.lstat(step)
-        except OSError:
-            continue
-        if is_planted(entry, parent, current):
-            return _describe(step, entry)
-    return None
+    is_open = parent.st_mode & stat.S_IWOTH and not _is_mount_point(parent, grandparent)
+    return _describe(current, parent) if is_open and is_foreign(parent, current) else None

@@ -26,8 +26,9 @@ def _no_run_of(job: str, directory: str) -> InputError:
 
 
 def _last_default_run(job: str | None) -> str:
-    for directory in runs.default_runs_of_job(job) if job else runs.default_runs():
-        return directory
+    for directory in runs.default_runs():
+        if not job or os.path.basename(directory) in runs.ids_of_job(directory, job):
+            return directory
     if job:
         raise _no_run_of(job, runs.default_root())
     raise InputError(f"no run is recorded in {runs.default_root()}: name the directory of one")

@@ -74,7 +74,8 @@ def live_directory(run: Run, topic: str) -> str:
 
 
 def _untrusted_reason(directory: str) -> str | None:
-    return trusted_paths.objection(directory, inside=(layout.LIVE, layout.TURNS))
+    paths = (os.path.join(directory, name) for name in ("", layout.LIVE, layout.TURNS))
+    return next(filter(None, map(trusted_paths.objection, paths)), None)
 
 
 def _share_with_group(directory: str) -> None:
@@ -202,15 +203,6 @@ def default_runs() -> list[str]:
     root = default_root()
     directories = (os.path.join(root, run_id) for run_id in layout.default_run_ids())
     return sorted(directories, key=started, reverse=True)
-
-
-def default_runs_of_job(job: str) -> list[str]:
-    """Return the directories of a batch job's runs that were made without --out, newest first."""
-    return [
-        directory
-        for directory in default_runs()
-        if os.path.lexists(os.path.join(directory, _job_marker(job, os.path.basename(directory))))
-    ]
 
 
 def ids_of_job(directory: str, job: str) -> list[str]:
