@@ -35,21 +35,21 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--fail-on", metavar="LEVEL", help=meaning)
 
     def add_switch(self, *flags: str, help: str) -> None:
-        """A switch that is None when absent, so that a variable or a file can still set it."""
+        """Add a flag that defaults to None, so that a variable or pyproject.toml can set it."""
         self.add_argument(*flags, action="store_const", const=True, help=help)
 
 
 def write(stream: TextIO | None, text: str) -> None:
-    """Write what the stream's encoding can hold, and stay quiet if nobody is reading."""
+    """Write the text, escaping what the stream cannot encode. A closed pipe is not an error."""
     if stream is None:
         return
-    text = terminal.painted(text, stream)
+    text = terminal.with_colour(text, stream)
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     except OSError as error:
-        # Python would try again at exit, complain, and change our exit status.
+        # Python flushes again at exit, and a second failure would change the exit status.
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         if stream is not sys.stderr and not isinstance(error, BrokenPipeError):

@@ -6,10 +6,11 @@ import argparse
 import sys
 from importlib import import_module
 
+import shtab
+
 from forkguard.cli.common import Parser, write
 from forkguard.cli.main import COMMANDS
 from forkguard.config import profiles, settings
-from forkguard.errors import ForkguardError
 
 _EXAMPLES = """\
   eval "$(forkguard completion bash)"            in ~/.bashrc
@@ -17,7 +18,7 @@ _EXAMPLES = """\
   forkguard completion fish | source             in config.fish
 """
 
-# The settings check these themselves, to suggest the nearest.
+# These options have no argparse choices: settings.py checks them, to suggest the nearest value.
 _CHOICES = {
     "mode": settings.MODES,
     "workers": settings.WORKER_SOURCES,
@@ -36,14 +37,9 @@ def make_parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     shell = make_parser().parse_args(arguments).shell
-    try:
-        import shtab
-    except ImportError:
-        raise ForkguardError("completion needs the package shtab, which a bundle lacks") from None
-
-    whole = argparse.ArgumentParser(prog="forkguard")
-    whole.add_argument("--version", action="store_true", help="show the version")
-    commands = whole.add_subparsers()
+    parser = argparse.ArgumentParser(prog="forkguard")
+    parser.add_argument("--version", action="store_true", help="show the version")
+    commands = parser.add_subparsers()
     paths = {"DIR": shtab.DIRECTORY, **dict.fromkeys(("FILE", "LOG", "PATH"), shtab.FILE)}
     for name, purpose in COMMANDS.items():
         command = import_module(f"forkguard.cli.{name}").make_parser()
@@ -52,5 +48,5 @@ def main(arguments: list[str]) -> int:
             if action.metavar in paths:
                 action.complete = paths[action.metavar]
         commands.add_parser(name, help=purpose, parents=[command], add_help=False)
-    write(sys.stdout, shtab.complete(whole, shell))
+    write(sys.stdout, shtab.complete(parser, shell))
     return 0

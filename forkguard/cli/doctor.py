@@ -63,7 +63,7 @@ def _exit_with_cleanup(number: int, _frame: object) -> NoReturn:
 
 def main(arguments: list[str]) -> int:
     options = make_parser().parse_args(arguments)
-    chosen = settings.resolve({"fail_on": options.fail_on}, as_flags=True)
+    config = settings.resolve({"fail_on": options.fail_on}, as_flags=True)
     obstacle = installation.obstacle()
     if obstacle:
         raise ForkguardError(f"doctor cannot work here: {obstacle}")
@@ -88,7 +88,7 @@ def main(arguments: list[str]) -> int:
     if options.save is not None:
         profiles.save(options.save, profile.from_report(report))
         say(f"saved the profile. In CI: forkguard run --assume {shlex.quote(options.save)} ...")
-    has_failed = reaches((finding for finding, _ in report.findings), chosen.fail_on or "error")
+    has_failed = reaches((finding for finding, _ in report.findings), config.fail_on or "error")
     if has_failed and report.missing_ranks:
         # The missing ranks print a report of their own, and the launcher kills them when we exit 1.
         time.sleep(_SECONDS_FOR_OTHERS_TO_PRINT)

@@ -44,7 +44,7 @@ def make_parser() -> Parser:
 
 def _write_baseline(path: str, report: Report) -> None:
     if report.blindness:
-        raise InputError(f"the baseline is left as it is. {report.blindness}")
+        raise InputError(f"the baseline was not written. {report.blindness}")
     entries = baseline.write(path, report.findings)
     say(f"wrote {counted(entries, 'finding')} to {path}")
 
@@ -52,16 +52,16 @@ def _write_baseline(path: str, report: Report) -> None:
 def main(arguments: list[str]) -> int:
     options = make_parser().parse_args(arguments)
     names = ("fail_on", "verbose", "baseline", "allow")
-    chosen = settings.resolve({name: getattr(options, name) for name in names}, as_flags=True)
+    config = settings.resolve({name: getattr(options, name) for name in names}, as_flags=True)
     is_html = options.format == "html"
     directory, files, run = selection.read(
-        options.directory, chosen.out, every_run=options.all, with_milestones=is_html
+        options.directory, config.out, every_run=options.all, with_milestones=is_html
     )
     report = merge.merge(directory, files, run=run, every_run=options.all, with_timeline=is_html)
     if options.write_baseline is not None:
-        chosen = chosen._replace(baseline=os.path.abspath(options.write_baseline))
+        config = config._replace(baseline=os.path.abspath(options.write_baseline))
         _write_baseline(options.write_baseline, report)
-    report = acceptance.accept(report, chosen)
-    outcome = as_text.outcome_of(report, chosen.fail_on or "error", verbose=chosen.verbose)
+    report = acceptance.accept(report, config)
+    outcome = as_text.outcome_of(report, config.fail_on or "error", verbose=config.verbose)
     write(sys.stdout, FORMATS[options.format](outcome))
     return int(outcome.fails)

@@ -1,4 +1,4 @@
-"""The summary that ends `forkguard run`, and its gate."""
+"""The summary that `forkguard run` prints after the job."""
 
 from __future__ import annotations
 
@@ -12,27 +12,27 @@ from forkguard.records import reader, runs
 
 
 def summarise(
-    run: runs.Run, chosen: settings.Settings, has_job_failed: bool, told: set[str]
+    run: runs.Run, config: settings.Settings, has_job_failed: bool, printed: set[str]
 ) -> bool:
-    """Return whether --fail-on is reached."""
+    """Print the summary, if there is anything to say. Return whether --fail-on is reached."""
     try:
         files = reader.read_run(run)
     except InputError as error:
         files = []
         say(str(error))
     report = merge.merge(run.directory, files, run=run.id)
-    if chosen.baseline or chosen.allow:
+    if config.baseline or config.allow:
         from forkguard.diagnosis import acceptance
 
-        report = acceptance.accept(report, chosen)
-    # Healthy jobs start unguarded helpers all the time. After a failure they are suspects.
-    has_suspects = has_job_failed and report.coverage.unguarded
-    has_news = report.findings or report.notes or has_suspects or report.blindness or report.stale
-    if (has_news or chosen.verbose) and not chosen.quiet:
+        report = acceptance.accept(report, config)
+    # Healthy jobs start unguarded helpers all the time. Mention them only after a failure.
+    may_have_missed = has_job_failed and report.coverage.unguarded
+    has_content = any((report.findings, report.notes, report.blindness, report.stale))
+    if (has_content or may_have_missed or config.verbose) and not config.quiet:
         from forkguard.render import as_text
 
-        write(sys.stderr, as_text.summarise(report, verbose=chosen.verbose, told=told))
-    is_level_reached = report.reaches(chosen.fail_on or "never")
-    if chosen.quiet and is_level_reached and report.blindness:  # The job's log has no word of it.
-        say(report.blindness)
+        write(sys.stderr, as_text.summarise(report, verbose=config.verbose, printed=printed))
+    is_level_reached = report.reaches(config.fail_on or "never")
+    if config.quiet and is_level_reached and report.blindness:
+        say(report.blindness)  # Even with --quiet: nothing else would explain the exit status.
     return is_level_reached

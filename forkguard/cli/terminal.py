@@ -1,4 +1,4 @@
-"""What only a person at a terminal gets: colour, and a progress bar."""
+"""Colour and a progress bar, which are used only on a terminal."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import Any, Iterator, TextIO
 from forkguard._util import progress
 from forkguard._util.text import printable
 
-_PATIENCE_SECONDS = 0.5
+_PROGRESS_DELAY_SECONDS = 0.5
+# The SGR code for each label that can begin a line.
 _STYLES = {
     "error:": "1;31",
     "warning:": "1;33",
@@ -30,7 +31,7 @@ def _is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def painted(text: str, stream: TextIO) -> str:
+def with_colour(text: str, stream: TextIO) -> str:
     if os.environ.get("NO_COLOR") or not _is_terminal(stream):
         return text
     return re.sub(
@@ -40,19 +41,19 @@ def painted(text: str, stream: TextIO) -> str:
     )
 
 
-class _Bar:
-    """It appears only once a read has proved long, and leaves nothing behind."""
+class _ProgressBar:
+    """Appears only if reading takes long, and is erased afterwards."""
 
     def __init__(self) -> None:
-        self._due = time.monotonic() + _PATIENCE_SECONDS
+        self._show_at = time.monotonic() + _PROGRESS_DELAY_SECONDS
         self._progress: Any = None
         self._task: Any = None
 
-    def _appear(self) -> None:
+    def _show(self) -> None:
         try:
             from rich import console, progress
-        except ImportError:  # in a bundle
-            self._due = float("inf")
+        except ImportError:  # A bundle does not include rich.
+            self._show_at = float("inf")
             return
         colours: Any = None if os.environ.get("NO_COLOR") else "auto"
         self._progress = progress.Progress(
@@ -68,8 +69,8 @@ class _Bar:
         self._progress.start()
 
     def update(self, name: str, done: int, total: int | None) -> None:
-        if not self._progress and time.monotonic() >= self._due:
-            self._appear()
+        if not self._progress and time.monotonic() >= self._show_at:
+            self._show()
         if self._progress:
             description = f"reading {printable(name)[-40:]}"
             self._progress.update(self._task, description=description, completed=done, total=total)
@@ -81,7 +82,7 @@ class _Bar:
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
-    bar = _Bar()
+    bar = _ProgressBar()
     progress.listeners[:] = [bar.update] if _is_terminal(sys.stderr) else []
     try:
         yield

@@ -1,1 +1,1 @@
-"""Turns records into findings."""
+"""Turns records, logs (logs/) and probes of this host (host/) into findings."""

@@ -9,7 +9,7 @@ from typing import Iterator, Sequence
 from forkguard._util import repository
 from forkguard.config.settings import Settings
 from forkguard.diagnosis import baseline
-from forkguard.diagnosis.model import Entry, Finding, Report
+from forkguard.diagnosis.model import BaselineEntry, Finding, Report
 from forkguard.records.sites import Frame
 
 
@@ -18,12 +18,12 @@ def _module_names(file: str) -> Iterator[str]:
     path = installed or repository.relative(file) or file
     parts = path[: -len(".py")].split("/") if path.endswith(".py") else path.split("/")
     parts = parts[:-1] if parts[-1] == "__init__" else parts
-    # Where a project's packages begin is not known: there may be a src/ above them.
+    # Try every suffix of a project's path, since its packages may be in a directory such as src/.
     for start in range(1 if installed else len(parts)):
         yield ".".join(parts[start:])
 
 
-def _fits(rule: str, frame: Frame) -> bool:
+def _rule_matches(rule: str, frame: Frame) -> bool:
     module, _, function = rule.partition(":")
     return fnmatchcase(frame.function, function.rpartition(".")[2] or "*") and any(
         fnmatchcase(name, module or "*") or fnmatchcase(name, f"{module}.*")
@@ -32,62 +32,64 @@ def _fits(rule: str, frame: Frame) -> bool:
 
 
 def _rule_for(finding: Finding, rules: Sequence[str]) -> str | None:
-    """A rule names the blamed line or a library that it calls. A caller would accept too much."""
+    """Match the blamed line and what it calls. Matching its callers would accept too much."""
     stack = finding.fork.first.python_stack if finding.fork else ()
     inner = stack[: stack.index(finding.where)] if finding.where in stack else ()
     frames = (*inner, *filter(None, [finding.where]))
-    return next((rule for rule in rules if any(_fits(rule, frame) for frame in frames)), None)
+    return next(
+        (rule for rule in rules if any(_rule_matches(rule, frame) for frame in frames)), None
+    )
 
 
-class _Allowance:
-    """Each entry accepts as many lines as it was written for, so that a copy of one is new."""
+class _BaselineMatcher:
+    """An entry accepts at most `places` lines, so that a new copy of a known line is reported."""
 
-    def __init__(self, entries: Counter[Entry]) -> None:
+    def __init__(self, entries: Counter[BaselineEntry]) -> None:
         self._entries = entries
-        self._room: Counter[Entry] = Counter()
+        self._places: Counter[BaselineEntry] = Counter()
         for entry, places in entries.items():
-            self._room[baseline.key_of(entry)] += places
-        self._taken: dict[Entry, set[Frame | None]] = {}
+            self._places[baseline.key_of(entry)] += places
+        self._accepted_lines: dict[BaselineEntry, set[Frame | None]] = {}
 
-    def _keys_for(self, finding: Finding) -> Iterator[Entry]:
-        """Yield the entries that fit, the closest first."""
+    def _matching_keys(self, finding: Finding) -> Iterator[BaselineEntry]:
+        """Yield the keys that match, the closest first."""
         key = baseline.key_of(baseline.entry_of(finding))
-        # The job may have run in a checkout that is not on this machine.
+        # An absolute path may be in a checkout on another machine, so try each of its suffixes.
         parts = key.file.split("/") if key.file.startswith("/") else [key.file]
         for start in range(len(parts)):
             tail = key._replace(file="/".join(parts[start:]))
-            if tail in self._room:
+            if tail in self._places:
                 yield tail
-            yield from (known for known in self._room if baseline.covers(known, tail))
+            yield from (known for known in self._places if baseline.matches(known, tail))
 
-    def is_listed(self, finding: Finding) -> bool:
-        return baseline.key_of(baseline.entry_of(finding)) in self._room
+    def has_exact_entry(self, finding: Finding) -> bool:
+        return baseline.key_of(baseline.entry_of(finding)) in self._places
 
-    def takes(self, finding: Finding) -> bool:
-        for key in self._keys_for(finding):
-            taken = self._taken.setdefault(key, set())
-            if finding.where in taken or len(taken) < self._room[key]:
-                taken.add(finding.where)
+    def accepts(self, finding: Finding) -> bool:
+        for key in self._matching_keys(finding):
+            lines = self._accepted_lines.setdefault(key, set())
+            if finding.where in lines or len(lines) < self._places[key]:
+                lines.add(finding.where)
                 return True
         return False
 
-    def unused(self) -> tuple[Entry, ...]:
+    def unused(self) -> tuple[BaselineEntry, ...]:
         return tuple(
-            entry for entry in self._entries if not self._taken.get(baseline.key_of(entry))
+            entry for entry in self._entries if not self._accepted_lines.get(baseline.key_of(entry))
         )
 
 
 def accept(report: Report, settings: Settings) -> Report:
     if not (settings.baseline or settings.allow):
         return report
-    allowance = _Allowance(baseline.read(settings.baseline) if settings.baseline else Counter())
+    matcher = _BaselineMatcher(baseline.read(settings.baseline) if settings.baseline else Counter())
     findings = list(report.findings)
-    # A line that is listed as it stands comes before one that only fits an ellipsis.
-    turns = [(not allowance.is_listed(finding), finding.where or ()) for finding in findings]
-    for position in sorted(range(len(findings)), key=turns.__getitem__):
+    # Exact matches go first, so that a match by ellipsis does not use up their entry.
+    order = [(not matcher.has_exact_entry(finding), finding.where or ()) for finding in findings]
+    for position in sorted(range(len(findings)), key=order.__getitem__):
         finding = findings[position]
         rule = _rule_for(finding, settings.allow)
-        reason = "the baseline" if allowance.takes(finding) else rule and f"the rule {rule}"
+        reason = "the baseline" if matcher.accepts(finding) else rule and f"the rule {rule}"
         findings[position] = finding._replace(accepted=reason)
     findings.sort(key=lambda finding: bool(finding.accepted))
-    return report._replace(findings=tuple(findings), stale=allowance.unused())
+    return report._replace(findings=tuple(findings), stale=matcher.unused())

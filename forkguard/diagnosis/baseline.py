@@ -1,4 +1,4 @@
-"""The findings that a project has accepted. An entry names no line number and no checkout."""
+"""Reads and writes baselines: files that list the findings that a project has accepted."""
 
 from __future__ import annotations
 
@@ -12,36 +12,40 @@ from forkguard._util import repository
 from forkguard._util.masking.source import ELLIPSIS, elided
 from forkguard.catalogue import PROBLEMS
 from forkguard.config import documents
-from forkguard.diagnosis.model import Entry, Finding
+from forkguard.diagnosis.grouping import group_by
+from forkguard.diagnosis.model import BaselineEntry, Finding
 from forkguard.errors import SettingError
 
 FORMAT = 1
 _LARGEST_FILE = 16 << 20
 _KINDS = {"forkguard": str, "format": int, "findings": list}
-_ENTRY_KINDS = {**dict.fromkeys(Entry._fields, str), "places": int, "reason": str}
+_ENTRY_KINDS = {**dict.fromkeys(BaselineEntry._fields, str), "places": int, "reason": str}
 
 
-def entry_of(finding: Finding) -> Entry:
+def entry_of(finding: Finding) -> BaselineEntry:
     where = finding.where
     if not where:
-        return Entry(finding.problem, "", "", finding.fork.first.through if finding.fork else "")
+        return BaselineEntry(
+            finding.problem, "", "", finding.fork.first.through if finding.fork else ""
+        )
     file = repository.relative(where.file) or repository.installed_name(where.file) or where.file
-    return Entry(finding.problem, file, where.function, finding.source or "")
+    return BaselineEntry(finding.problem, file, where.function, finding.source or "")
 
 
-def key_of(entry: Entry) -> Entry:
-    """A formatter must not make a line new."""
+def key_of(entry: BaselineEntry) -> BaselineEntry:
+    """Normalise whitespace and quotes, so that reformatting a line does not make it new."""
     if entry.file:
         return entry._replace(source="".join(entry.source.split()).replace("'", '"'))
-    # With no line, the source is the route, where a stored entry may name a library twice.
+    # A finding with no line has its `through` text as its source. Keep only the libraries' names,
+    # once each: stored entries may have "import torch > torch DataLoader".
     libraries = (
         step.replace("import ", "").partition(" ")[0] for step in entry.source.split(" > ")
     )
     return entry._replace(source=">".join(dict.fromkeys(libraries)))
 
 
-def covers(known: Entry, found: Entry) -> bool:
-    """Compare two keys. An ellipsis stands for the rest of a literal, or of a line that was cut."""
+def matches(known: BaselineEntry, found: BaselineEntry) -> bool:
+    """Compare two keys. An ellipsis matches the rest of a literal, or of a truncated line."""
     if known[:-1] != found[:-1]:
         return False
     if found.source.endswith(ELLIPSIS) and known.source.startswith(found.source.rstrip(".")):
@@ -51,36 +55,39 @@ def covers(known: Entry, found: Entry) -> bool:
     return bool(re.fullmatch('[^"]*"'.join(map(re.escape, pieces)) + rest, found.source))
 
 
-def _read_entry(path: str, number: int, table: object) -> tuple[Entry, int, str | None]:
+def _read_entry(path: str, number: int, table: object) -> tuple[BaselineEntry, int, str | None]:
     place = f"{path}: finding {number}"
     fields = documents.check_keys(place, table, _ENTRY_KINDS, ("problem", "file"))
     if fields["problem"] not in PROBLEMS:
         hint = documents.nearest(fields["problem"], PROBLEMS)
         raise SettingError(f"{place}: problem: {fields['problem']!r:.80} is unknown: {hint}")
     if fields.get("places", 1) < 1:
-        raise SettingError(f"{place}: places: it must be 1 or more")
-    entry = Entry(*(fields.get(key, "") for key in Entry._fields))
-    if entry.file:  # A stored entry may hold its line's literals and comment.
+        raise SettingError(f"{place}: places: must be 1 or more")
+    entry = BaselineEntry(*(fields.get(key, "") for key in BaselineEntry._fields))
+    if entry.file:  # Older baselines have whole lines, with their literals and comments.
         entry = entry._replace(source=elided(entry.source))
     return entry, fields.get("places", 1), fields.get("reason")
 
 
-def _read(path: str) -> list[tuple[Entry, int, str | None]]:
+def _read(path: str) -> list[tuple[BaselineEntry, int, str | None]]:
     document = documents.read_json(path, "baseline", FORMAT, _LARGEST_FILE)
     findings = documents.check_keys(path, document, _KINDS, ("format", "findings"))["findings"]
     return [_read_entry(path, number, table) for number, table in enumerate(findings, 1)]
 
 
-def read(path: str) -> Counter[Entry]:
-    """Return the entries, each with the number of lines that it stands for."""
-    places: Counter[Entry] = Counter()
+def read(path: str) -> Counter[BaselineEntry]:
+    """Return the entries, each with the number of identical source lines that it accepts."""
+    places: Counter[BaselineEntry] = Counter()
     for entry, count, _ in _read(path):
         places[entry] += count
     return places
 
 
-def _reasons_in(path: str) -> list[tuple[Entry, str]]:
-    """People write these into the file. One that cannot be read is kept beside the new one."""
+def _reasons_in(path: str) -> list[tuple[BaselineEntry, str]]:
+    """Return the reasons that users have added to the file, so that a rewrite keeps them.
+
+    If the file is invalid, copy it to PATH.old instead.
+    """
     if not os.path.isfile(path) or not os.path.getsize(path):
         return []
     try:
@@ -90,29 +97,24 @@ def _reasons_in(path: str) -> list[tuple[Entry, str]]:
         return []
 
 
-def _reason_field(key: Entry, reasons: list[tuple[Entry, str]]) -> dict[str, str]:
-    """Lines that differ only in what is elided share one entry, which keeps all their reasons."""
-    fitting = [reason for known, reason in reasons if known == key]
-    fitting = fitting or [reason for known, reason in reasons if covers(known, key)]
-    return {"reason": "; ".join(dict.fromkeys(fitting))} if fitting else {}
+def _reason_field(key: BaselineEntry, reasons: list[tuple[BaselineEntry, str]]) -> dict[str, str]:
+    """Lines that differ only in elided text share one entry, which keeps all their reasons."""
+    matching = [reason for known, reason in reasons if known == key]
+    matching = matching or [reason for known, reason in reasons if matches(known, key)]
+    return {"reason": "; ".join(dict.fromkeys(matching))} if matching else {}
 
 
 def write(path: str, findings: Iterable[Finding]) -> int:
-    """Return the number of entries."""
+    """Return the number of entries written."""
     reasons = _reasons_in(path)
-    lines: dict[Entry, set[object]] = {}
-    shown: dict[Entry, Entry] = {}
-    for finding in findings:
-        entry = entry_of(finding)
-        lines.setdefault(key_of(entry), set()).add(finding.where)
-        shown.setdefault(key_of(entry), entry)
+    groups = group_by(findings, lambda finding: key_of(entry_of(finding)))
     entries = [
         {
-            **shown[key]._asdict(),
-            "places": len(lines[key]),
+            **entry_of(groups[key][0])._asdict(),
+            "places": len({finding.where for finding in groups[key]}),
             **_reason_field(key, reasons),
         }
-        for key in sorted(lines, key=lambda key: (key.file, key))
+        for key in sorted(groups, key=lambda key: (key.file, key))
     ]
     documents.write_json(path, {"forkguard": "baseline", "format": FORMAT, "findings": entries})
     return len(entries)

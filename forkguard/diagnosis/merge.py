@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import Callable, Collection, Hashable, Iterable, Sequence
+from typing import Collection, Sequence
 
 from forkguard._util.text import counted
-from forkguard.catalogue import PROBLEMS, advise
-from forkguard.diagnosis import unseen
+from forkguard.diagnosis import fork_findings, unseen
 from forkguard.diagnosis.coverage import (
     coverage_notes,
     coverage_of,
@@ -15,35 +13,31 @@ from forkguard.diagnosis.coverage import (
     ranks_of,
     without_outer_tasks,
 )
-from forkguard.diagnosis.model import Finding, Fork, Report
-from forkguard.records import native_lines
+from forkguard.diagnosis.grouping import group_by
+from forkguard.diagnosis.model import Finding, Report
 from forkguard.records.reader import RecordFile
 from forkguard.records.runs import layout, names
-from forkguard.records.sites import ForkEvent, Frame
 
 
 def _latest_run(files: Sequence[RecordFile]) -> set[str | None]:
-    """Return the ids that make up the newest job.
+    """Return the run ids of the newest job.
 
-    Under a launcher that we do not know, each host arrives at an id of its own. Those are parts
-    of one job for as long as no rank occurs twice.
+    Under an unknown launcher, each host makes up a run id of its own. So go back through the
+    runs, and take them for one job until a rank occurs twice or the world size differs.
     """
-    by_run: dict[str | None, list[RecordFile]] = {}
-    for file in sorted(files, key=lambda file: file.header.time if file.header else 0):
-        if file.header:
-            by_run.setdefault(file.header.run, []).append(file)
-
+    started = sorted(((f.header, f) for f in files if f.header), key=lambda pair: pair[0].time)
+    by_run = group_by((file for _, file in started), lambda file: file.run)
     chosen: set[str | None] = set()
-    taken: set[int] = set()
+    seen_ranks: set[int] = set()
     sizes: set[int | None] = set()
     for run, members in reversed(by_run.items()):
         inner = without_outer_tasks(members)
         ranks = ranks_of(inner)
         sizes |= {header.world_size for header in headers_of(inner) if header.rank is not None}
-        if chosen and (not ranks or not taken or ranks & taken or len(sizes) > 1):
+        if chosen and (not ranks or not seen_ranks or ranks & seen_ranks or len(sizes) > 1):
             break
         chosen.add(run)
-        taken |= ranks
+        seen_ranks |= ranks
     return chosen
 
 
@@ -53,7 +47,7 @@ def of_latest_run(files: Sequence[RecordFile]) -> list[RecordFile]:
 
 
 def of_runs(files: Sequence[RecordFile], runs: Collection[str | None]) -> list[RecordFile]:
-    """A file that has lost its first line goes by its name, or else by its time."""
+    """Select these runs' files. If a file's header is lost, use its name, or else its mtime."""
     labels = {names.in_name(run) for run in runs if run}
     are_named = any(names.run_in(file.name) in labels for file in files)
     times = (header.time for header in headers_of(files) if header.run in runs and are_named)
@@ -68,98 +62,10 @@ def of_runs(files: Sequence[RecordFile], runs: Collection[str | None]) -> list[R
     return list(filter(belongs, files))
 
 
-class _Tally:
-    def __init__(self, where: Frame | None, first: ForkEvent) -> None:
-        self.where, self.first = where, first
-        self.ranks: set[int] = set()
-        self.hosts: set[str] = set()
-        self.total, self.is_exact = 0, True
-
-    def add(self, event: ForkEvent, is_exact: bool) -> None:
-        self.ranks.update(() if event.rank is None else (event.rank,))
-        self.hosts.add(event.host)
-        self.total += event.count
-        self.is_exact &= is_exact
-
-    def result(self) -> Fork:
-        ranks, hosts = tuple(sorted(self.ranks)), tuple(sorted(self.hosts))
-        return Fork(self.where, ranks, hosts, self.total, self.is_exact, self.first)
-
-
-def _group(
-    events: Iterable[tuple[ForkEvent, bool]], outcome: Callable[[ForkEvent], Hashable]
-) -> list[Fork]:
-    tallies: dict[Hashable, _Tally] = {}
-    for event, is_exact in events:
-        where = event.where or (
-            None if event.python_stack else native_lines.locate(event.native_stack, event.time)
-        )
-        key = (where or event.through, outcome(event))
-        if key not in tallies:
-            tallies[key] = _Tally(where, event)
-        tallies[key].add(event, is_exact)
-    return [tally.result() for tally in tallies.values()]
-
-
-def _finding(fork: Fork, *, has_happened: bool = False) -> Finding:
-    first, assessment = fork.first, fork.first.assessment
-    problem = assessment.problem or ""
-    is_certain = has_happened or (first.verdict in ("will-abort", "unsafe") and not first.is_cured)
-    has_title = is_certain and problem in PROBLEMS and "assumed" not in assessment.conditions
-    return Finding(
-        problem=problem,
-        severity="error" if is_certain or first.action in ("refused", "aborted") else "warning",
-        title=PROBLEMS[problem].title if has_title else assessment.advice.headline,
-        advice=assessment.advice,
-        ranks=fork.ranks,
-        total=fork.total,
-        where=fork.where,
-        fork=fork,
-    )
-
-
-def _restart_findings(files: Sequence[RecordFile], world_size: int | None) -> list[Finding]:
-    events = sorted((event for file in files for event in file.restarts), key=lambda e: e.time)
-    # Ranks that restart together may do so from different lines, and some with allow().
-    times = Counter(event.rank for event in events if event.action in ("logged", "allowed"))
-    are_in_step = len(times) == world_size and len(set(times.values())) == 1
-
-    def judge(fork: Fork) -> Finding:
-        assessment = fork.first.assessment
-        finding = _finding(fork)._replace(title=assessment.advice.headline)
-        if not (
-            are_in_step
-            and fork.first.action == "logged"
-            and "readmits-all" in assessment.conditions
-        ):
-            return finding
-        advice = advise(finding.problem, (*assessment.conditions, "every-rank"), assessment.values)
-        return finding._replace(severity="warning", title=advice.headline, advice=advice)
-
-    troubling = ((event, True) for event in events if event.action != "allowed")
-    return [judge(fork) for fork in _group(troubling, lambda event: (event.verdict, event.action))]
-
-
-def _is_troubling(event: ForkEvent) -> bool:
-    """A fork that is cured on the runner is cured on the cluster, so it must pass the gate."""
-    is_rehearsed = event.is_cured and "assumed" in event.assessment.conditions
-    return bool(event.problem) and event.action != "allowed" and not is_rehearsed
-
-
-def _findings(
-    events: Sequence[tuple[ForkEvent, bool]], files: Sequence[RecordFile], world_size: int | None
-) -> tuple[Finding, ...]:
-    mishaps = [mishap for file in files for mishap in file.mishaps]
-    in_order = ((mishap, True) for mishap in sorted(mishaps, key=lambda mishap: mishap.time))
-    happened = [_finding(fork, has_happened=True) for fork in _group(in_order, lambda m: m.problem)]
-    troubling = [pair for pair in events if _is_troubling(pair[0])]
-    forks = _group(troubling, lambda e: (e.problem, e.verdict, e.is_cured and e.action))
-    # That a child may crash is no news once one has.
-    known = {(finding.problem, finding.where) for finding in happened}
-    foreseen = [_finding(fork) for fork in forks if (fork.first.problem, fork.where) not in known]
-    findings = happened + foreseen + _restart_findings(files, world_size)
+def _findings(files: Sequence[RecordFile], world_size: int | None) -> tuple[Finding, ...]:
+    findings = fork_findings.findings(files, world_size)
     if any(file.journal for file in files):
-        from forkguard.diagnosis.stalls import recorded  # Most runs can spare the time.
+        from forkguard.diagnosis.stalls import recorded  # Slow to import, and seldom needed.
 
         findings += recorded.findings(files)
     return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
@@ -179,24 +85,17 @@ def merge(
     files = files if every_run else of_runs(files, runs)
     earliest = min(headers_of(files), key=lambda header: header.time, default=None)
 
-    events = [
-        (event, site not in file.inexact_sites)
-        for file in files
-        for site, event in file.events.items()
-    ]
-    events.sort(key=lambda pair: pair[0].time)
-
     coverage = coverage_of(files)
     notes = coverage_notes(files, coverage)
     if all_runs - runs and not run:
         left_out = counted(len(all_runs - runs), "earlier run")
-        notes.append(f"Left out {left_out} in this directory; --all merges them in.")
+        notes.append(f"Left out {left_out} in this directory; --all includes them.")
     report = Report(
         directory=directory,
         run=earliest.run if earliest else run,
         started=earliest.time if earliest else None,
-        findings=_findings(events, files, coverage.world_size),
-        forks=tuple(_group(events, lambda event: (event.verdict, event.action))),
+        findings=_findings(files, coverage.world_size),
+        forks=tuple(fork_findings.all_forks(files)),
         settings=tuple(sorted({setting for file in files for setting in file.settings})),
         coverage=coverage,
         notes=tuple(notes),
@@ -206,6 +105,6 @@ def merge(
     )
     if not with_timeline:
         return report
-    from forkguard.diagnosis import timeline  # Most runs can spare the time.
+    from forkguard.diagnosis.timeline import lanes  # Slow to import, and only HTML needs it.
 
-    return report._replace(timeline=timeline.of(files, report.findings))
+    return report._replace(timeline=lanes.build_timeline(files, report.findings))

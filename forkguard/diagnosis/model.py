@@ -1,4 +1,4 @@
-"""What a diagnosis consists of."""
+"""The types of a report: findings, forks and coverage."""
 
 from __future__ import annotations
 
@@ -10,20 +10,22 @@ from forkguard.records.sites import ForkEvent, Frame
 
 if TYPE_CHECKING:
     from forkguard.diagnosis.stalls.model import Stall
-    from forkguard.diagnosis.timeline_model import Timeline
+    from forkguard.diagnosis.timeline.model import Timeline
 
 ERROR_VERDICTS = ("will-abort", "unsafe")
 _SEVERITIES_REACHING = {"error": ("error",), "warning": ("error", "warning"), "never": ()}
 
 
 class Fork(NamedTuple):
-    """The forks from one place with one outcome, over all processes."""
+    """All forks from one source line with one outcome, summed over all processes."""
 
     where: Frame | None
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
     total: int
-    total_is_exact: bool  # Else a process was killed, or still runs, with repeats unwritten.
+    total_is_exact: (
+        bool  # False if a process was killed, or still runs, with forks not yet counted.
+    )
     first: ForkEvent
 
 
@@ -32,12 +34,12 @@ class Finding(NamedTuple):
     severity: str
     title: str
     advice: Advice
-    ranks: tuple[int, ...] = ()  # to blame
+    ranks: tuple[int, ...] = ()  # the ranks to blame
     total: int = 1
     where: Frame | None = None
-    fork: Fork | None = None  # Only records know the fork itself.
+    fork: Fork | None = None  # None for a stall, and for a finding from a log or from doctor.
     stall: Stall | None = None
-    accepted: str | None = None  # by what: "the baseline", "the rule pkg.data"
+    accepted: str | None = None  # what accepts it: "the baseline" or "the rule pkg.data"
 
     @property
     def source(self) -> str | None:
@@ -46,18 +48,18 @@ class Finding(NamedTuple):
 
     @property
     def assumed(self) -> str | None:
-        """The profile that the finding rests on."""
+        """The profile from which the finding was predicted, under --assume."""
         return self.fork.first.assessment.values.get("profile") if self.fork else None
 
 
 def reaches(findings: Iterable[Finding], level: str) -> bool:
-    """Whether a finding that is not accepted is as severe as a --fail-on level."""
+    """Whether any finding that is not accepted is at least as severe as the --fail-on level."""
     severities = _SEVERITIES_REACHING[level]
     return any(finding.severity in severities and not finding.accepted for finding in findings)
 
 
-class Entry(NamedTuple):
-    """Of a baseline."""
+class BaselineEntry(NamedTuple):
+    """Identifies a finding without a line number, so that it still matches after an edit."""
 
     problem: str
     file: str
@@ -73,7 +75,7 @@ class Coverage(NamedTuple):
     unguarded: tuple[Unguarded, ...]
     damaged_lines: int
     lost_dangers: int  # processes that could not record a dangerous fork
-    unlisted_forks: int  # safe ones, in short-lived children
+    unlisted_forks: int  # safe forks in short-lived children, which are only counted
     files_past_limits: int = 0
 
 
@@ -85,16 +87,16 @@ class Report(NamedTuple):
     forks: tuple[Fork, ...]
     settings: tuple[str, ...]  # "NAME=value", for each variable that fix mode set
     coverage: Coverage
-    notes: tuple[str, ...]  # what the report cannot vouch for
-    assumed: str | None = None  # the profile
-    hazard_processes: int = 0  # that got to the point from which the profile holds
-    stale: tuple[Entry, ...] = ()  # the baseline's entries that fit no finding
-    timeline: Timeline | None = None  # only on request
-    unseen_job: str | None = None  # what shows that the job itself ran out of our sight
+    notes: tuple[str, ...]  # what the report does not cover
+    assumed: str | None = None  # the profile of --assume
+    hazard_processes: int = 0  # processes that started MPI or the like, where the profile applies
+    stale: tuple[BaselineEntry, ...] = ()  # baseline entries that match no finding
+    timeline: Timeline | None = None  # only for the HTML report
+    unseen_job: str | None = None  # the evidence, if the job itself ran unguarded
 
     @property
     def blindness(self) -> str | None:
-        """Why a lack of findings would prove nothing."""
+        """Say which part of the job was not seen, if that means that findings may be missing."""
         if self.coverage.processes == 0:
             return "No process was seen, so nothing is known of this job's forks."
         if self.unseen_job:
@@ -111,5 +113,5 @@ class Report(NamedTuple):
         return None
 
     def reaches(self, level: str) -> bool:
-        """Whether --fail-on is reached. To have been blind is no pass."""
+        """Whether --fail-on is reached. A job that was not fully seen also reaches it."""
         return bool(self.blindness and level != "never") or reaches(self.findings, level)

@@ -1,1 +1,1 @@
-"""What the shim records, and the directories that hold it."""
+"""The shim's record files: their types and readers, and the run directories that hold them."""

@@ -1,4 +1,4 @@
-"""Finds the source line of a native frame in the program's debugging information."""
+"""Finds the source line of a native frame in the program's DWARF debug information."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from forkguard.records.sites import Frame, NativeFrame
 
 _SYSTEM_DIRECTORIES = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/include/")
 _FRAMES_TRIED = 8
-_LARGEST_DEBUG_INFO = 256 << 20  # unpacked
+_LARGEST_DEBUG_INFO = 256 << 20  # after decompression
 _LARGEST_LINE_PROGRAM = 2 << 20
 _SECONDS_FOR_A_SEARCH = 5
 
 
 def _mentions_line_table(path: str) -> bool:
-    """A cheap look at the section names near the file's end, to spare most runs a slow import."""
+    """Search the section names near the file's end, to spare most runs importing pyelftools."""
     with open(path, "rb") as file:
         file.seek(max(0, os.path.getsize(path) - (1 << 16)))
         return b".debug_line" in file.read()
@@ -28,13 +28,13 @@ def _file_name(unit: Any, program: Any, number: int) -> str:
     entry = program["file_entry"][number - first]
     index = entry.dir_index - first
     directory = program["include_directory"][index] if index >= 0 else b""
-    built_in = unit.get_top_DIE().attributes.get("DW_AT_comp_dir")
-    path = os.path.join(built_in.value if built_in else b"", directory, entry.name)
+    build_directory = unit.get_top_DIE().attributes.get("DW_AT_comp_dir")
+    path = os.path.join(build_directory.value if build_directory else b"", directory, entry.name)
     return os.path.normpath(os.fsdecode(path))
 
 
-def _is_affordable(elf: Any) -> bool:
-    """The library reads each of these sections whole, and unpacks some with no limit."""
+def _is_small_enough(elf: Any) -> bool:
+    """pyelftools reads each debug section into memory, and decompresses some without a limit."""
     sizes = []
     for section in elf.iter_sections():
         if section.name.startswith(".zdebug") or (section.compressed and not section.data_size):
@@ -50,7 +50,7 @@ def _line_at(path: str, offset: int) -> tuple[str, int] | None:
 
     with open(path, "rb") as file:
         elf = ELFFile(file)
-        if not _is_affordable(elf):
+        if not _is_small_enough(elf):
             return None
         deadline = time.process_time() + _SECONDS_FOR_A_SEARCH
         dwarf: Any = elf.get_dwarf_info(relocate_dwarf_sections=False)
@@ -76,10 +76,10 @@ def _is_part_of_python(path: str) -> bool:
 
 
 def locate(stack: Sequence[NativeFrame], seen_at: float) -> Frame | None:
-    """Return the innermost native frame that has a line of the user's, if any."""
+    """Return the innermost native frame that has a source line in the user's code, if any."""
     for frame in stack[:_FRAMES_TRIED]:
         path = frame.library
-        if _is_part_of_python(path):  # Its source is not the user's, and nor is what called it.
+        if _is_part_of_python(path):  # The frames from here outwards are the interpreter's.
             break
         try:
             if path.startswith(_SYSTEM_DIRECTORIES) or not os.path.isfile(path):
@@ -88,7 +88,7 @@ def locate(stack: Sequence[NativeFrame], seen_at: float) -> Frame | None:
             if was_rebuilt or not _mentions_line_table(path):
                 continue
             found = _line_at(path, frame.offset)
-        except Exception:  # A line is a bonus, and a parser of any binary can fail in any way.
+        except Exception:  # pyelftools can raise anything on a bad file, and the line is optional.
             continue
         if found and 0 <= found[1] < 2**31 and not found[0].startswith(_SYSTEM_DIRECTORIES):
             return Frame(found[0], found[1], frame.symbol or "?")

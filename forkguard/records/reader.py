@@ -1,4 +1,4 @@
-"""Reads record files. A damaged line costs that line and nothing else."""
+"""Reads record files. A damaged line is skipped and counted, and the rest is still read."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import stat
-from os import lstat  # By name: a test under the pytest plugin may mock it.
+from os import lstat  # Bound now, because a test under the pytest plugin may mock os.lstat.
 from typing import TYPE_CHECKING, BinaryIO, Collection, Iterable, Iterator, NamedTuple
 
 from forkguard._util import progress, trusted_paths
@@ -19,8 +19,8 @@ from forkguard.records.sites import (
     Record,
     optional,
     read_event,
+    read_fork_failure,
     read_frame,
-    read_mishap,
     required,
 )
 
@@ -31,12 +31,14 @@ _WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit")
 NEWEST_FORMAT = 1
 LONGEST_LINE = 1 << 20  # The shim writes at most 96 KiB.
 _LARGEST_FILE = 256 << 20
-_MOST_LINES = 1_000_000  # The counts of all the sites that a process can have take a third.
+_MOST_LINES = 1_000_000  # The shim writes at most about a third of this.
 _MOST_DAMAGED_LINES = 10_000
 _MOST_ENTRIES = 2_000_000
 
 
 class Unguarded(NamedTuple):
+    """A program that ran without the shim."""
+
     program: str
     reason: str
     is_helper: bool  # A child that a guarded process started, not the command or a rank itself.
@@ -44,30 +46,32 @@ class Unguarded(NamedTuple):
 
 
 class Header(NamedTuple):
+    """The first record of a file, which describes its process."""
+
     run: str | None
     time: float
-    identity: tuple[str, int, int | None]  # The same before and after an exec.
+    identity: tuple[str, int, int | None]  # host, pid and start time, which an exec keeps
     rank: int | None
     world_size: int | None
     program: str
     launchers: tuple[str, ...] = ()  # the innermost first
-    tag: str | None = None  # of the pytest process that it descends from
+    tag: str | None = None  # identifies the pytest process that it descends from
     parent_pid: int | None = None
     ancestors: tuple[tuple[int, str], ...] = ()  # pids and names, the parent first
     is_python: bool = False
 
 
 class Suspicion(NamedTuple):
-    """What suggests that an unguarded program is the job itself, and not one of its tools."""
+    """Hints that an unguarded program is the training job, and not a tool that the job runs."""
 
     kind: str = "tool"  # or python, or launcher: what its command or its script runs
-    is_rank: bool = False  # It is what a launcher started, or took over from that.
+    is_rank: bool = False  # A launcher started it, directly or through an exec.
     has_rank: bool = False  # Its environment names a rank.
-    is_by_exec: bool = False  # Else the note's pid is that of its parent.
+    is_by_exec: bool = False  # If False, it was spawned, and the record has its parent's pid.
 
 
 class Milestone(NamedTuple):
-    """What only a timeline shows. Other reports spare the time and the memory."""
+    """An event for the HTML timeline. Other formats do not keep these, to save memory."""
 
     time: float
     kind: str  # loaded, armed, assumed or death
@@ -99,13 +103,15 @@ def _cause(record: Record, program: str) -> str:
 class RecordFile:
     def __init__(self, path: str, with_milestones: bool = False) -> None:
         self.path, self.name = path, os.path.basename(path)
-        self._wanted = ("fabric", "assume", "death") if with_milestones else ()
+        self._milestone_kinds = ("fabric", "assume", "death") if with_milestones else ()
         self.header: Header | None = None
         self.unguarded: Unguarded | None = None
         self.suspicion = Suspicion()
         self.has_job_library = False  # It has loaded MPI, a framework or a fabric.
         self.events: dict[int, ForkEvent] = {}
-        self.replaced_pid: tuple[str, int] | None = None  # host and pid that exec took from us
+        self.replaced_pid: tuple[str, int] | None = (
+            None  # host and pid, if it replaced a guarded one
+        )
         self.world_size = self.unlisted_forks = 0
         self.has_lost_danger = False
         self.mishaps: list[ForkEvent] = []
@@ -116,13 +122,12 @@ class RecordFile:
         self.assumed: str | None = None
         self.has_reached_hazard = False
         self.settings: set[str] = set()
-        self.inexact_sites: set[int] = set()
         self.damaged_lines: list[int] = []
         self.obstacle: str | None = None  # why the file, or the rest of it, was not read
         self.is_past_limit = False
 
     def add(self, record: Record) -> None:
-        """Raises ValueError for a damaged record, and passes over a type that it does not know."""
+        """Raise ValueError for a damaged record. Ignore an unknown type: it may be newer."""
         kind = required(record, "type", str)
         if kind in ("process", "unguarded"):
             self._add_header(record, kind)
@@ -130,7 +135,7 @@ class RecordFile:
             self.events[required(record, "site", int)] = read_event(record)
             self.world_size = optional(record, "world_size", int) or 0
         elif kind == "mishap":
-            self.mishaps.append(read_mishap(record))
+            self.mishaps.append(read_fork_failure(record))
         elif kind == "restart":
             self.restarts.append(read_event(record))
         elif kind in _WATCHDOG_KINDS:
@@ -148,12 +153,12 @@ class RecordFile:
             self._add_count(record)
         elif kind == "setting":
             self.settings.add(f"{required(record, 'name', str)}={required(record, 'value', str)}")
-        if kind in self._wanted:
+        if kind in self._milestone_kinds:
             self.milestones.append(_milestone(record, kind))
 
     def _add_to_journal(self, record: Record) -> None:
         if self.journal is None:
-            from forkguard.records.dumps import Journal  # Most runs can spare the time.
+            from forkguard.records.dumps import Journal  # Slow to import, and seldom needed.
 
             self.journal = Journal()
         self.journal.add(record)
@@ -199,26 +204,24 @@ class RecordFile:
     def _add_count(self, record: Record) -> None:
         site, count = required(record, "site", int), required(record, "count", int)
         if site not in self.events:
-            return  # Its site's line is the damaged one, or a restart that was tried again.
-        if required(record, "exact", bool):
-            self.inexact_sites.discard(site)
-        else:
-            self.inexact_sites.add(site)
-        self.events[site] = self.events[site]._replace(count=count)
+            return  # The site's own record is damaged, or the site is a restart.
+        is_exact = required(record, "exact", bool)
+        self.events[site] = self.events[site]._replace(count=count, count_is_exact=is_exact)
 
 
-def lines_of(file: BinaryIO) -> Iterator[bytes]:
+def bounded_lines(file: BinaryIO) -> Iterator[bytes]:
+    """Yield each line, truncated to LONGEST_LINE."""
     while line := file.readline(LONGEST_LINE):
         yield line
         while len(line) == LONGEST_LINE and not line.endswith(b"\n"):
             line = file.readline(LONGEST_LINE)
 
 
-def open_at_once(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)  # It may be a FIFO.
+def open_nonblocking(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # Opening a FIFO would otherwise block.
 
 
-def _excess(file: BinaryIO, size: int) -> str | None:
+def _exceeded_limit(file: BinaryIO, size: int) -> str | None:
     if size > _LARGEST_FILE:
         return f"it is larger than {_LARGEST_FILE >> 20} MiB"
     chunks = iter(lambda: file.read(1 << 20), b"") if size > _MOST_LINES else ()
@@ -228,8 +231,8 @@ def _excess(file: BinaryIO, size: int) -> str | None:
 
 
 def _read_lines(file: BinaryIO, result: RecordFile) -> str | None:
-    """Return the limit that the file is past, if any."""
-    for number, line in enumerate(lines_of(file), 1):
+    """Return the limit that stopped the reading, if any."""
+    for number, line in enumerate(bounded_lines(file), 1):
         try:
             if line.strip():
                 result.add(json.loads(line))
@@ -245,12 +248,12 @@ def _read_lines(file: BinaryIO, result: RecordFile) -> str | None:
 def read_file(path: str, with_milestones: bool = False) -> RecordFile:
     result = RecordFile(path, with_milestones)
     try:
-        with open(path, "rb", opener=open_at_once) as file:
+        with open(path, "rb", opener=open_nonblocking) as file:
             status = os.fstat(file.fileno())
             is_file = stat.S_ISREG(status.st_mode)
-            excess = is_file and (_excess(file, status.st_size) or _read_lines(file, result))
-        if excess:
-            result.obstacle, result.is_past_limit = excess, True
+            limit = is_file and (_exceeded_limit(file, status.st_size) or _read_lines(file, result))
+        if limit:
+            result.obstacle, result.is_past_limit = limit, True
     except OSError as error:
         result.obstacle = error.strerror
     if not (
@@ -258,12 +261,14 @@ def read_file(path: str, with_milestones: bool = False) -> RecordFile:
     ):
         is_empty = is_file and status.st_size == 0
         result.obstacle = (
-            "it is empty; the disk may have been full" if is_empty else "it is not ours"
+            "it is empty; the disk may have been full"
+            if is_empty
+            else "it is not a forkguard record file"
         )
     return result
 
 
-def _starts_like_ours(path: str) -> bool:
+def _looks_like_records(path: str) -> bool:
     try:
         with open(path, "rb") as file:
             return b'"time_us"' in file.read(256)
@@ -271,7 +276,8 @@ def _starts_like_ours(path: str) -> bool:
         return False
 
 
-def is_planted(path: str) -> bool:
+def is_untrusted(path: str) -> bool:
+    """Whether another user has put this file into a world-writable directory."""
     directory = os.path.dirname(path)
     try:
         entry = lstat(path)
@@ -285,21 +291,24 @@ def is_planted(path: str) -> bool:
 def _read_counter(path: str) -> RecordFile:
     """After a first line that names the format, each line is a number of forks."""
     result = RecordFile(path)
-    with contextlib.suppress(OSError), open(path, "rb", opener=open_at_once) as file:
+    with contextlib.suppress(OSError), open(path, "rb", opener=open_nonblocking) as file:
         if os.fstat(file.fileno()).st_size <= _LARGEST_FILE:
-            numbers = (line for line in lines_of(file) if len(line) < 19 and line[:-1].isdigit())
+            numbers = (
+                line for line in bounded_lines(file) if len(line) < 19 and line[:-1].isdigit()
+            )
             result.unlisted_forks = sum(map(int, numbers))
     return result
 
 
 def _read_user_directory(path: str, marker: names.Name, with_milestones: bool) -> list[RecordFile]:
+    """Follow a .moved marker to the records that a process wrote after it changed its user."""
     directory = user_directories.path_of(marker)
     if user_directories.is_here(marker):
         with contextlib.suppress(OSError):
-            theirs = [
+            listed = [
                 n.text for n in names.of_run(directory, marker.run or "", 0) if n.user is None
             ]
-            return _read_files(directory, theirs, with_milestones)
+            return _read_files(directory, listed, with_milestones)
     missing = RecordFile(path)
     missing.run = marker.run
     missing.obstacle = f"it stands for {directory} on {marker.host}, which is not here"
@@ -307,23 +316,23 @@ def _read_user_directory(path: str, marker: names.Name, with_milestones: bool) -
 
 
 def _read_files(directory: str, listed: Iterable[str], with_milestones: bool) -> list[RecordFile]:
-    is_open_to_all = os.stat(directory).st_mode & stat.S_IWOTH
+    is_world_writable = os.stat(directory).st_mode & stat.S_IWOTH
     files: dict[str, RecordFile] = {}
-    texts = sorted(listed)
-    for done, text in enumerate(texts):
-        progress.tell(directory, done, len(texts))
+    file_names = sorted(listed)
+    for done, text in enumerate(file_names):
+        progress.tell(directory, done, len(file_names))
         name, path = names.parse(text), os.path.join(directory, text)
         stem, extension = os.path.splitext(path)
         if not (name or extension == ".jsonl") or not os.path.isfile(path):
             continue
-        if is_open_to_all and is_planted(path):
+        if is_world_writable and is_untrusted(path):
             if name:
                 files[path] = RecordFile(path)
-                files[path].obstacle = "it is another user's, in a directory that is open to all"
-        # A job may keep its own JSON Lines there, and a user may have renamed ours.
-        elif extension == ".jsonl" and (name or _starts_like_ours(path)):
+                files[path].obstacle = "it is another user's, in a world-writable directory"
+        # Check the content of other .jsonl files: they may be the job's own, or renamed records.
+        elif extension == ".jsonl" and (name or _looks_like_records(path)):
             file = read_file(path, with_milestones)
-            if not file.obstacle or os.path.exists(path):  # A short process takes its file along.
+            if not file.obstacle or os.path.exists(path):  # Some are deleted at exit.
                 files[stem] = file
         elif extension == ".lost":
             files.setdefault(stem, RecordFile(path)).has_lost_danger = True
@@ -356,7 +365,7 @@ def read_directory(
 
 
 def read_run(run: Run, with_milestones: bool = False) -> list[RecordFile]:
-    """Read one run's files, and open none of the others'."""
+    """Read one run's files without opening those of other runs."""
     with _reading(run.directory):
         listed = [name.text for name in names.of_run(run.directory, run.id, run.joined)]
         return _read_files(run.directory, listed, with_milestones)

@@ -1,4 +1,4 @@
-"""A fork as the shim describes it, read the same way inside the job and from its records."""
+"""The types that describe a fork, and their parsers. The Python API and the reports share them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from forkguard.catalogue import Advice, advise
 
 Record = Mapping[str, Any]
 _T = TypeVar("_T")
-_DEEPEST_VALUE = 16
-_LONGEST_PATH = 4096  # as in the shim
+_MAX_DEPTH = 16
+_LONGEST_PATH = 4096  # PATH_MAX: the shim writes no longer path
 
 
 class Frame(NamedTuple):
@@ -35,8 +35,8 @@ class Assessment(NamedTuple):
     problem: str | None
     advice: Advice
     fabric: Record  # libraries, handlers and devices, as in the record schema
-    conditions: tuple[str, ...]  # what the advice was chosen by, in the catalogue's terms
-    values: Mapping[str, str]
+    conditions: tuple[str, ...]  # the catalogue's conditions that hold, which select the advice
+    values: Mapping[str, str]  # for the placeholders in the advice
 
     @property
     def evidence(self) -> tuple[str, ...]:
@@ -56,7 +56,7 @@ class ForkEvent(NamedTuple):
 
     where: Frame | None
     action: str
-    count: int  # type: ignore[assignment]  # Hides tuple.count, which nobody needs here.
+    count: int  # type: ignore[assignment]  # Hides tuple.count.
     assessment: Assessment
     rank: int | None  # None outside a launcher; 0 is a real rank.
     host: str
@@ -66,6 +66,7 @@ class ForkEvent(NamedTuple):
     through: str
     python_stack: tuple[Frame, ...]  # innermost first
     native_stack: tuple[NativeFrame, ...]
+    count_is_exact: bool = True  # False if later forks may not have been recorded yet.
 
     @property
     def verdict(self) -> str:
@@ -84,7 +85,7 @@ def required(record: object, key: str, kind: type[_T]) -> _T:
     """Return a record's field, or raise ValueError: records may be damaged or edited."""
     value = record.get(key) if isinstance(record, dict) else None
     if not isinstance(value, kind) or (kind is int and not 0 <= value < 2**63):  # type: ignore[operator]
-        raise ValueError(f"{key} is missing or no {kind.__name__}")
+        raise ValueError(f"{key} is missing or not of type {kind.__name__}")
     return value
 
 
@@ -106,7 +107,7 @@ def read_frame(record: object) -> Frame:
 
 
 def read_source(record: object) -> str | None:
-    """A record of format 1 may hold its line's literals and comment."""
+    """Elide the line again, because older records have its literals and comment."""
     source = optional(record, "source", str)
     return source and elided(source)
 
@@ -119,23 +120,23 @@ def read_native_frame(record: object) -> NativeFrame:
     )
 
 
-def _is_plain(value: object, depth: int = 0) -> bool:
-    """Whether a value that is passed on unread can be written as JSON again."""
+def _is_valid_json(value: object, depth: int = 0) -> bool:
+    """Whether an unchecked value is safe to dump again: no NaN, infinity or deep nesting."""
     if isinstance(value, (dict, list)):
         inner = value.values() if isinstance(value, dict) else value
-        return depth < _DEEPEST_VALUE and all(
-            type(each) is str or _is_plain(each, depth + 1) for each in inner
+        return depth < _MAX_DEPTH and all(
+            type(each) is str or _is_valid_json(each, depth + 1) for each in inner
         )
-    return not isinstance(value, float) or value - value == 0
+    return not isinstance(value, float) or value - value == 0  # Neither NaN nor infinite.
 
 
 def read_assessment(record: Record) -> Assessment:
     problem = optional(record, "problem", str)
     conditions = tuple(required(record, "conditions", list))
-    blanks = required(record, "values", dict)
-    values = {name: required(blanks, name, str) for name in blanks}
+    raw_values = required(record, "values", dict)
+    values = {name: required(raw_values, name, str) for name in raw_values}
     verdict, fabric = required(record, "verdict", str), required(record, "fabric", dict)
-    if not _is_plain(fabric):
+    if not _is_valid_json(fabric):
         raise ValueError("fabric is nested too deeply, or holds an infinite number")
     advice = advise(problem or "", conditions, values)
     return Assessment(verdict, problem, advice, fabric, conditions, values)
@@ -143,10 +144,11 @@ def read_assessment(record: Record) -> Assessment:
 
 def read_event(record: Record) -> ForkEvent:
     where = optional(record, "where", dict)
-    # Once a process has too many places, one site counts the rest; its first place is not theirs.
-    is_placed = where is not None and not record.get("overflow")
+    # When a process's table of sites is full, one overflow site counts all further lines.
+    # Its `where` is only the first of them, so do not show it.
+    has_location = where is not None and not record.get("overflow")
     return ForkEvent(
-        where=read_frame(where) if is_placed else None,
+        where=read_frame(where) if has_location else None,
         action=required(record, "action", str),
         count=1,
         assessment=read_assessment(record),
@@ -154,7 +156,7 @@ def read_event(record: Record) -> ForkEvent:
         host=required(record, "host", str),
         pid=required(record, "pid", int),
         time=required(record, "time_us", int) / 1e6,
-        source=read_source(record) if is_placed else None,
+        source=read_source(record) if has_location else None,
         through="too many places to list"
         if record.get("overflow")
         else required(record, "through", str),
@@ -163,7 +165,7 @@ def read_event(record: Record) -> ForkEvent:
     )
 
 
-def read_mishap(record: Record) -> ForkEvent:
-    """Return the fork behind a mishap, with the mishap's problem and advice in place of its own."""
+def read_fork_failure(record: Record) -> ForkEvent:
+    """Read a `mishap` record as the fork that failed, with the failure's problem and advice."""
     own = ("problem", "conditions", "values", "pid", "time_us")
     return read_event({**required(record, "fork", dict), **{key: record.get(key) for key in own}})

@@ -1,4 +1,4 @@
-"""Follows a run's records while they are written, and reads each line once."""
+"""Reads a run's records while they are being written, as `tail -f` does."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import stat
 import time
 
 from forkguard.records import reader
-from forkguard.records.reader import RecordFile, is_planted, lines_of, open_at_once
+from forkguard.records.reader import RecordFile, bounded_lines, is_untrusted, open_nonblocking
 from forkguard.records.runs import Run, names, user_directories
 
-# The pytest plugin gets here three times a test, perhaps while the test has these mocked.
+# Bound now, because the pytest plugin calls this module while a test may have them mocked.
 _open, _stat, _loads, _monotonic = open, os.stat, json.loads, time.monotonic
 
 
@@ -32,17 +32,19 @@ class FileFollower:
                 self._offset = _stat(path).st_size
 
     def has_grown(self) -> bool:
-        """Cheaper than read(), but only an open makes NFS look again."""
+        """Cheaper than read(), but may be out of date: NFS refreshes its cached size on open."""
         try:
             return _stat(self.file.path).st_size > self._offset
         except OSError:
             return False
 
     def read(self) -> None:
-        """Add the new lines to `file`. The summary tells of damaged ones."""
-        with contextlib.suppress(OSError), _open(self.file.path, "rb", opener=open_at_once) as file:
+        """Add the new lines to `file`. Damaged lines are skipped; the final report counts them."""
+        with contextlib.suppress(OSError), _open(
+            self.file.path, "rb", opener=open_nonblocking
+        ) as file:
             file.seek(self._offset)
-            for line in lines_of(file):
+            for line in bounded_lines(file):
                 if not line.endswith(b"\n") and len(line) < reader.LONGEST_LINE:
                     break  # It is still being written.
                 with contextlib.suppress(ValueError, RecursionError):
@@ -51,22 +53,25 @@ class FileFollower:
 
 
 class DirectoryFollower:
-    """Finds a run's new files. A directory may hold a great many old ones, so it is listed only
-    when it has changed."""
+    """Finds a run's new files.
+
+    The directory may hold very many old files, so it is listed only when its mtime changes.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._seen: set[str] = set()
         self._user_directories: list[DirectoryFollower] = []
-        self._changed = 0  # the directory's time, in nanoseconds
-        self._settles_at = 0.0  # Until then, another change may leave that time as it is.
+        self._mtime_ns = 0
+        # An mtime has limited resolution, so until this time a change may leave it the same.
+        self._settles_at = 0.0
         self._is_settled = False
 
     def _may_have_changed(self) -> bool:
-        changed, now = _stat(self._run.directory).st_mtime_ns, _monotonic()
-        if changed != self._changed:
-            has_fine_clock = changed % 1_000_000_000
-            self._changed, self._settles_at = changed, now + (0.05 if has_fine_clock else 2.5)
+        mtime_ns, now = _stat(self._run.directory).st_mtime_ns, _monotonic()
+        if mtime_ns != self._mtime_ns:
+            has_fine_clock = mtime_ns % 1_000_000_000
+            self._mtime_ns, self._settles_at = mtime_ns, now + (0.05 if has_fine_clock else 2.5)
         elif self._is_settled:
             return False
         self._is_settled = now >= self._settles_at
@@ -79,18 +84,20 @@ class DirectoryFollower:
                 continue
             self._seen.add(name.text)
             path = f"{run.directory}/{name.text}"
-            if is_planted(path):
+            if is_untrusted(path):
                 continue
             if name.extension == "jsonl" and name.pid is not None and _is_regular(path):
                 found.append(FileFollower(path))
             elif name.user is not None and user_directories.is_here(name):
-                theirs = user_directories.path_of(name)
-                if theirs != run.directory:
-                    self._user_directories.append(DirectoryFollower(run._replace(directory=theirs)))
+                user_directory = user_directories.path_of(name)
+                if user_directory != run.directory:
+                    self._user_directories.append(
+                        DirectoryFollower(run._replace(directory=user_directory))
+                    )
         return found
 
     def new_files(self) -> list[FileFollower]:
-        """Raises OSError if the run's directory cannot be read."""
+        """Raise OSError if the run's directory cannot be read."""
         found = self._list() if self._may_have_changed() else []
         for follower in self._user_directories:
             with contextlib.suppress(OSError):

@@ -22,10 +22,14 @@ def _annotation(fails: bool, lines: Iterable[str], **properties: object) -> str:
 
 
 def _item(item: Item) -> str:
-    # An accepted finding would mark every pull request, and a step has room for few marks.
+    # An accepted finding would annotate every pull request, and GitHub shows few per step.
     if item.finding.accepted:
         return join([f"forkguard: accepted by {item.finding.accepted}: {item.label}"])
-    place = {"file": item.mark.file, "line": max(item.mark.line, 1)} if item.mark else {}
+    place = (
+        {"file": item.repository_line.file, "line": max(item.repository_line.line, 1)}
+        if item.repository_line
+        else {}
+    )
     return _annotation(item.fails, item.lines, **place, title=f"forkguard: {item.finding.problem}")
 
 

@@ -9,14 +9,15 @@ import os
 import time
 from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, Sequence
 
+import jinja2
+
 from forkguard import __version__
 from forkguard._util import repository
 from forkguard._util.text import counted, printable, ranks_phrase, short_path, some_of
+from forkguard.diagnosis.fork_findings import severity_of
 from forkguard.diagnosis.model import Finding, Report
-from forkguard.diagnosis.process_tree import severity_of_fork
 from forkguard.diagnosis.stalls.model import Stack
-from forkguard.diagnosis.timeline_model import Lane
-from forkguard.errors import SettingError
+from forkguard.diagnosis.timeline.model import Lane
 from forkguard.records.sites import Frame
 from forkguard.render import as_text, sources, stall_text, symbols
 from forkguard.render.outcome import Outcome
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 _TEMPLATES = os.path.join(os.path.dirname(__file__), "templates")
 _LONGEST_TEXT = 2000
-_MOMENTS_IN_LANE = 16
+_EVENTS_IN_LANE = 16
 _STRIP_CELLS = 128
 _UNITS = ((7200, 3600, "h"), (180, 60, "min"), (0, 1, "s"))
 
@@ -40,7 +41,7 @@ class _Axis(NamedTuple):
 
 
 def _axis(lanes: Sequence[Lane]) -> _Axis:
-    longest = max([0.01, *(moment.end for lane in lanes for moment in lane.moments)])
+    longest = max([0.01, *(event.end for lane in lanes for event in lane.events)])
     size, unit = next((size, unit) for least, size, unit in _UNITS if longest > least)
     power = 10 ** math.floor(math.log10(longest / size / 5))
     step = next(n * power for n in (1, 2, 5, 10) if 5 * n * power * size >= longest * 0.999)
@@ -49,20 +50,21 @@ def _axis(lanes: Sequence[Lane]) -> _Axis:
     return _Axis(ticks[-1][0], ticks)
 
 
-def _clock(seconds: float) -> str:
+def _elapsed(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.2f} s"
     return f"{seconds // 3600:.0f}:{seconds // 60 % 60:02.0f}:{int(seconds % 60):02}"
 
 
 def _abridged(lane: Lane) -> Lane:
-    by_weight = sorted(lane.moments, key=lambda m: (m.severity == "none", m.kind == "fork"))
-    kept = sorted(by_weight[:_MOMENTS_IN_LANE], key=lambda moment: moment.start)
-    return lane._replace(moments=tuple(kept))
+    """Keep errors and warnings first, and drop safe forks before other events."""
+    by_priority = sorted(lane.events, key=lambda e: (e.severity == "none", e.kind == "fork"))
+    kept = sorted(by_priority[:_EVENTS_IN_LANE], key=lambda event: event.start)
+    return lane._replace(events=tuple(kept))
 
 
 def _strip(ranks: Sequence[int], world_size: int) -> list[tuple[str, str]]:
-    """Return the left edges and widths of the parts of the world that these ranks make up."""
+    """Return the left edge and width of each run of these ranks, on a bar of all ranks."""
     cells = min(world_size, _STRIP_CELLS)
     filled = {rank * cells // world_size for rank in ranks if rank < world_size}
     starts = sorted(cell for cell in filled if cell - 1 not in filled)
@@ -92,8 +94,8 @@ def _stacks(finding: Finding, report: Report | None = None) -> Iterator[tuple[st
         yield from ((stall_text.whose(stack), stack) for stack in every)
 
 
-def _as_text(value: object) -> object:
-    """All that a template prints passes through here, and is then escaped."""
+def _printable_value(value: object) -> object:
+    """Jinja's `finalize` hook: truncate every value and escape its control characters."""
     if hasattr(value, "__html__"):
         return value
     text = str(value)
@@ -101,32 +103,24 @@ def _as_text(value: object) -> object:
 
 
 def _page(template: str, **values: Any) -> str:
-    try:
-        import jinja2
-    except ImportError:
-        raise SettingError(
-            "--format html needs Jinja2, which this Python lacks (a bundle has no packages): "
-            "run the command where forkguard was installed by pip"
-        ) from None
-
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
-        finalize=_as_text,
+        finalize=_printable_value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(
         abridged=_abridged,
-        clock=_clock,
+        elapsed=_elapsed,
         counted=counted,
         is_installed=repository.installed_name,
         native=symbols.describe,
         path=_path,
         place=_place,
         ranks=ranks_phrase,
-        severity=severity_of_fork,
+        severity=severity_of,
         some_of=some_of,
         strip=_strip,
     )
@@ -135,27 +129,26 @@ def _page(template: str, **values: Any) -> str:
         style = file.read()
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     page = environment.get_template(template).render(style=style, style_digest=digest, **values)
-    # In ASCII the page is the same whatever the locale that it is written in.
+    # Write ASCII, so that the result does not depend on the locale.
     return f"{page}\n".encode("ascii", "xmlcharrefreplace").decode()
 
 
 def render(report: Report) -> str:
     started = report.started and time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(report.started))
-    worded = as_text.outcome_of(report, "never")
     return _page(
         "report.html",
         report=report,
         directory=short_path(report.directory),
         started=started,
-        conclusion=worded.conclusion,
-        notes=[note.partition(": ")[2] for note in worded.notes],
+        conclusion=as_text.conclusion(report),
+        notes=[text for _, text in as_text.labelled_notes(report)],
         extent=as_text.extent,
         axis=_axis(report.timeline.lanes if report.timeline else ()),
     )
 
 
 def render_explanation(explanation: Explanation) -> str:
-    from forkguard.render import explanation_text  # A report can spare the log reader's imports.
+    from forkguard.render import explanation_text  # `report` must not import the log reader.
 
     return _page(
         "explanation.html",

@@ -26,7 +26,7 @@ def _fork(fork: Fork) -> dict[str, Any]:
 
 
 def finding_fields(finding: Finding) -> dict[str, Any]:
-    """Return the keys that a finding has in the JSON of every command."""
+    """Return the fields that findings have in the JSON of report, explain and doctor."""
     return {
         "problem": finding.problem,
         "severity": finding.severity,

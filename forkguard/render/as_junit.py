@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element, SubElement
 from forkguard._util.text import printable
 from forkguard.render.outcome import Item, Outcome
 
-# XML has no way to write the first two. GitLab and Jenkins take the last for a file to attach.
+# XML cannot hold U+FFFE or U+FFFF. GitLab and Jenkins attach a file at "[[ATTACHMENT|".
 _NOT_TEXT = re.compile(r"[\ufffe\uffff]|\[(?=\[ATTACHMENT\|)")
 
 
@@ -33,10 +33,12 @@ def _add_item(suite: Element, item: Item, names: Counter[str]) -> None:
     names[name] += 1  # GitLab shows only the first case of a name.
     name += f" ({names[name]})" if names[name] > 1 else ""
     case = SubElement(suite, "testcase", classname="forkguard", name=name, time="0")
-    if item.mark:
-        case.attrib.update(file=_text(item.mark.file), line=str(item.mark.line))
-    excuse = f"accepted by {finding.accepted}" if finding.accepted else "below --fail-on"
-    message = finding.title if item.fails else f"{excuse}: {finding.title}"
+    if item.repository_line:
+        case.attrib.update(
+            file=_text(item.repository_line.file), line=str(item.repository_line.line)
+        )
+    why_skipped = f"accepted by {finding.accepted}" if finding.accepted else "below --fail-on"
+    message = finding.title if item.fails else f"{why_skipped}: {finding.title}"
     _add_result(case, item.fails, finding.problem, message, item.lines)
 
 
@@ -59,6 +61,6 @@ def render(outcome: Outcome) -> str:
             skipped=str(len(suite.findall("*/skipped"))),
             time="0",
         )
-    # ASCII is right in any locale.
+    # Write ASCII, so that the result does not depend on the locale.
     document = ElementTree.tostring(root, encoding="us-ascii").decode("ascii")
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{document}\n'

@@ -1,6 +1,6 @@
 """Markdown, for a job summary or a bug report.
 
-What comes from the job stands only in code spans and blocks. Backslashes would not do: GitHub
+Text from the job goes only into code spans and blocks. Backslash escapes are not enough: GitHub
 finds links, mentions and issue numbers in escaped text too.
 """
 
@@ -14,7 +14,7 @@ from forkguard._util.text import printable
 from forkguard.render.layout import join
 from forkguard.render.outcome import Item, Outcome
 
-_IN_FULL, _IN_BRIEF = 20, 200  # GitHub takes 64 Ki characters in an issue.
+_IN_FULL, _IN_BRIEF = 20, 200  # Findings shown. GitHub limits an issue to 64 Ki characters.
 _PLAIN_WORD = re.compile(r"\(?[A-Za-z0-9][A-Za-z0-9,'-]*\)?[.,;:]?")
 
 
@@ -66,7 +66,7 @@ def _paragraphs(outcome: Outcome) -> Iterator[str]:
     if rest:
         yield "\n".join(map(_bullet, rest[:_IN_BRIEF]))
     if len(rest) > _IN_BRIEF:
-        yield f"`--format json` has these and {len(rest) - _IN_BRIEF:,} more."
+        yield f"Not shown: {len(rest) - _IN_BRIEF:,} more. `--format json` lists all."
     if outcome.notes:
         yield _block(outcome.notes)
     yield f"Written by forkguard {forkguard.__version__}."

@@ -21,7 +21,7 @@ from forkguard.render.outcome import Item, Outcome
 _NOT_SEEN = "not-seen"
 _TITLES = {
     **{name: problem.title for name, problem in PROBLEMS.items()},
-    _NOT_SEEN: "part of the job was not seen, so a lack of findings proves nothing",
+    _NOT_SEEN: "part of the job was not seen, so findings may be missing",
 }
 _ROOT = "%SRCROOT%"
 
@@ -30,7 +30,7 @@ _WHOLE_REPOSITORY = {"physicalLocation": {"artifactLocation": {"uri": ".", "uriB
 
 
 def _message(*lines: str) -> dict[str, str]:
-    """Even in a plain message, braces are placeholders and [text](target) is a link."""
+    """Escape the text: even in a plain message, braces are placeholders and [text](target) is a link."""
     text = "\n".join(map(printable, lines)).replace("{", "{{").replace("}", "}}")
     return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", text) if "](" in text else text}
 
@@ -58,16 +58,16 @@ def _location(frame: Frame, source: str | None = None) -> dict[str, Any]:
 
 
 def _fingerprints(items: Sequence[Item]) -> list[str]:
-    """What a baseline knows a finding by. Equal lines are numbered from the top of the file."""
-    prints = [""] * len(items)
+    """Hash each finding's baseline key. Identical lines are numbered from the top of the file."""
+    hashes = [""] * len(items)
     seen: Counter[str] = Counter()
     for position in sorted(range(len(items)), key=lambda at: items[at].finding.where or ()):
         item = items[position]
         key = baseline.key_of(baseline.entry_of(item.finding._replace(where=item.where)))
         digest = sha256(json.dumps(key).encode()).hexdigest()[:32]
         seen[digest] += 1
-        prints[position] = f"{digest}:{seen[digest]}"
-    return prints
+        hashes[position] = f"{digest}:{seen[digest]}"
+    return hashes
 
 
 def _result(item: Item, fingerprint: str) -> dict[str, Any]:
@@ -112,12 +112,12 @@ def _results(outcome: Outcome) -> Iterator[dict[str, Any]]:
 
 def _rule(name: str) -> dict[str, Any]:
     title = _TITLES.get(name, name)
-    page = "docs/formats.md" if name == _NOT_SEEN else f"docs/problems/{name}.md"
+    page = "docs/ci.md" if name == _NOT_SEEN else f"docs/problems/{name}.md"
     return {
         "id": name,
         "shortDescription": _message(title),
         "fullDescription": _message(f"{title[:1].upper()}{title[1:]}."),
-        "help": _message(f"The message names the cures that fit. forkguard's {page} says more."),
+        "help": _message(f"The message lists the fixes. For more, see forkguard's {page}."),
     }
 
 
@@ -143,3 +143,9 @@ def render(outcome: Outcome) -> str:
         "results": [{**result, "ruleIndex": names.index(result["ruleId"])} for result in results],
     }
     return dumps({"version": "2.1.0", "runs": [run]})
+
+
+def render_for_code_scanning(outcome: Outcome) -> str:
+    """Leave out accepted findings: GitHub opens an alert even for a suppressed result."""
+    items = tuple(item for item in outcome.items if not item.finding.accepted)
+    return render(outcome._replace(items=items))

@@ -19,35 +19,40 @@ _FINDINGS_IN_SUMMARY = 3
 def blamed_line(fork: Fork) -> str:
     if fork.where:
         return place_text(fork.where, fork.first.source)
-    return "no line of yours" if fork.first.python_stack else "native code with no line table"
+    return (
+        "no line of your code"
+        if fork.first.python_stack
+        else "native code without debug information"
+    )
 
 
 def extent(fork: Fork) -> str:
+    """Return a phrase such as "3 forks on ranks 0, 1"."""
     noun = "restart" if fork.first.problem == restart.PROBLEM else "fork"
     forks = ("" if fork.total_is_exact else "at least ") + counted(fork.total, noun)
     return f"{forks} on {ranks_phrase(fork.ranks)}" if fork.ranks else forks
 
 
-def _outcome(fork: Fork) -> str:
+def _action_suffix(fork: Fork) -> str:
     return "" if fork.first.action == "logged" else f", {fork.first.action}"
 
 
 def heading(finding: Finding, fork: Fork) -> str:
-    outcome = "" if fork.first.is_cured else _outcome(fork)  # A cure is in the title already.
-    return f"{finding.severity}: {finding.title} ({finding.problem}; {extent(fork)}){outcome}"
+    action = "" if fork.first.is_cured else _action_suffix(fork)  # The title names a cure.
+    return f"{finding.severity}: {finding.title} ({finding.problem}; {extent(fork)}){action}"
 
 
 def _fix_label(fork: Fork) -> str:
-    """After a cure, the fixes are the lasting changes that would make forkguard needless."""
+    """If forkguard cured the fork, the fixes say how to do without forkguard."""
     return "for good" if fork.first.is_cured else "fix"
 
 
-def _finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
+def _fork_finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
     first = fork.first
     yield heading(finding, fork)
     yield from labelled("at", [blamed_line(fork)])
     yield from labelled("through", [first.through])
-    yield from labelled("first", [f"on {first.host}, pid {first.pid}, {_moment(first.time)}"])
+    yield from labelled("first", [f"on {first.host}, pid {first.pid}, {_timestamp(first.time)}"])
     yield from advice_lines(finding.advice, _fix_label(fork))
     if verbose:
         yield from labelled("stack", traceback_lines(first.python_stack))
@@ -55,16 +60,23 @@ def _finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
         yield from labelled("native", [symbols.describe(frame) for frame in first.native_stack])
 
 
+def _finding(finding: Finding, verbose: bool) -> Iterator[str]:
+    if finding.stall:
+        yield from stall_text.finding_lines(finding, finding.stall, verbose=verbose)
+    elif finding.fork:
+        yield from _fork_finding(finding, finding.fork, verbose)
+
+
 def _fork_list(forks: Sequence[Fork], verbose: bool) -> Iterator[str]:
     for fork in forks:
         place = blamed_line(fork) if fork.where else fork.first.through
-        yield f"{fork.first.verdict}{_outcome(fork)}: {place}"
+        yield f"{fork.first.verdict}{_action_suffix(fork)}: {place}"
         yield f"  {extent(fork)}" + (f"; through {fork.first.through}" if fork.where else "")
-        if verbose and fork.first.verdict == "safe":  # A finding shows the others'.
+        if verbose and fork.first.verdict == "safe":  # Other stacks are in the findings.
             yield from labelled("stack", traceback_lines(fork.first.python_stack))
 
 
-def _moment(seconds: float) -> str:
+def _timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
@@ -79,8 +91,8 @@ def _seen(coverage: Coverage) -> str:
 
 
 def conclusion(report: Report) -> str:
-    is_silent = not (report.findings or report.coverage.lost_dangers)
-    if report.blindness and (is_silent or not report.coverage.processes):
+    has_nothing_to_report = not (report.findings or report.coverage.lost_dangers)
+    if report.blindness and (has_nothing_to_report or not report.coverage.processes):
         return report.blindness
     findings = counted(len(report.findings), "finding") if report.findings else "No findings"
     accepted = sum(bool(finding.accepted) for finding in report.findings)
@@ -96,26 +108,27 @@ def conclusion(report: Report) -> str:
     return f"{findings} among {forks} in {_seen(report.coverage)}."
 
 
-def notes(report: Report) -> Iterator[str]:
-    yield from (f"note: {note}" for note in report.notes)
-    if report.blindness and report.findings and not report.coverage.lost_dangers:
-        yield f"note: {report.blindness}"
+def labelled_notes(report: Report) -> Iterator[tuple[str, str]]:
+    coverage = report.coverage
+    yield from (("note", note) for note in report.notes)
+    if report.blindness and report.findings and not coverage.lost_dangers:
+        yield "note", report.blindness
     elif report.hazard_processes:
         processes = counted(report.hazard_processes, "process")
-        yield f"note: The forks of {processes} were judged by the profile {report.assumed}."
+        yield "note", f"The forks of {processes} were judged by the profile {report.assumed}."
     for entry in report.stale:
         place = f"{entry.file} in {entry.function}" if entry.file else "no line"
-        yield f"stale: The baseline's {entry.problem} at {place} did not occur:    {entry.source}"
-    helpers = [
-        item.cause or f"{item.program} {item.reason}"
-        for item in report.coverage.unguarded
-        if item.is_helper
-    ]
+        yield "stale", f"The baseline's {entry.problem} at {place} did not occur:    {entry.source}"
+    helpers = [u.cause or f"{u.program} {u.reason}" for u in coverage.unguarded if u.is_helper]
     if helpers:
-        yield f"note: The forks of these were not seen: {some_of(helpers)}."
-    if report.coverage.unlisted_forks:
-        unlisted = counted(report.coverage.unlisted_forks, "safe fork")
-        yield f"note: {unlisted} in short-lived children are counted but not listed."
+        yield "note", f"The forks of these were not seen: {some_of(helpers)}."
+    if coverage.unlisted_forks:
+        unlisted = counted(coverage.unlisted_forks, "safe fork")
+        yield "note", f"{unlisted} in short-lived children are counted but not listed."
+
+
+def notes(report: Report) -> Iterator[str]:
+    return (f"{label}: {text}" for label, text in labelled_notes(report))
 
 
 def accepted_line(finding: Finding) -> str:
@@ -124,16 +137,14 @@ def accepted_line(finding: Finding) -> str:
 
 
 def _full(report: Report, verbose: bool) -> Iterator[str]:
-    started = f", started {_moment(report.started)}" if report.started else ""
+    started = f", started {_timestamp(report.started)}" if report.started else ""
     yield f"Records in {report.directory}{started}"
     for finding in report.findings:
         yield ""
         if finding.accepted and not verbose:
             yield accepted_line(finding)
-        elif finding.stall:
-            yield from stall_text.finding_lines(finding, finding.stall, verbose=verbose)
-        elif finding.fork:
-            yield from _finding(finding, finding.fork, verbose)
+        else:
+            yield from _finding(finding, verbose)
     listed = [
         fork for fork in report.forks if verbose or fork.first.action in ("allowed", "served")
     ]
@@ -142,7 +153,7 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
         yield from _fork_list(listed, verbose)
     yield ""
     for setting in report.settings:
-        yield f"forkguard set {setting}. Export it in the job's script, and it need not."
+        yield f"forkguard set {setting}. To make that permanent, export it in the job's script."
     yield from notes(report)
     yield conclusion(report) + (" -v lists every fork." if report.forks and not verbose else "")
 
@@ -152,26 +163,18 @@ def render(report: Report, *, verbose: bool = False) -> str:
 
 
 def outcome_of(report: Report, fail_on: str, *, verbose: bool = False) -> Outcome:
-    """The same words, in the pieces that a pipeline's formats are made of."""
-
-    def lines(finding: Finding) -> Iterator[str]:
-        if finding.stall:
-            yield from stall_text.finding_lines(finding, finding.stall, verbose=verbose)
-        elif finding.fork:
-            yield from _finding(finding, finding.fork, verbose)
-
     return Outcome(
         conclusion=conclusion(report),
-        items=tuple(item_of(finding, lines(finding), fail_on) for finding in report.findings),
+        items=tuple(item_of(one, _finding(one, verbose), fail_on) for one in report.findings),
         gaps=(report.blindness,) if report.blindness else (),
-        gaps_fail=report._replace(findings=()).reaches(fail_on),
+        gaps_fail=fail_on != "never",
         notes=tuple(notes(report)),
         result=report,
         verbose=verbose,
     )
 
 
-def _in_brief(finding: Finding, fork: Fork) -> Iterator[str]:
+def _brief_finding(finding: Finding, fork: Fork) -> Iterator[str]:
     yield heading(finding, fork)
     yield from labelled("at", [blamed_line(fork)])
     if not fork.where:
@@ -180,16 +183,16 @@ def _in_brief(finding: Finding, fork: Fork) -> Iterator[str]:
     yield from labelled(_fix_label(fork), finding.advice.fixes[:1])
 
 
-def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[str]:
+def _summary(report: Report, verbose: bool, printed: Collection[str]) -> Iterator[str]:
     yield conclusion(report)
     for finding in report.findings[:_FINDINGS_IN_SUMMARY]:
         if finding.accepted:
             yield accepted_line(finding)
         elif finding.stall:
-            is_news = finding.title not in told and finding.stall.outcome != "cleared"
-            yield from stall_text.finding_lines(finding, finding.stall, with_stacks=is_news)
+            is_new = finding.title not in printed and finding.stall.outcome != "cleared"
+            yield from stall_text.finding_lines(finding, finding.stall, with_stacks=is_new)
         elif finding.fork:
-            yield from _in_brief(finding, finding.fork)
+            yield from _brief_finding(finding, finding.fork)
     if len(report.findings) > _FINDINGS_IN_SUMMARY:
         yield f"and {len(report.findings) - _FINDINGS_IN_SUMMARY} more"
     if verbose:
@@ -199,6 +202,6 @@ def _summary(report: Report, verbose: bool, told: Collection[str]) -> Iterator[s
         yield f"Full report: forkguard report {shlex.quote(report.directory)}"
 
 
-def summarise(report: Report, *, verbose: bool = False, told: Collection[str] = ()) -> str:
-    """`told` holds the titles of the stalls that were printed while the job ran."""
-    return join(f"forkguard: {line}" for line in _summary(report, verbose, told))
+def summarise(report: Report, *, verbose: bool = False, printed: Collection[str] = ()) -> str:
+    """`printed` holds the titles of the stalls that were shown while the job ran."""
+    return join(f"forkguard: {line}" for line in _summary(report, verbose, printed))

@@ -1,4 +1,4 @@
-"""Variables, for the programs that set them. A value that a format cannot hold is refused."""
+"""The formats of `forkguard env`. A value that a format cannot express is an error."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _github(name: str, value: str) -> str:
 
 
 def _slurm(name: str, value: str) -> str:
-    if "\n" in value:  # Slurm takes the rest of the line as it is, and knows no quoting.
+    if "\n" in value:  # Slurm takes the rest of the line as it is, with no quoting.
         raise ValueError("holds a newline")
     return f"export {name}={value}"
 

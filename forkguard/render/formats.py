@@ -42,7 +42,7 @@ FORMATS: dict[str, Renderer] = {
     "html": _lazy("as_html", "render_outcome"),
     "junit": _lazy("as_junit"),
     "sarif": _lazy("as_sarif"),
-    "code-scanning": _lazy("as_code_scanning"),
+    "code-scanning": _lazy("as_sarif", "render_for_code_scanning"),
     "github": _lazy("as_github"),
     "markdown": _lazy("as_markdown"),
 }

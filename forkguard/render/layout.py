@@ -1,4 +1,4 @@
-"""The pieces that every command's text is laid out with."""
+"""Layout and escaping for the text and JSON output of every command."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from forkguard.records.sites import Frame
 
 def _line(text: str) -> str:
     text = printable(text)
-    # A GitHub runner obeys a line that begins so.
+    # A GitHub runner takes a line that starts with "::" for a workflow command.
     return text.replace(":", "\\x3a", 1) if text.lstrip().startswith("::") else text
 
 
 def join(lines: Iterable[str]) -> str:
-    """Every line passes through here, so that no text of the user's can steer the terminal."""
+    """Join the lines, escaping anything that could control a terminal or a CI runner."""
     return "".join(f"{_line(line)}\n" for line in lines)
 
 
 def dumps(document: object) -> str:
-    """JSON, spelled so that a CI runner finds no command in it."""
+    """Return JSON, escaped so that a CI runner finds no command in it."""
     return without_ci_commands(json.dumps(document, indent=2), "\\u005b") + "\n"
 
 
@@ -36,7 +36,7 @@ def frame_text(frame: Frame) -> str:
 
 
 def traceback_lines(stack: Sequence[Frame]) -> list[str]:
-    """Outermost first, in the form that editors and log viewers link."""
+    """Outermost first, in Python's format, which editors and log viewers turn into links."""
     return [f'File "{file}", line {line}, in {function}' for file, line, function in stack[::-1]]
 
 

@@ -1,4 +1,4 @@
-"""A report or an explanation as a pipeline sees it: what was found, and what fails the gate."""
+"""What every output format is given: a report or an explanation, and whether it fails."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ FORMATS = ("junit", "sarif", "code-scanning", "github", "markdown")
 
 
 class Item(NamedTuple):
+    """One finding."""
+
     finding: Finding
     fails: bool
-    mark: Frame | None  # the line to mark, named from the top of the repository
+    repository_line: Frame | None  # the line to annotate, with a path from the repository root
     lines: tuple[str, ...]  # as on a terminal, the heading first
 
     @property
     def where(self) -> Frame | None:
-        return self.mark or self.finding.where
+        return self.repository_line or self.finding.where
 
     @property
     def label(self) -> str:
@@ -31,8 +33,8 @@ class Item(NamedTuple):
 class Outcome(NamedTuple):
     conclusion: str
     items: tuple[Item, ...]
-    gaps: tuple[str, ...]  # why a lack of findings would prove nothing
-    gaps_fail: bool
+    gaps: tuple[str, ...]  # parts of the job or of the input that were not seen
+    gaps_fail: bool  # whether a gap makes the command fail
     notes: tuple[str, ...]
     result: Any = None  # the Report or the Explanation
     verbose: bool = False
@@ -44,9 +46,8 @@ class Outcome(NamedTuple):
 
 def item_of(finding: Finding, lines: Iterable[str], fail_on: str) -> Item:
     fails = reaches([finding], fail_on)
-    return Item(finding, fails, places.line_to_mark(finding), tuple(map(printable, lines)))
+    return Item(finding, fails, places.line_to_annotate(finding), tuple(map(printable, lines)))
 
 
 def render(outcome: Outcome, format_name: str) -> str:
-    module = import_module(f"forkguard.render.as_{format_name.replace('-', '_')}")
-    return str(module.render(outcome))
+    return str(import_module("forkguard.render.formats").FORMATS[format_name](outcome))

@@ -1,4 +1,4 @@
-"""Finds the line of the repository that a finding should be shown on."""
+"""Finds the line in the repository that CI should annotate for a finding."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from forkguard._util.masking.source import elided
 from forkguard.diagnosis.model import Finding
 from forkguard.records.sites import Frame
 
-_DEEPEST_TAIL = 16
+_MOST_PATH_PARTS = 16
 _LARGEST_FILE = 16 << 20  # The shim quotes no line of a larger one.
 
 
-def _holds(path: str, number: int, source: str) -> bool:
+def _has_line(path: str, number: int, source: str) -> bool:
     try:
         if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_FILE:
             return False
@@ -22,27 +22,29 @@ def _holds(path: str, number: int, source: str) -> bool:
             line = next(itertools.islice(file, number - 1, None), "")
     except (OSError, ValueError):
         return False
-    return elided(line).strip().startswith(source.rstrip("."))  # A record cuts a long line short.
+    return elided(line).strip().startswith(source.rstrip("."))  # Records truncate long lines.
 
 
-def _original(where: Frame, source: str) -> str | None:
-    """The job may have run a copy: installed by pip, mounted in a container, or on a cluster."""
-    parts = where.file.split("/")[-_DEEPEST_TAIL:]
+def _find_original(where: Frame, source: str) -> str | None:
+    """Find the file in the repository, if the job ran an installed or mounted copy of it."""
+    parts = where.file.split("/")[-_MOST_PATH_PARTS:]
     for start, top in itertools.product(range(len(parts)), ("", "src")):
         path = os.path.join(top, *parts[start:])
-        if _holds(path, where.line, source) and (
+        if _has_line(path, where.line, source) and (
             name := repository.relative(os.path.abspath(path))
         ):
             return name
     return None
 
 
-def line_to_mark(finding: Finding) -> Frame | None:
+def line_to_annotate(finding: Finding) -> Frame | None:
     """Return the blamed line, or failing that the nearest of its callers in the repository."""
     where = finding.where
     if not where:
         return None
-    name = repository.relative(where.file) or (finding.source and _original(where, finding.source))
+    name = repository.relative(where.file) or (
+        finding.source and _find_original(where, finding.source)
+    )
     if name:
         return where._replace(file=name)
     stack = finding.fork.first.python_stack if finding.fork else ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 
 from forkguard.diagnosis.host.model import Cure
 
@@ -14,10 +15,10 @@ def quoted(value: str) -> str:
     if _PLAIN.fullmatch(value):
         return value
     if value.isascii() and value.isprintable():
-        return "'" + value.replace("'", "'\\''") + "'"
+        return shlex.quote(value)
     if value.endswith("\n"):  # $(...) would drop it.
         return quoted(value[:-1]) + "'\n'"
-    # Octal escapes keep the line printable, and the value what it was.
+    # Use octal escapes, so that the line is printable and the shell restores the exact bytes.
     escaped = (chr(b) if chr(b).isalnum() and b < 128 else f"\\{b:03o}" for b in os.fsencode(value))
     return f"\"$(printf '{''.join(escaped)}')\""
 

@@ -1,7 +1,8 @@
-"""Source lines beyond the recorded one.
+"""Reads the source lines around a recorded line, for the HTML report.
 
-Records may come from anybody, and the page may go to anybody. So a record cannot have just any
-file quoted: only a Python file of the project at hand, which has the recorded text at that line.
+Records may be untrusted and the page may be shared, so a record must not be able to quote any file
+it likes. Only a Python file of the current project is read, and only if it has the recorded text
+at the recorded line.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ from forkguard.records.sites import Frame
 
 _SUFFIXES = (".py", ".pyx")
 _LARGEST_FILE = 2 << 20
-_AROUND = 3
-_SHORTEST_PROOF = 6  # Anybody can guess an empty line, or "pass".
-_CUT_FROM = 110  # bytes. The shim ends a longer line with "...".
+_CONTEXT_LINES = 3
+_SHORTEST_MATCH = 6  # A forged record could guess a shorter line, such as "pass".
+_TRUNCATED_FROM = 110  # bytes. The shim truncates a longer line, and adds "...".
 _LONGEST_LINE = 200
 
 
@@ -42,7 +43,7 @@ def _lines_of(file: str) -> tuple[str, ...]:
         path = os.path.realpath(file)
         if not (path.endswith(_SUFFIXES) and path.startswith(f"{_project()}/")):
             return ()
-        status = os.stat(path)  # Even to open a pipe or a device has effects.
+        status = os.stat(path)  # Check first: opening a FIFO or a device has side effects.
         if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
             return ()
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as opened:
@@ -52,15 +53,17 @@ def _lines_of(file: str) -> tuple[str, ...]:
     return tuple(elided(text).rstrip("\n").split("\n"))
 
 
-def _agreeing(where: Frame, recorded: str | None) -> tuple[str, ...]:
+def _verified_lines(where: Frame, recorded: str | None) -> tuple[str, ...]:
     """Return the file's lines, if it still has the recorded one."""
-    if not recorded or len(recorded.strip()) < _SHORTEST_PROOF:
+    if not recorded or len(recorded.strip()) < _SHORTEST_MATCH:
         return ()
     lines = _lines_of(where.file)
     if not 0 < where.line <= len(lines):
         return ()
     now = lines[where.line - 1].replace("\t", " ").lstrip(" ")
-    is_cut = recorded.endswith(ELLIPSIS) and len(recorded.encode(errors="replace")) >= _CUT_FROM
+    is_cut = (
+        recorded.endswith(ELLIPSIS) and len(recorded.encode(errors="replace")) >= _TRUNCATED_FROM
+    )
     return lines if now == recorded or (is_cut and now.startswith(recorded[:-3])) else ()
 
 
@@ -70,23 +73,25 @@ def _shown(line: str) -> str:
 
 
 def around(where: Frame, recorded: str | None) -> list[Line]:
-    """Return the recorded line, among its neighbours if they may be shown."""
-    lines = _agreeing(where, recorded)
+    """Return the recorded line, with the lines around it if the file may be read."""
+    lines = _verified_lines(where, recorded)
     if not lines:
         return [Line(where.line, recorded)] if recorded else []
-    numbers = range(max(1, where.line - _AROUND), min(len(lines), where.line + _AROUND) + 1)
+    numbers = range(
+        max(1, where.line - _CONTEXT_LINES), min(len(lines), where.line + _CONTEXT_LINES) + 1
+    )
     shown = (_shown(lines[number - 1]) for number in numbers)
     texts = textwrap.dedent("\n".join(shown))
     excerpt = [Line(*pair) for pair in zip(numbers, texts.split("\n"))]
-    written = [at for at, line in enumerate(excerpt) if line.text or line.number == where.line]
-    return excerpt[written[0] : written[-1] + 1]
+    non_blank = [at for at, line in enumerate(excerpt) if line.text or line.number == where.line]
+    return excerpt[non_blank[0] : non_blank[-1] + 1]
 
 
 def of_frame(frame: Frame, where: Frame | None, recorded: str | None) -> str | None:
-    """Return a frame's line. The recorded line vouches only for the file that it is in."""
+    """Return a frame's line. Only the file that has the recorded line may be read."""
     if frame == where:
         return recorded
-    lines = _agreeing(where, recorded) if where and where.file == frame.file else ()
+    lines = _verified_lines(where, recorded) if where and where.file == frame.file else ()
     if not 0 < frame.line <= len(lines):
         return None
     is_in_function = frame.function.startswith("<") or any(

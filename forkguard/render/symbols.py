@@ -1,4 +1,4 @@
-"""Native frames for people to read."""
+"""Formats native frames, and demangles C++ names."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ import os
 from forkguard.records.sites import NativeFrame
 
 _LONGEST_NAME = 100
-_LONGEST_SYMBOL = 127  # as the shim records. Demangling can be exponential in the length.
+_LONGEST_SYMBOL = 127  # The shim's limit. Demangling time can be exponential in the length.
 
 
 @functools.lru_cache(maxsize=None)
 def _demangled(symbol: str) -> str:
-    """By the C++ runtime, if this host has one. The arguments are left out."""
+    """Demangle with libstdc++, if this host has it, and drop the argument list."""
     import ctypes
 
     try:

@@ -25,7 +25,7 @@ def project(sandbox):
     return sandbox.write("one/src/train.py", OLD).parents[1]
 
 
-def gate(sandbox, project, *options):
+def run_and_report(sandbox, project, *options):
     guard = [FORKGUARD, "run", "--assume", "efa", "--out", sandbox.out]
     assert sandbox.run(*guard, PYTHON, "src/train.py", cwd=project).returncode in (0, 125)
     return sandbox.run(FORKGUARD, "report", sandbox.out, *options, cwd=project)
@@ -37,39 +37,39 @@ def accepted(result):
 
 
 def test_only_new_findings_fail_wherever_the_lines_and_the_checkout_move(sandbox, project):
-    assert gate(sandbox, project).returncode == 1
-    assert gate(sandbox, project, "--write-baseline", "known.json").returncode == 0
+    assert run_and_report(sandbox, project).returncode == 1
+    assert run_and_report(sandbox, project, "--write-baseline", "known.json").returncode == 0
     assert str(project) not in (project / "known.json").read_text()
 
     moved = project.rename(sandbox.directory / "another checkout")
     script, options = moved / "src/train.py", ["--baseline", "known.json", "--format", "json"]
     script.write_text("\n\n" + OLD.replace("os._exit(0)", "os._exit( 0 )  # the child"))
-    result = gate(sandbox, moved, *options)
+    result = run_and_report(sandbox, moved, *options)
     assert result.returncode == 0
     assert accepted(result) == [("load", "the baseline"), ("pack", "the baseline")]
 
     fork = "    os.fork() or os._exit(0)\n"
     script.write_text(OLD.replace(fork, fork * 2))
-    result = gate(sandbox, moved, *options)
+    result = run_and_report(sandbox, moved, *options)
     assert result.returncode == 1
     assert accepted(result) == [("load", ""), ("load", "the baseline"), ("pack", "the baseline")]
 
 
 def test_records_of_a_checkout_that_is_elsewhere(sandbox, project):
-    gate(sandbox, project, "--write-baseline", sandbox.directory / "known.json")
+    run_and_report(sandbox, project, "--write-baseline", sandbox.directory / "known.json")
     shutil.rmtree(project)
     sandbox.write("two/.git/HEAD", "")
     report = [FORKGUARD, "report", sandbox.out, "--baseline", "../known.json"]
     assert sandbox.run(*report, cwd=sandbox.directory / "two").returncode == 0
 
 
-def test_stale_entries_are_listed_and_reasons_outlive_a_rewrite(sandbox, project):
+def test_stale_entries_are_listed_and_a_rewrite_keeps_reasons(sandbox, project):
     shutil.copy(DATA / "samples/baseline-format-1.json", project / "known.json")
     (project / "src/train.py").write_text(OLD.replace("archive.pack()", ""))
-    result = gate(sandbox, project, "--baseline", "known.json")
+    result = run_and_report(sandbox, project, "--baseline", "known.json")
     assert result.returncode == 0
     assert "stale: The baseline's efa-fork-abort at src/tools/archive.py in pack" in result.stdout
-    gate(sandbox, project, "--write-baseline", "known.json")
+    run_and_report(sandbox, project, "--write-baseline", "known.json")
     (entry,) = json.loads((project / "known.json").read_text())["findings"]
     assert entry["reason"] == "only on the login node"
 
@@ -97,27 +97,27 @@ def test_run_takes_the_baseline_from_the_project_file(sandbox, project):
 )
 def test_allow_rules(sandbox, project, rule, functions):
     (project / "pyproject.toml").write_text(f'[tool.forkguard]\nallow = ["{rule}"]')
-    found = accepted(gate(sandbox, project, "--format", "json"))
+    found = accepted(run_and_report(sandbox, project, "--format", "json"))
     assert len(found) == 2
     assert [function for function, reason in found if reason == f"the rule {rule}"] == functions
 
 
-def test_failed_or_blind_write_loses_nothing(sandbox, project):
-    gate(sandbox, project, "--write-baseline", "known.json")
+def test_a_failed_write_or_an_unseen_job_leaves_the_baseline_unchanged(sandbox, project):
+    run_and_report(sandbox, project, "--write-baseline", "known.json")
     before = (project / "known.json").read_text()
     write = f"{FORKGUARD} report {sandbox.out} --write-baseline known.json"
     full = sandbox.run("sh", "-c", f"ulimit -f 0; {write}", cwd=project)
     assert full.returncode == 2
     assert "known.json: cannot write there" in full.stderr
     (project / "src/train.py").write_text("")
-    blind = gate(sandbox, project, "--write-baseline", "known.json")
-    assert blind.returncode == 2
+    unseen = run_and_report(sandbox, project, "--write-baseline", "known.json")
+    assert unseen.returncode == 2
     assert [path.read_text() for path in project.glob("known*")] == [before]
 
 
 def test_unreadable_baseline_is_kept_beside_the_new_one(sandbox, project):
     (project / "known.json").write_text("<<<<<<< ours")
-    assert gate(sandbox, project, "--write-baseline", "known.json").returncode == 0
+    assert run_and_report(sandbox, project, "--write-baseline", "known.json").returncode == 0
     assert (project / "known.json.old").read_text() == "<<<<<<< ours"
 
 

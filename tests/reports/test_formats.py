@@ -1,3 +1,5 @@
+"""The formats for CI systems: JUnit, SARIF, GitHub annotations and Markdown."""
+
 import functools
 import json
 import os
@@ -20,11 +22,15 @@ from support.readers import (
 from forkguard._util.text import printable
 from forkguard.diagnosis import merge
 from forkguard.diagnosis.logs.explanation import explain
-from forkguard.diagnosis.model import Entry
+from forkguard.diagnosis.model import BaselineEntry
 from forkguard.records import reader
 from forkguard.records.sites import Frame
-from forkguard.render import as_json, as_text, explanation_json, explanation_text, outcome
+from forkguard.render import as_json, as_text, explanation_json, explanation_text
+from forkguard.render.formats import FORMATS
 
+pytestmark = pytest.mark.readers
+
+CI_FORMATS = [name for name in FORMATS if name not in ("text", "json", "html")]
 FORK = "reap(os.fork())"
 JOB = f"import forkguard\nforkguard.mark_hazard()\n{FORK}  # blame\n"
 STALL = DATA / "samples/records-format-1-stall"
@@ -38,9 +44,9 @@ def record(sandbox, job, *flags):
 
 
 def in_every_format(sandbox, *words, status, **options):
-    """Return each format's output, having checked that it says what the exit status does."""
+    """Return each format's output, and check that each agrees with the exit status."""
     texts = {}
-    for name in outcome.FORMATS:
+    for name in CI_FORMATS:
         result = sandbox.run(FORKGUARD, *words, "--format", name, **options)
         assert result.returncode == status
         texts[name] = result.stdout
@@ -129,6 +135,7 @@ def test_a_stall_is_shown_with_its_stacks(sandbox):
     assert all(finding["title"] in text and "python " in text for text in texts.values())
 
 
+@pytest.mark.mpi
 def test_a_restart_is_marked_at_its_line(sandbox):
     body = "from mpi4py import MPI\nos.execv(sys.executable, ['python', '-c', 'import mpi4py.MPI'])"
     job = sandbox.script(body)
@@ -141,14 +148,14 @@ def test_a_restart_is_marked_at_its_line(sandbox):
 @pytest.mark.parametrize("log", sorted((DATA / "logs").glob("*.log")), ids=lambda log: log.stem)
 def test_every_finding_of_a_log_is_in_every_format(log):
     explanation = explain([str(log)])
-    judged = explanation_text.outcome_of(explanation, "warning")
+    outcome = explanation_text.outcome_of(explanation, "warning")
     problems = [found.finding.problem for found in explanation.findings]
-    cases = junit_failures(outcome.render(judged, "junit"))
+    cases = junit_failures(FORMATS["junit"](outcome))
     assert [case.result[0].type for case in cases] == problems
-    results = sarif_run(outcome.render(judged, "sarif"))["results"]
+    results = sarif_run(FORMATS["sarif"](outcome))["results"]
     assert [result["ruleId"] for result in results] == problems
-    assert len(workflow_commands(outcome.render(judged, "github"))) == len(problems)
-    assert Markdown(outcome.render(judged, "markdown")).tags.count("h3") == len(problems)
+    assert len(workflow_commands(FORMATS["github"](outcome))) == len(problems)
+    assert Markdown(FORMATS["markdown"](outcome)).tags.count("h3") == len(problems)
 
 
 def test_fingerprints_survive_moved_lines_and_another_checkout(sandbox):
@@ -174,7 +181,7 @@ def test_an_installed_copy_is_marked_in_the_repository_only_if_the_line_is_the_s
 
 def test_a_bundle_writes_every_format(sandbox):
     sandbox.run(FORKGUARD, "bundle", "fg")
-    for name in outcome.FORMATS:
+    for name in CI_FORMATS:
         words = ["report", STALL, "--format", name]
         bundled = sandbox.run(PYTHON, "-IS", "fg/libexec/forkguard", *words)
         assert "stall" in bundled.stdout
@@ -193,7 +200,7 @@ def sample_explanation():
 def test_markdown_of_very_many_findings_fits_in_an_issue():
     report = sample_report(DATA / "samples/records-format-1")
     many = report._replace(findings=report.findings[:1] * 1000)
-    text = outcome.render(as_text.outcome_of(many, "error"), "markdown")
+    text = FORMATS["markdown"](as_text.outcome_of(many, "error"))
     assert len(text) < 65536
     assert "780 more" in text
 
@@ -218,8 +225,8 @@ PIECES = [
 HOSTILE = st.lists(st.sampled_from(PIECES) | st.characters(), min_size=1, max_size=6).map("".join)
 
 
-def outcomes_holding(text):
-    """Of a report and an explanation with the text wherever a job has a say."""
+def outcomes_containing(text):
+    """Put the text into every field of a report and an explanation that a job controls."""
     frame = Frame(f"a{text}.py".replace("/", "_"), 7, text)
     report = sample_report(DATA / "samples/records-format-1")
     forked, stalled = report.findings[0], sample_report(STALL).findings[0]
@@ -233,7 +240,7 @@ def outcomes_holding(text):
         findings=(forked, stalled, forked._replace(accepted=f"the rule {text}")),
         notes=(text,),
         assumed=text,
-        stale=(Entry("stall", text, text, text),),
+        stale=(BaselineEntry("stall", text, text, text),),
     )
     explanation = sample_explanation()
     found = explanation.findings[0]
@@ -261,12 +268,12 @@ def outcomes_holding(text):
 
 @settings(max_examples=60)
 @given(HOSTILE)
-def test_what_a_job_names_stays_text(text):
-    frame, outcomes = outcomes_holding(text)
+def test_text_from_the_job_is_escaped_in_every_format(text):
+    frame, outcomes = outcomes_containing(text)
     shown = printable(text)
-    for judged in outcomes:
-        texts = {name: outcome.render(judged, name) for name in outcome.FORMATS}
-        failing = sum(item.fails for item in judged.items)
+    for outcome in outcomes:
+        texts = {name: FORMATS[name](outcome) for name in CI_FORMATS}
+        failing = sum(item.fails for item in outcome.items)
         for name, written in texts.items():
             assert not set(written.encode()) & {*range(10), *range(11, 32), 127}
             assert name == "github" or not workflow_commands(written)
@@ -286,14 +293,14 @@ def test_what_a_job_names_stays_text(text):
         assert cases[0].result[0].message == shown.replace("\uffff", "\\uffff")
 
         results = sarif_run(texts["sarif"])["results"]
-        assert len(results) == len(judged.items) + 1
+        assert len(results) == len(outcome.items) + 1
         assert results[0]["locations"][0]["logicalLocations"][0]["name"] == shown
         assert "\ud800" in text or sarif_place(results[0]) == (frame.file, 7)
 
         page = Markdown(texts["markdown"])
         assert set(page.tags) <= {"h2", "h3", "p", "strong", "pre", "code", "ul", "li"}
         assert (page.tags.count("h3"), page.tags.count("strong")) == (failing, 1)
-        assert page.tags.count("pre") == failing + bool(judged.notes)
+        assert page.tags.count("pre") == failing + bool(outcome.notes)
         assert shown in page.text
 
 

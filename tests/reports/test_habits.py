@@ -1,4 +1,4 @@
-"""The habits of a good command."""
+"""Help, version, shell completion, colour, progress bars and closed pipes."""
 
 import os
 import pty
@@ -13,12 +13,12 @@ SAMPLE = DATA / "samples/records-format-1"
 
 
 def on_a_terminal(sandbox, *words, stdin=subprocess.DEVNULL, **environment):
-    ours, theirs = pty.openpty()
-    streams = {"stdin": stdin, "stdout": theirs, "stderr": theirs}
+    primary, secondary = pty.openpty()
+    streams = {"stdin": stdin, "stdout": secondary, "stderr": secondary}
     process = sandbox.start(*words, env={"TERM": "xterm", **environment}, **streams)
-    os.close(theirs)
+    os.close(secondary)
     shown = b""
-    with open(ours, "rb", 0) as terminal, pytest.raises(OSError, match="Input/output"):
+    with open(primary, "rb", 0) as terminal, pytest.raises(OSError, match="Input/output"):
         while True:
             shown += terminal.read(1 << 16)
     process.wait(30)

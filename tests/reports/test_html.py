@@ -6,7 +6,6 @@ import os
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 from support import (
     DATA,
     FORKGUARD,
@@ -18,7 +17,8 @@ from support import (
     line_of,
     stall_guard,
 )
-from support.stacks import need
+
+pytestmark = pytest.mark.chromium
 
 MPIRUN = ["mpirun", "-n", "2"]
 HOSTILE = (
@@ -51,9 +51,10 @@ LOWEST_CONTRAST = """() => {
 
 @pytest.fixture(scope="module")
 def chromium():
-    """It can look up no host, so nothing that it does leaves this machine."""
+    """Host name lookups are disabled, so the browser sends nothing off this machine."""
+    from playwright.sync_api import sync_playwright
+
     program = shutil.which("chromium")
-    need(program, "Chromium")
     flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=flags)
@@ -64,7 +65,7 @@ def chromium():
 @pytest.fixture
 def show(chromium, sandbox):
     """Run a command with --format html and open the page, which must request and run nothing."""
-    context, surprises = chromium.new_context(), []
+    context, unexpected = chromium.new_context(), []
     path = sandbox.directory / "page.html"
 
     def open_page(*words, status=1, **options):
@@ -72,13 +73,13 @@ def show(chromium, sandbox):
         assert result.returncode == status and "Traceback" not in result.stderr
         path.write_text(result.stdout, "ascii")
         page = context.new_page()
-        page.on("request", lambda sent: sent.url == path.as_uri() or surprises.append(sent.url))
-        for event in ("console", "dialog", "pageerror"):  # A breach of the policy is logged.
-            page.on(event, lambda what: surprises.append(what))
+        page.on("request", lambda sent: sent.url == path.as_uri() or unexpected.append(sent.url))
+        for event in ("console", "dialog", "pageerror"):  # Policy violations go to the console.
+            page.on(event, lambda what: unexpected.append(what))
         page.goto(path.as_uri())
         page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
         assert not page.locator("script, img, iframe, [src], [style], [onerror]").count()
-        assert not surprises
+        assert not unexpected
         return page
 
     yield open_page
@@ -96,9 +97,12 @@ def project(tmp_path_factory, job):
 @pytest.fixture(scope="module")
 def aborted(tmp_path_factory):
     with project(tmp_path_factory, "pool_job.py") as box:
-        # Else mpirun may end one rank for the other's abort before it has forked.
-        patient = {"OMPI_MCA_orte_abort_on_non_zero_status": 0, "OMPI_MCA_orte_enable_recovery": 1}
-        box.guard(*MPIRUN, PYTHON, "pool_job.py", stack=efa_stack(), env=patient)
+        # Keep mpirun from killing the slower rank, before it forks, when the other aborts.
+        keep_going = {
+            "OMPI_MCA_orte_abort_on_non_zero_status": 0,
+            "OMPI_MCA_orte_enable_recovery": 1,
+        }
+        box.guard(*MPIRUN, PYTHON, "pool_job.py", stack=efa_stack(), env=keep_going)
     return box
 
 
@@ -135,7 +139,7 @@ def of_rank(files, rank):
     return [records for records in files if records[0].get("rank") == rank]
 
 
-def moved(records, rank, size):
+def as_rank(records, rank, size):
     """Return the records as another rank's, on a host whose clock is hours off."""
     changes = {"rank": rank, "world_size": size, "host": f"node{rank // 8}", "pid": rank + 1}
     return [
@@ -160,6 +164,7 @@ def assert_readable(page):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+@pytest.mark.efa
 def test_an_abort_shows_its_line_timeline_tree_and_stack(show, aborted):
     page = show("report", aborted.out, cwd=aborted.directory)
     line = line_of(JOBS / "pool_job.py")
@@ -171,10 +176,10 @@ def test_an_abort_shows_its_line_timeline_tree_and_stack(show, aborted):
     assert "TABLE.update" in texts(page, ".finding figure")[0]
     assert "--mode fix" in texts(page, ".choices")[0]
 
-    story = lane(page, "ranks 0, 1")
+    timeline = lane(page, "ranks 0, 1")
     steps = ["1.11.0 is loaded", "arms a fork handler", f"fork (will-abort) at pool_job.py:{line}"]
-    assert sorted(steps, key=story.index) == steps
-    marks = [page.locator(f".moment.{kind} circle").first for kind in ("fabric", "fork.error")]
+    assert sorted(steps, key=timeline.index) == steps
+    marks = [page.locator(f".event.{kind} circle").first for kind in ("fabric", "fork.error")]
     assert marks[0].bounding_box()["x"] < marks[1].bounding_box()["x"]
     (ranks,) = texts(page, ".tree > li > ul > li")
     assert "ranks 0, 1" in ranks and "fork: will-abort" in ranks
@@ -182,7 +187,8 @@ def test_an_abort_shows_its_line_timeline_tree_and_stack(show, aborted):
     assert_readable(page)
 
 
-def test_a_stall_shows_the_missing_rank_its_child_and_those_who_wait(show, stalled):
+@pytest.mark.mpi
+def test_a_stall_shows_the_missing_rank_its_child_and_the_waiting_ranks(show, stalled):
     page = show("report", stalled.out, cwd=stalled.directory)
     assert "rank 1 is stuck" in texts(page, ".finding h3")[0]
     assert "stall: waiting for a child at stall_mpi.py:30" in lane(page, "rank 1")
@@ -193,10 +199,11 @@ def test_a_stall_shows_the_missing_rank_its_child_and_those_who_wait(show, stall
     assert_readable(page)
 
 
+@pytest.mark.mpi
 def test_a_thousand_ranks_are_merged_whatever_their_clocks(show, sandbox, stalled):
     files = read(stalled)
     ranks = [(rank, of_rank(files, int(rank == 1))) for rank in range(1000)]
-    write(sandbox, [moved(records, rank, 1000) for rank, own in ranks for records in own])
+    write(sandbox, [as_rank(records, rank, 1000) for rank, own in ranks for records in own])
     page = show("report", sandbox.out)
     assert texts(page, ".lane h3") == ["rank 1 on node0", "ranks 0, 2-999 999 ranks on 125 hosts"]
     assert all(label.endswith(" s") for label in texts(page, ".axis text"))
@@ -204,9 +211,10 @@ def test_a_thousand_ranks_are_merged_whatever_their_clocks(show, sandbox, stalle
     assert_readable(page)
 
 
+@pytest.mark.efa
 def test_ranks_that_all_differ_make_a_bounded_page(show, sandbox, aborted):
     (records,) = of_rank(read(aborted), 0)
-    files = [moved(records, rank, 250) for rank in range(250)]
+    files = [as_rank(records, rank, 250) for rank in range(250)]
     for rank, own in enumerate(files):
         own[:] = [
             {**r, "where": {**r["where"], "line": rank}} if r.get("where") else r for r in own
@@ -231,7 +239,7 @@ def test_a_clean_run_shows_its_forks_deaths_and_exit(show, sandbox):
     sandbox.run(*stall_guard(sandbox, limit=600), PYTHON, sandbox.write("job.py", job))
     page = show("report", sandbox.out, status=0)
     assert page.title() == "forkguard: No findings"
-    assert texts(page, ".moment p") == [
+    assert texts(page, ".event p") == [
         "fork (safe) at job.py:4 (3 times)",
         "SIGKILL kills a child that was forked at job.py:4 in <module> (3 times)",
         "exits with status 0",
@@ -248,12 +256,12 @@ MARKED_JOB = """\
 """
 
 
-def assume(sandbox, job):
+def run_assuming_efa(sandbox, job):
     sandbox.run(FORKGUARD, "run", "--out", sandbox.out, "--assume", "efa", PYTHON, job)
 
 
 def test_assumed_and_accepted_findings_are_marked(show, sandbox):
-    assume(sandbox, sandbox.write("job.py", MARKED_JOB))
+    run_assuming_efa(sandbox, sandbox.write("job.py", MARKED_JOB))
     page = show("report", sandbox.out, "--write-baseline", "known.json", status=0)
     assert page.title() == "forkguard: No new findings"
     assert texts(page, ".finding .tag")[1:] == ["accepted by the baseline", "assumed: profile efa"]
@@ -262,13 +270,14 @@ def test_assumed_and_accepted_findings_are_marked(show, sandbox):
 
 
 def test_a_run_that_proves_nothing_is_a_failure(show, sandbox):
-    assume(sandbox, sandbox.write("job.py", "pass"))
+    run_assuming_efa(sandbox, sandbox.write("job.py", "pass"))
     page = show("report", sandbox.out)
     assert page.title() == "forkguard: This run proves nothing"
     assert texts(page, ".error#blindness")[0].startswith("failure No process started MPI")
 
 
-def test_a_restart_is_a_finding_and_a_moment(show, sandbox):
+@pytest.mark.mpi
+def test_a_restart_is_a_finding_and_in_the_timeline(show, sandbox):
     job = """\
         import os, sys
         from mpi4py import MPI
@@ -277,13 +286,13 @@ def test_a_restart_is_a_finding_and_a_moment(show, sandbox):
     sandbox.guard(*MPIRUN, PYTHON, sandbox.write("job.py", job), mode="raise", env=HEALTHY_MPI)
     page = show("report", sandbox.out)
     assert "exec-after-mpi-init" in texts(page, ".finding .tags")[0]
-    assert texts(page, ".moment.restart.error p")[0].endswith("refused) at job.py:3")
+    assert texts(page, ".event.restart.error p")[0].endswith("refused) at job.py:3")
 
 
 @pytest.mark.parametrize("change", ["none", "edit", "link", "pipe", "suffix", "other project"])
-def test_neighbours_come_only_from_a_source_file_that_agrees(show, sandbox, change):
+def test_context_lines_come_only_from_a_matching_source_file(show, sandbox, change):
     job = sandbox.write("project/job.txt" if change == "suffix" else "project/job.py", MARKED_JOB)
-    assume(sandbox, job)
+    run_assuming_efa(sandbox, job)
     if change == "edit":
         job.write_text(f"\n{job.read_text()}")
     elif change == "link":
@@ -298,18 +307,24 @@ def test_neighbours_come_only_from_a_source_file_that_agrees(show, sandbox, chan
     assert "hunter2" not in page.content()
 
 
-def poisoned(value, key=None):
+def with_hostile_text(value, key=None):
     if isinstance(value, dict):
-        return {name: poisoned(item, name) for name, item in value.items()}
+        return {name: with_hostile_text(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [poisoned(item, key) for item in value]
-    is_steering = key in ("type", "event", "kind", "problem", "conditions", "state")
-    return f"{HOSTILE}{value}" if isinstance(value, str) and not is_steering else value
+        return [with_hostile_text(item, key) for item in value]
+    is_enum = key in ("type", "event", "kind", "problem", "conditions", "state")
+    return f"{HOSTILE}{value}" if isinstance(value, str) and not is_enum else value
 
 
-@pytest.mark.parametrize("run", ["aborted", "stalled"])
+@pytest.mark.parametrize(
+    "run",
+    [
+        pytest.param("aborted", marks=pytest.mark.efa),
+        pytest.param("stalled", marks=pytest.mark.mpi),
+    ],
+)
 def test_every_text_of_a_record_stays_text(show, sandbox, request, run):
-    write(sandbox, poisoned(read(request.getfixturevalue(run))))
+    write(sandbox, with_hostile_text(read(request.getfixturevalue(run))))
     page = show("report", sandbox.out, "--fail-on", "warning", env={"PYTHONIOENCODING": "ascii"})
     assert page.title().startswith("forkguard: 1 ")
     for section in ("#findings", "#timeline", "#stacks", "#forks"):
@@ -324,17 +339,18 @@ def test_a_hostile_file_name_and_line_stay_text(show, sandbox):
         "import os, forkguard\nforkguard.mark_hazard()  # <img src=x>\x1b\n"
         "os.fork() or os._exit(0) or 0 <script>alert(1)<os\n"
     )
-    assume(sandbox, job)
+    run_assuming_efa(sandbox, job)
     page = show("report", sandbox.out)
     assert texts(page, "figcaption")[0].startswith("<script>]]>\"'\\x1b[31m")
     assert texts(page, ".line.blamed")[0].endswith("<script>alert(1)<os")
 
 
-def test_the_policy_stops_a_script_and_a_picture_that_got_in(show, sandbox, aborted):
+@pytest.mark.efa
+def test_the_policy_stops_a_script_and_a_picture_that_are_injected(show, sandbox, aborted):
     page = show("report", aborted.out)
     sandbox.write("picture.svg", '<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>')
-    intruders = '<script>document.title = "ran"</script><img src="picture.svg">'
-    html = (sandbox.directory / "page.html").read_text().replace("<main>", f"<main>{intruders}")
+    injected = '<script>document.title = "ran"</script><img src="picture.svg">'
+    html = (sandbox.directory / "page.html").read_text().replace("<main>", f"<main>{injected}")
     unguarded = html.replace("Content-Security-Policy", "none")
     for text, gets_through in ((unguarded, True), (html, False)):
         page.goto(sandbox.write("breached.html", text).as_uri())
@@ -354,13 +370,14 @@ def test_a_log_shows_findings_and_quotes(show, sandbox):
     assert_readable(page)
 
 
+@pytest.mark.mpi
 def test_a_log_of_a_stall_shows_its_stacks(show, stalled):
     page = show("explain", stalled.directory / "job.log")
     assert any("child of rank 1" in heading for heading in texts(page, "#stacks h4"))
     assert "with cache_lock:" in texts(page, ".frames code")
 
 
-def test_a_log_with_a_foreign_ending_or_none(show, sandbox):
+def test_a_log_with_an_unrelated_failure_or_none(show, sandbox):
     traceback = (
         'Traceback (most recent call last):\n  File "<b>.py", line 1, in f\nOSError: <img>\n'
     )
@@ -369,11 +386,3 @@ def test_a_log_with_a_foreign_ending_or_none(show, sandbox):
     assert "OSError: <img>" in texts(page, ".quotes li")[0]
     page = show("explain", sandbox.write("quiet.log", "epoch 1\n"), status=0)
     assert page.title() == "forkguard: Nothing recognised"
-
-
-def test_without_jinja_the_error_says_so(sandbox, aborted):
-    sandbox.write("lacking/jinja2.py", "raise ImportError")
-    words = [PYTHON, "-m", "forkguard", "report", aborted.out, "--format", "html"]
-    result = sandbox.run(*words, env={"PYTHONPATH": sandbox.directory / "lacking"})
-    assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr.startswith("forkguard: --format html needs Jinja2")

@@ -1,4 +1,4 @@
-"""Past each limit in docs/limits.md the answer is a clear one, under a cap on memory and CPU."""
+"""Input past a limit in docs/limits.md gets a clear error, within caps on memory and CPU."""
 
 import gzip
 import json
@@ -10,10 +10,11 @@ import zlib
 import pytest
 from support import DATA, FORKGUARD, PYTHON
 
+from forkguard.render.formats import FORMATS
+
 RUN = DATA / "samples/records-format-1"
 STALL = DATA / "samples/records-format-1-stall"
 ABORT = (DATA / "logs/efa-abort-mpirun-tagged.log").read_bytes()
-FORMATS = ["text", "json", "html", "github", "junit", "markdown", "sarif"]
 EXTRA = "node7-1-1.jsonl"
 
 
@@ -29,7 +30,7 @@ def capped(sandbox):
     return run
 
 
-def refusal(result, status=2):
+def error_line(result, status=2):
     assert result.returncode == status
     (line,) = result.stderr.splitlines()
     return line
@@ -52,7 +53,7 @@ def clean_run(sandbox):
         (lambda path: sparse(path, 1 << 40), "larger than 256 MiB"),
     ],
 )
-def test_a_record_file_past_a_limit_passes_no_gate(sandbox, capped, write, cause):
+def test_a_record_file_past_a_limit_fails_the_report(sandbox, capped, write, cause):
     clean_run(sandbox)
     write(sandbox.out / EXTRA)
     result = capped("report", sandbox.out)
@@ -60,7 +61,7 @@ def test_a_record_file_past_a_limit_passes_no_gate(sandbox, capped, write, cause
     assert result.returncode == 1 and cause in " ".join(result.stdout.split())
 
 
-def test_pipes_devices_and_loops_among_records_are_passed_over(sandbox, capped):
+def test_pipes_devices_and_loops_among_records_are_skipped(sandbox, capped):
     clean_run(sandbox)
     os.mkfifo(sandbox.out / f"{os.uname().nodename}-999999999-1.jsonl")
     (sandbox.out / "node7-2-1.jsonl").symlink_to("/dev/zero")
@@ -70,7 +71,7 @@ def test_pipes_devices_and_loops_among_records_are_passed_over(sandbox, capped):
     assert (watched.returncode, watched.stderr) == (0, "")
 
 
-def test_a_long_or_deep_line_costs_only_itself(sandbox, capped):
+def test_a_long_or_deep_line_damages_only_itself(sandbox, capped):
     clean_run(sandbox)
     (sandbox.out / EXTRA).write_bytes(b"[" * 500_000 + b"\n" + b"9" * 500_000 + b"\n")
     sparse(sandbox.out / EXTRA, 100 << 20)
@@ -104,28 +105,28 @@ def test_an_absurd_world_size_stops_no_job(sandbox, capped, size):
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, lzma.compress])
-def test_a_bomb_is_refused_after_what_it_began_with(sandbox, capped, pack):
+def test_a_decompression_bomb_is_refused_and_its_start_is_explained(sandbox, capped, pack):
     log = sandbox.directory / "job.log.z"
     log.write_bytes(pack(ABORT) + pack(b"a" * (4 << 20)) * 2500)
     result = capped("explain", log)
-    assert "more than 500 times its size" in refusal(result)
+    assert "more than 500 times its size" in error_line(result)
     assert "efa-fork-abort" in result.stdout
 
 
-def test_what_is_no_log(sandbox, capped):
+def test_a_device_or_a_link_loop_is_not_a_log(sandbox, capped):
     loop = sandbox.directory / "loop"
     loop.symlink_to(loop)
     lines = capped("explain", "/dev/zero", loop).stderr.splitlines()
     assert "it is binary" in lines[0] and "symbolic links" in lines[1]
 
 
-def test_a_directory_of_logs_with_a_pipe_a_loop_and_no_bottom(sandbox, capped):
+def test_a_directory_of_logs_with_a_pipe_a_loop_and_deep_nesting(sandbox, capped):
     logs = sandbox.write("logs/job.log", ABORT.decode()).parent
     os.mkfifo(logs / "pipe.log")
     (logs / "again").symlink_to(logs)
     logs.joinpath(*"d" * 150).mkdir(parents=True)
     result = capped("explain", logs)
-    assert "nested more than 100 deep" in refusal(result)
+    assert "nested more than 100 deep" in error_line(result)
     assert "efa-fork-abort" in result.stdout
 
 
@@ -136,7 +137,7 @@ def test_profiles_and_baselines(sandbox, capped, flag, mebibytes):
     sandbox.write("deep", "[" * 500_000)
     causes = {"pipe": "no file", "/dev/zero": "no file", "deep": "nested too deeply"}
     for name, cause in {**causes, "large": f"larger than {mebibytes} MiB"}.items():
-        assert cause in refusal(capped("run", flag, name, "true"), 125)
+        assert cause in error_line(capped("run", flag, name, "true"), 125)
     (sandbox.directory / "large").unlink()
 
 
@@ -150,7 +151,7 @@ def test_profiles_and_baselines(sandbox, capped, flag, mebibytes):
 )
 def test_settings(sandbox, capped, text, cause):
     sandbox.write("pyproject.toml", f"[tool.forkguard]\n{text}\n")
-    assert cause in refusal(capped("run", "true"), 125)
+    assert cause in error_line(capped("run", "true"), 125)
 
 
 def _with_a_bomb_for_debug_info(library):
@@ -167,7 +168,9 @@ def _with_a_bomb_for_debug_info(library):
 
 
 @pytest.mark.parametrize("kind", ["pipe", "device", "large", "bomb"])
-def test_a_source_or_library_that_cannot_be_read_costs_only_its_line(sandbox, capped, build, kind):
+def test_a_source_or_library_that_cannot_be_read_loses_only_its_location(
+    sandbox, capped, build, kind
+):
     named = sandbox.directory / "named.py"
     if kind == "pipe":
         os.mkfifo(named)

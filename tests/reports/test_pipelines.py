@@ -1,3 +1,5 @@
+"""The GitHub action, and the example recipes for GitHub, GitLab and Slurm."""
+
 import shutil
 from pathlib import Path
 
@@ -17,7 +19,8 @@ from support.stacks import cached
 
 EXAMPLE = REPOSITORY / "examples/ci-project"
 WORKFLOW = ".github/workflows/forks.yml"
-JOBS = load(EXAMPLE / WORKFLOW)["jobs"]
+
+pytestmark = pytest.mark.readers
 
 NO_FABRIC = {
     **HEALTHY_MPI,
@@ -26,7 +29,7 @@ NO_FABRIC = {
     "OMPI_MCA_pml": "ob1",
 }
 
-# In place of the example's own script, where PyTorch would only add seconds.
+# These replace the example's script in tests that do not need PyTorch, which is slow to import.
 HEALTHY_JOB = "import os\nfrom mpi4py import MPI\n"
 FORKING_JOB = HEALTHY_JOB + "os.fork() or os._exit(0)\nos.wait()\n"
 
@@ -59,7 +62,7 @@ def project(sandbox, runner_files):
 
 
 @pytest.fixture
-def play(sandbox, project, runner_files):
+def run_steps(sandbox, project, runner_files):
     offline = {
         "PIP_NO_INDEX": 1,
         "PIP_NO_DEPS": 1,
@@ -68,7 +71,11 @@ def play(sandbox, project, runner_files):
         "CFLAGS": "-O0",
     }
     temp = runner_files / "temp dir"
-    return lambda *steps: Runner(sandbox, project, temp, {**NO_FABRIC, **offline}).play(*steps)
+    return lambda *steps: Runner(sandbox, project, temp, {**NO_FABRIC, **offline}).run_steps(*steps)
+
+
+def steps_of(job):
+    return load(EXAMPLE / WORKFLOW)["jobs"][job]["steps"]
 
 
 def action(**inputs):
@@ -92,16 +99,20 @@ def assert_green(runner):
     assert "check passed" in runner.summary
 
 
-def test_the_example_is_green_without_workers(play):
-    runner = play(*JOBS["one-command"]["steps"])
+@pytest.mark.mpi
+@pytest.mark.torch
+def test_the_example_is_green_without_workers(run_steps):
+    runner = run_steps(*steps_of("one-command"))
     assert_green(runner)
     assert "total 2016" in runner.log
 
 
-def test_workers_after_mpi_init_turn_the_example_red_at_that_line(sandbox, project, play):
+@pytest.mark.mpi
+@pytest.mark.torch
+def test_workers_after_mpi_init_turn_the_example_red_at_that_line(sandbox, project, run_steps):
     place = add_workers(project)
-    runner = play(*JOBS["one-command"]["steps"])
-    assert "total 2016" in runner.log  # The job itself passes here.
+    runner = run_steps(*steps_of("one-command"))
+    assert "total 2016" in runner.log  # The job itself succeeds on this machine.
     assert runner.has_failed
     assert len(errors(runner)) == 1
     assert marked_lines(runner.log) == [place]
@@ -114,68 +125,73 @@ def test_workers_after_mpi_init_turn_the_example_red_at_that_line(sandbox, proje
     assert all(cure in str(finding["fixes"]) for cure in ("num_workers=0", "--workers server"))
 
 
-def test_the_fork_server_turns_it_green_again(project, play):
+@pytest.mark.mpi
+@pytest.mark.torch
+def test_the_fork_server_turns_it_green_again(project, run_steps):
     add_workers(project)
-    runner = play(action(**JOBS["one-command"]["steps"][-1]["with"], workers="server"))
+    runner = run_steps(action(**steps_of("one-command")[-1]["with"], workers="server"))
     assert_green(runner)
     assert "total 2016" in runner.log
 
 
-def test_later_steps_are_guarded(project, play):
+@pytest.mark.mpi
+def test_later_steps_are_guarded(project, run_steps):
     (project / "train.py").write_text(FORKING_JOB)
-    runner = play(*JOBS["later-steps"]["steps"])
+    runner = run_steps(*steps_of("later-steps"))
     assert runner.has_failed
     assert marked_lines(runner.log) == [("train.py", 3)]
     (project / "train.py").write_text(HEALTHY_JOB)
-    assert_green(play(*JOBS["later-steps"]["steps"]))
+    assert_green(run_steps(*steps_of("later-steps")))
 
 
-def test_guarded_steps_that_never_reach_the_hazard_are_red(play):
-    runner = play(action(phase="guard"), {"run": "python -c pass"}, action(phase="report"))
+def test_guarded_steps_that_never_reach_the_hazard_are_red(run_steps):
+    runner = run_steps(action(phase="guard"), {"run": "python -c pass"}, action(phase="report"))
     assert runner.has_failed
     assert "No process started MPI" in errors(runner)[0]
 
 
-def test_the_reporting_step_does_not_count_as_a_guarded_one(project, play):
+def test_the_reporting_step_does_not_count_as_a_guarded_one(project, run_steps):
     (project / "pyproject.toml").unlink()
-    runner = play(action(phase="guard"), action(phase="report"))
+    runner = run_steps(action(phase="guard"), action(phase="report"))
     assert runner.has_failed
     assert "check failed" in runner.summary
 
 
-def test_the_jobs_own_preload_stays(play):
+def test_the_jobs_own_preload_stays(run_steps):
     own = {"run": 'echo LD_PRELOAD=libm.so.6 >>"$GITHUB_ENV"'}
     show = "printenv LD_PRELOAD"
-    runner = play(own, action(phase="guard"), {"run": show}, action(run=show))
+    runner = run_steps(own, action(phase="guard"), {"run": show}, action(run=show))
     assert runner.log.count("libm.so.6:") == 2
 
 
-def test_a_failed_command_is_red_and_still_reported_on(project, play):
+@pytest.mark.mpi
+def test_a_failed_command_is_red_and_still_reported_on(project, run_steps):
     (project / "train.py").write_text(FORKING_JOB)
-    runner = play(action(run="python train.py; exit 7", fail_on="never"))
+    runner = run_steps(action(run="python train.py; exit 7", fail_on="never"))
     assert runner.has_failed
     assert errors(runner) == ["The guarded command exited with status 7."]
     assert marked_lines(runner.log, "warning") == [("train.py", 3)]
 
 
-def test_a_baseline_and_a_working_directory_are_honoured(sandbox, project, play):
+@pytest.mark.mpi
+def test_a_baseline_and_a_working_directory_are_honoured(sandbox, project, run_steps):
     sandbox.write("project/sub dir/job.py", FORKING_JOB)
     inputs = {"run": "python job.py", "working_directory": "sub dir"}
-    runner = play(action(**inputs))
+    runner = run_steps(action(**inputs))
     assert marked_lines(runner.log) == [("sub dir/job.py", 3)]
     accept = ["report", runner.outputs["records"], "--write-baseline", "sub dir/known.json"]
     sandbox.run("forkguard", *accept, cwd=project)
-    assert_green(play(action(**inputs, baseline="known.json")))
+    assert_green(run_steps(action(**inputs, baseline="known.json")))
 
 
-def test_a_run_with_no_profile_says_that_it_has_none(project, play):
+def test_a_run_with_no_profile_says_that_it_has_none(project, run_steps):
     (project / "pyproject.toml").unlink()
-    (notice,) = workflow_commands(play(action(run="python -c pass")).log)
+    (notice,) = workflow_commands(run_steps(action(run="python -c pass")).log)
     assert "No profile is assumed" in notice.message
 
 
 @pytest.mark.parametrize(
-    ("inputs", "complaint"),
+    ("inputs", "message"),
     [
         ({}, "Give either"),
         ({"run": "true", "phase": "guard"}, "Give either"),
@@ -183,20 +199,23 @@ def test_a_run_with_no_profile_says_that_it_has_none(project, play):
         ({"phase": "guard", "mode": "rase"}, "raise"),
     ],
 )
-def test_wrong_inputs_are_named(play, inputs, complaint):
-    runner = play(action(**inputs))
+def test_wrong_inputs_are_named(run_steps, inputs, message):
+    runner = run_steps(action(**inputs))
     assert runner.has_failed
-    assert complaint in runner.log
+    assert message in runner.log
 
 
 @pytest.mark.parametrize("name", ["assume", "baseline", "fail_on", "mode", "workers", "phase"])
-def test_an_input_is_never_code(project, play, name):
-    runner = play(action(**{"phase": "guard", name: "\"'; touch hit; $(touch hit)\n::warning::x"}))
+def test_an_input_cannot_inject_a_command(project, run_steps, name):
+    runner = run_steps(
+        action(**{"phase": "guard", name: "\"'; touch hit; $(touch hit)\n::warning::x"})
+    )
     assert runner.has_failed
     assert not (project / "hit").exists()
     assert [command.name for command in workflow_commands(runner.log)] == ["error"]
 
 
+@pytest.mark.actionlint
 def test_actionlint_accepts_the_workflow_and_knows_the_actions_inputs(sandbox, project):
     programs = cached("actionlint/bin")
     lint = [programs / "actionlint", "-shellcheck", programs / "shellcheck"]
@@ -218,6 +237,7 @@ def test_the_files_fit_their_schemas(sandbox, schema, path):
 
 
 @pytest.mark.parametrize(("script", "failures"), [(HEALTHY_JOB, 0), (FORKING_JOB, 1)])
+@pytest.mark.mpi
 def test_the_gitlab_recipe_leaves_a_junit_file(sandbox, project, script, failures):
     (project / "train.py").write_text(script)
     (project / "pyproject.toml").unlink()
@@ -232,6 +252,8 @@ def test_the_gitlab_recipe_leaves_a_junit_file(sandbox, project, script, failure
     assert [case.name for case in cases] == ["efa-fork-abort at train.py:3 in <module>"] * failures
 
 
+@pytest.mark.slurm
+@pytest.mark.namespaces
 def test_the_slurm_recipe_fails_the_job_for_a_finding_and_for_a_failed_command(sandbox, project):
     marked = "import os, forkguard\nforkguard.mark_hazard()\n"
     endings = {"healthy": "", "forking": "os.fork() or os._exit(0)", "failing": "os._exit(7)"}

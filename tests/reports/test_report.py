@@ -13,6 +13,7 @@ from forkguard._util.text import printable, ranks_phrase
 from forkguard.diagnosis import merge
 from forkguard.records import reader
 from forkguard.render import as_json, as_text
+from forkguard.render.formats import FORMATS
 
 SAMPLE = DATA / "samples/records-format-1"
 RANK_1 = next(path for path in sorted(SAMPLE.iterdir()) if b'"rank":1' in path.read_bytes())
@@ -46,7 +47,7 @@ def test_format_1_opens_whole_with_runs_in_its_names(sandbox):
     assert coverage["unguarded"][0]["cause"].startswith("env removed LD_PRELOAD")
 
 
-def test_the_first_releases_counts_and_notes_are_read(sandbox, sample):
+def test_the_first_releases_unlisted_and_unguarded_records_are_read(sandbox, sample):
     header = json.loads(sample.read_text().splitlines()[0])
     note = {key: header[key] for key in ("time_us", "format", "run", "host")}
     note.update(type="unguarded", pid=1, program="/bin/su", reason="is setuid", is_helper=True)
@@ -63,12 +64,27 @@ def test_safe_forks_are_listed_by_verbose_only(sandbox, sample):
     assert "safe: " in sandbox.run(FORKGUARD, "report", "-v", sandbox.out).stdout
 
 
+@pytest.mark.parametrize("format_name", FORMATS)
 @pytest.mark.parametrize(("flags", "status"), [([], 1), (["--fail-on", "never"], 0)])
-def test_exit_status(sandbox, sample, flags, status):
-    assert sandbox.run(FORKGUARD, "report", sandbox.out, *flags).returncode == status
+def test_every_format_has_the_finding_and_the_same_exit_status(sandbox, format_name, flags, status):
+    result = sandbox.run(FORKGUARD, "report", SAMPLE, "--format", format_name, *flags)
+    assert (result.returncode, result.stderr) == (status, "")
+    assert "efa-fork-abort" in result.stdout
 
 
-def test_a_record_cut_short_costs_that_line_and_the_report_says_so(sandbox, sample):
+@pytest.mark.parametrize(
+    ("words", "package"),
+    [(["report", SAMPLE, "--format", "html"], "jinja2"), (["completion", "bash"], "shtab")],
+)
+def test_a_bundle_names_the_package_that_it_lacks(sandbox, words, package):
+    sandbox.run(FORKGUARD, "bundle", "fg")
+    result = sandbox.run("fg/bin/forkguard", *words)
+    assert (result.returncode, result.stdout) == (2, "")
+    (line,) = result.stderr.splitlines()
+    assert f"needs {package}" in line
+
+
+def test_a_truncated_record_is_skipped_and_reported(sandbox, sample):
     sample.write_bytes(sample.read_bytes()[:-40])
     report = sandbox.report()
     assert report["findings"][0]["ranks"] == [0]
@@ -77,7 +93,7 @@ def test_a_record_cut_short_costs_that_line_and_the_report_says_so(sandbox, samp
     assert "Skipped 1 damaged line" in sandbox.run(FORKGUARD, "report", sandbox.out).stdout
 
 
-def test_a_damaged_first_line_costs_no_fork(sandbox, sample):
+def test_forks_are_read_after_a_damaged_first_line(sandbox, sample):
     sample.write_bytes(b"\0\xff" + sample.read_bytes())
     assert sandbox.finding()["ranks"] == [0, 1]
 
@@ -134,7 +150,7 @@ def test_bad_input_gets_one_line_and_status_2(sandbox, words, cause):
     assert cause in line
 
 
-def test_a_closed_pipe_is_met_in_silence(sandbox, sample):
+def test_a_closed_pipe_prints_no_error(sandbox, sample):
     reading, writing = os.pipe()
     os.close(reading)
     assert sandbox.run(FORKGUARD, "report", sandbox.out, stdout=writing).stderr == ""
@@ -178,7 +194,7 @@ def test_a_file_cut_anywhere_gives_a_valid_report(tmp_path_factory, cut):
 
 
 @given(data=st.data())
-def test_a_field_of_any_wrong_type_costs_at_most_its_line(tmp_path_factory, data):
+def test_a_field_of_any_wrong_type_damages_at_most_its_line(tmp_path_factory, data):
     lines = [json.loads(line) for line in RANK_1.read_text().splitlines()]
     line = lines[data.draw(st.sampled_from([0, -1]))]
     line[data.draw(st.sampled_from(sorted(line)))] = data.draw(JSON_VALUES)
@@ -189,7 +205,7 @@ def test_a_field_of_any_wrong_type_costs_at_most_its_line(tmp_path_factory, data
 
 
 @given(st.text(st.characters()))
-def test_printable_leaves_nothing_that_a_terminal_obeys(text):
+def test_printable_leaves_nothing_that_controls_a_terminal(text):
     shown = printable(text)
     assert len(shown.splitlines()) <= 1
     assert not any(byte < 0x20 or byte == 0x7F for byte in shown.encode())

@@ -1,12 +1,12 @@
-"""Plays a GitHub runner for one job, as far as our example workflow and our action need one."""
+"""Emulates as much of a GitHub runner as our example workflow and our action need."""
 
 import re
 from pathlib import Path
 
-import yaml
-
 
 def load(path):
+    import yaml  # From the `readers` extra, which pytest must not need for collection.
+
     return yaml.safe_load(Path(path).read_text())
 
 
@@ -62,8 +62,8 @@ class Runner:
             context.update({f"steps.{step['id']}.outputs.{n}": v for n, v in outputs.items()})
         self.outputs = {name: filled(output["value"]) for name, output in action["outputs"].items()}
 
-    def play(self, *steps):
-        """The checkout is there already, and so are the job's packages."""
+    def run_steps(self, *steps):
+        """Skip the checkout and installation steps, whose work the test has done."""
         for step in steps:
             if step.get("uses", "").startswith("actions/") or step.get("name") == "Install":
                 continue

@@ -1,4 +1,7 @@
-"""Reads the pipeline formats as the programs that they are meant for would."""
+"""Parses the CI formats with the tools that users read them with.
+
+The `readers` extra is imported only on use, so that pytest can collect the tests without it.
+"""
 
 import functools
 import importlib.util
@@ -9,10 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-import cmarkgfm
 import jsonschema
-import junitparser
-from cmarkgfm.cmark import Options
 
 from support.stacks import need
 
@@ -28,7 +28,7 @@ def _unescaped(text, codes):
 
 
 def workflow_commands(output):
-    """A GitHub runner obeys ::name:: at the start of a line, and ##[name] anywhere in one."""
+    """A GitHub runner executes ::name:: at the start of a line, and ##[name] anywhere in one."""
     commands = []
     for line in re.split("\r\n|\r|\n", output):
         if match := re.match(r"\s*::([^ ]*?)(?: (.*?))?::(.*)", line):
@@ -46,6 +46,8 @@ def marked_lines(output, level="error"):
 
 
 def junit_cases(text):
+    import junitparser
+
     (suite,) = junitparser.JUnitXml.fromstring(text.encode())
     counts = suite.tests, suite.failures, suite.skipped
     suite.update_statistics()
@@ -55,7 +57,7 @@ def junit_cases(text):
 
 def junit_failures(text):
     cases = junit_cases(text)
-    return [case for case in cases if any(isinstance(r, junitparser.Failure) for r in case.result)]
+    return [case for case in cases if case.is_failure]
 
 
 @functools.lru_cache(maxsize=None)
@@ -83,9 +85,12 @@ def sarif_place(result):
 
 
 class Markdown(HTMLParser):
-    """The page that GitHub's own parser makes, with raw HTML let through."""
+    """The HTML that GitHub's own parser renders, with raw HTML allowed."""
 
     def __init__(self, source):
+        import cmarkgfm
+        from cmarkgfm.cmark import Options
+
         super().__init__()
         self.tags, self.text = [], ""
         self.feed(cmarkgfm.github_flavored_markdown_to_html(source, Options.CMARK_OPT_UNSAFE))

@@ -1,4 +1,4 @@
-"""What a timeline and a process tree consist of. Only the HTML report asks for them."""
+"""The types of the timeline and the process tree."""
 
 from __future__ import annotations
 
@@ -8,40 +8,45 @@ from forkguard.diagnosis.stalls.model import Stack
 from forkguard.records.sites import Frame
 
 
-class Moment(NamedTuple):
+class TimelineEvent(NamedTuple):
     """Something that the ranks of a lane did. Times count from each rank's own start."""
 
     kind: str  # fabric, hazard, fork, restart, death, stall or exit
     severity: str  # error, warning or none
     text: str
     place: Frame | str | None
-    start: float  # of the earliest rank's first time
-    end: float  # of the latest rank's first time
+    start: float  # the first occurrence in the earliest rank
+    end: float  # the first occurrence in the latest rank
     total: int = 1
     total_is_exact: bool = True
 
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Events with the same key are shown as one."""
+        return self.kind, self.severity, self.text, self.place
+
 
 class Lane(NamedTuple):
-    """Ranks that did the same things, or the processes that have no rank."""
+    """One row of the timeline: ranks with the same events, or the processes without a rank."""
 
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
     programs: tuple[str, ...]
-    moments: tuple[Moment, ...]
+    events: tuple[TimelineEvent, ...]
 
 
-class Branch(NamedTuple):
-    """Processes that look alike, and so do their children."""
+class TreeNode(NamedTuple):
+    """Processes with the same program, tags and children, shown as one."""
 
     program: str
-    processes: tuple[tuple[str, int], ...]  # hosts and pids
-    ranks: tuple[int, ...]  # if they are the ranks themselves
-    remarks: tuple[tuple[str, str], ...]  # severities and texts
+    processes: tuple[tuple[str, int], ...]  # (host, pid)
+    ranks: tuple[int, ...]  # empty for the children of ranks
+    tags: tuple[tuple[str, str], ...]  # (severity, text)
     forks: int
-    children: tuple[Branch, ...]
+    children: tuple[TreeNode, ...]
 
 
 class Timeline(NamedTuple):
-    lanes: tuple[Lane, ...]  # the troubled and the rare first
-    tree: tuple[Branch, ...]
-    other_stacks: Mapping[float, tuple[Stack, ...]]  # by Stall.began: what Stall.stacks leaves out
+    lanes: tuple[Lane, ...]  # those with errors first, then those with the fewest ranks
+    tree: tuple[TreeNode, ...]
+    other_stacks: Mapping[float, tuple[Stack, ...]]  # the waiting ranks' stacks, by Stall.began

@@ -1,0 +1,1 @@
+"""The timeline and the process tree of the HTML report."""
