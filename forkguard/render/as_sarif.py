@@ -30,7 +30,7 @@ _WHOLE_REPOSITORY = {"physicalLocation": {"artifactLocation": {"uri": ".", "uriB
 
 
 def _message(*lines: str) -> dict[str, str]:
-    """Escape the text: even in a plain message, braces are placeholders and [text](target) is a link."""
+    """Escape the text. In SARIF, braces are placeholders and [text](target) is a link."""
     text = "\n".join(map(printable, lines)).replace("{", "{{").replace("}", "}}")
     return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", text) if "](" in text else text}
 

@@ -12,9 +12,9 @@ from forkguard.cli.main import COMMANDS
 SAMPLE = DATA / "samples/records-format-1"
 
 
-def on_a_terminal(sandbox, *words, stdin=subprocess.DEVNULL, **environment):
+def on_a_terminal(sandbox, *words, **environment):
     primary, secondary = pty.openpty()
-    streams = {"stdin": stdin, "stdout": secondary, "stderr": secondary}
+    streams = {"stdin": subprocess.DEVNULL, "stdout": secondary, "stderr": secondary}
     process = sandbox.start(*words, env={"TERM": "xterm", **environment}, **streams)
     os.close(secondary)
     shown = b""
@@ -67,11 +67,18 @@ def test_colour_only_on_a_terminal_and_never_with_no_color(sandbox):
     assert "\x1b" not in sandbox.run(*report, env={"TERM": "xterm"}).stdout
 
 
-def test_progress_bar_only_on_a_long_read_at_a_terminal(sandbox):
-    slowly = f"(echo one; sleep 2; echo two) | {FORKGUARD} explain -"
-    assert "reading -" in on_a_terminal(sandbox, "sh", "-c", slowly)
-    assert sandbox.run("sh", "-c", slowly).stderr == ""
-    assert "reading" not in on_a_terminal(sandbox, FORKGUARD, "report", SAMPLE)
+@pytest.mark.parametrize(
+    "words", [["report", SAMPLE], ["explain", DATA / "logs/healthy-efa-job.log"]]
+)
+def test_progress_bar_only_on_a_long_read_at_a_terminal(sandbox, words):
+    def with_delay(seconds):
+        """Set what counts as a long read, so that the machine's speed does not matter."""
+        code = f"terminal._PROGRESS_DELAY_SECONDS = {seconds}; main.main()"
+        return [PYTHON, "-c", f"from forkguard.cli import main, terminal; {code}", *words]
+
+    assert "reading " in on_a_terminal(sandbox, *with_delay(0))
+    assert "reading " not in on_a_terminal(sandbox, *with_delay(3600))
+    assert sandbox.run(*with_delay(0)).stderr == ""
 
 
 @pytest.mark.parametrize(
