@@ -13,6 +13,7 @@ import stat
 import textwrap
 from typing import NamedTuple
 
+from forkguard._util import repository
 from forkguard._util.masking.source import ELLIPSIS, elided
 from forkguard.records.sites import Frame
 
@@ -31,10 +32,7 @@ class Line(NamedTuple):
 
 def _project() -> str:
     """The repository that the current directory is in, or else that directory."""
-    here = directory = os.getcwd()
-    while directory != "/" and not os.path.lexists(os.path.join(directory, ".git")):
-        directory = os.path.dirname(directory)
-    return here if directory == "/" else directory
+    return repository.find_upwards(".git", os.getcwd()) or os.getcwd()
 
 
 @functools.lru_cache(maxsize=32)
