@@ -4,23 +4,30 @@
 #include <string.h>
 
 #include "base/settings.h"
-#include "hooks/lifecycle.h"
 #include "loader/divert.h"
 #include "loader/dynamic.h"
-#include "stalls/call_tracker.h"
+#include "output/enter.h"
+#include "stalls/wait_timer.h"
 
 #define PERIOD_VARIABLE "HOROVOD_STALL_CHECK_TIME_SECONDS"
 #define DEFAULT_PERIOD_SECONDS 60
 /* What "stream << text" calls in libstdc++. */
 #define INSERT "_ZSt16__ostream_insertIcSt11char_traitsIcEERSt13basic_ostreamIT_T0_ES6_PKS3_l"
 
-struct fg_horovod_warning fg_horovod_warning;
-
-/* One for each framework. */
+/* Horovod has one library for each framework. */
 static struct fg_extent libraries[2];
 static struct fg_diversion shutdown_rows[FG_COUNT(libraries)];
 static void *(*real_insert)(void *stream, const char *text, long length);
-static bool has_graphs;
+static bool uses_tensorflow;
+
+static bool is_in_horovod(uintptr_t address)
+{
+    for (size_t i = 0; i < FG_COUNT(libraries); i++) {
+        if (address >= libraries[i].start && address < libraries[i].end)
+            return true;
+    }
+    return false;
+}
 
 static int64_t period_ms(void)
 {
@@ -29,7 +36,7 @@ static int64_t period_ms(void)
     return 1000 * (seconds < 0 || seconds > INT32_MAX ? DEFAULT_PERIOD_SECONDS : seconds);
 }
 
-static void note_warning(const char *text, size_t length)
+static void store_warning(const char *text, size_t length)
 {
     static const char heading[] = " ranks:\n", shutdown[] = "will shutdown";
     const char *list = memmem(text, length, heading, sizeof heading - 1);
@@ -37,15 +44,16 @@ static void note_warning(const char *text, size_t length)
         return;
     list += sizeof heading - 1;
     const struct fg_held held = fg_enter();
-    struct fg_horovod_warning *warning = &fg_horovod_warning;
-    struct fg_text kept = FG_TEXT(warning->text);
-    /* Each line is cut short, so that many ranks fit. */
+    struct fg_library_warning *warning = &fg_library_warning;
+    struct fg_text kept = FG_TEXT(warning->missing);
+    /* Truncate each line, so that many ranks fit. */
     for (const char *line = list, *end; line < text + length; line = end + 1) {
         end = memchr(line, '\n', (size_t)(text + length - line)) ?: text + length;
         const size_t room = kept.length < 256 ? 120 : 8;
         fg_text_add_bytes(&kept, line, (size_t)(end - line) < room ? (size_t)(end - line) : room);
         fg_text_add(&kept, "\n");
     }
+    warning->library = "Horovod";
     warning->last_ms = fg_uptime_ms();
     warning->first_ms = warning->first_ms ?: warning->last_ms;
     warning->period_ms = period_ms();
@@ -53,20 +61,20 @@ static void note_warning(const char *text, size_t length)
     fg_unlock(held);
 }
 
-static void *insert(void *stream, const char *text, long length)
+static void *wrap_insert(void *stream, const char *text, long length)
 {
     static const char start[] = "One or more tensors were submitted";
     if (length > (long)sizeof start && memcmp(text, start, sizeof start - 1) == 0)
-        note_warning(text, (size_t)length);
+        store_warning(text, (size_t)length);
     return real_insert(stream, text, length);
 }
 
 static void shut_down(const struct fg_diversion *row, uintptr_t caller)
 {
-    const struct fg_step step = {.name = "hvd.shutdown", .kind = FG_SHUTDOWN, .peer = -1};
-    struct fg_lane *lane = fg_call_enter(step, caller, (uintptr_t)&step);
+    const struct fg_step call = {.name = "hvd.shutdown", .kind = FG_SHUTDOWN, .peer = -1};
+    struct fg_lane *slot = fg_call_enter(call, caller, (uintptr_t)&call);
     ((void (*)(void))row->real)();
-    fg_call_leave(lane, false);
+    fg_call_leave(slot, false);
 }
 
 static void shut_down_first(void)
@@ -82,7 +90,7 @@ static void shut_down_second(void)
 void fg_horovod_consider(const struct fg_object *object, const struct fg_object *before_new)
 {
     struct fg_extent *library = &libraries[libraries[0].end != 0];
-    if (library->end || fg_horovod_holds(object->dynamic) ||
+    if (library->end || is_in_horovod(object->dynamic) ||
         !fg_object_lookup(object, "horovod_shutdown", true) || !fg_object_extent(object, library))
         return;
     struct fg_diversion *row = &shutdown_rows[library - libraries];
@@ -90,32 +98,25 @@ void fg_horovod_consider(const struct fg_object *object, const struct fg_object 
     row->wrapper = library == libraries ? shut_down_first : shut_down_second;
     fg_divert(object, before_new, row, 1);
 
-    has_graphs |= fg_object_needs(object, "libtensorflow");
+    /* Horovod's background thread calls MPI hundreds of times a second, even in a hung job. */
+    fg_is_background_caller = is_in_horovod;
+    uses_tensorflow |= fg_object_needs(object, "libtensorflow");
     const uintptr_t slot = fg_object_import_slot(object, INSERT);
     const uintptr_t bound = slot ? *(const uintptr_t *)slot : 0;
     if (!real_insert && bound)
-        real_insert = (void *)(fg_horovod_holds(bound) ? fg_lookup(INSERT, true) : bound);
+        real_insert = (void *)(is_in_horovod(bound) ? fg_lookup(INSERT, true) : bound);
     if (real_insert && slot)
-        fg_object_overwrite(object, slot, (uintptr_t)insert);
+        fg_object_overwrite(object, slot, (uintptr_t)wrap_insert);
 }
 
 void fg_horovod_prepare(void)
 {
-    /* It takes Horovod up to four periods to warn of a tensor that it has seen before. */
+    /* Horovod takes up to four periods to warn about a tensor that it has cached. */
     const int64_t seconds = fg_settings.stall_after_ms / 4000 ?: 1;
-    if (!has_graphs || seconds >= DEFAULT_PERIOD_SECONDS || fg_getenv(PERIOD_VARIABLE))
+    if (!uses_tensorflow || seconds >= DEFAULT_PERIOD_SECONDS || fg_getenv(PERIOD_VARIABLE))
         return;
     char digits[8];
     struct fg_text text = FG_TEXT(digits);
     fg_text_number(&text, seconds);
-    fg_horovod_warning.is_our_period = setenv(PERIOD_VARIABLE, digits, 0) == 0;
-}
-
-bool fg_horovod_holds(uintptr_t address)
-{
-    for (size_t i = 0; i < FG_COUNT(libraries); i++) {
-        if (address >= libraries[i].start && address < libraries[i].end)
-            return true;
-    }
-    return false;
+    fg_library_warning.is_period_shortened = setenv(PERIOD_VARIABLE, digits, 0) == 0;
 }

@@ -5,9 +5,9 @@
 #include "loader/dynamic.h"
 #include "stalls/call_tracker.h"
 
-/* The function, its kind, and which argument, from 1, is its communicator, its peer, and the
- * communicator that it makes. Those of the first list have twins for large counts, such as
- * MPI_Bcast_c, which MPICH 4's callers use. */
+/* Columns: the function, its kind, and the positions (from 1) of three arguments: the communicator,
+ * the peer, and the communicator that it creates. The functions in the first list also have a
+ * large-count variant, such as MPI_Bcast_c, which programs built for MPICH 4 call. */
 #define EACH_WITH_COUNTS(X)                                                                        \
     X(Allgather, FG_COLLECTIVE, 7, 0, 0)                                                           \
     X(Allgatherv, FG_COLLECTIVE, 8, 0, 0)                                                          \
@@ -73,57 +73,57 @@
     X(Comm_free, FG_COLLECTIVE, FREED, 0, 0)                                                       \
     X(Finalize, FG_SHUTDOWN, 0, 0, 0)
 
-/* In place of a communicator: the call involves ranks that we cannot name; or it frees the one that
- * its first argument points to. */
-#define UNKNOWN (-1)
-#define FREED (-2)
-/* The new one is like its parent. So a session's stays unknown: MPI forbids comparing it with the
- * world. */
+/* Special values for the communicator column. */
+#define UNKNOWN (-1) /* The other ranks in the call cannot be identified. */
+#define FREED (-2)   /* The first argument points to a communicator, which the call frees. */
+/* The new communicator copies its parent's description. One from an MPI session thus stays unknown,
+ * as it must: MPI forbids comparing it with the world. */
 #define DUPLICATE(argument) (-(argument))
 
 struct signature {
     const char *name;
-    enum fg_step_kind kind;
-    int communicator, peer, made;
+    enum fg_call_kind kind;
+    int communicator, peer, created;
 };
 
 /* Every argument of these functions is an integer or a pointer, and none has more than twelve.
- * Passing on more than were given does no harm. */
+ * Passing on more arguments than the caller gave is harmless. */
 typedef uintptr_t word;
 #define PARAMETERS                                                                                 \
     word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k, word l
 #define ARGUMENTS a, b, c, d, e, f, g, h, i, j, k, l
 
-static inline __attribute__((always_inline)) int record(const struct signature signature,
-                                                        const struct fg_diversion *row, PARAMETERS)
+static inline
+    __attribute__((always_inline)) int track_call(const struct signature signature,
+                                                  const struct fg_diversion *row, PARAMETERS)
 {
     const word arguments[] = {0, ARGUMENTS};
     const word communicator = signature.communicator == FREED ? fg_mpi_handle_at(a)
                               : signature.communicator > 0    ? arguments[signature.communicator]
                                                               : 0;
-    /* MPI_Finalize may be freeing it, and then it is too late to learn. */
+    /* Do not query a communicator first seen as it is freed: MPI_Finalize may be running. */
     const bool is_too_late = signature.communicator == FREED && !fg_group_of(communicator);
     struct fg_group *group =
         signature.communicator ? fg_mpi_group_of(is_too_late ? 0 : communicator) : NULL;
     const bool is_known = group && group->id != FG_UNKNOWN_GROUP;
     const int peer = signature.peer && is_known ? (int)arguments[signature.peer] : -1;
-    const struct fg_step step = {
+    const struct fg_step call = {
         .name = signature.name,
         .kind = signature.kind,
         .group = group ? group->id : 0,
         .number = is_known && signature.kind == FG_COLLECTIVE ? ++group->calls : 0,
         .peer = peer >= 0 ? group->first_peer + peer : -1,
     };
-    struct fg_lane *lane = fg_call_enter(step, (uintptr_t)__builtin_return_address(0),
+    struct fg_lane *slot = fg_call_enter(call, (uintptr_t)__builtin_return_address(0),
                                          (uintptr_t)__builtin_frame_address(0));
     const int result = ((int (*)(PARAMETERS))row->real)(ARGUMENTS);
-    fg_call_leave(lane, result != 0);
+    fg_call_leave(slot, result != 0);
     if (signature.communicator == FREED && result == 0)
-        fg_group_remove(communicator, step.group);
-    if (signature.made > 0 && result == 0)
-        fg_mpi_group_made(group, fg_mpi_handle_at(arguments[signature.made]));
-    if (signature.made < 0 && result == 0)
-        fg_mpi_group_duplicated(group, fg_mpi_handle_at(arguments[-signature.made]));
+        fg_group_remove(communicator, call.group);
+    if (signature.created > 0 && result == 0)
+        fg_mpi_group_created(group, fg_mpi_handle_at(arguments[signature.created]));
+    if (signature.created < 0 && result == 0)
+        fg_mpi_group_duplicated(group, fg_mpi_handle_at(arguments[-signature.created]));
     return result;
 }
 
@@ -135,22 +135,22 @@ enum {
 static struct fg_diversion rows[ROW_COUNT];
 
 #define WRAPPER(symbol, name, ...)                                                                 \
-    static int record_##symbol(PARAMETERS)                                                         \
+    static int wrap_##symbol(PARAMETERS)                                                           \
     {                                                                                              \
-        return record((struct signature){"MPI_" #name, __VA_ARGS__}, &rows[INDEX_##symbol],        \
-                      ARGUMENTS);                                                                  \
+        return track_call((struct signature){"MPI_" #name, __VA_ARGS__}, &rows[INDEX_##symbol],    \
+                          ARGUMENTS);                                                              \
     }
 #define AS_WRAPPER(name, ...) WRAPPER(name, name, __VA_ARGS__)
 #define AS_WRAPPERS(name, ...) WRAPPER(name, name, __VA_ARGS__) WRAPPER(name##_c, name, __VA_ARGS__)
 EACH_WITH_COUNTS(AS_WRAPPERS)
 EACH_WITHOUT_COUNTS(AS_WRAPPER)
 
-/* Filled in here, as a table of addresses would cost every process its relocation. */
+/* Filled at run time: a static table of addresses would need relocating in every process. */
 static void fill_rows(void)
 {
 #define FILL(symbol, ...)                                                                          \
     rows[INDEX_##symbol].name = "MPI_" #symbol;                                                    \
-    rows[INDEX_##symbol].wrapper = record_##symbol;
+    rows[INDEX_##symbol].wrapper = wrap_##symbol;
 #define FILL_BOTH(symbol, ...) FILL(symbol) FILL(symbol##_c)
     EACH_WITH_COUNTS(FILL_BOTH)
     EACH_WITHOUT_COUNTS(FILL)
@@ -158,7 +158,7 @@ static void fill_rows(void)
 
 void fg_mpi_calls_consider(const struct fg_object *object, const struct fg_object *before_new)
 {
-    /* A profiler defines some of the names too. It comes first, and so takes those rows. */
+    /* A PMPI profiler defines some of these names too. It loads first, so it gets those rows. */
     if (!fg_object_lookup(object, "MPI_Finalize", true))
         return;
     fill_rows();

@@ -11,15 +11,15 @@
 
 typedef uintptr_t handle;
 
-/* Handles are ints in MPICH and its kin, and pointers elsewhere. */
+/* Handles are ints in MPICH and its derivatives, and pointers elsewhere. */
 static struct {
     size_t handle_size;
     handle mask, null, world;
-    int (*is_started)(int *answer), (*is_over)(int *answer);
+    int (*initialized)(int *answer), (*finalized)(int *answer);
     int (*size)(handle communicator, int *size);
     int (*rank)(handle communicator, int *rank);
     int (*group)(handle communicator, handle *group);
-    int (*has_two_sides)(handle communicator, int *answer);
+    int (*test_inter)(handle communicator, int *answer);
     int (*remote_size)(handle communicator, int *size);
     int (*remote_group)(handle communicator, handle *group);
     int (*translate)(handle from, int count, const int *ranks, handle to, int *translated);
@@ -48,7 +48,7 @@ bool fg_mpi_has_standard_abi(void)
     return find_library(&library) && has_standard_abi(&library);
 }
 
-/* Returns MPI_COMM_WORLD, or 0 for an MPI that we do not know: a wrong handle would abort it. */
+/* Returns MPI_COMM_WORLD, or 0 for an unknown MPI, which a wrong handle would abort. */
 static handle find_world(const struct fg_object *library)
 {
     if (has_standard_abi(library)) {
@@ -58,7 +58,7 @@ static handle find_world(const struct fg_object *library)
         return fg_object_lookup(library, "PMPI_Abi_get_version", false) ? STANDARD_WORLD : 0;
     }
     if (fg_object_lookup(library, "ompi_mpi_comm_world", false)) {
-        /* A program may hold its own copy of a library's data, and that copy is the live one. */
+        /* Search all objects: with a copy relocation, the program's copy is the one in use. */
         mpi.handle_size = sizeof(handle);
         mpi.null = fg_lookup("ompi_mpi_comm_null", false);
         return fg_lookup("ompi_mpi_comm_world", false);
@@ -83,14 +83,13 @@ void fg_mpi_groups_begin(void)
         return;
 #define FIND(field, name) (mpi.field = (void *)fg_object_lookup(&library, name, false))
     int started = 0, over = 1;
-    if (!FIND(is_started, "PMPI_Initialized") || !FIND(is_over, "PMPI_Finalized") ||
-        mpi.is_started(&started) != 0 || mpi.is_over(&over) != 0 || !started || over)
+    if (!FIND(initialized, "PMPI_Initialized") || !FIND(finalized, "PMPI_Finalized") ||
+        mpi.initialized(&started) != 0 || mpi.finalized(&over) != 0 || !started || over)
         return;
     const handle world = find_world(&library);
     if (!world || fg_group_of(world) || !FIND(size, "PMPI_Comm_size") ||
         !FIND(rank, "PMPI_Comm_rank") || !FIND(group, "PMPI_Comm_group") ||
-        !FIND(has_two_sides, "PMPI_Comm_test_inter") ||
-        !FIND(remote_size, "PMPI_Comm_remote_size") ||
+        !FIND(test_inter, "PMPI_Comm_test_inter") || !FIND(remote_size, "PMPI_Comm_remote_size") ||
         !FIND(remote_group, "PMPI_Comm_remote_group") ||
         !FIND(translate, "PMPI_Group_translate_ranks") || !FIND(free_group, "PMPI_Group_free"))
         return;
@@ -100,10 +99,10 @@ void fg_mpi_groups_begin(void)
     fg_group_add(group);
     mpi.world = world;
     if (group.size > 1)
-        fg_watchdog_learn_rank(group.rank, group.size);
+        fg_watchdog_set_rank(group.rank, group.size);
 }
 
-/* Some of a communicator's members, by their ranks in another. */
+/* The first members of a communicator, translated to their ranks in another one. */
 struct members {
     int first; /* negative if any of them is not in the other */
     uint64_t hash;
@@ -116,18 +115,18 @@ static struct members translate(int (*group_of)(handle, handle *), handle commun
     handle own = 0, others = 0;
     if (group_of(communicator, &own) != 0)
         return members;
-    bool is_whole = mpi.group(other, &others) == 0;
-    for (int done = 0; is_whole && done < count; done += RANKS_AT_ONCE) {
+    bool are_all_found = mpi.group(other, &others) == 0;
+    for (int done = 0; are_all_found && done < count; done += RANKS_AT_ONCE) {
         const int part = count - done < RANKS_AT_ONCE ? count - done : RANKS_AT_ONCE;
         int ranks[RANKS_AT_ONCE], translated[RANKS_AT_ONCE];
         for (int i = 0; i < part; i++)
             ranks[i] = done + i;
-        is_whole = mpi.translate(own, part, ranks, others, translated) == 0;
-        for (int i = 0; is_whole && i < part; i++) {
-            is_whole = translated[i] >= 0;
+        are_all_found = mpi.translate(own, part, ranks, others, translated) == 0;
+        for (int i = 0; are_all_found && i < part; i++) {
+            are_all_found = translated[i] >= 0;
             members.hash = fg_hash_number(members.hash, (uint64_t)translated[i]);
         }
-        members.first = !is_whole ? -1 : done ? members.first : translated[0];
+        members.first = !are_all_found ? -1 : done ? members.first : translated[0];
     }
     mpi.free_group(&own);
     if (others)
@@ -135,8 +134,8 @@ static struct members translate(int (*group_of)(handle, handle *), handle commun
     return members;
 }
 
-/* An intercommunicator counts as one group, in which the side with the lower first rank leads. */
-static void add_other_side(struct fg_group *group, struct members *members)
+/* An intercommunicator is treated as one group. The side with the lower first rank is first. */
+static void add_remote_group(struct fg_group *group, struct members *members)
 {
     int size = 0;
     mpi.remote_size(group->handle, &size);
@@ -148,42 +147,42 @@ static void add_other_side(struct fg_group *group, struct members *members)
         group->first_peer = group->size;
     }
     group->size += size;
-    group->has_two_sides = true;
+    group->is_intercommunicator = true;
     members->hash += remote.hash;
 }
 
-/* With no parent to go by, a communicator is known by its members. */
-static struct fg_group *learn(handle communicator)
+/* Without a usable parent, the id is derived from the members. */
+static struct fg_group *register_by_members(handle communicator)
 {
-    int has_two_sides = 0;
-    if (mpi.has_two_sides(communicator, &has_two_sides) != 0)
+    int is_intercommunicator = 0;
+    if (mpi.test_inter(communicator, &is_intercommunicator) != 0)
         return NULL;
     struct fg_group group = describe(communicator, FG_UNKNOWN_GROUP);
     struct members members = translate(mpi.group, communicator, group.size, mpi.world);
-    if (has_two_sides)
-        add_other_side(&group, &members);
+    if (is_intercommunicator)
+        add_remote_group(&group, &members);
     if (members.first >= 0) /* Otherwise some belong to another launch, as after MPI_Comm_spawn. */
         group.id = fg_group_next_id(members.hash);
     return fg_group_add(group);
 }
 
-static __attribute__((noinline)) struct fg_group *meet(uintptr_t communicator)
+static __attribute__((noinline)) struct fg_group *register_new(uintptr_t communicator)
 {
     static struct fg_group unknown = {.id = FG_UNKNOWN_GROUP};
     static bool has_looked;
-    if (communicator && !mpi.world && !has_looked) { /* It started where we could not see. */
+    if (communicator && !mpi.world && !has_looked) { /* MPI_Init was not intercepted. */
         has_looked = true;
         fg_mpi_groups_begin();
     }
     communicator &= mpi.mask;
     if (!mpi.world || !communicator || communicator == mpi.null)
         return &unknown;
-    return fg_group_of(communicator) ?: learn(communicator) ?: &unknown;
+    return fg_group_of(communicator) ?: register_by_members(communicator) ?: &unknown;
 }
 
 struct fg_group *fg_mpi_group_of(uintptr_t communicator)
 {
-    return fg_group_of(communicator & mpi.mask) ?: meet(communicator);
+    return fg_group_of(communicator & mpi.mask) ?: register_new(communicator);
 }
 
 uintptr_t fg_mpi_handle_at(uintptr_t address)
@@ -191,7 +190,7 @@ uintptr_t fg_mpi_handle_at(uintptr_t address)
     handle found = 0;
     if (!mpi.world || !address)
         return 0;
-    memcpy(&found, (const void *)address, mpi.handle_size); /* MPI itself goes there too. */
+    memcpy(&found, (const void *)address, mpi.handle_size); /* MPI dereferences it too. */
     return found != mpi.null ? found : 0;
 }
 
@@ -200,30 +199,30 @@ static uint64_t next_child_id(const struct fg_group *parent)
     return fg_hash_number(fg_hash_number(FG_HASH_START, parent->id), (uint64_t)parent->calls);
 }
 
-void fg_mpi_group_made(const struct fg_group *parent, uintptr_t made)
+void fg_mpi_group_created(const struct fg_group *parent, uintptr_t created)
 {
     if (parent->handle && parent->id == FG_UNKNOWN_GROUP) {
-        fg_mpi_group_duplicated(parent, made);
+        fg_mpi_group_duplicated(parent, created);
         return;
     }
-    int has_two_sides = 0;
-    if (!made || mpi.has_two_sides(made, &has_two_sides) != 0)
+    int is_intercommunicator = 0;
+    if (!created || mpi.test_inter(created, &is_intercommunicator) != 0)
         return;
-    if (has_two_sides || parent->has_two_sides || !parent->handle) {
-        learn(made);
+    if (is_intercommunicator || parent->is_intercommunicator || !parent->handle) {
+        register_by_members(created);
         return;
     }
-    /* One call makes several communicators, which their first members tell apart. */
-    const int first = translate(mpi.group, made, 1, parent->handle).first;
-    fg_group_add(describe(made, fg_hash_number(next_child_id(parent), (uint64_t)first)));
+    /* One call can create several communicators. Their first members distinguish them. */
+    const int first = translate(mpi.group, created, 1, parent->handle).first;
+    fg_group_add(describe(created, fg_hash_number(next_child_id(parent), (uint64_t)first)));
 }
 
-void fg_mpi_group_duplicated(const struct fg_group *parent, uintptr_t made)
+void fg_mpi_group_duplicated(const struct fg_group *parent, uintptr_t created)
 {
     struct fg_group group = *parent;
-    group.handle = made;
+    group.handle = created;
     group.id = parent->id == FG_UNKNOWN_GROUP ? FG_UNKNOWN_GROUP : next_child_id(parent);
     group.calls = 0;
-    if (made)
+    if (created)
         fg_group_add(group);
 }

@@ -1,6 +1,4 @@
-/* What forkguard/_job/ calls under --stall-after, through ctypes. */
-
-#include <string.h>
+/* The functions that forkguard/_job/ calls through ctypes under --stall-after. */
 
 #include "base/procfs.h"
 #include "base/settings.h"
@@ -26,7 +24,7 @@ FG_EXPORT void forkguard_watch(int is_watched, int64_t stall_after_ms, int kills
 
 FG_EXPORT void forkguard_learn_rank(int rank, int world_size)
 {
-    fg_watchdog_learn_rank(rank, world_size);
+    fg_watchdog_set_rank(rank, world_size);
 }
 
 FG_EXPORT void forkguard_adopt_worker(pid_t worker)
@@ -38,7 +36,7 @@ FG_EXPORT void forkguard_adopt_worker(pid_t worker)
     fg_unlock(held);
 }
 
-/* Python's groups go by their ids, in a range where no handle of MPI's lies. */
+/* Maps the id of a group from Python into a range that no MPI handle uses. */
 static uint64_t handle_of(uint32_t group)
 {
     return UINT64_C(1) << 63 | UINT64_C(1) << 40 | group;
@@ -54,28 +52,27 @@ FG_EXPORT void forkguard_join_group(uint32_t group, int size, int rank)
         fg_group_add((struct fg_group){.handle = handle, .id = handle, .size = size, .rank = rank});
 }
 
-/* A call that Python's hooks are about to make. The name must never be freed. Returns what to give
- * to forkguard_leave. */
+/* "name" must never be freed. Returns the slot number to pass to forkguard_leave. */
 FG_EXPORT int forkguard_enter(const char *name, int kind, uint32_t group_id, int number, int peer,
                               const char *label)
 {
     struct fg_group *group = group_id ? fg_group_of(handle_of(group_id)) : NULL;
     if (group && number > group->calls)
         group->calls = number;
-    const struct fg_step step = {.name = name,
+    const struct fg_step call = {.name = name,
                                  .kind = (uint8_t)kind,
                                  .group = group      ? group->id
                                           : group_id ? FG_UNKNOWN_GROUP
                                                      : 0,
                                  .number = number,
                                  .peer = peer};
-    struct fg_lane *lane = fg_call_enter(step, 0, FG_OUTERMOST);
-    if (lane && label)
-        fg_copy(lane->label, sizeof lane->label, label);
-    return lane ? (int)(lane - fg_lanes) + 1 : 0;
+    struct fg_lane *slot = fg_call_enter(call, 0, FG_OUTERMOST);
+    if (slot && label)
+        fg_copy(slot->label, sizeof slot->label, label);
+    return slot ? (int)(slot - fg_call_slots) + 1 : 0;
 }
 
-FG_EXPORT void forkguard_leave(int lane, int has_failed)
+FG_EXPORT void forkguard_leave(int slot, int has_failed)
 {
-    fg_call_leave(lane ? &fg_lanes[lane - 1] : NULL, has_failed);
+    fg_call_leave(slot ? &fg_call_slots[slot - 1] : NULL, has_failed);
 }

@@ -6,26 +6,26 @@
 
 #include "base/procfs.h"
 #include "base/settings.h"
-#include "hooks/lifecycle.h"
+#include "output/enter.h"
 #include "stacks/thread_dump.h"
-#include "stalls/call_tracker.h"
+#include "stalls/rules.h"
 
 #define MAX_TASKS 1024
-#define BUSY_TICKS 5 /* A tenth of a core, over a window. Heartbeats and timed waits take less. */
+#define BUSY_TICKS 5 /* A tenth of a core per window. Heartbeats and timed waits use less. */
 #define BULK_BYTES (64 * 1024)
-#define LIMITS_FOR_A_SPIN 3
-#define LIMITS_FOR_WORK 10
+/* The kernel's encoding of a thread's CPUCLOCK_SCHED. */
+#define THREAD_CPU_CLOCK(thread) ((clockid_t)(~(unsigned)(thread) << 3 | 6))
 
 struct tasks {
     size_t count;
     pid_t ids[MAX_TASKS];
 };
-static struct tasks before_start, servants, scratch;
+static struct tasks before_start, library_threads, scratch;
 
 struct counters {
-    int64_t own_ticks, children_ticks, moved_bytes, main_written, main_nanoseconds;
+    int64_t own_ticks, children_ticks, moved_bytes, main_written, main_cpu_ns;
     uint64_t calls;
-    bool awaits_disk;
+    bool is_in_disk_wait; /* A large write or an fsync shows in no counter until it ends. */
 };
 
 static struct {
@@ -36,7 +36,7 @@ static struct {
     bool has_moved;
 } window;
 
-static bool holds(const struct tasks *tasks, pid_t id)
+static bool contains(const struct tasks *tasks, pid_t id)
 {
     for (size_t i = 0; i < tasks->count; i++) {
         if (tasks->ids[i] == id)
@@ -56,31 +56,25 @@ void fg_activity_after_start(void)
 {
     const struct fg_held held = fg_enter();
     scratch.count = fg_threads_list(0, scratch.ids, MAX_TASKS);
-    for (size_t i = 0; i < scratch.count && servants.count < MAX_TASKS; i++) {
-        if (!holds(&before_start, scratch.ids[i]))
-            servants.ids[servants.count++] = scratch.ids[i];
+    for (size_t i = 0; i < scratch.count && library_threads.count < MAX_TASKS; i++) {
+        if (!contains(&before_start, scratch.ids[i]))
+            library_threads.ids[library_threads.count++] = scratch.ids[i];
     }
     fg_unlock(held);
 }
 
-int64_t fg_main_thread_nanoseconds(void)
+int64_t fg_main_thread_cpu_ns(void)
 {
     struct timespec used = {0};
-    syscall(SYS_clock_gettime, (clockid_t)(~(unsigned)fg_pid() << 3 | 6), &used);
+    syscall(SYS_clock_gettime, THREAD_CPU_CLOCK(fg_pid()), &used);
     return used.tv_sec * 1000000000 + used.tv_nsec;
 }
 
-static int64_t ticks_of(pid_t pid, pid_t thread)
+/* All zeros if the task is gone. */
+static struct fg_task read_task(pid_t pid, pid_t thread)
 {
     struct fg_task task;
-    return fg_task_read(pid, thread, &task) ? task.cpu_ticks : 0;
-}
-
-/* One large write, or an fsync, shows in no counter until it is over. */
-static bool awaits_disk(pid_t pid, pid_t thread)
-{
-    struct fg_task task;
-    return fg_task_read(pid, thread, &task) && task.state == 'D';
+    return fg_task_read(pid, thread, &task) ? task : (struct fg_task){0};
 }
 
 static int64_t bytes_of(pid_t pid, pid_t thread, bool counts_reads)
@@ -92,27 +86,30 @@ static int64_t bytes_of(pid_t pid, pid_t thread, bool counts_reads)
            (counts_reads ? fg_labelled_number(counts, "rchar:") : 0);
 }
 
-static struct counters count(void)
+static struct counters read_counters(void)
 {
     struct counters now = {
-        .own_ticks = ticks_of(0, 0) - ticks_of(0, fg_tid()),
-        .moved_bytes = bytes_of(0, 0, true) - bytes_of(0, fg_tid(), true),
+        .own_ticks = read_task(0, 0).cpu_ticks,
+        .moved_bytes = bytes_of(0, 0, true),
         .main_written = bytes_of(0, fg_pid(), false),
-        .main_nanoseconds = fg_main_thread_nanoseconds(),
+        .main_cpu_ns = fg_main_thread_cpu_ns(),
         .calls = fg_calls_total(),
     };
-    for (size_t i = 0; i < servants.count; i++) {
-        now.own_ticks -= ticks_of(0, servants.ids[i]);
-        now.moved_bytes -= bytes_of(0, servants.ids[i], true);
-    }
     scratch.count = fg_threads_list(0, scratch.ids, MAX_TASKS);
-    for (size_t i = 0; i < scratch.count; i++)
-        now.awaits_disk |= awaits_disk(0, scratch.ids[i]);
+    for (const pid_t *thread = scratch.ids; thread < scratch.ids + scratch.count; thread++) {
+        const struct fg_task task = read_task(0, *thread);
+        now.is_in_disk_wait |= task.state == 'D';
+        if (*thread == fg_tid() || contains(&library_threads, *thread)) {
+            now.own_ticks -= task.cpu_ticks;
+            now.moved_bytes -= bytes_of(0, *thread, true);
+        }
+    }
     scratch.count = fg_descendants_list(0, scratch.ids, MAX_TASKS);
-    for (size_t i = 0; i < scratch.count; i++) {
-        now.children_ticks += ticks_of(scratch.ids[i], 0);
-        now.awaits_disk |= awaits_disk(scratch.ids[i], 0);
-        now.moved_bytes += bytes_of(scratch.ids[i], 0, true);
+    for (const pid_t *child = scratch.ids; child < scratch.ids + scratch.count; child++) {
+        const struct fg_task task = read_task(*child, 0);
+        now.is_in_disk_wait |= task.state == 'D';
+        now.children_ticks += task.cpu_ticks;
+        now.moved_bytes += bytes_of(*child, 0, true);
     }
     return now;
 }
@@ -120,13 +117,13 @@ static struct counters count(void)
 static bool is_short_sleep(const struct fg_glance *glance)
 {
     return glance->wait.kind == FG_WAIT_SLEEP && glance->wait.timeout_ms >= 0 &&
-           glance->wait.timeout_ms <= fg_activity_patience_ms(FG_SLEEPING);
+           glance->wait.timeout_ms <= fg_grace_period_ms(FG_SLEEPING, fg_settings.stall_after_ms);
 }
 
-static enum fg_activity judge(const struct fg_glance *glance)
+static enum fg_activity classify(const struct fg_glance *glance)
 {
-    const struct counters first = window.first, last = count();
-    /* On a crowded host a busy thread gets little CPU, but it is ready to run at every look. */
+    const struct counters first = window.first, last = read_counters();
+    /* On a loaded host a busy thread gets little CPU, but it is runnable at every sample. */
     const bool is_running = window.running_samples + 1 >= window.samples && window.running_samples;
     if (last.calls != first.calls)
         return FG_CALLING;
@@ -137,14 +134,15 @@ static enum fg_activity judge(const struct fg_glance *glance)
         return FG_COMPUTING;
     if (is_running)
         return window.has_moved || !window.position ? FG_COMPUTING : FG_SPINNING;
-    if (last.own_ticks - first.own_ticks >= BUSY_TICKS || (first.awaits_disk && last.awaits_disk))
+    if (last.own_ticks - first.own_ticks >= BUSY_TICKS ||
+        (first.is_in_disk_wait && last.is_in_disk_wait))
         return FG_COMPUTING;
-    const bool is_unwoken = last.main_nanoseconds == first.main_nanoseconds;
-    /* The kernel counts no bytes for send and recv, but they wake whoever makes headway. */
-    if (!is_unwoken && glance &&
+    const bool has_slept_throughout = last.main_cpu_ns == first.main_cpu_ns;
+    /* /proc counts no bytes for send and recv, but a transfer keeps waking the thread. */
+    if (!has_slept_throughout && glance &&
         (glance->wait.kind == FG_WAIT_READ || glance->wait.kind == FG_WAIT_WRITE))
         return FG_COMPUTING;
-    return is_unwoken && glance && is_short_sleep(glance) ? FG_SLEEPING : FG_IDLE;
+    return has_slept_throughout && glance && is_short_sleep(glance) ? FG_SLEEPING : FG_IDLE;
 }
 
 enum fg_activity fg_activity_sample(int64_t now_ms)
@@ -153,21 +151,21 @@ enum fg_activity fg_activity_sample(int64_t now_ms)
     const struct fg_glance *glance = fg_glance_at(0, fg_pid(), false);
     const uint64_t position = glance ? glance->python_position : 0;
     if (!window.began_ms)
-        window = (typeof(window)){.began_ms = now_ms, .first = count(), .position = position};
-    struct fg_task main;
+        window =
+            (typeof(window)){.began_ms = now_ms, .first = read_counters(), .position = position};
     window.samples++;
-    window.running_samples += fg_task_read(0, fg_pid(), &main) && main.state == 'R';
+    window.running_samples += read_task(0, fg_pid()).state == 'R';
     window.has_moved |= position != window.position;
     enum fg_activity activity = FG_STILL_MEASURING;
     if (now_ms - window.began_ms >= FG_ACTIVITY_WINDOW_MS) {
-        activity = judge(glance);
+        activity = classify(glance);
         window.began_ms = 0;
     }
     fg_unlock(held);
     return activity;
 }
 
-void fg_activity_restart(void)
+void fg_activity_reset(void)
 {
     window.began_ms = 0;
 }
@@ -183,12 +181,4 @@ const char *fg_activity_name(enum fg_activity activity)
         [FG_CALLING] = "calling",
     };
     return names[activity];
-}
-
-int64_t fg_activity_patience_ms(enum fg_activity activity)
-{
-    if (activity >= FG_TRANSFERRING)
-        return INT64_MAX;
-    const int limits = activity > FG_SPINNING ? LIMITS_FOR_WORK : LIMITS_FOR_A_SPIN;
-    return activity <= FG_IDLE ? 0 : limits * fg_settings.stall_after_ms;
 }

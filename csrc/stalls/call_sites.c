@@ -1,6 +1,6 @@
 #include "stalls/call_sites.h"
 
-#include "hooks/lifecycle.h"
+#include "output/enter.h"
 #include "stacks/blame.h"
 #include "stacks/python/interpreter.h"
 #include "stacks/python/source_line.h"
@@ -78,7 +78,7 @@ static void describe(struct site *site, struct fg_blame *blame)
     fg_copy(site->function, sizeof site->function, stack->symbols[own]);
 }
 
-static int learn(uintptr_t caller, uintptr_t thread)
+static int add_site(uintptr_t caller, uintptr_t thread)
 {
     const struct fg_held held = fg_enter();
     int number = 0;
@@ -103,7 +103,7 @@ int fg_call_site_now(uintptr_t caller)
     const size_t bucket = bucket_of(key);
     if (buckets[bucket].key == key)
         return buckets[bucket].site;
-    return site_count < MAX_SITES ? learn(caller, thread) : 0;
+    return site_count < MAX_SITES ? add_site(caller, thread) : 0;
 }
 
 void fg_call_site_write(int number, struct fg_text *json)

@@ -1,18 +1,18 @@
-/* The calls in which this process waits for other ranks: the one that each thread is in, and the
- * last few that it left.
+/* Tracks the calls in which this process can wait for other ranks: each thread's current call, and
+ * its last few finished ones.
  *
- * Entering and leaving only store into the thread's own lane. They read no clock: the watchdog
- * times a call by how long it sees the lane unchanged. */
+ * Entering and leaving a call only store into the thread's own slot, and read no clock. The
+ * watchdog times a call by how long it sees the slot unchanged. */
 #pragma once
 
 #include "base/json.h"
 #include "base/system.h"
 
-#define FG_MAX_LANES 64
-#define FG_KEPT_STEPS 4
+#define FG_MAX_CALL_SLOTS 64
+#define FG_CALLS_PER_SLOT 4
 
 /* Mirrored in forkguard/_job/collectives/recorder.py. */
-enum fg_step_kind {
+enum fg_call_kind {
     FG_COLLECTIVE,
     FG_MESSAGE, /* a send, a receive, or a wait for one */
     FG_START,
@@ -29,32 +29,36 @@ struct fg_step {
 };
 
 struct fg_lane {
-    _Alignas(64) uint64_t changes; /* odd while the thread is in a call */
-    uint64_t failed_at;            /* the changes after the last call that ended in an error */
-    uintptr_t depth;               /* of the stack, in that call */
+    _Alignas(64) uint64_t sequence; /* counts entries and exits, so it is odd during a call */
+    uint64_t failed_sequence;       /* its value after the last call that ended in an error */
+    uintptr_t stack_address;        /* of the current call's frame */
     pid_t thread;
-    struct fg_step steps[FG_KEPT_STEPS];
-    char label[96]; /* the name that the job gave the call's tensor */
+    struct fg_step calls[FG_CALLS_PER_SLOT];
+    char label[96]; /* the job's name for the current call's tensor */
 };
 
-extern struct fg_lane fg_lanes[FG_MAX_LANES];
+extern struct fg_lane fg_call_slots[FG_MAX_CALL_SLOTS];
 
-/* Python's hooks enclose native calls, whatever their depth. */
+/* Set by an adapter whose library makes calls on a thread of its own, even when the job makes no
+ * progress. A thread is not tracked if this is true for its first caller. */
+extern bool (*fg_is_background_caller)(uintptr_t address);
+
+/* The stack address for a call from Python's hooks, which encloses any native call. */
 #define FG_OUTERMOST UINTPTR_MAX
 
-/* NULL if the call is not recorded, as when it is part of another. Pass the result on to
- * fg_call_leave either way. */
-struct fg_lane *fg_call_enter(struct fg_step step, uintptr_t caller, uintptr_t depth);
-void fg_call_leave(struct fg_lane *lane, bool has_failed);
+/* Returns NULL if the call is not tracked, for example because it is nested in another. Pass the
+ * result to fg_call_leave either way. */
+struct fg_lane *fg_call_enter(struct fg_step call, uintptr_t caller, uintptr_t stack_address);
+void fg_call_leave(struct fg_lane *slot, bool has_failed);
 
-/* Whether this process has begun to start MPI, Horovod or torch.distributed. */
-bool fg_progress_takes_part(void);
-/* Rises with every call entered or left. */
+/* Whether this process has begun to initialise MPI, Horovod or torch.distributed. */
+bool fg_calls_have_started(void);
+/* Increases whenever a call is entered or left. */
 uint64_t fg_calls_total(void);
-/* The call that a lane was in, or had last left, after this many changes. */
-const struct fg_step *fg_lane_step(const struct fg_lane *lane, uint64_t changes);
-void fg_step_write(const struct fg_step *step, struct fg_text *json);
-/* Adds "left": the last calls that were left, newest first. Hold the lock. */
-void fg_progress_write_left(struct fg_text *json);
+/* The call that the slot's thread was in, or had just left, at that sequence number. */
+const struct fg_step *fg_call_at(const struct fg_lane *slot, uint64_t sequence);
+void fg_call_write(const struct fg_step *call, struct fg_text *json);
+/* Adds "left": the last finished calls, newest first. Hold the lock. */
+void fg_calls_write_finished(struct fg_text *json);
 /* In a new child. */
 void fg_calls_forget(void);

@@ -5,8 +5,8 @@
 
 #include "base/process.h"
 #include "base/settings.h"
-#include "hooks/lifecycle.h"
 #include "loader/dynamic.h"
+#include "output/enter.h"
 #include "output/records.h"
 #include "output/sites.h"
 #include "stacks/python/interpreter.h"
@@ -16,8 +16,8 @@
 static struct {
     pid_t pid;
     int site;
-} births[256];
-static unsigned birth_count;
+} forks[256];
+static unsigned fork_count;
 
 static struct death {
     pid_t parent, pid;
@@ -35,7 +35,7 @@ static void write_death(const struct death *death, struct fg_text *json)
     fg_children_write_origin(death->pid, json);
 }
 
-static void note_death(pid_t child, int signal)
+static void record_death(pid_t child, int signal)
 {
     const struct fg_held held = fg_enter();
     struct death *death = &deaths[death_count++ % FG_COUNT(deaths)];
@@ -49,13 +49,13 @@ static void note_death(pid_t child, int signal)
     fg_unlock(held);
 }
 
-static pid_t watched_waitpid(pid_t pid, int *status, int options)
+static pid_t wrap_waitpid(pid_t pid, int *status, int options)
 {
     const pid_t child = real_waitpid(pid, status, options);
-    /* These two end children in the ordinary course of things. */
+    /* Healthy jobs end children with these two signals. SIGTERM can still explain a stall. */
     if (child > 0 && status && WIFSIGNALED(*status) && WTERMSIG(*status) != SIGPIPE &&
         (WTERMSIG(*status) != SIGTERM || fg_settings.stall_after_ms))
-        note_death(child, WTERMSIG(*status));
+        record_death(child, WTERMSIG(*status));
     return child;
 }
 
@@ -71,23 +71,22 @@ void fg_children_watch(void)
                                : 0;
     real_waitpid = slot ? (void *)fg_lookup("waitpid", false) : NULL;
     if (real_waitpid)
-        fg_object_overwrite(&python.object, slot, (uintptr_t)watched_waitpid);
+        fg_object_overwrite(&python.object, slot, (uintptr_t)wrap_waitpid);
 }
 
 FG_RUN_BY_CHILD void fg_children_note_fork(pid_t child, int site)
 {
     if (child <= 0 || !fg_settings.is_watched)
         return;
-    const unsigned index = __atomic_fetch_add(&birth_count, 1, __ATOMIC_RELAXED) % FG_COUNT(births);
-    births[index].pid = child;
-    births[index].site = site;
+    const unsigned index = __atomic_fetch_add(&fork_count, 1, __ATOMIC_RELAXED) % FG_COUNT(forks);
+    forks[index].pid = child;
+    forks[index].site = site;
 }
 
 void fg_children_write_origin(pid_t child, struct fg_text *json)
 {
-    for (size_t i = 0; i < birth_count && i < FG_COUNT(births); i++) {
-        const struct fg_site *site =
-            births[i].pid == child ? fg_site_numbered(births[i].site) : NULL;
+    for (size_t i = 0; i < fork_count && i < FG_COUNT(forks); i++) {
+        const struct fg_site *site = forks[i].pid == child ? fg_site_numbered(forks[i].site) : NULL;
         if (site && site->memo) {
             fg_json_string(json, "forked_at", site->memo->place);
             fg_json_string(json, "through", site->memo->route.text);

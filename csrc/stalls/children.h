@@ -1,11 +1,11 @@
-/* Where this process's children were forked, and which of them a signal has killed. */
+/* Remembers where this process's children were forked, and which were killed by a signal. */
 #pragma once
 
 #include "base/json.h"
 #include "base/system.h"
 
-/* Lets us see the deaths that Python reaps: a pool replaces a dead worker without a word, and then
- * waits for its task for ever. Idempotent. Hold the lock. */
+/* Wraps Python's waitpid to record children that a signal killed: a pool replaces a dead worker
+ * silently, and then waits forever for its task. Idempotent. Hold the lock. */
 void fg_children_watch(void);
 /* In the parent, after a fork. Needs no lock. */
 void fg_children_note_fork(pid_t child, int site);

@@ -10,15 +10,15 @@
 #include "output/live_directory.h"
 #include "output/trusted_paths.h"
 
-#define BELL_FILE "bell"
+#define ANNOUNCEMENT_FILE "bell"
 #define FORMAT_LINE "format: 1\n"
-/* A file is overwritten in one write and never truncated, so that no reader finds it empty. */
+/* A file is overwritten in one write and never truncated, so a reader never sees it empty. */
 #define FILE_SIZE 128
 
 static char directory[FG_PATH_SIZE + 128];
-/* The steps of one batch job share these files, and one must not be ended for another's stall. */
+/* The job steps of a batch job share these files. A stall in one must not kill another. */
 static int64_t launch;
-static bool had_bell;
+static bool were_created;
 
 static const char *path_of(const char *name, int64_t number)
 {
@@ -33,10 +33,10 @@ static const char *path_of(const char *name, int64_t number)
     return path;
 }
 
-/* Requests go to all launches. */
-static const char *token_path(const char *name)
+/* Each launch has its own stamps, but a request for stacks goes to all of them. */
+static const char *stamp_path(const char *name)
 {
-    return path_of(name, strcmp(name, FG_ASK_FILE) == 0 ? -1 : launch);
+    return path_of(name, strcmp(name, FG_REQUEST_FILE) == 0 ? -1 : launch);
 }
 
 struct field {
@@ -85,46 +85,48 @@ static bool exists(const char *path)
     return fg_stat(path, &status);
 }
 
-void fg_bell_prepare(void)
+void fg_control_files_create(void)
 {
     const char *live = fg_live_path("");
     fg_copy(directory, sizeof directory, live ? live : "");
     launch = fg_rank_launch();
-    static const char *const polled[] = {FG_ASK_FILE, FG_BUSY_FILE, FG_BEAT_FILE};
+    static const char *const polled[] = {FG_REQUEST_FILE, FG_BUSY_FILE, FG_HEARTBEAT_FILE};
     for (size_t i = 0; i < FG_COUNT(polled); i++)
-        store(token_path(polled[i]), O_EXCL, NULL, 0);
-    store(path_of(BELL_FILE, -1), O_EXCL, NULL, 0);
-    had_bell |= exists(path_of(BELL_FILE, -1));
+        store(stamp_path(polled[i]), O_EXCL, NULL, 0);
+    store(path_of(ANNOUNCEMENT_FILE, -1), O_EXCL, NULL, 0);
+    were_created |= exists(path_of(ANNOUNCEMENT_FILE, -1));
 }
 
-bool fg_bell_is_lost(void)
+bool fg_control_files_are_deleted(void)
 {
-    return had_bell && !exists(token_path(FG_BUSY_FILE));
+    return were_created && !exists(stamp_path(FG_BUSY_FILE));
 }
 
-void fg_bell_read(struct fg_bell *bell)
+void fg_announcement_read(struct fg_announcement *announcement)
 {
-    const char *content = load(path_of(BELL_FILE, -1));
+    const char *content = load(path_of(ANNOUNCEMENT_FILE, -1));
     const int64_t stall = fg_labelled_number(content, "stall:");
     const int64_t phase = fg_labelled_number(content, "phase:");
-    if (fg_labelled_number(content, "launch:") == launch && stall >= bell->stall &&
-        phase >= FG_QUIET && phase <= FG_ENDING)
-        *bell = (struct fg_bell){stall, phase, (int)fg_labelled_number(content, "rank:"),
-                                 fg_labelled_number(content, "waited:"),
-                                 fg_labelled_number(content, "group:")};
+    if (fg_labelled_number(content, "launch:") == launch && stall >= announcement->stall &&
+        phase >= FG_NO_STALL && phase <= FG_KILLING)
+        *announcement = (struct fg_announcement){
+            stall, phase, (int)fg_labelled_number(content, "rank:"),
+            fg_labelled_number(content, "waited:"), fg_labelled_number(content, "group:")};
 }
 
-void fg_bell_write(const struct fg_bell *bell)
+void fg_announcement_write(const struct fg_announcement *announcement)
 {
-    const struct field fields[] = {{"stall: ", bell->stall}, {"phase: ", bell->phase},
-                                   {"rank: ", bell->rank},   {"waited: ", bell->waited_ms},
-                                   {"launch: ", launch},     {"group: ", bell->group}};
-    store(path_of(BELL_FILE, -1), 0, fields, FG_COUNT(fields));
+    const struct field fields[] = {{"stall: ", announcement->stall},
+                                   {"phase: ", announcement->phase},
+                                   {"rank: ", announcement->rank},
+                                   {"waited: ", announcement->waited_ms},
+                                   {"launch: ", launch},
+                                   {"group: ", announcement->group}};
+    store(path_of(ANNOUNCEMENT_FILE, -1), 0, fields, FG_COUNT(fields));
 }
 
-bool fg_bell_claim(int64_t *stall)
+bool fg_stall_number_claim(int64_t *stall)
 {
-    /* Numbers that other launches have taken are passed over. */
     for (;; ++*stall) {
         const char *path = path_of("stall-", *stall);
         if (store(path, O_EXCL, &(struct field){"launch: ", launch}, 1) || errno != EEXIST)
@@ -135,40 +137,40 @@ bool fg_bell_claim(int64_t *stall)
     }
 }
 
-int64_t fg_token_read(const char *name)
+int64_t fg_stamp_read(const char *name)
 {
-    return fg_labelled_number(load(token_path(name)), "token:");
+    return fg_labelled_number(load(stamp_path(name)), "token:");
 }
 
-void fg_token_write(const char *name, int64_t token)
+void fg_stamp_update(const char *name)
 {
-    store(token_path(name), 0, &(struct field){"token: ", token}, 1);
+    store(stamp_path(name), 0, &(struct field){"token: ", fg_now_microseconds()}, 1);
 }
 
-static const char *roll_entry(int rank)
+static const char *registry_path(int rank)
 {
     return path_of(rank < 0 ? "lead" : "rank-", rank);
 }
 
-void fg_roll_sign(int rank)
+void fg_registry_add(int rank)
 {
-    store(roll_entry(rank), 0, &(struct field){"pid: ", fg_pid()}, 1);
+    store(registry_path(rank), 0, &(struct field){"pid: ", fg_pid()}, 1);
 }
 
-pid_t fg_roll_signer(int rank)
+pid_t fg_registry_pid(int rank)
 {
-    return (pid_t)fg_labelled_number(load(roll_entry(rank)), "pid:");
+    return (pid_t)fg_labelled_number(load(registry_path(rank)), "pid:");
 }
 
-bool fg_roll_is_complete(int world_size)
+bool fg_registry_is_complete(int world_size)
 {
-    static int signed_ranks;
-    while (signed_ranks < world_size && exists(roll_entry(signed_ranks)))
-        signed_ranks++;
-    return signed_ranks >= world_size;
+    static int registered;
+    while (registered < world_size && exists(registry_path(registered)))
+        registered++;
+    return registered >= world_size;
 }
 
-bool fg_roll_has_supervisor(void)
+bool fg_has_supervisor(void)
 {
     return exists(path_of("supervisor", -1));
 }

@@ -1,12 +1,12 @@
-/* What the watchdog does at each tick: rings the bell when this rank has waited too long, answers
- * the bell and `forkguard stacks` with a dump, and ends the rank under --kill-on-stall. */
+/* The watchdog's work at each tick. It announces a stall when this rank has waited too long, dumps
+ * the stacks for a stall or for `forkguard stacks`, and exits under --kill-on-stall. */
 #pragma once
 
-#include "base/system.h"
+#include "stalls/rules.h"
 
-/* Before the first tick, on the job's thread. Hold the lock. */
-void fg_detector_begin(void);
+/* These two run on a thread of the job, before the first tick and at exit. Hold the lock. */
+void fg_detector_begin(struct fg_detector *detector);
+void fg_detector_end(struct fg_detector *detector, int status);
+
 /* Returns the milliseconds until the next tick. */
-int64_t fg_detector_tick(void);
-/* The process is exiting. On the job's thread; hold the lock. */
-void fg_detector_end(int status);
+int64_t fg_detector_tick(struct fg_detector *detector);

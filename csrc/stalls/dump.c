@@ -1,6 +1,5 @@
 #include "stalls/dump.h"
 
-#include "adapters/horovod.h"
 #include "base/process.h"
 #include "base/procfs.h"
 #include "base/settings.h"
@@ -13,10 +12,10 @@
 #define MAX_CHILDREN 128
 #define MAX_BRIEF_CHILDREN 16
 
-/* Ties a dump to its children's records, which come before it. */
+/* Links a dump's record to the records of its children, which are written first. */
 static int64_t serial;
 
-struct fg_text *fg_watch_record_begin(const char *type)
+struct fg_text *fg_watchdog_record_begin(const char *type)
 {
     struct fg_text *json = fg_record_begin(type);
     const struct fg_rank place = fg_watchdog_rank();
@@ -25,11 +24,11 @@ struct fg_text *fg_watch_record_begin(const char *type)
     fg_json_number(json, "pid", fg_process.pid);
     fg_json_number(json, "rank", place.rank);
     fg_json_number(json, "world_size", place.world_size);
-    fg_json_bool(json, "takes_part", fg_progress_takes_part());
+    fg_json_bool(json, "takes_part", fg_calls_have_started());
     return json;
 }
 
-static bool write_portrait(pid_t pid, enum fg_detail detail, pid_t thread, struct fg_text *json)
+static bool write_threads(pid_t pid, enum fg_detail detail, pid_t thread, struct fg_text *json)
 {
     fg_json_open(json, "process", '{');
     const bool exists = fg_thread_dump_write(pid, detail, thread, json);
@@ -37,94 +36,90 @@ static bool write_portrait(pid_t pid, enum fg_detail detail, pid_t thread, struc
     return exists;
 }
 
-static void send_children(enum fg_detail detail, void (*send)(const struct fg_text *record))
+static void write_children(enum fg_detail detail, fg_record_sink *sink)
 {
     static pid_t children[MAX_CHILDREN];
     const size_t count =
         fg_descendants_list(0, children, detail == FG_FULL ? MAX_CHILDREN : MAX_BRIEF_CHILDREN);
     for (size_t i = 0; i < count; i++) {
-        struct fg_text *json = fg_watch_record_begin("child");
+        struct fg_text *json = fg_watchdog_record_begin("child");
         fg_json_number(json, "dump", serial);
         fg_children_write_origin(children[i], json);
-        const bool exists = write_portrait(children[i], detail, 0, json);
+        const bool exists = write_threads(children[i], detail, 0, json);
         fg_record_end(json);
         if (exists)
-            send(json);
+            sink(json);
     }
 }
 
-static void write_waiting(const struct fg_dump *dump, struct fg_text *json)
+static void write_wait(const struct fg_detector *detector, struct fg_text *json)
 {
-    const struct fg_waiting *waiting = &dump->standing->waiting;
-    const pid_t thread = waiting->lane ? waiting->lane->thread : fg_pid();
-    struct fg_step step = waiting->step;
-    /* The stack as it is now knows better than a site, which many callers may share. */
+    const struct fg_call_wait *wait = &detector->waits.current;
+    const pid_t thread = fg_rules_waiting_thread(detector) ?: fg_pid();
+    struct fg_step call = wait->call;
+    /* Prefer the live stack: many callers can share one call site. */
     const struct fg_glance *glance = fg_glance_at(0, thread, false);
     const bool has_line = glance && glance->where.file[0];
-    step.site = has_line ? 0 : step.site;
+    call.site = has_line ? 0 : call.site;
 
     fg_json_open(json, "waiting", '{');
-    fg_step_write(&step, json);
+    fg_call_write(&call, json);
     if (has_line) {
         fg_frame_write(&glance->where, "where", json);
         fg_json_string(json, "source", glance->source);
     }
-    fg_json_string(json, "label", waiting->lane ? waiting->lane->label : NULL);
+    fg_json_string(json, "label", wait->slot ? wait->slot->label : NULL);
     fg_json_number(json, "thread", thread);
-    fg_json_number(json, "waited_ms", dump->now_ms - waiting->since_ms);
+    fg_json_number(json, "waited_ms", fg_rules_waited_ms(detector));
     fg_json_close(json, '}');
 }
 
-static struct fg_text *begin(const struct fg_dump *dump)
+static struct fg_text *begin_record(const struct fg_dump *dump)
 {
-    struct fg_text *json = fg_watch_record_begin("dump");
+    const struct fg_detector *detector = dump->detector;
+    const bool is_waiting = fg_rules_is_waiting(detector);
+    struct fg_text *json = fg_watchdog_record_begin("dump");
     fg_json_number(json, "dump", serial);
-    fg_json_number(json, "stall", dump->stall);
-    fg_json_number(json, "ask", dump->ask);
-    fg_json_number(json, "limit_ms", fg_settings.stall_after_ms ?: -1);
-    fg_json_number(json, "quiet_ms", dump->now_ms - dump->standing->quiet_since_ms);
-    fg_json_string(json, "activity", dump->is_waiting ? NULL : fg_activity_name(dump->activity));
+    fg_json_number(json, "stall", dump->reason == FG_FOR_STALL ? detector->stall.number : -1);
+    fg_json_number(json, "ask", dump->reason == FG_FOR_REQUEST ? detector->request : -1);
+    fg_json_number(json, "limit_ms", detector->limit_ms ?: -1);
+    fg_json_number(json, "quiet_ms", detector->now_ms - detector->waits.quiet_since_ms);
+    fg_json_string(json, "activity", is_waiting ? NULL : fg_activity_name(dump->activity));
     fg_json_bool(json, "overdue", dump->is_overdue);
-    if (dump->is_waiting)
-        write_waiting(dump, json);
-    if (fg_horovod_warning.first_ms)
-        fg_json_string(json, "horovod_missing", fg_horovod_warning.text);
-    const uint64_t awaited = dump->is_waiting ? dump->standing->waiting.step.group : 0;
-    fg_groups_write(fg_group_short_id(awaited), dump->announced_group, json);
+    if (is_waiting)
+        write_wait(detector, json);
+    if (detector->warning->first_ms)
+        fg_json_string(json, "horovod_missing", detector->warning->missing);
+    const uint64_t awaited = is_waiting ? detector->waits.current.call.group : 0;
+    fg_groups_write(fg_group_short_id(awaited), detector->announcement.group, json);
     fg_children_write_deaths(json);
     return json;
 }
 
-static void append(const struct fg_text *record)
-{
-    fg_records_append(record->data, record->length);
-}
-
-void fg_dump_record(const struct fg_dump *dump)
+void fg_dump_write_full(const struct fg_dump *dump, fg_record_sink *sink)
 {
     serial++;
-    /* Thousands of ranks may be waiting, and what they wait for is elsewhere. */
-    const bool is_bystander = dump->is_waiting && dump->ask < 0;
-    if (!is_bystander)
-        send_children(FG_FULL, append);
-    const struct fg_lane *lane = dump->is_waiting ? dump->standing->waiting.lane : NULL;
-    struct fg_text *json = begin(dump);
-    fg_progress_write_left(json);
-    write_portrait(0, is_bystander ? FG_BRIEF : FG_FULL, lane ? lane->thread : 0, json);
+    /* Keep a waiting rank's dump short: there may be thousands, and the cause is elsewhere. */
+    const bool is_short = fg_rules_is_waiting(dump->detector) && dump->reason != FG_FOR_REQUEST;
+    if (!is_short)
+        write_children(FG_FULL, sink);
+    struct fg_text *json = begin_record(dump);
+    fg_calls_write_finished(json);
+    write_threads(0, is_short ? FG_BRIEF : FG_FULL, fg_rules_waiting_thread(dump->detector), json);
     fg_record_end(json);
-    append(json);
+    sink(json);
 }
 
-void fg_dump_briefly(const struct fg_dump *dump, void (*send)(const struct fg_text *record))
+void fg_dump_write_brief(const struct fg_dump *dump, fg_record_sink *sink)
 {
-    const bool is_bystander = dump->is_waiting && dump->standing->waiting.step.kind != FG_SHUTDOWN;
-    if (!dump->is_waiting)
-        send_children(FG_BRIEF, send);
-    struct fg_text *json = begin(dump);
-    if (!is_bystander)
-        fg_progress_write_left(json);
-    if (!dump->is_waiting)
-        write_portrait(0, FG_BRIEF, 0, json);
+    const bool is_waiting = fg_rules_is_waiting(dump->detector);
+    if (!is_waiting)
+        write_children(FG_BRIEF, sink);
+    struct fg_text *json = begin_record(dump);
+    if (!is_waiting || dump->detector->waits.current.call.kind == FG_SHUTDOWN)
+        fg_calls_write_finished(json);
+    if (!is_waiting)
+        write_threads(0, FG_BRIEF, 0, json);
     fg_record_end(json);
-    send(json);
+    sink(json);
 }

@@ -1,22 +1,27 @@
-/* Where this process and its descendants are now, written to the records. Hold the lock. */
+/* Builds the records of a dump: where this process and its descendants are now. Hold the lock. */
 #pragma once
 
-#include "stalls/activity.h"
-#include "stalls/waiting.h"
+#include "stalls/rules.h"
 
-struct fg_dump {
-    int64_t stall, ask; /* that it answers, or -1 */
-    int64_t now_ms;
-    const struct fg_standing *standing;
-    int64_t announced_group; /* the bell's */
-    bool is_waiting;
-    enum fg_activity activity; /* of a process that is not waiting */
-    bool is_overdue;           /* It has been busy for longer than we are patient. */
+enum fg_dump_reason {
+    FG_FOR_STALL,
+    FG_FOR_REQUEST, /* from `forkguard stacks` or `forkguard run` */
+    FG_UNPROMPTED
 };
 
-void fg_dump_record(const struct fg_dump *dump);
-/* The same, shorter, for standard error. "send" gets each record, in scratch. */
-void fg_dump_briefly(const struct fg_dump *dump, void (*send)(const struct fg_text *record));
+struct fg_dump {
+    const struct fg_detector *detector;
+    enum fg_dump_reason reason;
+    enum fg_activity activity; /* of a process that is not waiting */
+    bool is_overdue;
+};
 
-/* Starts a record that names this process, so that it can be read without its file. */
-struct fg_text *fg_watch_record_begin(const char *type);
+typedef void fg_record_sink(const struct fg_text *record);
+
+/* Starts a new dump. */
+void fg_dump_write_full(const struct fg_dump *dump, fg_record_sink *sink);
+/* Repeats the last dump in a shorter form, for standard error. */
+void fg_dump_write_brief(const struct fg_dump *dump, fg_record_sink *sink);
+
+/* Starts a record that identifies this process, so that it can be read without its file. */
+struct fg_text *fg_watchdog_record_begin(const char *type);

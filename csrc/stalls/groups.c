@@ -3,16 +3,16 @@
 #include <string.h>
 
 #include "base/system.h"
-#include "hooks/lifecycle.h"
+#include "output/enter.h"
 
 #define BUCKET_BITS 10
 #define ENTRIES_PER_MAPPING 1024
-#define LONGEST_SERIES (UINT64_C(1) << 24)
+#define MAX_GROUPS_WITH_SAME_MEMBERS (UINT64_C(1) << 24)
 
 /* An entry never leaves its bucket and is never unmapped, so that readers need no lock. */
 struct entry {
     struct fg_group group;
-    struct entry *next, *older; /* in its bucket; of all */
+    struct entry *next, *older; /* in its bucket, and in the list of all entries */
 };
 static struct entry *buckets[1 << BUCKET_BITS], *newest;
 
@@ -36,7 +36,7 @@ struct fg_group *fg_group_of(uint64_t handle)
     return handle ? find(bucket_of(handle), handle) : NULL;
 }
 
-static struct fg_group *extend(struct entry **bucket)
+static struct fg_group *add_entry(struct entry **bucket)
 {
     static struct entry *spare;
     static size_t spare_count;
@@ -55,7 +55,7 @@ struct fg_group *fg_group_add(struct fg_group group)
 {
     const struct fg_held held = fg_enter();
     struct entry **bucket = bucket_of(group.handle);
-    struct fg_group *kept = find(bucket, group.handle) ?: find(bucket, 0) ?: extend(bucket);
+    struct fg_group *kept = find(bucket, group.handle) ?: find(bucket, 0) ?: add_entry(bucket);
     if (kept)
         *kept = group;
     fg_unlock(held);
@@ -77,7 +77,7 @@ uint64_t fg_group_next_id(uint64_t first)
     uint64_t taken = 0;
     for (const struct entry *entry = newest; entry; entry = entry->older) {
         const uint64_t position = entry->group.id - first;
-        if (entry->group.handle && position < LONGEST_SERIES && position >= taken)
+        if (entry->group.handle && position < MAX_GROUPS_WITH_SAME_MEMBERS && position >= taken)
             taken = position + 1;
     }
     fg_unlock(held);
@@ -104,11 +104,11 @@ void fg_groups_write(int64_t awaited, int64_t announced, struct fg_text *json)
     fg_json_open(json, "groups", '[');
     if (awaited == FG_UNKNOWN_GROUP)
         write_group(&(struct fg_group){.id = FG_UNKNOWN_GROUP, .size = 1}, json);
-    for (int wants_urgent = 1; wants_urgent >= 0; wants_urgent--) {
+    for (int is_first_pass = 1; is_first_pass >= 0; is_first_pass--) {
         for (const struct entry *entry = newest; entry; entry = entry->older) {
             const int64_t id = fg_group_short_id(entry->group.id);
-            const bool is_urgent = id == awaited || id == announced || id == FG_WORLD_GROUP;
-            if (entry->group.handle && id != FG_UNKNOWN_GROUP && is_urgent == wants_urgent &&
+            const bool comes_first = id == awaited || id == announced || id == FG_WORLD_GROUP;
+            if (entry->group.handle && id != FG_UNKNOWN_GROUP && comes_first == is_first_pass &&
                 fg_text_room(json) >= json->size * 3 / 4)
                 write_group(&entry->group, json);
         }

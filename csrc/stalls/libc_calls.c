@@ -16,7 +16,7 @@ enum {
 };
 static struct fg_diversion rows[ROW_COUNT];
 
-/* The kernel lets only a process of one thread into a user, mount or time namespace. */
+/* The kernel lets only a single-threaded process enter a user, mount or time namespace. */
 static __attribute__((noinline)) long enter_namespace(long (*call)(long, ...), long a, long b,
                                                       long c)
 {
@@ -28,17 +28,17 @@ static __attribute__((noinline)) long enter_namespace(long (*call)(long, ...), l
     return result;
 }
 
-static int unshare_alone(int flags)
+static int wrap_unshare(int flags)
 {
     return (int)enter_namespace(rows[UNSHARE].real, flags, 0, 0);
 }
 
-static int setns_alone(int fd, int kind)
+static int wrap_setns(int fd, int kind)
 {
     return (int)enter_namespace(rows[SETNS].real, fd, kind, 0);
 }
 
-static long syscall_alone(long number, long a, long b, long c, long d, long e, long f)
+static long wrap_syscall(long number, long a, long b, long c, long d, long e, long f)
 {
     long (*real)(long, ...) = rows[SYSCALL].real;
     if (number == SYS_unshare || number == SYS_setns)
@@ -46,10 +46,10 @@ static long syscall_alone(long number, long a, long b, long c, long d, long e, l
     return real(number, a, b, c, d, e, f);
 }
 
-static void exit_thread(void *result)
+static void wrap_pthread_exit(void *result)
 {
     if (fg_tid() == fg_pid())
-        fg_watchdog_outlive_main_thread();
+        fg_watchdog_on_main_thread_exit();
     ((void (*)(void *))rows[PTHREAD_EXIT].real)(result);
 }
 
@@ -57,10 +57,11 @@ void fg_libc_calls_divert(void)
 {
     if (rows[UNSHARE].name)
         return;
-    rows[UNSHARE] = (struct fg_diversion){.name = "unshare", .wrapper = unshare_alone};
-    rows[SETNS] = (struct fg_diversion){.name = "setns", .wrapper = setns_alone};
-    rows[SYSCALL] = (struct fg_diversion){.name = "syscall", .wrapper = syscall_alone};
-    rows[PTHREAD_EXIT] = (struct fg_diversion){.name = "pthread_exit", .wrapper = exit_thread};
+    rows[UNSHARE] = (struct fg_diversion){.name = "unshare", .wrapper = wrap_unshare};
+    rows[SETNS] = (struct fg_diversion){.name = "setns", .wrapper = wrap_setns};
+    rows[SYSCALL] = (struct fg_diversion){.name = "syscall", .wrapper = wrap_syscall};
+    rows[PTHREAD_EXIT] =
+        (struct fg_diversion){.name = "pthread_exit", .wrapper = wrap_pthread_exit};
     for (struct fg_object object = {0}; fg_object_next(&object, true);) {
         if (fg_is_part_of_libc((const char *)object.name))
             fg_divert(&object, &(struct fg_object){0}, rows, ROW_COUNT);

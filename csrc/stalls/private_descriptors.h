@@ -1,15 +1,15 @@
-/* The watchdog has a descriptor table of its own, since the job may close any descriptor, or count
- * on getting the lowest free one.
+/* The watchdog has its own descriptor table, because the job may close any descriptor or rely on
+ * getting the lowest free number.
  *
- * Of the job's files it keeps only the console and the launcher's socket, and those only while the
- * job does: whoever reads them may be waiting for their end. */
+ * The table holds only the job's standard error and the launcher's socket. The watchdog closes each
+ * when the job does, because a reader may be waiting for EOF. Call these on its thread. */
 #pragma once
 
 #include <stdbool.h>
 
-/* All of these are for the watchdog's thread. It also shares where the system gives it no table. */
-void fg_private_descriptors_take(bool shares_jobs_table);
+/* The thread shares the job's table if asked to, or if the system cannot unshare it. */
+void fg_private_descriptors_take(bool shares_job_table);
 /* Call at every tick. */
 void fg_private_descriptors_release_closed(void);
-/* MPICH's line to its launcher, under --kill-on-stall. -1 if there is none. */
+/* MPICH's socket to its launcher, under --kill-on-stall. -1 if there is none. */
 int fg_private_launcher_socket(void);

@@ -1,13 +1,14 @@
-#include "stalls/stall_message.h"
+#include "stalls/report.h"
 
-#include "adapters/horovod.h"
 #include "base/procfs.h"
+#include "base/settings.h"
 #include "output/message.h"
+#include "output/records.h"
 #include "stacks/thread_dump.h"
 #include "stalls/watchdog.h"
 
-#define MAX_TOLD_CHILDREN 4
-/* Bytes of a record on one line. Launchers pass on a line this short in one piece. */
+#define MAX_PRINTED_CHILDREN 4
+/* Record bytes per data line. Launchers do not split a line this short. */
 #define PIECE_SIZE 600
 
 static void add_seconds(struct fg_text *text, int64_t milliseconds)
@@ -16,8 +17,8 @@ static void add_seconds(struct fg_text *text, int64_t milliseconds)
     fg_text_add(text, " s");
 }
 
-/* Base64 comes through every wrapper that a log may be put in. */
-static void add_encoded(struct fg_text *text, const unsigned char *bytes, size_t count)
+/* Base64 survives any format that a log may be wrapped in. */
+static void add_base64(struct fg_text *text, const unsigned char *bytes, size_t count)
 {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     for (size_t at = 0; at < count; at += 3) {
@@ -29,7 +30,7 @@ static void add_encoded(struct fg_text *text, const unsigned char *bytes, size_t
     }
 }
 
-/* zlib's, so that a reader can check it quickly. */
+/* The same CRC as zlib's, which the reader uses. */
 static uint32_t crc32_of(const struct fg_text *record)
 {
     uint32_t crc = UINT32_MAX;
@@ -41,9 +42,9 @@ static uint32_t crc32_of(const struct fg_text *record)
     return ~crc;
 }
 
-static void send_record(const struct fg_text *record)
+static void print_data_lines(const struct fg_text *record)
 {
-    /* The checksum alone would give two of a large job's records one name. */
+    /* The CRC alone would collide among the records of a large job. */
     const uint64_t name = fg_hash_string(FG_HASH_START, record->data) << 32 | crc32_of(record);
     const size_t pieces = (record->length + PIECE_SIZE - 1) / PIECE_SIZE;
     for (size_t piece = 0; piece < pieces; piece++) {
@@ -56,8 +57,8 @@ static void send_record(const struct fg_text *record)
         fg_text_add(&text, "/");
         fg_text_number(&text, (int64_t)pieces);
         fg_text_add(&text, ":");
-        add_encoded(&text, (const unsigned char *)record->data + start,
-                    left < PIECE_SIZE ? left : PIECE_SIZE);
+        add_base64(&text, (const unsigned char *)record->data + start,
+                   left < PIECE_SIZE ? left : PIECE_SIZE);
         fg_text_add(&text, ";");
         fg_message_send(&text);
     }
@@ -70,49 +71,59 @@ static void add_place(struct fg_text *text, const struct fg_glance *glance)
     fg_text_printable(text, glance->source);
 }
 
-static void add_headline(struct fg_text *text, const struct fg_dump *dump,
-                         const struct fg_bell *bell)
+/* `forkguard explain` reads the tag and the word after it, so the rest can be reworded. */
+static void add_tag(struct fg_text *text, const char *word)
 {
-    const struct fg_waiting *waiting = &dump->standing->waiting;
-    if (dump->is_waiting) {
+    fg_message_add_identity(text, "stall");
+    fg_text_add(text, ", ");
+    fg_text_add(text, word);
+}
+
+static void add_headline(struct fg_text *text, const struct fg_dump *dump)
+{
+    const struct fg_detector *detector = dump->detector;
+    if (fg_rules_is_waiting(detector)) {
         fg_text_add(text, "has waited ");
-        add_seconds(text, dump->now_ms - waiting->since_ms);
+        add_seconds(text, fg_rules_waited_ms(detector));
         fg_text_add(text, " for other ranks in ");
-        fg_text_printable(text, waiting->step.name);
-    } else {
-        if (bell && fg_horovod_warning.first_ms) {
-            fg_text_add(text, "Horovod misses some ranks");
-        } else if (bell) {
-            fg_text_add(text, "rank ");
-            fg_text_number(text, bell->rank);
-            fg_text_add(text, " waits for others");
-        } else {
-            fg_text_add(text, "in case a rank on another host waits for this one");
-        }
-        fg_text_add(text, ": this rank is ");
-        fg_text_add(text, fg_activity_name(dump->activity));
+        fg_text_printable(text, detector->waits.current.call.name);
+        add_tag(text, "waiting");
+        return;
     }
-    if (bell)
-        fg_message_add_identity(text, "stall");
+    if (dump->reason == FG_UNPROMPTED) {
+        fg_text_add(text, "no collective call for ");
+        add_seconds(text, detector->now_ms - detector->waits.quiet_since_ms);
+    } else if (detector->warning->first_ms) {
+        fg_text_add(text, detector->warning->library);
+        fg_text_add(text, " reports missing ranks");
+    } else {
+        fg_text_add(text, "rank ");
+        fg_text_number(text, detector->announcement.rank);
+        fg_text_add(text, " is waiting for other ranks");
+    }
+    fg_text_add(text, "; this rank is ");
+    fg_text_add(text, fg_activity_name(dump->activity));
+    if (dump->reason == FG_FOR_STALL)
+        add_tag(text, "missing");
 }
 
 static void add_children(struct fg_text *text)
 {
     pid_t children[64];
-    uint64_t told[MAX_TOLD_CHILDREN];
-    size_t told_count = 0;
+    uint64_t printed[MAX_PRINTED_CHILDREN];
+    size_t printed_count = 0;
     const size_t count = fg_descendants_list(0, children, FG_COUNT(children));
-    for (size_t i = 0; i < count && told_count < MAX_TOLD_CHILDREN; i++) {
+    for (size_t i = 0; i < count && printed_count < MAX_PRINTED_CHILDREN; i++) {
         const struct fg_glance *glance = fg_glance_at(children[i], children[i], false);
         if (!glance || !glance->where.file[0])
             continue;
         const uint64_t place = fg_hash_string(FG_HASH_START, glance->place);
-        bool is_told = false;
-        for (size_t k = 0; k < told_count; k++)
-            is_told |= told[k] == place;
-        if (is_told)
+        bool is_printed = false;
+        for (size_t k = 0; k < printed_count; k++)
+            is_printed |= printed[k] == place;
+        if (is_printed)
             continue;
-        told[told_count++] = place;
+        printed[printed_count++] = place;
         fg_message_next_line(text, "child");
         fg_text_number(text, children[i]);
         fg_text_add(text, " at ");
@@ -120,13 +131,17 @@ static void add_children(struct fg_text *text)
     }
 }
 
-void fg_stall_message_dump(const struct fg_dump *dump, const struct fg_bell *bell)
+static bool do_all_ranks_share_records(void)
+{
+    return fg_registry_is_complete(fg_watchdog_rank().world_size);
+}
+
+static void print_dump(const struct fg_dump *dump)
 {
     struct fg_text text = fg_message_begin();
     fg_message_next_line(&text, NULL);
-    add_headline(&text, dump, bell);
-    const struct fg_lane *lane = dump->is_waiting ? dump->standing->waiting.lane : NULL;
-    const pid_t thread = lane ? lane->thread : fg_pid();
+    add_headline(&text, dump);
+    const pid_t thread = fg_rules_waiting_thread(dump->detector) ?: fg_pid();
     const struct fg_glance *glance = fg_glance_at(0, thread, false);
     if (glance && !glance->where.file[0])
         glance = fg_glance_at(0, thread, true);
@@ -134,23 +149,87 @@ void fg_stall_message_dump(const struct fg_dump *dump, const struct fg_bell *bel
         fg_message_next_line(&text, "at");
         add_place(&text, glance);
     }
-    if (!dump->is_waiting)
+    if (!fg_rules_is_waiting(dump->detector))
         add_children(&text);
-    if (bell && bell->rank == fg_watchdog_rank().rank) {
-        if (fg_roll_is_complete(fg_watchdog_rank().world_size)) {
+    if (dump->reason == FG_FOR_STALL &&
+        dump->detector->announcement.rank == fg_watchdog_rank().rank) {
+        if (do_all_ranks_share_records()) {
             fg_message_add_records_line(&text);
         } else {
             fg_message_next_line(&text, "next");
-            fg_text_add(&text, "forkguard explain LOG    merges what the ranks say here");
+            fg_text_add(&text, "forkguard explain LOG    merges these messages into one report");
         }
     }
     fg_message_send(&text);
-    fg_dump_briefly(dump, send_record);
+    fg_dump_write_brief(dump, print_data_lines);
 }
 
-void fg_stall_message_event(const char *news, const struct fg_text *record)
+static bool must_print(void)
 {
-    if (news)
-        fg_message_line(news);
-    send_record(record);
+    return !fg_has_supervisor() || !do_all_ranks_share_records() || fg_records_failure();
+}
+
+static void append(const struct fg_text *record)
+{
+    fg_records_append(record->data, record->length);
+}
+
+void fg_report_dump(const struct fg_dump *dump)
+{
+    fg_dump_write_full(dump, append);
+    if (dump->reason != FG_FOR_REQUEST && dump->activity != FG_STILL_MEASURING && must_print())
+        print_dump(dump);
+}
+
+void fg_report_event(int64_t stall, enum fg_stall_event event, int64_t waited_ms)
+{
+    static const struct {
+        char name[8], headline[48];
+    } events[] = {
+        [FG_STALL_BEGAN] = {"began", ""},
+        [FG_STALL_CLEARED] = {"cleared", "the stall has cleared; the job continues"},
+        [FG_STALL_FAILED] = {"failed", ""},
+        [FG_STALL_KILLED] = {"ended", "ending the job because of --kill-on-stall"},
+    };
+    struct fg_text *json = fg_watchdog_record_begin("stall");
+    fg_json_number(json, "stall", stall);
+    fg_json_string(json, "event", events[event].name);
+    fg_json_number(json, "waited_ms", waited_ms);
+    fg_record_end(json);
+    append(json);
+    if (!must_print())
+        return;
+    if (events[event].headline[0]) {
+        struct fg_text text = fg_message_begin();
+        fg_message_next_line(&text, NULL);
+        fg_text_add(&text, events[event].headline);
+        add_tag(&text, events[event].name);
+        fg_message_send(&text);
+    }
+    print_data_lines(json);
+}
+
+void fg_report_resumed(void)
+{
+    fg_message_line("this rank is making collective calls again");
+    struct fg_text *json = fg_watchdog_record_begin("resumed");
+    fg_record_end(json);
+    print_data_lines(json);
+}
+
+void fg_report_start(void)
+{
+    struct fg_text *json = fg_watchdog_record_begin("watch");
+    fg_json_number(json, "limit_ms", fg_settings.stall_after_ms ?: -1);
+    fg_record_end(json);
+    append(json);
+}
+
+void fg_report_exit(int status)
+{
+    struct fg_text *json = fg_watchdog_record_begin("exit");
+    fg_json_number(json, "status", status & 0xff);
+    fg_calls_write_finished(json);
+    fg_record_end(json);
+    append(json);
 }

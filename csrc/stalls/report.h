@@ -1,11 +1,20 @@
-/* What a rank says of a stall on standard error, when no report is sure to show its part. Each
- * message is a few lines for the reader, and then its records for `forkguard explain`.
+/* The watchdog's output. It goes to the records, and also to standard error if no `forkguard run`
+ * is sure to show it: there as a few lines for the user, then `data` lines for `forkguard explain`.
  * Hold the lock. */
 #pragma once
 
-#include "stalls/control_files.h"
 #include "stalls/dump.h"
 
-/* "bell" is NULL when no rank is known to wait. */
-void fg_stall_message_dump(const struct fg_dump *dump, const struct fg_bell *bell);
-void fg_stall_message_event(const char *news, const struct fg_text *record);
+enum fg_stall_event {
+    FG_STALL_BEGAN,
+    FG_STALL_CLEARED,
+    FG_STALL_FAILED,
+    FG_STALL_KILLED
+};
+
+void fg_report_start(void);
+void fg_report_exit(int status);
+void fg_report_event(int64_t stall, enum fg_stall_event event, int64_t waited_ms);
+void fg_report_dump(const struct fg_dump *dump);
+/* Withdraws an unprompted dump, so that a later stall is not blamed on its line. */
+void fg_report_resumed(void);

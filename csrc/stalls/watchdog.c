@@ -13,40 +13,47 @@
 #include "base/procfs.h"
 #include "base/seccomp.h"
 #include "base/settings.h"
-#include "hooks/lifecycle.h"
-#include "hooks/python_hooks.h"
 #include "loader/dynamic.h"
+#include "output/enter.h"
 #include "output/message.h"
 #include "stalls/children.h"
 #include "stalls/control_files.h"
 #include "stalls/detector.h"
 #include "stalls/private_descriptors.h"
 
-#define DEEPEST_ANCESTOR 32
-/* glibc's own: setuid and its kin wait until every thread has taken it. */
+#define STALLED_STATUS 124 /* as timeout(1) */
+#define MAX_ANCESTORS 32
+/* Used by glibc: setuid and similar calls wait until every thread has handled it. */
 #define SETXID_SIGNAL 33
 #define YIELDS_BEFORE_SLEEPING 100
-#define MOST_LOOKS_AT_EXITING_THREAD 20000
+#define MAX_EXIT_CHECKS 20000
 
 static struct {
-    pid_t pid;    /* of the process that it serves; a child inherits all this, but not the thread */
-    pid_t thread; /* a futex; 0 until it has set itself up */
-    uintptr_t pthread;      /* 0 while it is not running */
-    int must_leave;         /* a futex */
-    pid_t main_thread_left; /* the pid, once it has */
+    pid_t pid;    /* of the watched process; a child inherits this struct, but not the thread */
+    pid_t thread; /* a futex; 0 until the thread has set itself up */
+    uintptr_t pthread;        /* 0 while the thread is not running */
+    int must_exit;            /* a futex */
+    pid_t main_thread_exited; /* the pid, once the main thread has called pthread_exit */
     int64_t due_ms;
-    struct fg_rank learnt; /* a world of 0 if no framework has said */
-} dog;
+    struct fg_rank framework_rank; /* a world size of 0 if no framework has set it */
+    struct fg_detector detector;
+} watchdog;
 
-void fg_watchdog_ask_launcher_to_abort(void)
+void fg_watchdog_exit_rank(void)
 {
-    static const char request[] = "cmd=abort exitcode=124\n";
-    const int socket = fg_private_launcher_socket();
-    if (socket >= 0)
-        fg_write(socket, request, sizeof request - 1);
+    static pid_t descendants[1024];
+    const size_t count = fg_descendants_list(0, descendants, FG_COUNT(descendants));
+    for (size_t i = 0; i < count; i++)
+        syscall(SYS_kill, descendants[i], SIGKILL);
+    /* If a rank only exits, MPICH's launcher leaves the ranks on other hosts running. */
+    static const char abort_request[] = "cmd=abort exitcode=124\n";
+    const int launcher = fg_private_launcher_socket();
+    if (launcher >= 0 && !fg_registry_is_complete(fg_watchdog_rank().world_size))
+        fg_write(launcher, abort_request, sizeof abort_request - 1);
+    syscall(SYS_exit_group, STALLED_STATUS);
 }
 
-/* A program may end by pthread_exit in main, and then lives for as long as any thread does. */
+/* After pthread_exit in main, the process lives until its last thread exits. */
 static bool is_last_thread(void)
 {
     struct fg_task process;
@@ -66,55 +73,56 @@ static void name_thread(void)
 static void tick(void)
 {
     fg_private_descriptors_release_closed();
-    dog.due_ms = fg_detector_tick() + fg_uptime_ms();
+    watchdog.due_ms = fg_detector_tick(&watchdog.detector) + fg_uptime_ms();
 }
 
-static void *keep_watch(void *unused)
+static void *run_thread(void *unused)
 {
     (void)unused;
-    fg_private_descriptors_take(dog.main_thread_left == dog.pid);
+    fg_private_descriptors_take(watchdog.main_thread_exited == watchdog.pid);
     name_thread();
-    __atomic_store_n(&dog.thread, fg_tid(), __ATOMIC_RELEASE);
-    syscall(SYS_futex, &dog.thread, FUTEX_WAKE_PRIVATE, 1);
+    __atomic_store_n(&watchdog.thread, fg_tid(), __ATOMIC_RELEASE);
+    syscall(SYS_futex, &watchdog.thread, FUTEX_WAKE_PRIVATE, 1);
     do {
-        const int64_t left_ms = dog.due_ms - fg_uptime_ms();
+        const int64_t left_ms = watchdog.due_ms - fg_uptime_ms();
         const struct timespec pause = {left_ms / 1000, left_ms % 1000 * 1000000};
         if (left_ms > 0)
-            syscall(SYS_futex, &dog.must_leave, FUTEX_WAIT_PRIVATE, 0, &pause);
+            syscall(SYS_futex, &watchdog.must_exit, FUTEX_WAIT_PRIVATE, 0, &pause);
         else if (is_last_thread())
             break;
         else
             tick();
-    } while (!__atomic_load_n(&dog.must_leave, __ATOMIC_ACQUIRE));
+    } while (!__atomic_load_n(&watchdog.must_exit, __ATOMIC_ACQUIRE));
     return NULL;
 }
 
-/* glibc makes threads by clone3 from 2.34, which also brought _Fork. */
+/* glibc creates threads with clone3 since 2.34, the release that added _Fork. */
 static bool may_create_thread(void)
 {
     fg_seccomp_probe();
     return fg_seccomp_allows(FG_CALL_CLONE3) || !fg_lookup("_Fork", false);
 }
 
-/* Looked up, not linked: it moved from libpthread to libc, under a new symbol version. */
-static void launch(void)
+/* pthread_create is looked up, not linked: it moved to libc under a new symbol version. */
+static void create_thread(void)
 {
     const int caller_errno = errno;
     static int (*create)(uintptr_t *pthread, void *attributes, void *(*run)(void *),
                          void *argument);
     create = create ?: (void *)fg_lookup("pthread_create", false);
-    dog.must_leave = dog.thread = 0;
-    const uint64_t jobs_signals = ~(UINT64_C(1) << (SETXID_SIGNAL - 1));
-    uint64_t jobs_mask;
-    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &jobs_signals, &jobs_mask, sizeof jobs_mask);
+    watchdog.must_exit = watchdog.thread = 0;
+    const uint64_t job_signals = ~(UINT64_C(1) << (SETXID_SIGNAL - 1));
+    uint64_t job_mask;
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &job_signals, &job_mask, sizeof job_mask);
     const bool is_running =
-        create && may_create_thread() && create(&dog.pthread, NULL, keep_watch, NULL) == 0;
+        create && may_create_thread() && create(&watchdog.pthread, NULL, run_thread, NULL) == 0;
     /* The job must not change its descriptors or its seccomp filter while the thread sets up. */
     if (is_running)
-        syscall(SYS_futex, &dog.thread, FUTEX_WAIT_PRIVATE, 0, &(struct timespec){.tv_sec = 2});
-    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &jobs_mask, NULL, sizeof jobs_mask);
+        syscall(SYS_futex, &watchdog.thread, FUTEX_WAIT_PRIVATE, 0,
+                &(struct timespec){.tv_sec = 2});
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &job_mask, NULL, sizeof job_mask);
     if (!is_running) {
-        dog.pthread = 0;
+        watchdog.pthread = 0;
         const struct fg_held held = fg_enter();
         fg_message_line("cannot start a thread, so this process is not watched for stalls");
         fg_unlock(held);
@@ -122,84 +130,86 @@ static void launch(void)
     errno = caller_errno;
 }
 
-static void note_exit(int status, void *unused)
+static void record_exit(int status, void *unused)
 {
     (void)unused;
     fg_watchdog_note_exit(status);
 }
 
-void fg_watchdog_start(void)
+static bool is_ancestor(pid_t pid)
 {
-    if (!fg_settings.is_watched || !fg_settings.is_enabled || dog.pid == fg_pid())
-        return;
-    const struct fg_held held = fg_enter();
-    const bool is_first = dog.pid != fg_process.pid;
-    if (is_first) {
-        dog.pid = fg_process.pid;
-        dog.due_ms = fg_uptime_ms() + 100; /* Most short programs never see a tick. */
-        fg_bell_prepare();
-        fg_roll_sign(fg_watchdog_rank().rank);
-        fg_children_watch();
-        fg_python_hooks_install();
-        fg_detector_begin();
-    }
-    fg_unlock(held);
-    if (!is_first)
-        return;
-    static bool is_exit_noted;
-    if (!is_exit_noted)
-        is_exit_noted = on_exit(note_exit, NULL) == 0;
-    launch();
-}
-
-static bool is_watched_from_above(void)
-{
-    const struct fg_held held = fg_enter();
-    fg_bell_prepare();
-    const pid_t signer = fg_roll_signer(fg_watchdog_rank().rank);
-    fg_unlock(held);
     struct fg_task task = {.parent = fg_pid()};
-    for (int depth = 0; signer > 0 && depth < DEEPEST_ANCESTOR; depth++) {
+    for (int depth = 0; pid > 0 && depth < MAX_ANCESTORS; depth++) {
         if (!fg_task_read(task.parent, 0, &task) || task.parent <= 0)
             return false;
-        if (task.parent == signer)
+        if (task.parent == pid)
             return true;
     }
     return false;
 }
 
-void fg_watchdog_start_with_program(bool is_lead)
+/* Returns false if this process needs no new thread. Hold the lock. */
+static bool set_up(bool is_lead)
 {
-    if (is_lead || !is_watched_from_above())
-        fg_watchdog_start();
+    if (watchdog.pid == fg_process.pid) /* Another thread of the job got here first. */
+        return false;
+    fg_control_files_create();
+    if (!is_lead && is_ancestor(fg_registry_pid(fg_watchdog_rank().rank)))
+        return false;
+    watchdog.pid = fg_process.pid;
+    watchdog.due_ms = fg_uptime_ms() + 100; /* Most short programs exit before the first tick. */
+    fg_registry_add(fg_watchdog_rank().rank);
+    fg_children_watch();
+    fg_detector_begin(&watchdog.detector);
+    return true;
 }
 
-/* The kernel counts a thread for a little longer than libc does. */
+void fg_watchdog_start_with_program(bool is_lead)
+{
+    if (!fg_settings.is_watched || !fg_settings.is_enabled || watchdog.pid == fg_pid())
+        return;
+    const struct fg_held held = fg_enter();
+    const bool needs_thread = set_up(is_lead);
+    fg_unlock(held);
+    if (!needs_thread)
+        return;
+    static bool has_exit_handler;
+    if (!has_exit_handler)
+        has_exit_handler = on_exit(record_exit, NULL) == 0;
+    create_thread();
+}
+
+void fg_watchdog_start(void)
+{
+    fg_watchdog_start_with_program(true);
+}
+
+/* The kernel still counts a thread for a moment after pthread_join has returned. */
 static void await_thread_exit(void)
 {
     const struct timespec pause = {.tv_nsec = 100000};
-    for (int looks = 0;
-         looks < MOST_LOOKS_AT_EXITING_THREAD && syscall(SYS_tgkill, dog.pid, dog.thread, 0) == 0;
-         looks++) {
-        if (looks < YIELDS_BEFORE_SLEEPING)
+    for (int checks = 0;
+         checks < MAX_EXIT_CHECKS && syscall(SYS_tgkill, watchdog.pid, watchdog.thread, 0) == 0;
+         checks++) {
+        if (checks < YIELDS_BEFORE_SLEEPING)
             syscall(SYS_sched_yield);
         else
             syscall(SYS_nanosleep, &pause, NULL);
     }
 }
 
-/* False if it is not running in this process. */
-static bool dismiss(void)
+/* Returns false if the thread is not running in this process. */
+static bool join_thread(void)
 {
     const uintptr_t pthread =
-        dog.pid == fg_pid() ? __atomic_exchange_n(&dog.pthread, 0, __ATOMIC_ACQ_REL) : 0;
+        watchdog.pid == fg_pid() ? __atomic_exchange_n(&watchdog.pthread, 0, __ATOMIC_ACQ_REL) : 0;
     if (!pthread)
         return false;
     const int caller_errno = errno;
     static int (*join)(uintptr_t pthread, void **result);
     join = join ?: (void *)fg_lookup("pthread_join", false);
-    __atomic_store_n(&dog.must_leave, 1, __ATOMIC_RELEASE);
-    syscall(SYS_futex, &dog.must_leave, FUTEX_WAKE_PRIVATE, 1);
+    __atomic_store_n(&watchdog.must_exit, 1, __ATOMIC_RELEASE);
+    syscall(SYS_futex, &watchdog.must_exit, FUTEX_WAKE_PRIVATE, 1);
     if (join)
         join(pthread, NULL);
     await_thread_exit();
@@ -209,58 +219,58 @@ static bool dismiss(void)
 
 void fg_watchdog_stop(void)
 {
-    dismiss();
-    fg_watchdog_note_exit(0); /* Lest its silence be taken for a death. */
-    dog.pid = 0;
+    join_thread();
+    fg_watchdog_note_exit(0); /* Otherwise the rank would be reported as dead. */
+    watchdog.pid = 0;
 }
 
 bool fg_watchdog_step_aside(void)
 {
-    if (dog.pid != fg_pid())
+    if (watchdog.pid != fg_pid())
         return false;
     const int caller_errno = errno;
-    struct fg_task process; /* In another mount namespace, /proc may not show us. */
+    struct fg_task process; /* In another mount namespace, /proc may not list this process. */
     const bool has_other_threads = fg_task_read(0, 0, &process) && process.thread_count != 2;
     errno = caller_errno;
-    return !has_other_threads && dismiss();
+    return !has_other_threads && join_thread();
 }
 
-void fg_watchdog_outlive_main_thread(void)
+void fg_watchdog_on_main_thread_exit(void)
 {
-    const bool was_running = dismiss();
-    dog.main_thread_left = fg_pid();
+    const bool was_running = join_thread();
+    watchdog.main_thread_exited = fg_pid();
     if (was_running)
-        launch();
+        create_thread();
 }
 
 void fg_watchdog_come_back(void)
 {
-    if (dog.pid == fg_pid())
-        launch();
+    if (watchdog.pid == fg_pid())
+        create_thread();
 }
 
-void fg_watchdog_learn_rank(int rank, int world_size)
+void fg_watchdog_set_rank(int rank, int world_size)
 {
     const struct fg_held held = fg_enter();
     const struct fg_rank before = fg_watchdog_rank();
-    /* A second framework may number a part of the job in its own way. */
-    if (world_size > dog.learnt.world_size || dog.pid != fg_process.pid)
-        fg_process.place = dog.learnt = (struct fg_rank){rank, world_size};
-    if (dog.pid == fg_process.pid && fg_watchdog_rank().rank != before.rank)
-        fg_roll_sign(rank);
+    /* Keep the larger world: a second framework may number only a part of the job. */
+    if (world_size > watchdog.framework_rank.world_size || watchdog.pid != fg_process.pid)
+        fg_process.place = watchdog.framework_rank = (struct fg_rank){rank, world_size};
+    if (watchdog.pid == fg_process.pid && fg_watchdog_rank().rank != before.rank)
+        fg_registry_add(rank);
     fg_unlock(held);
 }
 
 struct fg_rank fg_watchdog_rank(void)
 {
-    return dog.learnt.world_size ? dog.learnt : fg_process.place;
+    return watchdog.framework_rank.world_size ? watchdog.framework_rank : fg_process.place;
 }
 
 FG_RUN_BY_CHILD void fg_watchdog_note_exit(int status)
 {
-    if (!dog.pid || dog.pid != fg_pid() || fg_lock_is_held_here())
+    if (!watchdog.pid || watchdog.pid != fg_pid() || fg_lock_is_held_here())
         return;
     const struct fg_held held = fg_enter();
-    fg_detector_end(status);
+    fg_detector_end(&watchdog.detector, status);
     fg_unlock(held);
 }
