@@ -1,4 +1,4 @@
-"""The wording of a stall that the watchdogs saw. "[is|are]" follows the number of ranks."""
+"""The wording of stall findings. In "[is|are]", the number of ranks selects the form."""
 
 from __future__ import annotations
 
@@ -6,25 +6,25 @@ from typing import NamedTuple
 
 
 class Cause(NamedTuple):
-    story: str
+    explanation: str
     fixes: tuple[str, ...]
-    details: tuple[str, ...] = ()  # of DETAILS, each told if it is known
+    details: tuple[str, ...] = ()  # keys of DETAILS, each printed if its value is known
     no_help: tuple[str, ...] = ()
 
 
-WAITS = "{ranks} [waits|wait] in {call}, for {seconds}."
-WAITED = "{ranks} waited in {call}, for {seconds}."
+WAITS = "{ranks} [waits|wait] in {call}{length}."
+WAITED = "{ranks} waited in {call}{length}."
 
 TITLES = {
     "slow": "{ranks} [is|are] slow, and the others wait",
     "stuck": "{ranks} [is|are] stuck, and the others wait",
-    "dead": "{ranks} [is|are] dead, and the job hangs on",
+    "dead": "{ranks} died, but the job is still running",
     "exited-early": "{ranks} exited early, and the others wait",
     "different-collective": "{ranks} [is in a different collective|are in different collectives]",
-    "different-communicator": "{ranks} [is on a different communicator|differ in the communicator]",
+    "different-communicator": "{ranks} [is|are] on a different communicator",
     "unknown": "the others wait for {ranks}",
     "all-present": "every rank is in the collective, and it does not finish",
-    "all-starting": "every rank is starting up, and that does not finish",
+    "all-starting": "every rank is in start-up, and it does not finish",
     "members-unknown": "ranks wait in a group whose members are not all known",
 }
 CLEARED_TITLES = {
@@ -37,22 +37,22 @@ OUTCOMES = {
 }
 DETAILS = {
     "forked_at": "{child} was forked at {forked_at}.",
-    "last_call": "The last call that [it|they] finished was {last_call}.",
+    "last_call": "[Its|Their] last finished call was {last_call}.",
 }
 
-_PATIENT = ("if this wait is expected, raise --stall-after above it",)
+_RAISE_LIMIT = ("if this wait is expected, raise --stall-after above it",)
 _NO_TIMEOUT = ("a longer timeout: this wait does not end",)
 _SAME_CALLS = "make every rank call the same collectives, in the same order"
 _UNDER_A_CONDITION = "look for a collective under a condition such as rank == 0"
 _UNEVEN = (
     "give every rank the same number of batches, or use hvd.join() or DDP's join()",
-    "if an exception ended it, run python -m mpi4py, which aborts the whole job on one",
+    "if it raised, start it with python -m mpi4py, so that an exception aborts the whole job",
 )
 _FIRST_FAILURE = ("read that rank's last output, and dmesg on its host for the OOM killer",)
 
 
 def _slow(doing: str) -> Cause:
-    return Cause(f"{{ranks}} had not got there: [it was|they were] {doing}{{at}}.", _PATIENT)
+    return Cause(f"{{ranks}} had not got there: [it was|they were] {doing}{{at}}.", _RAISE_LIMIT)
 
 
 CAUSES = {
@@ -63,30 +63,31 @@ CAUSES = {
     "sleeping": _slow("in a sleep that ends soon"),
     "idle": _slow("{doing}"),
     "brief": Cause(
-        "{ranks} arrived before [it|they] could be asked where [it was|they were].", _PATIENT
+        "{ranks} arrived before forkguard could record where [it was|they were].", _RAISE_LIMIT
     ),
-    "unplaced": Cause("It cleared before a late rank was found.", _PATIENT),
+    "unplaced": Cause("It cleared before a late rank was found.", _RAISE_LIMIT),
     "blocked": Cause(
         "{ranks} never got there: [it is|they are] {doing}{at}, and [uses|use] no CPU.",
-        ("find what should have ended that wait: report -v shows every thread", *_PATIENT),
+        ("find what should have ended that wait: report -v shows every thread", *_RAISE_LIMIT),
         ("last_call",),
     ),
     "stopped": Cause(
         "{ranks} never got there: a signal or a debugger has stopped [it|them]{at}.",
-        ("kill -CONT lets it go on",),
+        ("resume it with kill -CONT",),
     ),
     "endless-spin": Cause(
-        "{ranks} never got there: [it burns|they burn] CPU in one native call{at}.",
-        ("look at the loop in the native stack", *_PATIENT),
+        "{ranks} never got there: [it spins|they spin] inside one native call{at}.",
+        ("look at the loop in the native stack", *_RAISE_LIMIT),
     ),
     "endless": Cause(
-        "{ranks} never got there: [it has|they have] been busy for ten times the limit, now{at}.",
-        ("look for a loop that does not end", *_PATIENT),
+        "{ranks} never got there: [it has|they have] been busy{at}, "
+        "with no collective call for {quiet}.",
+        ("look for a loop that does not end", *_RAISE_LIMIT),
     ),
     "child-blocked": Cause(
         "{ranks} never got there: [it is|they are]{at}, waiting for {child}, "
         "which is {child_doing}{child_at}.",
-        ("find what should have ended the child's wait", *_PATIENT),
+        ("find what should have ended the child's wait", *_RAISE_LIMIT),
         ("forked_at",),
     ),
     "inherited-lock": Cause(
@@ -95,7 +96,7 @@ CAUSES = {
         (
             "if another thread held that lock at the fork, nobody in the child can release it: "
             "fork before that thread starts",
-            "or give the child a new lock, by os.register_at_fork(after_in_child=...)",
+            "or give the child a new lock with os.register_at_fork(after_in_child=...)",
         ),
         ("forked_at",),
         _NO_TIMEOUT,
@@ -110,18 +111,18 @@ CAUSES = {
         _NO_TIMEOUT,
     ),
     "restarted": Cause(
-        "{ranks} never got there: [it|they] started over{at} ({problem}).",
-        ("exit instead, and restart the whole job by a loop around the launcher",),
+        "{ranks} never got there: [it|they] restarted{at} ({problem}).",
+        ("exit instead, and restart the whole job with a loop around the launcher",),
         no_help=_NO_TIMEOUT,
     ),
     "aborted-at-fork": Cause(
         "{ranks} aborted in the fork{at} ({problem}).",
-        ("cure that fork, and this goes with it",),
+        ("fix that fork; it caused this stall",),
     ),
     "failed": Cause("{ranks} exited with status {status}.", _FIRST_FAILURE, ("last_call",)),
     "vanished": Cause(
         "{ranks} did not answer, and did not exit: [it was|they were] killed or frozen, "
-        "or a host is lost.",
+        "or a host is down.",
         _FIRST_FAILURE,
     ),
     "exited": Cause("{ranks} ran to [its|their] end, and exited.", _UNEVEN[:1], ("last_call",)),
@@ -135,12 +136,12 @@ CAUSES = {
         "{ranks} [is|are] in {call}.", (_SAME_CALLS, _UNDER_A_CONDITION), no_help=_NO_TIMEOUT
     ),
     "different-communicator": Cause(
-        "{ranks} [is|are] in {call}, on another communicator than the rest.",
+        "{ranks} [is|are] in {call}, on a different communicator from the others.",
         ("give the call the same communicator or group on every rank", _SAME_CALLS),
         no_help=_NO_TIMEOUT,
     ),
     "message-cycle": Cause(
-        "{ranks} [is|are] in {call}, and so is the rank that could end that wait.",
+        "{ranks} [is|are] in {call}, waiting for a rank that is also waiting.",
         ("let one side receive first, or use Sendrecv or nonblocking calls", "check the tags"),
         no_help=_NO_TIMEOUT,
     ),
@@ -150,7 +151,7 @@ CAUSES = {
     ),
     "all-starting": Cause(
         "No rank is missing: the start is slow, or the ranks cannot reach one another.",
-        ("check the network, and the interface that the job picks", *_PATIENT),
+        ("check the network, and the interface that the job picks", *_RAISE_LIMIT),
     ),
     "members-unknown": Cause(
         "forkguard could not learn who else belongs to that group, so it blames no rank.",
@@ -158,14 +159,14 @@ CAUSES = {
     ),
     "unmeasured": Cause(
         "{ranks} had not got there: [it is|they are] {doing}{at}.",
-        ("forkguard stacks shows whether it moves",),
+        ("run forkguard stacks to see whether it makes progress",),
     ),
     "unanswered": Cause(
         "{ranks} [is|are] alive, but [has|have] not answered.",
-        ("forkguard stacks, on that host, looks at it from outside",),
+        ("run forkguard stacks on that host to read its stacks from outside",),
     ),
     "unwatched": Cause(
         "Nothing is known of {ranks}: unguarded, not yet started, or recording on another host.",
-        ("if the hosts share no directory, forkguard explain merges the ranks' words in the log",),
+        ("if the hosts share no directory, run forkguard explain on the job's log",),
     ),
 }

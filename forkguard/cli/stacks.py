@@ -13,12 +13,12 @@ from forkguard.errors import InputError
 from forkguard.records import runs
 from forkguard.render import stall_json, stall_text
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 _EXAMPLES = """\
-  forkguard stacks                               the last run, which is still going
+  forkguard stacks                               the last run, while it is running
   forkguard stacks records/ -v                   with every thread, and whole stacks
-  forkguard run --watch mpirun ...               lets stacks reach the ranks of other hosts
+  forkguard run --watch mpirun ...               lets stacks reach ranks on other hosts
 """
 
 
@@ -40,10 +40,12 @@ def main(arguments: list[str]) -> int:
     directory, files, run_id = selection.read(options.directory, chosen.out)
     files = merge.of_runs(files, [run_id]) if run_id else merge.of_latest_run(files)
     run = runs.locate(run_id or next((file.run for file in files if file.run), ""), directory)
-    taken = snapshot.take(run, files, _PATIENCE_SECONDS)
+    taken = snapshot.take(run, files, _TIMEOUT_SECONDS)
     if not taken.stacks:
         raise InputError(
-            " ".join([f"no running process was reached by {directory!r}.", *taken.notes])
+            " ".join(
+                [f"no running process of the run in {directory!r} could be reached.", *taken.notes]
+            )
         )
     is_json = options.format == "json"
     write(

@@ -9,13 +9,13 @@ from typing import Callable, Iterator
 from forkguard.cli.common import say, write
 from forkguard.config.settings import Settings
 from forkguard.diagnosis.model import Finding
-from forkguard.diagnosis.stalls import live
-from forkguard.diagnosis.stalls.lookout import Lookout
-from forkguard.launch import ending, supervisor
+from forkguard.diagnosis.stalls import control_files
+from forkguard.diagnosis.stalls.monitor import Monitor
+from forkguard.launch import supervisor, termination
 from forkguard.records import runs
 from forkguard.render import stall_text
 
-STALLED = 124  # as timeout(1)
+_STALLED_STATUS = 124  # as timeout(1)
 
 
 def supervise(
@@ -23,38 +23,39 @@ def supervise(
 ) -> tuple[supervisor.Ending, set[str]]:
     """Return how the job ended, and the titles of the findings that were printed."""
 
-    def tell(finding: Finding) -> None:
-        write(sys.stderr, stall_text.news(finding, verbose=chosen.verbose))
+    def report(finding: Finding) -> None:
+        write(sys.stderr, stall_text.live_report(finding, verbose=chosen.verbose))
 
     if chosen.kill_on_stall:
-        environment[ending.MARK] = ending.own_mark()
-    lookout = Lookout(run, chosen.stall_after, chosen.kill_on_stall, tell)
-    has_complained = False
+        environment.update(termination.JOB_MARKER)
+    monitor = Monitor(run, chosen.stall_after, chosen.kill_on_stall, report)
+    has_warned = False
 
     @contextlib.contextmanager
-    def surviving_failure() -> Iterator[None]:
-        """The job runs on and keeps its status, whatever befalls its records or our code."""
-        nonlocal has_complained
+    def errors_as_warnings() -> Iterator[None]:
+        """Unreadable records or a bug of ours must not stop the job or change its status."""
+        nonlocal has_warned
         try:
             yield
         except Exception as error:
-            if not has_complained:
-                say(f"cannot follow the job's stalls: {str(error) or type(error).__name__}")
-            has_complained = True
+            if not has_warned:
+                say(f"cannot monitor the job for stalls: {str(error) or type(error).__name__}")
+            has_warned = True
 
-    def look(job: int) -> None:
-        with surviving_failure():
-            lookout.look(job)
-        if lookout.must_end_job and chosen.kill_on_stall:
-            with surviving_failure():
-                ending.end(job, are_ranks_leaving=live.read_bell(run).phase == live.ENDING)
+    def poll(job: int) -> None:
+        with errors_as_warnings():
+            monitor.poll(job)
+        if monitor.must_end_job:
+            with errors_as_warnings():
+                phase = control_files.read_announcement(run).phase
+                termination.terminate_job(job, are_ranks_exiting=phase == control_files.KILLING)
 
-    with live.supervising(run):
-        ended = supervisor.supervise(become_job, look)
-    with surviving_failure():
-        lookout.look_back()
-    if lookout.must_end_job and chosen.kill_on_stall:
-        ended = supervisor.Ending(STALLED)
-        with surviving_failure():
-            ending.end(None, are_ranks_leaving=False)
-    return ended, lookout.told_titles
+    with control_files.supervising(run):
+        ended = supervisor.supervise(become_job, poll)
+    with errors_as_warnings():
+        monitor.read_announcement()  # The ranks may have ended the job since the last poll.
+    if monitor.must_end_job:
+        ended = supervisor.Ending(_STALLED_STATUS)
+        with errors_as_warnings():
+            termination.terminate_job(None, are_ranks_exiting=False)
+    return ended, monitor.reported_titles

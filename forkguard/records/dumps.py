@@ -1,11 +1,12 @@
-"""What the watchdogs write, read from a record file or from a log."""
+"""Parses the watchdogs' records, from a record file or from the data lines of a log."""
 
 from __future__ import annotations
 
 import functools
 import os
-from typing import Any, NamedTuple, Sequence, TypeVar
+from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 
+from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard.records import native_lines
 from forkguard.records.sites import (
     Frame,
@@ -19,14 +20,13 @@ from forkguard.records.sites import (
 )
 
 _T = TypeVar("_T")
-LARGEST_WORLD = 1 << 20
 _ACTIVITIES = ("idle", "spinning", "sleeping", "computing", "transferring", "calling")
 
 
 class Thread(NamedTuple):
     id: int
     name: str
-    state: str  # the kernel's letter
+    state: str  # as in /proc/PID/stat
     alike: int  # threads with this stack
     where: Frame | None
     source: str | None
@@ -52,7 +52,7 @@ class Process(NamedTuple):
 class Call(NamedTuple):
     name: str
     kind: str = "collective"  # or message, start, shutdown
-    group: int | None = None  # None: the whole world, for all that we know
+    group: int | None = None  # None is taken to mean every rank
     number: int | None = None
     peer: int | None = None
     label: str | None = None
@@ -74,11 +74,13 @@ class Death(NamedTuple):
 
 
 class Author(NamedTuple):
+    """The process that wrote a record."""
+
     host: str
     pid: int
     rank: int | None
     world_size: int | None
-    takes_part: bool  # It has begun to start MPI, Horovod or torch.distributed.
+    takes_part: bool  # It has begun to initialise MPI, Horovod or torch.distributed.
     time: float  # by its own host's clock
 
 
@@ -92,7 +94,7 @@ class Dump(NamedTuple):
     is_overdue: bool = False
     waiting: Call | None = None
     waited: float = 0.0
-    left: tuple[Call, ...] = ()  # newest first
+    left: tuple[Call, ...] = ()  # the last finished calls, newest first
     groups: tuple[tuple[int, Membership], ...] = ()
     deaths: tuple[Death, ...] = ()
     horovod_missing: str | None = None
@@ -115,19 +117,12 @@ class Event(NamedTuple):
     stall: int
     kind: str  # began, cleared, failed or ended
     waited: float
-    ask: int | None  # The answers to this request are the stall's dumps.
-    missing: tuple[int, ...]  # if its author knows
+    ask: int | None  # The id of the request whose dumps belong to this stall.
+    missing: tuple[int, ...]  # dead ranks, in an event that `run` wrote
 
 
-@functools.lru_cache(maxsize=4096)
-def _first_of_its_kind(value: Any) -> Any:
-    return value
-
-
-def _shared(value: _T) -> _T:
-    """Thousands of ranks have the same stack, and one copy of it will do."""
-    kept: _T = _first_of_its_kind(value)
-    return kept
+# Thousands of ranks have the same stack, so keep one copy of each equal value.
+_intern: Callable[[_T], _T] = functools.lru_cache(maxsize=4096)(lambda value: value)
 
 
 def _seconds(record: Record, key: str) -> float:
@@ -140,18 +135,18 @@ def _list(record: Record, key: str) -> list[Any]:
 
 def _where(record: Record) -> Frame | None:
     where = optional(record, "where", dict)
-    return _shared(read_frame(where)) if where else None
+    return _intern(read_frame(where)) if where else None
 
 
 def _native_line(stack: Sequence[NativeFrame], time: float) -> Frame | None:
-    """Python's own source is no line of the user's."""
+    """Return no line for the interpreter's frames: its C source is not the user's."""
     is_python = any("python" in os.path.basename(frame.library) for frame in stack)
     return None if is_python else native_lines.locate(stack, time)
 
 
 def _thread(record: Record) -> Thread:
-    python_stack = _shared(tuple(map(read_frame, _list(record, "python_stack"))))
-    native_stack = _shared(tuple(map(read_native_frame, _list(record, "native_stack"))))
+    python_stack = _intern(tuple(map(read_frame, _list(record, "python_stack"))))
+    native_stack = _intern(tuple(map(read_native_frame, _list(record, "native_stack"))))
     wait = optional(record, "wait", dict) or {}
     return Thread(
         id=required(record, "id", int),
@@ -186,7 +181,7 @@ def read_process(record: Record, time: float) -> Process:
 
 def _call(record: Record, time: float) -> Call:
     caller = optional(record, "caller", dict)
-    return _shared(
+    return _intern(
         Call(
             name=required(record, "name", str),
             kind=required(record, "kind", str),
@@ -215,8 +210,8 @@ def _author(record: Record) -> Author:
     return Author(
         host=required(record, "host", str),
         pid=required(record, "pid", int),
-        rank=rank if rank is not None and rank < LARGEST_WORLD else None,
-        world_size=size if size and size <= LARGEST_WORLD else None,
+        rank=rank if rank is not None and rank < MAX_WORLD_SIZE else None,
+        world_size=size if size and size <= MAX_WORLD_SIZE else None,
         takes_part=bool(optional(record, "takes_part", bool)),
         time=required(record, "time_us", int) / 1e6,
     )
@@ -280,7 +275,7 @@ class Journal:
             children=tuple(children),
         )
 
-    def take_in(self, other: Journal) -> None:
+    def extend(self, other: Journal) -> None:
         for author in other.watchers:
             self.exits.pop(author[:2], None)
         self.watchers += other.watchers

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from forkguard.diagnosis.stalls.model import Snapshot, Stack, Stall
-from forkguard.records.sites import Frame
+from forkguard.diagnosis.stalls.model import Missing, Snapshot, Stack, Stall, Waiting
 from forkguard.render.layout import dumps
 
 SCHEMA = 1
 
 
-def _where(where: Frame | None) -> dict[str, Any] | None:
-    return where._asdict() if where else None
+def _with_where(item: Stack | Waiting | Missing) -> dict[str, Any]:
+    return {**item._asdict(), "where": item.where._asdict() if item.where else None}
 
 
 def _stack(stack: Stack) -> dict[str, Any]:
     return {
-        **stack._asdict(),
+        **_with_where(stack),
         "processes": [{"host": host, "pid": pid} for host, pid in stack.processes],
-        "where": _where(stack.where),
         "python_stack": [frame._asdict() for frame in stack.python_stack],
         "native_stack": [frame._asdict() for frame in stack.native_stack],
     }
@@ -32,8 +30,8 @@ def stall_fields(stall: Stall) -> dict[str, Any]:
         "outcome": stall.outcome,
         "began": stall.began,
         "waited": stall.waited,
-        "waiting": [{**camp._asdict(), "where": _where(camp.where)} for camp in stall.waiting],
-        "missing": [{**party._asdict(), "where": _where(party.where)} for party in stall.missing],
+        "waiting": [_with_where(ranks) for ranks in stall.waiting],
+        "missing": [_with_where(ranks) for ranks in stall.missing],
         "stacks": [_stack(stack) for stack in stall.stacks],
     }
 

@@ -15,7 +15,7 @@ from forkguard.render.layout import advice_lines, frame_text, join, labelled, pl
 
 _STACKS_IN_FINDING, _STACKS_IN_SNAPSHOT = 3, 12
 _INNER_FRAMES, _OUTER_FRAMES, _NATIVE_FRAMES = 2, 2, 5
-_CALL_PLUMBING = re.compile(
+_INTERPRETER_CALL_FRAMES = re.compile(
     r"cfunction_|method_vectorcall|_?Py(?:Object|Vectorcall|CFunction)_|(?:_ZZ?N8)?pybind11"
 )
 _OWN_HOOKS = "/forkguard/_job/collectives/"
@@ -35,7 +35,7 @@ def whose(stack: Stack) -> str:
 
 
 def _python_lines(stack: Stack) -> list[str]:
-    """The innermost frames, then the user's own with its callers."""
+    """Return the innermost frames, then the user's frame and its callers."""
     frames = [frame for frame in stack.python_stack if _OWN_HOOKS not in frame.file]
     own = frames.index(stack.where) if stack.where in frames else 0
     kept = sorted({*range(min(own, _INNER_FRAMES)), *range(own, own + 1 + _OUTER_FRAMES)})
@@ -56,7 +56,7 @@ def _native_line(stack: Stack) -> list[str]:
         name = symbols.function_of(frame) or os.path.basename(frame.library)
         if name.startswith(("_PyEval", "PyEval")):  # From here on, the Python stack says more.
             break
-        if name not in names[-1:] and not _CALL_PLUMBING.match(name):
+        if name not in names[-1:] and not _INTERPRETER_CALL_FRAMES.match(name):
             names.append(name)
     if len(names) > _NATIVE_FRAMES:
         names[2 : 2 - _NATIVE_FRAMES] = ["..."]
@@ -77,26 +77,27 @@ def _stack(stack: Stack, verbose: bool) -> Iterator[str]:
         yield from labelled("no stack", [stack.obstacle])
 
 
-def _stacks(stacks: Sequence[Stack], room: int, verbose: bool) -> Iterator[str]:
-    shown = stacks if verbose else [s for s in stacks if s.python_stack or not s.thread][:room]
+def _stacks(stacks: Sequence[Stack], max_shown: int, verbose: bool) -> Iterator[str]:
+    shown = stacks if verbose else [s for s in stacks if s.python_stack or not s.thread][:max_shown]
     for stack in shown:
         yield from _stack(stack, verbose)
     if len(shown) < len(stacks):
         yield f"-v shows {counted(len(stacks) - len(shown), 'more stack')}."
 
 
-def heading(finding: Finding) -> str:
+def heading(finding: Finding, stall: Stall) -> str:
+    """`forkguard explain` reads the tag and the words after it, so the title can be reworded."""
     times = [f"{finding.total:,} times"] if finding.total > 1 else []
-    about = "; ".join(
-        [finding.problem, *([ranks_phrase(finding.ranks)] if finding.ranks else []), *times]
-    )
-    return f"{finding.severity}: {finding.title} ({about})"
+    tag = [finding.problem, *([ranks_phrase(finding.ranks)] if finding.ranks else []), *times]
+    facts = {stall.outcome, *(entry.state for entry in stall.missing)}
+    words = "".join(f", {word}" for word in ("dead", "exited-early", "ended") if word in facts)
+    return f"{finding.severity}: {finding.title} ({'; '.join(tag)}){words}"
 
 
 def finding_lines(
     finding: Finding, stall: Stall, *, verbose: bool = False, with_stacks: bool = True
 ) -> Iterator[str]:
-    yield heading(finding)
+    yield heading(finding, stall)
     if finding.where:
         yield from labelled("at", [place_text(finding.where, stall.source)])
     yield from advice_lines(finding.advice)
@@ -108,18 +109,15 @@ def stack_lines(stall: Stall, *, verbose: bool) -> Iterator[str]:
     return (f"  {line}" for line in _stacks(stall.stacks, _STACKS_IN_FINDING, verbose))
 
 
-def news(finding: Finding, *, verbose: bool) -> str:
-    """For the job's standard error, while it runs."""
+def live_report(finding: Finding, *, verbose: bool) -> str:
+    """Render a finding for the job's standard error, while the job runs."""
     stall = finding.stall
-    if stall and stall.outcome == "open" and {party.state for party in stall.missing} == {"slow"}:
-        finding = finding._replace(severity="warning")  # It may well clear.
-    is_over = not stall or stall.outcome == "cleared"
-    lines = (
-        finding_lines(finding, stall, verbose=verbose)
-        if stall and not is_over
-        else [heading(finding)]
-    )
-    return join(f"forkguard: {line}" for line in lines)
+    assert stall
+    if stall.outcome == "open" and {entry.state for entry in stall.missing} == {"slow"}:
+        finding = finding._replace(severity="warning")  # A slow rank usually arrives in the end.
+    if stall.outcome == "cleared":
+        return join([f"forkguard: {heading(finding, stall)}"])
+    return join(f"forkguard: {line}" for line in finding_lines(finding, stall, verbose=verbose))
 
 
 def render(snapshot: Snapshot, *, verbose: bool) -> str:
@@ -130,7 +128,7 @@ def render(snapshot: Snapshot, *, verbose: bool) -> str:
         ranks = f" ({ranks_phrase(snapshot.ranks)}{world})"
     return join(
         [
-            f"{counted(len(processes), 'process')}{ranks}, by the records in {snapshot.directory}",
+            f"{counted(len(processes), 'process')}{ranks}, recorded in {snapshot.directory}",
             "",
             *_stacks(snapshot.stacks, _STACKS_IN_SNAPSHOT, verbose),
             *(f"note: {note}" for note in snapshot.notes),

@@ -1,8 +1,8 @@
 """Under --stall-after, tells the shim when Horovod or torch.distributed waits for other ranks.
 
-The hooks go on the extension modules' own functions, below anything that a job imports by name or
-that a compiler traces. Every Python of such a job imports this file, so the hooks themselves are
-imported only with their frameworks.
+The hooks wrap the extension modules' own functions, below anything that a job imports by name or
+that a compiler traces. Every Python process of the job imports this file, so each module of hooks
+is imported only when its framework is.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ def _hook_with(file: str, function: str) -> Callable[[Any], None]:
     def patch(module: Any) -> None:
         try:
             getattr(__import__(f"{__name__}.{file}", fromlist=[function]), function)(module)
-        except Exception as error:  # A release that we do not know must still run.
+        except Exception as error:  # An unknown release of the framework must still run.
             import sys
 
-            print(f"forkguard: cannot follow {module.__name__}: {error!r}", file=sys.stderr)
+            print(f"forkguard: cannot track calls in {module.__name__}: {error!r}", file=sys.stderr)
 
     return patch
 

@@ -1,4 +1,4 @@
-"""Hooks for Horovod. The shim itself sees it start and shut down."""
+"""Hooks for Horovod. The shim tracks its start and shutdown natively."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from typing import Any, Mapping
 from forkguard._job.collectives.recorder import (
     START,
     UNKNOWN_GROUP,
+    Call,
     Group,
-    Step,
     always,
-    lasting,
-    record,
+    pinned,
+    track,
 )
 
 _OPERATION = "(?:grouped_)?(?:allreduce|allgather|broadcast|alltoall|reducescatter)|join|barrier"
-_MOST_PENDING = 1 << 16
+_MAX_PENDING = 1 << 16
 
 
 class _ProcessSets:
-    """Learnt as they are made: a rank that hangs before it uses a set is still a member."""
+    """Registered as they are created: a rank that hangs before using a set is still a member."""
 
     def __init__(self, basics: Any) -> None:
         self._basics = basics
@@ -29,17 +29,17 @@ class _ProcessSets:
         self.exist = hasattr(basics, "_get_process_set_ids_and_ranks")  # from Horovod 0.23
         if not self.exist:
             return
-        for function, step in [
-            ("init", Step(lasting("hvd.init"), START)),
-            ("_add_process_set_impl", Step(lasting("add_process_set"))),
-            ("_remove_process_set_impl", Step(lasting("remove_process_set"))),
+        for function, call in [
+            ("init", Call(pinned("hvd.init"), START)),
+            ("_add_process_set_impl", Call(pinned("add_process_set"))),
+            ("_remove_process_set_impl", Call(pinned("remove_process_set"))),
         ]:
-            record(basics, function, always(step), self._learn)
+            track(basics, function, always(call), self._refresh)
         if basics.is_initialized():
-            self._learn()
+            self._refresh()
 
-    def _learn(self, *_result: object) -> None:
-        """Horovod gives the id of a removed set to the next one."""
+    def _refresh(self, *_result: object) -> None:
+        """Register every set again, because Horovod reuses the ids of removed ones."""
         for group in self._groups.values():
             group.leave()
         self._groups = {
@@ -48,58 +48,58 @@ class _ProcessSets:
         }
 
     def group_id(self, set_id: int) -> int:
-        if set_id == 0:  # everybody
+        if set_id == 0:  # the global set
             return 0
         if set_id not in self._groups:
-            self._learn()
+            self._refresh()
         return self._groups[set_id].id if set_id in self._groups else UNKNOWN_GROUP
 
 
 def hook_torch(mpi_ops: Any) -> None:
     library, sets = mpi_ops.mpi_lib, _ProcessSets(mpi_ops._basics)
     pending: dict[int, tuple[bytes, tuple[Any, ...]]] = {}
-    unknown = lasting("synchronize"), ()
+    unknown = pinned("synchronize"), ()
 
-    def note_launches(name: str, operation: bytes) -> None:
+    def remember_launches(name: str, operation: bytes) -> None:
         launch = getattr(library, name)
 
         @functools.wraps(launch)
-        def noted(*arguments: Any) -> Any:
+        def wrapper(*arguments: Any) -> Any:
             handle = launch(*arguments)
-            if len(pending) > _MOST_PENDING:
+            if len(pending) > _MAX_PENDING:
                 pending.clear()
             pending[handle] = operation, arguments
             return handle
 
-        setattr(library, name, noted)
+        setattr(library, name, wrapper)
 
-    def describe_wait(handles: tuple[Any, ...], _keywords: object) -> Step:
+    def describe_wait(handles: tuple[Any, ...], _keywords: object) -> Call:
         operation, arguments = pending.pop(handles[0], unknown)
         label = None
         for argument in arguments:
             if type(argument) is bytes:
                 label = argument
         if not sets.exist or not arguments or operation == b"join":
-            return Step(operation, label=label)
+            return Call(operation, label=label)
         # From Horovod 0.27, two scale factors follow a reducescatter's process set.
         set_id = arguments[4 if operation.endswith(b"reducescatter") else -1]
-        return Step(operation, group=sets.group_id(set_id), label=label)
+        return Call(operation, group=sets.group_id(set_id), label=label)
 
     for name in dir(library):
         match = re.match(f"horovod_torch_({_OPERATION})(?:_async|$)", name)
         if match:
-            note_launches(name, lasting(match[1]))
-    record(library, "horovod_torch_wait_and_clear", describe_wait)
+            remember_launches(name, pinned(match[1]))
+    track(library, "horovod_torch_wait_and_clear", describe_wait)
 
 
 def hook_tensorflow(mpi_ops: Any) -> None:
-    """Eager calls only: in a graph these run once, as it is traced."""
+    """Track eager calls. In a graph these functions run only once, while it is traced."""
     sets = _ProcessSets(mpi_ops._basics)
 
-    def describe(operation: bytes, _arguments: object, keywords: Mapping[str, Any]) -> Step:
-        return Step(operation, group=sets.group_id(keywords.get("process_set_id", 0)))
+    def describe(operation: bytes, _arguments: object, keywords: Mapping[str, Any]) -> Call:
+        return Call(operation, group=sets.group_id(keywords.get("process_set_id", 0)))
 
     for name in dir(mpi_ops.MPI_LIB):
         match = re.match(f"horovod_({_OPERATION})", name)
         if match:
-            record(mpi_ops.MPI_LIB, name, functools.partial(describe, lasting(match[1])))
+            track(mpi_ops.MPI_LIB, name, functools.partial(describe, pinned(match[1])))

@@ -1,6 +1,6 @@
-"""Finds the ranks that a job waits for.
+"""Finds the ranks that a hung job is waiting for.
 
-dumps.py reads what the watchdogs wrote, episodes.py sorts it by stall, blame.py names the missing
-ranks, states.py says what became of each, and wording.py makes the finding. live.py reaches a job
-that is running.
+episodes.py groups the watchdogs' dumps by stall, blame.py finds the missing ranks, states.py says
+what happened to each, and wording.py builds the finding. monitor.py and snapshot.py do that for a
+running job, which they reach through control_files.py.
 """

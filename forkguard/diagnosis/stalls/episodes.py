@@ -1,4 +1,4 @@
-"""Sorts dumps by the stall that they belong to. No two hosts' clocks are ever compared."""
+"""Groups dumps by the stall that they belong to, without comparing the clocks of two hosts."""
 
 from __future__ import annotations
 
@@ -8,17 +8,24 @@ from forkguard.records.dumps import Dump, Event, Journal
 
 
 class Episode(NamedTuple):
+    """What was recorded about one stall."""
+
     dumps: dict[int, Dump]  # by rank
     world_size: int
     outcome: str  # open, cleared, failed, or ended by --kill-on-stall
     waited: float
-    began: float  # by the clock of the rank that noticed
-    named: frozenset[int]  # dead ranks, where no rank waits in a call
+    began: float  # by the clock of the rank that announced it
+    dead_ranks: frozenset[int]  # that `run` found, when no rank waits in a call
 
 
-def _fitness(dump: Dump) -> tuple[bool, int, bool]:
-    """A wrapper or an outer launcher may go by the same rank as the process that matters."""
+def _priority(dump: Dump) -> tuple[bool, int, bool]:
+    """A wrapper or an outer launcher can have the same rank number as the real rank."""
     return dump.author.takes_part, dump.author.world_size or 0, dump.activity is not None
+
+
+def _is_complete(dump: Dump) -> bool:
+    """A partial dump, or one taken from outside, does not say whether the rank is working."""
+    return bool(dump.waiting or dump.activity)
 
 
 def by_rank(dumps: Iterable[Dump], *, newest: bool) -> dict[int, Dump]:
@@ -26,14 +33,18 @@ def by_rank(dumps: Iterable[Dump], *, newest: bool) -> dict[int, Dump]:
     by_process: dict[tuple[str, int], Dump] = {}
     for dump in dumps:
         kept = by_process.get(dump.author[:2])
-        if not kept or newest or not (kept.waiting or kept.activity or dump.waiting):
+        if kept and _is_complete(kept):
+            replaces = newest and _is_complete(dump)
+        else:
+            replaces = not kept or newest or not dump.waiting
+        if replaces:
             by_process[dump.author[:2]] = dump
     chosen: dict[int, Dump] = {}
     for dump in by_process.values():
         rank = dump.author.rank
         if rank is None and dump.author.takes_part:
-            rank = 0  # It runs alone.
-        if rank is not None and (rank not in chosen or _fitness(dump) > _fitness(chosen[rank])):
+            rank = 0  # A job of one process has no launcher.
+        if rank is not None and (rank not in chosen or _priority(dump) > _priority(chosen[rank])):
             chosen[rank] = dump
     return chosen
 
@@ -55,12 +66,12 @@ def episode_of(dumps: list[Dump], events: list[Event]) -> Episode:
         outcome=outcome,
         waited=max(waits, default=0.0),
         began=began[0],
-        named=frozenset(rank for event in events for rank in event.missing),
+        dead_ranks=frozenset(rank for event in events for rank in event.missing),
     )
 
 
 def numbered(journal: Journal) -> Iterator[tuple[int, Episode]]:
-    """The ranks that share a directory number their stalls alike."""
+    """Yield each stall with its number, which is the same on all ranks that share a directory."""
     events: dict[int, list[Event]] = {}
     for event in journal.events:
         events.setdefault(event.stall, []).append(event)
@@ -75,7 +86,7 @@ def numbered(journal: Journal) -> Iterator[tuple[int, Episode]]:
     for stall in sorted({*events, *dumps}):
         own = events.get(stall, [])
         episode = episode_of(dumps.get(stall, []), own)
-        # A late rank rings anew, and the later picture of the same wait is the better one.
+        # A rank that arrives late announces the same wait again. Prefer those later dumps.
         is_superseded = any(last_stall_of.get(event.author[:2], 0) > stall for event in own[:1])
         if episode.outcome != "open" or not is_superseded:
             yield stall, episode

@@ -1,4 +1,4 @@
-"""What a stall, and a look at a running job, consist of."""
+"""The results of diagnosing a stall, and of `forkguard stacks`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from forkguard.records.sites import Frame, NativeFrame
 
 
 class Stack(NamedTuple):
-    """The threads, of any number of processes, that are in one place."""
+    """The threads, from any number of processes, that have the same stack."""
 
     ranks: tuple[int, ...]
     processes: tuple[tuple[str, int], ...]  # hosts and pids

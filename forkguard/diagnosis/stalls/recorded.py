@@ -1,4 +1,4 @@
-"""The stalls in a run's record files."""
+"""Finds the stalls in a run's record files."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def is_alive_here(file: RecordFile) -> bool:
 
 
 def _oldest_first(files: Sequence[RecordFile]) -> list[RecordFile]:
-    """Only the files of one process, or of one rank, need their order: they share a clock."""
+    """Order matters only among the files of one process or rank, and those share a clock."""
     return sorted(files, key=lambda file: file.header.time if file.header else 0)
 
 
@@ -29,7 +29,7 @@ def journal_of(files: Sequence[RecordFile]) -> Journal:
     journal = Journal()
     for file in _oldest_first(files):
         if file.journal:
-            journal.take_in(file.journal)
+            journal.extend(file.journal)
     return journal
 
 
@@ -46,7 +46,7 @@ def _history(files: Sequence[RecordFile], journal: Journal) -> History:
         for author in file.journal.watchers if file.journal else ():
             if author.rank is not None:
                 watched[author.rank] = file
-    endings = {
+    exits = {
         rank: file.header and journal.exits.get(file.header.identity[:2])
         for rank, file in watched.items()
     }
@@ -54,7 +54,7 @@ def _history(files: Sequence[RecordFile], journal: Journal) -> History:
     return History(
         watched=frozenset(watched),
         alive=frozenset(rank for rank, file in watched.items() if is_alive_here(file)),
-        exits={rank: ending for rank, ending in endings.items() if ending},
+        exits={rank: exit_record for rank, exit_record in exits.items() if exit_record},
         fatal_forks={rank: fork for rank, file in watched.items() for fork in _fatal_forks(file)},
         restarts={
             event.rank: event
@@ -68,17 +68,13 @@ def findings(files: Sequence[RecordFile]) -> list[Finding]:
     by_run: dict[str | None, list[RecordFile]] = {}
     for file in files:
         by_run.setdefault(file.run, []).append(file)
-    found = []
-    for members in by_run.values():  # Each run numbers its stalls from 1.
-        journal = journal_of(members)
-        if journal.events or journal.dumps:
-            found += wording.findings(episodes.from_records(journal), _history(members, journal))
-    return found
+    # Each run numbers its stalls from 1.
+    return [found for same in by_run.values() for found in Growing().findings(same)]
 
 
 class Growing:
-    """The stalls of one running job. Those that are over are judged once and then dropped from the
-    files, so that the thousandth stall costs no more than the first."""
+    """The stalls of one running job. A stall that is over is diagnosed once and then dropped from
+    memory, so that the thousandth stall costs no more than the first."""
 
     def __init__(self) -> None:
         self._earlier: list[Finding] = []
@@ -89,9 +85,11 @@ class Growing:
             journal.dumps = [dump for dump in journal.dumps if dump.stall not in self._dropped]
             journal.events = [event for event in journal.events if event.stall not in self._dropped]
 
-    def findings(self, files: Sequence[RecordFile], newest: int) -> list[Finding]:
+    def findings(self, files: Sequence[RecordFile], newest: int = 0) -> list[Finding]:
         self._drop_from(files)
         journal = journal_of(files)
+        if not (journal.events or journal.dumps):
+            return self._earlier
         history, current = _history(files, journal), dict(episodes.numbered(journal))
         numbers = {*(dump.stall for dump in journal.dumps), *(e.stall for e in journal.events)}
         # A slow rank may still be writing about the stall before the newest.

@@ -32,8 +32,8 @@ def _without_threads(process: Process) -> str:
     return f"killed by {signal_name(number)}" if number else "ended, and not yet reaped"
 
 
-def _likeness(thread: Thread) -> Hashable:
-    """Ranks that poll in one call are each caught at another spot below it."""
+def _merge_key(thread: Thread) -> Hashable:
+    """Ignore the frames inside an MPI call: each polling rank is sampled at a different one."""
     if thread.python_stack:
         return thread.python_stack
     frames = thread.native_stack
@@ -70,7 +70,7 @@ def _stacks_of(dump: Dump) -> Iterator[tuple[Hashable, Stack]]:
                 native_stack=thread.native_stack,
                 obstacle=process.obstacle,
             )
-            yield (stack.role, stack.program, position > 0, _likeness(thread)), stack
+            yield (stack.role, stack.program, position > 0, _merge_key(thread)), stack
 
 
 def merged(dumps: Iterable[Dump]) -> tuple[Stack, ...]:

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Hashable, Iterable, Iterator, NamedTuple
+import re
+from typing import Hashable, Iterable, Iterator
 
 from forkguard._util.text import counted, duration, ranks_phrase, short_path, signal_name
 from forkguard.catalogue import Advice
 from forkguard.catalogue import stall as catalogue
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import blame, stacks, states
-from forkguard.diagnosis.stalls.blame import Blame, Camp
+from forkguard.diagnosis.stalls.blame import Blame, RanksInCall
 from forkguard.diagnosis.stalls.episodes import Episode
 from forkguard.diagnosis.stalls.model import Missing, Stall, Waiting
-from forkguard.diagnosis.stalls.states import Absence, History
+from forkguard.diagnosis.stalls.states import History, MissingRanks
 from forkguard.records.dumps import Call
 from forkguard.records.sites import Frame
 
-_LISTED = 3
+_MAX_LISTED = 3
 _BY_URGENCY = ("dead", "exited-early", "stuck", "different", "slow", "unknown")
-
-
-class _Party(NamedTuple):
-    """Missing ranks with one story."""
-
-    ranks: tuple[int, ...]
-    first: Absence
-    call: Call | None = None  # that they are in instead
 
 
 def _at(where: Frame | None) -> str:
@@ -37,77 +30,66 @@ def _call(call: Call) -> str:
     return f"{call.name}{label}{_at(call.where)}"
 
 
-def _in_number(text: str, ranks: tuple[int, ...]) -> str:
-    """Choose between the forms in "[is|are]"."""
-    first, *rest = text.split("[")
-    for part in rest:
-        forms, _, after = part.partition("]")
-        first += forms.split("|")[len(ranks) != 1] + after
-    return first
+def _inflect(text: str, ranks: tuple[int, ...]) -> str:
+    """Choose the singular or the plural in each "[is|are]"."""
+    return re.sub(r"\[(.*?)\|(.*?)\]", r"\1" if len(ranks) == 1 else r"\2", text)
 
 
 def _sentence(wording: str, ranks: tuple[int, ...], **values: str) -> str:
-    text = _in_number(wording, ranks).format(ranks=ranks_phrase(ranks), **values)
+    text = _inflect(wording, ranks).format(ranks=ranks_phrase(ranks), **values)
     return text[0].upper() + text[1:]
 
 
-def _astray(camp: Camp, verdict: Blame, episode: Episode, history: History) -> Iterator[_Party]:
-    restarted = [rank for rank in camp.ranks if rank in history.restarts]
-    if restarted:
-        yield _Party(
-            tuple(restarted), states.of_restart(restarted[0], history.restarts[restarted[0]])
-        )
-    ranks = tuple(rank for rank in camp.ranks if rank not in history.restarts)
-    if not ranks:
-        return
-    call, left = camp.call, episode.dumps[ranks[0]].left
-    last = blame.shown(left[0]) if left else None
+def _of_mismatch(entry: RanksInCall, blamed: Blame, episode: Episode) -> MissingRanks:
+    call, ranks = entry
     if call.kind == "shutdown":
-        shown = call if call.where or not last else last
-        first = Absence(ranks[0], "exited-early", "shutting-down", shown.where, shown.source, last)
-    else:
-        others = (other.call for other in (*verdict.waiting, *verdict.astray) if other is not camp)
-        other = next(others, call)
-        cause = "different-collective"
-        if call.kind == other.kind == "message":
-            cause = "message-cycle"
-        elif call.group != other.group and call.group and other.group:
-            cause = "different-communicator"
-        elif call.name == other.name and call.number != other.number:
-            call = call._replace(label=f"the group's collective number {call.number}")
-        state = cause if cause.startswith("different") else "different-collective"
-        first = Absence(ranks[0], state, cause, call.where, call.source)
-    yield _Party(ranks, first, call)
+        last = next(map(blame.shown, episode.dumps[ranks[0]].left), None)
+        at = call if call.where or not last else last
+        found = MissingRanks(ranks, "exited-early", "shutting-down", at.where, at.source, last)
+        return found._replace(call=call)
+    others = (each for each in (*blamed.waiting, *blamed.mismatched) if ranks[0] not in each.ranks)
+    other = next(others, entry).call
+    state = cause = "different-collective"
+    if call.kind == other.kind == "message":
+        cause = "message-cycle"
+    elif call.group != other.group and call.group and other.group:
+        state = cause = "different-communicator"
+    elif call.name == other.name and call.number != other.number:
+        call = call._replace(label=f"the group's collective number {call.number}")
+    return MissingRanks(ranks, state, cause, call.where, call.source, call=call)
 
 
-def _parties(verdict: Blame, episode: Episode, history: History) -> list[_Party]:
-    alike: dict[Hashable, list[Absence]] = {}
-    for rank in verdict.absent:
-        found = states.absence(
-            rank, episode.dumps.get(rank), history, is_cleared=episode.outcome == "cleared"
-        )
+def _missing_ranks(blamed: Blame, episode: Episode, history: History) -> list[MissingRanks]:
+    """Return them with the most urgent first."""
+    # A restarted rank is in another call because of the restart, so that is its cause.
+    restarted = [r for entry in blamed.mismatched for r in entry.ranks if r in history.restarts]
+    is_cleared = episode.outcome == "cleared"
+    alike: dict[Hashable, list[MissingRanks]] = {}
+    for rank in (*blamed.missing, *restarted):
+        found = states.of_rank(rank, episode.dumps.get(rank), history, is_cleared=is_cleared)
         alike.setdefault((found.state, found.cause, found.where), []).append(found)
-    parties = [_Party(tuple(found.rank for found in same), same[0]) for same in alike.values()]
-    parties += [
-        party for camp in verdict.astray for party in _astray(camp, verdict, episode, history)
-    ]
+    missing = [same[0]._replace(ranks=tuple(m.ranks[0] for m in same)) for same in alike.values()]
+    for entry in blamed.mismatched:
+        ranks = tuple(rank for rank in entry.ranks if rank not in history.restarts)
+        if ranks:
+            missing.append(_of_mismatch(entry._replace(ranks=ranks), blamed, episode))
 
-    def urgency(party: _Party) -> int:
-        return next(at for at, name in enumerate(_BY_URGENCY) if party.first.state.startswith(name))
+    def urgency(entry: MissingRanks) -> int:
+        return next(at for at, name in enumerate(_BY_URGENCY) if entry.state.startswith(name))
 
-    return sorted(parties, key=lambda party: (urgency(party), len(party.ranks), party.ranks))
+    return sorted(missing, key=lambda entry: (urgency(entry), len(entry.ranks), entry.ranks))
 
 
-def _values(party: _Party, episode: Episode) -> dict[str, str]:
-    first, dump = party.first, episode.dumps.get(party.first.rank)
-    child, death = first.child, first.death
+def _placeholders(entry: MissingRanks, episode: Episode) -> dict[str, str]:
+    dump, child, death = episode.dumps.get(entry.ranks[0]), entry.child, entry.death
     values = {
-        "at": _at(first.where),
+        "at": _at(entry.where),
         "doing": stacks.doing(dump.main) if dump and dump.main else "blocked",
-        "call": _call(party.call) if party.call else "",
-        "last_call": _call(blame.shown(first.last_call)) if first.last_call else "",
-        "status": str(first.status),
-        "problem": first.fork.problem or "" if first.fork else "",
+        "call": _call(entry.call) if entry.call else "",
+        "last_call": _call(blame.shown(entry.last_call)) if entry.last_call else "",
+        "quiet": duration(dump.quiet) if dump else "",
+        "status": str(entry.status),
+        "problem": entry.fork.problem or "" if entry.fork else "",
     }
     if child:
         values["child"] = f"worker {child.pid}" if child.is_forked else f"{child.name} {child.pid}"
@@ -121,57 +103,58 @@ def _values(party: _Party, episode: Episode) -> dict[str, str]:
     return values
 
 
-def _story(party: _Party, episode: Episode) -> Iterator[str]:
-    values = _values(party, episode)
-    cause = catalogue.CAUSES[party.first.cause]
-    yield _sentence(cause.story, party.ranks, **values)
+def _explanation(entry: MissingRanks, episode: Episode) -> Iterator[str]:
+    values = _placeholders(entry, episode)
+    cause = catalogue.CAUSES[entry.cause]
+    yield _sentence(cause.explanation, entry.ranks, **values)
     for name, wording in catalogue.DETAILS.items():
         if values.get(name) and name in cause.details:
-            yield _sentence(wording, party.ranks, **values)
+            yield _sentence(wording, entry.ranks, **values)
 
 
-def _waits(verdict: Blame, episode: Episode) -> Iterator[str]:
+def _waits(blamed: Blame, episode: Episode) -> Iterator[str]:
     wording = catalogue.WAITED if episode.outcome == "cleared" else catalogue.WAITS
-    for camp in verdict.waiting[:_LISTED]:
-        is_first = camp is verdict.waiting[0]
-        own_wait = max(episode.dumps[rank].waited for rank in camp.ranks)
-        seconds = duration(episode.waited if is_first else own_wait)
-        yield _sentence(wording, camp.ranks, call=_call(camp.call), seconds=seconds)
-    rest = sum(len(camp.ranks) for camp in verdict.waiting[_LISTED:])
+    for entry in blamed.waiting[:_MAX_LISTED]:
+        is_first = entry is blamed.waiting[0]
+        own_wait = max(episode.dumps[rank].waited for rank in entry.ranks)
+        seconds = episode.waited if is_first else own_wait  # 0 if a log has lost the figure
+        length = f", for {duration(seconds)}" if seconds else ""
+        yield _sentence(wording, entry.ranks, call=_call(entry.call), length=length)
+    rest = sum(len(entry.ranks) for entry in blamed.waiting[_MAX_LISTED:])
     if rest:
-        yield f"Other calls hold {counted(rest, 'more rank')}."
+        yield f"Waiting in other calls: {counted(rest, 'more rank')}."
 
 
-def _advice(verdict: Blame, parties: list[_Party], episode: Episode) -> Advice:
-    why = list(_waits(verdict, episode))
-    why += [line for party in parties[:_LISTED] for line in _story(party, episode)]
-    rest = [rank for party in parties[_LISTED:] for rank in party.ranks]
+def _advice(blamed: Blame, missing: list[MissingRanks], episode: Episode) -> Advice:
+    why = list(_waits(blamed, episode))
+    why += [line for entry in missing[:_MAX_LISTED] for line in _explanation(entry, episode)]
+    rest = [rank for entry in missing[_MAX_LISTED:] for rank in entry.ranks]
     if rest:
-        why.append(f"Missing too, elsewhere: {ranks_phrase(rest)}.")
-    if parties:
-        cause, state = catalogue.CAUSES[parties[0].first.cause], parties[0].first.state
-        ranks = tuple(r for party in parties if party.first.state == state for r in party.ranks)
+        why.append(f"Also missing, at other lines: {ranks_phrase(rest)}.")
+    if missing:
+        cause, state = catalogue.CAUSES[missing[0].cause], missing[0].state
+        ranks = tuple(r for entry in missing if entry.state == state for r in entry.ranks)
     else:
         is_cleared = episode.outcome == "cleared"
-        is_start = any(camp.call.kind == "start" for camp in verdict.waiting)
+        is_start = any(entry.call.kind == "start" for entry in blamed.waiting)
         state = "brief" if is_cleared else "all-starting" if is_start else "all-present"
-        state = state if verdict.knows_members else "members-unknown"
+        state = state if blamed.knows_members else "members-unknown"
         cause, ranks = catalogue.CAUSES["unplaced" if is_cleared else state], ()
-        why.append(cause.story)
+        why.append(cause.explanation)
     titles = catalogue.CLEARED_TITLES if episode.outcome == "cleared" else catalogue.TITLES
-    title = _in_number(titles[state], ranks).format(ranks=ranks_phrase(ranks))
+    title = _inflect(titles[state], ranks).format(ranks=ranks_phrase(ranks))
     why += catalogue.OUTCOMES.get(episode.outcome, ())
     return Advice(title, tuple(why), cause.fixes, (), cause.no_help)
 
 
 def _finding(episode: Episode, history: History) -> Finding:
-    verdict = blame.assign(episode)
-    parties = _parties(verdict, episode, history)
-    advice = _advice(verdict, parties, episode)
-    ranks = tuple(sorted(rank for party in parties for rank in party.ranks))
+    blamed = blame.assign(episode)
+    missing = _missing_ranks(blamed, episode, history)
+    advice = _advice(blamed, missing, episode)
+    ranks = tuple(sorted(rank for entry in missing for rank in entry.ranks))
     shown = [episode.dumps[rank] for rank in ranks or episode.dumps if rank in episode.dumps]
-    places = [(party.first.where, party.first.source) for party in parties]
-    places = places or [(camp.call.where, camp.call.source) for camp in verdict.waiting]
+    places = [(entry.where, entry.source) for entry in missing]
+    places = places or [(entry.call.where, entry.call.source) for entry in blamed.waiting]
     where, source = next((place for place in places if place[0]), (None, None))
     stall = Stall(
         outcome=episode.outcome,
@@ -179,21 +162,17 @@ def _finding(episode: Episode, history: History) -> Finding:
         waited=episode.waited,
         source=source,
         waiting=tuple(
-            Waiting(camp.ranks, camp.call.name, camp.call.label, camp.call.where)
-            for camp in verdict.waiting
+            Waiting(ranks, call.name, call.label, call.where) for call, ranks in blamed.waiting
         ),
-        missing=tuple(
-            Missing(party.ranks, party.first.state, party.first.cause, party.first.where)
-            for party in parties
-        ),
+        missing=tuple(Missing(m.ranks, m.state, m.cause, m.where) for m in missing),
         stacks=stacks.merged(shown),
     )
     severity = "warning" if episode.outcome == "cleared" else "error"
     return Finding("stall", severity, advice.headline, advice, ranks, 1, where, stall=stall)
 
 
-def _gathered(findings: Iterable[Finding]) -> list[Finding]:
-    """A checkpoint that is slow every time makes one finding, that of its longest wait."""
+def _merge_repeats(findings: Iterable[Finding]) -> list[Finding]:
+    """Report a repeated stall, such as a slow checkpoint, once, with its longest wait."""
     alike: dict[Hashable, list[Finding]] = {}
     for found in findings:
         calls = found.stall.waiting[:1] if found.stall else ()
@@ -210,5 +189,5 @@ def _gathered(findings: Iterable[Finding]) -> list[Finding]:
 def findings(
     episodes: Iterable[Episode], history: History, earlier: Iterable[Finding] = ()
 ) -> list[Finding]:
-    """`earlier` is what an earlier call made of other episodes."""
-    return _gathered([*earlier, *(_finding(episode, history) for episode in episodes)])
+    """`earlier` holds the findings of previous stalls, to be merged with these."""
+    return _merge_repeats([*earlier, *(_finding(episode, history) for episode in episodes)])
