@@ -1,12 +1,13 @@
-"""Who is blamed in worlds that are too large, or too many, to start."""
+"""Which ranks are blamed, tested on constructed dumps and not on real jobs."""
 
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import DATA, FORKGUARD, stall_of, validate
 
-from forkguard.diagnosis.stalls import blame
+from forkguard.diagnosis.stalls import blame, episodes
 from forkguard.diagnosis.stalls.episodes import Episode
 from forkguard.records.dumps import Author, Call, Dump, Membership
 
@@ -33,7 +34,7 @@ def test_those_who_have_not_entered_the_collective_are_missing(parts):
         if part != "silent"
     ]
     missing = tuple(rank for rank, part in enumerate(parts) if part in ("behind", "silent"))
-    assert assign(size, dumps).absent == missing
+    assert assign(size, dumps).missing == missing
 
 
 @given(st.permutations(range(8)))
@@ -42,25 +43,33 @@ def test_chain_of_receives_ends_at_the_rank_that_waits_for_nobody(order):
     dumps = [dump(culprit, 8), dump(idler, 8)]
     for rank, peer in zip(waiters, [*waiters[1:], culprit]):
         dumps.append(dump(rank, 8, Call("MPI_Recv", "message", WORLD, peer=peer)))
-    assert assign(8, dumps).absent == (culprit,)
+    assert assign(8, dumps).missing == (culprit,)
 
 
 def test_peer_is_a_rank_of_its_communicator():
     receive = Call("MPI_Recv", "message", PAIR, peer=0)
     dumps = [dump(0, 4), dump(1, 4), dump(3, 4, others=[(PAIR, Membership(2, 0, 0))])]
     dumps.append(dump(2, 4, receive, others=[(PAIR, Membership(2, 1, 0))]))
-    assert assign(4, dumps).absent == (3,)
+    assert assign(4, dumps).missing == (3,)
 
 
 def test_nobody_is_blamed_when_everybody_is_there():
-    verdict = assign(3, [dump(r, 3, Call("MPI_Bcast", group=WORLD, number=4)) for r in range(3)])
-    assert (verdict.absent, verdict.astray) == ((), ())
+    blamed = assign(3, [dump(r, 3, Call("MPI_Bcast", group=WORLD, number=4)) for r in range(3)])
+    assert (blamed.missing, blamed.mismatched) == ((), ())
 
 
 def test_two_ranks_that_differ_are_both_blamed():
     calls = [Call(name, group=WORLD, number=4) for name in ("MPI_Bcast", "MPI_Barrier")]
-    verdict = assign(2, [dump(rank, 2, call) for rank, call in enumerate(calls)])
-    assert [camp.ranks for camp in verdict.astray] == [(0,), (1,)]
+    blamed = assign(2, [dump(rank, 2, call) for rank, call in enumerate(calls)])
+    assert [entry.ranks for entry in blamed.mismatched] == [(0,), (1,)]
+
+
+@pytest.mark.parametrize("newest", [True, False])
+def test_measured_dump_is_preferred_to_one_from_outside_in_either_order(newest):
+    from_outside = dump(1, 2)
+    measured = from_outside._replace(activity="idle")
+    for dumps in ([measured, from_outside], [from_outside, measured]):
+        assert episodes.by_rank(dumps, newest=newest) == {1: measured}
 
 
 def test_stored_stall_still_opens(sandbox):

@@ -7,6 +7,7 @@ from support import (
     FORKGUARD,
     HEALTHY_MPI,
     PYTHON,
+    line_of,
     place,
     two_hosts,
     validate,
@@ -50,14 +51,19 @@ def expected(job):
     }
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize("flags", [[], ["--watch"], ["--stall-after", "600"]])
 def test_stacks_merges_the_ranks_and_leaves_the_job_alone(sandbox, flags):
     job = sandbox.script(JOB)
     command = [FORKGUARD, "run", *flags, "mpirun", "-n", 3, PYTHON, job]
     process = sandbox.start(*command, env=HEALTHY_MPI)
-    wait_until((sandbox.directory / "ready").exists)
+    wait_until((sandbox.directory / "ready").exists, 120)
 
-    document = json.loads(sandbox.run(FORKGUARD, "stacks", "--format", "json").stdout)
+    def stacks():
+        return json.loads(sandbox.run(FORKGUARD, "stacks", "--format", "json").stdout)
+
+    wait_until(lambda: places(stacks()) == expected(job), 60)
+    document = stacks()
     assert places(document) == expected(job)
     assert (document["ranks"], document["world_size"], document["notes"]) == ([0, 1, 2], 3, [])
     text = sandbox.run(FORKGUARD, "stacks").stdout
@@ -73,13 +79,18 @@ def test_stacks_merges_the_ranks_and_leaves_the_job_alone(sandbox, flags):
     assert "no running process" in after.stderr
 
 
+@pytest.mark.mpi
+@pytest.mark.namespaces
 @pytest.mark.parametrize("flag", ["--watch", ""])
 def test_stacks_of_another_host_need_the_flag_and_say_so(sandbox, flag):
     job = sandbox.script(JOB)
+    last_to_arrive = line_of(job, "# rank 1" if flag else "the others")
     script = f"""
         {FORKGUARD} run {flag} --out records mpirun -H node1,node2,node1 --map-by node -n 3 \
             {PYTHON} {job} >/dev/null &
         while [ ! -e ready ]; do sleep 0.1; done
+        until {FORKGUARD} stacks records >text &&
+            grep -q '^ranks 0, 2: ' text && grep -q 'job.py:{last_to_arrive} ' text; do :; done
         {FORKGUARD} stacks records --format json
         touch go; wait $!
     """

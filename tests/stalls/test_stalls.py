@@ -1,5 +1,6 @@
 """Real jobs that hang, on Open MPI, MPICH and gloo."""
 
+import re
 import subprocess
 
 import pytest
@@ -18,25 +19,14 @@ from support import (
     where,
 )
 from support.stacks import cached
+from support.stall_jobs import ENVIRONMENT, launch, on, stall_script
 
 STALLS = JOBS / "stalls.py"
-ENVIRONMENT = {**HEALTHY_MPI, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--standalone"]
-
-
-def launch(framework, ranks):
-    """Return what goes before forkguard, and what goes after it."""
-    if framework == "horovod":
-        return horovod_stack(), ["mpiexec", "-n", ranks, "python"]
-    if framework == "torch":
-        return [], [*TORCHRUN, "--nproc-per-node", ranks]
-    return [], ["mpirun", "-n", ranks, PYTHON]
 
 
 def hang(sandbox, framework, *words, ranks=2, env=None):
     stack, launcher = launch(framework, ranks)
-    # Importing torch takes the ranks long enough to drift apart.
-    guard = stall_guard(sandbox, limit=1 if framework == "mpi" else 2)
+    guard = stall_guard(sandbox)
     result = sandbox.run(*stack, *guard, *launcher, *words, env={**ENVIRONMENT, **(env or {})})
     assert result.returncode == 124
     stall = stall_of(sandbox.report()["findings"])
@@ -47,24 +37,25 @@ def hang(sandbox, framework, *words, ranks=2, env=None):
 
 
 def states(stall):
-    return [(party["ranks"], party["state"]) for party in stall["missing"]]
+    return [(entry["ranks"], entry["state"]) for entry in stall["missing"]]
 
 
 def waiting(stall):
-    return [(camp["ranks"], camp["call"], where(camp)) for camp in stall["waiting"]]
+    return [(entry["ranks"], entry["call"], where(entry)) for entry in stall["waiting"]]
 
 
-def test_without_forkguard_the_job_hangs_in_silence(sandbox):
+@pytest.mark.mpi
+def test_without_forkguard_the_job_hangs_with_no_message(sandbox):
     job = sandbox.start("mpirun", "-n", 2, PYTHON, JOBS / "stall_mpi.py", env=HEALTHY_MPI)
     with pytest.raises(subprocess.TimeoutExpired) as timeout:
         job.communicate(timeout=4)
     assert not timeout.value.stderr
 
 
-@pytest.mark.parametrize("mpi", ["Open MPI", "MPICH"])
-def test_worker_deadlocked_on_an_inherited_lock(sandbox, mpi):
+@pytest.mark.parametrize("framework", [on("mpi"), on("horovod")])
+def test_worker_deadlocked_on_an_inherited_lock(sandbox, framework):
     job = JOBS / "stall_mpi.py"
-    stack, launcher = launch("mpi" if mpi == "Open MPI" else "horovod", 4)
+    stack, launcher = launch(framework, 4)
     process = sandbox.start(*stack, *stall_guard(sandbox), *launcher, job, env=ENVIRONMENT)
     stderr = process.communicate(timeout=120)[1]
     assert process.returncode == 124
@@ -82,6 +73,7 @@ def test_worker_deadlocked_on_an_inherited_lock(sandbox, mpi):
     assert f"was forked at {job}:{line_of(job, 'writer.start')}" in stderr
 
 
+@pytest.mark.horovod
 def test_horovod_rank_waits_for_a_batch(sandbox):
     job = JOBS / "stall_horovod.py"
     stall = hang(sandbox, "horovod", job, ranks=3)
@@ -90,6 +82,7 @@ def test_horovod_rank_waits_for_a_batch(sandbox):
     assert waiting(stall) == [([0, 2], "allgather", place(job, "hvd.allgather"))]
 
 
+@pytest.mark.horovod
 def test_horovod_rank_restarts_itself(sandbox):
     job = JOBS / "restart_horovod.py"
     stall = hang(sandbox, "horovod", job)
@@ -103,6 +96,7 @@ def test_horovod_rank_restarts_itself(sandbox):
     )
 
 
+@pytest.mark.mpi
 def test_worker_killed_by_a_signal(sandbox):
     stall = hang(sandbox, "mpi", STALLS, "mpi", "killed_worker")
     assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "killed_worker here"))
@@ -111,6 +105,7 @@ def test_worker_killed_by_a_signal(sandbox):
     assert f"forked at {STALLS}:{line_of(STALLS, 'pool made')}" in evidence
 
 
+@pytest.mark.mpi
 def test_rank_leaves_its_loop_early(sandbox):
     stall = hang(sandbox, "mpi", STALLS, "mpi", "early", ranks=3, env={"CULPRIT": 0})
     assert states(stall) == [([0], "exited-early")]
@@ -118,7 +113,7 @@ def test_rank_leaves_its_loop_early(sandbox):
     assert "MPI_Finalize" in " ".join(stall["evidence"])
 
 
-@pytest.mark.parametrize("framework", ["mpi", "torch", "horovod"])
+@pytest.mark.parametrize("framework", [on("mpi"), on("torch"), on("horovod")])
 def test_mismatched_collectives(sandbox, framework):
     stall = hang(sandbox, framework, STALLS, framework, "other_collective", ranks=3)
     assert states(stall) == [([1], "different-collective")]
@@ -128,16 +123,19 @@ def test_mismatched_collectives(sandbox, framework):
     ]
 
 
+@pytest.mark.mpi
 def test_same_collective_on_another_communicator(sandbox):
     stall = hang(sandbox, "mpi", STALLS, "mpi", "other_communicator", ranks=3)
     assert states(stall) == [([1], "different-communicator")]
 
 
+@pytest.mark.mpi
 def test_receive_that_nobody_sends_to(sandbox):
     stall = hang(sandbox, "mpi", STALLS, "mpi", "receive", ranks=3)
     assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "receive here"))
 
 
+@pytest.mark.mpi
 def test_rank_spins_in_c_with_the_gil(sandbox):
     stall = hang(sandbox, "mpi", STALLS, "mpi", "spin")
     assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "spin here"))
@@ -145,26 +143,34 @@ def test_rank_spins_in_c_with_the_gil(sandbox):
     assert stall["stacks"][0]["native_stack"][0]["symbol"] == "pthread_spin_lock"
 
 
+@pytest.mark.mpi
 def test_rank_frozen_by_a_signal(sandbox):
     stall = hang(sandbox, "mpi", STALLS, "mpi", "stopped")
     assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "stopped here"))
     assert stall["missing"][0]["cause"] == "stopped"
 
 
-def test_job_hangs_on_after_a_rank_died(sandbox):
+@pytest.mark.mpi
+def test_job_keeps_running_after_a_rank_died(sandbox):
     stall = hang(sandbox, "mpi", STALLS, "mpi", "vanish", env={"OMPI_MCA_orte_enable_recovery": 1})
     assert states(stall) == [([1], "dead")]
 
 
-def test_job_hangs_on_in_no_call_after_a_rank_aborted_at_a_fork(sandbox, efa):
-    job = sandbox.script("""
+@pytest.mark.mpi
+def test_job_hangs_in_no_call_after_a_rank_aborted_at_a_fork(sandbox, efa):
+    job = stall_script(
+        sandbox,
+        """
         import threading
         from mpi4py import MPI
         start_fabric()
+        MPI.COMM_WORLD.Barrier()
+        stall_limit.apply()
         if MPI.COMM_WORLD.rank == 1:
             reap(os.fork())  # blame
         threading.Event().wait()
-    """)
+    """,
+    )
     launcher = ["mpirun", "--mca", "orte_enable_recovery", 1, "-n", 2, PYTHON, job]
     result = sandbox.run(*efa, *stall_guard(sandbox), *launcher)
     assert result.returncode == 124
@@ -172,6 +178,7 @@ def test_job_hangs_on_in_no_call_after_a_rank_aborted_at_a_fork(sandbox, efa):
     assert (states(stall), where(stall)) == ([([1], "dead")], place(job))
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize("way", ["checkpoint", "nap"])
 def test_long_checkpoint_is_slow_and_then_cleared(sandbox, way):
     command = ["mpirun", "-n", 2, PYTHON, STALLS, "mpi", way]
@@ -184,6 +191,7 @@ def test_long_checkpoint_is_slow_and_then_cleared(sandbox, way):
     assert sandbox.run(FORKGUARD, "report", sandbox.out).returncode == 0
 
 
+@pytest.mark.mpi
 def test_ranks_that_all_compute_for_long_get_no_finding(sandbox):
     command = ["mpirun", "-n", 2, PYTHON, STALLS, "mpi", "all_compute"]
     result = sandbox.run(*stall_guard(sandbox, limit=2), *command, env=ENVIRONMENT)
@@ -191,28 +199,40 @@ def test_ranks_that_all_compute_for_long_get_no_finding(sandbox):
     assert sandbox.report()["findings"] == []
 
 
+@pytest.mark.mpi
 def test_listening_thread_is_no_stall(sandbox):
-    job = sandbox.script("""
+    job = stall_script(
+        sandbox,
+        """
         import threading, time
         from mpi4py import MPI
         world = MPI.COMM_WORLD
         listener = threading.Thread(target=world.recv)
+        world.Barrier()
+        stall_limit.apply()
         listener.start()
-        for _ in range(40):
+        end = time.monotonic() + 4
+        while time.monotonic() < end:
             time.sleep(0.1)
+        stall_limit.lift()
         world.send(None, 1 - world.rank)
         listener.join()
-    """)
+    """,
+    )
     command = ["mpirun", "-n", 2, PYTHON, job]
     assert sandbox.run(*stall_guard(sandbox, limit=2), *command, env=ENVIRONMENT).returncode == 0
     assert sandbox.report()["findings"] == []
 
 
+@pytest.mark.mpi
 def test_rank_never_gets_to_init(sandbox):
     job = sandbox.script("""
-        import threading
+        import threading, time
         if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+            os.mkdir("started")
             threading.Event().wait()  # blame
+        while not os.path.exists("started"):
+            time.sleep(0.05)
         from mpi4py import MPI
     """)
     stall = hang(sandbox, "mpi", job)
@@ -220,6 +240,7 @@ def test_rank_never_gets_to_init(sandbox):
     assert waiting(stall) == [([0], "MPI_Init", place(job, "import MPI"))]
 
 
+@pytest.mark.mpi
 def test_rank_is_still_a_shell(sandbox):
     script = f'[ "$OMPI_COMM_WORLD_RANK" = 0 ] || sleep 100; {PYTHON} -c "from mpi4py import MPI"'
     result = sandbox.run(
@@ -230,29 +251,35 @@ def test_rank_is_still_a_shell(sandbox):
     assert [stack["program"] for stack in stall["stacks"]] == ["sh", "sleep"]
 
 
+@pytest.mark.mpi
 def test_rank_never_gets_to_shutdown(sandbox):
-    job = sandbox.script("""
+    job = stall_script(
+        sandbox,
+        """
         import threading
         from mpi4py import MPI
+        MPI.COMM_WORLD.Barrier()
+        stall_limit.apply()
         if MPI.COMM_WORLD.rank == 1:
             threading.Event().wait()  # blame
-    """)
+    """,
+    )
     stall = hang(sandbox, "mpi", job)
     assert (states(stall), where(stall)) == ([([1], "stuck")], place(job))
     assert stall["waiting"][0]["call"] == "MPI_Finalize"
 
 
 @pytest.mark.parametrize(
-    ("mpi", "way", "call", "marker", "ranks"),
+    ("framework", "way", "call", "marker", "ranks"),
     [
-        ("Open MPI", "pairs", "MPI_Allreduce", "in pairs", 4),
-        ("MPICH", "pairs", "MPI_Allreduce", "in pairs", 4),
-        ("Open MPI", "message", "MPI_Wait", "for a message", 2),
+        on("mpi", "pairs", "MPI_Allreduce", "in pairs", 4),
+        on("horovod", "pairs", "MPI_Allreduce", "in pairs", 4),
+        on("mpi", "message", "MPI_Wait", "for a message", 2),
     ],
 )
-def test_c_program(sandbox, mpi, way, call, marker, ranks):
+def test_c_program(sandbox, framework, way, call, marker, ranks):
     source, program = DATA / "native/mpi_stall.c", sandbox.directory / "program"
-    if mpi == "MPICH":
+    if framework == "horovod":
         root, stack = cached("horovod-stack"), horovod_stack()
         compiler = ["cc", f"-I{root}/include", source, f"{root}/lib/libmpi.so"]
         compiler += [f"-Wl,-rpath,{root}/lib,--allow-shlib-undefined"]
@@ -267,8 +294,11 @@ def test_c_program(sandbox, mpi, way, call, marker, ranks):
     assert waiting(stall) == [([0], call, place(source, marker))]
 
 
+@pytest.mark.torch
 def test_distributed_data_parallel_waits_for_a_stuck_loader(sandbox):
-    job = sandbox.script("""
+    job = stall_script(
+        sandbox,
+        """
         import threading, torch, torch.distributed as dist
         dist.init_process_group("gloo")
         rank = dist.get_rank()
@@ -282,19 +312,26 @@ def test_distributed_data_parallel_waits_for_a_stuck_loader(sandbox):
                 return torch.ones(2)
 
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
-        for batch in torch.utils.data.DataLoader(Data(), num_workers=2):  # blame
+        for step, batch in enumerate(torch.utils.data.DataLoader(Data(), num_workers=2)):  # blame
             model(batch).sum().backward()  # the others
-    """)
+            if step == 3:
+                stall_limit.apply()
+    """,
+    )
     stall = hang(sandbox, "torch", job)
     assert (stall["ranks"], where(stall)) == ([1], place(job))
     assert waiting(stall) == [([0], "DDP's allreduce", place(job, "the others"))]
     assert f"job.py:{line_of(job, 'the worker')}." in stall["evidence"][1]
 
 
+@pytest.mark.torch
 def test_ranks_that_torch_spawned(sandbox):
     job = sandbox.script("""
-        import threading, torch, torch.distributed as dist
+        import threading, time, torch, torch.distributed as dist
         def main(rank):
+            os.mkdir(f"started-{rank}")
+            while not os.path.exists(f"started-{1 - rank}"):
+                time.sleep(0.05)
             dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
             if rank == 1:
                 threading.Event().wait()  # blame
@@ -307,22 +344,29 @@ def test_ranks_that_torch_spawned(sandbox):
     assert (result.returncode, stall["ranks"], where(stall)) == (124, [1], place(job))
 
 
-def test_inside_the_launcher_each_rank_speaks_and_exits_124(sandbox):
+@pytest.mark.mpi
+def test_inside_the_launcher_each_rank_prints_its_part_and_exits_124(sandbox):
     command = [*stall_guard(sandbox), PYTHON, STALLS, "mpi", "blocked"]
     result = sandbox.run("mpirun", "-n", 2, *command, env=ENVIRONMENT)
     assert result.returncode == 124
-    assert (
-        "forkguard[1]: rank 0 waits for others: this rank is idle (stall; rank 1" in result.stderr
-    )
+    for line in (
+        r"0]: has waited \d+ s for other ranks in MPI_Allreduce \(stall; rank 0, .*\), waiting",
+        r"1]: rank 0 is waiting for other ranks; this rank is idle \(stall; rank 1, .*\), missing",
+        r"0]: ending the job because of --kill-on-stall \(stall; rank 0, .*\), ended",
+    ):
+        assert re.search(rf"^forkguard\[{line}$", result.stderr, re.M)
     assert f"stalls.py:{line_of(STALLS, 'blocked here')} in blocked" in result.stderr
     stall = stall_of(sandbox.report()["findings"])
     assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "blocked here"))
 
 
+@pytest.mark.mpi
 def test_install_watches_too(sandbox):
     job = sandbox.script(f"""
         import threading, forkguard
         from mpi4py import MPI
+        forkguard.install(out={str(sandbox.out)!r}, stall_after=3600)
+        MPI.COMM_WORLD.Barrier()
         forkguard.install(out={str(sandbox.out)!r}, stall_after=1, kill_on_stall=True)
         if MPI.COMM_WORLD.rank == 1:
             threading.Event().wait()  # blame
@@ -333,18 +377,28 @@ def test_install_watches_too(sandbox):
     assert (stall["ranks"], where(stall)) == ([1], place(job))
 
 
+@pytest.mark.mpi
 def test_worker_of_the_fork_server_counts_as_a_child(sandbox):
-    job = sandbox.script("""
-        import multiprocessing, threading
+    job = stall_script(
+        sandbox,
+        """
+        import multiprocessing, threading, time
         from mpi4py import MPI
         def work():
+            os.mkdir("started")
             threading.Event().wait()  # the worker
         if MPI.COMM_WORLD.rank == 1:
             worker = multiprocessing.get_context("fork").Process(target=work)
             worker.start()
+            while not os.path.exists("started"):
+                time.sleep(0.05)
+        MPI.COMM_WORLD.Barrier()
+        stall_limit.apply()
+        if MPI.COMM_WORLD.rank == 1:
             worker.join()  # blame
         MPI.COMM_WORLD.Barrier()
-    """)
+    """,
+    )
     stall = hang(sandbox, "mpi", job, env={"FORKGUARD_WORKERS": "server"})
     assert (stall["ranks"], where(stall)) == ([1], place(job))
     (child,) = [stack for stack in stall["stacks"] if stack["role"] == "child"]

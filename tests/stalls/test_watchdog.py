@@ -1,4 +1,4 @@
-"""The watchdog and the recorder leave a healthy job as it is."""
+"""The watchdog and the call tracker do not change how a healthy job behaves."""
 
 import os
 import select
@@ -17,11 +17,13 @@ from support import (
     stall_of,
 )
 from support.stacks import need
+from support.stall_jobs import stall_script
 
 THREADS = "import os; print(sorted(open(f'/proc/self/task/{t}/comm').read() for t in os.listdir('/proc/self/task')))"  # noqa: E501
 
 
-def test_thread_and_recorder_come_only_with_the_flag(sandbox):
+@pytest.mark.mpi
+def test_thread_and_mpi_wrappers_come_only_with_the_flag(sandbox):
     job = sandbox.script(f"""
         {THREADS}
         from mpi4py import MPI
@@ -41,6 +43,7 @@ def test_shells_get_no_thread(sandbox):
     assert result.stdout == "1\n"
 
 
+@pytest.mark.pythons
 @pytest.mark.parametrize("version", ["3.12", "3.15"])
 @pytest.mark.parametrize("own_threads", [0, 1])
 def test_pythons_warning_at_fork_is_unchanged(sandbox, version, own_threads):
@@ -75,12 +78,15 @@ def test_watchdog_takes_none_of_the_jobs_descriptors_or_signals(sandbox):
     assert sandbox.run(*stall_guard(sandbox), PYTHON, job).stdout == "{3} 10\n"
 
 
+@pytest.mark.pythons
 def test_job_may_still_set_its_user(sandbox):
-    """glibc signals every thread for that. The fork makes the watchdog start anew."""
+    """glibc signals every thread for that. The fork makes the watchdog restart."""
     job = sandbox.script("reap(os.fork())\nos.setuid(os.getuid())\nprint('done')")
     assert sandbox.run(*stall_guard(sandbox), python("3.12"), job, timeout=30).stdout == "done\n"
 
 
+@pytest.mark.pythons
+@pytest.mark.namespaces
 @pytest.mark.parametrize("way", ["run", "install"])
 @pytest.mark.parametrize(
     "call",
@@ -92,7 +98,7 @@ def test_job_may_still_set_its_user(sandbox):
         "libc.syscall({'x86_64': 272, 'aarch64': 97}[os.uname().machine], os.CLONE_NEWUSER)",
     ],
 )
-def test_job_may_still_enter_a_namespace_that_takes_no_threads(sandbox, call, way):
+def test_job_may_still_enter_a_namespace_that_allows_no_threads(sandbox, call, way):
     job = sandbox.script(f"""
         if sys.argv[1:] == ["install"]:
             import forkguard
@@ -105,7 +111,8 @@ def test_job_may_still_enter_a_namespace_that_takes_no_threads(sandbox, call, wa
     assert sandbox.run(*guard, python("3.12"), job, way, env=IMPORTABLE).stdout == "0 2\n"
 
 
-def test_so_it_may_once_it_has_no_proc(sandbox):
+@pytest.mark.namespaces
+def test_job_may_enter_a_namespace_without_proc(sandbox):
     job = sandbox.script("""
         libc = ctypes.CDLL("libc.so.6")
         print(libc.mount(b"none", b"/proc", b"tmpfs", 0, None), libc.unshare(0x10000000))
@@ -128,9 +135,10 @@ def test_program_that_ends_by_pthread_exit_still_ends_and_flushes(sandbox):
     assert (sandbox.directory / "results").read_text() == "kept"
 
 
+@pytest.mark.pythons
 @pytest.mark.parametrize("stream", [1, 2])
 def test_job_that_logs_through_tee_ends(sandbox, stream):
-    """The fork makes the watchdog start anew, while the stream is tee's pipe."""
+    """The fork makes the watchdog restart, while the stream is tee's pipe."""
     job = sandbox.script(f"""
         import subprocess
         tee = subprocess.Popen(["tee", "log"], stdin=subprocess.PIPE)
@@ -156,7 +164,7 @@ def test_job_that_logs_through_tee_ends(sandbox, stream):
         "os.close(int(os.environ['PMI_FD']))",
     ],
 )
-def test_reader_sees_the_end_of_what_the_job_closes(sandbox, closing):
+def test_reader_sees_eof_on_what_the_job_closes(sandbox, closing):
     ours, theirs = socket.socketpair()
     guard = (
         f'eval "$({FORKGUARD} env --out {sandbox.out} --stall-after 60 --kill-on-stall)"; exec "$@"'
@@ -174,22 +182,28 @@ def test_reader_sees_the_end_of_what_the_job_closes(sandbox, closing):
     assert process.poll() is None
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize("saves_a_copy", [True, False])
 def test_stall_reaches_the_log_of_a_rank_that_has_redirected_its_errors(sandbox, saves_a_copy):
-    job = sandbox.script(f"""
+    job = stall_script(
+        sandbox,
+        f"""
         import time
         from mpi4py import MPI
+        MPI.COMM_WORLD.Barrier()
+        stall_limit.apply()
         saved = {saves_a_copy} and os.dup(2)
         os.dup2(os.open("own.log", os.O_WRONLY | os.O_CREAT), 2)
-        MPI.COMM_WORLD.Barrier()
         time.sleep(100) if MPI.COMM_WORLD.rank else MPI.COMM_WORLD.Barrier()
-    """)
+    """,
+    )
     mpirun = f"mpirun -n 2 {' '.join(map(str, stall_guard(sandbox)))} {PYTHON} {job}"
     result = sandbox.run("sh", "-c", mpirun, env=HEALTHY_MPI)
     assert ("for other ranks in MPI_Barrier" in result.stderr) == saves_a_copy
     assert (sandbox.directory / "own.log").read_text() == ""
 
 
+@pytest.mark.mpi
 def test_collectives_write_nothing_and_give_the_same_results(sandbox):
     job = sandbox.script("""
         import numpy
@@ -213,11 +227,12 @@ def test_collectives_write_nothing_and_give_the_same_results(sandbox):
             print(error.error_class == MPI.ERR_ROOT)
     """)
     command = ["mpirun", "-n", 2, PYTHON, job]
-    result = sandbox.run(*stall_guard(sandbox, limit=30), *command, env=HEALTHY_MPI)
+    result = sandbox.run(*stall_guard(sandbox, limit=600), *command, env=HEALTHY_MPI)
     assert (result.returncode, result.stdout.count("True"), result.stderr) == (0, 2, "")
 
 
-def test_hooks_suit_compiled_code_and_a_process_group_written_in_python(sandbox):
+@pytest.mark.torch
+def test_hooks_work_with_compiled_code_and_a_process_group_written_in_python(sandbox):
     job = sandbox.script("""
         import pickle, torch, torch.distributed as dist
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -244,7 +259,8 @@ def test_hooks_suit_compiled_code_and_a_process_group_written_in_python(sandbox)
     assert (watched.stdout, watched.stderr) == (plain.stdout, plain.stderr)
 
 
-def test_ending_spares_what_the_job_did_not_start_and_takes_its_orphans(sandbox):
+@pytest.mark.mpi
+def test_kill_ends_the_jobs_orphans_and_no_other_process(sandbox):
     bystander = sandbox.start("sleep", 100)
     script = (
         f"(setsid sleep 100 & echo $! >orphan); mpirun -n 2 {PYTHON} {JOBS}/stalls.py mpi blocked"
@@ -254,11 +270,21 @@ def test_ending_spares_what_the_job_did_not_start_and_takes_its_orphans(sandbox)
     assert bystander.poll() is None
 
 
+@pytest.mark.mpi
+@pytest.mark.slurm
+@pytest.mark.namespaces
 def test_stall_of_one_step_leaves_another_step_of_the_run_alone(sandbox):
     hung = f"mpirun -n 2 {PYTHON} {JOBS}/stalls.py mpi blocked"
-    patient = f"srun -n 2 --overcommit {PYTHON} -c 'import time; time.sleep(7); print(\"done\")'"
+    job = sandbox.script("""
+        import time
+        open("started", "w").close()
+        while not os.path.exists("killed"):
+            time.sleep(0.1)
+        print("done")
+    """)
+    healthy = f"srun -n 2 --overcommit {PYTHON} {job} & until [ -e started ]; do sleep 0.1; done"
     guard = f'eval "$({FORKGUARD} env --out {sandbox.out} --stall-after 1 --kill-on-stall)"'
-    script = f"{guard}; {patient} & {hung}; echo $?; wait"
+    script = f"{guard}; {healthy}; {hung}; echo $?; touch killed; wait"
     result = sandbox.run(*slurm(), "sh", "-c", script, env=HEALTHY_MPI)
     assert sorted(result.stdout.split()) == ["124", "done", "done"]
     assert stall_of(sandbox.report()["findings"])["ranks"] == [1]
@@ -279,7 +305,7 @@ def test_bad_settings(sandbox, words, cause):
     assert cause in result.stderr
 
 
-PATIENT_JOB = """
+LOW_CPU_JOB = """
     import shutil, signal, socket, subprocess, threading, time
     from mpi4py import MPI
     world = MPI.COMM_WORLD
@@ -291,7 +317,8 @@ PATIENT_JOB = """
                 world.recv(source=1)
             elif world.rank == 1:
                 world.recv(source=0)
-                for _ in range(15):
+                end = time.monotonic() + 1.2
+                while time.monotonic() < end:
                     time.sleep(0.1)
                 world.send(task, 0)
 
@@ -314,33 +341,43 @@ PATIENT_JOB = """
         time.sleep(7)
 
     world.Barrier()
+    stall_limit.apply()
     if world.rank == 0 or sys.argv[1] == "farm":
         globals()[sys.argv[1]]()
     world.Barrier()
+    stall_limit.lift()
 """
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize("way", ["farm", "upload", "disk", "deleted"])
-def test_job_that_gets_on_without_using_cpu_is_not_ended(sandbox, way):
-    command = ["mpirun", "-n", 3 if way == "farm" else 2, PYTHON, sandbox.script(PATIENT_JOB), way]
+def test_job_that_makes_progress_without_using_cpu_is_not_ended(sandbox, way):
+    job = stall_script(sandbox, LOW_CPU_JOB)
+    command = ["mpirun", "-n", 3 if way == "farm" else 2, PYTHON, job, way]
     result = sandbox.run(*stall_guard(sandbox, limit=2), *command, env=HEALTHY_MPI)
     assert result.returncode == 0
     assert "the stall" in result.stderr
     assert "is stuck" not in result.stderr
 
 
+@pytest.mark.mpi
 def test_time_spent_suspended_is_no_wait(sandbox):
-    job = sandbox.script("""
+    job = stall_script(
+        sandbox,
+        """
         import subprocess, time
         from mpi4py import MPI
         world = MPI.COMM_WORLD
         pids = " ".join(map(str, world.allgather(os.getpid())))
+        stall_limit.apply()
         if world.rank == 0:
             time.sleep(0.5)
             subprocess.run(f"kill -STOP {pids}; sleep 5; kill -CONT {pids}", shell=True)
             time.sleep(1)
         world.Barrier()
-    """)
+        stall_limit.lift()
+    """,
+    )
     result = sandbox.run(
         *stall_guard(sandbox, limit=4), "mpirun", "-n", 2, PYTHON, job, env=HEALTHY_MPI
     )
@@ -348,8 +385,10 @@ def test_time_spent_suspended_is_no_wait(sandbox):
     assert "MPI_Barrier" not in result.stderr
 
 
-def test_rank_that_is_a_script_may_go_on_after_a_failed_program(sandbox):
-    script = f"{PYTHON} -c 'exit(1)'; sleep 5; echo done"
+@pytest.mark.mpi
+@pytest.mark.parametrize("seconds", ["5", "$((5 * OMPI_COMM_WORLD_RANK))"])
+def test_rank_that_is_a_script_may_continue_after_a_failed_program(sandbox, seconds):
+    script = f"{PYTHON} -c 'exit(1)'; sleep {seconds}; echo done"
     command = ["mpirun", "-n", 2, "sh", "-c", script]
     result = sandbox.run(*stall_guard(sandbox), *command, env=HEALTHY_MPI)
     assert (result.returncode, result.stdout) == (0, "done\ndone\n")

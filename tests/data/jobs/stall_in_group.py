@@ -3,13 +3,15 @@
 import sys
 import time
 
+import stall_limit
+
 
 def pair_of(world):
     return world.Split(world.rank // 2)
 
 
 def among_many(world):
-    """The pair is made late, and yet too early to be among the newest that a dump has room for."""
+    """A dump has room only for the newest groups, and the pair is not among them."""
     made = [pair_of(world) if index == 200 else world.Dup() for index in range(800)]
     return made[200].Barrier
 
@@ -28,8 +30,8 @@ def graph(world):
     return pair_of(world).Create_dist_graph_adjacent([], []).Barrier
 
 
-def two_sides(world):
-    """Rank 0 faces ranks 2 and 1, in that order."""
+def intercommunicator(world):
+    """An intercommunicator: rank 0 on one side, and ranks 2 and 1, in that order, on the other."""
     side = world.Split(min(world.rank, 1), -world.rank)
     both = side.Create_intercomm(0, world, 0 if world.rank else 2)
     return lambda: both.recv(source=1)
@@ -44,8 +46,10 @@ def made_before_install(world):
     import forkguard
 
     pair = pair_of(world)
-    forkguard.install(out="records", stall_after=1, kill_on_stall=True)
+    forkguard.install(out="records", stall_after=3600)
     pair.Barrier()
+    world.Barrier()
+    forkguard.install(out="records", stall_after=1, kill_on_stall=True)
     return pair.Barrier
 
 
@@ -117,7 +121,7 @@ def torch_distributed(way):
     import torch
     import torch.distributed as dist
 
-    # With plain "gloo", torch 2.13 splits a group once for the CPU and once for CUDA, under the same
+    # With plain "gloo", torch 2.13 splits a group for the CPU and again for CUDA, under the same
     # keys in the store. A rank can then read the first address in place of the second, and hang.
     dist.init_process_group("cpu:gloo")
     wait = way(torch, dist)
@@ -126,6 +130,7 @@ def torch_distributed(way):
 
 
 rank, wait = globals()[sys.argv[1]](globals()[sys.argv[2]])
+stall_limit.apply()
 if rank == 0:
     wait()
 time.sleep(1000)

@@ -12,6 +12,8 @@ import sys
 import threading
 import time
 
+import stall_limit
+
 framework, way = sys.argv[1:]
 
 if framework == "mpi":
@@ -105,6 +107,8 @@ def receive():
 
 
 for step in range(4):
+    if step == 2:
+        stall_limit.apply()
     if step == 2 and way == "all_compute":
         compute(4)
     elif step == 2 and rank == int(os.environ.get("CULPRIT", 1)):
@@ -112,4 +116,6 @@ for step in range(4):
             break
         globals()[way]()
     reduce()
+else:
+    stall_limit.lift()
 print("finished")
