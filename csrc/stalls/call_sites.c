@@ -2,8 +2,8 @@
 
 #include "output/enter.h"
 #include "stacks/blame.h"
-#include "stacks/python/interpreter.h"
 #include "stacks/python/source_line.h"
+#include "stacks/python/stack.h"
 
 #define MAX_SITES 1024
 #define BUCKETS (2 * MAX_SITES)
@@ -22,29 +22,10 @@ static struct {
     int site;
 } buckets[BUCKETS];
 
-/* Frames are read directly only after the careful reader has made sense of some. */
-static bool are_frames_readable;
-
-static uint64_t mix(uint64_t hash, uint64_t word)
+/* Never 0, which marks a free bucket. */
+static uint64_t key_of(uintptr_t caller)
 {
-    hash = (hash ^ word) * UINT64_C(0x9e3779b97f4a7c15);
-    return hash ^ hash >> 32;
-}
-
-static uint64_t key_of(uintptr_t caller, uintptr_t thread)
-{
-    const struct fg_python_layout *layout = fg_python.layout;
-    uint64_t key = mix(0, caller);
-    uintptr_t frame =
-        thread && are_frames_readable ? *(uintptr_t *)(thread + layout->thread_frame) : 0;
-    if (frame && layout->cframe_frame >= 0)
-        frame = *(uintptr_t *)(frame + (uintptr_t)layout->cframe_frame);
-    for (int depth = 0; frame && depth < FRAMES_IN_KEY; depth++) {
-        const uint64_t instruction = *(uint32_t *)(frame + layout->frame_instruction);
-        key = mix(key, *(uintptr_t *)(frame + layout->frame_code) ^ instruction << 32);
-        frame = *(uintptr_t *)(frame + layout->frame_previous);
-    }
-    return key | 1;
+    return fg_python_quick_hash(caller, FRAMES_IN_KEY) | 1;
 }
 
 static size_t bucket_of(uint64_t key)
@@ -61,7 +42,6 @@ static size_t bucket_of(uint64_t key)
 static void describe(struct site *site, struct fg_blame *blame)
 {
     if (blame->where.file[0] && !blame->is_borrowed) {
-        are_frames_readable = true;
         site->line = blame->where.line;
         fg_copy(site->file, sizeof site->file, blame->where.file);
         fg_copy(site->function, sizeof site->function, blame->where.function);
@@ -78,7 +58,7 @@ static void describe(struct site *site, struct fg_blame *blame)
     fg_copy(site->function, sizeof site->function, stack->symbols[own]);
 }
 
-static int add_site(uintptr_t caller, uintptr_t thread)
+static int add_site(uintptr_t caller)
 {
     const struct fg_held held = fg_enter();
     int number = 0;
@@ -86,7 +66,8 @@ static int add_site(uintptr_t caller, uintptr_t thread)
     if (sites && site_count < MAX_SITES) {
         describe(&sites[site_count], fg_blame_now());
         number = ++site_count;
-        const uint64_t key = key_of(caller, thread);
+        /* Compute the key again: frames are hashed only once a stack has been read in full. */
+        const uint64_t key = key_of(caller);
         const size_t bucket = bucket_of(key);
         buckets[bucket].site = number;
         __atomic_store_n(&buckets[bucket].key, key, __ATOMIC_RELEASE);
@@ -97,13 +78,11 @@ static int add_site(uintptr_t caller, uintptr_t thread)
 
 int fg_call_site_now(uintptr_t caller)
 {
-    const uintptr_t thread =
-        fg_python.layout && fg_python.is_initialized() ? (uintptr_t)fg_python.this_thread() : 0;
-    const uint64_t key = key_of(caller, thread);
+    const uint64_t key = key_of(caller);
     const size_t bucket = bucket_of(key);
     if (buckets[bucket].key == key)
         return buckets[bucket].site;
-    return site_count < MAX_SITES ? add_site(caller, thread) : 0;
+    return site_count < MAX_SITES ? add_site(caller) : 0;
 }
 
 void fg_call_site_write(int number, struct fg_text *json)
