@@ -22,7 +22,7 @@ SITE_FILE = "/etc/forkguard.toml"
 FROM_FILES = "FORKGUARD_FROM_FILES"
 
 _MAX_PATH_LENGTH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
-_MAX_TOML_SIZE = 64 << 20
+_MAX_PROJECT_FILE_SIZE = 64 << 20
 # Matches tool.forkguard, however it is spelled, up to the next heading.
 _OUR_SECTION = r"""(?mx) (?<![^\r\n]) (?:
         [ \t"'\[]* tool [ \t"']* (?:\.|=.*[{,])  # a heading, a dotted key or an inline table
@@ -160,10 +160,7 @@ def is_disabled() -> bool:
         raise SettingError(f"FORKGUARD_DISABLE: {error}") from None
 
 
-def _read_toml_text(path: str) -> str:
-    data = read_file(path, _MAX_TOML_SIZE)
-    if not data:
-        return ""
+def _decode(data: bytes) -> str:
     from json import detect_encoding  # It knows the BOMs that Windows writes. tomllib does not.
 
     return data.decode(detect_encoding(data), "replace")
@@ -208,9 +205,12 @@ def _could_be_planted(path: str) -> bool:
     return bool(is_world_writable) and os.lstat(path).st_uid not in (0, os.geteuid())
 
 
-def _our_table(path: str, text: str) -> object:
+def _our_table(path: str, data: bytes) -> object:
     """Return [tool.forkguard], or None. An error elsewhere in the file must not stop the job."""
-    section = "forkguard" in text and re.search(_OUR_SECTION, text)
+    if b"forkguard" not in data.replace(b"\0", b""):  # The usual case needs no slow import.
+        return None
+    text = _decode(data)
+    section = re.search(_OUR_SECTION, text)
     if not section:
         return None
     with contextlib.suppress(SettingError):
@@ -225,10 +225,10 @@ def _project_source() -> _Source | None:
     except OSError:
         return None
     while True:
-        path, text = os.path.join(directory, "pyproject.toml"), ""
+        path, data = os.path.join(directory, "pyproject.toml"), None
         with contextlib.suppress(OSError, SettingError):
-            text = "" if _could_be_planted(path) else _read_toml_text(path)
-        table = _our_table(path, text)
+            data = None if _could_be_planted(path) else read_file(path, _MAX_PROJECT_FILE_SIZE)
+        table = _our_table(path, data or b"")
         if table is not None:
             return _file_source(path, table)
         directory, child = os.path.split(directory)
@@ -265,9 +265,9 @@ def _sources(given: _Source, is_command: bool) -> Iterator[_Source]:
         yield project
     # A value that `forkguard env` exported from a file ranks below the current project's file.
     yield _Source(_variables(), variable)
-    text = _read_toml_text(SITE_FILE) if reads_files else ""
-    if text:
-        document = _parse_toml(SITE_FILE, text)
+    data = read_file(SITE_FILE) if reads_files else None
+    if data:
+        document = _parse_toml(SITE_FILE, _decode(data))
         yield _file_source(SITE_FILE, _tool_table(document) or document)
 
 
