@@ -70,7 +70,7 @@ class Suspicion(NamedTuple):
     is_by_exec: bool = False  # If False, it was spawned, and the record has its parent's pid.
 
 
-class Milestone(NamedTuple):
+class TimelineRecord(NamedTuple):
     """An event for the HTML timeline. Other formats do not keep these, to save memory."""
 
     time: float
@@ -81,16 +81,16 @@ class Milestone(NamedTuple):
     signal: int = 0
 
 
-def _milestone(record: Record, kind: str) -> Milestone:
+def _timeline_record(record: Record, kind: str) -> TimelineRecord:
     time = required(record, "time_us", int) / 1e6
     if kind == "assume":
-        return Milestone(time, "assumed", record["profile"], record.get("hazard_from"))
+        return TimelineRecord(time, "assumed", record["profile"], record.get("hazard_from"))
     if kind == "death":
         pid, signal = required(record, "pid", int), required(record, "signal", int)
-        return Milestone(time, kind, "", optional(record, "forked_at", str), pid, signal)
+        return TimelineRecord(time, kind, "", optional(record, "forked_at", str), pid, signal)
     library = f"{required(record, 'name', str)} {optional(record, 'version', str) or ''}".strip()
     where = None if record.get("before_install") else optional(record, "where", dict)
-    return Milestone(
+    return TimelineRecord(
         time, required(record, "event", str), library, read_frame(where) if where else None
     )
 
@@ -103,7 +103,7 @@ def _cause(record: Record, program: str) -> str:
 class RecordFile:
     def __init__(self, path: str, with_milestones: bool = False) -> None:
         self.path, self.name = path, os.path.basename(path)
-        self._milestone_kinds = ("fabric", "assume", "death") if with_milestones else ()
+        self._timeline_kinds = ("fabric", "assume", "death") if with_milestones else ()
         self.header: Header | None = None
         self.unguarded: Unguarded | None = None
         self.suspicion = Suspicion()
@@ -116,7 +116,7 @@ class RecordFile:
         self.has_lost_danger = False
         self.mishaps: list[ForkEvent] = []
         self.restarts: list[ForkEvent] = []
-        self.milestones: list[Milestone] = []
+        self.timeline_records: list[TimelineRecord] = []
         self.journal: Journal | None = None  # what a watchdog wrote
         self.run: str | None = None
         self.assumed: str | None = None
@@ -153,8 +153,8 @@ class RecordFile:
             self._add_count(record)
         elif kind == "setting":
             self.settings.add(f"{required(record, 'name', str)}={required(record, 'value', str)}")
-        if kind in self._milestone_kinds:
-            self.milestones.append(_milestone(record, kind))
+        if kind in self._timeline_kinds:
+            self.timeline_records.append(_timeline_record(record, kind))
 
     def _add_to_journal(self, record: Record) -> None:
         if self.journal is None:

@@ -16,7 +16,7 @@ from forkguard.diagnosis.stalls.recorded import journal_of
 from forkguard.diagnosis.timeline import process_tree
 from forkguard.diagnosis.timeline.model import Lane, Timeline, TimelineEvent
 from forkguard.records.dumps import Dump, Journal
-from forkguard.records.reader import Milestone, RecordFile
+from forkguard.records.reader import RecordFile, TimelineRecord
 from forkguard.records.sites import ForkEvent
 
 _FAILURE_TEXTS = {
@@ -29,19 +29,19 @@ def _at(time: float, kind: str, severity: str, text: str) -> TimelineEvent:
     return TimelineEvent(kind, severity, text, None, time, time)
 
 
-def _from_milestone(milestone: Milestone) -> TimelineEvent:
-    time, subject = milestone.time, milestone.subject
-    if milestone.kind == "death":
-        text = f"{signal_name(milestone.signal)} kills a child"
-        text += " that was forked" if milestone.place else ""
-        event = _at(time, "death", process_tree.severity_of_death(milestone.signal), text)
-    elif milestone.kind == "assumed":
+def _from_record(record: TimelineRecord) -> TimelineEvent:
+    time, subject = record.time, record.subject
+    if record.kind == "death":
+        text = f"{signal_name(record.signal)} kills a child"
+        text += " that was forked" if record.place else ""
+        event = _at(time, "death", process_tree.severity_of_death(record.signal), text)
+    elif record.kind == "assumed":
         event = _at(time, "hazard", "none", f"the hazard is assumed (profile {subject})")
-    elif milestone.kind == "armed":
+    elif record.kind == "armed":
         event = _at(time, "hazard", "none", f"{subject} arms a fork handler")
     else:
         event = _at(time, "fabric", "none", f"{subject} is loaded")
-    return event._replace(place=milestone.place)
+    return event._replace(place=record.place)
 
 
 def _from_fork(fork: ForkEvent, kind: str) -> TimelineEvent:
@@ -83,9 +83,9 @@ class _Stalls:
 
 
 def _events(file: RecordFile, stalls: _Stalls) -> Iterator[TimelineEvent]:
-    for milestone in file.milestones:
-        if milestone.kind != "assumed" or milestone.place:
-            yield _from_milestone(milestone)
+    for record in file.timeline_records:
+        if record.kind != "assumed" or record.place:
+            yield _from_record(record)
     yield from (_from_fork(fork, "fork") for fork in file.events.values())
     yield from (_from_fork(restart, "restart") for restart in file.restarts)
     for failure in file.mishaps:

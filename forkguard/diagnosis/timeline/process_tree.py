@@ -76,7 +76,7 @@ class _HostProcesses:
                 process.programs = process.programs or [seen.name]
                 if seen.forked_at:
                     process.tags.add(("none", f"forked at {seen.forked_at}"))
-        for death in (milestone for milestone in file.milestones if milestone.kind == "death"):
+        for death in (record for record in file.timeline_records if record.kind == "death"):
             process = self._find(death.pid, rank) or self._process(
                 death.pid, rank, header.identity[1]
             )
