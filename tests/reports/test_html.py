@@ -87,9 +87,10 @@ def show(chromium, sandbox):
 
 
 @contextlib.contextmanager
-def project(tmp_path_factory, job):
+def project(tmp_path_factory, *jobs):
     box = Sandbox(tmp_path_factory.mktemp("project"))
-    shutil.copy(JOBS / job, box.directory)
+    for job in jobs:
+        shutil.copy(JOBS / job, box.directory)
     with contextlib.closing(box):
         yield box
 
@@ -108,7 +109,7 @@ def aborted(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stalled(tmp_path_factory):
-    with project(tmp_path_factory, "stall_mpi.py") as box:
+    with project(tmp_path_factory, "stall_mpi.py", "stall_limit.py") as box:
         result = box.run(
             *MPIRUN, *stall_guard(box, limit=2), PYTHON, "stall_mpi.py", env=HEALTHY_MPI
         )
@@ -189,11 +190,14 @@ def test_an_abort_shows_its_line_timeline_tree_and_stack(show, aborted):
 
 @pytest.mark.mpi
 def test_a_stall_shows_the_missing_rank_its_child_and_the_waiting_ranks(show, stalled):
+    def at(marker):
+        return f"at stall_mpi.py:{line_of(JOBS / 'stall_mpi.py', marker)}"
+
     page = show("report", stalled.out, cwd=stalled.directory)
     assert "rank 1 is stuck" in texts(page, ".finding h3")[0]
-    assert "stall: waiting for a child at stall_mpi.py:30" in lane(page, "rank 1")
-    assert "stall: waiting in allreduce at stall_mpi.py:31" in lane(page, "rank 0")
-    assert "forked at stall_mpi.py:29" in texts(page, ".tree ul li")[0]
+    assert f"stall: waiting for a child {at('blame')}" in lane(page, "rank 1")
+    assert f"stall: waiting in allreduce {at('.allreduce(')}" in lane(page, "rank 0")
+    assert f"forked {at('writer.start')}" in texts(page, ".tree ul li")[0]
     lines = set(texts(page, ".frames .blamed code"))
     assert lines >= {"writer.join()", "with cache_lock:", "MPI.COMM_WORLD.allreduce(step)"}
     assert_readable(page)
