@@ -45,7 +45,7 @@ def write(sandbox, body, name="job.py"):
 
 
 def result_of(sandbox, body, *words, interpreter=PYTHON):
-    result = sandbox.guard(interpreter, write(sandbox, body), *words)
+    result = sandbox.guard(interpreter, write(sandbox, body), *words, timeout=600)
     assert result.returncode == 0
     return json.loads(result.stdout)
 

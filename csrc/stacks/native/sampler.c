@@ -16,7 +16,7 @@
 #include "loader/real.h"
 
 #define SAMPLE_SIGNAL SIGURG /* Ignored by default, so a late one is harmless. */
-#define MAX_WAIT_MS 100
+#define MAX_WAIT_MS 500      /* On a loaded host, a runnable thread can wait long for a CPU. */
 #define COPY_CHUNK 4096u
 #define RED_ZONE 128 /* Unwind rules in an epilogue still refer to the popped slots. */
 

@@ -10,7 +10,7 @@ struct fg_sample {
     struct fg_stack_copy stack;
 };
 
-/* Takes about 100 ms at most. Takes no samples if the job handles, ignores or blocks SIGURG. */
+/* Takes about 500 ms at most. Takes no samples if the job handles, ignores or blocks SIGURG. */
 void fg_samples_take(const pid_t *threads, size_t count);
 
 /* From the last fg_samples_take, or NULL. */
