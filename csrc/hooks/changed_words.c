@@ -4,25 +4,33 @@
 
 #include "base/system.h"
 
-struct fg_watched_word {
+/* Records lie end to end, and those of one object are adjacent. */
+struct watched_range {
+    uintptr_t object_number;
     const uintptr_t *address;
-    uintptr_t last;
-    uintptr_t label;
-    uintptr_t dependents; /* How many of the next words may be freed once this one changes. */
+    uintptr_t length;
+    uintptr_t copy[];
 };
 
-/* Stores the label of each word that has changed, stops watching it, and returns their number. */
-FG_EXPORT int forkguard_changed_words(struct fg_watched_word *words, size_t count,
-                                      uintptr_t *labels, int room)
+/* Stores the number of each object that differs from its copy, and returns how many there are.
+ * `length` counts the words of all records. The caller holds the GIL. */
+FG_EXPORT size_t forkguard_changed_words(const uintptr_t *records, size_t length, size_t *numbers)
 {
-    int changed = 0;
+    size_t changed = 0;
 
-    for (struct fg_watched_word *word = words; word < words + count && changed < room; word++) {
-        if (!word->address || *word->address == word->last)
+    for (const uintptr_t *next = records; next < records + length;) {
+        const struct watched_range *range = (const struct watched_range *)next;
+
+        next = range->copy + range->length;
+        /* Once an object has changed, its later ranges may have been freed. */
+        if (changed > 0 && numbers[changed - 1] == range->object_number)
             continue;
-        labels[changed++] = word->label;
-        for (size_t next = 0; next <= word->dependents; next++)
-            word[next].address = NULL;
+        for (size_t word = 0; word < range->length; word++) {
+            if (range->address[word] != range->copy[word]) {
+                numbers[changed++] = range->object_number;
+                break;
+            }
+        }
     }
     return changed;
 }

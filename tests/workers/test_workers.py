@@ -38,9 +38,9 @@ def served(sandbox):
 
 def cure(sandbox, efa, *command, launcher=()):
     """Show that the job aborts, then return its result with the server."""
-    sick = sandbox.run(*efa, *launcher, *command)
-    assert sick.returncode != 0
-    assert LIBRARY_TEXT in sick.stderr
+    unguarded = sandbox.run(*efa, *launcher, *command)
+    assert unguarded.returncode != 0
+    assert LIBRARY_TEXT in unguarded.stderr
     result = sandbox.run(*efa, *served(sandbox), *launcher, *command)
     assert result.returncode == 0
     assert LIBRARY_TEXT not in result.stderr
@@ -58,6 +58,9 @@ def cure(sandbox, efa, *command, launcher=()):
         ("pool_job.py", "3.9", "total 29700\n"),
     ],
 )
+@pytest.mark.mpi
+@pytest.mark.pythons
+@pytest.mark.torch
 def test_an_unchanged_job_finishes_under_mpirun(sandbox, efa, job, version, output):
     result = cure(sandbox, efa, python(version) if version else PYTHON, JOBS / job, launcher=MPIRUN)
 
@@ -68,6 +71,7 @@ def test_an_unchanged_job_finishes_under_mpirun(sandbox, efa, job, version, outp
 
 
 @pytest.mark.parametrize("version", PYTHON_VERSIONS)
+@pytest.mark.pythons
 def test_a_worker_inherits_what_a_forked_one_does(sandbox, efa, version):
     command = [python(version), JOBS / "inheriting_job.py"]
     forked = sandbox.run(*command)
@@ -76,7 +80,8 @@ def test_a_worker_inherits_what_a_forked_one_does(sandbox, efa, version):
     assert cure(sandbox, efa, *command, "fabric").stdout == forked.stdout
 
 
-def test_globals_and_own_modules_are_current_and_mpi_starts_once(sandbox, efa):
+@pytest.mark.mpi
+def test_globals_and_user_modules_are_current_and_mpi_starts_once(sandbox, efa):
     sandbox.write("project/__init__.py", "")
     sandbox.write("project/config.py", "SCALE = 1\nROWS = []")
     sandbox.write(
@@ -115,6 +120,7 @@ def test_globals_and_own_modules_are_current_and_mpi_starts_once(sandbox, efa):
     ]
 
 
+@pytest.mark.mpi
 def test_what_cannot_be_carried_fails_only_where_it_is_used(sandbox, efa):
     job = sandbox.script(
         RUN
@@ -139,7 +145,7 @@ def test_what_cannot_be_carried_fails_only_where_it_is_used(sandbox, efa):
     assert "no number" in result.stdout
     assert (
         "forkguard cannot carry __main__.comm (a mpi4py.MPI.Intracomm) to a worker of the fork "
-        "server: MPI runs in the rank alone. Use it in the rank only, and give the worker the "
+        "server: MPI does not run in workers. Use it in the rank only, and give the worker the "
         "result."
     ) in result.stderr
     assert "__main__.numbers (a generator)" in result.stderr
@@ -161,9 +167,10 @@ def test_a_global_that_no_worker_names_is_not_copied(sandbox, efa):
     run(lambda: print(globals()["da" + "ta"]))
     """
     )
-    assert cure(sandbox, efa, python("3.11"), job).stdout == "False\ncopied\n[]\n"
+    assert cure(sandbox, efa, PYTHON, job).stdout == "False\ncopied\n[]\n"
 
 
+@pytest.mark.torch
 def test_a_data_loader_keeps_its_behaviour(sandbox, efa):
     job = sandbox.script(
         """
@@ -219,7 +226,7 @@ def test_the_multiprocess_package_is_served_too(sandbox, efa):
     assert cure(sandbox, efa, PYTHON, job).stdout == "[0, 3, 6] 1\n"
 
 
-def test_terminate_is_not_swallowed_and_the_job_has_no_strange_child(sandbox, efa):
+def test_terminate_works_and_the_server_is_not_a_child_of_the_rank(sandbox, efa):
     job = sandbox.script(
         """
         import multiprocessing, time
@@ -239,7 +246,7 @@ def test_terminate_is_not_swallowed_and_the_job_has_no_strange_child(sandbox, ef
 
 
 def test_a_python_with_no_worker_and_no_fabric_gets_no_server(sandbox):
-    code = "import multiprocessing, sys; print('forkguard._job.workers.link' in sys.modules)"
+    code = "import multiprocessing, sys; print('forkguard._job.workers.server' in sys.modules)"
     result = sandbox.run(*served(sandbox), PYTHON, "-c", code)
 
     assert (result.stdout, sandbox.report()["forks"]) == ("False\n", [])
@@ -263,6 +270,8 @@ INSTALLING_JOB = (
 
 @pytest.mark.parametrize("version", ["3.8", "3.11"])
 @pytest.mark.parametrize("when", ["early", "late"])
+@pytest.mark.mpi
+@pytest.mark.pythons
 def test_install_cures_and_says_when_it_is_late(sandbox, efa, version, when):
     job = sandbox.script(INSTALLING_JOB)
     command = [*efa, "mpirun", "-n", "1", python(version), job]
@@ -275,6 +284,7 @@ def test_install_cures_and_says_when_it_is_late(sandbox, efa, version, when):
     assert [f"job.py:{line_of(job)} " in line for line in advice] == [True] * (when == "late")
 
 
+@pytest.mark.mpi
 def test_a_python_that_ignores_pythonpath_is_served(sandbox, efa):
     result = cure(sandbox, efa, PYTHON, "-I", JOBS / "pool_job.py", launcher=MPIRUN)
 
@@ -307,7 +317,7 @@ WAITING_JOB = """
 
 
 @pytest.mark.parametrize("ending", ["exit", "SIGKILL", "Ctrl-C"])
-def test_nothing_outlives_the_rank(sandbox, efa, ending):
+def test_the_server_and_its_workers_end_with_the_rank(sandbox, efa, ending):
     job = sandbox.start(*efa, *served(sandbox), PYTHON, sandbox.script(WAITING_JOB))
     rank, *others = map(int, job.stdout.readline().split())
     assert [is_alive(pid) for pid in others] == [True] * 3
@@ -321,7 +331,7 @@ def test_nothing_outlives_the_rank(sandbox, efa, ending):
     wait_until(lambda: not processes_in_session(job.pid))
 
 
-def test_no_descriptor_piles_up_and_a_killed_server_is_replaced(sandbox, efa):
+def test_no_descriptor_leaks_and_a_killed_server_is_replaced(sandbox, efa):
     job = sandbox.script(
         """
         import gc, multiprocessing, time
@@ -340,9 +350,9 @@ def test_no_descriptor_piles_up_and_a_killed_server_is_replaced(sandbox, efa):
             return process.exitcode
         server, _ = first = counts()
         before = held_by(f"/proc/{server}/fd")
-        is_steady = all(counts() == first for _ in range(10))
+        is_constant = all(counts() == first for _ in range(10))
         # The server may not have closed its end of the newest worker's channel yet.
-        print(is_steady, held_by(f"/proc/{server}/fd") <= before + 1)
+        print(is_constant, held_by(f"/proc/{server}/fd") <= before + 1)
         sleeper = multiprocessing.Process(target=time.sleep, args=[600])
         sleeper.start()
         os.kill(server, 9)
@@ -402,6 +412,7 @@ def test_an_object_that_cannot_be_rebuilt_is_named_and_no_copy_is_finalized(sand
     assert output.endswith(" True\n")
 
 
+@pytest.mark.torch
 def test_a_data_loaders_worker_prints_what_it_cannot_rebuild(sandbox, efa):
     job = sandbox.script("""
         from torch.utils.data import DataLoader

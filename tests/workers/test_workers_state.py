@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from support import IMPORTABLE, JOBS, PYTHON, PYTHON_VERSIONS, python
-from test_workers import RUN
+from test_workers import FIRST_USE, RUN
 
 PROBES = JOBS / "worker_state"
 
@@ -16,12 +16,12 @@ def served(sandbox, efa, *command, **options):
 
 
 def compare_with_fork(sandbox, efa, interpreter, job, moment):
-    """The fabric starts at that moment of the job, so no worker can come from a fork."""
+    """The server starts at that moment of the job: see start_server() in probing.py."""
     shutil.copytree(PROBES, sandbox.directory / "job")
     libraries = sandbox.directory / "site-packages"
     libraries.mkdir()
     (sandbox.directory / "job/gadgets.py").rename(libraries / "gadgets.py")
-    command = [interpreter, f"job/{job}.py"]
+    command = [interpreter, f"job/{job}.py", *([] if efa else ["no-fabric", moment])]
     forked = sandbox.run(*command, env={"PYTHONPATH": libraries})
     assert forked.returncode == 0
     assert "FAILED" not in forked.stdout
@@ -33,6 +33,7 @@ def compare_with_fork(sandbox, efa, interpreter, job, moment):
     else:
         result = served(sandbox, efa, *command, moment)
 
+    assert FIRST_USE in result.stderr
     assert result.stdout.splitlines() == forked.stdout.splitlines()
     assert (result.returncode, "Traceback" in result.stderr) == (0, False)
 
@@ -46,6 +47,7 @@ def compare_with_fork(sandbox, efa, interpreter, job, moment):
         ("3.11", "spawned"),
     ],
 )
+@pytest.mark.pythons
 def test_changes_to_libraries_are_carried(sandbox, efa, version, moment):
     compare_with_fork(sandbox, efa, python(version), "libraries", moment)
 
@@ -54,11 +56,21 @@ def test_changes_to_libraries_are_carried(sandbox, efa, version, moment):
     ("version", "moment"),
     [*((version, "after-import") for version in PYTHON_VERSIONS), ("3.11", "spawned")],
 )
+@pytest.mark.pythons
 def test_hooks_files_buffers_and_objects_are_carried(sandbox, efa, version, moment):
     compare_with_fork(sandbox, efa, python(version), "objects", moment)
 
 
+@pytest.mark.parametrize(
+    ("job", "moment"),
+    [("libraries", "before-import"), ("libraries", "after-import"), ("objects", "after-import")],
+)
+def test_state_is_carried_with_no_fabric(sandbox, job, moment):
+    compare_with_fork(sandbox, [], PYTHON, job, moment)
+
+
 @pytest.mark.parametrize("moment", ["before-import", "after-import"])
+@pytest.mark.torch
 def test_numpy_and_torch_are_carried(sandbox, efa, moment):
     compare_with_fork(sandbox, efa, PYTHON, "arrays", moment)
 
@@ -134,6 +146,25 @@ def test_a_tests_patches_reach_its_workers(sandbox, efa):
     assert "1 passed" in served(sandbox, efa, PYTHON, "-m", "pytest", "test_job.py").stdout
 
 
+def test_a_worker_of_a_spawned_server_can_import_under_pytest(sandbox, efa):
+    sandbox.write("late.py", "VALUE = 3")
+    sandbox.script(
+        """
+        import forkguard, multiprocessing
+        start_fabric()
+        def work():
+            import late
+            return late.VALUE
+        @forkguard.guard(workers="server", out="records")
+        def test_pool():
+            with multiprocessing.Pool(1) as pool:
+                assert pool.apply(work) == 3
+        """,
+        "test_job.py",
+    )
+    assert "1 passed" in sandbox.run(*efa, PYTHON, "-m", "pytest", "test_job.py").stdout
+
+
 def test_a_handler_for_every_error_does_not_hide_a_refusal(sandbox, efa):
     job = sandbox.script(
         RUN
@@ -166,7 +197,7 @@ def test_a_handler_for_every_error_does_not_hide_a_refusal(sandbox, efa):
     assert "cannot carry __main__.numbers" in result.stderr
 
 
-def test_a_fork_hook_that_needs_what_is_absent_stops_the_worker(sandbox, efa):
+def test_a_fork_hook_that_uses_a_placeholder_stops_the_worker(sandbox, efa):
     job = sandbox.script(
         RUN
         + """
@@ -185,7 +216,7 @@ def test_a_fork_hook_that_needs_what_is_absent_stops_the_worker(sandbox, efa):
 @pytest.mark.parametrize(
     ("seed", "output"), [("random", "True\n0 1\n"), ("1", "True\nTrue\n0 0\n")]
 )
-def test_a_spawned_server_gives_no_other_hash_of_a_string(sandbox, efa, seed, output):
+def test_a_spawned_server_refuses_a_string_hash_that_would_differ(sandbox, efa, seed, output):
     job = sandbox.script(
         RUN
         + """

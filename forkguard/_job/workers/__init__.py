@@ -1,9 +1,12 @@
-"""Workers from a fork server that starts before the fabric.
+"""Starts multiprocessing's workers from a fork server that was started before the fabric.
 
-    rank ── link.py ──> server.py ── fork ──> worker.py
-      └─ popen.py: descriptors, surroundings and a parcel (packing.py) ──^
+The "rank" is the process that wants a worker. Each sub-package imports only those below it:
 
-pickler.py copies objects for the parcel, and libraries/ finds what has changed in libraries.
+    server/      the server, the rank's connection to it, and the start of a worker
+    libraries/   finds the rank's changes to installed libraries, and repeats them in a worker
+    pickling/    copies the job's own objects
+    process/     process attributes, modules, fork hooks and locks
+    base/        helpers, and in cpython.py all that depends on CPython's memory layout
 
 Every Python of a job may import this file, so it imports the others only when they are needed.
 """
@@ -14,12 +17,12 @@ import os
 import sys
 
 from forkguard._job import imports
+from forkguard._job.workers.base.packages import MULTIPROCESSING
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-PACKAGES = ("multiprocessing", "multiprocess")
 _FABRIC_LIBRARIES = ("libfabric", "libmpi", "libibverbs", "libnccl-net", "libucp")
 SLOW_TO_IMPORT = {
     *("cv2", "datasets", "h5py", "jax", "numpy", "pandas", "pyarrow", "scipy", "sklearn"),
@@ -27,9 +30,10 @@ SLOW_TO_IMPORT = {
 }
 
 _is_enabled = False
-_is_watching = False
-_is_retired = False
-_stock_defaults: list[tuple[Any, Any]] = []
+_is_hooked = False
+_is_server = False
+_original_defaults: list[tuple[Any, Any]] = []
+_said: set[str] = set()
 
 
 def is_enabled() -> bool:
@@ -45,18 +49,36 @@ def is_fabric_loaded() -> bool:
     return any(f"/{name}" in maps for name in _FABRIC_LIBRARIES)
 
 
-def start_server(*, is_late: bool = False) -> None:
-    from forkguard._job.workers import link
+def say_once(message: str) -> None:
+    from forkguard._job import shim
 
-    link.start_ahead(is_late=is_late)
+    if message not in _said:
+        _said.add(message)
+        shim.load().say(message)
 
 
-def _is_only_looked_for() -> bool:
-    """Libraries ask importlib.util.find_spec() what is installed, and may never import it."""
+def _why_unsupported() -> str | None:
+    try:
+        from forkguard._job.workers.base import cpython
+
+        return cpython.why_unsupported()
+    except Exception as error:  # For example, a symbol is missing.
+        return f"checking this Python raised {error!r}"
+
+
+def start_server(*, warn_if_late: bool = False) -> None:
+    if not _why_unsupported():
+        from forkguard._job.workers.server import client
+
+        client.start_early(warn_if_late=warn_if_late)
+
+
+def _is_real_import() -> bool:
+    """Libraries call importlib.util.find_spec() to see what is installed, and import nothing."""
     frame: Any = sys._getframe()
     while frame.f_back and frame.f_code.co_name != "_find_spec":
         frame = frame.f_back
-    return not frame.f_back or frame.f_back.f_code.co_name != "_find_and_load_unlocked"
+    return bool(frame.f_back) and frame.f_back.f_code.co_name == "_find_and_load_unlocked"
 
 
 def _before_import(name: str) -> None:
@@ -64,88 +86,105 @@ def _before_import(name: str) -> None:
         return
     if imports.starts_fabric(name):
         start_server()
-    elif name in SLOW_TO_IMPORT and not _is_only_looked_for():
-        link = sys.modules.get(f"{__name__}.link")
-        if link and hasattr(link, "import_alongside"):
-            link.import_alongside(name)
+    elif name in SLOW_TO_IMPORT and _is_real_import():
+        client = sys.modules.get(f"{__name__}.server.client")
+        if client and hasattr(client, "import_in_parallel"):  # It may be half imported.
+            client.import_in_parallel(name)
 
 
-def _watch_ctypes(ctypes: Any) -> None:
-    stock = ctypes._dlopen
+def _patch_ctypes(ctypes: Any) -> None:
+    original = ctypes._dlopen
 
     def dlopen(path: object, *mode: int) -> object:
         if _is_enabled and any(name in os.path.basename(str(path)) for name in _FABRIC_LIBRARIES):
             start_server()
-        return stock(path, *mode)
+        return original(path, *mode)
 
     ctypes._dlopen = dlopen
 
 
-def _serve_forks(popen_fork: Any) -> None:
-    stock = popen_fork.Popen
-    create = stock.__new__
+def _allow_only_safe_fork(reason: str) -> None:
+    from forkguard._job import shim
+    from forkguard.errors import NotCarriedError
 
-    def choose(cls: type, process: object) -> object:
+    problem = f"the fork server cannot run on this Python ({reason})"
+    if shim.load().check().verdict not in ("safe", "unknown"):
+        raise NotCarriedError(
+            f"{problem}, and a fork is dangerous here. Upgrade forkguard, use another Python, "
+            "or start the workers before the fabric."
+        )
+    say_once(f"{problem}, so workers are forked as usual")
+
+
+def _patch_popen(popen_fork: Any) -> None:
+    original = popen_fork.Popen
+    create = original.__new__
+
+    def new_popen(cls: type, process: object) -> object:
         # The classes of spawn and forkserver derive from this one.
-        if cls is not stock or not _is_enabled:
+        if cls is not original or not _is_enabled:
             return create(cls)
-        from forkguard._job.workers.popen import ServedPopen
+        if reason := _why_unsupported():
+            _allow_only_safe_fork(reason)
+            return create(cls)
+        from forkguard._job.workers.server.popen import ServerPopen
 
-        return ServedPopen(process, popen_fork.__package__)
+        return ServerPopen(process, popen_fork.__package__)
 
-    stock.__new__ = staticmethod(choose)
+    original.__new__ = staticmethod(new_popen)
 
 
-def _share_locks(synchronize: Any) -> None:
-    from forkguard._job.workers import locks
+def _patch_locks(synchronize: Any) -> None:
+    if not _why_unsupported():
+        from forkguard._job.workers.process import semaphores
 
-    locks.patch(synchronize)
+        semaphores.patch(synchronize, is_enabled)
 
 
 def _default_to_fork(context: Any) -> None:
-    """From 3.14 the default is the stock forkserver, which runs __main__ again."""
-    if _is_enabled:
+    """From Python 3.14 the default is `forkserver`, which runs __main__ again."""
+    if _is_enabled and not _why_unsupported():
         default = context._default_context
-        _stock_defaults.append((default, default._default_context))
+        _original_defaults.append((default, default._default_context))
         default._default_context = context._concrete_contexts["fork"]
 
 
 def enable() -> None:
-    global _is_enabled, _is_watching
-    if _is_enabled or _is_retired:
+    global _is_enabled, _is_hooked
+    if _is_enabled or _is_server:
         return
     _is_enabled = True
-    if not _is_watching:
-        _is_watching = True
+    if not _is_hooked:
+        _is_hooked = True
         imports.watch(_before_import)
-        imports.after("ctypes", _watch_ctypes)
-        for package in PACKAGES:
-            imports.after(f"{package}.popen_fork", _serve_forks)
-            imports.after(f"{package}.synchronize", _share_locks)
-    for package in PACKAGES:
+        imports.after("ctypes", _patch_ctypes)
+        for package in MULTIPROCESSING:
+            imports.after(f"{package}.popen_fork", _patch_popen)
+            imports.after(f"{package}.synchronize", _patch_locks)
+    for package in MULTIPROCESSING:
         imports.after(f"{package}.context", _default_to_fork)
     if is_fabric_loaded():
-        start_server(is_late=True)
+        start_server(warn_if_late=True)
 
 
 def enable_for_run() -> None:
     """Called as the hooks start, and again when a fabric loads. It never undoes a disable()."""
-    if not _is_watching:
+    if not _is_hooked:
         enable()
     elif _is_enabled and is_fabric_loaded():
         start_server()
 
 
 def disable() -> None:
-    """Fork new workers again. The server stays for those that it has, and for a later enable()."""
+    """Fork new workers again. The server stays, for its workers and for a later enable()."""
     global _is_enabled
     _is_enabled = False
-    while _stock_defaults:
-        default, stock = _stock_defaults.pop()
-        default._default_context = stock
+    while _original_defaults:
+        default, original = _original_defaults.pop()
+        default._default_context = original
 
 
-def retire() -> None:
-    """In the server: it and its workers hold no fabric, so they fork for real."""
-    global _is_enabled, _is_retired
-    _is_enabled, _is_retired = False, True
+def disable_for_good() -> None:
+    """In the server: it and its workers hold no fabric, so they can fork."""
+    global _is_enabled, _is_server
+    _is_enabled, _is_server = False, True

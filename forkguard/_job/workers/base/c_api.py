@@ -1,72 +1,62 @@
-"""Reads this process's memory by address, which touches no reference count and copies no page."""
+"""Calls to libc and to Python's public C API. They work on any CPython, unlike cpython.py."""
 
 from __future__ import annotations
 
 import ctypes
-import gc
 import mmap
 import sys
 from typing import Any
 
-WORD = ctypes.sizeof(ctypes.c_void_p)
-_LOWEST_MAPPING = 1 << 40  # Smaller integers are too often data.
-_libc = ctypes.CDLL(None)
-_untrack = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyObject_GC_UnTrack", ctypes.pythonapi))
+POINTER = ctypes.c_void_p
+WORD = ctypes.sizeof(POINTER)
+libc = ctypes.CDLL(None)  # With libm, which Python links.
+
+_LOWEST_ADDRESS = 1 << 40  # Smaller integers are too often ordinary data.
+# All of memory but the first word: ctypes refuses to make a buffer at address 0.
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize // WORD * WORD)).from_address(WORD)).cast("B")
 
 
-# All of memory but its first word: ctypes makes no buffer at address 0.
-_BYTES = memoryview((ctypes.c_char * (sys.maxsize // WORD * WORD)).from_address(WORD)).cast("B")
-WORDS = _BYTES.cast("P")
+def function(name: str, result: Any, *parameters: Any) -> Any:
+    """Declare a function, leaving alone the declaration that the job sees in ctypes.pythonapi."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+# These take an object's id(): py_object would look up attributes on the object.
+_add_reference = function("Py_IncRef", None, POINTER)
+_get_dict = function("PyObject_GenericGetDict", ctypes.py_object, POINTER, POINTER)
+_get_buffer = function("PyObject_GetBuffer", ctypes.c_int, POINTER, POINTER, ctypes.c_int)
+_release_buffer = function("PyBuffer_Release", None, POINTER)
+get_type_slot = function("PyType_GetSlot", POINTER, POINTER, ctypes.c_int)
+gc_untrack = function("PyObject_GC_UnTrack", None, POINTER)
+
+
+def keep_alive(value: object) -> None:
+    """Leak a reference, so that the object is never freed or finalized."""
+    _add_reference(id(value))
+
+
+def instance_dict(value: object) -> dict[str, Any]:
+    """Return the real __dict__, even if the class overrides that name."""
+    return _get_dict(id(value), None)  # type: ignore[no-any-return]
 
 
 def bytes_at(address: int, size: int) -> memoryview:
-    return _BYTES[address - WORD : address - WORD + size]
+    return _MEMORY[address - WORD : address - WORD + size]
 
 
-def first_word(value: object) -> int:
-    """Return the index in WORDS at which an object starts."""
-    return id(value) // WORD - 1
-
-
-def word_holding(owner: object, member: object) -> int:
-    """Return which word of an object points to the member."""
-    start = first_word(owner)
-    return WORDS[start : start + type(owner).__basicsize__ // WORD].tolist().index(id(member))
-
-
-def address_of(buffer: object) -> int:
-    view = (ctypes.c_void_p * 16)()  # Room for a Py_buffer, whose first field is the address.
-    any_layout = 0x11C  # PyBUF_FULL_RO
-    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(buffer), view, any_layout)
+def buffer_address(buffer: object) -> int:
+    view = (POINTER * 16)()  # Room for a Py_buffer, whose first field is the address.
+    _get_buffer(id(buffer), view, 0x11C)  # PyBUF_FULL_RO, which accepts any strides.
     address = view[0]
-    ctypes.pythonapi.PyBuffer_Release(view)
+    _release_buffer(view)
     return address or 0
 
 
+def is_mapped(address: int) -> bool:
+    page = POINTER(address - address % mmap.PAGESIZE)
+    return not libc.mincore(page, ctypes.c_size_t(1), ctypes.byref(ctypes.c_char()))
+
+
 def is_address(value: Any) -> bool:
-    """An id() or a native pointer, which means nothing in another process."""
-    if type(value) is not int or not _LOWEST_MAPPING < value < sys.maxsize:
-        return False
-    page = ctypes.c_void_p(value - value % mmap.PAGESIZE)
-    return not _libc.mincore(page, ctypes.c_size_t(1), ctypes.byref(ctypes.c_char()))
-
-
-def holders_of(kind: type, *members: object) -> list[Any]:
-    """Find the interpreter's own lists or dicts, which no name leads to, by what they hold."""
-    found = [holder for holder in gc.get_referrers(*members) if type(holder) is kind]
-    if not found and gc.get_freeze_count():  # The job has called gc.freeze().
-        gc.unfreeze()
-        found = [holder for holder in gc.get_referrers(*members) if type(holder) is kind]
-        gc.freeze()
-    return found
-
-
-def hide_from_collector(container: object) -> None:
-    """For one that never changes again: so many would slow every collection of the job's."""
-    _untrack(id(container))
-
-
-def share_reference(value: object) -> int:
-    """Return the address of an object, for a native field that will own a reference to it."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return id(value)
+    """Guess whether a value is an id() or a native pointer, which is useless in another process."""
+    return type(value) is int and _LOWEST_ADDRESS < value < sys.maxsize and is_mapped(value)

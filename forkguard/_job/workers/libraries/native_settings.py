@@ -1,14 +1,13 @@
-"""Settings that live in native code, and show only through a function that gets them.
+"""Copies settings that native code holds, and that only a getter function shows.
 
-A native function `set_x` with a `get_x` or `is_x` beside it is taken for such a setting. Calling a
-getter can start a runtime, so only known modules are asked, and setters that the job names.
+A native function `set_x` with a `get_x` or `is_x` beside it counts as a setting. A getter can start
+a runtime, so it is called only in known modules, or if the job's source names the setter.
 """
 
 from __future__ import annotations
 
 import codecs
 import contextlib
-import encodings
 import functools
 import itertools
 import re
@@ -17,18 +16,19 @@ import types
 from importlib import import_module
 from typing import Any, Callable, NamedTuple
 
-from forkguard._job.workers import PACKAGES, ownership, raw_memory
-from forkguard._job.workers.absent import Absent
-from forkguard._job.workers.libraries import scope
+from forkguard._job.workers.base import c_api, registries
+from forkguard._job.workers.base.packages import MULTIPROCESSING
+from forkguard._job.workers.base.placeholder import Placeholder
+from forkguard._job.workers.process import modules, per_process
 
-_ALWAYS_ASKED = ("sys", "gc", "_socket", "_decimal", "torch._C", "cv2", "pyarrow.lib")
+_KNOWN_MODULES = ("sys", "gc", "_socket", "_decimal", "torch._C", "cv2", "pyarrow.lib")
 _SETTER = re.compile(r"\b_?set(\w+)")
 # These belong to the process, or their getters warn or start a GPU runtime.
-_NEVER_ASKED = re.compile(
+_EXCLUDED_SETTERS = re.compile(
     "trac|profile|hook|wakeup|_state|_group|thread_name|interop|preferred|onednn_allow_tf32|autocast|"
     "(?i:device|stream)|dlopen"
 )
-_NOT_SETTINGS = ("posix", "os")
+_EXCLUDED_MODULES = ("posix", "os")
 
 
 class _Setting(NamedTuple):
@@ -37,7 +37,7 @@ class _Setting(NamedTuple):
     set: Callable[[Any, Any], object]
 
 
-def _set_authentication(package: Any, key: bytes) -> None:
+def _set_authkey(package: Any, key: bytes) -> None:
     package.current_process().authkey = key
 
 
@@ -56,7 +56,7 @@ def _set_torch_modes(torch: Any, modes: list[object]) -> None:
 
 
 def _set_inference_mode(torch: Any, is_enabled: bool) -> None:
-    _entered.append(mode := torch.inference_mode(is_enabled))
+    c_api.keep_alive(mode := torch.inference_mode(is_enabled))
     mode.__enter__()
 
 
@@ -65,25 +65,16 @@ def _set_cpu_autocast(torch: Any, state: tuple[bool, object]) -> None:
     torch.set_autocast_dtype("cpu", state[1])
 
 
-@functools.lru_cache(maxsize=None)
-def _codec_tables() -> tuple[list[object], dict[str, object]]:
-    """Return what codecs.register() and codecs.register_error() have been given."""
-    lists = raw_memory.holders_of(list, encodings.search_function)
-    tables = raw_memory.holders_of(dict, codecs.strict_errors)
-    errors = [table for table in tables if "strict" in table]
-    return (lists[0] if lists else []), (errors[0] if errors else {})
-
-
 def _set_codecs(_codecs: object, registered: tuple[list[Any], dict[str, Any]]) -> None:
     for search in registered[0]:
-        if search not in _codec_tables()[0]:
+        if search not in registries.find().codec_searches:
             codecs.register(search)
     for name, handler in registered[1].items():
         codecs.register_error(name, handler)
 
 
 def _get_codecs(_codecs: object) -> tuple[list[object], dict[str, object]]:
-    searches, handlers = _codec_tables()
+    _, searches, handlers = registries.find()
     return searches[:], {name: it for name, it in handlers.items() if not _is_native(it)}
 
 
@@ -99,8 +90,7 @@ def _set_fp32_precisions(torch: Any, precisions: dict[tuple[str, str], object]) 
             torch._C._set_fp32_precision_setter(*part, precision)
 
 
-_entered: list[object] = []
-# Those that follow no such convention.
+# Settings that do not follow the naming rule. Each function takes the module.
 _IRREGULAR = (
     _Setting("_locale", lambda m: m.setlocale(m.LC_ALL), lambda m, it: m.setlocale(m.LC_ALL, it)),
     _Setting("codecs", _get_codecs, _set_codecs),
@@ -132,9 +122,9 @@ _IRREGULAR = (
     _Setting("torch", lambda m: m.overrides._get_current_function_mode_stack(), _set_torch_modes),
     *(
         setting
-        for package in PACKAGES
+        for package in MULTIPROCESSING
         for setting in (
-            _Setting(package, lambda m: bytes(m.current_process().authkey), _set_authentication),
+            _Setting(package, lambda m: bytes(m.current_process().authkey), _set_authkey),
             _Setting(
                 f"{package}.resource_tracker",
                 lambda m: m._resource_tracker._fd,
@@ -161,43 +151,35 @@ def _is_native(function: object) -> bool:
 
 def _getter_for(setter: str, members: dict[str, Any]) -> str | None:
     match = _SETTER.fullmatch(setter)
-    if not match or _NEVER_ASKED.search(setter) or not _is_native(members[setter]):
+    if not match or _EXCLUDED_SETTERS.search(setter) or not _is_native(members[setter]):
         return None
     names = [f"{start}{match[1]}" for start in ("get", "_get", "is", "_is")]
     return next((name for name in names if _is_native(members.get(name))), None)
 
 
-_pairs: dict[str, list[tuple[str, str]]] = {}
+_pairs: dict[str, list[tuple[str, str]]] = {}  # The names of getters and setters, by module.
 
 
-def _pairs_in(module: object) -> list[tuple[str, str]]:
-    members = ownership.namespace(module)
-    setters = [name for name in list(members) if type(name) is str and "set" in name[:4]]
-    return [(getter, name) for name in setters if (getter := _getter_for(name, members))]
+def discover(new_modules: dict[str, Any]) -> None:
+    for name, module in new_modules.items():
+        members = modules.namespace(module)
+        is_skipped = modules.is_python_file(members.get("__file__")) or per_process.includes(name)
+        if name in _KNOWN_MODULES or not (is_skipped or name in _EXCLUDED_MODULES):
+            setters = [it for it in list(members) if type(it) is str and "set" in it[:4]]
+            _pairs[name] = [(getter, it) for it in setters if (getter := _getter_for(it, members))]
 
 
-def discover(modules: dict[str, Any]) -> None:
-    """Call this before the server freezes the collector, and then for each new module."""
-    _codec_tables()
-    for name, module in modules.items():
-        if ownership.is_module(module) and name not in _NOT_SETTINGS:
-            is_python = str(ownership.namespace(module).get("__file__")).endswith((".py", ".pyc"))
-            is_asked = name in _ALWAYS_ASKED or not (is_python or scope.is_per_process(name))
-            if is_asked and (pairs := _pairs_in(module)):
-                _pairs[name] = pairs
-
-
-def capture(own: dict[str, dict[str, Any]]) -> tuple[dict[int, object], list[tuple[Any, ...]]]:
+def capture(user_modules: dict[str, Any]) -> tuple[dict[int, object], list[tuple[Any, ...]]]:
     """Return the arguments for restore()."""
     irregular, paired = {}, []
     for index, setting in enumerate(_IRREGULAR):
-        with contextlib.suppress(Exception):  # It is not loaded, or this release lacks it.
+        with contextlib.suppress(Exception):  # The module is not imported, or is too old.
             irregular[index] = setting.get(sys.modules[setting.module])
-    paths = (members.get("__file__") for members in own.values())
+    paths = (members.get("__file__") for members in user_modules.values())
     named = frozenset().union(*(_setters_in_source(it) for it in paths if type(it) is str))
     for module, pairs in _pairs.items():
         for getter, setter in pairs:
-            if module in _ALWAYS_ASKED or setter in named:
+            if module in _KNOWN_MODULES or setter in named:
                 with contextlib.suppress(Exception):  # The getter takes arguments.
                     paired.append((module, getter, setter, vars(sys.modules[module])[getter]()))
     return irregular, paired
@@ -206,10 +188,10 @@ def capture(own: dict[str, dict[str, Any]]) -> tuple[dict[int, object], list[tup
 def restore(irregular: dict[int, object], paired: list[tuple[Any, ...]]) -> None:
     for name, getter, setter, value in paired:
         members = vars(import_module(name))
-        if type(value) is not Absent and members[getter]() != value:
+        if type(value) is not Placeholder and members[getter]() != value:
             try:
                 members[setter](value)
-            except TypeError:  # It takes one by one what the getter gives as a tuple.
+            except TypeError:  # The getter returns a tuple of the setter's arguments.
                 members[setter](*value)
     for index, value in irregular.items():
         setting = _IRREGULAR[index]

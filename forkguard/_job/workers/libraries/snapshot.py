@@ -1,64 +1,91 @@
 """The objects of the libraries, by number, with the contents that they have in the server.
 
-The rank takes it just before it forks the server, so both have the same numbers. The server adds
-what it imports later, and matching.py then finds the rank's objects for the new numbers.
+The rank takes the snapshot just before it forks the server, so both have the same numbers. The
+server adds what it imports later, and matching.py then finds the rank's objects for those numbers.
 """
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import mmap
 import re
 import types
 import weakref
-from typing import Any, Callable, Iterator
+from typing import Any, Iterable, Iterator
 
-from forkguard._job.workers import PACKAGES, caches, instances, memory, ownership, raw_memory
-from forkguard._job.workers.libraries import contents, scope
+from forkguard._job.workers.base import c_api, introspection
+from forkguard._job.workers.base.cpython import CachedFunction
+from forkguard._job.workers.base.introspection import is_definition, is_heap_type, per_class
+from forkguard._job.workers.base.packages import is_multiprocessing
+from forkguard._job.workers.libraries import contents
 from forkguard._job.workers.libraries.contents import ATOMS, ITEMS, STATE, Contents, layout_of
 from forkguard._job.workers.libraries.detector import Detector
+from forkguard._job.workers.pickling import buffers
+from forkguard._job.workers.process import modules, per_process
 
-# Stands for a value that the server lacks or has only an old copy of, so it is always carried.
+# Stored for a value that the server lacks, or may have a stale copy of. It never compares equal.
 DIFFERENT = object()
 
 _CACHE_NAME = re.compile("cache|memo(?!ry)", re.IGNORECASE)
-_IMMUTABLE_TYPE = 1 << 8
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_HIDDEN_STATE = {
+    *("mmap.mmap", "builtins.memoryview", "_io._IOBase"),
+    *("torch.Tensor", "torch._C.Generator", "torch.Generator"),
+}
 
 
-@instances.per_class
+@per_class
 def _has_hidden_state(kind: type) -> bool:
-    """No snapshot can tell whether such an object has changed, or shares its memory."""
-    origins = {(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__}
-    packages = {package for package, _ in origins}
+    """No snapshot can show whether such an object has changed, or shares its memory."""
+    names = introspection.base_names(kind)
+    is_iterator = introspection.find_member(kind, "__next__") is not None
     return (
-        kind in (mmap.mmap, memoryview)
-        or ("_io", "_IOBase") in origins
-        or (not instances.is_pure_python(kind) and bool(instances.member_of(kind, "__next__")))
-        or not origins.isdisjoint({("torch", "Tensor"), ("torch", "Generator")})
-        or (not packages.isdisjoint(PACKAGES) and not kind.__module__.endswith(".context"))
+        not names.isdisjoint(_HIDDEN_STATE)
+        or (is_iterator and not introspection.is_pure_python(kind))
+        or (any(map(is_multiprocessing, names)) and not kind.__module__.endswith(".context"))
     )
 
 
-@instances.per_class
-def _module_of_class(kind: type) -> object:
-    return contents.namespace_of(kind).get("__module__") if instances.is_heap_type(kind) else None
+@per_class
+def _module_of_class(kind: type) -> str | None:
+    module = contents.namespace_of(kind).get("__module__") if is_heap_type(kind) else None
+    return module if type(module) is str else None
 
 
-@instances.per_class
-def _have_instances_contents(kind: type) -> bool:
-    module = _module_of_class(kind)
-    is_per_process = str(module).startswith("_frozen_importlib") or kind.__name__ == "_MainThread"
-    return not (layout_of(kind).is_opaque or is_per_process or scope.is_host(module))
+def _module_of(value: Any) -> str | None:
+    """Return the module that defines a function or a class, or the class of an instance."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        module = value.__globals__.get("__name__")
+    elif kind is CachedFunction:
+        module = vars(value).get("__module__")
+    else:
+        return _module_of_class(value if issubclass(kind, type) else kind)
+    return module if type(module) is str else None
 
 
-def is_definition(value: object) -> bool:
-    return issubclass(type(value), (type, types.FunctionType, types.ModuleType))
+@per_class
+def _are_instances_watched(kind: type) -> bool:
+    is_import_state = str(_module_of_class(kind)).startswith("_frozen_importlib")
+    is_excluded = is_import_state or kind.__name__ == "_MainThread"
+    return not (layout_of(kind).is_opaque or is_excluded or per_process.is_runner_class(kind))
+
+
+def _is_watched(value: Any, module: str | None) -> bool:
+    kind = type(value)
+    if kind is types.FunctionType:
+        return not per_process.includes(module)
+    if issubclass(kind, type):
+        is_native = value.__flags__ & _IMMUTABLE_TYPE or not is_heap_type(value)
+        return not is_native and not per_process.includes(module)
+    if kind is CachedFunction:  # The standard library's caches only save time.
+        return not modules.is_standard(module)
+    return _are_instances_watched(kind)
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Many new containers would set off several full collections."""
+def gc_paused() -> Iterator[None]:
+    """So many new containers would set off several full collections."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -71,168 +98,144 @@ def collector_paused() -> Iterator[None]:
 class Snapshot:
     def __init__(self) -> None:
         self.objects: dict[int, Any] = {}
-        self.numbers: dict[int, int] = {}  # By id.
+        self.numbers: dict[int, int] = {}  # By id().
         self.contents: dict[int, Contents] = {}
-        self.in_server: dict[str, int | None] = {}  # The numbers of the server's sys.modules.
-        self.unimported: set[str] = set()  # The aliases, mocks and Nones in the rank's.
-        self.modules = ownership.Modules()
-        self.own, self.named = self.modules.own, self.modules.named
-        self.cache_ids: set[int] = set()  # Of the dicts that are called a cache.
-        self.suspects: set[int] = set()  # To be compared at every start.
+        self.modules = modules.ModuleTracker()
+        self.server_modules: dict[str, int | None] = {}  # The server's sys.modules, as numbers.
+        self.unimportable: set[str] = set()  # The aliases, mocks and Nones in the rank's.
+        self.cache_ids: set[int] = set()  # Of the dicts that are named like a cache.
+        self.always_compared: set[int] = set()
         self._detector = Detector()
         self._module_names: dict[int, str] = {}
-        self._polled: dict[int, Callable[[Any], object]] = {}
         self._unread: list[int] = []
 
-    def _is_own(self, value: Any) -> bool:
+    def is_always_copied(self, value: Any, module: str | None = None) -> bool:
         kind = type(value)
-        if kind is types.FunctionType:
-            module = value.__globals__.get("__name__")
-        elif kind is caches.CachedFunction:
-            module = vars(value).get("__module__")
-        else:
-            module = _module_of_class(value if issubclass(kind, type) else kind)
-        return type(module) is str and module in self.own
-
-    def is_always_carried(self, value: Any) -> bool:
-        kind = type(value)
-        if _has_hidden_state(kind) or self._is_own(value):
+        if _has_hidden_state(kind) or (module or _module_of(value)) in self.modules.user:
             return True
-        return layout_of(kind).is_buffer and memory.is_borrowed(value)
-
-    @staticmethod
-    def _has_contents(value: Any) -> bool:
-        kind = type(value)
-        if kind is types.FunctionType:
-            return not scope.is_per_process(value.__globals__.get("__name__"))
-        if issubclass(kind, type):
-            is_native = value.__flags__ & _IMMUTABLE_TYPE or not instances.is_heap_type(value)
-            return not is_native and not scope.is_per_process(_module_of_class(value))
-        if kind is caches.CachedFunction:  # Those of Python's own library only save time.
-            return not ownership.is_standard(vars(value).get("__module__"))
-        return _have_instances_contents(kind)
+        return layout_of(kind).is_buffer and buffers.may_be_shared(value)
 
     def read(self, number: int) -> Contents:
         found = contents.read(self.objects[number])
-        if number in self._module_names:
-            module = self._module_names[number]
-            for name in scope.ignored_names(module):
+        if module := self._module_names.get(number):
+            for name in per_process.variables(module):
                 found.pop(name, None)
-            if scope.is_per_process(module):
-                return {name: it for name, it in found.items() if self._is_own(it)}
+            if per_process.includes(module):
+                return {n: it for n, it in found.items() if _module_of(it) in self.modules.user}
         return found
 
-    def enter(self, number: int, value: object) -> None:
+    def add(self, number: int, value: object) -> None:
         self.objects[number] = value
         self.numbers[id(value)] = number
 
     def note_module(self, module: Any, alias: str) -> None:
-        if id(module) in self.numbers and ownership.is_module(module):
-            name = ownership.namespace(module).get("__name__")
+        if id(module) in self.numbers and (members := modules.namespace(module)):
+            name = members.get("__name__")
             self._module_names[self.numbers[id(module)]] = name if type(name) is str else alias
 
-    def note_name(self, name: object, value: object) -> None:
+    def note_if_cache(self, name: object, value: object) -> None:
         if issubclass(type(value), dict) and type(name) is str and _CACHE_NAME.search(name):
             self.cache_ids.add(id(value))
 
     def store(self, number: int, found: Contents) -> None:
-        value = self.objects[number]
-        if number not in self.contents:
-            self._detector.watch(number, value)
+        value, is_new = self.objects[number], number not in self.contents
         self.contents[number] = found
-        raw_memory.hide_from_collector(found)
+        if is_new:
+            self._detector.watch(number, value)
+        # These never change, and so many would slow down each of the job's collections.
+        c_api.gc_untrack(id(found))
         if type(found.get(ITEMS)) is tuple:
-            raw_memory.hide_from_collector(found[ITEMS])
-        if STATE in found and (state := layout_of(type(value)).state) and state.is_polled:
-            self._polled[number] = state.read
+            c_api.gc_untrack(id(found[ITEMS]))
+        if STATE in found and type(value) is not CachedFunction:  # The detector cannot see it.
+            self.always_compared.add(number)
 
     def _visit(self, value: Any) -> bool:
-        """Number what the value leads to. Return whether the server's copy can stand for it."""
-        try:
-            return id(value) in self.numbers or id(value) in self.named or self._visit_new(value)
-        except Exception:
-            return False
-
-    def _visit_new(self, value: Any) -> bool:
+        """Number the value. Return False if a worker needs a copy of it, and not the server's."""
         kind = type(value)
-        if kind is dict or kind is list or kind is types.CellType:  # Most are, so these go first.
-            has_contents = True
-        elif parts := layout_of(kind).parts:
-            members = parts(value)
-            if issubclass(kind, weakref.ref) and not is_definition(members[0]):
-                # Numbering the target would keep it alive.
-                return members[0] is None or id(members[0]) in self.numbers
-            return all([self._visit(it) for it in members if type(it) not in ATOMS])  # noqa: C419
-        elif self.is_always_carried(value) or not self._visit_owner(value):
+        if id(value) in self.numbers or id(value) in self.modules.named:
+            return True
+        try:
+            if kind is dict or kind is list or kind is types.CellType:  # The commonest classes.
+                is_watched = True
+            elif parts := layout_of(kind).parts:
+                members = parts(value)
+                if issubclass(kind, weakref.ref) and not is_definition(members[0]):
+                    # Numbering the target would keep it alive.
+                    return members[0] is None or id(members[0]) in self.numbers
+                return self._visit_all(members)
+            elif self.is_always_copied(value, module := _module_of(value)) or (
+                kind is types.BuiltinFunctionType and not self._visit_owner(value.__self__)
+            ):
+                return False
+            else:
+                is_watched = _is_watched(value, module)
+        except Exception:  # No odd object may stop the job.
             return False
-        else:
-            has_contents = self._has_contents(value)
-        self.enter(number := len(self.objects), value)
-        if has_contents:
+        self.add(number := len(self.objects), value)
+        if is_watched:
             self._unread.append(number)
         return True
 
-    def _visit_owner(self, value: Any) -> bool:
-        """A native method, such as a list's append, goes as the object that it is bound to."""
-        owner = value.__self__ if type(value) is types.BuiltinFunctionType else None
+    def _visit_all(self, values: Iterable[object]) -> bool:
+        return False not in [self._visit(it) for it in values if type(it) not in ATOMS]
+
+    def _visit_owner(self, owner: Any) -> bool:
+        """A native method, such as a list's append, is copied if the object it is bound to is."""
         if owner is None or is_definition(owner):
             return True
-        is_mutable = layout_of(type(owner)).container or self.is_always_carried(owner)
+        is_mutable = layout_of(type(owner)).container or self.is_always_copied(owner)
         return not is_mutable or self._visit(owner)
 
-    def _note(self, number: int, found: Contents) -> None:
+    def _visit_and_store(self, number: int, found: Contents) -> None:
         for name, value in found.items():
             if type(value) in ATOMS or id(value) in self.numbers:
                 continue
-            self.note_name(name, value)
-            if name == ITEMS:
-                if all([self._visit(it) for it in value if type(it) not in ATOMS]):  # noqa: C419
-                    continue
-                found[name] = self._mark_items(value)  # The rank may refer to the other items.
-            elif self._visit(value):
+            self.note_if_cache(name, value)
+            if self._visit_all(value) if name == ITEMS else self._visit(value):
                 continue
-            else:
-                found[name] = DIFFERENT
-            self.suspects.add(number)
+            self.always_compared.add(number)
+            found[name] = DIFFERENT
+            if name == ITEMS:  # matching.py can still pair the other items.
+                kept = (it if type(it) in ATOMS or self._visit(it) else DIFFERENT for it in value)
+                found[name] = tuple(kept)
         self.store(number, found)
 
-    def _mark_items(self, items: tuple[object, ...]) -> tuple[object, ...]:
-        return tuple(it if type(it) in ATOMS or self._visit(it) else DIFFERENT for it in items)
-
     def changed(self) -> Iterator[tuple[int, Contents]]:
-        """Yield the present contents of each object that is not as noted."""
-        self.suspects.update(self._detector.changed())
-        for number, read_state in self._polled.items():
-            if not contents.is_same(read_state(self.objects[number]), self.contents[number][STATE]):
-                self.suspects.add(number)
-        for number in sorted(self.suspects):
+        """Yield the present contents of each object that differs from the stored ones."""
+        unconfirmed = set(self._detector.changed()) - self.always_compared
+        self.always_compared |= unconfirmed
+        for number in sorted(self.always_compared):
             now = self.read(number)
-            if not contents.are_same(now, self.contents[number]):
+            if not contents.is_same_contents(now, self.contents[number]):
                 yield number, now
-
-    def update(self) -> set[int]:
-        """Catch up with this process. Return the numbers whose contents are new."""
-        with collector_paused():
-            for name, module in self.modules.refresh().items():
-                if module is None or not self._visit(module):
-                    self.unimported.add(name)
-                self.in_server[name] = self.numbers.get(id(module))
-                self.note_module(module, name)
-            noted = set()
-            for number, found in list(self.changed()):
-                self._note(number, found)
-                noted.add(number)
-            noted |= self._read_new()
-            # The target of a weak reference may have been numbered after the reference was met.
-            for number in noted & self.suspects:
-                self._note(number, self.read(number))
-            return noted | self._read_new()
+            elif number in unconfirmed:
+                self.always_compared.remove(number)
 
     def _read_new(self) -> set[int]:
-        noted = set()
+        stored = set()
         while self._unread:
             number = self._unread.pop()
-            with contextlib.suppress(Exception):  # No odd object may stop a job.
-                self._note(number, self.read(number))
-                noted.add(number)
-        return noted
+            try:
+                self._visit_and_store(number, self.read(number))
+            except Exception:  # No odd object may stop the job.
+                self.always_compared.discard(number)
+            else:
+                stored.add(number)
+        return stored
+
+    def update(self) -> set[int]:
+        """Catch up with this process. Return the numbers whose contents were stored."""
+        with gc_paused():
+            for name, module in self.modules.refresh().items():
+                if module is None or not self._visit(module):
+                    self.unimportable.add(name)
+                self.server_modules[name] = self.numbers.get(id(module))
+                self.note_module(module, name)
+            changed = dict(self.changed())
+            for number, found in changed.items():
+                self._visit_and_store(number, found)
+            stored = changed.keys() | self._read_new()
+            # The target of a weak reference may have been numbered after the reference was met.
+            for number in stored & self.always_compared:
+                self._visit_and_store(number, self.read(number))
+            return stored | self._read_new()

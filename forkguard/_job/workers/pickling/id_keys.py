@@ -1,35 +1,27 @@
-"""Keeps a dict or set usable whose keys are the id() of objects that a worker gets copies of."""
+"""Updates a dict or set whose keys are id()s, since the copies in a worker have other ids."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator
+from typing import Any
 
-from forkguard._job.workers.raw_memory import is_address
-
-
-def has_ids(container: Any) -> bool:
-    for key in container:
-        return type(key) is int and is_address(key)
-    return False
+from forkguard._job.workers.base.c_api import is_address
 
 
-def entries_to_move(
-    containers: list[Any], carried: Callable[[], dict[int, tuple[int, object]]]
-) -> Iterator[tuple[Any, list[tuple[int, object, object]]]]:
-    """Yield the arguments for move(). `carried` gives the pickler's memo, which is slow."""
-    memo = carried() if containers else {}
-    for container in list(containers):
-        pairs = container.items() if isinstance(container, dict) else zip(container, container)
-        found = [(key, memo[key][1], it) for key, it in pairs if type(key) is int and key in memo]
-        if found:
-            yield container, found
+def has_id_keys(container: Any) -> bool:
+    return is_address(next(iter(container), None))
 
 
-def move(container: Any, entries: list[tuple[int, object, object]]) -> None:
-    if isinstance(container, dict):
+def find_entries(container: Any, memo: dict[int, tuple[int, object]]) -> list[tuple[Any, ...]]:
+    """Return (id, object, value) for each key that is the id of an object in the pickler's memo."""
+    pairs = container.items() if type(container) is dict else zip(container, container)
+    return [(key, memo[key][1], it) for key, it in pairs if type(key) is int and key in memo]
+
+
+def rekey(container: Any, entries: list[tuple[Any, ...]]) -> None:
+    if type(container) is dict:
         for old, _, _ in entries:
             container.pop(old, None)
-        container.update({id(owner): value for _, owner, value in entries})
+        container.update({id(copy): value for _, copy, value in entries})
     else:
         container.difference_update(old for old, _, _ in entries)
-        container.update(id(owner) for _, owner, _ in entries)
+        container.update(id(copy) for _, copy, _ in entries)

@@ -1,14 +1,16 @@
-"""Tells long lists and dicts that marshal can copy, which it does many times faster than we do."""
+"""Copies long lists and dicts of plain data with marshal, which is many times faster."""
 
 from __future__ import annotations
 
 import gc
+import marshal
 import sys
 from typing import Any
 
-from forkguard._job.workers import identities
+from forkguard._job.workers.base.introspection import CONSTANTS
+from forkguard._job.workers.pickling.id_keys import has_id_keys
+from forkguard._job.workers.pickling.reduction import Reduction
 
-_CONSTANTS = {type(None), bool, int, float, str, bytes}
 _CONTAINERS = {tuple, list, dict}
 
 
@@ -16,19 +18,23 @@ def _most_references(containers: list[Any]) -> int:
     return max(map(sys.getrefcount, containers))
 
 
-def is_plain(container: Any) -> bool:
-    """It holds only constants, and lists and dicts of them that nothing else refers to."""
+def reduce(container: Any) -> Reduction | None:
+    """Return None unless it holds only constants, and containers of them that have no other user.
+
+    marshal does not share pickle's memo, so a list with a second user would be copied twice.
+    """
     sample: list[Any] = [[]]
     when_unshared = _most_references(list(sample))
     level, is_shared = [container], False
-    while True:
-        if any(identities.has_ids(it) for it in level if type(it) is dict):
-            return False
+    while not any(has_id_keys(it) for it in level if type(it) is dict):
         level = gc.get_referents(*level)
-        kinds = set(map(type, level)) - _CONSTANTS
-        if not kinds or not kinds <= _CONTAINERS:
-            return not kinds
+        kinds = set(map(type, level)) - CONSTANTS
+        if not kinds:
+            return marshal.loads, (marshal.dumps(container),)
+        if not kinds <= _CONTAINERS:
+            break
         level = [it for it in level if type(it) in _CONTAINERS]
         is_shared = is_shared or _most_references(level) > when_unshared
         if is_shared and kinds != {tuple}:
-            return False
+            break
+    return None

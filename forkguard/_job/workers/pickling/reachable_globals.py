@@ -1,19 +1,40 @@
-"""Which globals of the job's own modules a worker can reach, so that no other is copied."""
+"""Finds the globals of user modules that a worker's code can name, so that no other is copied."""
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
+import traceback
 import types
-from typing import Any, Iterator
+from typing import Any, Callable, Container
 
-from forkguard._job.workers.definitions import globals_in, names_in
-
-_ATOMS = {type(None), bool, int, float, complex, range}
+_SCALARS = {type(None), bool, int, float, complex, range}
 _CONTAINERS = {list, tuple, set, frozenset}
 _SMALL = 200  # Items; 64 characters count as one.
-_LOOK_UP_ANYTHING = {"globals", "eval", "exec", "__globals__"}
-_LOOK_INTO_MODULES = {"getattr", "vars", "__dict__"}
+_READ_ANY_GLOBAL = {"globals", "eval", "exec", "__globals__"}
+_READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__"}
+_GLOBAL_OPCODES = ("LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+
+
+def _nested_code(code: types.CodeType) -> list[types.CodeType]:
+    return [it for it in code.co_consts if isinstance(it, types.CodeType)]
+
+
+@functools.lru_cache(maxsize=None)
+def names_in(code: types.CodeType) -> frozenset[str]:
+    """Return every name that the code may look up: as a global, an attribute or by a string."""
+    strings = (it for it in code.co_consts if isinstance(it, str))
+    return frozenset(code.co_names).union(strings, *map(names_in, _nested_code(code)))
+
+
+@functools.lru_cache(maxsize=None)
+def globals_in(code: types.CodeType) -> frozenset[str]:
+    """Return only the globals that the code looks up. This is much slower than names_in()."""
+    import dis
+
+    names = (it.argval for it in dis.get_instructions(code) if it.opname in _GLOBAL_OPCODES)
+    return frozenset(names).union(*map(globals_in, _nested_code(code)))
 
 
 def _is_small(value: object) -> bool:
@@ -27,90 +48,83 @@ def _is_small(value: object) -> bool:
             room -= len(item)
             if room >= 0:
                 waiting += [*item, *item.values()] if kind is dict else item
-        elif kind not in _ATOMS:
+        elif kind not in _SCALARS:
             return False
     return room >= 0
 
 
-def _frames() -> Iterator[types.FrameType]:
-    for innermost in sys._current_frames().values():
-        frame: types.FrameType | None = innermost
-        while frame:
-            yield frame
-            frame = frame.f_back
+class ReachableGlobals:
+    """The pickler reports the functions that it copies, and take() returns what they need."""
 
-
-class Reach:
     def __init__(self, namespaces: dict[str, dict[str, Any]]) -> None:
-        self.left = {module: dict(namespace) for module, namespace in namespaces.items()}
+        self.unreached = {module: dict(namespace) for module, namespace in namespaces.items()}
         self._namespaces = namespaces
-        self._homes = {id(namespace): module for module, namespace in namespaces.items()}
-        self._due: dict[str, dict[str, Any]] = {}
+        self._modules = {id(namespace): module for module, namespace in namespaces.items()}
+        self._reached: dict[str, dict[str, Any]] = {}
         self._names: set[str] = set()
-        self._is_main_exposed = False
-        for values in self.left.values():
+        self._is_main_exposed = False  # Whether code can read __main__'s globals as attributes.
+        for values in self.unreached.values():
             values.pop("__builtins__", None)
 
-    def home_of(self, function: types.FunctionType) -> str | None:
-        return self._homes.get(id(function.__globals__))
+    def module_of(self, function: types.FunctionType) -> str | None:
+        return self._modules.get(id(function.__globals__))
 
-    def _want(self, module: str, names: Any) -> None:
-        left = self.left[module]
-        for name in [name for name in left if name in names]:
-            self._due.setdefault(module, {})[name] = left.pop(name)
+    def _add(self, module: str, names: Container[str] | None = None) -> None:
+        """Without names, add all the module's globals."""
+        values = self.unreached[module]
+        for name in [name for name in values if names is None or name in names]:
+            self._reached.setdefault(module, {})[name] = values.pop(name)
 
-    def want_values(self, is_wanted: Any) -> None:
-        for module, left in self.left.items():
-            self._want(module, {name for name, value in left.items() if is_wanted(value)})
+    def add_values(self, is_wanted: Callable[[Any], bool]) -> None:
+        for module, values in self.unreached.items():
+            self._add(module, {name for name, value in values.items() if is_wanted(value)})
 
-    def want_cheap(self) -> None:
-        self.want_values(lambda it: issubclass(type(it), types.ModuleType) or _is_small(it))
-        for module in self.left:
-            self._want(module, ("__spec__", "__getattr__"))
+    def add_cheap_values(self) -> None:
+        self.add_values(lambda it: issubclass(type(it), types.ModuleType) or _is_small(it))
+        for module in self.unreached:
+            self._add(module, ("__spec__", "__getattr__"))
 
-    def note_function(self, function: types.FunctionType, home: str) -> None:
-        self._note_code(function.__code__, home)
-
-    def _note_code(self, code: types.CodeType, home: str) -> None:
+    def add_code(self, code: types.CodeType, module: str) -> None:
         names = names_in(code)
         self._names |= names
-        if not names.isdisjoint(_LOOK_UP_ANYTHING):
-            exact = globals_in(code)
-            if not exact.isdisjoint(_LOOK_UP_ANYTHING) or "__globals__" in names:
-                self._want(home, self.left[home])
-        if not names.isdisjoint(_LOOK_INTO_MODULES):
+        if not names.isdisjoint(_READ_ANY_GLOBAL) and (
+            "__globals__" in names or not globals_in(code).isdisjoint(_READ_ANY_GLOBAL)
+        ):
+            self._add(module)
+        if not names.isdisjoint(_READ_ANY_ATTRIBUTE):
             for name in names:
-                value = self._namespaces[home].get(name)
-                module = value.__name__ if type(value) is types.ModuleType else name
-                if module in self.left:
-                    self._want(module, self.left[module])
-            if "modules" in names:
-                self._want(home, self.left[home])
+                value = self._namespaces[module].get(name)
+                other = value.__name__ if type(value) is types.ModuleType else name
+                if other in self.unreached:
+                    self._add(other)
+            if "modules" in names:  # getattr(sys.modules[__name__], ...)
+                self._add(module)
         self._is_main_exposed |= "__main__" in names or "modules" in names
-        # The script's big objects often share a name with an attribute, such as `data`.
-        if home == "__main__" and not names.isdisjoint(self.left[home]):
-            self._want(home, globals_in(code))
+        # Be exact in the script: its big objects often share a name, like `data`, with attributes.
+        if module == "__main__" and not names.isdisjoint(self.unreached[module]):
+            self._add(module, globals_in(code))
 
-    def note_exposed(self, module: str, member: str) -> None:
-        """The worker gets a module itself, or with `__dict__` its namespace."""
+    def add_reference(self, module: str, member: str) -> None:
+        """The worker gets a reference to a module, or with `__dict__` to its namespace."""
         self._is_main_exposed |= module == "__main__"
-        if member == "__dict__" and module in self.left:
-            self._want(module, self.left[module])
+        if member == "__dict__" and module in self.unreached:
+            self._add(module)
 
-    def note_functions_sent_later(self) -> None:
-        """dill sends any function by value, and leaves its globals behind."""
-        for frame in _frames():  # These can still make functions.
-            if module := self._homes.get(id(frame.f_globals)):
-                for constant in frame.f_code.co_consts:
-                    if isinstance(constant, types.CodeType):
-                        self._note_code(constant, module)
+    def add_all_functions(self) -> None:
+        """dill can send any function to a running worker, and sends none of its globals."""
+        for innermost in sys._current_frames().values():  # Running code can still make functions.
+            for frame, _ in traceback.walk_stack(innermost):
+                if module := self._modules.get(id(frame.f_globals)):
+                    for code in _nested_code(frame.f_code):
+                        self.add_code(code, module)
         for holder in gc.get_referrers(*self._namespaces.values()):
-            if type(holder) is types.FunctionType and (home := self.home_of(holder)):
-                self.note_function(holder, home)
+            if type(holder) is types.FunctionType and (module := self.module_of(holder)):
+                self.add_code(holder.__code__, module)
 
-    def take_due(self) -> dict[str, dict[str, Any]]:
-        for module in self.left:
+    def take(self) -> dict[str, dict[str, Any]]:
+        """Return the globals that have been reached since the last call, by module."""
+        for module in self.unreached:
             if module != "__main__" or self._is_main_exposed:
-                self._want(module, self._names)
-        due, self._due = self._due, {}
-        return due
+                self._add(module, self._names)
+        reached, self._reached = self._reached, {}
+        return reached

@@ -1,8 +1,7 @@
-"""What a forked child would inherit from the process and the interpreter."""
+"""Gives a worker the process attributes that a forked child would inherit from the rank."""
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import itertools
@@ -10,41 +9,53 @@ import os
 import resource
 import sys
 import time
-from typing import Any
+from typing import Any, Callable
+
+from forkguard._job.workers.base.c_api import libc
 
 _LIMITS = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
-_libm = ctypes.CDLL(None)  # Python links it.
+_STREAM_SETTINGS = ("encoding", "errors", "line_buffering", "write_through")
 
 
-def _umask() -> int | None:
-    """os.umask() would change it for a moment, under the other threads."""
+def _get_umask() -> int | None:
+    """os.umask() would change it for a moment, while other threads create files."""
     with open("/proc/self/status", "rb") as file:
         _, found, rest = file.read().partition(b"Umask:")
     return int(rest.split()[0], 8) if found else None
 
 
-def _directory() -> str | None:
+def _get_directory() -> str | None:
     try:
         return os.getcwd()
     except FileNotFoundError:
         return None
 
 
-def _native_environment() -> dict[bytes, bytes]:
+def _get_native_environment() -> dict[bytes, bytes]:
     """os.environ misses what os.putenv() and native code have set."""
-    entries: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ")
+    entries: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(libc, "environ")
     words = itertools.takewhile(bool, entries) if entries else ()
     return {name: value for name, _, value in (it.partition(b"=") for it in words) if name}
 
 
-def _floating_point() -> bytes:
+def _set_environment(
+    wanted: dict[bytes, bytes], now: dict[bytes, bytes], put: Any, remove: Any
+) -> None:
+    for name in now.keys() - wanted.keys():
+        remove(name)
+    for name, value in wanted.items():
+        if now.get(name) != value:
+            put(name, value)
+
+
+def _get_floating_point_mode() -> bytes:
     """The rounding mode, and whether denormal numbers are flushed to zero."""
     environment = ctypes.create_string_buffer(64)
-    _libm.fegetenv(environment)
+    libc.fegetenv(environment)
     return environment.raw
 
 
-def _become(groups: list[int], group_ids: tuple[int, ...], user_ids: tuple[int, ...]) -> None:
+def _set_user(groups: list[int], group_ids: tuple[int, ...], user_ids: tuple[int, ...]) -> None:
     if groups != os.getgroups():
         os.setgroups(groups)
     if (group_ids, user_ids) != (os.getresgid(), os.getresuid()):
@@ -52,61 +63,49 @@ def _become(groups: list[int], group_ids: tuple[int, ...], user_ids: tuple[int, 
         os.setresuid(*user_ids)
 
 
+def _if_allowed(function: Callable[..., object], *arguments: object, **keywords: object) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        function(*arguments, **keywords)
+
+
 def capture() -> dict[str, Any]:
     return {
-        "directory": _directory(),
+        "directory": _get_directory(),
         "environment": dict(os.environb),
+        "native environment": _get_native_environment(),
         "path": [str(entry) for entry in sys.path],
-        "native environment": _native_environment(),
-        "floating point": _floating_point(),
+        "floating point": _get_floating_point_mode(),
         "user": (os.getgroups(), os.getresgid(), os.getresuid()),
-        "umask": _umask(),
+        "umask": _get_umask(),
         "cpus": os.sched_getaffinity(0),
         "niceness": os.getpriority(os.PRIO_PROCESS, 0),
         "limits": {limit: resource.getrlimit(limit) for limit in _LIMITS},
         "recursion": sys.getrecursionlimit(),
-        "blocked": _signal.pthread_sigmask(_signal.SIG_BLOCK, []),
         "streams": {
-            name: {
-                setting: getattr(stream, setting)
-                for setting in ("encoding", "errors", "line_buffering", "write_through")
-            }
+            name: {setting: getattr(stream, setting) for setting in _STREAM_SETTINGS}
             for name in ("__stdout__", "__stderr__")
             if hasattr(stream := getattr(sys, name), "write_through")
         },
     }
 
 
-def restore(around: dict[str, Any]) -> None:
-    if around["directory"]:
-        os.chdir(around["directory"])
-    for name in os.environb.keys() - around["environment"].keys():
-        del os.environb[name]
-    for name, value in around["environment"].items():
-        if os.environb.get(name) != value:
-            os.environb[name] = value
-    native = _native_environment()
-    for name in native.keys() - around["native environment"].keys():
-        os.unsetenv(name)
-    for name, value in around["native environment"].items() - native.items():
-        os.putenv(name, value)
+def restore(rank: dict[str, Any]) -> None:
+    if rank["directory"]:
+        os.chdir(rank["directory"])
+    environ = os.environb
+    _set_environment(rank["environment"], dict(environ), environ.__setitem__, environ.pop)
+    _set_environment(rank["native environment"], _get_native_environment(), os.putenv, os.unsetenv)
     time.tzset()
-    sys.path[:] = around["path"]
-    _libm.fesetenv(around["floating point"])
-    sys.setrecursionlimit(around["recursion"])
-    if around["umask"] is not None:
-        os.umask(around["umask"])
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, around["cpus"])  # MPI may have bound the rank since.
-        os.setpriority(os.PRIO_PROCESS, 0, around["niceness"])
-    for limit, values in around["limits"].items():
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(limit, values)
-    for name, settings in around["streams"].items():
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            getattr(sys, name).reconfigure(**settings)
-    _become(*around["user"])
-
-
-def let_signals_in(around: dict[str, Any]) -> None:
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, around["blocked"])
+    sys.path[:] = rank["path"]
+    libc.fesetenv(rank["floating point"])
+    sys.setrecursionlimit(rank["recursion"])
+    if rank["umask"] is not None:
+        os.umask(rank["umask"])
+    _if_allowed(os.sched_setaffinity, 0, rank["cpus"])
+    _if_allowed(os.setpriority, os.PRIO_PROCESS, 0, rank["niceness"])
+    for limit, values in rank["limits"].items():
+        _if_allowed(resource.setrlimit, limit, values)
+    for name, settings in rank["streams"].items():
+        if reconfigure := getattr(getattr(sys, name), "reconfigure", None):
+            _if_allowed(reconfigure, **settings)
+    _set_user(*rank["user"])

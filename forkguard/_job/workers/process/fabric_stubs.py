@@ -1,4 +1,7 @@
-"""Keeps mpi4py and Horovod from starting in a worker, which may still ask for its rank."""
+"""Replaces mpi4py.MPI and Horovod with stubs in the server, so that no worker starts the fabric.
+
+A worker can still ask a stub, or the placeholder of a communicator, for its rank and size.
+"""
 
 from __future__ import annotations
 
@@ -9,74 +12,62 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from forkguard._job.imports import starts_fabric
-from forkguard._job.workers.absent import USE_IT_IN_THE_RANK, Absent, Answer, explain
-from forkguard._job.workers.instances import per_class
+from forkguard._job.workers.base.introspection import base_names
+from forkguard._job.workers.base.packages import package_of
+from forkguard._job.workers.base.placeholder import USE_IN_RANK, Constant, Placeholder, explain
 
-WHY = "MPI runs in the rank alone"
-_HOROVOD_QUERIES = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
-_HOROVOD_FRONTS = ("torch", "tensorflow", "keras", "tensorflow.keras", "mxnet")
+WHY = "MPI does not run in workers"
+_HOROVOD_APIS = ("torch", "tensorflow", "keras", "tensorflow.keras", "mxnet")
+# Functions and attributes that need no communication.
+_QUERIES = (
+    *("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size", "is_initialized"),
+    *("name", "Get_rank", "Get_size", "Get_processor_name", "Is_initialized", "Is_finalized"),
+)
 
-_known: dict[str, dict[str, object]] = {}
-# Other packages, whose import was found to start the fabric in a server or to end it.
-refused: set[str] = set()
-
-
-def covers(module: str) -> bool:
-    return starts_fabric(module) or (bool(refused) and module.partition(".")[0] in refused)
-
-
-def why(module: str) -> str:
-    return WHY if starts_fabric(module) else f"{module} cannot be imported without the fabric"
+_known: dict[str, dict[str, object]] = {}  # In a worker, what capture() returned.
+# Other packages whose import started the fabric in a server, or killed it.
+blocked_packages: set[str] = set()
 
 
-@per_class
-def _modules_of(kind: type) -> set[str]:
-    return {str(getattr(base, "__module__", "")) for base in kind.__mro__}
+def is_stubbed(module: str) -> bool:
+    return starts_fabric(module) or package_of(module) in blocked_packages
 
 
-def belongs_to_fabric(kind: type) -> bool:
-    return any(map(covers, _modules_of(kind)))
+def is_stubbed_class(kind: type) -> bool:
+    return any(is_stubbed(name.rpartition(".")[0]) for name in base_names(kind))
 
 
-def _ask(owner: Any, queries: tuple[str, ...]) -> dict[str, object]:
+def _query(owner: object) -> dict[str, object]:
     answers: dict[str, object] = {}
-    for query in queries:
+    for name in _QUERIES:
         with contextlib.suppress(Exception):
-            answers[query] = Answer(getattr(owner, query)())
+            member = getattr(owner, name)
+            answers[name] = Constant(member()) if callable(member) else member
     return answers
 
 
-def _is_running(mpi: Any) -> bool:
-    return hasattr(mpi, "Is_finalized") and mpi.Is_initialized() and not mpi.Is_finalized()
-
-
-def known_of(value: Any) -> dict[str, object]:
-    """Return the answers that need no communication."""
+def _running_mpi() -> Any:
+    """A query before MPI_Init or after MPI_Finalize would abort the process."""
     mpi: Any = sys.modules.get("mpi4py.MPI")
-    if _is_running(mpi) and isinstance(value, mpi.Comm) and value:
-        rank, size = value.Get_rank(), value.Get_size()
-        return {"rank": rank, "size": size, "Get_rank": Answer(rank), "Get_size": Answer(size)}
-    if type(value).__name__ == "HorovodBasics":
-        return _ask(value, (*_HOROVOD_QUERIES, "is_initialized"))
-    if type(value).__name__ == "ProcessGroup":
-        return _ask(value, ("rank", "size", "name"))
-    return {}
+    is_running = hasattr(mpi, "Is_finalized") and mpi.Is_initialized() and not mpi.Is_finalized()
+    return mpi if is_running else None
+
+
+def known_attributes(value: Any) -> dict[str, object]:
+    """Return the attributes that the placeholder of a communicator can have."""
+    mpi = _running_mpi()
+    is_communicator = mpi and isinstance(value, mpi.Comm) and value
+    is_group = type(value).__name__ in ("HorovodBasics", "ProcessGroup")
+    return _query(value) if is_communicator or is_group else {}
 
 
 def capture() -> dict[str, dict[str, object]]:
-    known = {
-        name: _ask(sys.modules[name], (*_HOROVOD_QUERIES, "is_initialized"))
-        for name in (f"horovod.{front}" for front in _HOROVOD_FRONTS)
-        if name in sys.modules
-    }
-    mpi: Any = sys.modules.get("mpi4py.MPI")
-    if _is_running(mpi):
-        known["mpi4py.MPI"] = {
-            **{name: value for name, value in vars(mpi).items() if type(value) is int},
-            **_ask(mpi, ("Get_processor_name", "Is_initialized", "Is_finalized")),
-            "COMM_WORLD": mpi.COMM_WORLD,
-            "COMM_SELF": mpi.COMM_SELF,
-        }
+    names = (f"horovod.{api}" for api in _HOROVOD_APIS)
+    known = {name: _query(sys.modules[name]) for name in names if name in sys.modules}
+    if mpi := _running_mpi():
+        constants = {name: value for name, value in vars(mpi).items() if type(value) is int}
+        communicators = {"COMM_WORLD": mpi.COMM_WORLD, "COMM_SELF": mpi.COMM_SELF}
+        known["mpi4py.MPI"] = {**constants, **communicators, **_query(mpi)}
     return known
 
 
@@ -84,21 +75,23 @@ def restore(known: dict[str, dict[str, object]]) -> None:
     _known.update(known)
 
 
-class _StandIn(types.ModuleType):
+class _Stub(types.ModuleType):
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
-        absent = Absent(explain(f"{self.__name__}.{name}", why(self.__name__), USE_IT_IN_THE_RANK))
-        return _known.get(self.__name__, {}).get(name, absent)
+        module = self.__name__
+        why = WHY if starts_fabric(module) else f"{module} cannot be imported without the fabric"
+        placeholder = Placeholder(explain(f"{module}.{name}", why, USE_IN_RANK))
+        return _known.get(module, {}).get(name, placeholder)
 
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         loader: Any = self
-        return ModuleSpec(name, loader, is_package=True) if covers(name) else None
+        return ModuleSpec(name, loader, is_package=True) if is_stubbed(name) else None
 
     def create_module(self, spec: ModuleSpec) -> types.ModuleType:
-        return _StandIn(spec.name)
+        return _Stub(spec.name)
 
     def exec_module(self, module: types.ModuleType) -> None:
         pass

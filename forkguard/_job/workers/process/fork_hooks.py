@@ -1,70 +1,60 @@
 """Runs the hooks of os.register_at_fork and register_after_fork as a fork would.
 
-The `before` and `after_in_parent` hooks run in the rank, around the packing. The `after_in_child`
-hooks run in the worker once it has the rank's state, so the server must not run its own.
+The `before` and `after_in_parent` hooks run in the rank, around the pickling. The `after_in_child`
+hooks run in the worker once it has the rank's state, so the server's own fork must not run them.
 """
 
 from __future__ import annotations
 
 import _thread
 import contextlib
-import functools
-import os
 import re
 import sys
 import traceback
 from typing import Any, Callable, Iterator
 
-from forkguard._job.workers import PACKAGES, ownership, raw_memory
-from forkguard._job.workers.absent import Absent
-from forkguard._job.workers.libraries import scope
+from forkguard._job.workers.base import packages, registries
+from forkguard._job.workers.base.placeholder import Placeholder
+from forkguard._job.workers.process import modules, per_process
 from forkguard.errors import NotCarriedError
 
 Hook = Callable[[], object]
 
-_received: dict[str, list[Any]] = {}
-_held: list[tuple[Any, int]] = []
-_left_by_the_rank: dict[int, object] = {}
+_rank_hooks: dict[str, list[Any]] = {}  # In a worker.
+_held_locks: list[tuple[Any, int]] = []  # In a worker: how often the rank held each lock.
+_removed_in_server: dict[int, Hook] = {}
 
 
-@functools.lru_cache(maxsize=None)
-def _registered() -> dict[str, list[Hook]]:
-    """Python has no way to ask for its lists of hooks, so find them by a member."""
-    markers = {when: lambda: None for when in ("before", "after_in_parent", "after_in_child")}
-    os.register_at_fork(**markers)
-
-    lists = raw_memory.holders_of(list, *markers.values())
-    found = {when: it for when, marker in markers.items() for it in lists if marker in it}
-    for when, hooks in found.items():
-        hooks.remove(markers[when])
-    return found
-
-
-def _module_of(hook: Any) -> object:
+def _module_of(hook: Any) -> str:
     function = getattr(hook, "__func__", getattr(hook, "func", hook))
-    return getattr(function, "__module__", None)
+    return str(getattr(function, "__module__", None))
 
 
-def _of_the_job(when: str) -> list[Hook]:
-    return [hook for hook in _registered()[when] if not scope.is_per_process(_module_of(hook))]
+def _is_user_hook(hook: Hook) -> bool:
+    return modules.is_user_module(name := _module_of(hook), sys.modules.get(name))
 
 
-def silence() -> None:
-    """In the server: leave only the hooks that look after the process itself."""
-    for hooks in _registered().values():
-        _left_by_the_rank.update({id(hook): hook for hook in hooks})
-        hooks[:] = [hook for hook in hooks if scope.is_per_process(_module_of(hook))]
+def _hooks_to_copy(when: str) -> list[Hook]:
+    hooks = registries.find().fork_hooks[when]
+    return [hook for hook in hooks if not per_process.includes(_module_of(hook))]
+
+
+def remove_copied_hooks() -> None:
+    """In the server: keep only the hooks of per-process modules, such as threading."""
+    for hooks in registries.find().fork_hooks.values():
+        _removed_in_server.update({id(hook): hook for hook in hooks})
+        hooks[:] = [hook for hook in hooks if per_process.includes(_module_of(hook))]
 
 
 @contextlib.contextmanager
-def own_silenced() -> Iterator[None]:
-    """The job has not asked for the fork that makes the server, so its hooks must not count it.
+def user_hooks_disabled() -> Iterator[None]:
+    """For the fork that makes the server, which the job did not ask for.
 
-    Those of libraries run, because they keep other threads out of the libraries' locks.
+    Libraries' hooks do run, because they keep other threads out of the libraries' locks.
     """
-    saved = [(hooks, hooks[:]) for hooks in _registered().values()]
+    saved = [(hooks, hooks[:]) for hooks in registries.find().fork_hooks.values()]
     for hooks, _ in saved:
-        hooks[:] = [hook for hook in hooks if not _is_own(hook)]
+        hooks[:] = [hook for hook in hooks if not _is_user_hook(hook)]
     try:
         yield
     finally:
@@ -72,51 +62,49 @@ def own_silenced() -> Iterator[None]:
             hooks[:] = before
 
 
-def _is_own(hook: Hook) -> bool:
-    name = str(_module_of(hook))
-    return ownership.is_own(name, sys.modules.get(name))
-
-
 def _call(hook: Hook) -> None:
     try:
         hook()
     except Exception as error:
-        if isinstance(error, NotCarriedError) and _is_own(hook):
+        if isinstance(error, NotCarriedError) and _is_user_hook(hook):
             raise
         print(f"Exception ignored in: {hook!r}", file=sys.stderr)  # As Python does.
         traceback.print_exc()
 
 
 @contextlib.contextmanager
-def in_the_rank() -> Iterator[None]:
-    for hook in reversed(_of_the_job("before")):
+def run_in_rank() -> Iterator[None]:
+    for hook in reversed(_hooks_to_copy("before")):
         _call(hook)
     try:
         yield
     finally:
-        for hook in _of_the_job("after_in_parent"):
+        for hook in _hooks_to_copy("after_in_parent"):
             _call(hook)
 
 
-def _registries() -> Iterator[tuple[str, Any]]:
-    for package in PACKAGES:
-        if util := sys.modules.get(f"{package}.util"):
-            yield package, util._afterfork_registry
-
-
-def _is_multiprocessings(function: object) -> bool:
-    """Its queues and locks register again as they are rebuilt."""
-    return str(_module_of(function)).partition(".")[0] in PACKAGES
-
-
-def capture() -> tuple[dict[str, list[Hook]], list[tuple[str, object, object]]]:
-    after_fork = [
-        (package, owner, key[2])
-        for package, registry in _registries()
-        for key, owner in sorted(registry.items(), key=lambda entry: entry[0][0])
-        if not _is_multiprocessings(key[2])
+def _after_fork_entries() -> list[tuple[Any, tuple[int, int, Hook], object]]:
+    """Leave out multiprocessing's queues and locks, which register again as they are unpickled."""
+    return [
+        (util, key, owner)
+        for util in packages.multiprocessing_modules("util")
+        for key, owner in sorted(util._afterfork_registry.items(), key=lambda entry: entry[0][0])
+        if not packages.is_multiprocessing(_module_of(key[2]))
     ]
-    return {when: _of_the_job(when) for when in _registered()}, after_fork
+
+
+def capture() -> tuple[dict[str, list[Hook]], list[tuple[Any, object, Hook]]]:
+    """Return the arguments for restore()."""
+    hooks = {when: _hooks_to_copy(when) for when in registries.find().fork_hooks}
+    return hooks, [(util, owner, key[2]) for util, key, owner in _after_fork_entries()]
+
+
+def restore(hooks: dict[str, list[Hook]], after_fork: list[tuple[Any, object, Hook]]) -> None:
+    _rank_hooks.update(hooks)
+    for util, key, _ in _after_fork_entries():
+        del util._afterfork_registry[key]
+    for util, owner, function in after_fork:  # multiprocessing calls these itself.
+        util.register_after_fork(owner, function)
 
 
 def times_held(lock: Any) -> int:
@@ -127,41 +115,32 @@ def times_held(lock: Any) -> int:
     return int(count[1]) if count else 0
 
 
-def hold(lock: Any, times: int) -> None:
-    """A `before` hook often takes a lock for an `after_in_child` hook to release."""
-    _held.append((lock, times))
+def hold_during_hooks(lock: Any, times: int) -> None:
+    """A `before` hook often takes a lock that an `after_in_child` hook releases."""
+    _held_locks.append((lock, times))
 
 
-def receive(hooks: dict[str, list[Hook]], after_fork: list[tuple[str, Any, Any]]) -> None:
-    _received.update(hooks)
-    for _, registry in _registries():
-        for key in [key for key in registry if not _is_multiprocessings(key[2])]:
-            del registry[key]
-    for package, owner, function in after_fork:  # multiprocessing calls these itself.
-        sys.modules[f"{package}.util"].register_after_fork(owner, function)
+def run_before_hooks_in_worker() -> None:
+    """A library's `before` hook may take a native lock, which cannot be copied, so repeat it here.
 
-
-def prepare_worker() -> None:
-    """A library's `before` hook may take a native lock, which no copy shows. So it runs here too.
-
-    Whatever else it does, the rank's state then replaces.
+    The rank's state is applied afterwards, and overwrites the hook's other effects.
     """
-    in_server = list(_left_by_the_rank.values())
-    for hook in reversed(_received["before"]):
-        if type(hook) is not Absent and hook in in_server:
+    in_server = list(_removed_in_server.values())
+    for hook in reversed(_rank_hooks["before"]):
+        if type(hook) is not Placeholder and hook in in_server:
             _call(hook)
 
 
-def run_in_worker() -> None:
-    silence()  # A library that was imported while unpacking has registered again.
-    for when, registered in _registered().items():
-        registered += _received[when]
-    for lock, times in _held:
+def run_child_hooks_in_worker() -> None:
+    remove_copied_hooks()  # A library that was imported during unpickling has registered again.
+    for when, registered in registries.find().fork_hooks.items():
+        registered += _rank_hooks[when]
+    for lock, times in _held_locks:
         for _ in range(times - times_held(lock)):
             lock.acquire(blocking=False)
-    for hook in _received["after_in_child"]:
+    for hook in _rank_hooks["after_in_child"]:
         _call(hook)
-    # The thread that would have released the others is not here.
-    for lock, _ in _held:
+    # A lock that is still held belongs to a thread of the rank, which does not exist here.
+    for lock, _ in _held_locks:
         for _ in range(times_held(lock)):
             lock.release()

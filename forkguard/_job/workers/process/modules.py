@@ -1,19 +1,28 @@
-"""Tells the job's own modules, which are copied to a worker, from libraries, which it imports."""
+"""Tells user modules, which are copied to a worker, from libraries, which the server imports."""
 
 from __future__ import annotations
 
 import functools
-import operator
 import os
 import sys
 import types
 from typing import Any
 
-from forkguard._job.workers import instances, stand_ins
-from forkguard._job.workers.libraries import scope
+from forkguard._job.workers.base.introspection import native_base
+from forkguard._job.workers.base.packages import package_of
+from forkguard._job.workers.process import fabric_stubs, per_process
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-namespace = vars(types.ModuleType)["__dict__"].__get__  # Wakes no lazy module.
+_get_namespace = vars(types.ModuleType)["__dict__"].__get__
+
+
+def namespace(module: object) -> dict[str, Any]:
+    """Return {} for what is not a module. vars() would make a lazy module load itself."""
+    return _get_namespace(module) if issubclass(type(module), types.ModuleType) else {}
+
+
+def is_python_file(path: object) -> bool:
+    return type(path) is str and path.endswith((".py", ".pyc"))
 
 
 @functools.lru_cache(maxsize=None)
@@ -28,13 +37,12 @@ def _holds_installed_packages(directory: str) -> bool:
 
 
 @functools.lru_cache(maxsize=None)
-def _is_own_file(name: str, path: str) -> bool:
+def _is_user_file(name: str, path: str) -> bool:
     if (
         "/site-packages/" in path
         or "/dist-packages/" in path
         or path.startswith(_STANDARD_LIBRARY)
-        or not path.endswith((".py", ".pyc"))
-        or name.partition(".")[0] in ("forkguard", "sitecustomize")
+        or package_of(name) in ("forkguard", "sitecustomize")
         or not os.path.isfile(path)
     ):
         return False
@@ -42,110 +50,98 @@ def _is_own_file(name: str, path: str) -> bool:
     return not _holds_installed_packages(path.rsplit(os.sep, depth)[0])
 
 
-def is_standard(name: Any) -> bool:
+def is_standard(name: object) -> bool:
     """Say whether a module is part of Python."""
-    path = getattr(sys.modules.get(str(name).partition(".")[0]), "__file__", None) or ""
+    path = namespace(sys.modules.get(package_of(name))).get("__file__") or ""
     return "-packages/" not in path and (not path or path.startswith(_STANDARD_LIBRARY))
 
 
-def is_module(value: object) -> bool:
-    return issubclass(type(value), types.ModuleType)
-
-
 def is_named(module: object, name: str) -> bool:
-    """Tell a module's own entry in sys.modules from an alias, or from a mock."""
-    members = namespace(module) if is_module(module) else {}
+    """Say whether an entry of sys.modules is the module of that name, not an alias or a mock."""
+    members = namespace(module)
     return name in (members.get("__name__"), getattr(members.get("__spec__"), "name", None))
 
 
-def is_own(name: str, module: object) -> bool:
+def is_user_module(name: str, module: object) -> bool:
     if module is sys.modules.get("__main__"):
         return name == "__main__"
-    path = is_named(module, name) and namespace(module).get("__file__")
-    return isinstance(path, str) and _is_own_file(name, path)
+    path = namespace(module).get("__file__")
+    return is_python_file(path) and is_named(module, name) and _is_user_file(name, path)
 
 
-def is_half_imported(module: object) -> bool:
-    spec = is_module(module) and namespace(module).get("__spec__")
-    return bool(getattr(spec, "_initializing", False))
+def _is_being_imported(module: object) -> bool:
+    return bool(getattr(namespace(module).get("__spec__"), "_initializing", False))
 
 
-def half_imported_libraries() -> list[str]:
-    modules = sys.modules.copy().items()
-    return [name for name, it in modules if is_half_imported(it) and not is_own(name, it)]
+def libraries_being_imported() -> list[str]:
+    entries = sys.modules.copy().items()
+    return [name for name, it in entries if _is_being_imported(it) and not is_user_module(name, it)]
 
 
-def _is_python(name: str, members: dict[str, Any]) -> bool:
+def _is_written_in_python(name: str, members: dict[str, Any]) -> bool:
     if path := members.get("__file__"):
-        return str(path).endswith((".py", ".pyc"))
+        return is_python_file(path)
     natives = (
         it
         for it in list(members.values())
         if type(it) is types.BuiltinFunctionType
-        or (issubclass(type(it), type) and instances.native_base(it) is it)
+        or (issubclass(type(it), type) and native_base(it) is it)
     )
     return all(it.__module__ != name for it in natives)
 
 
-class Modules:
-    """Follows sys.modules, at the cost of what is new in it."""
+class ModuleTracker:
+    """Follows sys.modules, and sorts each entry once."""
 
     def __init__(self) -> None:
-        self.own: dict[str, dict[str, Any]] = {}  # Namespaces, by module.
-        # What every process has under the same module and name, by id.
+        self.user: dict[str, dict[str, Any]] = {}  # The namespaces of user modules, by name.
+        # By id(), the objects that a worker looks up by a module and a name. "" is the module.
         self.named: dict[int, tuple[str, str]] = {}
         self._loaded: dict[str, Any] = {}
         self._kept_alive: dict[int, object] = {}
 
-    def _name(self, value: object, module: str, member: str) -> None:
+    def _add_name(self, value: object, module: str, member: str) -> None:
         self._kept_alive[id(value)] = value
         self.named[id(value)] = module, member
 
-    def _take_as_own(self, name: str, module: object) -> None:
-        self.own[name] = namespace(module)
-        self._name(module, name, "")
+    def _add_user_module(self, name: str, module: object) -> None:
+        self.user[name] = namespace(module)
+        self._add_name(module, name, "")
 
     def refresh(self) -> dict[str, Any]:
-        """Return the entries that are new or replaced."""
+        """Return the entries of sys.modules that are new or replaced."""
         before, self._loaded = self._loaded, sys.modules.copy()
-        fresh = {}
-        if list(before) != list(self._loaded) or any(
-            map(operator.is_not, before.values(), self._loaded.values())
-        ):
-            fresh = {
-                name: it for name, it in self._loaded.items() if before.get(name, self) is not it
-            }
-        for name in [name for name in self.own if name in fresh or name not in self._loaded]:
-            members = self.own.pop(name)
-            self.named.pop(id(members), None)
+        fresh = {name: it for name, it in self._loaded.items() if before.get(name, self) is not it}
+        for name in [name for name in self.user if name in fresh or name not in self._loaded]:
+            self.named.pop(id(self.user.pop(name)), None)
             self.named.pop(id(before[name]), None)
         for name, module in fresh.items():
-            if is_own(name, module):
-                self._take_as_own(name, module)
-            elif is_module(module) and stand_ins.covers(name):
-                self._name(module, name, "")
-            if name in self.own or is_named(module, name):
-                self._name(namespace(module), name, "__dict__")
-        for place in scope.per_process_objects():
-            self._name(*place)
+            if is_user_module(name, module):
+                self._add_user_module(name, module)
+            elif namespace(module) and fabric_stubs.is_stubbed(name):
+                self._add_name(module, name, "")
+            if name in self.user or is_named(module, name):
+                self._add_name(namespace(module), name, "__dict__")
+        for place in per_process.objects():
+            self._add_name(*place)
         return fresh
 
-    def is_for_the_server(self, name: str) -> bool:
-        """It must not run the job's code again, nor load what the rank loads lazily."""
+    def may_server_import(self, name: str) -> bool:
+        """The server must not run the job's code again, nor load what the rank loads lazily."""
         module, parent = self._loaded.get(name), name.rpartition(".")[0]
-        if name in self.own or id(module) in self.named or is_half_imported(module):
-            return False
-        is_lazy = type(module).__module__ == "importlib.util"
-        return (
-            not is_lazy
-            and not stand_ins.covers(name)
-            and (not parent or self.is_for_the_server(parent))
+        return not (
+            name in self.user
+            or id(module) in self.named
+            or _is_being_imported(module)
+            or type(module).__module__ == "importlib.util"  # LazyLoader's class.
+            or fabric_stubs.is_stubbed(name)
+            or (parent and not self.may_server_import(parent))
         )
 
-    def adopt(self, name: str) -> None:
-        """The server cannot import it. If it is Python, it is copied as if it were the job's."""
+    def treat_as_user_module(self, name: str) -> None:
+        """For a library that the server could not import. Only Python code can be copied."""
         module = self._loaded.get(name)
         is_plain = type(module) is types.ModuleType and is_named(module, name)
-        is_left_out = stand_ins.covers(name) or scope.is_per_process(name)
-        if is_plain and not is_left_out and _is_python(name, namespace(module)):
-            self._take_as_own(name, module)
+        is_excluded = fabric_stubs.is_stubbed(name) or per_process.includes(name)
+        if is_plain and not is_excluded and _is_written_in_python(name, namespace(module)):
+            self._add_user_module(name, module)

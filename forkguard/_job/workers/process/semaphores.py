@@ -1,31 +1,31 @@
-"""Lets a lock of the fork context reach a process that is no child of its maker.
+"""Lets a multiprocessing lock of the fork context reach a process that is not a forked child.
 
-Such a lock loses its name at once, so that nothing stays in /dev/shm after a kill. We keep a
-descriptor of its file, and a worker maps that.
+multiprocessing unlinks such a semaphore at once, so that a kill leaves nothing in /dev/shm. We
+open its file first, and a worker maps that descriptor.
 """
 
 from __future__ import annotations
 
 import _multiprocessing  # type: ignore[import-not-found]
+import ctypes
 import mmap
 import os
 import types
-from typing import Any
+from typing import Any, Callable
 
-from forkguard._job import workers
+from forkguard._job.workers.base import c_api
 
 _native: Any = _multiprocessing
-_mappings: list[object] = []
 
 
 class SharedSemaphore:
     """A wrapper, because a subclass of the native type crashes Python 3.8."""
 
-    name = None  # Or multiprocessing would start its resource tracker to unlink it.
+    name = None  # With a name, multiprocessing would start its resource tracker to unlink it.
 
     def __init__(self, native: Any, descriptor: int) -> None:
         self._native = native
-        self.descriptor = descriptor
+        self._descriptor = descriptor
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._native, name)
@@ -38,28 +38,29 @@ class SharedSemaphore:
 
     def __del__(self, close: Any = os.close) -> None:
         try:  # noqa: SIM105 (contextlib may be gone at shutdown)
-            close(self.descriptor)
+            close(self._descriptor)
         except OSError:
             pass
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (self.descriptor, self.kind, self.maxvalue)
+        return _attach, (self._descriptor, self.kind, self.maxvalue)
 
 
 def _attach(descriptor: int, kind: int, maxvalue: int) -> Any:
-    import ctypes
-
     memory = ctypes.c_char.from_buffer(mmap.mmap(descriptor, 0))
-    _mappings.append(memory)
+    c_api.keep_alive(memory)
     return _native.SemLock._rebuild(ctypes.addressof(memory), kind, maxvalue, None)
 
 
-class _Factory:
+class _SemLockFactory:
+    def __init__(self, is_enabled: Callable[[], bool]) -> None:
+        self._is_enabled = is_enabled
+
     def __getattr__(self, name: str) -> Any:
         return getattr(_native.SemLock, name)
 
     def __call__(self, kind: int, value: int, maxvalue: int, name: str, unlink: bool) -> Any:
-        if not unlink or not workers.is_enabled():
+        if not unlink or not self._is_enabled():
             return _native.SemLock(kind, value, maxvalue, name, unlink)
         semaphore = _native.SemLock(kind, value, maxvalue, name, False)
         try:
@@ -69,6 +70,6 @@ class _Factory:
         return SharedSemaphore(semaphore, descriptor)
 
 
-def patch(synchronize: Any) -> None:
-    members = {**vars(synchronize._multiprocessing), "SemLock": _Factory()}
+def patch(synchronize: Any, is_enabled: Callable[[], bool]) -> None:
+    members = {**vars(synchronize._multiprocessing), "SemLock": _SemLockFactory(is_enabled)}
     synchronize._multiprocessing = types.SimpleNamespace(**members)

@@ -1,4 +1,4 @@
-"""Messages and descriptors over one end of a socket pair."""
+"""Sends marshalled messages and file descriptors over a socket pair."""
 
 from __future__ import annotations
 
@@ -7,22 +7,20 @@ import array
 import marshal
 from typing import Any, Sequence
 
-MOST_DESCRIPTORS = 250  # The kernel takes 253 in one message.
+MAX_DESCRIPTORS = 250  # The kernel takes 253 in one message.
 _LENGTH_BYTES = 8
 
 Socket = _socket.socket
 
 
 def pair() -> tuple[Socket, Socket]:
-    ends = _socket.socketpair()
-    for end in ends:
-        end.setblocking(True)  # Whatever default timeout the job has set.
-    return ends
+    one, other = (from_descriptor(end.detach()) for end in _socket.socketpair())
+    return one, other
 
 
-def adopt(descriptor: int) -> Socket:
+def from_descriptor(descriptor: int) -> Socket:
     end = Socket(fileno=descriptor)
-    end.setblocking(True)
+    end.setblocking(True)  # The job may have set a default timeout.
     return end
 
 
@@ -37,7 +35,7 @@ def send(end: Socket, message: Any, descriptors: Sequence[int] = ()) -> None:
 def receive(end: Socket) -> tuple[Any, list[int]]:
     """Raise EOFError if the other end is closed."""
     descriptors = array.array("i")
-    room = _socket.CMSG_SPACE(MOST_DESCRIPTORS * descriptors.itemsize)
+    room = _socket.CMSG_SPACE(MAX_DESCRIPTORS * descriptors.itemsize)
     length, rights, _, _ = end.recvmsg(_LENGTH_BYTES, room, _socket.MSG_CMSG_CLOEXEC)
     if not length:
         raise EOFError

@@ -1,4 +1,4 @@
-"""The rank's end of the fork server: starts it, and sends it requests."""
+"""The rank's connection to the fork server: starts the server, and sends it requests."""
 
 from __future__ import annotations
 
@@ -13,47 +13,35 @@ from typing import Iterator, Sequence
 
 from forkguard import installation
 from forkguard._job import shim, workers
-from forkguard._job.workers import channel, fork_hooks, ownership, server, stand_ins
+from forkguard._job.workers.base import c_api
+from forkguard._job.workers.base.packages import package_of
 from forkguard._job.workers.libraries import native_settings
 from forkguard._job.workers.libraries.matching import Matcher
 from forkguard._job.workers.libraries.snapshot import Snapshot
+from forkguard._job.workers.process import fabric_stubs, fork_hooks, modules
+from forkguard._job.workers.server import channel, main
 from forkguard.errors import ForkguardError, NotCarriedError
 
-_FRESH_SERVER = """\
+_SPAWNED_SERVER = """\
 import sys
 sys.path[:] = sys.argv[3:]
-from forkguard._job.workers.server import detach_and_serve
+from forkguard._job.workers.server.main import detach_and_serve
 detach_and_serve(int(sys.argv[1]), int(sys.argv[2]))
 """
 _EVERY_WORKER_NEEDS = (
     *("multiprocessing.popen_fork", "multiprocessing.queues", "multiprocessing.synchronize"),
-    *("forkguard._job.workers.locks", "forkguard._job.workers.popen"),
+    "forkguard._job.workers.server.popen",
 )
-_SAFE_TO_INTERRUPT = ("mpi4py", "horovod", "forkguard")
+_SAFE_TO_FORK_DURING_IMPORT = ("mpi4py", "horovod", "forkguard")
 
 
 def _can_fork_server() -> bool:
-    """A copy of the rank has its libraries imported already, but must be whole and clean."""
+    """A fork has the rank's libraries already, but must hold no fabric and no partial import."""
     if workers.is_fabric_loaded() and shim.load().check().verdict != "safe":
         return False
     return "mpi4py.MPI" not in sys.modules and all(
-        name.partition(".")[0] in _SAFE_TO_INTERRUPT for name in ownership.half_imported_libraries()
-    )
-
-
-def _spawn_server(control: int) -> int:
-    """posix_spawn runs no fork handler."""
-    import subprocess
-
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    importable = os.path.join(installation.package_directory() or "", "_boot", "importable")
-    there = 3 if control != 3 else 4
-    arguments = [str(there), str(os.getpid()), importable, *_search_path()]
-    return os.posix_spawn(
-        sys.executable,
-        [sys.executable, *flags, "-c", _FRESH_SERVER, *arguments],
-        os.environ,
-        file_actions=[(os.POSIX_SPAWN_DUP2, control, there)],
+        package_of(name) in _SAFE_TO_FORK_DURING_IMPORT
+        for name in modules.libraries_being_imported()
     )
 
 
@@ -61,174 +49,187 @@ def _search_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
-def _above_standard_streams(end: channel.Socket) -> int:
-    try:
+def _spawn_server(control: int) -> int:
+    """Start a new Python with posix_spawn, which runs no fork handler."""
+    import subprocess
+
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    importable = os.path.join(installation.package_directory() or "", "_boot", "importable")
+    inherited = 3 if control != 3 else 4  # dup2() to the same number would keep close-on-exec.
+    arguments = [str(inherited), str(os.getpid()), importable, *_search_path()]
+    return os.posix_spawn(
+        sys.executable,
+        [sys.executable, *flags, "-c", _SPAWNED_SERVER, *arguments],
+        os.environ,
+        file_actions=[(os.POSIX_SPAWN_DUP2, control, inherited)],
+    )
+
+
+def _fork_server(control: int, snapshot: Snapshot) -> int:
+    with contextlib.suppress(ImportError):
+        for name in _EVERY_WORKER_NEEDS:
+            import_module(name)
+    native_settings.discover(sys.modules.copy())
+    snapshot.update()
+    if not gc.get_freeze_count():
+        # Reset the collector's counters. Otherwise the snapshot makes a full collection due,
+        # which copies every page that is shared with the server while the first worker waits.
+        gc.freeze()
+        gc.unfreeze()
+    rank_pid = os.getpid()
+    with fork_hooks.user_hooks_disabled():
+        pid = main.fork_without_warning()
+        if pid == 0:
+            main.detach_and_serve(control, rank_pid, snapshot)
+    return pid
+
+
+def _move_above_standard_streams(end: channel.Socket) -> int:
+    with contextlib.closing(end):
         return fcntl.fcntl(end.fileno(), fcntl.F_DUPFD_CLOEXEC, 3)
-    finally:
-        end.close()
 
 
-class Link:
+class Connection:
     def __init__(self) -> None:
-        self.descriptor, theirs = map(_above_standard_streams, channel.pair())
-        self.is_dead = False  # A dying server's socket takes requests for a moment longer.
-        self._identity = os.fstat(self.descriptor)
+        shim.load()  # Once for both processes.
+        self.descriptor, theirs = map(_move_above_standard_streams, channel.pair())
+        self.is_dead = False  # A dying server's socket accepts requests for a moment longer.
         self.snapshot = Snapshot()
+        self._stat = os.fstat(self.descriptor)
         self._matcher = Matcher(self.snapshot)
-        self.is_hash_shared = False  # Whether a string has the same hash() in the server.
-        self._has_news = True  # The server may have changed since it described itself.
-        rank = os.getpid()
+        self._needs_description = True
         try:
-            shim.load()  # Once for both processes.
-            if _can_fork_server():
-                self._take_snapshot()
-                with fork_hooks.own_silenced():
-                    starter = server.fork_quietly()
-                    if starter == 0:
-                        server.detach_and_serve(theirs, rank, self.snapshot)
-            else:
-                starter = _spawn_server(theirs)
+            is_forked = _can_fork_server()
+            child = _fork_server(theirs, self.snapshot) if is_forked else _spawn_server(theirs)
         except BaseException:
             os.close(self.descriptor)
             raise
         finally:
             os.close(theirs)
         with contextlib.suppress(ChildProcessError):
-            os.waitpid(starter, 0)
+            os.waitpid(child, 0)
 
-    def _take_snapshot(self) -> None:
-        with contextlib.suppress(ImportError):
-            for name in _EVERY_WORKER_NEEDS:
-                import_module(name)
-        native_settings.discover(sys.modules.copy())
-        self.snapshot.update()
-        if gc.isenabled():
-            gc.collect(1)  # The snapshot has made it due, and the first worker would wait for it.
-
-    def is_ours(self) -> bool:
-        """The job may have closed the descriptor, and used its number again."""
+    def _is_open(self) -> bool:
+        """The job may have closed the descriptor, and reused its number."""
         try:
-            return os.path.samestat(os.fstat(self.descriptor), self._identity)
+            return os.path.samestat(os.fstat(self.descriptor), self._stat)
         except OSError:
             return False
 
     def close(self) -> None:
-        if self.is_ours():
+        if self._is_open():
             os.close(self.descriptor)
 
-    def _send(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        if self.is_dead or not self.is_ours():
+    def send(self, request: object, descriptors: Sequence[int] = ()) -> None:
+        if self.is_dead or not self._is_open():
             raise BrokenPipeError
-        end = channel.adopt(self.descriptor)
+        end = channel.from_descriptor(self.descriptor)
         try:
-            channel.send(end, message, descriptors)
+            channel.send(end, request, descriptors)
         finally:
             end.detach()
 
-    def request_imports(self, modules: list[str], report_to: Sequence[int] = ()) -> None:
-        self._has_news = True
-        request = {"modules": modules, "path": _search_path(), "environment": dict(os.environ)}
-        self._send({**request, "refused": stand_ins.refused}, report_to)
-
-    def request_worker(self, end: int, status_pipe: int) -> None:
-        self._send(None, [end, status_pipe])
+    def request_imports(self, names: list[str], reply_to: Sequence[int] = ()) -> None:
+        self._needs_description = True
+        request = {"modules": names, "path": _search_path(), "environment": dict(os.environ)}
+        self.send({**request, "blocked": fabric_stubs.blocked_packages}, reply_to)
 
     def match_libraries(self) -> str | None:
-        """Have the server import all that the rank has. Return a package that ruined it."""
-        modules = self.snapshot.modules
-        fresh = modules.refresh()
-        if not fresh and not self._has_news:
+        """Have the server import the rank's libraries. Return the package that broke it, if any."""
+        tracker = self.snapshot.modules
+        fresh = tracker.refresh()
+        if not fresh and not self._needs_description:
             return None
+        names = [it for it in fresh if fresh[it] is not None and tracker.may_server_import(it)]
+        kind, value = main.IMPORTING, None
         ours, theirs = channel.pair()
-        with contextlib.closing(ours):
+        with contextlib.closing(ours), contextlib.suppress(EOFError):
             with contextlib.closing(theirs):
-                wanted = [name for name in fresh if fresh[name] is not None]
-                wanted = list(filter(modules.is_for_the_server, wanted))
-                self.request_imports(wanted, [theirs.fileno()])
-            last = None
-            with contextlib.suppress(EOFError):
-                while True:
-                    last, _ = channel.receive(ours)
-        if not last:
+                self.request_imports(names, [theirs.fileno()])
+            while kind == main.IMPORTING:
+                (kind, value), _ = channel.receive(ours)
+        if not value:
             raise BrokenPipeError
-        if isinstance(last, list):
-            raise NotCarriedError(f"forkguard's fork server cannot read its libraries:\n{last[0]}")
-        if isinstance(last, str):
-            return last
-        self._matcher.take(last, fresh)
+        if kind == main.FAILED:
+            raise NotCarriedError(f"forkguard's fork server cannot read its libraries:\n{value}")
+        if kind == main.IMPORTING:
+            return str(value)
+        self._matcher.match(value, fresh)
         native_settings.discover(fresh)
-        self._has_news = False
-        self.is_hash_shared = last["hash"] == hash("forkguard")
+        self._needs_description = False
         return None
 
 
 lock = _thread.RLock()
-_link: Link | None = None
-_left_by_the_parent: list[Link | None] = []
+_connection: Connection | None = None
 
 
-def current() -> Link:
-    global _link
-    with lock:
-        if _link is None:
-            _link = Link()
-        return _link
+def _disconnect() -> None:
+    global _connection
+    if _connection:
+        _connection.close()
+    _connection = None
 
 
-def matched() -> Link:
-    """Return a server that has the rank's libraries."""
-    global _link
+def _connect_with_libraries() -> Connection:
+    """A server that is given up here keeps running, for the workers that it has."""
+    global _connection
     while True:
-        link = current()
+        connection = _connection = _connection or Connection()
         try:
-            package = link.match_libraries()
-        except ConnectionError:  # It is dead, and popen.py replaces it.
+            package = connection.match_libraries()
+        except ConnectionError:
             raise
         except BaseException:  # Part of its description is lost.
-            _link = None
+            _connection = None
             raise
         if package is None:
-            return link
-        if package in stand_ins.refused:
+            return connection
+        if package in fabric_stubs.blocked_packages:
             raise NotCarriedError(f"forkguard's fork server cannot import {package}")
-        stand_ins.refused.add(package)
-        _link = None  # The server stays for the workers that it has.
+        fabric_stubs.blocked_packages.add(package)
+        _connection = None
 
 
-def forget() -> None:
-    global _link
-    if _link:
-        _link.close()
-    _link = None
+def request_worker(end: int, status_pipe: int) -> Connection:
+    """Have the server fork a child with these descriptors. The caller holds `lock`."""
+    try:
+        (connection := _connect_with_libraries()).send(None, [end, status_pipe])
+    except ConnectionError:  # The server has been killed, so start another.
+        _disconnect()
+        (connection := _connect_with_libraries()).send(None, [end, status_pipe])
+    return connection
 
 
-def _start_afresh_in_child() -> None:
+def _reset_in_child() -> None:
     global lock
     lock = _thread.RLock()
-    _left_by_the_parent.append(_link)  # Freeing its snapshot is slow, and could run finalizers.
-    forget()
+    c_api.keep_alive(_connection)  # Freeing its snapshot is slow, and could run finalizers.
+    _disconnect()
 
 
-os.register_at_fork(after_in_child=_start_afresh_in_child)
+os.register_at_fork(after_in_child=_reset_in_child)
 
 
 @contextlib.contextmanager
-def _if_free() -> Iterator[bool]:
-    """An import holds locks that the thread which starts a worker may be waiting for."""
+def _try_lock() -> Iterator[bool]:
+    """For import hooks, which must not wait: the lock's holder may be waiting for their import."""
     held = lock
-    is_free = held.acquire(blocking=False)
+    is_locked = held.acquire(blocking=False)
     try:
         with contextlib.suppress(OSError, ForkguardError):  # The first worker tries again.
-            yield is_free
+            yield is_locked
     finally:
-        if is_free:
+        if is_locked:
             held.release()
 
 
-def start_ahead(*, is_late: bool) -> None:
-    with _if_free() as is_free:
-        if is_free and _link is None:
-            if is_late and not _can_fork_server():
+def start_early(*, warn_if_late: bool) -> None:
+    """Start the server before any worker is wanted."""
+    global _connection
+    with _try_lock() as is_locked:
+        if is_locked and _connection is None:
+            if warn_if_late and not _can_fork_server():
                 from forkguard._job import late_install
 
                 shim.load().say(
@@ -236,13 +237,13 @@ def start_ahead(*, is_late: bool) -> None:
                     "libraries again and cannot share earlier locks: call "
                     f'forkguard.install(workers="server") above {late_install.line_to_move_above()}'
                 )
-            link = current()
-            heavy = [name for name in list(sys.modules) if name in workers.SLOW_TO_IMPORT]
-            link.request_imports([*heavy, *_EVERY_WORKER_NEEDS])
+            _connection = Connection()
+            slow = [name for name in list(sys.modules) if name in workers.SLOW_TO_IMPORT]
+            _connection.request_imports([*slow, *_EVERY_WORKER_NEEDS])
 
 
-def import_alongside(name: str) -> None:
+def import_in_parallel(name: str) -> None:
     """Have the server import a package while the rank does."""
-    with _if_free() as is_free:
-        if is_free and _link:
-            _link.request_imports([name])
+    with _try_lock() as is_locked:
+        if is_locked and _connection:
+            _connection.request_imports([name])

@@ -8,7 +8,7 @@ import os
 import resource
 from typing import Collection
 
-from forkguard._job.workers import channel
+from forkguard._job.workers.server import channel
 
 
 def list_open() -> dict[int, bool]:
@@ -20,11 +20,11 @@ def list_open() -> dict[int, bool]:
     return found
 
 
-def send_all(end: channel.Socket, but: Collection[int]) -> None:
-    table = [entry for entry in list_open().items() if entry[0] not in but]
+def send_all(end: channel.Socket, excluded: Collection[int]) -> None:
+    table = [entry for entry in list_open().items() if entry[0] not in excluded]
     channel.send(end, max(table)[0])
-    for start in range(0, len(table), channel.MOST_DESCRIPTORS):
-        batch = table[start : start + channel.MOST_DESCRIPTORS]
+    for start in range(0, len(table), channel.MAX_DESCRIPTORS):
+        batch = table[start : start + channel.MAX_DESCRIPTORS]
         try:
             channel.send(end, batch, [number for number, _ in batch])
         except OSError:
@@ -36,23 +36,23 @@ def send_all(end: channel.Socket, but: Collection[int]) -> None:
 
 
 def receive_all(end: channel.Socket) -> channel.Socket:
-    """Return the channel, which has moved out of the way."""
+    """Return the channel, which now has a higher number than any descriptor of the rank."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     highest, _ = channel.receive(end)
 
-    def move_clear(descriptor: int) -> int:
+    def move_above_all(descriptor: int) -> int:
         moved: int = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, highest + 1)
         os.close(descriptor)
         return moved
 
-    end = channel.adopt(move_clear(end.detach()))
+    end = channel.from_descriptor(move_above_all(end.detach()))
     while True:
         batch, received = channel.receive(end)
         if not batch:
             return end
         if len(received) != len(batch):
             raise OSError("too many open files: raise `ulimit -n`")
-        for (number, is_inheritable), moved in zip(batch, list(map(move_clear, received))):
+        for (number, is_inheritable), moved in zip(batch, [*map(move_above_all, received)]):
             os.dup2(moved, number, is_inheritable)
             os.close(moved)

@@ -1,7 +1,7 @@
-"""The parcel for one worker: its Process, and the job's own modules, and its changes to libraries.
+"""What one worker is sent: its Process, the user modules, and the rank's changes to libraries.
 
-It is a series of pickles with one memo, so an object that is both a global and an argument stays
-one object. Arrays lie in a file of their own, which the worker maps and does not read.
+The payload is a series of pickled calls with one memo, so an object that is both a global and an
+argument stays one object. Arrays go in a second file, which the worker maps and does not read.
 """
 
 from __future__ import annotations
@@ -9,39 +9,26 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import builtins
 import contextlib
-import ctypes
-import pickle
 import sys
 import types
 from importlib import import_module
-from typing import IO, Any, Callable, Iterable, Iterator, NamedTuple
+from typing import IO, Any, Iterable, Iterator, NamedTuple
 
-from forkguard._job.workers import (
-    PACKAGES,
-    caches,
-    definitions,
-    fork_hooks,
-    identities,
-    memory,
-    stand_ins,
-    swallowing,
-)
-from forkguard._job.workers.absent import Absent, explain
+from forkguard._job.workers.base import c_api, placeholder
+from forkguard._job.workers.base.packages import multiprocessing_modules
+from forkguard._job.workers.base.placeholder import Placeholder, explain
 from forkguard._job.workers.libraries import changes, native_settings
 from forkguard._job.workers.libraries.snapshot import Snapshot
-from forkguard._job.workers.pickler import Pickler, Unpickler
+from forkguard._job.workers.pickling import id_keys, memory, reduction
+from forkguard._job.workers.pickling.pickler import Pickler, Unpickler
+from forkguard._job.workers.process import attributes, fabric_stubs, fork_hooks
 from forkguard.errors import NotCarriedError
 
 _MFD_CLOEXEC = 1
-_DATA_LOADER = "torch.utils.data._utils.worker"
 _UNREACHED = (
-    "no code that the worker was given names it",
+    "it was not copied, because none of the worker's code names it",
     "Name it in the worker's function, or pass it as an argument",
 )
-
-_never_finalized: list[object] = []  # The rank owns the files and the like behind these.
-_last_steps: list[tuple[str, Callable[..., object], tuple[Any, ...]]] = []
-_in_hand = "the worker's surroundings"
 
 
 class _SameDescriptor(NamedTuple):
@@ -51,8 +38,8 @@ class _SameDescriptor(NamedTuple):
         return self.number
 
 
-class _Spawning:
-    """multiprocessing lets its queues and keys be pickled only for a Popen such as this."""
+class _SpawningPopen:
+    """multiprocessing pickles its queues and keys only while it has such an object."""
 
     DupFd = _SameDescriptor
 
@@ -60,14 +47,10 @@ class _Spawning:
         return descriptor
 
 
-def _loaded(part: str) -> list[Any]:
-    return [sys.modules[name] for package in PACKAGES if (name := package + part) in sys.modules]
-
-
-def _memory_file() -> IO[bytes]:
+def _open_memory_file() -> IO[bytes]:
     # Pythons that were built on an old glibc, as conda's are, lack os.memfd_create().
-    create = getattr(ctypes.CDLL(None), "memfd_create", None)
-    descriptor = create(b"forkguard-parcel", _MFD_CLOEXEC) if create else -1
+    create = getattr(c_api.libc, "memfd_create", None)
+    descriptor = create(b"forkguard-payload", _MFD_CLOEXEC) if create else -1
     if descriptor >= 0:
         return open(descriptor, "w+b")
     import tempfile
@@ -75,132 +58,118 @@ def _memory_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _set_global(module: str, name: str, value: object) -> None:
-    vars(sys.modules[module])[name] = value
+def is_data_loader_worker(process: object) -> bool:
+    target = getattr(process, "_target", None)
+    return getattr(target, "__module__", None) == "torch.utils.data._utils.worker"
 
 
-def _take_in_hand(what: str) -> None:
-    global _in_hand
-    _in_hand = what
-
-
-def in_hand() -> str:
-    """Return what is being packed or unpacked, for an error to name."""
-    return _in_hand
-
-
-def _is_definition(value: object) -> bool:
+def _is_function_or_class(value: object) -> bool:
     return issubclass(type(value), (type, types.FunctionType)) or (
         callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
     )
 
 
-def is_data_loaders(process: object) -> bool:
-    return getattr(getattr(process, "_target", None), "__module__", None) == _DATA_LOADER
+def _set_global(module: str, name: str, value: object) -> None:
+    vars(sys.modules[module])[name] = value
 
 
 def _set_signal_handlers(handlers: dict[int, Any]) -> None:
     for number, handler in handlers.items():
-        if type(handler) is not Absent and _signal.getsignal(number) != handler:
+        # None is a handler that native code has installed.
+        if type(handler) not in (Placeholder, type(None)) and _signal.getsignal(number) != handler:
             _signal.signal(number, handler)
 
 
-def _set_modules(modules: dict[str, Any]) -> None:
-    sys.modules.update(modules)
-
-
-def _do_last(function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-    """Until all is unpacked, a name in a library must give what it gives in the server."""
-    _last_steps.append((_in_hand, function, arguments))
-
-
 class _Writer:
-    def __init__(self, pickler: Pickler) -> None:
-        self._pickler = pickler
+    def __init__(self, file: IO[bytes], snapshot: Snapshot) -> None:
+        self.pickler = Pickler(file, snapshot.modules, snapshot.numbers)
+        self._snapshot = snapshot
 
-    def call(self, what: str, function: object, *arguments: object) -> None:
-        _take_in_hand(what)
-        self._pickler.dump(what)
-        self._pickler.dump((function, arguments))
+    def _call(self, what: str, function: object, *arguments: object) -> None:
+        """`what` goes first, so that the worker can name what it fails to unpickle."""
+        try:
+            self.pickler.dump(what)
+            self.pickler.dump((function, arguments))
+        except Exception as error:  # Such as a RecursionError, which no placeholder can replace.
+            raise NotCarriedError(explain(what, str(error))) from error
 
-    def last_call(self, what: str, function: object, *arguments: object) -> None:
-        self.call(what, _do_last, function, arguments)
+    def _deferred_call(self, what: str, function: object, *arguments: object) -> None:
+        """Until everything is unpickled, a name in a library must have the server's value."""
+        self._call(what, reduction.defer, what, function, *arguments)
 
-    def edits(self, edits: Iterable[changes.Edit]) -> None:
-        self._pickler.is_lenient = True  # The job cannot mend a library, and may never use this.
+    def _write_edits(self, edits: Iterable[changes.Edit]) -> None:
+        # The job cannot repair a library's object, and the worker may never use it.
+        self.pickler.tolerates_rebuild_errors = True
         for edit in edits:
-            self.last_call(edit.describe(), changes.apply, *edit)
-        self._pickler.is_lenient = False
+            self._deferred_call(edit.describe(), changes.apply, *edit)
+        self.pickler.tolerates_rebuild_errors = False
 
-    def due_globals(self) -> None:
-        while due := self._pickler.reach.take_due():
-            for module, members in due.items():
+    def _write_reached_globals(self) -> None:
+        while reached := self.pickler.globals.take():
+            for module, members in reached.items():
                 for name, value in members.items():
-                    self.call(f"{module}.{name}", _set_global, module, name, value)
+                    self._call(f"{module}.{name}", _set_global, module, name, value)
 
+    def _write_process_state(self) -> None:
+        unimportable = self._snapshot.unimportable & sys.modules.keys()
+        entries = {name: sys.modules[name] for name in unimportable}
+        self._deferred_call("sys.modules", dict.update, sys.modules, entries)
+        handlers = {number: _signal.getsignal(number) for number in _signal.valid_signals()}
+        self._deferred_call("a signal handler", _set_signal_handlers, handlers)
+        settings = native_settings.capture(self._snapshot.modules.user)
+        self._deferred_call("a native setting", native_settings.restore, *settings)
+        self._call("a fork hook", fork_hooks.restore, *fork_hooks.capture())
 
-def _write(pickler: Pickler, snapshot: Snapshot, process: Any) -> None:
-    reach, writer = pickler.reach, _Writer(pickler)
-    edits = list(changes.find(snapshot))  # Before pickling fills any library's caches.
-    writer.call("MPI's rank and size", stand_ins.restore, stand_ins.capture())
-    reach.want_cheap()
-    writer.due_globals()
-    writer.call(f"the function or the arguments of {process.name}", None, process)
-    writer.due_globals()
-    hooks = fork_hooks.capture()
-    handlers = {number: _signal.getsignal(number) for number in _signal.valid_signals()}
-    handlers = {number: it for number, it in handlers.items() if it is not None}
-    writer.edits(edit for edit in edits if not edit.has_weak_items())
-    entries = {name: sys.modules[name] for name in snapshot.unimported if name in sys.modules}
-    writer.last_call("sys.modules", _set_modules, entries)
-    writer.last_call("a signal handler", _set_signal_handlers, handlers)
-    writer.last_call(
-        "a native setting", native_settings.restore, *native_settings.capture(snapshot.own)
-    )
-    writer.call("a fork hook", fork_hooks.receive, *hooks)
-    writer.due_globals()
-    # What arrives later through a queue may name any function or class. A DataLoader's cannot.
-    if pickler.has_connection and not is_data_loaders(process):
-        reach.want_values(_is_definition)
-        if "dill" in sys.modules:
-            reach.note_functions_sent_later()
-        writer.due_globals()
-    weak = filter(changes.Edit.has_weak_items, edits)
-    writer.edits(changes.without_lost_weak_items(edit, pickler.is_in_worker) for edit in weak)
-    keyed = [*pickler.keyed_by_id.values(), *changes.keyed_by_id(edits)]
-    for container, moved in identities.entries_to_move(keyed, pickler.memo.copy):
-        writer.last_call("a table of ids", identities.move, container, moved)
-    # A result goes back under the name of its class.
-    reach.want_values(lambda value: id(value) in pickler.copied)
-    writer.due_globals()
-    pickler.dump(None)
+    def write(self, process: Any) -> None:
+        pickler, reachable = self.pickler, self.pickler.globals
+        edits = list(changes.find(self._snapshot))  # Before pickling fills any library's caches.
+        self._call("MPI's rank and size", fabric_stubs.restore, fabric_stubs.capture())
+        reachable.add_cheap_values()
+        self._write_reached_globals()
+        self._call(f"the function or the arguments of {process.name}", None, process)
+        self._write_reached_globals()
+        self._write_edits(edit for edit in edits if not edit.has_weak_items())
+        self._write_process_state()
+        self._write_reached_globals()
+        # A later message on a queue or pipe can name any function or class, but not a DataLoader's.
+        if pickler.has_connection and not is_data_loader_worker(process):
+            reachable.add_values(_is_function_or_class)
+            if "dill" in sys.modules:
+                reachable.add_all_functions()
+            self._write_reached_globals()
+        weak = filter(changes.Edit.has_weak_items, edits)
+        self._write_edits(edit.without_weak_items_outside(pickler.is_in_worker) for edit in weak)
+        keyed = [*pickler.keyed_by_id.values(), *(it.target for it in edits if it.has_id_keys())]
+        memo = pickler.memo.copy() if keyed else {}
+        for container in keyed:
+            if entries := id_keys.find_entries(container, memo):
+                self._deferred_call("a table of id()s", id_keys.rekey, container, entries)
+        # The worker pickles a result by the name of its class, so that name must be set.
+        reachable.add_values(lambda value: id(value) in pickler.copied)
+        self._write_reached_globals()
+        pickler.dump(None)
 
 
 @contextlib.contextmanager
-def pack(process: Any, snapshot: Snapshot, *, is_hash_shared: bool) -> Iterator[dict[str, Any]]:
-    """Yield the parcel's label. Its files stay open meanwhile."""
-    with _memory_file() as stream, _memory_file() as buffers:
-        with fork_hooks.in_the_rank():
-            pickler = Pickler(stream, snapshot, is_hash_shared=is_hash_shared)
-            names = {module: list(values) for module, values in pickler.reach.left.items()}
-            contexts = _loaded(".context")
-            for context in contexts:
-                context.set_spawning_popen(_Spawning())
-            try:
-                _write(pickler, snapshot, process)
-            except (pickle.PicklingError, RecursionError) as error:
-                remedy = "Create that object inside the worker"
-                raise NotCarriedError(explain(in_hand(), str(error), remedy)) from error
-            finally:
-                for context in contexts:
-                    context.set_spawning_popen(None)
-            stream.flush()
-            extents = pickler.memory.write(buffers)
+def pack(process: Any, snapshot: Snapshot) -> Iterator[dict[str, Any]]:
+    """Yield the argument for unpack(). The files that it names stay open meanwhile."""
+    with _open_memory_file() as pickles, _open_memory_file() as arrays:
+        with fork_hooks.run_in_rank(), contextlib.ExitStack() as stack:
+            writer = _Writer(pickles, snapshot)
+            names = {module: list(it) for module, it in writer.pickler.globals.unreached.items()}
+            for context in multiprocessing_modules("context"):
+                context.set_spawning_popen(_SpawningPopen())
+                stack.callback(context.set_spawning_popen, None)
+            writer.write(process)
+            pickles.flush()
+            extents = writer.pickler.memory.write(arrays)
         yield {
-            "stream": stream.fileno(),
-            "memory": (buffers.fileno(), extents),
+            "pickles": pickles.fileno(),
+            "memory": (arrays.fileno(), extents),
             "globals": names,
-            "is_hash_shared": is_hash_shared,
+            "string hash": hash("forkguard"),
+            "attributes": attributes.capture(),
+            "blocked signals": _signal.pthread_sigmask(_signal.SIG_BLOCK, []),
         }
 
 
@@ -210,25 +179,27 @@ def _holds_text(value: object) -> bool:
     return isinstance(value, (str, bytes))
 
 
-def _hash_unless_of_text(value: object) -> int:
-    """Stands in for hash() where the rank would get another number. A __hash__ may use any."""
+def _hash_refusing_text(value: object) -> int:
+    """Replaces hash() where strings hash differently from the rank. __hash__ may use any number."""
     if _holds_text(value) and sys._getframe(1).f_code.co_name != "__hash__":
         remedy = 'Set PYTHONHASHSEED, or call forkguard.install(workers="server") earlier'
-        raise swallowing.refusal(
-            explain("hash() of a string", "the server is a new Python", remedy)
-        )
+        why = "the server is a new Python, with another hash seed"
+        raise placeholder.StickyError(explain("hash() of a string", why, remedy))
     return hash(value)
 
 
-def _empty_own_modules(names: dict[str, list[str]]) -> None:
-    """Leave no value from the time when the server started."""
+def _reset_user_modules(names: dict[str, list[str]], *, has_same_hashes: bool) -> None:
+    """Replace the values from the time when the server started with placeholders."""
+    placeholder.user_modules.update(names)
     for name, members in names.items():
         namespace = vars(sys.modules.setdefault(name, types.ModuleType(name)))
-        _never_finalized.append(dict(namespace))
+        c_api.keep_alive(dict(namespace))  # The rank owns the files and the like behind these.
         namespace.clear()
+        if not has_same_hashes:
+            namespace["hash"] = _hash_refusing_text
         for member in members:
             if not member.startswith("__"):
-                namespace[member] = Absent(explain(f"{name}.{member}", *_UNREACHED))
+                namespace[member] = Placeholder(explain(f"{name}.{member}", *_UNREACHED))
         namespace.update(__name__=name, __builtins__=builtins, __spec__=None, __loader__=None)
     for name in names:
         parent, _, last = name.rpartition(".")
@@ -237,39 +208,39 @@ def _empty_own_modules(names: dict[str, list[str]]) -> None:
                 setattr(import_module(parent), last, sys.modules[name])
 
 
-def unpack(label: dict[str, Any], snapshot: Snapshot) -> Any:
-    """Return the Process."""
-    _empty_own_modules(label["globals"])
-    swallowing.own_modules.update(label["globals"])
-    if not label["is_hash_shared"]:
-        for name in label["globals"]:
-            vars(sys.modules[name]).setdefault("hash", _hash_unless_of_text)
-    memory.receive(*label["memory"])
-
-    # A manager's proxy takes its reference as the process starts, and must not take two.
-    inheritors = [module.current_process() for module in _loaded(".process")]
-    for inheritor in inheritors:
-        inheritor._inheriting = True
-    with open(label["stream"], "rb") as stream:
-        stream.seek(0)
-        unpickler = Unpickler(stream, snapshot)
-        _never_finalized.append(unpickler)  # Its memo holds every copy.
-        while what := unpickler.load():
-            _take_in_hand(what)
-            function, arguments = unpickler.load()
-            if function:
-                function(*arguments)
-            else:
-                (process,) = arguments
-    for inheritor in inheritors:
-        del inheritor._inheriting
-    definitions.finish_classes()
-    fork_hooks.prepare_worker()
-    for what, function, arguments in _last_steps:
-        _take_in_hand(what)
-        function(*arguments)
-    changes.finish()
-    caches.finish()
-    _take_in_hand("a fork hook")
-    fork_hooks.run_in_worker()
+def unpack(payload: dict[str, Any], snapshot: Snapshot) -> Any:
+    """In the worker: take on the rank's state, and return the Process."""
+    what = "the rank's directory, environment or user"
+    try:
+        attributes.restore(payload["attributes"])
+        has_same_hashes = payload["string hash"] == hash("forkguard")
+        _reset_user_modules(payload["globals"], has_same_hashes=has_same_hashes)
+        memory.receive(*payload["memory"])
+        with open(payload["pickles"], "rb") as file, contextlib.ExitStack() as stack:
+            # A manager's proxy takes its reference as the process starts, and must not take two.
+            for module in multiprocessing_modules("process"):
+                module.current_process()._inheriting = True
+                stack.callback(delattr, module.current_process(), "_inheriting")
+            file.seek(0)
+            unpickler = Unpickler(file, snapshot.objects)
+            c_api.keep_alive(unpickler)  # Its memo holds every copy, so none is finalized.
+            while name := unpickler.load():
+                what = name
+                function, arguments = unpickler.load()
+                if function:
+                    function(*arguments)
+                else:
+                    (process,) = arguments
+        fork_hooks.run_before_hooks_in_worker()
+        for what, function, arguments in reduction.deferred:  # noqa: B007
+            function(*arguments)
+        changes.finish()
+        what = "a fork hook"
+        fork_hooks.run_child_hooks_in_worker()
+    except BaseException as error:
+        raise NotCarriedError(
+            f"{what} could not be rebuilt in the worker ({error!r}). Create it inside the worker, "
+            "or give its class a working __reduce__."
+        ) from error
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, payload["blocked signals"])
     return process

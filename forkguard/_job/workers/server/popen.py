@@ -1,4 +1,4 @@
-"""Stands in for multiprocessing's forking Popen, with the server's child as the process."""
+"""Replaces multiprocessing's forking Popen with one whose process is a child of the server."""
 
 from __future__ import annotations
 
@@ -10,103 +10,64 @@ import threading
 from importlib import import_module
 from typing import Any
 
-from forkguard._job import shim
-from forkguard._job.workers import channel, descriptors, link, packing, surroundings
+from forkguard._job import shim, workers
+from forkguard._job.workers.server import channel, client, descriptors, payload
 from forkguard.errors import NotCarriedError
 
-_DIFFERENCES = (
-    "workers come from a fork server: unlike forked ones, they get copies of the script's globals "
-    "and share no memory pages with it, and cannot call MPI"
+_NOTICE = (
+    "workers come from a fork server: they get copies of the script's globals, share no memory "
+    "pages with it, and cannot call MPI"
 )
-_has_told = False
 
 
-def _tell_once() -> None:
-    global _has_told
-    if not _has_told:
-        _has_told = True
-        shim.load().say(_DIFFERENCES)
-
-
-class _Blank:
-    """A child of the server that waits to be told which worker it is."""
-
-    def __init__(self) -> None:
-        self.status, status_pipe = os.pipe()
-        self.end, theirs = channel.pair()
-        try:
-            try:
-                self._request(theirs.fileno(), status_pipe)
-            except ConnectionError:  # Someone has killed the server.
-                link.forget()
-                self._request(theirs.fileno(), status_pipe)
-        except BaseException:
-            self.dismiss()
-            raise
-        finally:
-            theirs.close()
-            os.close(status_pipe)
-
-    def _request(self, end: int, status_pipe: int) -> None:
-        self.server = link.matched()
-        self.server.request_worker(end, status_pipe)
-
-    def dismiss(self) -> None:
-        self.end.close()
-        os.close(self.status)
-
-
-def _pack_for_blank(process: Any, stack: contextlib.ExitStack) -> tuple[dict[str, Any], _Blank]:
-    """The server forks while we pack."""
-    blank = _Blank()
-    try:
-        parcel = packing.pack(
-            process, blank.server.snapshot, is_hash_shared=blank.server.is_hash_shared
-        )
-        return stack.enter_context(parcel), blank
-    except BaseException:
-        blank.dismiss()
-        raise
-
-
-class ServedPopen:
+class ServerPopen:
     method = "fork"
 
     def __init__(self, process: Any, package: str) -> None:
         util = import_module(f"{package}.util")
         util._flush_std_streams()
         self.returncode: int | None = None
-        self._polling = threading.RLock()
-        # A DataLoader watches its workers by itself, so they can unpack side by side.
-        is_awaited = not packing.is_data_loaders(process)
-        with link.lock, contextlib.ExitStack() as temporary:
-            label, blank = _pack_for_blank(process, temporary)
-            ours, server = blank.end, blank.server
-            self.sentinel, self._server = blank.status, server
-            temporary.callback(ours.close)
+        self._status_lock = threading.RLock()
+        with client.lock, contextlib.ExitStack() as stack:
+            self.sentinel, status_pipe = os.pipe()
             parent_sentinel, parent_alive = os.pipe()
-            temporary.callback(os.close, parent_sentinel)
             self.finalizer = util.Finalize(self, util.close_fds, (self.sentinel, parent_alive))
-            with contextlib.suppress(ConnectionError):  # The reply says why.
-                private = (ours.fileno(), server.descriptor, self.sentinel, parent_alive)
-                descriptors.send_all(ours, but=private)
-                channel.send(ours, (surroundings.capture(), label, parent_sentinel, is_awaited))
-            # The first record is slow, so it is made while the worker unpacks.
-            _tell_once()
-            shim.load().note_served()
+            stack.callback(os.close, parent_sentinel)
+            ours, theirs = channel.pair()
+            stack.callback(ours.close)
             try:
-                (self.pid, failure), _ = channel.receive(ours)
-                if self.pid:
-                    shim.load().adopt_worker(self.pid)
-                if is_awaited and not failure:
-                    failure, _ = channel.receive(ours)
-            except (EOFError, ConnectionError):
-                failure = "it died before it was ready"
-            if failure:
+                with contextlib.closing(theirs), open(status_pipe, "wb", buffering=0):
+                    self._server = client.request_worker(theirs.fileno(), status_pipe)
+                # The server forks while this process pickles.
+                packed = stack.enter_context(payload.pack(process, self._server.snapshot))
+                # A DataLoader notices a dead worker by itself, so its workers unpack in parallel.
+                should_wait = not payload.is_data_loader_worker(process)
+                with contextlib.suppress(ConnectionError):  # The reply says why.
+                    private = ours.fileno(), self._server.descriptor, self.sentinel, parent_alive
+                    descriptors.send_all(ours, excluded=private)
+                    channel.send(ours, (packed, parent_sentinel, should_wait))
+                # The first record is slow to write, so write it while the worker unpacks.
+                workers.say_once(_NOTICE)
+                shim.load().note_served()
+                if failure := self._receive_reply(ours, should_wait):
+                    raise NotCarriedError(
+                        f"forkguard's fork server cannot start {process.name}: {failure}"
+                    )
+            except BaseException:
                 self.close()
-                raise NotCarriedError(
-                    f"forkguard's fork server cannot start {process.name}: {failure}"
-                )
+                raise
+
+    def _receive_reply(self, end: channel.Socket, should_wait: bool) -> str:
+        """Return why the worker has failed, or ""."""
+        try:
+            (self.pid, failure), _ = channel.receive(end)
+            if self.pid:
+                shim.load().adopt_worker(self.pid)
+            if should_wait and not failure:
+                failure, _ = channel.receive(end)
+        except (EOFError, ConnectionError):
+            return "it died before it was ready"
+        return str(failure)
 
     def _has_ended(self, timeout: float | None) -> bool:
         events = select.poll()
@@ -115,12 +76,12 @@ class ServedPopen:
 
     def wait(self, timeout: float | None = None) -> int | None:
         if self.returncode is None and self._has_ended(timeout):
-            with self._polling:
+            with self._status_lock:
                 if self.returncode is None:
-                    report = os.read(self.sentinel, 16)
-                    # With no report the server has died, and the kernel has killed its workers.
-                    self._server.is_dead |= not report
-                    self.returncode = int(report or -signal.SIGKILL)
+                    status = os.read(self.sentinel, 16)
+                    # EOF means that the server has died, and the kernel has killed its workers.
+                    self._server.is_dead |= not status
+                    self.returncode = int(status or -signal.SIGKILL)
         return self.returncode
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:

@@ -31,6 +31,9 @@ VARIABLE = contextvars.ContextVar("variable", default="unset")
 COUNT = multiprocessing.get_context("fork").RawValue("i", 0)
 HANDLE = None
 LOCK = threading.Lock()
+LOG = open("gadgets.log", "a")  # noqa: SIM115
+WAITING, DONE = collections.deque([Ellipsis]), collections.deque()
+SYMBOLS = set(range(100))
 
 
 class Colour(enum.Enum):
@@ -97,6 +100,7 @@ os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_
 
 SMALL, LARGE = Options(1), Options(100)
 DEFAULT = SMALL
+CHANGED_ALONE, REPLACED_DICT = Options(1), Options(1)
 LIMITS = Limits()
 LIMITS.most = 1
 

@@ -82,6 +82,29 @@ def probe_containers():
     )
 
 
+def probe_changes_that_keep_the_size():
+    gadgets.DONE.append(gadgets.WAITING.pop())
+    gadgets.SYMBOLS.remove(5), gadgets.SYMBOLS.add(5 + 512)
+    gadgets.CHANGED_ALONE.size = 2
+    gadgets.REPLACED_DICT.__dict__ = {"size": 3}
+    return in_worker(
+        lambda: (
+            (gadgets.WAITING, gadgets.DONE, max(gadgets.SYMBOLS)),
+            (gadgets.CHANGED_ALONE.size, gadgets.REPLACED_DICT.size),
+        )
+    )
+
+
+def probe_open_file_of_a_library():
+    """Freeing the server's file object must not close the descriptor under the rank's copy."""
+
+    def work():
+        print("from the worker", file=gadgets.LOG, flush=True)
+        return os.path.samestat(os.fstat(gadgets.LOG.fileno()), os.stat("gadgets.log"))
+
+    return in_worker(work)
+
+
 def probe_identity():
     def work():
         REGISTRY["by the worker"] = 1

@@ -13,6 +13,7 @@ import multiprocessing.util
 import os
 import random
 import sqlite3
+import sys
 import tempfile
 import threading
 
@@ -175,6 +176,27 @@ def probe_order_of_sets():
         return is_kept, all(it in members for members, order in zip(made, orders) for it in order)
 
     return in_worker(work)
+
+
+def probe_popping_from_a_set():
+    numbers = set(range(6))
+    numbers.add(numbers.pop())
+    return in_worker(numbers.pop)
+
+
+def probe_cache_that_wraps_another_function():
+    cached = functools.wraps(abs)(functools.lru_cache(None)(lambda number: 10 * number))
+    return in_worker(lambda: cached(-1))
+
+
+def probe_type_parameters():
+    if sys.version_info < (3, 12):
+        return None
+    exec(
+        "class Box[T]:\n    def __init__(self, item: T): self.item = item",
+        made := {"__name__": __name__},
+    )
+    return in_worker(lambda: made["Box"][int](1).item)
 
 
 def probe_caches():

@@ -12,7 +12,10 @@ def start_server(when):
     """Start the fabric, and so the server, if the command line names this moment."""
     if when not in sys.argv:
         return
-    is_spawned = "spawned" in sys.argv  # It has the fabric already, so it cannot fork a server.
+    if "no-fabric" in sys.argv:
+        in_worker(int)  # The first worker starts the server too.
+        return
+    is_spawned = "spawned" in sys.argv  # With the fabric running, the server cannot be a fork.
     providers = ctypes.byref(ctypes.c_void_p())
     fabric = ctypes.CDLL("libfabric.so.1")
     fabric.fi_getinfo(0x10005, None, None, ctypes.c_uint64(0), None, providers)
