@@ -12,10 +12,6 @@ from forkguard import installation
 from forkguard.errors import ForkguardError
 from forkguard.records.sites import Assessment, ForkEvent, read_assessment, read_event
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import array
-
 INTERFACE = 2
 
 
@@ -69,17 +65,6 @@ class Shim:
     def adopt_worker(self, pid: int) -> None:
         """Make the watchdog treat a worker of the fork server as this process's child."""
         self._library.forkguard_adopt_worker(pid)
-
-    def changed_words(self, watched: array.array[int]) -> list[int]:
-        """Return the labels of the words that have changed: see csrc/hooks/changed_words.c."""
-        words = ctypes.c_void_p(watched.buffer_info()[0]), ctypes.c_size_t(len(watched) // 4)
-        labels = (ctypes.c_size_t * 4096)()
-        changed: list[int] = []
-        while True:
-            count = self._library.forkguard_changed_words(*words, labels, len(labels))
-            changed += labels[:count]
-            if count < len(labels):
-                return changed
 
     def assume(self, profile: str) -> None:
         self._library.forkguard_assume(profile.encode())
