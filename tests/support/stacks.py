@@ -1,10 +1,10 @@
 """What a test can need beyond gcc and the `test` extra. Each name here is a pytest marker."""
 
-import ctypes.util
 import functools
 import os
 import shutil
 import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +15,7 @@ CACHE = Path(os.environ.get("RIG_CACHE") or Path.home() / ".cache/forkguard-rigs
 # Each marker, with what it stands for and how to tell that it is here.
 STACKS = {
     "mpi": ("Open MPI and mpi4py", lambda: _programs("mpirun", "mpicc") and find_spec("mpi4py")),
-    "rdma": ("the system's libfabric and libibverbs", lambda: _libraries("fabric", "ibverbs")),
+    "rdma": ("the system's libfabric and libibverbs", lambda: _can_load("fabric", "ibverbs")),
     "torch": ("PyTorch and NumPy", lambda: find_spec("torch") and find_spec("numpy")),
     "efa": ("libfabric 1.11.0 and Open MPI 4.1.0", lambda: _built("efa-stack")),
     "horovod": ("Horovod and MPICH", lambda: _built("horovod-stack/.complete")),
@@ -52,8 +52,14 @@ def _programs(*names):
     return all(map(shutil.which, names))
 
 
-def _libraries(*names):
-    return all(map(ctypes.util.find_library, names))
+def _succeeds(*command):
+    return subprocess.run(command, capture_output=True).returncode == 0
+
+
+def _can_load(*names):
+    """In a child, since libfabric installs signal handlers."""
+    code = "; ".join(f"ctypes.CDLL('lib{name}.so.1')" for name in names)
+    return _succeeds(sys.executable, "-c", f"import ctypes; {code}")
 
 
 def _built(pattern):
@@ -61,8 +67,7 @@ def _built(pattern):
 
 
 def _can_unshare():
-    command = ["unshare", "-nump", "-f", "true"]
-    return _programs("unshare") and subprocess.run(command, capture_output=True).returncode == 0
+    return _programs("unshare") and _succeeds("unshare", "-nump", "-f", "true")
 
 
 @functools.lru_cache(maxsize=None)
