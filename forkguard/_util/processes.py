@@ -7,7 +7,7 @@ does not expose. Everything else uses process_table.py.
 from __future__ import annotations
 
 import os
-from typing import Iterable, NamedTuple
+from typing import NamedTuple
 
 
 class Status(NamedTuple):
@@ -32,10 +32,6 @@ def status(pid: int | str) -> Status | None:
     return Status(fields[0].decode(), int(fields[1]), int(fields[19]), fields[4] != b"0")
 
 
-def name(pid: int) -> str:
-    return os.fsdecode(read(pid, "comm")).rstrip("\n")
-
-
 def is_here(host: str) -> bool:
     return host == os.uname().nodename
 
@@ -48,19 +44,3 @@ def is_alive(pid: int, start_ticks: int | None) -> bool:
 def is_stopped(pid: int) -> bool:
     now = status(pid)
     return now is not None and now.state == "T"
-
-
-def everyone() -> dict[int, Status]:
-    found = ((int(name), status(int(name))) for name in os.listdir("/proc") if name.isdecimal())
-    return {pid: state for pid, state in found if state}
-
-
-def descendants(roots: Iterable[int], table: dict[int, Status]) -> list[int]:
-    """Parents come before their children."""
-    children: dict[int, list[int]] = {}
-    for pid, state in table.items():
-        children.setdefault(state.parent, []).append(pid)
-    found = [child for root in roots for child in children.pop(root, ())]
-    for pid in found:
-        found += children.pop(pid, ())
-    return found

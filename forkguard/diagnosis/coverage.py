@@ -9,8 +9,6 @@ from forkguard._util.text import counted, ranks_phrase, some_of
 from forkguard.diagnosis.model import Coverage
 from forkguard.records.reader import Header, RecordFile
 
-LAUNCHERS = {"mpirun", "mpiexec", "mpiexec.hydra", "orterun", "prterun", "prte", "srun", "pdsh"}
-
 
 def headers_of(files: Iterable[RecordFile]) -> list[Header]:
     return [file.header for file in files if file.header]

@@ -5,7 +5,6 @@ A name holds the run and the writer, so that a reader need not open the files of
 
 from __future__ import annotations
 
-import os
 import re
 from os import scandir  # Bound now: a test under the pytest plugin may mock os.scandir.
 from typing import Iterator, NamedTuple
@@ -46,11 +45,6 @@ def run_in(text: str) -> str | None:
 
 def in_name(run_id: str) -> str:
     return re.sub(rb"[^A-Za-z0-9-]", b"_", run_id.encode(errors="replace")).decode()
-
-
-def for_own_file(run_id: str, time_us: int) -> str:
-    host = os.uname().nodename.replace("/", "_")
-    return f"{in_name(run_id)}+{host}-{os.getpid()}-{time_us}.jsonl"
 
 
 def of_run(directory: str, run_id: str, since: float) -> Iterator[Name]:

@@ -20,6 +20,7 @@ def make_record(kind: str, **fields: object) -> dict[str, object]:
 
 def write_records(run: Run, records: Iterable[dict[str, object]]) -> None:
     """Write them to a new file in the run's directory."""
-    path = os.path.join(run.directory, names.for_own_file(run.id, time.time_ns() // 1000))
+    host, now = os.uname().nodename.replace("/", "_"), time.time_ns() // 1000
+    path = os.path.join(run.directory, f"{names.in_name(run.id)}+{host}-{os.getpid()}-{now}.jsonl")
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
         file.write("".join(f"{json.dumps(record)}\n" for record in records))
