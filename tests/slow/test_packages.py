@@ -27,7 +27,7 @@ MAIN_JOB = ["mpirun", "-n", "2", PYTHON]
 
 
 def install(*words, **variables):
-    """In our own environment, which says where the package index is."""
+    """Run it in the test's own environment, which has pip's configuration."""
     environment = {**os.environ, "PIP_DISABLE_PIP_VERSION_CHECK": "1", **variables}
     command = [str(word) for word in words]
     return subprocess.check_output(command, env=environment, cwd="/", text=True, timeout=600)
@@ -88,7 +88,7 @@ def test_without_forkguard_the_main_job_aborts(sandbox, efa):
 
 
 @pytest.mark.parametrize("way", ["from_wheel", "from_sdist", "from_git", "by_pipx"])
-def test_each_installation_is_whole_and_names_and_cures_the_abort(sandbox, efa, request, way):
+def test_each_installation_is_complete_and_reports_and_fixes_the_abort(sandbox, efa, request, way):
     root = request.getfixturevalue(way)
     (installed,) = root.glob("**/lib/python*/site-packages/forkguard")
     tracked = subprocess.check_output(["git", "ls-files"], cwd=REPOSITORY / "forkguard", text=True)
@@ -109,7 +109,7 @@ def test_each_installation_is_whole_and_names_and_cures_the_abort(sandbox, efa, 
     assert LIBRARY_TEXT not in cured.stderr
 
 
-def test_the_wheel_says_nothing_of_the_machine_that_built_it(built):
+def test_the_wheel_holds_no_path_of_the_build_machine(built):
     assert "-py3-none-manylinux2014_x86_64" in built.wheel.name
     with zipfile.ZipFile(built.wheel) as wheel:
         for name in wheel.namelist():
@@ -137,15 +137,15 @@ def refusal_under(sandbox, guard, *interpreter, library):
 @pytest.mark.parametrize("version", PYTHON_VERSIONS)
 def test_one_wheel_guards_every_python(sandbox, from_wheel, fake_libfabric, version):
     guard = [from_wheel / "bin/forkguard", "run"]
-    said = refusal_under(sandbox, guard, python(version), library=fake_libfabric("1.13.0"))
-    assert said.startswith("refused")
+    output = refusal_under(sandbox, guard, python(version), library=fake_libfabric("1.13.0"))
+    assert output.startswith("refused")
 
 
 def test_the_wheel_works_on_glibc_2_17(sandbox, from_wheel, build, fake_libfabric):
     interpreter, flags = python_on_glibc(build, "2.17")
     guard = [from_wheel / "bin/forkguard", "run"]
-    said = refusal_under(sandbox, guard, *interpreter, library=fake_libfabric("1.13.0", *flags))
-    assert said == "refused under glibc 2.17\n"
+    output = refusal_under(sandbox, guard, *interpreter, library=fake_libfabric("1.13.0", *flags))
+    assert output == "refused under glibc 2.17\n"
 
 
 def test_the_wheel_makes_a_bundle(sandbox, from_wheel, fake_libfabric):
@@ -181,7 +181,7 @@ def test_no_dependency_needs_a_compiler_on_glibc_2_17(built, tmp_path, version):
     }
     assert "cffi" in compiled
     for machine in ("x86_64", "aarch64"):
-        # --platform does not reach the markers.
+        # pip's --platform does not affect environment markers, so evaluate them here.
         there = {"platform_machine": machine, "python_version": version.rstrip("t"), "extra": ""}
         unwanted = {one.name for one in ours if one.marker and not one.marker.evaluate(there)}
         pins = [f"{name}=={release}" for name, release in compiled.items() if name not in unwanted]
