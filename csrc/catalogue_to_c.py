@@ -9,7 +9,7 @@ from typing import Iterable
 
 from forkguard._util.masking.source import HARMLESS_WORDS
 from forkguard.catalogue import SHIM_PROBLEMS
-from forkguard.catalogue.efa_abort import PRECAUTION_NOTICE
+from forkguard.catalogue.efa_abort import EFA_FORK_SAFE_NOTICE
 from forkguard.catalogue.frameworks import FRAMEWORKS
 from forkguard.catalogue.terms import CONDITIONS, VALUES, Line
 
@@ -25,7 +25,7 @@ enum fg_value {{ {values}, FG_VALUE_COUNT }};
 {conditions}
 #define FG_CONDITION_COUNT {condition_count}
 
-#define FG_PRECAUTION_NOTICE {precaution}
+#define FG_EFA_FORK_SAFE_NOTICE {notice}
 
 /* Starts a placeholder in a line's text. The next byte is the fg_value plus 'a'. */
 #define FG_PLACEHOLDER '\\1'
@@ -119,7 +119,7 @@ def write(directory: Path) -> None:
             ),
             condition_count=len(conditions),
             name_size=max(map(len, [*problems, *values, *conditions])) + 1,
-            precaution=json.dumps(PRECAUTION_NOTICE),
+            notice=json.dumps(EFA_FORK_SAFE_NOTICE),
         )
     )
     wording = bytearray(1)

@@ -1,10 +1,14 @@
-/* The calls that start MPI and Horovod, which are followed in every guarded process. */
+/* Hooks MPI_Init and MPI_Init_thread, in every guarded process. */
 #pragma once
 
 #include "loader/objects.h"
+#include "verdict/restart.h"
 
-/* For each new object; its callers come after "before_new". Hold the lock. */
-void fg_starts_consider(const struct fg_object *object, const struct fg_object *before_new);
+extern const struct fg_rendezvous fg_mpi_rendezvous;
 
-/* Whether this process has ever loaded MPI or Horovod. */
-bool fg_starts_are_possible(void);
+void fg_mpi_start_attach(const struct fg_object *object, const struct fg_object *before_new);
+void fg_mpi_start_catch_up(void);
+bool fg_mpi_is_running(void);
+
+/* Whether a thread is inside MPI_Init. */
+bool fg_mpi_is_starting(void);

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* Long strings are cut while this much room is left, so that the line can always be closed. */
+/* A long string is truncated to leave this much room, so that the record can still be closed. */
 #define CLOSING_ROOM(json) ((json)->size / 16)
 
 static void begin_value(struct fg_text *json, const char *key)

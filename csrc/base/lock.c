@@ -6,18 +6,17 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "base/system.h"
+#include "base/peek.h"
 
-#define SIGNAL_BIT(number) (UINT64_C(1) << ((number) - 1))
-
-/* Blocking a signal that an instruction raises would turn it into a silent kill. */
+/* If a fault raises a signal that is blocked, the kernel kills the process and runs no handler. */
 static const uint64_t deferrable_signals =
-    ~(SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS) | SIGNAL_BIT(SIGILL) | SIGNAL_BIT(SIGFPE) |
-      SIGNAL_BIT(SIGTRAP) | SIGNAL_BIT(SIGSYS));
+    ~(FG_SIGNAL_BIT(SIGSEGV) | FG_SIGNAL_BIT(SIGBUS) | FG_SIGNAL_BIT(SIGILL) |
+      FG_SIGNAL_BIT(SIGFPE) | FG_SIGNAL_BIT(SIGTRAP) | FG_SIGNAL_BIT(SIGSYS));
 
-/* The holder's process id, so that a child made by a raw clone can tell a lock it inherited. */
+/* A pid, not a flag: the child of a raw clone runs no fork handler, and must ignore a lock that its
+ * parent held. */
 static pid_t holder FG_WRITTEN_AT_FORK(1) __attribute__((aligned(4096)));
-/* Its address tells the thread, with no system call. */
+/* The address of errno identifies the holding thread without a system call. */
 static const int *holders_errno FG_WRITTEN_AT_FORK(2);
 
 struct fg_held fg_lock(void)
@@ -25,10 +24,10 @@ struct fg_held fg_lock(void)
     struct fg_held held = {.caller_errno = errno};
     syscall(SYS_rt_sigprocmask, SIG_BLOCK, &deferrable_signals, &held.signal_mask, 8);
 
-    const pid_t self = fg_pid();
-    /* If the stack ran out under the holder, the job's crash handler may fork or exit on that
-     * thread. It takes the lock over, since the holder will not go on. */
-    while (__atomic_exchange_n(&holder, self, __ATOMIC_ACQUIRE) == self &&
+    held.pid = fg_pid();
+    /* After a stack overflow inside the shim, the job's crash handler may fork or exit on the
+     * holding thread. It takes the lock over, because the interrupted code never resumes. */
+    while (__atomic_exchange_n(&holder, held.pid, __ATOMIC_ACQUIRE) == held.pid &&
            !fg_lock_is_held_here()) {
         const struct timespec pause = {.tv_nsec = 20000};
         syscall(SYS_nanosleep, &pause, NULL);
@@ -39,7 +38,7 @@ struct fg_held fg_lock(void)
 
 void fg_unlock(struct fg_held held)
 {
-    fg_peek_finish();
+    fg_peek_close();
     holders_errno = NULL;
     __atomic_store_n(&holder, 0, __ATOMIC_RELEASE);
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &held.signal_mask, NULL, 8);
@@ -53,7 +52,7 @@ bool fg_lock_is_held_here(void)
 
 FG_RUN_BY_CHILD void fg_lock_forget_holder(void)
 {
-    if (holder) { /* Writing would cost every child a copied page. */
+    if (holder) { /* An unconditional write would make every child copy the page. */
         holder = 0;
         holders_errno = NULL;
     }

@@ -1,24 +1,26 @@
 /* The one lock over the shim's tables and scratch buffers.
  *
- * Its holder has signals blocked and never calls into the job, so it cannot take part in a
- * deadlock, and only a crash handler can re-enter it. It is never held across a fork of the job. */
+ * The holder has signals blocked and never calls into the job. So it cannot be part of a deadlock,
+ * and only a crash handler can re-enter it. The lock is never held while the job forks. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 struct fg_held {
     uint64_t signal_mask;
     int caller_errno;
+    pid_t pid;
 };
 
 struct fg_held fg_lock(void);
 
-/* Also gives errno back as it was. */
+/* Also restores errno. */
 void fg_unlock(struct fg_held held);
 
-/* For a handler of SIGSEGV, the one signal that can interrupt the holder. */
+/* Whether the calling thread holds it. A SIGSEGV handler must ask: it can interrupt the holder. */
 bool fg_lock_is_held_here(void);
 
-/* In a new child: the thread that held the lock did not come along. */
+/* Call in a new child, where the thread that held the lock does not exist. */
 void fg_lock_forget_holder(void);

@@ -18,7 +18,7 @@ static bool is_own_script(const char *name)
 
 bool fg_is_own_command(void)
 {
-    /* The spare byte stays 0, so an empty word follows the last one. */
+    /* The extra byte stays 0, so the list always ends with an empty word. */
     static char words[FG_PATH_SIZE + 1];
     if (!fg_read_file("/proc/self/cmdline", words, sizeof words - 1))
         return false;
@@ -27,7 +27,7 @@ bool fg_is_own_command(void)
         return true;
     if (!fg_starts_with(interpreter, "python"))
         return strcmp(interpreter, "sh") == 0 && is_own_script(fg_basename(script));
-    while (script[0] == '-') /* -m among them */
+    while (script[0] == '-') /* Skip Python's options, including -m. */
         script = next_word(script);
     return is_own_script(fg_basename(script));
 }

@@ -1,5 +1,5 @@
-/* After `forkguard env`, forkguard's own commands start with the shim too. They are no part of the
- * job: a report that counted itself would pass a run in which nothing was guarded. */
+/* After `forkguard env`, forkguard's own commands load the shim too. They must not be recorded:
+ * `forkguard report` would count itself, and pass a run in which nothing was guarded. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,7 +1,6 @@
-/* Who this process is. Hold the lock. */
+/* This process's pid, host and rank. Hold the lock. */
 #pragma once
 
-#include "base/json.h"
 #include "base/rank.h"
 
 struct fg_process {
@@ -13,8 +12,5 @@ struct fg_process {
 
 extern struct fg_process fg_process;
 
-/* Brings fg_process up to date. True when it is a new process since the last call. */
-bool fg_process_refresh(void);
-
-void fg_process_write(struct fg_text *json);
-void fg_process_write_thread(struct fg_text *json);
+/* Updates fg_process. True on the first call in each process. */
+bool fg_process_refresh(pid_t pid);

@@ -30,7 +30,12 @@ struct fg_proc_path fg_proc_fd_path(pid_t pid, int fd)
     return fg_proc_path(pid, 0, name);
 }
 
-/* Numbered as in proc(5), where the name is the second. */
+bool fg_descriptor_path(int fd, char *buffer, size_t size)
+{
+    return fg_read_link(fg_proc_fd_path(0, fd).text, buffer, size);
+}
+
+/* Fields are numbered as in proc(5), where the name is field 2. */
 static int64_t field(const char *name_end, int wanted)
 {
     const char *at = name_end;
@@ -109,7 +114,7 @@ static struct {
 void fg_descendants_adopt(pid_t worker)
 {
     struct fg_task own, task, parent;
-    /* If the server has just died, the parent is some reaper that is older than we are. */
+    /* If the server has just died, the worker's parent is a subreaper that started before us. */
     if (fg_task_read(0, 0, &own) && fg_task_read(worker, 0, &task) && task.parent > 1 &&
         fg_task_read(task.parent, 0, &parent) && parent.start_ticks > own.start_ticks)
         server = (typeof(server)){fg_pid(), task.parent, parent.start_ticks};
@@ -125,7 +130,7 @@ static bool has_server(void)
 static void add_children(pid_t parent, struct list *list)
 {
     struct stat status;
-    /* Not every kernel is built with these files. */
+    /* The "children" files need CONFIG_PROC_CHILDREN. */
     const bool lists_children = fg_stat(fg_proc_path(0, fg_pid(), "children").text, &status);
     list->parent = parent;
     if (lists_children)

@@ -1,4 +1,4 @@
-/* What /proc tells of processes and their threads. None of this needs the lock. */
+/* Reads processes and threads from /proc. None of this needs the lock. */
 #pragma once
 
 #include "base/system.h"
@@ -14,7 +14,7 @@ struct fg_task {
     int thread_count;
     int wait_status; /* of a zombie */
     int64_t cpu_ticks;
-    int64_t start_ticks; /* With the pid, this names a process for good; exec keeps both. */
+    int64_t start_ticks; /* With the pid, it identifies a process uniquely. exec keeps both. */
 };
 
 struct fg_proc_path {
@@ -23,9 +23,11 @@ struct fg_proc_path {
 
 struct fg_proc_path fg_proc_path(pid_t pid, pid_t thread, const char *name);
 struct fg_proc_path fg_proc_fd_path(pid_t pid, int fd);
+bool fg_descriptor_path(int fd, char *buffer, size_t size);
 bool fg_task_read(pid_t pid, pid_t thread, struct fg_task *task);
 /* These return how many they stored. Parents come before their children. */
 size_t fg_threads_list(pid_t pid, pid_t *threads, size_t room);
 size_t fg_descendants_list(pid_t pid, pid_t *descendants, size_t room);
-/* The fork server is no child of ours, but from now on its workers count as our descendants. */
+/* Counts the workers of this worker's fork server as our descendants. The server is not our child.
+ */
 void fg_descendants_adopt(pid_t worker);

@@ -1,6 +1,5 @@
 #include "base/seccomp.h"
 
-#include <errno.h>
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -46,11 +45,10 @@ static void make_calls(unsigned calls)
     }
 }
 
-/* Also true if no child can be made: the usual filter, a container's, kills for nothing. */
+/* Also true if the clone fails: the usual filter is a container's, which never kills. */
 static bool child_survives(unsigned calls)
 {
-    /* With no exit signal, the job's own wait calls miss the child. */
-    const long child = syscall(SYS_clone, 0, 0, 0, 0, 0);
+    const pid_t child = (pid_t)syscall(SYS_clone, 0, 0, 0, 0, 0);
     if (child == 0) {
         /* No core dump. A limit of 1 also stops one to a pipe, but may be above the hard limit. */
         if (syscall(SYS_prlimit64, 0, RLIMIT_CORE, &(struct rlimit){1, 1}, NULL) != 0)
@@ -58,9 +56,7 @@ static bool child_survives(unsigned calls)
         make_calls(calls);
         syscall(SYS_exit_group, 0);
     }
-    int status = 0;
-    while (child > 0 && syscall(SYS_wait4, child, &status, __WCLONE, NULL) < 0 && errno == EINTR) {
-    }
+    const int status = fg_wait_for_clone(child);
     return !WIFSIGNALED(status);
 }
 
@@ -69,7 +65,7 @@ void fg_seccomp_probe(void)
     const struct status status = read_status();
     if (status.filters == probed_filters)
         return;
-    /* A child may cost the job its pinned pages. */
+    /* Do not probe while memory is pinned: the clone could corrupt it, as a fork can. */
     unsigned allowed = status.has_pinned_memory || child_survives(EVERY_CALL) ? EVERY_CALL : 0;
     for (unsigned call = 1; allowed != EVERY_CALL && call <= EVERY_CALL; call <<= 1)
         allowed |= child_survives(call) ? call : 0;

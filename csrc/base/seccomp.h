@@ -1,8 +1,9 @@
 /* A seccomp filter may kill a process for a system call that the job itself never makes, and the
  * process cannot read its filter.
  *
- * So the shim keeps to the calls behind libc's plain file, memory, signal and time functions, which
- * tests/shim/test_sandboxes.py lists. It asks here before any other, and can do without each. */
+ * So the shim only makes the calls behind libc's basic file, memory, signal and time functions,
+ * which tests/shim/test_sandboxes.py lists. It checks here before any other call, and has a
+ * fallback for each. */
 #pragma once
 
 #include <stdbool.h>
@@ -24,8 +25,8 @@ enum fg_optional_call {
     FG_OPTIONAL_CALL_COUNT
 };
 
-/* If this thread has a new filter, tries the calls in a child that may die. Block signals first. */
+/* If this thread has a new filter, tries the calls in a child process. Block signals first. */
 void fg_seccomp_probe(void);
 
-/* True if this thread has no filter, or if the call has been tried under the ones that it has. */
+/* True if this thread has no filter, or if the call passed a probe under its current filters. */
 bool fg_seccomp_allows(enum fg_optional_call call);

@@ -4,11 +4,10 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "verdict/assumption.h"
 
 struct fg_settings fg_settings;
 
-static const char *const mode_names[] = {
+static const char mode_names[][8] = {
     [FG_MODE_LOG] = "log",     [FG_MODE_RAISE] = "raise", [FG_MODE_ABORT] = "abort",
     [FG_MODE_SPAWN] = "spawn", [FG_MODE_FIX] = "fix",
 };
@@ -17,14 +16,6 @@ static const char *variable(const char *name)
 {
     const char *value = getenv(name);
     return value ? value : "";
-}
-
-/* The true words of forkguard/config/settings.py: 1, true, yes and on, in either case. */
-static bool is_on(const char *name)
-{
-    const char *value = variable(name);
-    return value[0] &&
-           (strchr("1tTyY", value[0]) || ((value[0] | 32) == 'o' && (value[1] | 32) == 'n'));
 }
 
 /* "90" or "0.250"; 0 for anything else. */
@@ -42,7 +33,7 @@ static int64_t milliseconds(const char *name)
 
 bool fg_settings_are_disabled(void)
 {
-    return is_on("FORKGUARD_DISABLE");
+    return fg_env_is_true("FORKGUARD_DISABLE");
 }
 
 bool fg_settings_unfold_stacks(void)
@@ -53,12 +44,11 @@ bool fg_settings_unfold_stacks(void)
 void fg_settings_from_environment(void)
 {
     fg_settings.is_enabled = true;
-    fg_settings.is_verbose = is_on("FORKGUARD_VERBOSE");
-    fg_settings.unfolds_stacks = is_on("FORKGUARD_UNFOLD");
+    fg_settings.is_verbose = fg_env_is_true("FORKGUARD_VERBOSE");
+    fg_settings.unfolds_stacks = fg_env_is_true("FORKGUARD_UNFOLD");
     fg_settings.stall_after_ms = milliseconds("FORKGUARD_STALL_AFTER");
-    fg_settings.kills_on_stall = is_on("FORKGUARD_KILL_ON_STALL");
-    fg_settings.is_watched = fg_settings.stall_after_ms || is_on("FORKGUARD_WATCH");
-    fg_assumption_set(variable("FORKGUARD_ASSUMED"));
+    fg_settings.kills_on_stall = fg_env_is_true("FORKGUARD_KILL_ON_STALL");
+    fg_settings.is_watched = fg_settings.stall_after_ms || fg_env_is_true("FORKGUARD_WATCH");
     fg_settings_set_mode(variable("FORKGUARD_MODE"));
     fg_copy(fg_settings.run, sizeof fg_settings.run, variable("FORKGUARD_RUN"));
     fg_copy(fg_settings.out, sizeof fg_settings.out, variable("FORKGUARD_OUT"));

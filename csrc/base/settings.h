@@ -1,4 +1,4 @@
-/* What the user asked for: from the environment at start, or later from install(). */
+/* The user's settings: from the environment at start, or later from install(). */
 #pragma once
 
 #include "base/system.h"
@@ -14,10 +14,10 @@ enum fg_mode {
 struct fg_settings {
     bool is_enabled;
     bool is_verbose;
-    bool unfolds_stacks; /* -v, where the summary of `run` tells of the safe forks */
+    bool unfolds_stacks; /* -v under `run`, whose summary lists the safe forks in our place */
     bool is_preloaded;
     bool is_interposed; /* The wrappers are in place, by LD_PRELOAD or by patching. */
-    bool is_watched;    /* A thread of ours answers `forkguard stacks`. */
+    bool is_watched;    /* The watchdog thread is wanted. */
     bool kills_on_stall;
     int64_t stall_after_ms; /* 0: off */
     enum fg_mode mode;

@@ -8,21 +8,13 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "base/lock.h"
+#include "base/peek.h"
 #include "base/seccomp.h"
 #include "base/text.h"
-#include "loader/target_process.h"
-
-#define SMALLEST_PAGE 4096u
-
-/* This thread's descriptor of its own memory, kept until it releases the lock. */
-static __thread __attribute__((tls_model("initial-exec"))) struct {
-    bool is_tried;
-    int fd;
-} own_memory;
 
 FG_RUN_BY_CHILD pid_t fg_pid(void)
 {
@@ -34,18 +26,21 @@ pid_t fg_tid(void)
     return (pid_t)syscall(SYS_gettid);
 }
 
-int64_t fg_now_microseconds(void)
+static int64_t read_clock_us(clockid_t clock)
 {
     struct timespec now = {0};
-    syscall(SYS_clock_gettime, CLOCK_REALTIME, &now);
+    syscall(SYS_clock_gettime, clock, &now);
     return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+int64_t fg_now_microseconds(void)
+{
+    return read_clock_us(CLOCK_REALTIME);
 }
 
 int64_t fg_uptime_ms(void)
 {
-    struct timespec now = {0};
-    syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000 + 1;
+    return read_clock_us(CLOCK_MONOTONIC) / 1000 + 1;
 }
 
 void *fg_map(size_t size)
@@ -55,24 +50,12 @@ void *fg_map(size_t size)
     return memory == MAP_FAILED ? NULL : memory;
 }
 
-void fg_peek_finish(void)
-{
-    if (!own_memory.is_tried)
-        return;
-    own_memory.is_tried = false;
-    if (own_memory.fd >= 0)
-        fg_close(own_memory.fd);
-}
-
 int fg_open(const char *path, int flags)
 {
-    /* O_NONBLOCK: a FIFO in a file's place must not hang the job. */
+    /* O_NONBLOCK: if somebody has replaced the file with a FIFO, the job must not hang. */
     const int fd =
         (int)syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0600);
-    if (fd >= 0 || errno != EMFILE || !own_memory.is_tried)
-        return fd;
-    fg_peek_finish(); /* It may hold the last free descriptor. */
-    return fg_open(path, flags);
+    return fd < 0 && errno == EMFILE && fg_peek_free_descriptor() ? fg_open(path, flags) : fd;
 }
 
 void fg_create_empty_file(const char *path)
@@ -80,7 +63,7 @@ void fg_create_empty_file(const char *path)
     const int fd = fg_open(path, O_WRONLY | O_CREAT | O_EXCL);
     if (fd >= 0)
         fg_close(fd);
-    else if (errno == EMFILE || errno == ENFILE) /* Only then: sandboxes often forbid mknod. */
+    else if (errno == EMFILE || errno == ENFILE) /* Only a fallback: sandboxes may forbid it. */
         syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0);
 }
 
@@ -107,7 +90,7 @@ void fg_close_range(int first, int last)
     if (first > last || fg_try_close_range((unsigned)first, (unsigned)last, 0))
         return;
     /* Before Linux 5.9, or in a sandbox. The limit may be a billion, so look at what is open. */
-    fg_close(first); /* Leaves room for the listing in a full table. */
+    fg_close(first); /* If the table is full, this frees a descriptor for the listing. */
     int highest = 0;
     struct rlimit limit = {0};
     if (!fg_each_numbered_entry("/proc/thread-self/fd", keep_highest, &highest) &&
@@ -151,20 +134,6 @@ bool fg_read_link(const char *path, char *buffer, size_t size)
     return length > 0;
 }
 
-bool fg_descriptor_path(int fd, char *buffer, size_t size)
-{
-    char link[32];
-    struct fg_text text = FG_TEXT(link);
-    fg_text_add(&text, "/proc/self/fd/");
-    fg_text_number(&text, fd);
-    return fg_read_link(link, buffer, size);
-}
-
-static uint64_t signal_bit(int number)
-{
-    return UINT64_C(1) << (number - 1);
-}
-
 size_t fg_write(int fd, const char *data, size_t size)
 {
     uint64_t pending_before = 0;
@@ -176,7 +145,7 @@ size_t fg_write(int fd, const char *data, size_t size)
 
     const int failure = errno;
     if (failure == EPIPE || failure == EFBIG) {
-        const uint64_t ours = signal_bit(failure == EPIPE ? SIGPIPE : SIGXFSZ) & ~pending_before;
+        const uint64_t ours = FG_SIGNAL_BIT(failure == EPIPE ? SIGPIPE : SIGXFSZ) & ~pending_before;
         const struct timespec at_once = {0};
         syscall(SYS_rt_sigtimedwait, &ours, NULL, &at_once, sizeof ours);
     }
@@ -215,85 +184,17 @@ bool fg_each_numbered_entry(const char *directory, bool (*visit)(int number, voi
     return length >= 0;
 }
 
-/* The kernel copies the signal set in before it checks the request, so EFAULT and EINVAL tell
- * an unreadable address from a readable one, and nothing changes. */
-static bool page_is_readable(uintptr_t page)
+int fg_wait_for_clone(pid_t child)
 {
-    return page != 0 && syscall(SYS_rt_sigprocmask, ~0, page, NULL, 8) < 0 && errno == EINVAL;
-}
-
-/* Not safe from a thread that unmaps the memory just then, so this is the last resort. */
-static bool copy_if_mapped(void *into, uintptr_t address, size_t size)
-{
-    if (address + size < address)
-        return false;
-    for (uintptr_t page = address - address % SMALLEST_PAGE; page < address + size;
-         page += SMALLEST_PAGE) {
-        if (!page_is_readable(page))
-            return false;
+    int status = 0;
+    while (child > 0 && syscall(SYS_wait4, child, &status, __WCLONE, NULL) < 0 && errno == EINTR) {
     }
-    memcpy(into, (const void *)address, size);
-    return true;
-}
-
-static int open_own_memory(void)
-{
-    /* /proc/self has no memory once the main thread has ended. Linux before 3.17 has no other. */
-    const int fd = fg_open("/proc/thread-self/mem", O_RDONLY);
-    return fd < 0 && errno == ENOENT ? fg_open("/proc/self/mem", O_RDONLY) : fd;
-}
-
-/* Not by process_vm_readv, for which a seccomp filter may kill the job. */
-bool fg_peek(void *into, uintptr_t address, size_t size)
-{
-    const struct fg_target *other = fg_other_process();
-    if (other)
-        return fg_read_at(other->memory, into, size, address) == (ssize_t)size;
-    if (!own_memory.is_tried) {
-        own_memory.fd = open_own_memory();
-        own_memory.is_tried = true;
-    }
-    const ssize_t copied = own_memory.fd < 0 ? -1 : fg_read_at(own_memory.fd, into, size, address);
-    const bool is_answered = copied >= 0 || (own_memory.fd >= 0 && errno == EIO);
-    if (!fg_lock_is_held_here())
-        fg_peek_finish();
-    return is_answered ? copied == (ssize_t)size : copy_if_mapped(into, address, size);
-}
-
-bool fg_peek_string(char *into, uintptr_t address, size_t size)
-{
-    /* Page by page: the string may end just before unmapped memory. */
-    for (size_t have = 0; have < size - 1;) {
-        size_t part = SMALLEST_PAGE - (address + have) % SMALLEST_PAGE;
-        if (part > size - 1 - have)
-            part = size - 1 - have;
-        if (!fg_peek(into + have, address + have, part)) {
-            into[0] = '\0';
-            return false;
-        }
-        if (memchr(into + have, '\0', part))
-            return true;
-        have += part;
-    }
-    into[size - 1] = '\0';
-    return true;
-}
-
-static bool has_holes;
-
-void fg_distrust_memory(void)
-{
-    has_holes = true;
-}
-
-bool fg_is_memory_trusted(void)
-{
-    return !has_holes;
+    return status;
 }
 
 char *fg_getenv(const char *name)
 {
-    if (!has_holes)
+    if (fg_is_memory_trusted())
         return getenv(name);
     const size_t length = strlen(name);
     char *entry, copy[160];
@@ -305,10 +206,18 @@ char *fg_getenv(const char *name)
     return NULL;
 }
 
-bool fg_load(void *into, uintptr_t address, size_t size, bool stable)
+bool fg_env_is_true(const char *name)
 {
-    if (!stable || has_holes)
-        return fg_peek(into, address, size);
-    memcpy(into, (const void *)address, size);
-    return true;
+    const char *value = fg_getenv(name);
+    char lower[8];
+    size_t length = 0;
+    for (; value && value[length] && length < sizeof lower; length++)
+        lower[length] = value[length] | (value[length] >= 'A' ? 32 : 0);
+    return fg_is_among("1 true yes on ", lower, length);
+}
+
+bool fg_env_equals(const char *name, const char *value)
+{
+    const char *actual = fg_getenv(name);
+    return actual && strcmp(actual, value) == 0;
 }

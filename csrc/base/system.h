@@ -1,9 +1,8 @@
-/* The kernel, reached by raw system calls.
+/* Raw system calls. seccomp.h says which ones the shim may make.
  *
- * Everything in the shim may run inside a signal handler, a fork handler or malloc's own
- * start-up, so none of it allocates, takes a libc lock or is a cancellation point. Raw calls
- * also keep our I/O away from the job's other preloaded libraries. See seccomp.h for which calls.
- */
+ * Any part of the shim may run inside a signal handler, a fork handler or malloc's own start-up.
+ * So none of it allocates, takes a libc lock or is a cancellation point. Raw calls also keep our
+ * I/O away from the job's other preloaded libraries. */
 #pragma once
 
 #include <stdbool.h>
@@ -13,27 +12,30 @@
 #include <sys/types.h>
 
 #define FG_EXPORT __attribute__((visibility("default")))
-/* After a fork, each page that the parent writes is copied, and that is most of what we cost. So
- * what every fork writes lies together, in this order. */
+/* Initial-exec, because the other TLS models may call malloc at a thread's first access. */
+#define FG_THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
+/* After a fork the kernel copies each page that the parent writes, which is most of our overhead.
+ * This puts the variables that every fork writes on one page, in the given order. */
 #define FG_WRITTEN_AT_FORK(order) __attribute__((section(".bss.fork" #order)))
-/* Likewise, a child has to map again each stretch of code that it runs. */
+/* A child takes a page fault for each part of our code that it runs, so this keeps it together. */
 #define FG_RUN_BY_CHILD __attribute__((section(".text.hot")))
 #define FG_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define FG_SIGNAL_BIT(number) (UINT64_C(1) << ((number) - 1))
 #define FG_PATH_SIZE 4096
 #define FG_NAME_SIZE 128
 
 pid_t fg_pid(void);
 pid_t fg_tid(void);
 int64_t fg_now_microseconds(void);
-/* Never set back, and never 0. */
+/* Monotonic, and never 0. */
 int64_t fg_uptime_ms(void);
 
-/* Zeroed private memory, or NULL. A large static table would count against `ulimit -v` and strict
- * overcommit in every process, used or not. */
+/* Zeroed private memory, or NULL. Use it for large tables: a static one would count against
+ * `ulimit -v` and strict overcommit in every process, whether it is used or not. */
 void *fg_map(size_t size);
 
 int fg_open(const char *path, int flags);
-void fg_create_empty_file(const char *path); /* also with no free descriptor */
+void fg_create_empty_file(const char *path); /* works even if no descriptor is free */
 void fg_close(int fd);
 void fg_close_range(int first, int last);
 /* close_range(2) itself. False if the kernel lacks it, or a seccomp filter may forbid it. */
@@ -42,32 +44,27 @@ bool fg_fstat(int fd, struct stat *status);
 bool fg_stat(const char *path, struct stat *status);
 ssize_t fg_read_at(int fd, void *buffer, size_t size, uint64_t offset);
 
-/* These two end the buffer with a NUL, and leave it empty when they fail. */
+/* These NUL-terminate the buffer, and leave it empty when they fail. */
 bool fg_read_file(const char *path, char *buffer, size_t size);
 bool fg_read_link(const char *path, char *buffer, size_t size);
-bool fg_descriptor_path(int fd, char *buffer, size_t size);
 
-/* Returns how much was written. Signals must be blocked; a SIGPIPE or SIGXFSZ that the write
- * raises is taken back, since it would kill a job that did nothing wrong. */
+/* Returns how much was written. Signals must be blocked. If the write raises SIGPIPE or SIGXFSZ,
+ * the signal is discarded, since it would kill the job. */
 size_t fg_write(int fd, const char *data, size_t size);
 
 /* Calls visit for each name in a directory that holds a number, until it returns false. */
 bool fg_each_numbered_entry(const char *directory, bool (*visit)(int number, void *context),
                             void *context);
 
-/* Copies memory that may be unmapped, or that another thread may free meanwhile. It is another
- * process's while this thread has that one open: see loader/target_process.h. */
-bool fg_peek(void *into, uintptr_t address, size_t size);
-bool fg_peek_string(char *into, uintptr_t address, size_t size);
-/* Closes the descriptor that those share while the lock is held. */
-void fg_peek_finish(void);
+/* Returns the wait status of a child that was cloned with no exit signal, or 0 if the clone failed.
+ * The job's own wait calls do not see such a child. */
+int fg_wait_for_clone(pid_t child);
 
-/* In a child that lacks some of its parent's pages, no memory of the job's is stable. */
-void fg_distrust_memory(void);
-bool fg_is_memory_trusted(void);
-
-/* getenv, for which a variable on a missing page is unset. */
+/* getenv that cannot crash in a child with missing pages. A variable on such a page is unset. */
 char *fg_getenv(const char *name);
+/* Whether the variable is 1, true, yes or on, in any case. forkguard and libfabric both use these.
+ */
+bool fg_env_is_true(const char *name);
+bool fg_env_equals(const char *name, const char *value);
 
-/* As fg_peek, but a plain copy when the caller knows that the memory is stable. */
-bool fg_load(void *into, uintptr_t address, size_t size, bool stable);
+#include "base/peek.h"

@@ -27,14 +27,14 @@ void fg_text_add(struct fg_text *text, const char *string)
     fg_text_add_bytes(text, string, strlen(string));
 }
 
-static void add_digits(struct fg_text *text, uint64_t number, unsigned base, int least_digits)
+static void add_digits(struct fg_text *text, uint64_t number, unsigned base, int min_digits)
 {
     char digits[24];
     size_t first = sizeof digits;
     do {
         digits[--first] = "0123456789abcdef"[number % base];
         number /= base;
-    } while (first > 0 && (--least_digits > 0 || number));
+    } while (first > 0 && (--min_digits > 0 || number));
     fg_text_add_bytes(text, digits + first, sizeof digits - first);
 }
 
@@ -45,9 +45,9 @@ void fg_text_number(struct fg_text *text, int64_t number)
     add_digits(text, number < 0 ? -(uint64_t)number : (uint64_t)number, 10, 1);
 }
 
-void fg_text_hex(struct fg_text *text, uint64_t number, int least_digits)
+void fg_text_hex(struct fg_text *text, uint64_t number, int min_digits)
 {
-    add_digits(text, number, 16, least_digits);
+    add_digits(text, number, 16, min_digits);
 }
 
 void fg_text_size(struct fg_text *text, int64_t kib)
@@ -65,7 +65,7 @@ size_t fg_utf8_length(const char *bytes)
     if (byte[0] < 0xc2 || byte[0] > 0xf4)
         return 0;
 
-    /* The second byte's range shuts out overlong forms, surrogates and all past U+10FFFF. */
+    /* The second byte's range excludes overlong forms, surrogates and values above U+10FFFF. */
     const unsigned lowest = byte[0] == 0xe0 ? 0xa0 : byte[0] == 0xf0 ? 0x90 : 0x80;
     const unsigned highest = byte[0] == 0xed ? 0x9f : byte[0] == 0xf4 ? 0x8f : 0xbf;
     if (byte[1] < lowest || byte[1] > highest)
@@ -78,7 +78,7 @@ size_t fg_utf8_length(const char *bytes)
     return length;
 }
 
-/* CI runners obey "##[", "##vso[" and "##teamcity[" anywhere in a line. */
+/* CI runners take "##[", "##vso[" and "##teamcity[" as commands, anywhere in a line. */
 static bool ends_in_ci_command(const struct fg_text *text)
 {
     size_t end = text->length;
@@ -130,6 +130,15 @@ bool fg_is_among(const char *list, const char *word, size_t length)
             return true;
     }
     return false;
+}
+
+bool fg_next_word(const char **list, char *word, size_t size)
+{
+    const size_t length = strcspn(*list, " ");
+    struct fg_text text = fg_text_over(word, size);
+    fg_text_add_bytes(&text, *list, length);
+    *list += length ? length + 1 : 0;
+    return length > 0;
 }
 
 const char *fg_basename(const char *path)

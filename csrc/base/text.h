@@ -18,12 +18,12 @@ size_t fg_text_room(const struct fg_text *text);
 void fg_text_add(struct fg_text *text, const char *string);
 void fg_text_add_bytes(struct fg_text *text, const char *bytes, size_t count);
 void fg_text_number(struct fg_text *text, int64_t number);
-void fg_text_hex(struct fg_text *text, uint64_t number, int least_digits);
+void fg_text_hex(struct fg_text *text, uint64_t number, int min_digits);
 
 /* "12 KiB", "64 MiB" or "30 GiB" */
 void fg_text_size(struct fg_text *text, int64_t kib);
 
-/* Adds the job's own text so that a terminal shows it and never obeys it. */
+/* Adds untrusted text. Escapes control characters, invalid UTF-8 and commands for CI runners. */
 void fg_text_printable(struct fg_text *text, const char *string);
 
 /* The length of the well-formed UTF-8 character at bytes, or 0. */
@@ -32,8 +32,10 @@ size_t fg_utf8_length(const char *bytes);
 void fg_copy(char *into, size_t size, const char *string);
 bool fg_starts_with(const char *string, const char *prefix);
 bool fg_ends_with(const char *string, const char *suffix);
-/* In the list, a space follows each word. */
+/* Whether the word is in a list such as "one two three ". A space follows each word. */
 bool fg_is_among(const char *list, const char *word, size_t length);
+/* Copies the first word of such a list, and steps past it. False at the end of the list. */
+bool fg_next_word(const char **list, char *word, size_t size);
 const char *fg_basename(const char *path);
 
 /* Reads leading decimal digits; -1 if there are none or too many. */

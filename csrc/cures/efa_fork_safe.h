@@ -1,13 +1,15 @@
-/* fix mode's first decision, which has to be taken before libfabric starts. */
+/* Mode fix sets FI_EFA_FORK_SAFE=1 on hosts that need it. That must happen before libfabric starts.
+ */
 #pragma once
 
 #include <stdbool.h>
 
-/* The host has an RDMA device and no copy-on-fork, and no variable of the user's is in the way. */
-bool fg_precaution_is_due(void);
+/* The host has an RDMA device and no copy-on-fork, and the user has set no conflicting variable. */
+bool fg_efa_fork_safe_is_needed(void);
 
-/* Tells and records that FI_EFA_FORK_SAFE has been set. Hold the lock. */
-void fg_precaution_note(void);
+/* Records and prints that the variable has been set. Takes the lock. */
+void fg_efa_fork_safe_report(void);
 
-/* All three steps, for the start of a process. setenv allocates, so not from inside a wrapper. */
-void fg_precaution_take(void);
+/* Checks, sets and reports. setenv allocates, so call it as the process starts, not in a wrapper.
+ */
+void fg_efa_fork_safe_apply(void);

@@ -1,24 +1,26 @@
 #include "cures/sigterm.h"
 
+#include "loader/real.h"
 #include "verdict/fabric.h"
 
-static struct sigaction displaced;
+static struct sigaction replaced;
 
-static bool is_fabrics(const struct sigaction *action)
+static bool is_fabric_handler(const struct sigaction *action)
 {
-    return fg_fabric_holds((uintptr_t)action->sa_handler);
+    return fg_fabric_contains((uintptr_t)action->sa_handler);
 }
 
-void fg_sigterm_note_change(const struct sigaction *coming)
+void fg_sigterm_note_change(const struct sigaction *new_action)
 {
-    struct sigaction present;
-    if (is_fabrics(coming) && sigaction(SIGTERM, NULL, &present) == 0 && !is_fabrics(&present))
-        displaced = present;
+    struct sigaction current;
+    if (is_fabric_handler(new_action) && fg_real_sigaction(SIGTERM, NULL, &current) == 0 &&
+        !is_fabric_handler(&current))
+        replaced = current;
 }
 
-void fg_sigterm_take_back(void)
+void fg_sigterm_restore(void)
 {
-    struct sigaction present;
-    if (sigaction(SIGTERM, NULL, &present) == 0 && is_fabrics(&present))
-        sigaction(SIGTERM, &displaced, NULL);
+    struct sigaction current;
+    if (fg_real_sigaction(SIGTERM, NULL, &current) == 0 && is_fabric_handler(&current))
+        fg_real_sigaction(SIGTERM, &replaced, NULL);
 }

@@ -1,11 +1,11 @@
-/* libfabric 1.11.0 catches SIGTERM to unlink its shared memory, and then does not pass it on. A
- * worker would remove its parent's files and survive Pool.terminate(), which waits for ever. */
+/* libfabric 1.11.0 catches SIGTERM to unlink its shared memory, and then ignores the signal. A
+ * worker would remove its parent's files and survive Pool.terminate(), which then hangs. */
 #pragma once
 
 #include <signal.h>
 
 /* Call before each change of SIGTERM's action. */
-void fg_sigterm_note_change(const struct sigaction *coming);
+void fg_sigterm_note_change(const struct sigaction *new_action);
 
-/* In a child: restores the action that libfabric displaced, or else the default. */
-void fg_sigterm_take_back(void);
+/* In a child: restores the action that libfabric replaced, or else the default. */
+void fg_sigterm_restore(void);

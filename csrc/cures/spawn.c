@@ -9,8 +9,8 @@
 
 #include "base/text.h"
 
-/* Until its exec the child borrows the parent's memory, so it makes raw system calls only. libc's
- * setreuid, for one, would change the user of the parent's threads. */
+/* Until its exec the child shares the parent's memory, so it makes only raw system calls. libc's
+ * setreuid, for example, would change the user of the parent's threads. */
 
 #define LAST_SIGNAL 64
 
@@ -37,7 +37,8 @@ static bool arrange_descriptors(const struct fg_spawn_request *request)
             return false;
     }
 
-    /* A source that sits on a lower stream's number would be overwritten before its turn. */
+    /* Move a source whose number is that of a lower stream: dup3 would overwrite it before its use.
+     */
     int64_t sources[3];
     for (int stream = 0; stream < 3; stream++) {
         sources[stream] = request->streams[stream];
@@ -54,7 +55,7 @@ static bool arrange_descriptors(const struct fg_spawn_request *request)
     return true;
 }
 
-/* A handler of the parent's must not run here, on the parent's memory. */
+/* The parent's signal handlers must not run in the child, which shares its memory. */
 static void reset_signals(bool restores_pythons)
 {
     for (int number = 1; number <= LAST_SIGNAL; number++) {
@@ -91,18 +92,18 @@ static void close_others(const struct fg_spawn_request *request)
     fg_close_range(first, INT32_MAX);
 }
 
-/* As a search of PATH does, this reports the first failure that is more than "not here". */
+/* Like a search of PATH, this reports the first error other than ENOENT or ENOTDIR. */
 static void exec_first(const struct fg_spawn_request *request)
 {
-    int telling_failure = 0;
+    int first_error = 0;
     for (char *const *path = request->executables; *path; path++) {
         syscall(SYS_execve, *path, request->arguments,
                 request->environment ? request->environment : environ);
-        if (!telling_failure && errno != ENOENT && errno != ENOTDIR)
-            telling_failure = errno;
+        if (!first_error && errno != ENOENT && errno != ENOTDIR)
+            first_error = errno;
     }
-    if (telling_failure)
-        errno = telling_failure;
+    if (first_error)
+        errno = first_error;
 }
 
 /* Returns only on failure, with the stage that failed. */
@@ -151,7 +152,8 @@ pid_t fg_spawn(const struct fg_spawn_request *request)
     const uint64_t every_signal = ~UINT64_C(0);
     uint64_t signal_mask;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &every_signal, &signal_mask, sizeof signal_mask);
-    /* A change of user marks the memory that the child shares with us as not to be dumped. */
+    /* When the child changes its user, the kernel clears the dumpable flag that it shares with us.
+     */
     const bool changes_identity = request->user >= 0 || request->group >= 0;
     const bool was_dumpable =
         changes_identity && syscall(SYS_prctl, PR_GET_DUMPABLE, 0, 0, 0, 0) == 1;

@@ -1,14 +1,14 @@
 /* Starts a program as CPython's _posixsubprocess.fork_exec would, but by vfork: no fork handler
  * runs and no memory is copied.
  *
- * This is the mechanism of posix_spawn. That function itself cannot set a umask, a user or a group,
- * tell a bad directory from a bad program, or close descriptors before glibc 2.34; and before 2.24
+ * posix_spawn works the same way, but it cannot set a umask, a user or a group, or distinguish a
+ * bad directory from a bad program. Before glibc 2.34 it cannot close descriptors, and before 2.24
  * it falls back to fork. */
 #pragma once
 
 #include "base/system.h"
 
-/* Mirrored in forkguard/_job/spawn.py. A descriptor, id or mask of -1 means "leave it". */
+/* Mirrored in forkguard/_job/spawn.py. A descriptor, id or mask of -1 means "unchanged". */
 struct fg_spawn_request {
     char *const *arguments, *const *executables, *const *environment; /* NULL-terminated */
     const char *directory;

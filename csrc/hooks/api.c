@@ -2,32 +2,34 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "adapters/adapters.h"
 #include "base/settings.h"
-#include "cures/precaution.h"
+#include "cures/efa_fork_safe.h"
 #include "cures/spawn.h"
-#include "hooks/exec.h"
 #include "hooks/forking.h"
 #include "hooks/lifecycle.h"
 #include "hooks/python_hooks.h"
-#include "hooks/restart.h"
+#include "hooks/unguarded_exec.h"
 #include "output/console.h"
 #include "output/message.h"
 #include "output/records.h"
 #include "output/sites.h"
 #include "output/unlisted.h"
 #include "stacks/thread_dump.h"
+#include "verdict/allow.h"
 #include "verdict/assumption.h"
-#include "verdict/facts.h"
+#include "verdict/evidence.h"
+#include "verdict/restart.h"
 
-/* Rises with any change to these functions: a job may hold a shim and a package of two releases. */
+/* Increase it with any change to these functions: the shim and the package in one job may come from
+ * different releases. */
 FG_EXPORT int forkguard_interface(void)
 {
     return 2;
 }
 
-/* Functions that give JSON return the size that it needs, which may be more than they were given.
- */
-static size_t give(const struct fg_text *json, char *into, size_t size)
+/* Functions that return JSON return the size that it needs, which may exceed the buffer's. */
+static size_t copy_out(const struct fg_text *json, char *into, size_t size)
 {
     fg_copy(into, size, json->data);
     return json->length + 1;
@@ -48,7 +50,7 @@ FG_EXPORT size_t forkguard_settings(char *into, size_t size)
     fg_json_string(json, "out", fg_settings.out);
     fg_json_string(json, "run", fg_settings.run);
     fg_record_end(json);
-    const size_t needed = give(json, into, size);
+    const size_t needed = copy_out(json, into, size);
     fg_unlock(held);
     return needed;
 }
@@ -73,19 +75,23 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
             fg_handlers_adopt();
         }
         fg_unlisted_exempt();
-        fg_records_announce(false);
-        fg_assumption_announce();
+        fg_records_create_file(false);
+        fg_assumption_record();
         fg_python_hooks_install();
     }
     fg_unlock(held);
-    fg_restart_catch_up();
+    if (fg_settings.is_enabled) {
+        fg_adapters_catch_up(FG_FOR_RESTARTS);
+        fg_restart_rewrite_markers();
+    }
 }
 
 FG_EXPORT void forkguard_assume(const char *profile)
 {
     const struct fg_held held = fg_enter();
     fg_assumption_set(profile);
-    fg_assumption_announce();
+    fg_assumption_record();
+    fg_python_hooks_install();
     fg_unlock(held);
     if (fg_restart_has_joined())
         fg_assumption_begin_hazard("install()");
@@ -103,12 +109,12 @@ FG_EXPORT size_t forkguard_check(char *into, size_t size)
     const struct fg_held held = fg_enter();
     fg_hazard_assess(&hazard, true);
     fg_assumption_apply(&hazard);
-    fg_facts_gather(&hazard, NULL, &facts);
+    fg_evidence_collect(&hazard, NULL, &facts);
     struct fg_text *json = fg_record_begin("check");
     fg_hazard_write(&hazard, json);
     fg_facts_write(&facts, json);
     fg_record_end(json);
-    const size_t needed = give(json, into, size);
+    const size_t needed = copy_out(json, into, size);
     fg_unlock(held);
     return needed;
 }
@@ -121,11 +127,11 @@ FG_EXPORT size_t forkguard_sites(int only_site, char *into, size_t size)
     return needed;
 }
 
-/* Writes the counts that are otherwise put off. */
+/* Writes the counts that would otherwise be written later. */
 FG_EXPORT void forkguard_flush(void)
 {
     const struct fg_held held = fg_enter();
-    if (fg_sites_are_behind())
+    if (fg_sites_need_flush())
         fg_sites_flush();
     fg_unlock(held);
 }
@@ -139,7 +145,7 @@ FG_EXPORT size_t forkguard_portrait(int pid, char *into, size_t size)
     fg_json_open(&json, NULL, '{');
     const bool is_there = fg_thread_dump_write(pid, FG_FULL, 0, &json);
     fg_json_close(&json, '}');
-    const size_t needed = is_there ? give(&json, into, size) : 0;
+    const size_t needed = is_there ? copy_out(&json, into, size) : 0;
     fg_unlock(held);
     return needed;
 }
@@ -155,21 +161,19 @@ FG_EXPORT int forkguard_spawn(const struct fg_spawn_request *request)
     struct stat status;
     for (char *const *path = request->executables; *path && !start.program; path++)
         start.program = fg_stat(*path, &status) ? *path : NULL;
-    struct fg_exec_note note;
-    fg_exec_begin(&start, &note);
+    struct fg_exec_record record;
+    fg_exec_begin(&start, &record);
     return fg_spawn(request);
 }
 
 FG_EXPORT int forkguard_precaution_is_due(void)
 {
-    return fg_precaution_is_due();
+    return fg_efa_fork_safe_is_needed();
 }
 
 FG_EXPORT void forkguard_note_precaution(void)
 {
-    const struct fg_held held = fg_enter();
-    fg_precaution_note();
-    fg_unlock(held);
+    fg_efa_fork_safe_report();
 }
 
 FG_EXPORT void forkguard_note_served(void)
@@ -177,7 +181,7 @@ FG_EXPORT void forkguard_note_served(void)
     fg_fork_note_served();
 }
 
-/* One line on the job's standard error, with the rank before it. */
+/* Prints one line on the job's standard error, prefixed with the rank. */
 FG_EXPORT void forkguard_say(const char *line)
 {
     const struct fg_held held = fg_enter();
@@ -187,5 +191,5 @@ FG_EXPORT void forkguard_say(const char *line)
 
 FG_EXPORT void forkguard_accept(int change)
 {
-    fg_fork_accept(change);
+    fg_allow_change(change);
 }

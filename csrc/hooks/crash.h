@@ -1,14 +1,14 @@
-/* Watches a child that lacks its parent's registered pages, and tells if it dies on one.
+/* Reports a child that crashes on a registered page that it did not inherit.
  *
- * Our SIGSEGV handler goes in front of the job's own, in such a child only. Workers install theirs
- * after the fork, so sigaction and signal are wrapped to keep ours in front and out of sight. */
+ * Only such a child gets our SIGSEGV handler, which runs before the job's own. Workers install
+ * theirs after the fork, so sigaction and signal are wrapped to keep ours first and hidden. */
 #pragma once
 
 #include <signal.h>
 
 #include "output/sites.h"
 
-/* In every new child. "site" is that of its fork if pages are missing, else NULL. */
+/* Call in every new child. "site" is where it was forked if it lacks pages, else NULL. */
 void fg_crash_watch(const struct fg_site *site);
 
 /* sigaction, as the job should see it. */

@@ -3,61 +3,82 @@
 #include <stdarg.h>
 #include <unistd.h>
 
-#include "base/text.h"
-#include "hooks/exec.h"
+#include "adapters/adapters.h"
+#include "base/process.h"
+#include "base/procfs.h"
+#include "base/settings.h"
+#include "hooks/forking.h"
 #include "hooks/lifecycle.h"
-#include "hooks/restart.h"
+#include "hooks/unguarded_exec.h"
 #include "loader/real.h"
+#include "verdict/restart.h"
 
 struct request {
-    enum fg_wrapped called, passed_to;
+    enum fg_wrapped called, real_function;
     const char *program;
     int descriptor; /* of the program, for fexecve */
     char *const *arguments, *const *environment;
 };
 
-static int pass_on(const struct request *request, void *real)
+static int call_real(const struct request *request, void *real)
 {
     int (*by_descriptor)(int, char *const *, char *const *) = real;
-    int (*by_name)(const char *, char *const *, char *const *) = real; /* Two ignore the third. */
-    return request->passed_to == FG_REAL_FEXECVE
+    int (*by_name)(const char *, char *const *, char *const *) =
+        real; /* execv ignores the third. */
+    return request->real_function == FG_REAL_FEXECVE
                ? by_descriptor(request->descriptor, request->arguments, request->environment)
                : by_name(request->program, request->arguments, request->environment);
 }
 
-static int carry_out(const struct request *request)
+/* False, with errno set, if the exec is a restart and is refused. */
+static bool may_exec(const struct fg_exec *exec)
+{
+    if (!fg_settings.is_enabled || !exec->program || !fg_is_memory_trusted())
+        return true;
+    if (fg_process.pid == fg_pid() && !fg_process.is_forked)
+        fg_adapters_catch_up(FG_FOR_RESTARTS);
+    if (!fg_restart_has_joined())
+        return true;
+    const int refused_site = fg_restart_review_exec(exec->call, exec->program, exec->searches_path,
+                                                    exec->arguments, fg_adapters_any_running());
+    if (refused_site) {
+        fg_fork_note_refused_exec(refused_site);
+        errno = EPERM;
+    }
+    return !refused_site;
+}
+
+static int do_exec(const struct request *request)
 {
     fg_start();
-    void *real = fg_real(request->passed_to);
+    void *real = fg_real(request->real_function);
     if (!real) {
         errno = ENOSYS;
         return -1;
     }
-    const bool searches_path =
-        request->passed_to == FG_REAL_EXECVP || request->passed_to == FG_REAL_EXECVPE;
-    if (!fg_restart_may_exec(fg_wrapped_symbols[request->called], request->program, searches_path,
-                             request->arguments))
-        return -1;
-    struct fg_exec_note note;
     const struct fg_exec start = {
         .call = fg_wrapped_symbols[request->called],
         .program = request->program,
         .arguments = request->arguments,
         .environment = request->environment,
-        .searches_path = searches_path,
+        .searches_path =
+            request->real_function == FG_REAL_EXECVP || request->real_function == FG_REAL_EXECVPE,
     };
+    if (!may_exec(&start))
+        return -1;
+    struct fg_exec_record record;
     fg_process_ending();
-    fg_exec_begin(&start, &note);
-    const int result = pass_on(request, real);
-    fg_exec_failed(&note);
-    fg_restart_exec_failed();
+    fg_exec_begin(&start, &record);
+    const int result = call_real(request, real);
+    fg_exec_failed(&record);
+    fg_restart_rewrite_markers();
     return result;
 }
 
 static int exec_array(enum fg_wrapped function, const char *program, char *const *arguments,
                       char *const *environment)
 {
-    return carry_out(&(struct request){function, function, program, -1, arguments, environment});
+    return do_exec(&(struct request){function, function, program, -1, arguments, environment});
 }
 
 FG_EXPORT int execve(const char *path, char *const arguments[], char *const environment[])
@@ -82,18 +103,18 @@ FG_EXPORT int execvpe(const char *name, char *const arguments[], char *const env
 
 FG_EXPORT int fexecve(int descriptor, char *const arguments[], char *const environment[])
 {
-    char link[32], target[512];
-    struct fg_text text = FG_TEXT(link);
-    fg_text_add(&text, "/proc/self/fd/");
-    fg_text_number(&text, descriptor);
+    const struct fg_proc_path link = fg_proc_fd_path(0, descriptor);
+    char target[512];
     struct stat status;
-    const bool has_name = fg_read_link(link, target, sizeof target) && fg_stat(target, &status);
-    return carry_out(&(struct request){FG_REAL_FEXECVE, FG_REAL_FEXECVE, has_name ? target : link,
-                                       descriptor, arguments, environment});
+    const bool has_name =
+        fg_read_link(link.text, target, sizeof target) && fg_stat(target, &status);
+    return do_exec(&(struct request){FG_REAL_FEXECVE, FG_REAL_FEXECVE,
+                                     has_name ? target : link.text, descriptor, arguments,
+                                     environment});
 }
 
-/* A list cannot be passed on as one, so it goes to the function that takes an array. */
-static int exec_list(enum fg_wrapped called, enum fg_wrapped passed_to, const char *program,
+/* C cannot forward variadic arguments, so they go to the exec function that takes an array. */
+static int exec_list(enum fg_wrapped called, enum fg_wrapped real_function, const char *program,
                      const char *first, va_list rest)
 {
     va_list counted;
@@ -108,17 +129,17 @@ static int exec_list(enum fg_wrapped called, enum fg_wrapped passed_to, const ch
     for (size_t i = 1; i <= count; i++)
         arguments[i] = va_arg(rest, char *);
     char *const *environment = called == FG_REAL_EXECLE ? va_arg(rest, char *const *) : environ;
-    return carry_out(&(struct request){called, passed_to, program, -1, arguments, environment});
+    return do_exec(&(struct request){called, real_function, program, -1, arguments, environment});
 }
 
-#define LIST_WRAPPER(name, called, passed_to)                                                      \
+#define LIST_WRAPPER(name, called, real_function)                                                  \
     FG_EXPORT int name(const char *program, const char *first, ...)                                \
     {                                                                                              \
         va_list rest;                                                                              \
         va_start(rest, first);                                                                     \
-        /* libc's header promises that it is not NULL, and programs pass NULL all the same. */     \
-        const char *volatile unpromised = first;                                                   \
-        const int result = exec_list(called, passed_to, program, unpromised, rest);                \
+        /* libc declares it nonnull, but programs pass NULL. volatile keeps our check. */          \
+        const char *volatile may_be_null = first;                                                  \
+        const int result = exec_list(called, real_function, program, may_be_null, rest);           \
         va_end(rest);                                                                              \
         return result;                                                                             \
     }

@@ -1,18 +1,19 @@
 #include "hooks/fork_failure.h"
 
 #include "base/process.h"
-#include "hooks/lifecycle.h"
+#include "output/deduplication.h"
+#include "output/enter.h"
 #include "output/message.h"
 #include "output/records.h"
-#include "output/shared_counters.h"
 #include "stacks/python/traceback.h"
-#include "verdict/marks.h"
-#include "verdict/shortage.h"
+#include "verdict/dontfork.h"
+#include "verdict/enomem.h"
+#include "verdict/evidence.h"
 
 /* A job may retry a failing fork for ever. */
 #define MAX_RECORDED 64
 
-static struct fg_memo memo;
+static struct fg_site_details details;
 
 static void report(const struct fg_site *site, enum fg_problem problem)
 {
@@ -22,29 +23,28 @@ static void report(const struct fg_site *site, enum fg_problem problem)
         struct fg_text *json = fg_record_begin("mishap");
         fg_json_string(json, "problem", fg_problem_names[problem]);
         fg_json_number(json, "pid", fg_process.pid);
-        fg_facts_write(&memo.facts, json);
+        fg_facts_write(&details.facts, json);
         /* The fork's own record is in the parent's file, which a child's reader may not have. */
         fg_text_add(json, ",\"fork\":");
         fg_text_add_bytes(json, site->record, site->record_length - 1);
-        fg_record_end(json);
-        fg_records_append(json->data, json->length);
+        fg_record_commit(json);
     }
-    if (fg_family_is_first_to_tell(fg_hash_number(site->key, problem)))
-        fg_message_diagnosis(problem, &memo);
+    if (fg_dedup_is_new_in_tree(fg_hash_number(site->key, problem)))
+        fg_message_diagnosis(problem, &details);
 }
 
 void fg_fork_failure_segfault(const struct fg_site *site, uintptr_t address, pid_t parent)
 {
-    /* A handler of the job's that returns brings the same fault back. */
+    /* If the job's handler returns, the same fault happens again. Report it once. */
     static pid_t reported_by;
     const struct fg_held held = fg_enter();
-    if (reported_by != fg_process.pid && fg_marks_cover(address, parent)) {
+    if (reported_by != fg_process.pid && fg_dontfork_covers(address, parent)) {
         reported_by = fg_process.pid;
-        memo = *site->memo;
-        struct fg_text text = FG_TEXT(memo.facts.values[FG_VALUE_ADDRESS]);
+        details = *site->details;
+        struct fg_text text = FG_TEXT(details.facts.values[FG_VALUE_ADDRESS]);
         fg_text_add(&text, "0x");
         fg_text_hex(&text, address, 1);
-        fg_facts_set(&memo.facts, FG_IF_CRASHED, true);
+        fg_facts_set(&details.facts, FG_IF_CRASHED, true);
         report(site, FG_CHILD_SEGFAULT);
     }
     fg_unlock(held);
@@ -54,13 +54,13 @@ void fg_fork_failure_no_memory(int site_number)
 {
     const struct fg_held held = fg_enter();
     const struct fg_site *site = fg_site_numbered(site_number);
-    if (site && site->memo) {
+    if (site && site->details) {
         struct fg_devices devices;
         fg_devices_read(&devices);
-        memo = *site->memo;
-        memo.traceback = fg_traceback(fg_blame_now()); /* The fork may have been a safe one. */
-        fg_facts_add_fabric(&memo.facts, &devices);
-        fg_shortage_explain(&devices, &memo.facts);
+        details = *site->details;
+        details.traceback = fg_traceback(fg_blame_now()); /* A safe fork's site has no traceback. */
+        fg_evidence_add_fabric(&details.facts, &devices);
+        fg_enomem_explain(&devices, &details.facts);
         report(site, FG_FORK_ENOMEM);
     }
     fg_unlock(held);

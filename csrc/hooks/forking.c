@@ -7,35 +7,31 @@
 #include "cures/sigterm.h"
 #include "hooks/crash.h"
 #include "hooks/fork_failure.h"
-#include "stacks/python/interpreter.h"
-#include "stacks/python/stack.h"
+#include "hooks/python_hooks.h"
 #include "stalls/call_tracker.h"
 #include "stalls/children.h"
+#include "verdict/allow.h"
 #include "verdict/devices.h"
 
-/* Initial-exec: the other models may call malloc at a thread's first access. */
-static __thread __attribute__((tls_model("initial-exec"))) struct {
-    struct fg_passage passage;
-    int16_t accept_depth;
+static FG_THREAD_LOCAL struct {
+    struct fg_fork_state fork;
     int16_t outcome;
     uint8_t purpose;
     bool is_spawn_on_cluster;
 } thread;
 
-static int accepting_blocks;
-
-static bool is_accepted(void)
+static struct fg_decision review(struct fg_attempt call)
 {
-    /* A native thread cannot enter allow() itself, so a Python thread's block covers it. */
-    return thread.accept_depth > 0 || fg_getenv("FORKGUARD_ALLOWED_TEST") ||
-           (__atomic_load_n(&accepting_blocks, __ATOMIC_RELAXED) > 0 && !fg_python_own_thread());
-}
-
-static struct fg_ruling review(struct fg_call call)
-{
-    call.is_accepted = is_accepted();
     call.is_spawn_on_cluster = thread.is_spawn_on_cluster;
-    return fg_review(&call);
+    const struct fg_decision decision = fg_review(&call);
+    if (decision.is_new_site) {
+        const struct fg_held held = fg_lock();
+        if (decision.is_dangerous) /* Verbs may be linked into a library that we do not know. */
+            fg_python_hooks_install();
+        fg_children_watch();
+        fg_unlock(held);
+    }
+    return decision;
 }
 
 static enum fg_purpose take_purpose(void)
@@ -45,96 +41,100 @@ static enum fg_purpose take_purpose(void)
     return purpose;
 }
 
-static void follow(const struct fg_ruling *ruling)
+static void apply_decision(const struct fg_decision *decision)
 {
-    thread.passage.is_reviewed = true;
-    thread.passage.reviewed = ruling->reviewed;
-    thread.passage.skipped = ruling->skipped;
-    thread.passage.child_lacks_pages = ruling->child_lacks_pages;
-    thread.passage.site = (int16_t)ruling->site;
+    thread.fork.is_reviewed = true;
+    thread.fork.reviewed = decision->reviewed;
+    thread.fork.skipped = decision->skipped;
+    thread.fork.child_lacks_pages = decision->child_lacks_pages;
+    thread.fork.site = (int16_t)decision->site;
 }
 
-/* False if the fork is not to be made. */
-static bool keep_outcome(const struct fg_ruling *ruling)
+/* False if the fork must not go ahead. */
+static bool store_outcome(const struct fg_decision *decision)
 {
-    thread.outcome = (int16_t)(ruling->action == FG_SPAWNED   ? FG_SPAWN_INSTEAD
-                               : ruling->action == FG_REFUSED ? ruling->site
-                                                              : 0);
+    thread.outcome = (int16_t)(decision->action == FG_SPAWNED   ? FG_SPAWN_INSTEAD
+                               : decision->action == FG_REFUSED ? decision->site
+                                                                : 0);
     return !thread.outcome;
 }
 
-bool fg_fork_begin(const char *name, void *caller, struct fg_passage *outer)
+bool fg_fork_begin(const char *name, void *caller, struct fg_fork_state *outer)
 {
     const bool is_plain_fork = strcmp(name, "fork") == 0;
-    *outer = thread.passage;
+    *outer = thread.fork;
     if (is_plain_fork && outer->expects_inner_fork) {
-        thread.passage.expects_inner_fork = outer->expects_inner_fork = false;
+        thread.fork.expects_inner_fork = outer->expects_inner_fork = false;
         return true;
     }
 
-    const struct fg_ruling ruling = review(
-        (struct fg_call){.name = name, .caller = (uintptr_t)caller, .purpose = take_purpose()});
-    if (!keep_outcome(&ruling)) {
+    const struct fg_decision decision = review(
+        (struct fg_attempt){.name = name, .caller = (uintptr_t)caller, .purpose = take_purpose()});
+    if (!store_outcome(&decision)) {
         errno = EPERM; /* Not EAGAIN, which callers retry. */
         return false;
     }
-    thread.passage = (struct fg_passage){.is_wrapped = true, .expects_inner_fork = !is_plain_fork};
-    follow(&ruling);
+    thread.fork = (struct fg_fork_state){.is_wrapped = true, .expects_inner_fork = !is_plain_fork};
+    apply_decision(&decision);
     return true;
 }
 
-FG_RUN_BY_CHILD void fg_fork_end(const struct fg_passage *outer, pid_t child)
+FG_RUN_BY_CHILD void fg_fork_end(const struct fg_fork_state *outer, pid_t child)
 {
-    fg_children_note_fork(child, thread.passage.site);
-    const bool is_inner = outer->is_wrapped && outer->site == thread.passage.site;
+    fg_children_note_fork(child, thread.fork.site);
+    const bool is_inner = outer->is_wrapped && outer->site == thread.fork.site;
     if (child < 0 && errno == ENOMEM && !is_inner)
-        fg_fork_failure_no_memory(thread.passage.site);
-    thread.passage = *outer;
+        fg_fork_failure_no_memory(thread.fork.site);
+    thread.fork = *outer;
 }
 
 static void review_from_handler(void)
 {
-    const struct fg_ruling ruling = review((struct fg_call){.name = "fork", .is_too_late = true});
-    follow(&ruling);
+    const struct fg_decision decision =
+        review((struct fg_attempt){.name = "fork", .is_too_late = true});
+    apply_decision(&decision);
 }
 
-bool fg_before_fabric_handler(int index)
+static bool should_run_fabric_handler(int index)
 {
     /* Either no wrapper saw this fork, or another thread armed the handler just now. */
-    if (!(thread.passage.reviewed & 1u << index))
+    if (!(thread.fork.reviewed & 1u << index))
         review_from_handler();
-    return !(thread.passage.skipped & 1u << index);
+    return !(thread.fork.skipped & 1u << index);
 }
 
 static void before_any_fork(void)
 {
-    if (!thread.passage.is_reviewed)
+    if (!thread.fork.is_reviewed)
         review_from_handler();
 }
 
 static FG_RUN_BY_CHILD void in_parent(void)
 {
-    if (!thread.passage.is_wrapped)
-        thread.passage = (struct fg_passage){0};
+    if (!thread.fork.is_wrapped)
+        thread.fork = (struct fg_fork_state){0};
 }
 
 static FG_RUN_BY_CHILD void in_child(void)
 {
     fg_lock_forget_holder();
     fg_calls_forget();
-    if (thread.passage.child_lacks_pages)
+    if (thread.fork.child_lacks_pages)
         fg_distrust_memory();
-    fg_crash_watch(thread.passage.child_lacks_pages ? fg_site_numbered(thread.passage.site) : NULL);
-    if (thread.passage.skipped) {
-        fg_sigterm_take_back();
-        fg_devices_disown();
+    fg_crash_watch(thread.fork.child_lacks_pages ? fg_site_numbered(thread.fork.site) : NULL);
+    if (thread.fork.skipped) {
+        fg_sigterm_restore();
+        fg_devices_disconnect();
     }
-    if (accepting_blocks != thread.accept_depth)
-        accepting_blocks = thread.accept_depth;
+    fg_allow_reset_in_child();
     in_parent();
 }
 
-const struct fg_registration fg_own_handlers = {before_any_fork, in_parent, in_child, NULL};
+void fg_forking_start(void)
+{
+    static const struct fg_registration own = {before_any_fork, in_parent, in_child, NULL};
+    fg_handlers_start(&own, should_run_fabric_handler);
+}
 
 void fg_fork_announce(enum fg_purpose purpose)
 {
@@ -150,10 +150,10 @@ void fg_fork_exempt(void)
 
 bool fg_fork_foresee(void)
 {
-    const struct fg_ruling ruling =
-        review((struct fg_call){.name = "fork", .purpose = thread.purpose});
-    fg_fork_exempt(); /* If this Python forks too, that is no news. */
-    return keep_outcome(&ruling);
+    const struct fg_decision decision =
+        review((struct fg_attempt){.name = "fork", .purpose = thread.purpose});
+    fg_fork_exempt(); /* If this Python forks too, do not count that fork again. */
+    return store_outcome(&decision);
 }
 
 int fg_fork_take_outcome(void)
@@ -163,23 +163,12 @@ int fg_fork_take_outcome(void)
     return outcome;
 }
 
-bool fg_restart_review(const char *name, const struct fg_facts *facts)
+void fg_fork_note_refused_exec(int site)
 {
-    const struct fg_ruling ruling = review((struct fg_call){.name = name, .restart = facts});
-    if (ruling.action != FG_REFUSED)
-        return true;
-    thread.outcome = (int16_t)ruling.site;
-    errno = EPERM;
-    return false;
+    thread.outcome = (int16_t)site;
 }
 
 void fg_fork_note_served(void)
 {
-    review((struct fg_call){.name = "os.fork", .purpose = FG_PURPOSE_SERVED});
-}
-
-void fg_fork_accept(int change)
-{
-    thread.accept_depth = (int16_t)(thread.accept_depth + change);
-    __atomic_add_fetch(&accepting_blocks, change, __ATOMIC_RELAXED);
+    review((struct fg_attempt){.name = "os.fork", .purpose = FG_PURPOSE_SERVED});
 }

@@ -4,17 +4,15 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "adapters/horovod.h"
-#include "adapters/mpi_calls.h"
-#include "adapters/mpi_groups.h"
+#include "adapters/adapters.h"
+#include "adapters/job_library.h"
 #include "base/own_command.h"
 #include "base/process.h"
 #include "base/settings.h"
-#include "cures/precaution.h"
+#include "cures/efa_fork_safe.h"
 #include "hooks/forking.h"
 #include "hooks/python_hooks.h"
 #include "hooks/python_path.h"
-#include "hooks/starts.h"
 #include "loader/attach.h"
 #include "loader/dynamic.h"
 #include "loader/real.h"
@@ -23,12 +21,16 @@
 #include "output/sites.h"
 #include "output/unlisted.h"
 #include "stacks/python/interpreter.h"
+#include "stalls/libc_calls.h"
 #include "stalls/watchdog.h"
+#include "verdict/assumption.h"
+#include "verdict/dontfork.h"
 
-static bool is_resolved, is_started, is_watching, is_lead, has_job_library;
+static bool is_resolved, is_started, is_watching, is_lead;
+static bool has_loaded_fabric; /* Without one, exit need not touch the pages of those tables. */
 static pid_t rank_leader;
 
-/* The loader appends, so an unchanged last object means that there is nothing new to look at. */
+/* The loader appends to its list, so if the last object is the same, nothing new was loaded. */
 static uintptr_t last_object_seen;
 
 bool fg_is_watching(void)
@@ -39,11 +41,6 @@ bool fg_is_watching(void)
 bool fg_is_rank_leader(void)
 {
     return rank_leader == fg_pid();
-}
-
-bool fg_has_job_library(void)
-{
-    return has_job_library;
 }
 
 /* Sets "before_new" to the object seen last, if it is still there. False if nothing follows it. */
@@ -57,38 +54,15 @@ static bool find_new_objects(struct fg_object *before_new, uintptr_t *last)
     return *last != last_object_seen;
 }
 
-static void start_recording(const struct fg_object *before_new)
+/* The hooks cost a scan of Python's data, so they wait until a fork or an exec might be stopped. */
+static void install_python_hooks_if_useful(void)
 {
-    for (struct fg_object object = *before_new; fg_object_next(&object, true);) {
-        fg_mpi_calls_consider(&object, before_new);
-        fg_horovod_consider(&object, before_new);
-    }
+    if (has_loaded_fabric || fg_adapters_can_join_job() || fg_settings.profile_name ||
+        fg_settings.is_watched)
+        fg_python_hooks_install();
 }
 
-static bool is_framework(const char *path)
-{
-    const char *name = fg_basename(path);
-    return fg_starts_with(name, "libtorch_python") || fg_starts_with(name, "libtensorflow");
-}
-
-/* Tells a rank's own program from the scripts and tools around it. */
-static void note_job_library(const char *path)
-{
-    const char *name = fg_basename(path);
-    const bool is_mpi = fg_starts_with(name, "libmpi.so") || fg_starts_with(name, "libmpi_") ||
-                        fg_starts_with(name, "libmpich");
-    if (has_job_library || !(is_mpi || is_framework(path)))
-        return;
-    has_job_library = true;
-    if (!fg_settings.is_enabled || fg_process.place.rank < 0)
-        return;
-    struct fg_text *json = fg_record_begin("library");
-    fg_json_string(json, "name", name);
-    fg_record_end(json);
-    fg_records_append(json->data, json->length);
-}
-
-static void take_in_new_objects(void)
+static void scan_new_objects(void)
 {
     struct fg_object before_new = {0};
     uintptr_t last = 0;
@@ -101,31 +75,32 @@ static void take_in_new_objects(void)
     fg_objects_changed();
     for (struct fg_object object = before_new; fg_object_next(&object, true);) {
         fg_python_consider(&object);
-        if (is_watching) /* python_path.c sees to what the program starts with. */
+        if (is_watching) /* python_path.c handles the objects loaded at start. */
             fg_python_path_consider(&object);
     }
     for (struct fg_object object = before_new; fg_object_next(&object, true);) {
-        has_new_fabric |=
-            fg_fabric_note_loaded(&object, (const char *)object.name, predates_install);
-        fg_python_hooks_consider(&object, (const char *)object.name);
-        has_new_framework |= is_framework((const char *)object.name);
-        note_job_library((const char *)object.name);
-        fg_starts_consider(&object, &before_new);
+        const char *path = (const char *)object.name;
+        has_new_fabric |= fg_dontfork_note_loaded(&object, path, predates_install);
+        has_new_fabric |= fg_fabric_note_loaded(&object, path, predates_install);
+        has_new_framework |= fg_job_library_note_loaded(path);
+        fg_python_hooks_consider(&object, path);
     }
-    if (has_new_fabric || fg_starts_are_possible() || fg_settings.is_watched)
-        fg_python_hooks_install();
-    if (fg_settings.stall_after_ms)
-        start_recording(&before_new);
+    has_loaded_fabric |= has_new_fabric;
+    fg_adapters_attach(&before_new);
+    if (fg_settings.is_watched && (fg_python.start || fg_adapters_can_join_job()))
+        fg_libc_calls_divert(); /* This process may get a watchdog. */
+    install_python_hooks_if_useful();
     last_object_seen = last;
     fg_unlock(held);
-    fg_horovod_prepare();
+    fg_adapters_after_attach();
     if (has_new_fabric || has_new_framework)
         fg_python_hooks_request();
 }
 
-/* After `forkguard env` and under pytest, no shim has seen the parent. Each command then leads, and
- * a script may run any number of them. */
-static void find_standing(void)
+/* Finds out whether this process is the guarded command or a rank. Those always get a record file,
+ * except after `forkguard env` and under pytest: there every command looks like the first process
+ * of a run, and a script may run any number of them. */
+static void detect_role(void)
 {
     const char *lineage = fg_getenv("FORKGUARD_LINEAGE");
     const bool is_first = !lineage || !lineage[strspn(lineage, "0")];
@@ -146,26 +121,24 @@ static void find_standing(void)
 
 static void start_watching(void)
 {
-    int (*register_atfork)(fg_handler, fg_handler, fg_handler, void *) =
-        fg_real(FG_REAL_REGISTER_ATFORK);
-    if (register_atfork)
-        register_atfork(fg_own_handlers.prepare, fg_own_handlers.parent, fg_own_handlers.child,
-                        NULL);
-
+    fg_forking_start();
     fg_console_remember();
     const bool is_in_job = fg_settings.is_preloaded && !fg_is_own_command();
     if (is_in_job) {
         fg_settings_from_environment();
-        find_standing();
+        const char *profile = fg_getenv("FORKGUARD_ASSUMED");
+        if (profile)
+            fg_assumption_set(profile);
+        detect_role();
     }
-    take_in_new_objects();
+    scan_new_objects();
     is_watching = true;
     fg_settings.is_interposed = fg_settings.is_preloaded || fg_attach();
 
     /* A build may start a million small tools. They get a file only if they fork. */
     if (is_lead || (is_in_job && fg_python.start)) {
         const struct fg_held held = fg_enter();
-        fg_records_announce(!fg_unlisted_may_list(0));
+        fg_records_create_file(!fg_unlisted_may_list(0));
         fg_unlock(held);
     }
 }
@@ -192,7 +165,7 @@ static __attribute__((constructor)) void before_main(void)
 {
     fg_start();
     if (fg_settings.is_enabled && fg_settings.mode == FG_MODE_FIX)
-        fg_precaution_take();
+        fg_efa_fork_safe_apply();
     if (fg_settings.is_watched && (fg_python.start || fg_lookup("PMPI_Init", true)))
         fg_watchdog_start_with_program(is_lead);
 }
@@ -200,33 +173,35 @@ static __attribute__((constructor)) void before_main(void)
 void fg_watch_late(void)
 {
     const struct fg_held held = fg_enter();
-    if (fg_settings.is_watched)
-        fg_python_hooks_install();
+    install_python_hooks_if_useful();
     if (fg_settings.stall_after_ms)
-        start_recording(&(struct fg_object){0});
+        fg_adapters_attach(&(struct fg_object){0});
     fg_unlock(held);
     if (fg_settings.stall_after_ms) {
-        fg_horovod_prepare();
-        fg_mpi_groups_begin();
+        fg_adapters_after_attach();
+        fg_adapters_catch_up(FG_FOR_STALLS);
     }
     fg_watchdog_start();
 }
 
-void fg_library_arrived(void)
+void fg_on_library_load(void)
 {
     fg_start();
     if (is_watching)
-        take_in_new_objects();
+        scan_new_objects();
 }
 
-void fg_library_leaving(void *library)
+void fg_on_library_unload(void *library)
 {
     if (!is_watching || !library)
         return;
     const uintptr_t address = (uintptr_t)library;
     const struct fg_held held = fg_lock();
     fg_handlers_remove(library);
-    fg_fabric_note_unloaded(address);
+    if (has_loaded_fabric) {
+        fg_dontfork_note_unloaded(address);
+        fg_fabric_note_unloaded(address);
+    }
     if (address >= fg_python.start && address < fg_python.end)
         fg_python_forget();
     fg_objects_changed();
@@ -236,7 +211,8 @@ void fg_library_leaving(void *library)
 
 __attribute__((destructor)) FG_RUN_BY_CHILD void fg_process_ending(void)
 {
-    if (!(fg_sites_are_behind() || fg_records_are_temporary()) || fg_process.pid != fg_pid())
+    /* The pid is checked before locking, because a vfork child must not write the lock. */
+    if (!(fg_sites_need_flush() || fg_records_are_temporary()) || fg_process.pid != fg_pid())
         return;
     const struct fg_held held = fg_lock();
     fg_sites_flush();

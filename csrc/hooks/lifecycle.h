@@ -1,4 +1,5 @@
-/* The shim's start and end in a process, and the libraries that come and go in between. */
+/* The shim's start and end in a process, and its response to libraries being loaded and unloaded.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -8,21 +9,18 @@
 /* Idempotent. Another library's constructor may call a wrapper before our own has run. */
 void fg_start(void);
 
-/* False under FORKGUARD_DISABLE, where every wrapper only passes its call on. */
+/* False under FORKGUARD_DISABLE, where every wrapper only calls the real function. */
 bool fg_is_watching(void);
 
 /* Whether this is the process that a launcher started as a rank. Safe in the child of a vfork. */
 bool fg_is_rank_leader(void);
 
-/* Whether MPI or a training framework has been loaded. */
-bool fg_has_job_library(void);
-
 /* Call only while the loader's lock is held, from a library's initialiser. */
-void fg_library_arrived(void);
-void fg_library_leaving(void *library);
+void fg_on_library_load(void);
+void fg_on_library_unload(void *library);
 
-/* Does for install() what the settings --watch and --stall-after do as a program starts. */
+/* For install(): sets up what --watch and --stall-after set up at the start of a program. */
 void fg_watch_late(void);
 
-/* Safe in the child of a vfork. */
+/* Writes the last counts, before an exit or an exec. Safe in the child of a vfork. */
 void fg_process_ending(void);

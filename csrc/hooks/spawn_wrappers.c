@@ -1,15 +1,16 @@
-/* The functions that start a program with no fork and no exec that we could see. */
+/* Wrappers for the functions that start a program inside libc, bypassing our fork and exec. */
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "hooks/exec.h"
 #include "hooks/lifecycle.h"
+#include "hooks/unguarded_exec.h"
 #include "loader/real.h"
 
 #ifdef __x86_64__
-/* The older version of these hands a script with no "#!" to the shell. Its callers pass us by. */
+/* Wrap only the newer symbol version: the older one runs a script without "#!" through the shell.
+ */
 __asm__(".symver posix_spawn, posix_spawn@@@GLIBC_2.15");
 __asm__(".symver posix_spawnp, posix_spawnp@@@GLIBC_2.15");
 #endif
@@ -28,11 +29,11 @@ static int spawn(enum fg_wrapped function, pid_t *child, const char *program,
         .searches_path = function == FG_REAL_POSIX_SPAWNP,
         .makes_child = true,
     };
-    struct fg_exec_note note;
-    fg_exec_begin(&start, &note);
+    struct fg_exec_record record;
+    fg_exec_begin(&start, &record);
     const int failure = real(child, program, actions, attributes, arguments, environment);
     if (failure)
-        fg_exec_failed(&note);
+        fg_exec_failed(&record);
     return failure;
 }
 
@@ -51,7 +52,7 @@ FG_EXPORT int posix_spawnp(pid_t *child, const char *name,
     return spawn(FG_REAL_POSIX_SPAWNP, child, name, actions, attributes, arguments, environment);
 }
 
-/* Not inlined, so that the wrapper ends in a jump and is in no stack while the command runs. */
+/* Not inlined, so that the wrapper makes a tail call and does not appear in the job's stacks. */
 static __attribute__((noinline)) void *before_shell(enum fg_wrapped function, const char *command)
 {
     fg_start();
@@ -62,8 +63,8 @@ static __attribute__((noinline)) void *before_shell(enum fg_wrapped function, co
         .environment = environ,
         .makes_child = true,
     };
-    struct fg_exec_note note;
-    fg_exec_begin(&start, &note);
+    struct fg_exec_record record;
+    fg_exec_begin(&start, &record);
     return fg_real(function);
 }
 

@@ -1,4 +1,4 @@
-#include "hooks/exec.h"
+#include "hooks/unguarded_exec.h"
 
 #include <elf.h>
 #include <errno.h>
@@ -8,25 +8,26 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "adapters/job_library.h"
 #include "base/process.h"
 #include "base/settings.h"
 #include "hooks/command_kind.h"
 #include "hooks/lifecycle.h"
-#include "hooks/program.h"
 #include "output/records.h"
 #include "stacks/blame.h"
 #include "stacks/python/interpreter.h"
+#include "verdict/exec_target.h"
 
 #define SHIM_NAME "libforkguard.so"
-#define NOTE_SIZE 1536
+#define RECORD_SIZE 1536
 #define MAX_SEGMENTS 8 /* PT_INTERP comes before the loadable ones. */
 
 /* Functions with a buffer are not inlined: a crash handler calls exec on a small stack. */
 
-static const char *const kind_names[] = {
+static const char kind_names[][12] = {
     [FG_COMMAND_TOOL] = "tool", [FG_COMMAND_PYTHON] = "python", [FG_COMMAND_LAUNCHER] = "launcher"};
 
-/* The loader takes the last of two equal names. */
+/* If a name occurs twice, the loader uses the last one. */
 static const char *variable_in(char *const *environment, const char *name_and_equals)
 {
     const char *value = NULL;
@@ -49,7 +50,7 @@ static const char *change_to_variables(char *const *environment)
     return out && *out ? NULL : "removed FORKGUARD_OUT";
 }
 
-/* A process that has changed its user may no longer reach the file that it has loaded. */
+/* After a change of user, the shim's file may no longer be readable. */
 static __attribute__((noinline)) bool is_shim_unreadable(char *const *environment)
 {
     const char *preload = variable_in(environment, "LD_PRELOAD=");
@@ -81,8 +82,10 @@ static __attribute__((noinline)) bool is_static(const char *path)
     return is_read && !fg_starts_with(fg_basename(path), "ld-");
 }
 
-/* In the words of forkguard/launch/command.py, which asks the same of the first command. */
-static const char *obstacle(const char *path, const struct stat *status, char *const *environment)
+/* Why the program will not be guarded, or NULL. forkguard/launch/command.py makes the same checks
+ * for the first command, with the same wording. */
+static const char *unguarded_reason(const char *path, const struct stat *status,
+                                    char *const *environment)
 {
     const uid_t user = (uid_t)syscall(SYS_getuid);
     if (change_to_variables(environment))
@@ -119,7 +122,7 @@ static __attribute__((noinline)) void describe_caller(char *into, size_t size)
         if (has_line)
             return;
     }
-    /* Records hold no arguments, so only an interpreter's script is named, and only a real file. */
+    /* Arguments may hold secrets, so name only an interpreter's script, if it is a real file. */
     const bool is_interpreter = fg_python.start || fg_ends_with(buffer, "sh");
     memset(buffer, 0, sizeof buffer);
     fg_read_file("/proc/self/cmdline", buffer, sizeof buffer - 1);
@@ -131,47 +134,46 @@ static __attribute__((noinline)) void describe_caller(char *into, size_t size)
     }
 }
 
-/* What the unguarded program is to the job. forkguard/diagnosis/unseen.py draws the conclusion. */
-struct standing {
-    bool replaces; /* It takes over a process that was guarded. */
+/* The unguarded program's role in the job. forkguard/diagnosis/unseen.py evaluates it. */
+struct role {
+    bool replaces; /* It replaces a guarded program in the same process. */
     bool has_rank; /* Its environment names a rank. */
-    bool is_rank;  /* It is what a launcher started, or takes over from that. */
-    int rank;      /* that it is, or may be the program of; else -1 */
+    bool is_rank;  /* A launcher started it, or the program that it replaces. */
+    int rank;      /* the rank whose main program it may be, or -1 */
     enum fg_command_kind kind;
 };
 
-static struct standing standing_of(const struct fg_exec *exec, const char *program)
+static struct role role_of(const struct fg_exec *exec, const char *program)
 {
     const int rank = fg_process.place.rank;
     const bool replaces = !exec->makes_child && fg_process.pid == fg_pid() && !fg_process.is_forked;
     const bool has_rank = fg_rank_is_in(exec->environment);
     if (!replaces && rank >= 0 && fg_has_job_library()) /* a helper of the rank's own program */
-        return (struct standing){.has_rank = has_rank, .rank = -1, .kind = FG_COMMAND_TOOL};
+        return (struct role){.has_rank = has_rank, .rank = -1, .kind = FG_COMMAND_TOOL};
 
     /* A program that sets a rank variable for itself is no launcher. */
     const bool is_new_rank = rank < 0 && has_rank && !fg_rank_is_in(environ);
     const bool is_rank = is_new_rank || (replaces && fg_is_rank_leader());
-    return (struct standing){replaces, has_rank, is_rank, rank,
-                             fg_command_kind(program, exec->arguments)};
+    return (struct role){replaces, has_rank, is_rank, rank,
+                         fg_command_kind(program, exec->arguments)};
 }
 
-static __attribute__((noinline)) void write_note(int fd, const struct fg_exec *exec,
-                                                 const char *program, const char *reason,
-                                                 const char *caller,
-                                                 const struct standing *standing)
+static __attribute__((noinline)) void write_record(int fd, const struct fg_exec *exec,
+                                                   const char *program, const char *reason,
+                                                   const char *caller, const struct role *role)
 {
-    char line[NOTE_SIZE];
+    char line[RECORD_SIZE];
     struct fg_text json = FG_TEXT(line);
     fg_record_open(&json, "unguarded");
     fg_json_number(&json, "format", FG_RECORD_FORMAT);
     fg_json_string(&json, "run", fg_settings.run);
     fg_json_string(&json, "host", fg_process.host);
     fg_json_number(&json, "pid", fg_pid());
-    fg_json_number(&json, "rank", standing->rank);
-    fg_json_bool(&json, "is_helper", !standing->replaces);
-    fg_json_bool(&json, "has_rank", standing->has_rank);
-    fg_json_bool(&json, "is_rank", standing->is_rank);
-    fg_json_string(&json, "kind", kind_names[standing->kind]);
+    fg_json_number(&json, "rank", role->rank);
+    fg_json_bool(&json, "is_helper", !role->replaces);
+    fg_json_bool(&json, "has_rank", role->has_rank);
+    fg_json_bool(&json, "is_rank", role->is_rank);
+    fg_json_string(&json, "kind", kind_names[role->kind]);
     fg_json_string(&json, "reason", reason);
     fg_json_string(&json, "change", change_to_variables(exec->environment));
     fg_json_string(&json, "call", exec->call);
@@ -181,16 +183,15 @@ static __attribute__((noinline)) void write_note(int fd, const struct fg_exec *e
     syscall(SYS_write, fd, json.data, json.length);
 }
 
-/* The file is named after what it says, so a loop of such calls leaves one. */
-static int create_note(const char *program, const struct standing *standing,
-                       struct fg_exec_note *note)
+/* The file's name is a hash of its content, so the same call in a loop leaves only one file. */
+static int create_record_file(const char *program, const struct role *role,
+                              struct fg_exec_record *record)
 {
-    struct fg_text path = FG_TEXT(note->path);
+    struct fg_text path = FG_TEXT(record->path);
     const bool has_directory = fg_records_directory(&path);
     uint64_t name = fg_hash_string(FG_HASH_START, program);
-    name = fg_hash_number(fg_hash_number(name, (uint64_t)standing->rank), standing->kind);
-    name =
-        fg_hash_number(name, standing->is_rank << 2 | standing->has_rank << 1 | standing->replaces);
+    name = fg_hash_number(fg_hash_number(name, (uint64_t)role->rank), role->kind);
+    name = fg_hash_number(name, role->is_rank << 2 | role->has_rank << 1 | role->replaces);
     fg_records_begin_name(&path);
     fg_text_add(&path, "unguarded-");
     fg_text_hex(&path, name, 16);
@@ -199,13 +200,14 @@ static int create_note(const char *program, const struct standing *standing,
     /* Past a limit on file size the write would raise SIGXFSZ, and signals are not blocked here. */
     struct rlimit size_limit = {0};
     syscall(SYS_prlimit64, 0, RLIMIT_FSIZE, NULL, &size_limit);
-    const bool can_write = has_directory && fg_text_room(&path) && size_limit.rlim_cur >= NOTE_SIZE;
-    return can_write ? fg_open(note->path, O_WRONLY | O_CREAT | O_EXCL) : -1;
+    const bool can_write =
+        has_directory && fg_text_room(&path) && size_limit.rlim_cur >= RECORD_SIZE;
+    return can_write ? fg_open(record->path, O_WRONLY | O_CREAT | O_EXCL) : -1;
 }
 
-void fg_exec_begin(const struct fg_exec *exec, struct fg_exec_note *note)
+void fg_exec_begin(const struct fg_exec *exec, struct fg_exec_record *record)
 {
-    note->path[0] = '\0';
+    record->path[0] = '\0';
     /* install() makes no promise about other programs. */
     if (!fg_settings.is_enabled || !fg_settings.is_preloaded || !fg_settings.out[0] ||
         !exec->program || !fg_is_memory_trusted())
@@ -215,28 +217,28 @@ void fg_exec_begin(const struct fg_exec *exec, struct fg_exec_note *note)
     char found[512];
     struct fg_text path = FG_TEXT(found);
     struct stat status;
-    const char *reason = fg_program_find(exec->program, exec->searches_path, &path, &status)
-                             ? obstacle(found, &status, exec->environment)
+    const char *reason = fg_exec_target_find(exec->program, exec->searches_path, &path, &status)
+                             ? unguarded_reason(found, &status, exec->environment)
                              : NULL;
     if (reason) {
-        const struct standing standing = standing_of(exec, found);
-        const int fd = create_note(found, &standing, note);
+        const struct role role = role_of(exec, found);
+        const int fd = create_record_file(found, &role, record);
         if (fd >= 0) {
             char caller[96];
             describe_caller(caller, sizeof caller);
-            write_note(fd, exec, found, reason, caller, &standing);
+            write_record(fd, exec, found, reason, caller, &role);
             fg_close(fd);
         } else {
-            note->path[0] = '\0';
+            record->path[0] = '\0';
         }
     }
     errno = caller_errno;
 }
 
-void fg_exec_failed(const struct fg_exec_note *note)
+void fg_exec_failed(const struct fg_exec_record *record)
 {
     const int failure = errno;
-    if (note->path[0])
-        syscall(SYS_unlinkat, AT_FDCWD, note->path, 0);
+    if (record->path[0])
+        syscall(SYS_unlinkat, AT_FDCWD, record->path, 0);
     errno = failure;
 }

@@ -1,7 +1,6 @@
-/* Notices a program that is started without the shim, so that no report vouches for it.
+/* Records a program that is started without the shim, so that no report calls its run clean.
  *
- * These run in the child of a vfork too: there they take no lock and write no memory but the stack.
- */
+ * These also run in the child of a vfork, where they take no lock and write only to the stack. */
 #pragma once
 
 #include "base/system.h"
@@ -11,15 +10,15 @@ struct fg_exec {
     const char *program;
     char *const *arguments, *const *environment;
     bool searches_path;
-    bool makes_child; /* The caller goes on beside the program. */
+    bool makes_child; /* The program runs in a new process, and the caller continues. */
 };
 
-struct fg_exec_note {
+struct fg_exec_record {
     char path[1024]; /* of the record file that this exec made, or empty */
 };
 
-/* Leaves errno alone. */
-void fg_exec_begin(const struct fg_exec *exec, struct fg_exec_note *note);
+/* Preserves errno. */
+void fg_exec_begin(const struct fg_exec *exec, struct fg_exec_record *record);
 
-/* The exec has failed, so the note is taken back. Leaves errno alone. */
-void fg_exec_failed(const struct fg_exec_note *note);
+/* Deletes the record again, after the exec has failed. Preserves errno. */
+void fg_exec_failed(const struct fg_exec_record *record);

@@ -1,4 +1,4 @@
-/* The functions by which root becomes another user. The process goes on recording afterwards. */
+/* Wrappers for setuid and its relatives, so that a process keeps recording as another user. */
 #include <errno.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -37,14 +37,14 @@ static int change_user(enum fg_wrapped function, uid_t wanted, uid_t first, uid_
         return real(first, second, third);
 
     const int caller_errno = errno;
-    fg_process_ending(); /* for this file, which the new user cannot write */
+    fg_process_ending(); /* Finish the current record file, which the new user cannot write. */
     if (before == 0)
-        fg_user_directory_announce(wanted);
+        fg_user_directory_write_marker(wanted);
     const int result = real(first, second, third);
     const int final_errno = result == 0 ? caller_errno : errno;
     if (before == 0)
         fg_user_directory_make(wanted, result == 0);
-    /* A child begins a new file anyway, and that of a vfork must not write our memory. */
+    /* A forked child begins a new file anyway, and a vfork child must not write our memory. */
     if (result == 0 && fg_process.pid == fg_pid())
         begin_new_file();
     errno = final_errno;

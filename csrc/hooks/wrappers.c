@@ -1,4 +1,4 @@
-/* The libc functions that the shim stands in for.
+/* Wrappers for libc's fork, fork handler, exit and signal functions.
  *
  * Not vfork, whose child would return through the wrapper's frame, and which runs no handlers.
  * Not dlopen, which would lose its caller's RUNPATH. */
@@ -17,7 +17,7 @@
 #define CALLER __builtin_return_address(0)
 
 /* NULL, with errno set, if the call must fail. */
-static void *begin(enum fg_wrapped function, void *caller, struct fg_passage *outer)
+static void *begin(enum fg_wrapped function, void *caller, struct fg_fork_state *outer)
 {
     fg_start();
     void *real = fg_real(function);
@@ -28,7 +28,7 @@ static void *begin(enum fg_wrapped function, void *caller, struct fg_passage *ou
 
 FG_EXPORT FG_RUN_BY_CHILD pid_t fork(void)
 {
-    struct fg_passage outer;
+    struct fg_fork_state outer;
     pid_t (*real)(void) = begin(FG_REAL_FORK, CALLER, &outer);
     if (!real)
         return -1;
@@ -41,7 +41,7 @@ FG_EXPORT pid_t __fork(void) __attribute__((alias("fork"), nothrow));
 
 FG_EXPORT pid_t forkpty(int *master, char *name, const void *terminal, const void *size)
 {
-    struct fg_passage outer;
+    struct fg_fork_state outer;
     pid_t (*real)(int *, char *, const void *, const void *) =
         begin(FG_REAL_FORKPTY, CALLER, &outer);
     if (!real)
@@ -53,7 +53,7 @@ FG_EXPORT pid_t forkpty(int *master, char *name, const void *terminal, const voi
 
 FG_EXPORT int daemon(int keep_directory, int keep_streams)
 {
-    struct fg_passage outer;
+    struct fg_fork_state outer;
     int (*real)(int, int) = begin(FG_REAL_DAEMON, CALLER, &outer);
     if (!real)
         return -1;
@@ -97,10 +97,10 @@ FG_EXPORT void __cxa_finalize(void *library)
     void (*real)(void *) = fg_real(FG_REAL_CXA_FINALIZE);
     if (real)
         real(library);
-    fg_library_leaving(library);
+    fg_on_library_unload(library);
 }
 
-/* Workers end this way, with no destructors, and their last counts would be lost. */
+/* Workers exit this way, which runs no destructors, so their last counts must be written here. */
 FG_EXPORT FG_RUN_BY_CHILD void _exit(int status)
 {
     fg_watchdog_note_exit(status);
@@ -132,14 +132,15 @@ FG_EXPORT sighandler_t signal(int number, sighandler_t handler)
     return fg_crash_sigaction(number, &action, &old) == 0 ? old.sa_handler : SIG_ERR;
 }
 
-/* Each library's start-up code calls this profiling hook if anybody defines it. That tells us of a
- * dlopen, on the thread that makes it. A program built with -pg has and uses its own. */
+/* Every library's start-up code calls this profiling hook if it is defined. That is how we see a
+ * dlopen, on the calling thread. A program built with -pg defines and uses its own. */
 FG_EXPORT void __gmon_start__(void)
 {
-    fg_library_arrived();
+    fg_on_library_load();
 }
 
-/* AddressSanitizer refuses to run behind any preloaded library, lest it wrap malloc. We do not. */
+/* AddressSanitizer refuses to start after a preloaded library, which might wrap malloc. We do not.
+ */
 FG_EXPORT const char *__asan_default_options(void)
 {
     return "verify_asan_link_order=0";

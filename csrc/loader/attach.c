@@ -3,7 +3,7 @@
 #include "loader/dynamic.h"
 #include "loader/real.h"
 
-/* A function has one definition for each of libc's parts and symbol versions. */
+/* A function has one definition for each of glibc's libraries and symbol versions. */
 #define MAX_DEFINITIONS (FG_ATTACHED_COUNT * 4)
 
 struct plan {
@@ -13,14 +13,14 @@ struct plan {
     } swaps[MAX_DEFINITIONS];
     size_t swap_count;
 
-    /* The part of libc and the function in hand. */
+    /* The library and the function that are being patched. */
     const struct fg_object *object;
     uintptr_t wrapper;
 
     bool has_failed;
 };
 
-/* Every later lookup finds the wrapper: by a new library, by a lazy call or by dlsym. */
+/* Patches libc's symbol table, so that new libraries, lazy binding and dlsym find the wrapper. */
 static void redirect_definition(uintptr_t entry, const Elf64_Sym *symbol, bool is_default,
                                 void *context)
 {
@@ -48,7 +48,8 @@ static void redirect_libc(struct plan *plan, const struct fg_object *object)
     }
 }
 
-/* A call that is bound to somebody else's wrapper stays as it is. */
+/* Patches a GOT slot that is bound to libc. One bound to another library's wrapper is left alone.
+ */
 static void rebind(const struct fg_object *object, uintptr_t slot, const char *name, void *context)
 {
     (void)name;

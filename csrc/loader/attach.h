@@ -1,9 +1,9 @@
-/* Puts the wrappers in place in a process that was started without LD_PRELOAD. */
+/* Installs the libc wrappers in a process that was started without LD_PRELOAD. */
 #pragma once
 
 #include <stdbool.h>
 
-/* Call once, from the constructor: the loader's lock then keeps every library whole. It is never
- * undone. False if the system forbids the change: forks are then still seen, by our own fork
- * handler, but native ones cannot be refused. */
+/* Call once, from the constructor, where the loader's lock keeps libraries from being unloaded.
+ * It is never undone. False if the system forbids the patching: our fork handler then still sees
+ * forks, but native ones cannot be refused. */
 bool fg_attach(void);

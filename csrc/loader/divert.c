@@ -11,12 +11,7 @@ struct work {
     bool has_diverted;
 };
 
-static bool is_inside(const struct work *work, uintptr_t address)
-{
-    return address >= work->library.start && address < work->library.end;
-}
-
-static bool is_taken(const struct fg_diversion *row)
+static bool is_in_use(const struct fg_diversion *row)
 {
     uintptr_t value;
     return row->entry && fg_peek(&value, row->entry, sizeof value) && value == row->value;
@@ -28,7 +23,8 @@ static void redirect(uintptr_t entry, const Elf64_Sym *symbol, bool is_default, 
     struct fg_diversion *row = work->row;
     const struct fg_object *object = &work->library.object;
     const uintptr_t real = object->base + symbol->st_value;
-    if (!is_default || ELF64_ST_TYPE(symbol->st_info) != STT_FUNC || !is_inside(work, real))
+    if (!is_default || ELF64_ST_TYPE(symbol->st_info) != STT_FUNC ||
+        !fg_extent_contains(&work->library, real))
         return;
     row->real = (void *)real;
     row->entry = entry + offsetof(Elf64_Sym, st_value);
@@ -36,12 +32,12 @@ static void redirect(uintptr_t entry, const Elf64_Sym *symbol, bool is_default, 
     work->has_diverted |= fg_object_overwrite(object, row->entry, row->value);
 }
 
-/* By name too: MPI's own calls to the same address go by the name PMPI_. */
+/* The name must match too: MPI calls the same address as PMPI_*, and those calls stay unhooked. */
 static void rebind(const struct fg_object *caller, uintptr_t slot, const char *name, void *context)
 {
     const struct work *work = context;
     const uintptr_t target = *(const uintptr_t *)slot;
-    for (size_t i = 0; is_inside(work, target) && i < work->count; i++) {
+    for (size_t i = 0; fg_extent_contains(&work->library, target) && i < work->count; i++) {
         if ((uintptr_t)work->rows[i].real == target && strcmp(name, work->rows[i].name) == 0)
             fg_object_overwrite(caller, slot, (uintptr_t)work->rows[i].wrapper);
     }
@@ -55,7 +51,7 @@ void fg_divert(const struct fg_object *object, const struct fg_object *before_ca
     if (!fg_dynamic_read(object, true, &dynamic) || !fg_object_extent(object, &work.library))
         return;
     for (work.row = rows; work.row < rows + count; work.row++) {
-        if (!is_taken(work.row))
+        if (!is_in_use(work.row))
             fg_dynamic_each_definition(&dynamic, work.row->name, redirect, &work);
     }
     for (struct fg_object caller = *before_callers;

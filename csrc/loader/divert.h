@@ -1,7 +1,7 @@
-/* Stands in for functions of libraries that may come and go, such as MPI's.
+/* Hooks functions of libraries that may be loaded and unloaded, such as MPI's.
  *
- * Exporting their names would tell a program that probes for them that the library is there. So
- * the library's own symbol table is pointed at our wrapper once it has loaded. Hold the lock. */
+ * If the shim exported their names, a program that probes for them would think that the library is
+ * present. So we patch the library's own symbol table after it has loaded. Hold the lock. */
 #pragma once
 
 #include "loader/objects.h"
@@ -9,13 +9,13 @@
 struct fg_diversion {
     const char *name;
     void *wrapper;
-    void *real; /* what the wrapper passes its call on to */
-    /* The word that we changed, and its value: it stays so until the library is unloaded. */
+    void *real; /* the original function */
+    /* The word that we patched, and its new value. If it differs, the library was unloaded. */
     uintptr_t entry, value;
 };
 
-/* Diverts what a stable object defines, unless an earlier object holds that row; to follow several
- * libraries, give a name several rows. Calls that the objects after "before_callers" have bound
- * already are diverted too. */
+/* Hooks each row's function in a stable object, unless another object already uses that row. To
+ * hook one name in several libraries, give it several rows. GOT slots that are already bound are
+ * patched too, in the objects after "before_callers". */
 void fg_divert(const struct fg_object *object, const struct fg_object *before_callers,
                struct fg_diversion *rows, size_t count);

@@ -15,7 +15,7 @@
 #endif
 
 #define HIDDEN_VERSION 0x8000
-#define LONGEST_CHAIN 4096 /* ends a walk through memory that was freed under us */
+#define MAX_CHAIN_LENGTH 4096 /* ends the walk if the table was freed while we read it */
 
 /* The loader makes these addresses absolute, except in read-only sections such as the vDSO's. */
 static uintptr_t absolute(uintptr_t base, const Elf64_Dyn *entry)
@@ -66,7 +66,7 @@ bool fg_dynamic_read(const struct fg_object *object, bool stable, struct fg_dyna
             break;
         }
     }
-    /* The relative relocations come first and name no symbol. A Python has tens of thousands. */
+    /* Skip the relative relocations, which come first and name no symbol. Python has very many. */
     if (relative_size <= dynamic->relocations[0].size) {
         dynamic->relocations[0].start += relative_size;
         dynamic->relocations[0].size -= relative_size;
@@ -96,7 +96,7 @@ static bool has_name(const struct search *search, const Elf64_Sym *symbol)
     return fg_peek_string(copy, address, sizeof copy) && strcmp(copy, search->name) == 0;
 }
 
-static void consider(const struct search *search, uint32_t index)
+static void visit_if_match(const struct search *search, uint32_t index)
 {
     const struct fg_dynamic *dynamic = search->dynamic;
     const uintptr_t entry = dynamic->symbols + index * sizeof(Elf64_Sym);
@@ -122,10 +122,10 @@ static void search_gnu_table(const struct search *search, uintptr_t table)
         return;
     const uintptr_t buckets = table + 16 + (uintptr_t)word_at(search, table, 2) * 8;
     uint32_t index = word_at(search, buckets, hash % bucket_count);
-    for (int step = 0; index && index >= first && step < LONGEST_CHAIN; step++, index++) {
+    for (int step = 0; index && index >= first && step < MAX_CHAIN_LENGTH; step++, index++) {
         const uint32_t link = word_at(search, buckets, (size_t)bucket_count + index - first);
         if ((link | 1) == (hash | 1))
-            consider(search, index);
+            visit_if_match(search, index);
         if (link & 1)
             break;
     }
@@ -143,8 +143,8 @@ static void search_sysv_table(const struct search *search, uintptr_t table)
     if (!bucket_count)
         return;
     uint32_t index = word_at(search, table, 2 + hash % bucket_count);
-    for (int step = 0; index && step < LONGEST_CHAIN; step++) {
-        consider(search, index);
+    for (int step = 0; index && step < MAX_CHAIN_LENGTH; step++) {
+        visit_if_match(search, index);
         index = word_at(search, table, (size_t)2 + bucket_count + index);
     }
 }

@@ -1,4 +1,4 @@
-/* An object's dynamic section, and symbol lookup in it without the loader. */
+/* Reads an object's dynamic section, and looks up symbols in it without calling the loader. */
 #pragma once
 
 #include "loader/objects.h"
@@ -9,7 +9,7 @@ struct fg_dynamic {
     struct {
         uintptr_t start;
         size_t size;
-    } relocations[2]; /* of data, and of calls */
+    } relocations[2]; /* .rela.dyn and .rela.plt */
     bool stable;
 };
 
@@ -33,9 +33,9 @@ uintptr_t fg_object_dynamic_value(const struct fg_object *object, int64_t tag);
 
 bool fg_object_needs(const struct fg_object *object, const char *library_prefix);
 
-/* Visits each word in which a stable object keeps the address of a symbol. */
+/* Visits each GOT slot of a stable object, and each other word that holds a symbol's address. */
 typedef void (*fg_slot_visitor)(const struct fg_object *object, uintptr_t slot, const char *name,
                                 void *context);
 void fg_object_each_slot(const struct fg_object *object, fg_slot_visitor visit, void *context);
-/* Where a stable object keeps the address of a function that it calls, or 0. */
+/* The GOT slot through which a stable object calls a function, or 0. */
 uintptr_t fg_object_import_slot(const struct fg_object *object, const char *name);

@@ -27,7 +27,7 @@ bool fg_object_next(struct fg_object *object, bool stable)
 bool fg_object_is_shim(const struct fg_object *object)
 {
     const struct fg_target *other = fg_other_process();
-    return object->dynamic == (other ? other->shim_dynamic : (uintptr_t)_DYNAMIC);
+    return object->dynamic == (other ? other->shim.dynamic : (uintptr_t)_DYNAMIC);
 }
 
 bool fg_object_is_program(const struct fg_object *object)
@@ -132,50 +132,45 @@ bool fg_object_overwrite(const struct fg_object *object, uintptr_t address, uint
 {
     const int protection = protection_of(object, address);
     const uintptr_t page_size = getauxval(AT_PAGESZ), page = address & ~(page_size - 1);
-    const bool is_sealed = !(protection & PROT_WRITE);
-    /* The page keeps its other rights meanwhile: other threads may be running code in it. */
+    const bool is_read_only = !(protection & PROT_WRITE);
+    /* The page keeps its other permissions: other threads may be running code in it. */
     if (protection < 0 ||
-        (is_sealed && syscall(SYS_mprotect, page, page_size, protection | PROT_WRITE) != 0))
+        (is_read_only && syscall(SYS_mprotect, page, page_size, protection | PROT_WRITE) != 0))
         return false;
     __atomic_store_n((uintptr_t *)address, value, __ATOMIC_RELEASE);
-    if (is_sealed)
+    if (is_read_only)
         syscall(SYS_mprotect, page, page_size, protection);
     return true;
 }
 
-struct memo {
+struct cache {
     bool is_current;
     size_t count;
     struct fg_extent extents[24];
 };
 
-/* Apart, since a subject's objects may be another process's, or on their way out. */
-static struct memo own_memo, subjects_memo;
+/* A target has its own cache: its objects may be another process's, or be unloading right now. */
+static struct cache own_cache, target_cache;
 
 void fg_objects_changed(void)
 {
-    if (__atomic_load_n(&own_memo.is_current, __ATOMIC_RELAXED))
-        __atomic_store_n(&own_memo.is_current, false, __ATOMIC_RELEASE);
+    if (__atomic_load_n(&own_cache.is_current, __ATOMIC_RELAXED))
+        __atomic_store_n(&own_cache.is_current, false, __ATOMIC_RELEASE);
 }
 
 void fg_objects_forget_target(void)
 {
-    subjects_memo.is_current = false;
-}
-
-static bool covers(const struct fg_extent *extent, uintptr_t address)
-{
-    return address >= extent->start && address < extent->end;
+    target_cache.is_current = false;
 }
 
 bool fg_object_at(uintptr_t address, struct fg_extent *extent)
 {
-    struct memo *memo = fg_target() ? &subjects_memo : &own_memo;
-    if (!__atomic_exchange_n(&memo->is_current, true, __ATOMIC_ACQUIRE))
-        memo->count = 0;
-    for (size_t i = 0; i < memo->count; i++) {
-        if (covers(&memo->extents[i], address)) {
-            *extent = memo->extents[i];
+    struct cache *cache = fg_target() ? &target_cache : &own_cache;
+    if (!__atomic_exchange_n(&cache->is_current, true, __ATOMIC_ACQUIRE))
+        cache->count = 0;
+    for (size_t i = 0; i < cache->count; i++) {
+        if (fg_extent_contains(&cache->extents[i], address)) {
+            *extent = cache->extents[i];
             return true;
         }
     }
@@ -185,11 +180,10 @@ bool fg_object_at(uintptr_t address, struct fg_extent *extent)
         if (object.base <= address && (!nearest.name || object.base > nearest.base))
             nearest = object;
     }
-    if (!nearest.name || !fg_object_extent(&nearest, extent) || !covers(extent, address))
+    if (!nearest.name || !fg_object_extent(&nearest, extent) ||
+        !fg_extent_contains(extent, address))
         return false;
-    if (memo->count < FG_COUNT(memo->extents)) {
-        memo->extents[memo->count] = *extent;
-        memo->count++;
-    }
+    if (cache->count < FG_COUNT(cache->extents))
+        cache->extents[cache->count++] = *extent;
     return true;
 }

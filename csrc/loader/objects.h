@@ -3,14 +3,14 @@
  * dlsym, dladdr and dl_iterate_phdr all take loader locks. Another thread may hold one while it
  * waits for the forking thread, and in a forked child one can stay locked for ever.
  *
- * "stable" says that no object can be unloaded meanwhile, as in a constructor. */
+ * "stable" means that no object can be unloaded during the call, as in a constructor. */
 #pragma once
 
 #include <elf.h>
 
-#include "base/system.h"
+#include "base/peek.h"
 
-/* The public head of the loader's struct link_map. */
+/* The first, public fields of the loader's struct link_map. */
 struct fg_object {
     uintptr_t base, name, dynamic, next;
 };
@@ -22,6 +22,11 @@ struct fg_extent {
     uintptr_t data_start, data_end; /* the last writable segment */
     uintptr_t relro_start, relro_end;
 };
+
+static inline bool fg_extent_contains(const struct fg_extent *extent, uintptr_t address)
+{
+    return address >= extent->start && address < extent->end;
+}
 
 /* Steps through the objects in lookup order; start from a zeroed one. */
 bool fg_object_next(struct fg_object *object, bool stable);
@@ -39,9 +44,9 @@ bool fg_object_extent(const struct fg_object *object, struct fg_extent *extent);
 /* Stores a word in the object, even where the loader has made it read-only. */
 bool fg_object_overwrite(const struct fg_object *object, uintptr_t address, uintptr_t value);
 
-/* Hold the lock. */
+/* Finds the object that contains the address. Hold the lock. */
 bool fg_object_at(uintptr_t address, struct fg_extent *extent);
 
-/* Something was loaded or unloaded, so what fg_object_at remembers is void. */
+/* These clear fg_object_at's caches: after a load or an unload, and for a new target process. */
 void fg_objects_changed(void);
 void fg_objects_forget_target(void);

@@ -1,10 +1,12 @@
 #include "loader/real.h"
 
+#include <errno.h>
+
 #include "base/text.h"
 #include "loader/dynamic.h"
 
 #define AS_NAME(id, symbol) #symbol,
-const char *const fg_wrapped_symbols[] = {FG_WRAPPED(AS_NAME)};
+const char fg_wrapped_symbols[][20] = {FG_WRAPPED(AS_NAME)};
 
 static uintptr_t definitions[FG_WRAPPED_COUNT], libc_address;
 
@@ -43,7 +45,7 @@ bool fg_real_resolve(void)
         if (is_libc((const char *)object.name))
             libc_address = object.dynamic;
     }
-    /* Loaded late, we slip in between libc and everybody else, other wrappers included. */
+    /* Under install() our wrappers replace libc's definitions, so they call libc directly. */
     for (struct fg_object object = {0}; !is_preloaded && fg_object_next(&object, true);) {
         if (fg_is_part_of_libc((const char *)object.name))
             take_missing_from(&object);
@@ -66,6 +68,14 @@ FG_RUN_BY_CHILD void *fg_real(enum fg_wrapped function)
             return (void *)address;
     }
     return NULL;
+}
+
+int fg_real_sigaction(int number, const struct sigaction *action, struct sigaction *old)
+{
+    typeof(&sigaction) real = fg_real(FG_REAL_SIGACTION);
+    if (!real)
+        errno = ENOSYS;
+    return real ? real(number, action, old) : -1;
 }
 
 uintptr_t fg_real_libc_address(void)

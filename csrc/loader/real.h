@@ -1,5 +1,7 @@
-/* The functions that the shim wraps, and the definitions that each wrapper passes on to. */
+/* The libc functions that the shim wraps, and the real definition that each wrapper calls. */
 #pragma once
+
+#include <signal.h>
 
 #include "loader/objects.h"
 
@@ -37,19 +39,21 @@ enum fg_wrapped {
     FG_WRAPPED(FG_AS_ENUM) FG_WRAPPED_COUNT
 };
 
-/* install() leaves the rest alone: it makes no promise about other programs. */
+/* install() wraps only the functions before this one, since it does not guard other programs. */
 #define FG_ATTACHED_COUNT FG_REAL_POSIX_SPAWN
 
-extern const char *const fg_wrapped_symbols[FG_WRAPPED_COUNT];
+extern const char fg_wrapped_symbols[FG_WRAPPED_COUNT][20];
 
-/* Call once, in a constructor. Returns whether the shim comes before libc, as LD_PRELOAD puts it.
- */
+/* Call once, in a constructor. Returns whether the shim is preloaded, and so comes before libc. */
 bool fg_real_resolve(void);
 
 /* NULL if no loaded object defines it. */
 void *fg_real(enum fg_wrapped function);
 
-/* Some address inside libc proper. */
+/* Inside the shim, a plain call of sigaction would reach our own wrapper. */
+int fg_real_sigaction(int number, const struct sigaction *action, struct sigaction *old);
+
+/* An address inside libc.so itself. */
 uintptr_t fg_real_libc_address(void);
 
 /* Up to glibc 2.33, libpthread and libutil define some of the functions too. */

@@ -7,8 +7,8 @@
 #include "base/procfs.h"
 #include "loader/target_process.h"
 
-/* A larger table would delay the fork by milliseconds; the exported names serve then. */
-#define LARGEST_FULL_TABLE (4u << 20)
+/* Reading a larger .symtab would delay the fork by milliseconds, so .dynsym is used instead. */
+#define MAX_SYMTAB_SIZE (4u << 20)
 #define MAX_SECTIONS 128
 
 /* Read in pieces rather than mapped, so that the tables never count towards the job's memory. */
@@ -44,7 +44,7 @@ static bool find_table(int fd, const struct fg_object *object, Elf64_Shdr *table
     const Elf64_Shdr *best = NULL;
     for (const Elf64_Shdr *section = scratch.sections; section < scratch.sections + count;
          section++) {
-        if ((section->sh_type == SHT_SYMTAB && section->sh_size <= LARGEST_FULL_TABLE) ||
+        if ((section->sh_type == SHT_SYMTAB && section->sh_size <= MAX_SYMTAB_SIZE) ||
             (section->sh_type == SHT_DYNSYM && !best))
             best = section;
     }
@@ -55,8 +55,8 @@ static bool find_table(int fd, const struct fg_object *object, Elf64_Shdr *table
     return true;
 }
 
-static void answer_from(int fd, const Elf64_Sym *symbol, const Elf64_Shdr *strings,
-                        const struct fg_symbol_query *queries, size_t count)
+static void name_matching_queries(int fd, const Elf64_Sym *symbol, const Elf64_Shdr *strings,
+                                  const struct fg_symbol_query *queries, size_t count)
 {
     if (ELF64_ST_TYPE(symbol->st_info) != STT_FUNC)
         return;
@@ -103,7 +103,7 @@ void fg_symbols_name(const struct fg_object *object, const struct fg_symbol_quer
             if (length <= 0)
                 break;
             for (size_t i = 0; i < (size_t)length / sizeof(Elf64_Sym); i++)
-                answer_from(fd, &scratch.symbols[i], &strings, queries, count);
+                name_matching_queries(fd, &scratch.symbols[i], &strings, queries, count);
         }
     }
     fg_close(fd);

@@ -1,4 +1,4 @@
-/* Function names from an object's file, which also knows the ones that are not exported. */
+/* Reads function names from an object's file, which also has those that are not exported. */
 #pragma once
 
 #include "loader/objects.h"

@@ -11,7 +11,7 @@
 
 #include "base/procfs.h"
 
-#define FURTHEST_ANCESTOR 8
+#define MAX_ANCESTORS 8
 
 static struct {
     bool exists;
@@ -19,7 +19,7 @@ static struct {
     ino_t inode;
 } original;
 
-/* A descriptor that closes on exec is no standard stream, but a file that took the free number. */
+/* A close-on-exec descriptor is not a standard stream, but a file that reused the number. */
 static bool is_standard_stream(int fd)
 {
     return syscall(SYS_fcntl, fd, F_GETFD) == 0;
@@ -51,7 +51,7 @@ static bool is_terminal(int fd)
 {
     struct winsize size;
     unsigned number;
-    /* What is written to a pseudo-terminal's master is typed into another program. */
+    /* Exclude a pseudo-terminal's master: what we write there becomes another program's input. */
     return syscall(SYS_ioctl, fd, TIOCGWINSZ, &size) == 0 &&
            syscall(SYS_ioctl, fd, TIOCGPTN, &number) != 0;
 }
@@ -68,19 +68,20 @@ int fg_console_find(void)
 {
     if (is_original(STDERR_FILENO) || is_terminal(STDERR_FILENO))
         return STDERR_FILENO;
-    /* Those who capture output, such as pytest and notebook kernels, keep a copy of the old one. */
+    /* Tools that capture output, such as pytest and notebook kernels, keep a dup of the original.
+     */
     int copy = -1;
     fg_each_numbered_entry("/proc/self/fd", keep_if_original, &copy);
     return copy;
 }
 
-/* In pieces of whole lines, each of which a pipe takes at once and keeps together. */
+/* Writes whole lines, up to PIPE_BUF bytes at a time, so that a pipe does not interleave them. */
 static bool write_lines(int fd, const char *message, size_t length)
 {
     struct pollfd target = {.fd = fd, .events = POLLOUT};
-    /* A full pipe's reader may be a thread that waits for the GIL, which we may hold. */
-    struct timespec patience = {.tv_sec = 2};
-    while (fd >= 0 && length && syscall(SYS_ppoll, &target, 1, &patience, NULL, 8) == 1) {
+    /* Do not block for ever: a full pipe's reader may be waiting for the GIL, which we may hold. */
+    struct timespec timeout = {.tv_sec = 2};
+    while (fd >= 0 && length && syscall(SYS_ppoll, &target, 1, &timeout, NULL, 8) == 1) {
         const size_t most = length < PIPE_BUF ? length : PIPE_BUF;
         const char *line_end = memrchr(message, '\n', most);
         const size_t written =
@@ -101,14 +102,12 @@ struct search {
 static bool open_if_original(int fd, void *context)
 {
     struct search *search = context;
-    struct fg_proc_path path = fg_proc_path(search->pid, 0, "fd/");
-    struct fg_text text = {path.text, sizeof path.text, strlen(path.text)};
+    const struct fg_proc_path path = fg_proc_fd_path(search->pid, fd);
     struct stat status;
-    fg_text_number(&text, fd);
-    /* A pipe that only its reader has left has reached its end. */
+    /* A pipe on another descriptor may be the reading end, and its reader may have seen EOF. */
     if (fg_stat(path.text, &status) && is_original_file(&status) &&
         (fd == STDERR_FILENO || !S_ISFIFO(status.st_mode)))
-        search->opened = fg_open(path.text, O_WRONLY | O_APPEND | O_NONBLOCK | O_NOCTTY);
+        search->opened = fg_open(path.text, O_WRONLY | O_APPEND);
     return search->opened < 0;
 }
 
@@ -117,7 +116,7 @@ static bool write_through_ancestor(const char *message, size_t length)
 {
     struct search search = {.opened = -1};
     struct fg_task task;
-    for (int step = 0; step < FURTHEST_ANCESTOR && search.opened < 0; step++) {
+    for (int step = 0; step < MAX_ANCESTORS && search.opened < 0; step++) {
         if (!fg_task_read(search.pid, 0, &task) || !task.parent)
             return false;
         search.pid = task.parent;
@@ -129,10 +128,10 @@ static bool write_through_ancestor(const char *message, size_t length)
     return is_written;
 }
 
-static bool is_file(int fd, nlink_t least_names)
+static bool is_file(int fd, nlink_t min_links)
 {
     struct stat status;
-    return fg_fstat(fd, &status) && S_ISREG(status.st_mode) && status.st_nlink >= least_names;
+    return fg_fstat(fd, &status) && S_ISREG(status.st_mode) && status.st_nlink >= min_links;
 }
 
 void fg_console_write(const char *message, size_t length)
@@ -143,14 +142,14 @@ void fg_console_write(const char *message, size_t length)
 void fg_console_write_fatal(const char *message, size_t length)
 {
     const int console = fg_console_find();
-    bool is_told = write_lines(console, message, length);
-    /* The library's own last words go to the redirection. A pipe or an unnamed file may be a
-     * capture, which dies with the process. */
+    bool is_shown = write_lines(console, message, length);
+    /* Also write to the redirection, where the library's own error will go. That counts only for a
+     * named file: a pipe or an unlinked file may be a capture, which is lost with the process. */
     if (console != STDERR_FILENO && is_standard_stream(STDERR_FILENO))
-        is_told |= write_lines(STDERR_FILENO, message, length) && is_file(STDERR_FILENO, 1);
-    if (is_told || write_through_ancestor(message, length))
+        is_shown |= write_lines(STDERR_FILENO, message, length) && is_file(STDERR_FILENO, 1);
+    if (is_shown || write_through_ancestor(message, length))
         return;
-    /* A launcher or a container puts standard output in the log too. A file may hold results. */
+    /* Launchers and containers log standard output too. Leave a file alone: it may hold results. */
     if (is_standard_stream(STDOUT_FILENO) && !is_file(STDOUT_FILENO, 0))
         write_lines(STDOUT_FILENO, message, length);
 }

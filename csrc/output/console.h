@@ -1,4 +1,4 @@
-/* The job's standard error, wherever it is now. Hold the lock. */
+/* Finds and writes to the job's standard error, even after a redirection. Hold the lock. */
 #pragma once
 
 #include "base/system.h"
@@ -9,8 +9,8 @@ void fg_console_remember(void);
 /* The descriptor that a message would go to, or -1. */
 int fg_console_find(void);
 
-/* The message is dropped if the job has let go of its standard error. */
+/* The message is dropped if the job has closed its standard error and kept no copy. */
 void fg_console_write(const char *message, size_t length);
 
-/* For a process that is about to die: then any place that a person will look at is right. */
+/* For a process that is about to die. Falls back on any other output that the user will see. */
 void fg_console_write_fatal(const char *message, size_t length);

@@ -1,26 +1,34 @@
-#include "output/shared_counters.h"
+#include "output/deduplication.h"
 
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static struct shared {
-    uint64_t told[64];
-} *shared;
+#define SHARED_KEYS 64
 
-void fg_family_found(void)
+static uint64_t *shared;
+
+bool fg_dedup_is_new(uint64_t key)
 {
-    static bool is_tried;
-    if (is_tried)
-        return;
-    is_tried = true;
-    void *page = (void *)syscall(SYS_mmap, NULL, sizeof *shared, PROT_READ | PROT_WRITE,
-                                 MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    shared = page == MAP_FAILED ? NULL : page;
+    static uint64_t seen[256];
+    static size_t seen_count;
+    for (size_t i = 0; i < seen_count && i < FG_COUNT(seen); i++) {
+        if (seen[i] == key)
+            return false;
+    }
+    seen[seen_count++ % FG_COUNT(seen)] = key;
+    return true;
 }
 
-bool fg_family_is_first_to_tell(uint64_t news)
+void fg_dedup_share(void)
 {
-    return !shared || __atomic_exchange_n(&shared->told[news % FG_COUNT(shared->told)], news,
-                                          __ATOMIC_RELAXED) != news;
+    if (!shared)
+        shared = (void *)syscall(SYS_mmap, NULL, SHARED_KEYS * sizeof *shared,
+                                 PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+}
+
+bool fg_dedup_is_new_in_tree(uint64_t key)
+{
+    return !shared || shared == MAP_FAILED ||
+           __atomic_exchange_n(&shared[key % SHARED_KEYS], key, __ATOMIC_RELAXED) != key;
 }

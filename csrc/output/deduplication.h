@@ -1,10 +1,13 @@
-/* What a process and the children that it forks have told the user already. Hold the lock. */
+/* Keeps a pool of workers from printing one message many times. Each function returns true only the
+ * first time that it gets a key. Hold the lock. */
 #pragma once
 
 #include "base/system.h"
 
-/* Call before a fork, so that the child shares the list. */
-void fg_family_found(void);
+/* Counts this process, and what its ancestors had seen before they forked it. */
+bool fg_dedup_is_new(uint64_t key);
 
-/* So that a pool of workers which all die alike prints one message. */
-bool fg_family_is_first_to_tell(uint64_t news);
+/* Counts all processes that are related by forks, also siblings, through shared memory. */
+bool fg_dedup_is_new_in_tree(uint64_t key);
+/* Call before each fork, so that the child shares that memory. */
+void fg_dedup_share(void);

@@ -7,7 +7,7 @@
 struct fg_held fg_enter(void)
 {
     const struct fg_held held = fg_lock();
-    if (fg_process_refresh()) {
+    if (fg_process_refresh(held.pid)) {
         fg_records_restart();
         fg_sites_reset();
     }

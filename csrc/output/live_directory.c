@@ -10,7 +10,7 @@
 #include "output/trusted_paths.h"
 #include "output/user_directory.h"
 
-static bool descend(struct fg_text *path, const char *name)
+static bool make_subdirectory(struct fg_text *path, const char *name)
 {
     fg_text_add(path, "/");
     fg_text_add(path, name);
@@ -18,11 +18,11 @@ static bool descend(struct fg_text *path, const char *name)
         return false;
     if (syscall(SYS_mkdirat, AT_FDCWD, path->data, 0700) == 0)
         return true;
-    /* A stranger may have been quicker than we. */
+    /* Another user may have created it since the check. */
     return errno == EEXIST && !fg_is_strangers(path->data);
 }
 
-/* Every Python asks as it starts, so a directory that exists is checked only once. */
+/* Every Python gets here as it starts, so an existing directory takes one check, not two. */
 static bool enter_run_directory(struct fg_text *path)
 {
     const size_t out_length = path->length;
@@ -32,7 +32,7 @@ static bool enter_run_directory(struct fg_text *path)
     if (fg_stat(path->data, &status))
         return !fg_is_strangers(path->data);
     path->length = out_length;
-    return descend(path, ".live") && descend(path, fg_settings.run);
+    return make_subdirectory(path, ".live") && make_subdirectory(path, fg_settings.run);
 }
 
 const char *fg_live_path(const char *name)
@@ -45,4 +45,13 @@ const char *fg_live_path(const char *name)
     fg_text_add(&path, "/");
     fg_text_add(&path, name);
     return buffer;
+}
+
+const char *fg_live_hashed_path(const char *prefix, uint64_t hash)
+{
+    char name[32];
+    struct fg_text text = FG_TEXT(name);
+    fg_text_add(&text, prefix);
+    fg_text_hex(&text, hash, 16);
+    return fg_live_path(name);
 }

@@ -11,7 +11,6 @@
 
 #define LABEL_WIDTH 9
 
-static char buffer[32 * 1024];
 static char scratch[FG_PATH_SIZE + 64];
 
 static void start_line(struct fg_text *text)
@@ -37,7 +36,15 @@ static void start_labelled_line(struct fg_text *text, const char *label)
 
 struct fg_text fg_message_begin(void)
 {
+    static char buffer[32 * 1024];
     return FG_TEXT(buffer);
+}
+
+static struct fg_text begin_with_headline(void)
+{
+    struct fg_text text = fg_message_begin();
+    start_line(&text);
+    return text;
 }
 
 void fg_message_next_line(struct fg_text *text, const char *label)
@@ -48,19 +55,21 @@ void fg_message_next_line(struct fg_text *text, const char *label)
         start_line(text);
 }
 
-void fg_message_send(struct fg_text *text)
+static void send(struct fg_text *text, bool is_fatal)
 {
     fg_text_add(text, "\n");
-    fg_console_write(text->data, text->length);
+    (is_fatal ? fg_console_write_fatal : fg_console_write)(text->data, text->length);
 }
 
-/* A setting is "NAME", for any value but 0, or "NAME=PART" for a value that holds that part. */
-static bool is_any_in_force(const char *settings)
+void fg_message_send(struct fg_text *text)
 {
-    for (; *settings; settings = strchr(settings, ' ') + 1) {
-        char name[96];
-        struct fg_text text = FG_TEXT(name);
-        fg_text_add_bytes(&text, settings, strcspn(settings, " "));
+    send(text, false);
+}
+
+/* A setting is "NAME", for any value but 0, or "NAME=PART" for a value that contains PART. */
+static bool is_any_set(const char *settings)
+{
+    for (char name[96]; fg_next_word(&settings, name, sizeof name);) {
         char *part = strchr(name, '=');
         if (part)
             *part++ = '\0';
@@ -71,9 +80,10 @@ static bool is_any_in_force(const char *settings)
     return false;
 }
 
-static bool applies(const struct fg_line *line, enum fg_problem problem, const struct fg_memo *memo)
+static bool applies(const struct fg_line *line, enum fg_problem problem,
+                    const struct fg_site_details *details)
 {
-    const struct fg_facts *facts = &memo->facts;
+    const struct fg_facts *facts = &details->facts;
     if (line->problem != problem || (facts->conditions & line->when) != line->when ||
         (facts->conditions & line->unless))
         return false;
@@ -111,11 +121,12 @@ void fg_message_add_identity(struct fg_text *text, const char *problem)
     fg_text_add(text, ")");
 }
 
-static void add_headline(struct fg_text *text, enum fg_problem problem, const struct fg_memo *memo)
+static void add_headline(struct fg_text *text, enum fg_problem problem,
+                         const struct fg_site_details *details)
 {
     for (const struct fg_line *line = fg_lines; line->problem; line++) {
-        if (!line->label && applies(line, problem, memo)) {
-            add_filled(text, fg_wording + line->text, &memo->facts);
+        if (!line->label && applies(line, problem, details)) {
+            add_filled(text, fg_wording + line->text, &details->facts);
             break;
         }
     }
@@ -125,30 +136,31 @@ static void add_headline(struct fg_text *text, enum fg_problem problem, const st
     static const uint64_t outcomes[] = {FG_IF_CURED,   FG_IF_REFUSED,   FG_IF_ABORTED,
                                         FG_IF_CRASHED, FG_IF_UNDECIDED, FG_IF_ASSUMED};
     for (size_t i = 0; i < FG_COUNT(outcomes); i++) {
-        if (memo->facts.conditions & outcomes[i]) {
+        if (details->facts.conditions & outcomes[i]) {
             fg_text_add(text, ", ");
             fg_text_add(text, fg_condition_names[__builtin_ctzll(outcomes[i])]);
         }
     }
 }
 
-static void add_advice(struct fg_text *text, enum fg_problem problem, const struct fg_memo *memo)
+static void add_advice(struct fg_text *text, enum fg_problem problem,
+                       const struct fg_site_details *details)
 {
     uint32_t previous_label = 0;
     for (const struct fg_line *line = fg_lines; line->problem; line++) {
-        if (!line->label || !applies(line, problem, memo) ||
-            (line->tried && !is_any_in_force(fg_wording + line->tried)))
+        if (!line->label || !applies(line, problem, details) ||
+            (line->tried && !is_any_set(fg_wording + line->tried)))
             continue;
         start_labelled_line(text, line->label == previous_label ? "" : fg_wording + line->label);
-        add_filled(text, fg_wording + line->text, &memo->facts);
+        add_filled(text, fg_wording + line->text, &details->facts);
         previous_label = line->label;
     }
 }
 
 /* Outermost first, as Python prints it. */
-static void add_stack(struct fg_text *text, const struct fg_memo *memo)
+static void add_stack(struct fg_text *text, const struct fg_site_details *details)
 {
-    const char *lines = memo->traceback, *label = "stack";
+    const char *lines = details->traceback, *label = "stack";
     for (size_t end = strlen(lines); end; label = "") {
         const char *before = memrchr(lines, '\n', end - 1);
         const size_t start = before ? (size_t)(before + 1 - lines) : 0;
@@ -171,8 +183,8 @@ static void add_shell_word(struct fg_text *text, const char *word)
     fg_text_printable(text, quoted.data);
 }
 
-/* strerror may allocate and take the locale's lock. */
-static const char *failure_in_words(int failure)
+/* Not strerror, which may allocate and take the locale's lock. */
+static const char *describe_errno(int failure)
 {
     switch (failure) {
     case ENOENT:
@@ -205,7 +217,7 @@ void fg_message_add_records_line(struct fg_text *text)
     add_shell_word(text, fg_settings.out);
     if (failure) {
         fg_text_add(text, ": ");
-        fg_text_add(text, failure_in_words(failure));
+        fg_text_add(text, describe_errno(failure));
     }
 }
 
@@ -216,57 +228,49 @@ static bool is_fatal(enum fg_problem problem, uint64_t conditions)
            (is_happening && (problem == FG_EFA_FORK_ABORT || problem == FG_EXEC_AFTER_MPI_INIT));
 }
 
-void fg_message_diagnosis(enum fg_problem problem, const struct fg_memo *memo)
+void fg_message_diagnosis(enum fg_problem problem, const struct fg_site_details *details)
 {
-    struct fg_text text = FG_TEXT(buffer);
-    start_line(&text);
-    add_headline(&text, problem, memo);
+    struct fg_text text = begin_with_headline();
+    add_headline(&text, problem, details);
     start_labelled_line(&text, "at");
-    fg_text_printable(&text, memo->place);
-    if (memo->source[0]) {
+    fg_text_printable(&text, details->at);
+    if (details->source[0]) {
         fg_text_add(&text, "    ");
-        fg_text_printable(&text, memo->source);
+        fg_text_printable(&text, details->source);
     }
     start_labelled_line(&text, "through");
-    fg_text_printable(&text, memo->route.text);
-    add_stack(&text, memo);
-    add_advice(&text, problem, memo);
+    fg_text_printable(&text, details->route.text);
+    add_stack(&text, details);
+    add_advice(&text, problem, details);
     fg_message_add_records_line(&text);
-    fg_text_add(&text, "\n");
-    if (is_fatal(problem, memo->facts.conditions))
-        fg_console_write_fatal(text.data, text.length);
-    else
-        fg_console_write(text.data, text.length);
+    send(&text, is_fatal(problem, details->facts.conditions));
 }
 
-void fg_message_cure(enum fg_problem problem, const struct fg_memo *memo)
+void fg_message_cure(enum fg_problem problem, const struct fg_site_details *details)
 {
-    struct fg_text text = FG_TEXT(buffer);
-    start_line(&text);
-    fg_text_printable(&text, memo->place);
+    struct fg_text text = begin_with_headline();
+    fg_text_printable(&text, details->at);
     fg_text_add(&text, ": ");
-    add_headline(&text, problem, memo);
+    add_headline(&text, problem, details);
     if (fg_settings_unfold_stacks())
-        add_stack(&text, memo);
+        add_stack(&text, details);
     fg_message_send(&text);
 }
 
 void fg_message_line(const char *line)
 {
-    struct fg_text text = FG_TEXT(buffer);
-    start_line(&text);
+    struct fg_text text = begin_with_headline();
     fg_text_printable(&text, line);
     fg_message_send(&text);
 }
 
-void fg_message_safe(const struct fg_memo *memo)
+void fg_message_safe(const struct fg_site_details *details)
 {
-    struct fg_text text = FG_TEXT(buffer);
-    start_line(&text);
+    struct fg_text text = begin_with_headline();
     fg_text_add(&text, "safe fork at ");
-    fg_text_printable(&text, memo->place);
+    fg_text_printable(&text, details->at);
     fg_text_add(&text, ", through ");
-    fg_text_printable(&text, memo->route.text);
-    add_stack(&text, memo);
+    fg_text_printable(&text, details->route.text);
+    add_stack(&text, details);
     fg_message_send(&text);
 }

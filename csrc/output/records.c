@@ -11,21 +11,22 @@
 #include "base/settings.h"
 #include "output/trusted_paths.h"
 #include "output/user_directory.h"
+#include "stacks/python/interpreter.h"
 
 #define MAX_ANCESTORS 8
 
 static struct {
     int64_t created;     /* part of the file's name; 0 until the file exists */
-    int64_t loss_marked; /* likewise for the marker of a loss */
+    int64_t loss_marked; /* the same, for the .lost file */
     uid_t owner;
     unsigned number;
     bool has_header;
-    bool is_temporary; /* It holds only its header, and goes when the process ends. */
+    bool is_temporary; /* It has only its header, and is deleted when the process ends. */
     bool ends_mid_line;
     int failure;
 } file;
 
-static pid_t command; /* the first process of the run, above which there is no tree */
+static pid_t command; /* the first process of the run; its ancestors are not part of the job */
 
 void fg_record_open(struct fg_text *json, const char *type)
 {
@@ -84,12 +85,6 @@ void fg_records_add_name(struct fg_text *path, const char *label, const char *ex
 
 static char path_scratch[FG_RECORD_PATH_SIZE];
 
-static char *copy_of_out(void)
-{
-    fg_copy(path_scratch, sizeof path_scratch, fg_settings.out);
-    return path_scratch;
-}
-
 static const char *file_path(int64_t created, const char *extension)
 {
     char label[40];
@@ -107,10 +102,11 @@ static int open_named(int64_t created, int flags)
     return fg_open(file_path(created, ".jsonl"), O_WRONLY | O_APPEND | O_NOFOLLOW | flags);
 }
 
-/* `forkguard run` made it on its own host, and this one may not share that file system. */
+/* `forkguard run` created the directory on its own host, whose file system we may not share. */
 static void make_directory(void)
 {
-    char *path = copy_of_out();
+    char *path = path_scratch;
+    fg_copy(path, sizeof path_scratch, fg_settings.out);
     for (char *end = path + 1; *end; end++) {
         if (*end == '/') {
             *end = '\0';
@@ -121,8 +117,8 @@ static void make_directory(void)
     syscall(SYS_mkdirat, AT_FDCWD, path, 0700);
 }
 
-/* Elsewhere than where the run began, a missing directory is not one that somebody deleted. */
-static bool may_lack_directory(void)
+/* On the host where the run began, a missing directory was deleted, and we do not bring it back. */
+static bool is_on_another_host(void)
 {
     const char *origin = fg_getenv("FORKGUARD_ORIGIN");
     return origin && strcmp(origin, fg_process.host) != 0;
@@ -151,11 +147,11 @@ static int open_file(void)
             return fd;
         if (fd >= 0)
             fg_close(fd);
-        fg_records_restart(); /* Somebody deleted it, or put a file of their own in its place. */
+        fg_records_restart(); /* The file was deleted, or replaced by another user's. */
     }
     const int64_t now = fg_now_microseconds();
     int fd = create_named(now);
-    if (fd < 0 && errno == ENOENT && may_lack_directory()) {
+    if (fd < 0 && errno == ENOENT && is_on_another_host()) {
         make_directory();
         fd = create_named(now);
     }
@@ -170,13 +166,35 @@ static bool write_line(int fd, const char *line, size_t length)
 {
     if (file.ends_mid_line && fg_write(fd, "\n", 1) != 1)
         return false;
-    errno = ENOSPC; /* What a short write means. */
+    errno = ENOSPC; /* A short write sets no errno, and means that the disk is full. */
     const size_t written = fg_write(fd, line, length);
     file.ends_mid_line = written > 0 && written < length;
     return written == length;
 }
 
-/* Most short processes have no file, so each file says how it hangs in the process tree. */
+static __attribute__((noinline)) void write_process(struct fg_text *json)
+{
+    static char program[FG_PATH_SIZE];
+    fg_read_link("/proc/self/exe", program, sizeof program);
+
+    fg_json_string(json, "run", fg_settings.run);
+    fg_json_string(json, "host", fg_process.host);
+    fg_json_number(json, "pid", fg_process.pid);
+    fg_json_number(json, "parent_pid", syscall(SYS_getppid));
+    struct fg_task task;
+    fg_json_number(json, "start_ticks", fg_task_read(0, 0, &task) ? task.start_ticks : -1);
+    fg_json_bool(json, "forked", fg_process.is_forked);
+    fg_json_number(json, "rank", fg_process.place.rank);
+    fg_json_number(json, "world_size", fg_process.place.world_size);
+    fg_json_string(json, "program", program);
+    fg_json_string(json, "python", fg_python.version);
+    fg_json_string(json, "mode", fg_mode_name(fg_settings.mode));
+    fg_json_string(json, "assume", fg_settings.profile_name);
+    fg_json_string(json, "tag", fg_getenv("FORKGUARD_TAG"));
+    fg_json_bool(json, "preloaded", fg_settings.is_preloaded);
+}
+
+/* Most short processes have no file, so a reader needs these names to build the process tree. */
 static __attribute__((noinline)) void write_ancestors(struct fg_text *json)
 {
     fg_json_open(json, "ancestors", '[');
@@ -199,7 +217,7 @@ static bool write_header(int fd)
     struct fg_text json = FG_TEXT(line);
     fg_record_open(&json, "process");
     fg_json_number(&json, "format", FG_RECORD_FORMAT);
-    fg_process_write(&json);
+    write_process(&json);
     fg_rank_write_launchers(&json);
     if (command != fg_process.pid && !file.is_temporary)
         write_ancestors(&json);
@@ -227,12 +245,18 @@ bool fg_records_append(const char *line, size_t length)
     return append(line, length);
 }
 
+bool fg_record_commit(struct fg_text *json)
+{
+    fg_record_end(json);
+    return fg_records_append(json->data, json->length);
+}
+
 void fg_records_mark_command(void)
 {
     command = fg_process.pid;
 }
 
-void fg_records_announce(bool is_temporary)
+void fg_records_create_file(bool is_temporary)
 {
     file.is_temporary = is_temporary && !file.created;
     file.is_temporary &= append("", 0);
@@ -255,7 +279,7 @@ void fg_records_mark_loss(bool is_lost)
 {
     if (is_lost == (file.loss_marked != 0) || !fg_settings.out[0] || file.failure == FG_STRANGERS)
         return;
-    /* An empty file needs neither a descriptor nor a block. */
+    /* An empty file can be created with no free descriptor and on a full disk. */
     if (is_lost) {
         file.loss_marked = file.created ? file.created : fg_now_microseconds();
         fg_create_empty_file(file_path(file.loss_marked, ".lost"));
@@ -275,7 +299,7 @@ void fg_records_restart(void)
 
 unsigned fg_records_file_number(void)
 {
-    return file.number + 1; /* 0 is left for "never written". */
+    return file.number + 1; /* 0 means "never written". */
 }
 
 int fg_records_failure(void)

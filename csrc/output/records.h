@@ -1,4 +1,4 @@
-/* This process's record file: JSON Lines, append-only, one write a line. Hold the lock.
+/* This process's record file: JSON Lines, append-only, one write per line. Hold the lock.
  *
  * The file is opened for each line and closed again. A descriptor kept open could be closed and
  * reused by the job, and our bytes would then land in its files. */
@@ -10,25 +10,25 @@
 #define FG_RECORD_FORMAT 1
 #define FG_RECORD_PATH_SIZE (FG_PATH_SIZE + 256)
 
-/* These four need no lock, and write no memory but the text. */
-
-/* Puts the directory into an empty text. False if there is none, or a stranger has a say in it. */
-bool fg_records_directory(struct fg_text *path);
-/* Adds the run's id, fit for a file's name. */
-void fg_records_add_run(struct fg_text *path);
-/* Adds "/RUN+", by which a reader skips the files of other runs: forkguard/records/runs/names.py.
+/* The next six need no lock. They write no memory except the text, so a vfork child may use them.
  */
+
+/* Puts the directory into an empty text. False if there is none, or if it is not trusted. */
+bool fg_records_directory(struct fg_text *path);
+/* Adds the run's id, made safe for a file name. */
+void fg_records_add_run(struct fg_text *path);
+/* Adds "/RUN+", which lets a reader skip other runs' files: see forkguard/records/runs/names.py. */
 void fg_records_begin_name(struct fg_text *path);
 /* Adds "/RUN+HOST-LABEL" and the extension. */
 void fg_records_add_name(struct fg_text *path, const char *label, const char *extension);
-
-/* Starts a record in a text of the caller's. This one needs no lock. */
+/* Starts a record in the caller's text. */
 void fg_record_open(struct fg_text *json, const char *type);
-
-/* Starts a record in shared scratch; fg_record_end closes it. */
-struct fg_text *fg_record_begin(const char *type);
 void fg_record_end(struct fg_text *json);
 
+/* Starts a record in a shared buffer. */
+struct fg_text *fg_record_begin(const char *type);
+/* Ends the record and appends it to the file. False if it was not written. */
+bool fg_record_commit(struct fg_text *json);
 bool fg_records_append(const char *line, size_t length);
 
 /* This process is the guarded command itself, so its ancestors are not recorded. */
@@ -36,19 +36,19 @@ void fg_records_mark_command(void);
 
 /* Creates the file, so that the process counts as seen even if it never forks. A temporary file
  * lets `stacks` find the process, and is kept only if a record is added. */
-void fg_records_announce(bool is_temporary);
+void fg_records_create_file(bool is_temporary);
 
-/* May be asked without the lock. */
+/* Needs no lock. */
 bool fg_records_are_temporary(void);
 void fg_records_remove_temporary(void);
 
-/* Says whether a dangerous fork is missing from the file, lest the report call the job clean. */
+/* Marks that a dangerous fork is missing from the file, so that no report calls the job clean. */
 void fg_records_mark_loss(bool is_lost);
 
 /* Later lines go to a new file: this is a new process, or the directory has changed. */
 void fg_records_restart(void);
 
-/* Rises whenever a file is begun. Lines written under an older value are not in today's file. */
+/* Increases with each new file. Lines written under an older value are not in the current file. */
 unsigned fg_records_file_number(void);
 
 /* The errno of the last append, or 0 if it worked. */

@@ -7,17 +7,17 @@
 #include "output/records.h"
 #include "output/unlisted.h"
 
-/* Safe places cannot crowd out dangerous ones, nor either of them the shared sites. */
+/* The last slots are reserved for dangerous sites, and the very last for shared ones. */
 #define MAX_SAFE_SITES 1024
 #define MAX_OWN_SITES 1280
 #define MAX_SITES (MAX_OWN_SITES + 64)
 
-/* Up to here every repeat is written; after it, each time the count has grown by an eighth. */
+/* Up to this count every fork is written; above it, only when the count has grown by an eighth. */
 #define EXACT_COUNT 64
 
 static struct fg_site sites[MAX_SITES] FG_WRITTEN_AT_FORK(3);
 static size_t site_count, retired_count;
-static bool is_behind FG_WRITTEN_AT_FORK(2);
+static bool needs_flush FG_WRITTEN_AT_FORK(2);
 
 static struct fg_site *find(uint64_t key)
 {
@@ -52,24 +52,24 @@ const struct fg_site *fg_site_numbered(int number)
     return number > 0 && (size_t)number <= site_count ? &sites[number - 1] : NULL;
 }
 
-static size_t kept_size(const struct fg_memo *memo, size_t record_length)
+static size_t kept_size(const struct fg_site_details *details, size_t record_length)
 {
-    return sizeof *memo + record_length + strlen(memo->traceback) + 1;
+    return sizeof *details + record_length + strlen(details->traceback) + 1;
 }
 
-void fg_site_describe(struct fg_site *site, const struct fg_memo *memo,
+void fg_site_describe(struct fg_site *site, const struct fg_site_details *details,
                       const struct fg_text *record)
 {
-    /* Kept for events() and mishaps, and to be written again if the file is lost. */
-    struct fg_memo *copy = fg_map(kept_size(memo, record->length));
+    /* Kept for events() and for failed forks, and to be written again if the file is deleted. */
+    struct fg_site_details *copy = fg_map(kept_size(details, record->length));
     if (!copy)
         return;
-    *copy = *memo;
+    *copy = *details;
     site->record_length = record->length;
     site->record = memcpy(copy + 1, record->data, record->length);
     copy->traceback =
-        memcpy((char *)(copy + 1) + record->length, memo->traceback, strlen(memo->traceback));
-    site->memo = copy;
+        memcpy((char *)(copy + 1) + record->length, details->traceback, strlen(details->traceback));
+    site->details = copy;
 }
 
 static const struct fg_text *count_record(const struct fg_site *site, bool is_exact)
@@ -95,7 +95,7 @@ static void write_site(struct fg_site *site, bool is_exact)
         site->written_is_exact = is_exact;
         return;
     }
-    /* A second round follows when the first one found the file deleted. */
+    /* The second round is for when the first one finds that the file was deleted. */
     for (int round = 0; round < 2 && site->record; round++) {
         if (!is_in_file(site)) {
             if (!fg_records_append(site->record, site->record_length))
@@ -127,12 +127,12 @@ void fg_site_count(struct fg_site *site)
         site->count >= site->written_count + site->written_count / 8)
         write_site(site, site->count <= EXACT_COUNT);
     if (!is_up_to_date(site))
-        is_behind = true;
+        needs_flush = true;
 }
 
-FG_RUN_BY_CHILD bool fg_sites_are_behind(void)
+FG_RUN_BY_CHILD bool fg_sites_need_flush(void)
 {
-    return is_behind;
+    return needs_flush;
 }
 
 void fg_sites_flush(void)
@@ -143,23 +143,23 @@ void fg_sites_flush(void)
             write_site(site, true);
         is_danger_lost |= site->is_dangerous && !is_in_file(site);
     }
-    is_behind = is_danger_lost;
+    needs_flush = is_danger_lost;
     fg_records_mark_loss(is_danger_lost);
 }
 
 void fg_sites_reset(void)
 {
     site_count = retired_count = 0;
-    is_behind = false;
+    needs_flush = false;
 }
 
 void fg_sites_retire(void)
 {
-    /* Old sites stay for events(), but never at the cost of new ones. */
+    /* Old sites are kept for events(), unless they would leave too little room for new ones. */
     if (site_count > MAX_SAFE_SITES / 2) {
         for (const struct fg_site *site = sites; site < sites + site_count; site++)
-            if (site->memo)
-                syscall(SYS_munmap, site->memo, kept_size(site->memo, site->record_length));
+            if (site->details)
+                syscall(SYS_munmap, site->details, kept_size(site->details, site->record_length));
         site_count = 0;
     }
     retired_count = site_count;

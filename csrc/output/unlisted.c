@@ -29,11 +29,8 @@ static uint64_t key_of(uint64_t place)
 /* The processes of a host share this file. Each one that is listed appends its key. */
 static int open_keys(void)
 {
-    char name[32];
-    struct fg_text text = FG_TEXT(name);
-    fg_text_add(&text, "listed-");
-    fg_text_hex(&text, fg_hash_string(FG_HASH_START, fg_process.host), 16);
-    const char *path = fg_live_path(name);
+    const char *path =
+        fg_live_hashed_path("listed-", fg_hash_string(FG_HASH_START, fg_process.host));
     return path ? fg_open(path, O_RDWR | O_APPEND | O_CREAT | O_NOFOLLOW) : -1;
 }
 
@@ -57,7 +54,7 @@ bool fg_unlisted_may_list(uint64_t place)
     if (fd < 0)
         return true;
     const uint64_t key = key_of(place);
-    const bool may_list = occurrences(fd, key) < MAX_LISTED; /* A race lists one more. */
+    const bool may_list = occurrences(fd, key) < MAX_LISTED; /* A race only lists one too many. */
     if (may_list)
         fg_write(fd, (const char *)&key, sizeof key);
     fg_close(fd);
@@ -71,7 +68,7 @@ static int open_count_file(const char *path)
     if (fd >= 0)
         return fd;
     fd = fg_open(path, flags | O_CREAT | O_EXCL);
-    if (fd < 0) /* Another process may have been first. */
+    if (fd < 0) /* Another process may have just created it. */
         return fg_open(path, flags);
     struct fg_text *json = fg_record_begin("counter");
     fg_json_number(json, "format", FG_RECORD_FORMAT);

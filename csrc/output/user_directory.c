@@ -7,7 +7,7 @@
 #include "base/settings.h"
 #include "output/records.h"
 
-/* forkguard/user_directories.py makes the same name. */
+/* forkguard/records/runs/user_directories.py builds the same path. */
 static void add_path(struct fg_text *path, uid_t user)
 {
     fg_text_add(path, "/tmp/forkguard-");
@@ -34,7 +34,7 @@ static bool find_marker(uid_t user, struct fg_text *path)
     return has_directory && fg_text_room(path);
 }
 
-void fg_user_directory_announce(uid_t user)
+void fg_user_directory_write_marker(uid_t user)
 {
     char marker[1024];
     struct fg_text path = FG_TEXT(marker);

@@ -1,18 +1,18 @@
-/* Where a process keeps its records once it has changed from root to another user, who cannot reach
- * root's directory: /tmp/forkguard-RUN-UID. Before the change, root leaves a marker among its own
- * records. Readers follow only such markers, so no stranger can add to a run.
+/* /tmp/forkguard-RUN-UID holds the records of a process that has changed from root to another user,
+ * who cannot write to root's directory. Before the change, root leaves a marker among its own
+ * records. Readers only follow such markers, so that other users cannot add records to a run.
  *
- * These write no memory but the stack. */
+ * These functions write no memory except the stack, so a vfork child may call them. */
 #pragma once
 
 #include "base/system.h"
 #include "base/text.h"
 
 /* Call as root, before the change. */
-void fg_user_directory_announce(uid_t user);
+void fg_user_directory_write_marker(uid_t user);
 
-/* Call after it. If it has failed, the marker is taken back. */
+/* Call after the change. If the change failed, this removes the marker. */
 void fg_user_directory_make(uid_t user, bool has_changed);
 
-/* Puts into an empty text the directory that this process writes to: that one, or else `out`. */
+/* Puts into an empty text this user's directory if there is one, or else the `out` setting. */
 void fg_user_directory_or_out(struct fg_text *path);

@@ -3,13 +3,12 @@
 #include <string.h>
 
 #include "base/settings.h"
-#include "hooks/lifecycle.h"
-#include "hooks/python_hooks.h"
+#include "output/enter.h"
 #include "output/records.h"
+#include "stacks/blame.h"
 
 static struct {
     char text[256];
-    const char *name;
     enum fg_verdict verdict;
     int python, release;
     bool open_mpi, device, efa, slingshot, copy_on_fork, copy_on_fork_unknown;
@@ -17,7 +16,7 @@ static struct {
 
 static struct {
     bool has_begun;
-    unsigned switches;
+    unsigned variables;
     char origin[256]; /* "MPI_Init at train.py:3" */
 } hazard;
 
@@ -33,7 +32,7 @@ void fg_assumption_set(const char *text)
         return;
     fg_copy(profile.text, sizeof profile.text, text);
     const char *name = strstr(profile.text, " name:");
-    fg_settings.profile_name = profile.name = name ? name + strlen(" name:") : NULL;
+    fg_settings.profile_name = name ? name + strlen(" name:") : NULL;
     profile.verdict = field("verdict:") <= FG_CHILD_MAY_CRASH ? field("verdict:") : FG_UNKNOWN;
     profile.python = field("python:");
     profile.release = field("libfabric:");
@@ -46,25 +45,19 @@ void fg_assumption_set(const char *text)
     hazard.has_begun = false;
 }
 
-const char *fg_assumption_name(void)
+void fg_assumption_record(void)
 {
-    return profile.name;
-}
-
-void fg_assumption_announce(void)
-{
-    if (!profile.name)
+    if (!fg_settings.profile_name)
         return;
     struct fg_text *json = fg_record_begin("assume");
-    fg_json_string(json, "profile", profile.name);
+    fg_json_string(json, "profile", fg_settings.profile_name);
     fg_json_string(json, "hazard_from", hazard.has_begun ? hazard.origin : NULL);
-    fg_record_end(json);
-    fg_records_append(json->data, json->length);
+    fg_record_commit(json);
 }
 
 void fg_assumption_begin_hazard(const char *cause)
 {
-    if (!profile.name || hazard.has_begun || !fg_settings.is_enabled)
+    if (!fg_settings.profile_name || hazard.has_begun || !fg_settings.is_enabled)
         return;
     const struct fg_held held = fg_enter();
     struct fg_blame *blame = fg_blame_now();
@@ -74,10 +67,9 @@ void fg_assumption_begin_hazard(const char *cause)
         fg_text_add(&origin, " at ");
         fg_frame_describe(&blame->where, &origin);
     }
-    hazard.switches = fg_fork_switches();
+    hazard.variables = fg_fork_safe_variables();
     hazard.has_begun = true;
-    fg_assumption_announce();
-    fg_python_hooks_install();
+    fg_assumption_record();
     fg_unlock(held);
 }
 
@@ -86,13 +78,12 @@ static bool is_libfabric_from(int minor, int patch)
     return profile.release >= FG_RELEASE(1, minor, patch);
 }
 
-/* The job's own variables count as they would on the cluster. Returns the catalogue's conditions.
- */
-static uint64_t marks_by_switches(void)
+/* The "marked" conditions that the job's fork-safe variables would cause on the cluster. */
+static uint64_t marks_by_variables(void)
 {
     if (!profile.device)
         return 0;
-    if (profile.slingshot && hazard.switches & FG_SWITCH_CXI && !profile.copy_on_fork)
+    if (profile.slingshot && hazard.variables & FG_VARIABLE_CXI && !profile.copy_on_fork)
         return FG_IF_MARKED_BY_CXI;
     if (profile.slingshot)
         return 0;
@@ -100,21 +91,21 @@ static uint64_t marks_by_switches(void)
     const bool is_needless = profile.copy_on_fork && is_libfabric_from(13, 1);
     const bool is_read_by_efa = is_libfabric_from(13, 0) &&
                                 (profile.verdict == FG_WILL_ABORT || (profile.efa && !is_needless));
-    if (hazard.switches & (is_read_by_efa ? FG_SWITCH_VERBS : FG_SWITCH_RDMA_CORE))
+    if (hazard.variables & (is_read_by_efa ? FG_VARIABLE_VERBS : FG_VARIABLE_RDMA_CORE))
         return FG_IF_MARKED | FG_IF_MARKED_BY_VARIABLE;
-    return hazard.switches & FG_SWITCH_EFA && is_read_by_efa ? FG_IF_MARKED | FG_IF_MARKED_BY_EFA
-                                                             : 0;
+    return hazard.variables & FG_VARIABLE_EFA && is_read_by_efa ? FG_IF_MARKED | FG_IF_MARKED_BY_EFA
+                                                                : 0;
 }
 
 static bool is_abort_switched_off(void)
 {
     if (is_libfabric_from(13, 0))
-        return hazard.switches & FG_SWITCHES_OF_LIBFABRIC;
+        return hazard.variables & FG_VARIABLES_OF_LIBFABRIC;
     const bool aborts_at_start = profile.efa && is_libfabric_from(11, 1);
-    return hazard.switches & FG_SWITCH_VERBS && !aborts_at_start;
+    return hazard.variables & FG_VARIABLE_VERBS && !aborts_at_start;
 }
 
-static enum fg_verdict verdict_with_switches(uint64_t marks)
+static enum fg_verdict verdict_with_variables(uint64_t marks)
 {
     if (profile.verdict == FG_WILL_ABORT && !is_abort_switched_off())
         return FG_WILL_ABORT;
@@ -129,8 +120,8 @@ void fg_assumption_apply(struct fg_hazard *real)
 {
     if (!hazard.has_begun || (real->verdict != FG_SAFE && real->verdict != FG_UNKNOWN))
         return;
-    const uint64_t marks = marks_by_switches();
-    const enum fg_verdict verdict = verdict_with_switches(marks);
+    const uint64_t marks = marks_by_variables();
+    const enum fg_verdict verdict = verdict_with_variables(marks);
     if (verdict == FG_SAFE)
         return;
     const bool is_abort = verdict == FG_WILL_ABORT || (verdict == FG_UNKNOWN && !profile.device);
@@ -167,8 +158,8 @@ void fg_assumption_add_facts(struct fg_facts *facts)
     fg_facts_set(facts, FG_IF_EFA, profile.efa);
     fg_facts_set(facts, FG_IF_BEFORE_PYTHON_3_10, profile.python < 10);
     fg_facts_set(facts, FG_IF_BEFORE_PYTHON_3_8, profile.python < 8);
-    fg_copy(facts->values[FG_VALUE_PROFILE], sizeof facts->values[0], profile.name);
-    fg_copy(facts->values[FG_VALUE_HAZARD_FROM], sizeof facts->values[0], hazard.origin);
+    fg_facts_set_value(facts, FG_VALUE_PROFILE, fg_settings.profile_name);
+    fg_facts_set_value(facts, FG_VALUE_HAZARD_FROM, hazard.origin);
 }
 
 int fg_assumed_python(void)

@@ -1,21 +1,20 @@
-/* --assume: judges a fork as a cluster's profile says, once the job has started what would load its
- * fabric there. A real hazard goes first. Hold the lock, unless told otherwise. */
+/* --assume: judges forks by a cluster's profile, from the call that would start the fabric on that
+ * cluster. A real hazard takes precedence. Hold the lock, unless noted otherwise. */
 #pragma once
 
-#include "verdict/facts.h"
+#include "output/facts.h"
+#include "verdict/hazard.h"
 
-/* Takes the text of forkguard/config/profiles.py, or an empty one. */
+/* Takes the text that forkguard/config/profiles.py makes, or an empty one. */
 void fg_assumption_set(const char *profile);
-/* NULL without an assumption. Needs no lock. */
-const char *fg_assumption_name(void);
-/* Writes that a profile is in force, for when the file's first line did not know. */
-void fg_assumption_announce(void);
+/* Records that a profile is in force. The file's header may have been written without it. */
+void fg_assumption_record(void);
 
-/* From this thread's line on, forks are judged by the profile. Takes the lock itself. */
+/* From now on, forks are judged by the profile. "cause" names the call. Takes the lock itself. */
 void fg_assumption_begin_hazard(const char *cause);
 
 void fg_assumption_apply(struct fg_hazard *hazard);
 void fg_assumption_add_facts(struct fg_facts *facts);
 
-/* The minor version of the cluster's Python while the hazard lasts, else 0. Needs no lock. */
+/* The minor version of the cluster's Python once the hazard has begun, else 0. Needs no lock. */
 int fg_assumed_python(void);

@@ -5,6 +5,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "base/procfs.h"
+
 #define VERBS_DIRECTORY "/dev/infiniband"
 #define SLINGSHOT_NODE "/dev/cxi"
 #define OMNI_PATH_NODE "/dev/hfi1"
@@ -60,7 +62,7 @@ static bool find_numbered_node(const char *prefix, struct stat *node)
 
 static bool find_node(struct stat *node)
 {
-    static bool has_only_verbs; /* Every fork on a host without RDMA comes here. */
+    static bool has_only_verbs; /* Cached, because every fork on a host without RDMA gets here. */
     if (fg_stat(VERBS_DIRECTORY, node))
         return true;
     if (has_only_verbs)
@@ -97,8 +99,8 @@ static void add_device(int fd, const char *name, void *context)
     }
 }
 
-/* The number stays taken, so that the library's late calls cannot reach a file of the job's. */
-static void point_at_nothing(int fd, const char *name, void *unused)
+/* Not close: the job could reuse the number, and the library would then write to the job's file. */
+static void replace_with_dev_null(int fd, const char *name, void *unused)
 {
     (void)name, (void)unused;
     const int nothing = fg_open("/dev/null", O_RDONLY);
@@ -108,9 +110,9 @@ static void point_at_nothing(int fd, const char *name, void *unused)
     }
 }
 
-void fg_devices_disown(void)
+void fg_devices_disconnect(void)
 {
-    each_open_device(point_at_nothing, NULL);
+    each_open_device(replace_with_dev_null, NULL);
 }
 
 static void note_if_efa(int fd, const char *name, void *is_found)

@@ -1,4 +1,5 @@
-/* What the kernel shows of this process's use of RDMA, without calling any fabric library. */
+/* This process's open RDMA devices and pinned memory, read from the kernel and not from a library.
+ */
 #pragma once
 
 #include "base/json.h"
@@ -11,7 +12,7 @@ struct fg_devices {
     int64_t huge_kib;   /* hugetlb memory, pinned or not */
     int64_t thread_count;
     bool has_verbs, has_slingshot;
-    bool hides_pinned;             /* Only verbs is known to add what it pins to pinned_kib. */
+    bool hides_pinned;             /* A device other than verbs may not count in pinned_kib. */
     struct fg_copy_on_fork kernel; /* asked only when a device may be open */
 };
 
@@ -19,9 +20,9 @@ struct fg_devices {
 void fg_devices_read(struct fg_devices *devices);
 void fg_devices_write(const struct fg_devices *devices, struct fg_text *json);
 
-/* In a child: cuts it off from its parent's devices, whose queues libfabric's destructor would
- * otherwise destroy when the child calls exit. */
-void fg_devices_disown(void);
+/* In a child: replaces the device descriptors with /dev/null. Otherwise libfabric's destructor
+ * would destroy the parent's queues when the child calls exit. */
+void fg_devices_disconnect(void);
 
 bool fg_host_has_rdma(void);
 

@@ -1,4 +1,4 @@
-#include "verdict/marks.h"
+#include "verdict/dontfork.h"
 
 #include <sys/mman.h>
 
@@ -16,14 +16,12 @@ static struct watched {
 
 static struct range {
     uintptr_t start, end;
-    enum fg_mark_caller caller;
+    enum fg_dontfork_caller caller;
 } ranges[512];
 static size_t range_count;
-static unsigned unlisted; /* callers whose marks did not fit, and so count for ever */
-static pid_t marked_in;   /* A child inherits the list, but none of the pages. */
+static unsigned overflowed; /* callers whose marks did not fit in the list, and so never expire */
+static pid_t marked_in;     /* A child inherits the list, but none of the pages. */
 
-/* Every process reads this as it exits, so it lies on a page that is in use anyway. */
-static bool has_watched FG_WRITTEN_AT_FORK(2);
 static unsigned first_caller, all_callers;
 static int (*real_madvise)(void *start, size_t size, int advice);
 
@@ -32,7 +30,7 @@ static void add_range(struct range range)
     if (range_count < FG_COUNT(ranges))
         ranges[range_count++] = range;
     else
-        unlisted |= range.caller;
+        overflowed |= range.caller;
 }
 
 static void remove_range(uintptr_t start, uintptr_t end)
@@ -51,10 +49,10 @@ static void remove_range(uintptr_t start, uintptr_t end)
 
 static void note_mark(uintptr_t start, uintptr_t end, bool is_cxi)
 {
-    const enum fg_mark_caller caller = is_cxi ? FG_CALLER_LIBCXI : fg_mark_caller_now();
+    const enum fg_dontfork_caller caller = is_cxi ? FG_CALLER_LIBCXI : fg_dontfork_caller_now();
     if (marked_in != fg_pid()) {
         marked_in = fg_pid();
-        range_count = unlisted = 0;
+        range_count = overflowed = 0;
     }
     add_range((struct range){start, end, caller});
     if (!is_cxi) {
@@ -66,7 +64,7 @@ static void note_mark(uintptr_t start, uintptr_t end, bool is_cxi)
 static int advise(void *address, size_t size, int advice, bool is_cxi)
 {
     const int result = real_madvise(address, size, advice);
-    /* A mark that cannot be lifted has gone with its memory. */
+    /* If MADV_DOFORK fails, the memory was already unmapped, so the mark is gone too. */
     if (advice == MADV_DOFORK || (advice == MADV_DONTFORK && result == 0)) {
         const uintptr_t start = (uintptr_t)address;
         const struct fg_held held = fg_lock();
@@ -101,22 +99,22 @@ static bool has_open_device(void)
     return devices.any_open != FG_NO;
 }
 
-void fg_marks_note_loaded(const struct fg_object *object, const char *name, bool predates_install)
+bool fg_dontfork_note_loaded(const struct fg_object *object, const char *path,
+                             bool predates_install)
 {
-    const bool is_cxi = fg_is_library(name, "libcxi");
-    if (!is_cxi && fg_library_named(name) != FG_LIBIBVERBS)
-        return;
+    const bool is_cxi = fg_is_library(fg_basename(path), "libcxi");
+    if (!is_cxi && fg_library_named(fg_basename(path)) != FG_LIBIBVERBS)
+        return false;
     struct watched *library = NULL;
     for (struct watched *entry = watched; entry < watched + FG_COUNT(watched); entry++) {
         if (!entry->extent.end)
             library = entry;
         else if (entry->extent.object.dynamic == object->dynamic)
-            return;
+            return false;
     }
     if (!library)
-        return;
+        return false;
 
-    has_watched = true;
     *library = (struct watched){.is_cxi = is_cxi,
                                 .is_late = predates_install && has_open_device(),
                                 .slot = fg_object_import_slot(object, "madvise")};
@@ -125,15 +123,14 @@ void fg_marks_note_loaded(const struct fg_object *object, const char *name, bool
         real_madvise = (void *)fg_lookup("madvise", true);
     if (library->slot && real_madvise)
         fg_object_overwrite(object, library->slot, wrapper_for(library));
+    return true;
 }
 
-void fg_marks_note_unloaded(uintptr_t address_inside)
+void fg_dontfork_note_unloaded(uintptr_t address_inside)
 {
-    if (!has_watched)
-        return;
-    fg_mark_callers_forget();
+    fg_dontfork_callers_forget();
     for (struct watched *entry = watched; entry < watched + FG_COUNT(watched); entry++) {
-        if (address_inside >= entry->extent.start && address_inside < entry->extent.end)
+        if (fg_extent_contains(&entry->extent, address_inside))
             entry->extent.end = 0;
     }
 }
@@ -144,7 +141,7 @@ static bool is_watched(bool is_cxi)
     for (const struct watched *entry = watched; entry < watched + FG_COUNT(watched); entry++) {
         if (!entry->extent.end || entry->is_cxi != is_cxi)
             continue;
-        uintptr_t bound; /* Another library's memory hooks may have taken the slot. */
+        uintptr_t bound; /* Another library's memory hooks may have overwritten the slot. */
         if (entry->is_late || !fg_peek(&bound, entry->slot, sizeof bound) ||
             bound != wrapper_for(entry))
             return false;
@@ -153,21 +150,21 @@ static bool is_watched(bool is_cxi)
     return is_loaded;
 }
 
-struct fg_marks fg_marks_read(void)
+struct fg_marks fg_dontfork_read(void)
 {
     struct fg_marks marks = {.ever = all_callers,
                              .first = first_caller,
                              .is_verbs_watched = is_watched(false),
                              .is_cxi_watched = is_watched(true)};
     if (marked_in && marked_in == fg_pid()) {
-        marks.lasting = unlisted;
+        marks.current = overflowed;
         for (size_t i = 0; i < range_count; i++)
-            marks.lasting |= ranges[i].caller;
+            marks.current |= ranges[i].caller;
     }
     return marks;
 }
 
-bool fg_marks_cover(uintptr_t address, pid_t parent)
+bool fg_dontfork_covers(uintptr_t address, pid_t parent)
 {
     for (size_t i = 0; i < range_count; i++) {
         if (address >= ranges[i].start && address < ranges[i].end)

@@ -1,25 +1,27 @@
-/* The pages that libibverbs and libcxi keep from children, by madvise(MADV_DONTFORK).
+/* Tracks "marks": the pages that libibverbs and libcxi keep from children with MADV_DONTFORK.
  *
- * We watch those libraries' own calls, which is far cheaper than smaps and shows whose pages they
- * are. Exporting madvise instead would draw the memory hooks of UCX, libfabric and Open MPI to our
- * wrapper, and away from libc's function. Hold the lock. */
+ * We hook madvise in those libraries' GOTs, which is far cheaper than reading smaps and shows who
+ * registered the pages. If the shim exported madvise instead, the memory hooks of UCX, libfabric
+ * and Open MPI would patch our function and not libc's. Hold the lock. */
 #pragma once
 
-#include "verdict/mark_caller.h"
+#include "verdict/dontfork_caller.h"
 
-/* Each of the first three is a set of fg_mark_caller. */
+/* Each of the first three is a set of fg_dontfork_caller. */
 struct fg_marks {
-    unsigned lasting; /* whose marks are in force */
-    unsigned ever;    /* who has made any in libibverbs, if only for a moment */
-    unsigned first;   /* who turned libibverbs' fork support on, which begins with a trial mark */
-    bool is_verbs_watched, is_cxi_watched; /* It is loaded, and no mark of it was missed. */
+    unsigned current; /* who has marks now */
+    unsigned ever;    /* who has ever had marks through libibverbs */
+    unsigned first;   /* who called ibv_fork_init first, which marks a test page */
+    bool is_verbs_watched, is_cxi_watched; /* It is loaded, and we have seen all its marks. */
 };
 
-/* This thread is loading the object, or finds it loaded at install(). */
-void fg_marks_note_loaded(const struct fg_object *object, const char *name, bool predates_install);
-void fg_marks_note_unloaded(uintptr_t address_inside);
+/* Call for each new object, and at install(). True if it is a new copy of one of those libraries.
+ */
+bool fg_dontfork_note_loaded(const struct fg_object *object, const char *path,
+                             bool predates_install);
+void fg_dontfork_note_unloaded(uintptr_t address_inside);
 
-struct fg_marks fg_marks_read(void);
+struct fg_marks fg_dontfork_read(void);
 
 /* In a child: whether its parent had marked this address. */
-bool fg_marks_cover(uintptr_t address, pid_t parent);
+bool fg_dontfork_covers(uintptr_t address, pid_t parent);

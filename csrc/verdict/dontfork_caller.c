@@ -1,4 +1,4 @@
-#include "verdict/mark_caller.h"
+#include "verdict/dontfork_caller.h"
 
 #include <string.h>
 #include <unwind.h>
@@ -7,12 +7,13 @@
 #include "stacks/native/stack.h"
 #include "verdict/fabric.h"
 
-/* NCCL reaches verbs through wrappers that do not bear its name. */
+/* Several, because NCCL calls verbs through wrapper functions without "nccl" in their names. */
 #define NAMED_FRAMES 3
 
 #define NO_CALLER 0 /* a frame of the shim or of rdma-core */
 
-/* Every registration comes here, and naming a frame's library takes system calls. */
+/* A cache: every memory registration gets here, and finding a frame's library takes system calls.
+ */
 static struct {
     uintptr_t address;
     unsigned caller;
@@ -22,22 +23,22 @@ static size_t known_count;
 /* A provider such as libmlx5 marks the queues that it allocates for its caller. */
 static bool is_rdma_core(const char *name)
 {
-    static const char *const providers[] = {"libmlx4.", "libmlx5", "libefa.",
-                                            "libmana.", "libhns.", "libionic."};
+    static const char providers[][12] = {"libmlx4.", "libmlx5", "libefa.",
+                                         "libmana.", "libhns.", "libionic."};
     bool is_provider = strstr(name, "-rdmav");
     for (size_t i = 0; i < FG_COUNT(providers); i++)
         is_provider |= fg_starts_with(name, providers[i]);
     return is_provider || fg_library_named(name) == FG_LIBIBVERBS;
 }
 
-/* With its network plugins, and AMD's port. Some builds of PyTorch have NCCL linked in. */
+/* Includes NCCL's network plugins and AMD's port. Some builds of PyTorch link NCCL statically. */
 static bool is_nccl(const char *name)
 {
     return fg_starts_with(name, "libnccl") || fg_starts_with(name, "librccl") ||
            fg_starts_with(name, "libtorch_cuda");
 }
 
-/* Horovod, for one, links NCCL statically. */
+/* For other libraries that link NCCL statically, such as Horovod. */
 static bool has_nccl_functions(const struct fg_object *object)
 {
     static struct fg_native_stack stack;
@@ -91,14 +92,14 @@ static _Unwind_Reason_Code stop_at_caller(struct _Unwind_Context *context, void 
     return *caller == NO_CALLER ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
-enum fg_mark_caller fg_mark_caller_now(void)
+enum fg_dontfork_caller fg_dontfork_caller_now(void)
 {
     unsigned caller = NO_CALLER;
     _Unwind_Backtrace(stop_at_caller, &caller);
     return caller == NO_CALLER ? FG_CALLER_OTHER : caller;
 }
 
-void fg_mark_callers_forget(void)
+void fg_dontfork_callers_forget(void)
 {
     if (known_count)
         known_count = 0;

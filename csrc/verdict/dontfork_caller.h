@@ -1,20 +1,20 @@
-/* Tells which library has made libibverbs mark some pages. Hold the lock. */
+/* Finds the library on whose behalf libibverbs calls madvise(MADV_DONTFORK). Hold the lock. */
 #pragma once
 
 #include "loader/objects.h"
 
-/* Bits, so that they make sets. */
-enum fg_mark_caller {
+/* These are bits, so that they can be combined into sets. */
+enum fg_dontfork_caller {
     FG_CALLER_OTHER = 1,
     FG_CALLER_NCCL = 2,
     FG_CALLER_LIBFABRIC = 4, /* from 1.13, which has FI_EFA_FORK_SAFE */
-    FG_CALLER_LIBCXI = 8,    /* It makes its marks itself, for whoever calls it. */
+    FG_CALLER_LIBCXI = 8,    /* It calls madvise itself, and its callers are not told apart. */
 };
 
-/* This thread is inside libibverbs' call of madvise. */
-enum fg_mark_caller fg_mark_caller_now(void);
+/* Call from inside libibverbs' call of madvise. */
+enum fg_dontfork_caller fg_dontfork_caller_now(void);
 
-/* A library was unloaded, so its addresses may become another's. */
-void fg_mark_callers_forget(void);
+/* Call when a library is unloaded: another one may get its addresses. */
+void fg_dontfork_callers_forget(void);
 
 bool fg_nccl_is_loaded(void);

@@ -1,8 +1,8 @@
-/* What ran out when a fork failed with ENOMEM. */
+/* Works out what ran out when a fork failed with ENOMEM. */
 #pragma once
 
-#include "verdict/facts.h"
+#include "output/facts.h"
+#include "verdict/devices.h"
 
-/* Adds huge pages or overcommit to the facts, or neither if the figures show neither. Hold the
- * lock. */
-void fg_shortage_explain(const struct fg_devices *devices, struct fg_facts *facts);
+/* Adds huge pages or overcommit as the cause, if the kernel's figures show it. Hold the lock. */
+void fg_enomem_explain(const struct fg_devices *devices, struct fg_facts *facts);

@@ -1,17 +1,10 @@
-#include "verdict/facts.h"
-
-#include "verdict/assumption.h"
+#include "verdict/evidence.h"
 
 #include <string.h>
 
 #include "base/settings.h"
 #include "stacks/python/interpreter.h"
-
-void fg_facts_set(struct fg_facts *facts, uint64_t condition, bool holds)
-{
-    if (holds)
-        facts->conditions |= condition;
-}
+#include "verdict/assumption.h"
 
 static struct fg_text value(struct fg_facts *facts, enum fg_value name)
 {
@@ -55,14 +48,14 @@ static void add_origin(struct fg_facts *facts, enum fg_library library)
 
     const char *loader = load->by ? load->by : arm->by;
     if (loader)
-        fg_copy(facts->values[FG_VALUE_LOADER], sizeof facts->values[0], loader);
+        fg_facts_set_value(facts, FG_VALUE_LOADER, loader);
     fg_facts_set(facts, FG_IF_KNOWN_LOADER, loader);
     fg_facts_set(facts, FG_IF_KNOWN_LOAD_LINE, facts->values[FG_VALUE_LOADED_AT][0]);
 }
 
 static void add_devices(struct fg_facts *facts, const struct fg_devices *devices)
 {
-    fg_copy(facts->values[FG_VALUE_DEVICES], sizeof facts->values[0], devices->names);
+    fg_facts_set_value(facts, FG_VALUE_DEVICES, devices->names);
     fg_facts_set(facts, FG_IF_NO_DEVICE, devices->any_open == FG_NO);
     fg_facts_set(facts, FG_IF_DEVICES_HIDDEN, devices->any_open == FG_CANNOT_TELL);
     fg_facts_set(facts, FG_IF_SLINGSHOT, devices->has_slingshot);
@@ -100,18 +93,18 @@ static void add_memory(struct fg_facts *facts, const struct fg_hazard *hazard)
         fg_facts_set(facts, FG_IF_NOTHING_PINNED,
                      hazard->devices.pinned_kib == 0 && !hazard->devices.hides_pinned);
     }
-    fg_facts_set(facts, FG_IF_HUGE_PAGES_DEMANDED, fg_huge_pages_are_demanded());
+    fg_facts_set(facts, FG_IF_HUGE_PAGES_DEMANDED, fg_huge_pages_are_requested());
     facts->conditions |= hazard->fork_support.conditions;
 }
 
-void fg_facts_add_fabric(struct fg_facts *facts, const struct fg_devices *devices)
+void fg_evidence_add_fabric(struct fg_facts *facts, const struct fg_devices *devices)
 {
     add_release(facts, fg_loaded_libfabric_release());
     add_devices(facts, devices);
 }
 
-void fg_facts_gather(const struct fg_hazard *hazard, const struct fg_route *route,
-                     struct fg_facts *facts)
+void fg_evidence_collect(const struct fg_hazard *hazard, const struct fg_route *route,
+                         struct fg_facts *facts)
 {
     *facts = (struct fg_facts){0};
     fg_facts_set(facts, FG_IF_INSTALLED, !fg_settings.is_preloaded);
@@ -134,20 +127,4 @@ void fg_facts_gather(const struct fg_hazard *hazard, const struct fg_route *rout
     add_memory(facts, hazard);
     if (hazard->is_assumed)
         fg_assumption_add_facts(facts);
-}
-
-void fg_facts_write(const struct fg_facts *facts, struct fg_text *json)
-{
-    fg_json_open(json, "conditions", '[');
-    for (size_t i = 0; i < FG_CONDITION_COUNT; i++) {
-        if (facts->conditions >> i & 1)
-            fg_json_string(json, NULL, fg_condition_names[i]);
-    }
-    fg_json_close(json, ']');
-    fg_json_open(json, "values", '{');
-    for (size_t i = 0; i < FG_VALUE_COUNT; i++) {
-        if (facts->values[i][0])
-            fg_json_string(json, fg_value_names[i], facts->values[i]);
-    }
-    fg_json_close(json, '}');
 }

@@ -1,4 +1,4 @@
-#include "hooks/program.h"
+#include "verdict/exec_target.h"
 
 #include <elf.h>
 #include <fcntl.h>
@@ -22,8 +22,8 @@ static const char *search_path(void)
     return directories ? directories : "/bin:/usr/bin";
 }
 
-bool fg_program_find(const char *name, bool searches_path, struct fg_text *path,
-                     struct stat *status)
+bool fg_exec_target_find(const char *name, bool searches_path, struct fg_text *path,
+                         struct stat *status)
 {
     const char *rest = searches_path && !strchr(name, '/') ? search_path() : NULL;
     do {
@@ -52,12 +52,12 @@ static bool can_be_loaded(const char *path, bool falls_back_on_shell)
     return is_program(interpreter, &status);
 }
 
-const char *fg_program_to_be_run(const char *name, bool searches_path)
+const char *fg_exec_target_resolve(const char *name, bool searches_path)
 {
     static char found[FG_PATH_SIZE];
     struct fg_text path = FG_TEXT(found);
     struct stat status;
-    const bool is_found = fg_program_find(name, searches_path, &path, &status);
+    const bool is_found = fg_exec_target_find(name, searches_path, &path, &status);
     return is_found && can_be_loaded(found, searches_path) ? found : NULL;
 }
 
@@ -67,32 +67,32 @@ static bool is_same_file(const char *one, const char *other)
     return fg_stat(one, &a) && fg_stat(other, &b) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
-/* What a Python was told to run. */
-struct task {
+/* What a Python command line runs. */
+struct python_command {
     char option; /* 'm', 'c', or 0 for a script */
     const char *name;
 };
 
-static struct task read_task(char *const *arguments)
+static struct python_command parse_python_command(char *const *arguments)
 {
     for (char *const *at = arguments && *arguments ? arguments + 1 : NULL; at && *at; at++) {
         if (**at != '-')
-            return (struct task){0, *at};
+            return (struct python_command){0, *at};
         const char *option = (*at)[1] == '-' ? NULL : strpbrk(*at, "cmWX");
         if (!option)
             continue;
         const char *value = option[1] ? option + 1 : *++at;
         if (!value)
             break;
-        /* "python -m mpi4py" only runs what follows. */
+        /* "python -m mpi4py" is a wrapper: the real program follows. */
         const bool is_runner = strcmp(value, "mpi4py") == 0 || strcmp(value, "mpi4py.run") == 0;
         if (*option == 'c' || (*option == 'm' && !is_runner))
-            return (struct task){*option, value};
+            return (struct python_command){*option, value};
     }
-    return (struct task){0};
+    return (struct python_command){0};
 }
 
-static struct task own_task(void)
+static struct python_command own_python_command(void)
 {
     static char line[16 * 1024];
     static char *arguments[MAX_OWN_ARGUMENTS + 1];
@@ -102,7 +102,7 @@ static struct task own_task(void)
     for (char *at = line; *at && count < MAX_OWN_ARGUMENTS; at += strlen(at) + 1)
         arguments[count++] = at;
     arguments[count] = NULL;
-    return read_task(arguments);
+    return parse_python_command(arguments);
 }
 
 static char scratch[2 * FG_PATH_SIZE];
@@ -123,7 +123,7 @@ static bool is_file_of_module(const char *file, const char *module)
     return false;
 }
 
-static bool is_same_task(struct task own, struct task next)
+static bool is_same_command(struct python_command own, struct python_command next)
 {
     if (!own.name || !next.name)
         return false;
@@ -145,12 +145,13 @@ static bool is_python(const char *path)
     return fg_starts_with(fg_basename(path), "python");
 }
 
-bool fg_program_is_this_one(const char *path, char *const *arguments)
+bool fg_exec_target_is_this_program(const char *path, char *const *arguments)
 {
     const bool is_same_binary = is_same_file("/proc/self/exe", path);
     fg_read_link("/proc/self/exe", scratch, sizeof scratch);
     if (!fg_python.start || !is_python(scratch))
         return is_same_binary;
     const bool runs_python = is_same_binary || is_python(path);
-    return is_same_task(own_task(), runs_python ? read_task(arguments) : (struct task){0, path});
+    return is_same_command(own_python_command(), runs_python ? parse_python_command(arguments)
+                                                             : (struct python_command){0, path});
 }

@@ -3,16 +3,16 @@
 #include <fcntl.h>
 #include <string.h>
 
+#include "base/procfs.h"
 #include "base/settings.h"
 #include "loader/dynamic.h"
 #include "output/records.h"
 #include "stacks/blame.h"
-#include "verdict/marks.h"
 
 /* Wheels and conda bring copies of their own, so a process may hold several. */
 #define MAX_COPIES 8
 
-static const char *const library_names[] = {
+static const char library_names[][12] = {
     [FG_LIBFABRIC] = "libfabric",
     [FG_LIBIBVERBS] = "libibverbs",
 };
@@ -100,8 +100,8 @@ struct fg_release fg_libfabric_release(const struct fg_object *object, bool may_
     return (struct fg_release){agree ? from_name : from_call, !agree};
 }
 
-/* Intel MPI ships a plain libfabric.so.1. While we hold the lock, a copy cannot finish unloading.
- */
+/* Intel MPI's file is just libfabric.so.1, so the library must be asked. That is safe: it cannot
+ * finish unloading while we hold the lock. */
 static struct fg_release release_of_copy(const struct fg_object *copy, bool may_call)
 {
     const struct fg_release named = fg_libfabric_release(copy, false);
@@ -159,7 +159,7 @@ static void write_library(enum fg_library library, const struct fg_object *objec
 static const char *communication_library_named(const char *name)
 {
     static const struct {
-        const char *prefix, *title;
+        char prefix[16], title[12];
     } known[] = {
         {"libopen-pal", "Open MPI"}, {"libmpi.so.40", "Open MPI"},
         {"mca_", "Open MPI"},        {"libmpi.so.12", "MPICH"},
@@ -196,7 +196,7 @@ static void write_origin(const struct fg_origin *origin, struct fg_text *json)
 static void record(const char *event, enum fg_library library, const struct fg_object *object,
                    const struct fg_origin *origin)
 {
-    /* Open MPI loads and unloads libfabric a few times; a loop that did so must not fill a disk. */
+    /* Open MPI loads and unloads libfabric a few times. A job that loops must not fill the disk. */
     static int records_left = 64;
     if (!fg_settings.is_enabled || records_left == 0)
         return;
@@ -206,13 +206,11 @@ static void record(const char *event, enum fg_library library, const struct fg_o
     fg_json_string(json, "event", event);
     write_library(library, object, false, json); /* Its constructors may not have run. */
     write_origin(origin, json);
-    fg_record_end(json);
-    fg_records_append(json->data, json->length);
+    fg_record_commit(json);
 }
 
 bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, bool predates_install)
 {
-    fg_marks_note_loaded(object, fg_basename(path), predates_install);
     const enum fg_library library = fg_library_named(fg_basename(path));
     if (library == FG_OTHER_LIBRARY)
         return false;
@@ -236,20 +234,19 @@ bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, boo
 static struct copy *copy_holding(uintptr_t address)
 {
     for (struct copy *copy = copies; copy < copies + MAX_COPIES; copy++) {
-        if (address >= copy->extent.start && address < copy->extent.end)
+        if (fg_extent_contains(&copy->extent, address))
             return copy;
     }
     return NULL;
 }
 
-bool fg_fabric_holds(uintptr_t address)
+bool fg_fabric_contains(uintptr_t address)
 {
     return copy_holding(address) != NULL;
 }
 
 void fg_fabric_note_unloaded(uintptr_t address_inside)
 {
-    fg_marks_note_unloaded(address_inside);
     struct copy *copy = copy_holding(address_inside);
     if (copy)
         copy->extent.end = 0;

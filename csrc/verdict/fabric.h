@@ -1,5 +1,5 @@
-/* The fabric libraries in this process: which, what release, and who brought them in.
- * Hold the lock. */
+/* Tracks libfabric and libibverbs in this process: their releases, and who loaded them. Hold the
+ * lock. */
 #pragma once
 
 #include "loader/objects.h"
@@ -26,15 +26,15 @@ struct fg_origin {
     struct fg_frame where;
 };
 
-/* Whether this is a file of the library that "stem" names, such as "libcxi". */
+/* Whether the file name belongs to the library that "stem" names, such as "libcxi". */
 bool fg_is_library(const char *file_name, const char *stem);
 enum fg_library fg_library_named(const char *file_name);
 
 /* libfabric, one of its providers, or a library that has its EFA provider built in. */
 bool fg_is_libfabric_code(const struct fg_object *object);
 
-/* The release of the libfabric that this code belongs to. "may_call" allows asking the library,
- * which needs it to be fully loaded and to stay so. */
+/* The release of the libfabric that this object belongs to. "may_call" allows calling fi_version,
+ * for which the library must be fully loaded and stay loaded. */
 struct fg_release fg_libfabric_release(const struct fg_object *object, bool may_call);
 struct fg_release fg_loaded_libfabric_release(void);
 void fg_release_describe(struct fg_release release, struct fg_text *text);
@@ -42,17 +42,17 @@ void fg_release_describe(struct fg_release release, struct fg_text *text);
 /* Such as 44, or 0 when unknown. */
 int fg_loaded_rdma_core_release(void);
 
-/* This thread is loading the object, or finds it loaded at install(). True if it is a fabric's. */
+/* Call on the thread that loads the object, or at install(). True for a new fabric library. */
 bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, bool predates_install);
 void fg_fabric_note_unloaded(uintptr_t address_inside);
 
-/* This thread is making libfabric register a prepare handler. */
+/* Call on the thread on which libfabric registers a prepare handler. */
 void fg_fabric_note_armed(const struct fg_object *owner);
 
 bool fg_fabric_is_loaded(enum fg_library library);
 
-/* Whether the address is inside a fabric library. May be asked without the lock. */
-bool fg_fabric_holds(uintptr_t address);
+/* Whether the address is inside a fabric library. Needs no lock. */
+bool fg_fabric_contains(uintptr_t address);
 
 const struct fg_origin *fg_fabric_load_origin(enum fg_library library);
 const struct fg_origin *fg_fabric_arm_origin(void);

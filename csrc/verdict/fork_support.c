@@ -3,33 +3,26 @@
 #include <string.h>
 
 #include "catalogue.h"
+#include "verdict/dontfork.h"
 #include "verdict/fabric.h"
-#include "verdict/marks.h"
 #include "verdict/smaps.h"
 
-/* As libfabric reads its own variables. */
-static bool is_on(const char *name)
+static unsigned verbs_variable(const char *name)
 {
     const char *value = fg_getenv(name);
-    return value && value[0] && (strchr("1tTyY", value[0]) || strcmp(value, "on") == 0);
+    return !value ? 0 : FG_VARIABLE_VERBS | (strcmp(value, "0") ? FG_VARIABLE_RDMA_CORE : 0);
 }
 
-static unsigned verbs_switch(const char *name)
+unsigned fg_fork_safe_variables(void)
 {
-    const char *value = fg_getenv(name);
-    return !value ? 0 : FG_SWITCH_VERBS | (strcmp(value, "0") ? FG_SWITCH_RDMA_CORE : 0);
+    return verbs_variable("RDMAV_FORK_SAFE") | verbs_variable("IBV_FORK_SAFE") |
+           (fg_env_is_true("FI_EFA_FORK_SAFE") ? FG_VARIABLE_EFA : 0) |
+           (fg_getenv("CXI_FORK_SAFE") ? FG_VARIABLE_CXI : 0);
 }
 
-unsigned fg_fork_switches(void)
+bool fg_huge_pages_are_requested(void)
 {
-    return verbs_switch("RDMAV_FORK_SAFE") | verbs_switch("IBV_FORK_SAFE") |
-           (is_on("FI_EFA_FORK_SAFE") ? FG_SWITCH_EFA : 0) |
-           (fg_getenv("CXI_FORK_SAFE") ? FG_SWITCH_CXI : 0);
-}
-
-bool fg_huge_pages_are_demanded(void)
-{
-    return is_on("FI_EFA_USE_HUGE_PAGE") || fg_getenv("RDMAV_HUGEPAGES_SAFE");
+    return fg_env_is_true("FI_EFA_USE_HUGE_PAGE") || fg_getenv("RDMAV_HUGEPAGES_SAFE");
 }
 
 static bool has_rdma_core_before(int release)
@@ -38,8 +31,8 @@ static bool has_rdma_core_before(int release)
     return loaded && loaded < release;
 }
 
-/* From 1.13.1 libfabric ignores its variables if libibverbs calls fork support unneeded, as that
- * does from rdma-core 35 wherever copy-on-fork is reported. */
+/* Whether libfabric would call ibv_fork_init. From 1.13.1 it does not if libibverbs says that fork
+ * support is unneeded, which rdma-core 35 and newer do when the kernel reports copy-on-fork. */
 static bool would_libfabric_ask(const struct fg_devices *devices)
 {
     const struct fg_release release = fg_loaded_libfabric_release();
@@ -52,7 +45,8 @@ static bool did_libfabric_ask(const struct fg_marks *marks, const struct fg_devi
 {
     if (!marks->is_verbs_watched)
         return would_libfabric_ask(devices);
-    /* Only the first to ask shows itself. NCCL's asking is no harm without libfabric's pages. */
+    /* We see only the first caller of ibv_fork_init. If that was NCCL, libfabric may have called it
+     * too, which matters only if libfabric has registered pages. */
     return marks->first == FG_CALLER_LIBFABRIC ||
            (marks->first == FG_CALLER_NCCL && marks->ever & FG_CALLER_LIBFABRIC &&
             would_libfabric_ask(devices));
@@ -60,14 +54,15 @@ static bool did_libfabric_ask(const struct fg_marks *marks, const struct fg_devi
 
 static uint64_t causes_in_verbs(const struct fg_marks *marks, const struct fg_devices *devices)
 {
-    const unsigned switches = fg_fork_switches();
+    const unsigned variables = fg_fork_safe_variables();
     const uint64_t causes =
         FG_IF_MARKED | (marks->ever & FG_CALLER_NCCL ? FG_IF_MARKED_BY_NCCL : 0);
-    if (switches & FG_SWITCH_RDMA_CORE || (switches & FG_SWITCH_VERBS && has_rdma_core_before(40)))
+    if (variables & FG_VARIABLE_RDMA_CORE ||
+        (variables & FG_VARIABLE_VERBS && has_rdma_core_before(40)))
         return causes | FG_IF_MARKED_BY_VARIABLE;
-    if (switches & FG_SWITCHES_OF_LIBFABRIC && did_libfabric_ask(marks, devices))
+    if (variables & FG_VARIABLES_OF_LIBFABRIC && did_libfabric_ask(marks, devices))
         return causes |
-               (switches & FG_SWITCH_VERBS ? FG_IF_MARKED_BY_VARIABLE : FG_IF_MARKED_BY_EFA);
+               (variables & FG_VARIABLE_VERBS ? FG_IF_MARKED_BY_VARIABLE : FG_IF_MARKED_BY_EFA);
     return causes;
 }
 
@@ -77,11 +72,11 @@ struct unseen_marks {
     bool may_be_nccls;
 };
 
-/* For a library whose calls of madvise we could not watch from the start. */
+/* Reads smaps, for a library whose calls of madvise were not hooked from the start. */
 static struct unseen_marks find_unseen_marks(const struct fg_devices *devices)
 {
-    /* Verbs fork support cannot be turned on once memory is registered, nor ever turned off. But
-     * nothing shows whether libcxi has registered any yet. */
+    /* The answer is cached: verbs fork support cannot be turned on once memory is registered, or
+     * ever turned off. Not for libcxi, since we cannot tell whether it has registered any yet. */
     static struct unseen_marks marks = {.any = FG_CANNOT_TELL};
     if (marks.any == FG_CANNOT_TELL || devices->has_slingshot) {
         const struct fg_smaps_marks found = fg_smaps_find_marks(0, 0, devices->pinned_kib);
@@ -94,14 +89,14 @@ static struct unseen_marks find_unseen_marks(const struct fg_devices *devices)
     return marks;
 }
 
-/* Anyone may mark memory, so the marks count as fork support only if something bears that out. */
+/* Any code can use MADV_DONTFORK, so these marks count as fork support only with other evidence. */
 static void explain_unseen(const struct unseen_marks *unseen, const struct fg_marks *marks,
                            const struct fg_devices *devices, struct fg_fork_support *support)
 {
     const uint64_t in_verbs = devices->pinned_kib > 0 ? causes_in_verbs(marks, devices) : 0;
     if (unseen->match_pinned || in_verbs & ~FG_IF_MARKED)
         support->conditions |= in_verbs;
-    if (devices->has_slingshot && fg_fork_switches() & FG_SWITCH_CXI)
+    if (devices->has_slingshot && fg_fork_safe_variables() & FG_VARIABLE_CXI)
         support->conditions |= FG_IF_MARKED_BY_CXI;
     support->may_be_partial = !support->conditions;
     if (!support->conditions || unseen->may_be_nccls || marks->ever & FG_CALLER_NCCL)
@@ -111,15 +106,15 @@ static void explain_unseen(const struct unseen_marks *unseen, const struct fg_ma
 enum fg_answer fg_fork_support_read(const struct fg_devices *devices,
                                     struct fg_fork_support *support)
 {
-    const struct fg_marks marks = fg_marks_read();
-    const bool has_verbs_marks = marks.lasting & ~FG_CALLER_LIBCXI;
+    const struct fg_marks marks = fg_dontfork_read();
+    const bool has_verbs_marks = marks.current & ~FG_CALLER_LIBCXI;
     *support = (struct fg_fork_support){
         .conditions = (has_verbs_marks ? causes_in_verbs(&marks, devices) : 0) |
-                      (marks.lasting & FG_CALLER_LIBCXI ? FG_IF_MARKED_BY_CXI : 0),
+                      (marks.current & FG_CALLER_LIBCXI ? FG_IF_MARKED_BY_CXI : 0),
         .is_off_in_verbs = devices->has_verbs && marks.is_verbs_watched && !has_verbs_marks,
-        .will_mark = marks.ever || fg_fork_switches() & FG_SWITCH_RDMA_CORE,
+        .will_mark = marks.ever || fg_fork_safe_variables() & FG_VARIABLE_RDMA_CORE,
     };
-    if (marks.lasting & ~FG_CALLER_NCCL)
+    if (marks.current & ~FG_CALLER_NCCL)
         return FG_YES;
 
     const bool is_all_seen = (marks.is_verbs_watched || devices->pinned_kib <= 0) &&
@@ -128,10 +123,10 @@ enum fg_answer fg_fork_support_read(const struct fg_devices *devices,
         const struct unseen_marks unseen = find_unseen_marks(devices);
         if (unseen.any == FG_YES)
             explain_unseen(&unseen, &marks, devices, support);
-        if (unseen.any == FG_YES || !marks.lasting)
+        if (unseen.any == FG_YES || !marks.current)
             return unseen.any;
     }
-    if (!marks.lasting)
+    if (!marks.current)
         return FG_NO;
     support->conditions |= FG_IF_ONLY_NCCL_PAGES;
     support->may_be_partial = devices->hides_pinned;

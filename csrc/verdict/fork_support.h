@@ -1,4 +1,5 @@
-/* Whether a library keeps registered pages from children, and what made it. Hold the lock. */
+/* "Fork support" is rdma-core's term for marking registered pages MADV_DONTFORK, so that children
+ * do not inherit them. This finds out whether it is on, and what turned it on. Hold the lock. */
 #pragma once
 
 #include "verdict/devices.h"
@@ -10,19 +11,19 @@ struct fg_fork_support {
     bool will_mark;       /* Verbs fork support is on, and would protect what is registered next. */
 };
 
-/* Returns whether any page is marked. Ask only while a device may be open. */
+/* Returns whether any page is marked. Call only while a device may be open. */
 enum fg_answer fg_fork_support_read(const struct fg_devices *devices,
                                     struct fg_fork_support *support);
 
-/* The variables that turn a library's fork support on. */
+/* The fork-safe variables that are set, as bits. */
 enum {
-    FG_SWITCH_VERBS = 1, /* as libfabric reads it: on, whatever its value */
-    FG_SWITCH_EFA = 2,
-    FG_SWITCH_RDMA_CORE = 4, /* the same variables as rdma-core 40 reads them: off if "0" */
-    FG_SWITCH_CXI = 8,
-    FG_SWITCHES_OF_LIBFABRIC = FG_SWITCH_VERBS | FG_SWITCH_EFA
+    FG_VARIABLE_VERBS = 1, /* RDMAV_FORK_SAFE or IBV_FORK_SAFE as libfabric reads them: any value */
+    FG_VARIABLE_EFA = 2,
+    FG_VARIABLE_RDMA_CORE = 4, /* the same two as rdma-core 40 reads them: any value but "0" */
+    FG_VARIABLE_CXI = 8,
+    FG_VARIABLES_OF_LIBFABRIC = FG_VARIABLE_VERBS | FG_VARIABLE_EFA
 };
-unsigned fg_fork_switches(void);
+unsigned fg_fork_safe_variables(void);
 
-/* A variable asks for huge pages. libfabric will not start with that and fork support together. */
-bool fg_huge_pages_are_demanded(void);
+/* Whether a variable asks for huge pages. libfabric refuses to combine those with fork support. */
+bool fg_huge_pages_are_requested(void);

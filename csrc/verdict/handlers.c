@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/settings.h"
-#include "hooks/forking.h"
+#include "loader/real.h"
 #include "verdict/libc_handlers.h"
 
 #define MAX_LISTED 128
@@ -11,6 +11,8 @@
 static struct fg_fabric_handler fabric_handlers[FG_MAX_FABRIC_HANDLERS];
 static fg_handler_set armed;
 static bool has_untracked, missed_early_ones;
+static const struct fg_registration *own_handlers FG_WRITTEN_AT_FORK(2);
+static bool (*should_run_handler)(int index) FG_WRITTEN_AT_FORK(2);
 
 /* Every owner's registrations, for the record. */
 static struct listed {
@@ -20,10 +22,20 @@ static struct listed {
 } listed[MAX_LISTED];
 static size_t listed_count;
 
+void fg_handlers_start(const struct fg_registration *own, bool (*should_run)(int index))
+{
+    own_handlers = own;
+    should_run_handler = should_run;
+    int (*register_atfork)(fg_handler, fg_handler, fg_handler, void *) =
+        fg_real(FG_REAL_REGISTER_ATFORK);
+    if (register_atfork)
+        register_atfork(own->prepare, own->parent, own->child, NULL);
+}
+
 static void run_prepare(int index)
 {
     struct fg_fabric_handler *handler = &fabric_handlers[index];
-    if (!fg_before_fabric_handler(index))
+    if (!should_run_handler(index))
         return;
     handler->registration.prepare();
     if (!handler->has_returned)
@@ -80,7 +92,7 @@ static fg_handler track(const struct fg_registration *registration, const struct
         .registration = *registration,
         .release = fg_libfabric_release(owner, true),
         .is_adopted = is_adopted,
-        .switches_at_start = fg_fork_switches() & FG_SWITCHES_OF_LIBFABRIC,
+        .variables_at_start = fg_fork_safe_variables() & FG_VARIABLES_OF_LIBFABRIC,
     };
     armed |= (fg_handler_set)(1u << free_index);
     if (!is_adopted)
@@ -134,7 +146,8 @@ static void adopt_one(const struct fg_registration *registration, fg_handler *sl
             return;
         }
     }
-    /* Every fork comes here, and asking anew whose handler it is takes dozens of system calls. */
+    /* Every fork gets here, and finding a handler's owner again would take dozens of system calls.
+     */
     const struct listed *known = find_listed(registration);
     if (known && (!prepare || (known->owner[0] && !known->is_fabric)))
         return;
@@ -151,7 +164,7 @@ static void adopt_one(const struct fg_registration *registration, fg_handler *sl
 void fg_handlers_adopt(void)
 {
     fg_handler_set present = 0;
-    if (!fg_libc_each_handler(adopt_one, &present)) {
+    if (!fg_libc_each_handler(own_handlers, adopt_one, &present)) {
         missed_early_ones = fg_fabric_load_origin(FG_LIBFABRIC)->predates_install;
         return;
     }

@@ -1,8 +1,8 @@
 /* The pthread_atfork handlers of this process and their owners.
  *
- * libc is given a trampoline in place of each prepare handler of libfabric's. That is how one
- * handler can be skipped, and how a fork which went round our wrappers is still seen first. Hold
- * the lock, except in a trampoline. */
+ * libc gets a trampoline in place of each of libfabric's prepare handlers. That lets us skip one
+ * handler, and review a fork that bypassed our wrappers before the handler aborts. Hold the lock,
+ * except in a trampoline. */
 #pragma once
 
 #include "verdict/fabric.h"
@@ -20,29 +20,34 @@ struct fg_registration {
 /* A set of fabric handlers, by index. */
 typedef uint16_t fg_handler_set;
 
-enum fg_outlook {
-    FG_OUTLOOK_UNKNOWN,
-    FG_OUTLOOK_RETURNS,
-    FG_OUTLOOK_ABORTS
+/* What a prepare handler will do at the next fork. */
+enum fg_prediction {
+    FG_HANDLER_UNKNOWN,
+    FG_HANDLER_RETURNS,
+    FG_HANDLER_ABORTS
 };
 
 struct fg_fabric_handler {
     struct fg_registration registration;
     struct fg_release release;
-    bool is_adopted;            /* found in libc's table rather than seen registering */
-    unsigned switches_at_start; /* libfabric's switches when it was registered or found */
-    bool has_returned;          /* It really ran in this process, and did not abort. */
+    bool is_adopted;             /* found in libc's table rather than seen registering */
+    unsigned variables_at_start; /* libfabric's variables when it was registered or found */
+    bool has_returned;           /* It really ran in this process, and did not abort. */
 
     bool is_probed;
-    unsigned switches_at_probe;
-    enum fg_outlook probe_result;
+    unsigned variables_at_probe;
+    enum fg_prediction probe_result;
 };
+
+/* Call once, at start. Registers the shim's own handlers with libc. Each trampoline will call
+ * should_run with its handler's index. */
+void fg_handlers_start(const struct fg_registration *own, bool (*should_run)(int index));
 
 /* Notes a registration, and returns the prepare handler to pass on to libc. */
 fg_handler fg_handlers_add(const struct fg_registration *registration);
 void fg_handlers_remove(void *library);
 
-/* Takes in the handlers that were registered out of our sight. */
+/* Adds the handlers in libc's table whose registration we did not see. */
 void fg_handlers_adopt(void);
 
 fg_handler_set fg_handlers_armed(void);

@@ -3,42 +3,43 @@
 #include "base/settings.h"
 #include "verdict/probe.h"
 
-/* What the release's source says, for when running the handler to find out would be unsafe. */
-static enum fg_outlook infer(const struct fg_fabric_handler *handler)
+/* What the handler does according to its release's source, for when probing it would be unsafe. */
+static enum fg_prediction infer(const struct fg_fabric_handler *handler)
 {
     const int release = handler->release.number;
     if (handler->registration.parent || handler->registration.child)
-        return FG_OUTLOOK_RETURNS; /* The aborting one always comes alone. */
+        return FG_HANDLER_RETURNS; /* The aborting handler has no parent or child handler. */
     if (release < FG_RELEASE(1, 11, 0))
-        return FG_OUTLOOK_UNKNOWN;
+        return FG_HANDLER_UNKNOWN;
     if (release < FG_RELEASE(1, 13, 0))
-        return fg_fork_switches() & FG_SWITCH_VERBS ? FG_OUTLOOK_RETURNS : FG_OUTLOOK_ABORTS;
+        return fg_fork_safe_variables() & FG_VARIABLE_VERBS ? FG_HANDLER_RETURNS
+                                                            : FG_HANDLER_ABORTS;
     if (release < FG_RELEASE(1, 16, 0) ||
         (release == FG_RELEASE(1, 16, 0) && !handler->release.lacks_patch))
-        return FG_OUTLOOK_ABORTS;
+        return FG_HANDLER_ABORTS;
     /* From 1.16.1, fork support arms a handler that only empties the registration cache. */
-    return handler->switches_at_start ? FG_OUTLOOK_RETURNS : FG_OUTLOOK_ABORTS;
+    return handler->variables_at_start ? FG_HANDLER_RETURNS : FG_HANDLER_ABORTS;
 }
 
-static enum fg_outlook foresee(struct fg_fabric_handler *handler, bool may_probe)
+static enum fg_prediction predict(struct fg_fabric_handler *handler, bool may_probe)
 {
     /* No release has a handler that lets one fork pass and aborts a later one. */
     if (handler->has_returned)
-        return FG_OUTLOOK_RETURNS;
+        return FG_HANDLER_RETURNS;
 
-    const unsigned switches = fg_fork_switches();
-    const bool is_current = handler->is_probed && handler->switches_at_probe == switches;
+    const unsigned variables = fg_fork_safe_variables();
+    const bool is_current = handler->is_probed && handler->variables_at_probe == variables;
     if (!is_current) {
         if (!may_probe)
             return infer(handler);
         handler->probe_result = fg_probe(handler->registration.prepare);
-        handler->switches_at_probe = switches;
+        handler->variables_at_probe = variables;
         handler->is_probed = true;
     }
-    return handler->probe_result == FG_OUTLOOK_UNKNOWN ? infer(handler) : handler->probe_result;
+    return handler->probe_result == FG_HANDLER_UNKNOWN ? infer(handler) : handler->probe_result;
 }
 
-/* Returns whether every handler's outlook is known. */
+/* Returns whether every handler's behaviour is known. */
 static bool assess_handlers(struct fg_hazard *hazard, bool may_probe)
 {
     bool is_certain = fg_handlers_are_all_known();
@@ -46,12 +47,12 @@ static bool assess_handlers(struct fg_hazard *hazard, bool may_probe)
         if (!(hazard->armed & 1u << index))
             continue;
         struct fg_fabric_handler *handler = fg_fabric_handler(index);
-        const enum fg_outlook outlook = foresee(handler, may_probe);
-        if (outlook == FG_OUTLOOK_ABORTS)
+        const enum fg_prediction prediction = predict(handler, may_probe);
+        if (prediction == FG_HANDLER_ABORTS)
             hazard->aborting |= (fg_handler_set)(1u << index);
-        if (outlook == FG_OUTLOOK_ABORTS || !hazard->release.number)
+        if (prediction == FG_HANDLER_ABORTS || !hazard->release.number)
             hazard->release = handler->release;
-        is_certain &= outlook != FG_OUTLOOK_UNKNOWN;
+        is_certain &= prediction != FG_HANDLER_UNKNOWN;
     }
     return is_certain;
 }
@@ -97,8 +98,8 @@ static void conclude_from_memory(struct fg_hazard *hazard)
         may_have_pinned(devices) && !are_pinned_pages_copied(devices) && !is_protected;
     const bool is_risk_proved = devices->pinned_kib > 0 && devices->kernel.copies == FG_NO &&
                                 (hazard->is_marked == FG_NO || is_verbs_exposed);
-    /* NCCL gives what it registers pages of its own, so that children can do without them. Only
-     * a buffer that the job registers through NCCL can share a page, and nothing shows that. */
+    /* NCCL puts the memory that it registers on pages of its own, which children do not need. Only
+     * a buffer that the job registers through NCCL can share a page, and we cannot detect that. */
     const bool may_be_harmless =
         hazard->is_marked == FG_CANNOT_TELL ||
         support->conditions & (FG_IF_ONLY_NCCL_PAGES | FG_IF_MARKED_UNSEEN);
@@ -136,7 +137,7 @@ bool fg_hazard_is_marked_by_efa(const struct fg_hazard *hazard)
 
 bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard)
 {
-    /* A version number is too little to overrule the library's own precaution by. */
+    /* The kernel's version alone is not enough evidence to override libfabric's safety check. */
     const struct fg_copy_on_fork *kernel = &hazard->devices.kernel;
     return hazard->verdict == FG_WILL_ABORT &&
            (hazard->devices.any_open == FG_NO || (kernel->copies == FG_YES && kernel->is_reported));
@@ -145,7 +146,7 @@ bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard)
 bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard)
 {
     for (int index = 0; hazard->aborting >> index; index++) {
-        /* Its partners would run without it, and undo what it had not done. */
+        /* Its parent and child handlers would still run, and undo work that was never done. */
         const struct fg_registration *registration = &fg_fabric_handler(index)->registration;
         if ((hazard->aborting & 1u << index) && (registration->parent || registration->child))
             return false;
@@ -156,7 +157,7 @@ bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard)
 
 const char *fg_verdict_name(enum fg_verdict verdict)
 {
-    static const char *const names[] = {
+    static const char names[][16] = {
         [FG_SAFE] = "safe",
         [FG_UNKNOWN] = "unknown",
         [FG_WILL_ABORT] = "will-abort",

@@ -1,4 +1,4 @@
-/* What a fork would do now. Hold the lock. */
+/* The verdict: what would happen if this process forked now. Hold the lock. */
 #pragma once
 
 #include "catalogue.h"
@@ -18,14 +18,14 @@ struct fg_hazard {
     enum fg_problem problem; /* FG_NO_PROBLEM when safe */
     fg_handler_set armed, aborting;
     bool handlers_are_certain; /* We know every handler, and what each would do. */
-    struct fg_release release; /* of the libfabric to blame */
+    struct fg_release release; /* of the libfabric that causes the problem */
     struct fg_devices devices;
     enum fg_answer is_marked; /* Children do not inherit some pages. */
     struct fg_fork_support fork_support;
     bool is_assumed; /* All this comes from a profile, and not from this machine. */
 };
 
-/* A probe costs a fork, once. Without one, the release has to say what a handler does. */
+/* A probe costs one clone, once. Without it, a handler's behaviour is inferred from its release. */
 void fg_hazard_assess(struct fg_hazard *hazard, bool may_probe);
 
 /* The abort protects nothing: no device is open, or the kernel confirms copy-on-fork. */

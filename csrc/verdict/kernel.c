@@ -21,7 +21,7 @@ bool fg_kernel_is_at_least(int major, int minor)
                               : *rest && fg_parse_number(rest + 1, NULL) >= minor;
 }
 
-/* RDMA_NLDEV_CMD_SYS_GET. Distributions backport copy-on-fork, so an old version is no answer. */
+/* RDMA_NLDEV_CMD_SYS_GET. Distributions backport copy-on-fork, so the version is not enough. */
 static bool ask_kernel(int link)
 {
     enum {
@@ -58,7 +58,7 @@ static bool ask_kernel(int link)
 static enum fg_answer reports_copy_on_fork(void)
 {
     const int link = (int)syscall(SYS_socket, AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_RDMA);
-    if (link < 0) /* Without ib_core nobody answers. Any other failure is this process's own. */
+    if (link < 0) /* EPROTONOSUPPORT means no ib_core. Other errors say nothing of the kernel. */
         return errno == EPROTONOSUPPORT ? FG_NO : FG_CANNOT_TELL;
     const bool is_reported = ask_kernel(link);
     fg_close(link);
@@ -73,7 +73,7 @@ static bool is_ib_core_in_tree(void)
     };
     char taint[32];
     struct stat status;
-    if (fg_stat("/sys/module/ib_core", &status)) /* A built-in one has no such file. */
+    if (fg_stat("/sys/module/ib_core", &status)) /* A built-in module has no taint file. */
         return !fg_read_file("/sys/module/ib_core/taint", taint, sizeof taint) ||
                !strchr(taint, 'O');
     /* A container may hide the modules, but not whether any of them is out of tree. */
@@ -88,7 +88,7 @@ struct fg_copy_on_fork fg_kernel_copy_on_fork(void)
     if (is_final)
         return known;
 
-    /* Linux copies ordinary pages from 5.9 and huge ones from 5.12, and says so from 5.13. */
+    /* Linux copies ordinary pages from 5.9 and huge ones from 5.12, and reports it from 5.13. */
     const enum fg_answer report = reports_copy_on_fork();
     const enum fg_answer copies = fg_kernel_is_at_least(5, 12)                ? FG_YES
                                   : report == FG_YES && !is_ib_core_in_tree() ? FG_CANNOT_TELL

@@ -11,8 +11,8 @@ enum fg_answer {
 
 struct fg_copy_on_fork {
     enum fg_answer copies;      /* every pinned page, huge ones too */
-    bool copies_ordinary_pages; /* set only if it may not copy the rest */
-    bool is_reported;           /* Libraries go by this, be it true or not. */
+    bool copies_ordinary_pages; /* set only if it may not copy huge ones */
+    bool is_reported;           /* over netlink; libraries trust it, even if it is wrong */
 };
 
 struct fg_copy_on_fork fg_kernel_copy_on_fork(void);

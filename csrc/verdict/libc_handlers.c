@@ -1,6 +1,5 @@
 #include "verdict/libc_handlers.h"
 
-#include "hooks/forking.h"
 #include "loader/real.h"
 
 #define MAX_HANDLERS 4096
@@ -18,16 +17,15 @@ struct list_node {
 };
 
 static struct {
-    bool is_searched;
-    uintptr_t address; /* of the array's header, or of the list's head */
-    size_t stride;     /* 0 for a list */
+    const struct fg_registration *own; /* NULL until the search */
+    uintptr_t address;                 /* of the array's header, or of the list's head */
+    size_t stride;                     /* 0 for a list */
 } table;
 
 static bool is_ours(const struct fg_registration *registration)
 {
-    return registration->prepare == fg_own_handlers.prepare &&
-           registration->parent == fg_own_handlers.parent &&
-           registration->child == fg_own_handlers.child;
+    return registration->prepare == table.own->prepare &&
+           registration->parent == table.own->parent && registration->child == table.own->child;
 }
 
 static bool is_plausible(const struct array_header *header)
@@ -85,7 +83,9 @@ static void search(void)
             return;
         }
     }
-    /* Each node's link leads to ours too, if it is newer. The head is the furthest from it. */
+    /* Newer nodes in libc's data also lead to ours. The list's head is the pointer furthest from
+     * it.
+     */
     int furthest = -1;
     for (uintptr_t at = first; at + 8 <= libc.data_end; at += 8) {
         const int distance = distance_to_ours(*(const volatile uintptr_t *)at);
@@ -96,13 +96,13 @@ static void search(void)
     }
 }
 
-bool fg_libc_each_handler(void (*visit)(const struct fg_registration *registration,
-                                        fg_handler *slot, void *context),
+bool fg_libc_each_handler(const struct fg_registration *own, fg_handler_visitor visit,
                           void *context)
 {
-    if (!table.is_searched)
+    if (own && !table.own) {
+        table.own = own;
         search();
-    table.is_searched = true;
+    }
     if (!table.address)
         return false;
 

@@ -1,6 +1,5 @@
 #include "verdict/probe.h"
 
-#include <errno.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
@@ -9,10 +8,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "loader/real.h"
+
 #define STACK_SIZE (256 * 1024)
 
-/* The handler may wait for a lock whose holder did not come along. */
-#define PATIENCE_SECONDS 1
+/* The handler can deadlock on a lock held by a thread that does not exist in the child. */
+#define TIMEOUT_SECONDS 1
 
 enum {
     RETURNED = 70,
@@ -20,21 +21,21 @@ enum {
     FAILED
 };
 
-static void leave(int signal_number)
+static void exit_with_result(int signal_number)
 {
     syscall(SYS_exit_group, signal_number == SIGABRT ? ABORTED : FAILED);
 }
 
-static int run_alone(void *handler)
+static int run_handler(void *handler)
 {
-    static const int endings[] = {SIGABRT, SIGALRM, SIGSEGV, SIGBUS, SIGILL, SIGFPE};
-    const struct sigaction on_ending = {.sa_handler = leave};
+    static const int fatal_signals[] = {SIGABRT, SIGALRM, SIGSEGV, SIGBUS, SIGILL, SIGFPE};
+    const struct sigaction on_signal = {.sa_handler = exit_with_result};
     uint64_t unblocked = 0;
-    for (size_t i = 0; i < FG_COUNT(endings); i++) {
-        sigaction(endings[i], &on_ending, NULL);
-        unblocked |= UINT64_C(1) << (endings[i] - 1);
+    for (size_t i = 0; i < FG_COUNT(fatal_signals); i++) {
+        fg_real_sigaction(fatal_signals[i], &on_signal, NULL);
+        unblocked |= FG_SIGNAL_BIT(fatal_signals[i]);
     }
-    const struct itimerval limit = {.it_value.tv_sec = PATIENCE_SECONDS};
+    const struct itimerval limit = {.it_value.tv_sec = TIMEOUT_SECONDS};
     syscall(SYS_setitimer, ITIMER_REAL, &limit, NULL);
     syscall(SYS_rt_sigprocmask, SIG_UNBLOCK, &unblocked, NULL, sizeof unblocked);
     syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0);
@@ -46,22 +47,20 @@ static int run_alone(void *handler)
     return RETURNED;
 }
 
-enum fg_outlook fg_probe(fg_handler handler)
+enum fg_prediction fg_probe(fg_handler handler)
 {
     char *stack = fg_map(STACK_SIZE);
     if (!stack)
-        return FG_OUTLOOK_UNKNOWN;
+        return FG_HANDLER_UNKNOWN;
 
-    /* libc's clone, not the bare system call: up to glibc 2.24 abort() signals a cached pid, and
-     * only the wrapper resets it. With no exit signal, the job's own wait calls miss the child. */
-    const pid_t child = clone(run_alone, stack + STACK_SIZE, 0, (void *)handler);
-    int status = 0;
-    while (child > 0 && syscall(SYS_wait4, child, &status, __WCLONE, NULL) < 0 && errno == EINTR) {
-    }
+    /* libc's clone, not the raw system call: up to glibc 2.24 abort() signals a cached pid, and
+     * only libc's wrapper resets that. */
+    const int status =
+        fg_wait_for_clone(clone(run_handler, stack + STACK_SIZE, 0, (void *)handler));
     syscall(SYS_munmap, stack, STACK_SIZE);
 
     const int code = WIFEXITED(status) ? WEXITSTATUS(status) : FAILED;
-    return code == ABORTED    ? FG_OUTLOOK_ABORTS
-           : code == RETURNED ? FG_OUTLOOK_RETURNS
-                              : FG_OUTLOOK_UNKNOWN;
+    return code == ABORTED    ? FG_HANDLER_ABORTS
+           : code == RETURNED ? FG_HANDLER_RETURNS
+                              : FG_HANDLER_UNKNOWN;
 }

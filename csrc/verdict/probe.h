@@ -1,8 +1,8 @@
-/* Learns whether a prepare handler aborts by running it, alone, in a throw-away child. */
+/* Finds out whether a prepare handler aborts, by running only that handler in a probe process. */
 #pragma once
 
 #include "verdict/handlers.h"
 
-/* The child is itself a fork, so call this only while no memory is registered. The job sees no
+/* The probe is itself a fork, so call this only while no memory is registered. The job sees no
  * SIGCHLD, no output and no core file. Hold the lock. */
-enum fg_outlook fg_probe(fg_handler handler);
+enum fg_prediction fg_probe(fg_handler handler);

@@ -1,35 +1,37 @@
-#include "hooks/review.h"
+#include "verdict/review.h"
 
 #include <signal.h>
 #include <stdlib.h>
 
 #include "base/process.h"
+#include "base/procfs.h"
 #include "base/settings.h"
-#include "hooks/lifecycle.h"
-#include "hooks/python_hooks.h"
+#include "loader/real.h"
+#include "output/deduplication.h"
+#include "output/enter.h"
 #include "output/message.h"
 #include "output/records.h"
-#include "output/shared_counters.h"
 #include "output/sites.h"
 #include "output/unlisted.h"
 #include "stacks/python/source_line.h"
 #include "stacks/python/traceback.h"
-#include "stalls/children.h"
+#include "verdict/allow.h"
 #include "verdict/assumption.h"
+#include "verdict/evidence.h"
 
-/* Deeper frames would make a site of every depth of a recursion, such as a shell's. */
+/* With more frames, each depth of a recursion (as in a shell) would become a site of its own. */
 #define NATIVE_FRAMES_IN_KEY 3
 
-/* Within a page, a piece of code has the same address in every process. */
+/* Address randomisation keeps the offset within a page, so that is the same in every process. */
 #define WITHIN_PAGE 0xfff
 
-static const char *const action_names[] = {
+static const char action_names[][8] = {
     [FG_LOGGED] = "logged",   [FG_ALLOWED] = "allowed", [FG_REFUSED] = "refused",
     [FG_ABORTED] = "aborted", [FG_SPAWNED] = "spawned", [FG_SKIPPED] = "skipped",
     [FG_SERVED] = "served",
 };
 
-static enum fg_action decide(const struct fg_hazard *hazard, const struct fg_call *call)
+static enum fg_action decide(const struct fg_hazard *hazard, const struct fg_attempt *call)
 {
     const enum fg_mode mode = fg_settings.mode;
     if (call->purpose == FG_PURPOSE_SERVED)
@@ -42,20 +44,21 @@ static enum fg_action decide(const struct fg_hazard *hazard, const struct fg_cal
     if (mode == FG_MODE_FIX && fg_hazard_can_be_skipped(hazard))
         return FG_SKIPPED;
 
-    if (call->is_accepted)
+    if (fg_allow_is_active())
         return FG_ALLOWED;
-    if (hazard->verdict == FG_UNKNOWN) /* A doubt is no reason to break a job that may work. */
+    if (hazard->verdict == FG_UNKNOWN) /* Never break a job that may work. */
         return FG_LOGGED;
     if (mode == FG_MODE_FIX && hazard->verdict == FG_CHILD_MAY_CRASH &&
         fg_hazard_is_marked_by_efa(hazard))
-        return FG_LOGGED; /* That is fix's own first cure at work: the parent's data is safe. */
+        return FG_LOGGED; /* Mode fix sets that variable itself, and the parent's data is safe. */
     if (mode == FG_MODE_ABORT)
         return FG_ABORTED;
     const bool refuses = mode == FG_MODE_RAISE || mode == FG_MODE_FIX;
     return refuses && !call->is_too_late ? FG_REFUSED : FG_LOGGED;
 }
 
-static void add_outcome(struct fg_facts *facts, const struct fg_call *call, enum fg_action action)
+static void add_outcome(struct fg_facts *facts, const struct fg_attempt *call,
+                        enum fg_action action)
 {
     fg_facts_set(facts, FG_IF_REFUSED, action == FG_REFUSED);
     fg_facts_set(facts, FG_IF_ABORTED, action == FG_ABORTED);
@@ -75,58 +78,47 @@ static uint64_t hash_place(uint64_t hash, struct fg_blame *blame, uintptr_t addr
     return hash;
 }
 
-/* Children inherit this, so that a pool of workers does not repeat what its parent said. */
-static bool is_first_telling(uint64_t place)
-{
-    static uint64_t told[256];
-    static size_t told_count;
-    for (size_t i = 0; i < told_count && i < FG_COUNT(told); i++) {
-        if (told[i] == place)
-            return false;
-    }
-    told[told_count++ % FG_COUNT(told)] = place;
-    return true;
-}
-
-static void tell(const struct fg_hazard *hazard, const struct fg_memo *memo, enum fg_action action,
-                 uint64_t place)
+static void print_message(const struct fg_hazard *hazard, const struct fg_site_details *details,
+                          enum fg_action action, uint64_t place)
 {
     const bool is_safe = hazard->verdict == FG_SAFE;
-    /* The fork server has a line of its own. */
+    /* The fork server prints its own message. */
     const bool is_silent =
         action == FG_ALLOWED || action == FG_SERVED || (is_safe && !fg_settings.is_verbose);
-    if (is_silent || !is_first_telling(place))
+    if (is_silent || !fg_dedup_is_new(place))
         return;
     if (is_safe)
-        fg_message_safe(memo);
-    else if (memo->facts.conditions & FG_IF_CURED)
-        fg_message_cure(hazard->problem, memo);
+        fg_message_safe(details);
+    else if (details->facts.conditions & FG_IF_CURED)
+        fg_message_cure(hazard->problem, details);
     else
-        fg_message_diagnosis(hazard->problem, memo);
+        fg_message_diagnosis(hazard->problem, details);
 }
 
-static const struct fg_memo *compose_memo(const struct fg_hazard *hazard, struct fg_blame *blame,
-                                          const struct fg_call *call, enum fg_action action)
+static const struct fg_site_details *collect_details(const struct fg_hazard *hazard,
+                                                     struct fg_blame *blame,
+                                                     const struct fg_attempt *call,
+                                                     enum fg_action action)
 {
-    static struct fg_memo memo;
-    struct fg_text place = FG_TEXT(memo.place);
+    static struct fg_site_details details;
+    struct fg_text place = FG_TEXT(details.at);
     fg_native_name(fg_blame_native_stack(blame));
     fg_blame_describe(blame, &place);
     const bool is_subprocess =
         call->purpose == FG_PURPOSE_EXEC || call->purpose == FG_PURPOSE_PREEXEC_FN;
-    fg_blame_route(blame, call->name, is_subprocess, &memo.route);
-    const bool is_told = hazard->verdict != FG_SAFE || fg_settings.is_verbose;
-    memo.traceback = is_told ? fg_traceback(blame) : "";
-    fg_source_line(&blame->where, memo.source, sizeof memo.source);
+    fg_blame_route(blame, call->name, is_subprocess, &details.route);
+    const bool is_shown = hazard->verdict != FG_SAFE || fg_settings.is_verbose;
+    details.traceback = is_shown ? fg_traceback(blame) : "";
+    fg_source_line(&blame->where, details.source, sizeof details.source);
     if (call->restart)
-        memo.facts = *call->restart;
+        details.facts = *call->restart;
     else
-        fg_facts_gather(hazard, &memo.route, &memo.facts);
-    add_outcome(&memo.facts, call, action);
-    return &memo;
+        fg_evidence_collect(hazard, &details.route, &details.facts);
+    add_outcome(&details.facts, call, action);
+    return &details;
 }
 
-static void write_process(struct fg_text *json)
+static __attribute__((noinline)) void write_process(struct fg_text *json)
 {
     /* Workers often set RANK themselves, long after we have started. */
     const struct fg_rank place_now = fg_rank_read();
@@ -137,21 +129,28 @@ static void write_process(struct fg_text *json)
     fg_json_number(json, "pid", fg_process.pid);
     fg_json_number(json, "rank", fg_process.place.rank);
     fg_json_number(json, "world_size", fg_process.place.world_size);
-    fg_process_write_thread(json);
+
+    struct fg_task thread = {0};
+    fg_task_read(0, fg_tid(), &thread);
+    fg_json_open(json, "thread", '{');
+    fg_json_number(json, "id", fg_tid());
+    fg_json_string(json, "name", thread.name);
+    fg_json_close(json, '}');
 }
 
-static void write_place(const struct fg_blame *blame, const struct fg_memo *memo,
+static void write_place(const struct fg_blame *blame, const struct fg_site_details *details,
                         struct fg_text *json)
 {
     fg_frame_write(&blame->where, "where", json);
-    fg_json_string(json, "source", memo->source);
-    fg_json_string(json, "through", memo->route.text);
+    fg_json_string(json, "source", details->source);
+    fg_json_string(json, "through", details->route.text);
     fg_json_bool(json, "native_thread", blame->is_borrowed);
-    fg_python_stack_write(blame->python_thread, json);
+    fg_python_stack_write_inner(blame->python_thread, FG_MAX_PYTHON_FRAMES, json);
     fg_native_write(&blame->native, json);
 }
 
-static int record(const struct fg_hazard *hazard, const struct fg_call *call, enum fg_action action)
+static struct fg_site *record(const struct fg_hazard *hazard, const struct fg_attempt *call,
+                              enum fg_action action)
 {
     struct fg_blame *blame = fg_blame_now();
     const uint64_t kind =
@@ -162,12 +161,12 @@ static int record(const struct fg_hazard *hazard, const struct fg_call *call, en
                                        hazard->verdict != FG_SAFE, &is_shared);
     if (site->count > 0) {
         fg_site_count(site);
-        return fg_site_number(site);
+        return site;
     }
 
     site->is_unlisted =
         hazard->verdict == FG_SAFE && !fg_unlisted_may_list(hash_place(kind, blame, WITHIN_PAGE));
-    const struct fg_memo *memo = compose_memo(hazard, blame, call, action);
+    const struct fg_site_details *details = collect_details(hazard, blame, call, action);
     struct fg_text *json = fg_record_begin(call->restart ? "restart" : "fork");
     fg_json_number(json, "site", fg_site_number(site));
     fg_json_string(json, "call", call->name);
@@ -175,24 +174,24 @@ static int record(const struct fg_hazard *hazard, const struct fg_call *call, en
     fg_json_bool(json, "overflow", is_shared);
     write_process(json);
     fg_hazard_write(hazard, json);
-    fg_facts_write(&memo->facts, json);
-    write_place(blame, memo, json);
+    fg_facts_write(&details->facts, json);
+    write_place(blame, details, json);
     fg_record_end(json);
-    fg_site_describe(site, memo, json);
+    fg_site_describe(site, details, json);
 
     fg_site_count(site);
     if (hazard->verdict != FG_SAFE)
-        fg_sites_flush(); /* This may be the process's last moment. */
-    tell(hazard, memo, action, place);
-    return fg_site_number(site);
+        fg_sites_flush(); /* The process may die in this fork. */
+    print_message(hazard, details, action, place);
+    return site;
 }
 
 /* The job's SIGABRT handler would bury the message in a backtrace, or turn the abort into an
  * ordinary exit, as libinfinipath's does. */
-static _Noreturn void abort_plainly(void)
+static _Noreturn void abort_without_handler(void)
 {
     const struct sigaction by_default = {.sa_handler = SIG_DFL};
-    sigaction(SIGABRT, &by_default, NULL);
+    fg_real_sigaction(SIGABRT, &by_default, NULL);
     abort();
 }
 
@@ -205,32 +204,32 @@ static void assess_restart(const struct fg_facts *facts, struct fg_hazard *hazar
     fg_devices_read(&hazard->devices);
 }
 
-struct fg_ruling fg_review(const struct fg_call *call)
+struct fg_decision fg_review(const struct fg_attempt *call)
 {
     struct fg_hazard hazard;
-    struct fg_ruling ruling = {.action = FG_LOGGED, .reviewed = (fg_handler_set)~0u};
+    struct fg_decision decision = {.action = FG_LOGGED, .reviewed = (fg_handler_set)~0u};
     if (!fg_settings.is_enabled)
-        return ruling;
+        return decision;
 
     const struct fg_held held = fg_enter();
     if (call->restart)
         assess_restart(call->restart, &hazard);
     else
         fg_hazard_assess(&hazard, call->purpose != FG_PURPOSE_SERVED);
-    ruling.child_lacks_pages = hazard.is_marked == FG_YES;
+    decision.child_lacks_pages = hazard.is_marked == FG_YES;
     if (!call->restart && !call->is_spawn_on_cluster)
         fg_assumption_apply(&hazard);
-    ruling.reviewed = hazard.armed;
-    ruling.action = decide(&hazard, call);
-    ruling.skipped = ruling.action == FG_SKIPPED ? hazard.aborting : 0;
-    ruling.site = record(&hazard, call, ruling.action);
-    if (hazard.verdict != FG_SAFE) /* Verbs may be linked into a library that we do not know. */
-        fg_python_hooks_install();
-    fg_family_found();
-    fg_children_watch();
+    decision.reviewed = hazard.armed;
+    decision.action = decide(&hazard, call);
+    decision.skipped = decision.action == FG_SKIPPED ? hazard.aborting : 0;
+    decision.is_dangerous = hazard.verdict != FG_SAFE;
+    const struct fg_site *site = record(&hazard, call, decision.action);
+    decision.site = fg_site_number(site);
+    decision.is_new_site = site->count == 1;
+    fg_dedup_share();
     fg_unlock(held);
 
-    if (ruling.action == FG_ABORTED)
-        abort_plainly();
-    return ruling;
+    if (decision.action == FG_ABORTED)
+        abort_without_handler();
+    return decision;
 }

@@ -1,8 +1,8 @@
-/* Judges one fork or restart before it happens: decides what to do, records it and tells the user.
- */
+/* Reviews one fork or restart before it happens: decides on an action, records it and prints the
+ * message. */
 #pragma once
 
-#include "verdict/facts.h"
+#include "output/facts.h"
 #include "verdict/handlers.h"
 
 enum fg_action {
@@ -16,7 +16,7 @@ enum fg_action {
     FG_SERVED,  /* The fork server makes the worker. */
 };
 
-/* What Python has told us that its fork is for. */
+/* What the fork is for, if the Python hooks have said so. */
 enum fg_purpose {
     FG_PURPOSE_UNTOLD,
     FG_PURPOSE_EXEC,
@@ -24,23 +24,24 @@ enum fg_purpose {
     FG_PURPOSE_SERVED
 };
 
-struct fg_call {
+struct fg_attempt {
     const char *name; /* "fork", "forkpty", ... */
-    uintptr_t caller; /* a return address, to tell apart the calls that one line makes */
+    uintptr_t caller; /* a return address, to distinguish several calls made by one line */
     enum fg_purpose purpose;
-    bool is_accepted;         /* inside allow() */
     bool is_spawn_on_cluster; /* The assumed Python would not fork here. */
     bool is_too_late;         /* Handlers are running already, so the fork cannot be refused. */
-    const struct fg_facts *restart; /* The call is no fork, but an exec or a second start. */
+    const struct fg_facts *restart; /* set for an exec or a second start, and NULL for a fork */
 };
 
-struct fg_ruling {
+struct fg_decision {
     enum fg_action action;
     int site;                /* 0 when nothing was recorded */
     fg_handler_set reviewed; /* the fabric handlers that were taken into account */
     fg_handler_set skipped;
     bool child_lacks_pages;
+    bool is_dangerous;
+    bool is_new_site;
 };
 
-/* Does not return if the mode says to abort. Leaves errno alone. */
-struct fg_ruling fg_review(const struct fg_call *call);
+/* Takes the lock. Does not return if the mode says to abort. Preserves errno. */
+struct fg_decision fg_review(const struct fg_attempt *call);

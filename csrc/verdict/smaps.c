@@ -12,7 +12,7 @@ struct search {
     struct fg_smaps_marks found;
 };
 
-/* Drivers mark their own mappings too, and no child has a use for those. */
+/* Drivers mark their device mappings too, but a child does not need those. */
 static bool is_ordinary_memory(const char *heading)
 {
     const char *device = strstr(heading, " /dev/");

@@ -9,5 +9,5 @@ struct fg_smaps_marks {
     int64_t private_kib; /* what a fork would otherwise make copy-on-write */
 };
 
-/* A pid of 0 is this process, and an address of 0 is any. Stops once it has a mark, and enough. */
+/* A pid of 0 is this process, and an address of 0 is any. Stops at enough_kib of marked memory. */
 struct fg_smaps_marks fg_smaps_find_marks(pid_t pid, uintptr_t address, int64_t enough_kib);

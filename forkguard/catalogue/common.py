@@ -10,12 +10,12 @@ def origin(library: str) -> tuple[Line, ...]:
         Line("why", f"{{loader}} loaded {library} at {{loaded_at}}."),
         Line("why", f"{{loader}} loaded {library}.", unless="known-load-line"),
         Line("why", f"The job loaded {library} at {{loaded_at}}.", unless="known-loader"),
-        Line("why", f"The job loaded {library} before forkguard came in at {{installed_at}}."),
+        Line("why", f"The job loaded {library} before forkguard.install() at {{installed_at}}."),
     )
 
 
 def option(flag: str, value: str, effect: str, when: str, unless: str) -> tuple[Line, ...]:
-    """Advise a setting in the form that fits how forkguard came in."""
+    """Advise a setting as a flag of `run` or an argument of install(), whichever is in use."""
     return (
         Line("fix", f"forkguard run --{flag} {value} ... {effect}", when, f"installed {unless}"),
         Line("fix", f'forkguard.install({flag}="{value}") {effect}', f"installed {when}", unless),
@@ -27,7 +27,7 @@ def except_where(condition: str, lines: tuple[Line, ...]) -> tuple[Line, ...]:
 
 
 ASSUMED = Line(
-    "why", "This rests on an assumption: the profile {profile}, in force from {hazard_from}."
+    "why", "This is an assumption, from the profile {profile}, which applies from {hazard_from}."
 )
 
 NOT_REDIRECTED = (
@@ -39,7 +39,7 @@ NOT_REDIRECTED = (
     ),
     Line(
         "why",
-        "Only Python's own fork + exec can be spawned, and this is a bare or a native fork.",
+        "Only subprocess-style calls can be spawned, and this is os.fork() or a native fork.",
         "spawn-mode",
         "cured subprocess",
     ),

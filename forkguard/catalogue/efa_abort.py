@@ -26,7 +26,9 @@ _NO_EFA_PROVIDER = ("FI_PROVIDER=tcp", "FI_PROVIDER=sockets", "FI_PROVIDER=^efa"
 _LINES = (
     Line("headline", "spawned the child, since a fork might abort the job", "spawned undecided"),
     Line("headline", "spawned the child, since a fork would abort the job", "spawned"),
-    Line("headline", "took the worker from the fork server, out of libfabric's way", "served"),
+    Line(
+        "headline", "started the worker from the fork server, to avoid libfabric's abort", "served"
+    ),
     Line(
         "headline",
         "skipped libfabric's aborting handler, since no RDMA device is open",
@@ -78,7 +80,7 @@ _LINES = (
     *AVOID_THE_FORK,
     Line(
         "fix",
-        "upgrade libfabric: from 1.11.2 it leaves hosts without EFA alone",
+        "upgrade libfabric: from 1.11.2 it does not abort on hosts without EFA",
         "before-1.13 no-device",
     ),
     Line(
@@ -118,7 +120,7 @@ _LINES = (
     ),
     Line(
         "no help",
-        "mpi_warn_on_fork=0 hides another message, Open MPI's own",
+        "mpi_warn_on_fork=0 only hides Open MPI's own fork warning",
         "open-mpi",
         tried=("OMPI_MCA_mpi_warn_on_fork=0", "OMPI_MCA_mpi_warn_on_fork=false"),
     ),
@@ -132,6 +134,6 @@ _LINES = (
 
 PROBLEMS = {"efa-fork-abort": Problem("libfabric aborts the process at a fork", _LINES)}
 
-PRECAUTION_NOTICE = (
+EFA_FORK_SAFE_NOTICE = (
     "set FI_EFA_FORK_SAFE=1, since this host has an RDMA device and its kernel has no copy-on-fork"
 )

@@ -1,4 +1,4 @@
-"""What a fork does to registered memory, to the child, and for want of memory."""
+"""Forks that corrupt registered memory, crash the child, or fail for lack of memory."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ from forkguard.catalogue.common import (
 )
 from forkguard.catalogue.terms import Line, Problem
 
-_DOUBTS = (
+_UNCERTAINTIES = (
     Line(
         "why",
-        "An out-of-tree ib_core reports copy-on-fork, as MLNX_OFED's does even on kernels without.",
+        "An out-of-tree ib_core reports copy-on-fork, but MLNX_OFED's does so on every kernel.",
         "copy-on-fork-unknown out-of-tree-rdma",
     ),
     Line(
         "why",
-        "Whether the kernel has copy-on-fork could not be established.",
+        "forkguard could not find out whether the kernel has copy-on-fork.",
         "copy-on-fork-unknown",
         "out-of-tree-rdma",
     ),
     Line(
         "why",
-        "Some pages are kept from children, and forkguard did not see whose they are.",
+        "Children do not inherit some pages, and forkguard did not see which library asked for it.",
         "marked-unseen",
     ),
 )
@@ -41,7 +41,11 @@ _INSTALL_EARLIER = Line(
 
 _CORRUPTS_MEMORY = (
     Line("headline", "spawned the child, since a fork may endanger registered memory", "spawned"),
-    Line("headline", "took the worker from the fork server, away from registered memory", "served"),
+    Line(
+        "headline",
+        "started the worker from the fork server, to protect registered memory",
+        "served",
+    ),
     Line("headline", "cannot tell whether this fork endangers registered memory", "undecided"),
     Line("headline", "refused a fork that may corrupt registered memory", "refused"),
     Line("headline", "stopping the job at a fork that may corrupt registered memory", "aborted"),
@@ -60,15 +64,15 @@ _CORRUPTS_MEMORY = (
         unless="copy-on-fork-unknown copy-on-fork",
     ),
     Line("why", "{pinned} is registered through {devices}.", "copy-on-fork-unknown"),
-    *_DOUBTS,
+    *_UNCERTAINTIES,
     Line(
         "why",
-        "It copies ordinary pinned pages but not huge ones, and {huge_pages} of those are mapped.",
+        "The kernel does not copy pinned huge pages, and {huge_pages} of huge pages are mapped.",
         "copies-ordinary-pages",
     ),
     Line(
         "why",
-        "Once the parent writes to such a page, the device goes on using the old one, silently.",
+        "When the parent next writes to such a page, the device silently keeps the old copy.",
         unless="undecided",
     ),
     Line(
@@ -118,7 +122,7 @@ _CORRUPTS_MEMORY = (
     ),
     Line(
         "risky",
-        "with huge pages it needs RDMAV_HUGEPAGES_SAFE=1 too, or registration can fail",
+        "with huge pages, also set RDMAV_HUGEPAGES_SAFE=1, or registration can fail",
         "copies-ordinary-pages",
         "efa slingshot",
     ),
@@ -134,13 +138,13 @@ _CORRUPTS_MEMORY = (
         "slingshot",
         tried=("RDMAV_FORK_SAFE", "IBV_FORK_SAFE", "FI_EFA_FORK_SAFE"),
     ),
-    Line("no help", "an exec soon after the fork: the parent may write first"),
+    Line("no help", "an exec soon after the fork: the parent may write before the exec"),
 )
 
 _CHILD_SEGFAULT = (
     Line("headline", "the child of this fork died on a page that it did not inherit", "crashed"),
     Line("headline", "spawned the child, since a forked one would lack some pages", "spawned"),
-    Line("headline", "took the worker from the fork server, with no pages missing", "served"),
+    Line("headline", "started the worker from the fork server, so it lacks no pages", "served"),
     Line(
         "headline",
         "the child of this fork lacks NCCL's registered pages, which is usually harmless",
@@ -162,7 +166,7 @@ _CHILD_SEGFAULT = (
     ),
     Line("why", "RDMAV_FORK_SAFE or IBV_FORK_SAFE turned that on.", "marked-by-variable"),
     Line("why", "FI_EFA_FORK_SAFE turned that on.", "marked-by-efa"),
-    Line("why", "NCCL always asks for fork support, whatever is set.", "marked-by-nccl"),
+    Line("why", "NCCL always turns fork support on, whatever the variables say.", "marked-by-nccl"),
     Line(
         "why",
         "A library turned that on by ibv_fork_init, as UCX and Open MPI's openib do.",
@@ -171,28 +175,30 @@ _CHILD_SEGFAULT = (
     ),
     Line(
         "why",
-        "NCCL registered all of them. Only a host buffer that you register with it can share one.",
+        "They are all NCCL's. Your data is on them only if you register host buffers with NCCL.",
         "only-nccl-pages",
     ),
     Line(
         "why",
-        "CXI_FORK_SAFE keeps Slingshot's registered pages from children, with all that is on them.",
+        "CXI_FORK_SAFE keeps Slingshot's registered pages, and any data on them, from children.",
         "marked-by-cxi",
     ),
-    *_DOUBTS,
+    *_UNCERTAINTIES,
     Line(
-        "why", "NCCL is loaded. If they are all its own, they do no harm.", "marked marked-unseen"
+        "why",
+        "NCCL is loaded. If all those pages are NCCL's, this is harmless.",
+        "marked marked-unseen",
     ),
     *origin("libibverbs"),
     *NOT_REDIRECTED,
     Line(
         "fix",
-        "give each host buffer that you register with NCCL whole pages, and keep children off it",
+        "give each host buffer that you register with NCCL whole pages; do not use it in children",
         "only-nccl-pages crashed",
     ),
     Line(
         "fix",
-        "rdma-core 51 or newer, which leaves the pages in: this kernel copies them by itself",
+        "rdma-core 51 or newer: on this kernel it lets children inherit the pages",
         "marked-by-nccl copy-on-fork",
     ),
     Line(
@@ -208,7 +214,7 @@ _CHILD_SEGFAULT = (
     ),
     Line(
         "fix",
-        "turn it off there (UCX_IB_FORK_INIT=n, OMPI_MCA_btl=^openib): this kernel has no need, "
+        "set UCX_IB_FORK_INIT=n or OMPI_MCA_btl=^openib: this kernel needs no fork support, "
         "and the warning that UCX then prints at each fork is expected",
         "marked copy-on-fork",
         "marked-by-variable marked-by-efa marked-by-nccl marked-unseen",
@@ -229,7 +235,7 @@ _CHILD_SEGFAULT = (
     *except_where("only-nccl-pages", AVOID_THE_FORK),
     Line(
         "no help",
-        "a newer kernel alone: before rdma-core 51, pages are left out even with copy-on-fork",
+        "a newer kernel alone: before rdma-core 51, children lack the pages even with copy-on-fork",
         "marked-by-variable",
         "copy-on-fork",
     ),
@@ -242,7 +248,7 @@ _CHILD_SEGFAULT = (
 )
 
 _FORK_ENOMEM = (
-    Line("headline", "this fork failed for want of memory"),
+    Line("headline", "this fork failed for lack of memory"),
     Line(
         "why",
         "The kernel must copy pinned huge pages for the child, and too few are free: {shortage}.",
@@ -250,12 +256,12 @@ _FORK_ENOMEM = (
     ),
     Line(
         "why",
-        "The kernel's overcommit policy wants room for a copy of this process: {shortage}.",
+        "The kernel's overcommit policy needs room for a copy of this process: {shortage}.",
         "overcommit",
     ),
     Line(
         "why",
-        "Nothing shows whether huge pages, overcommit or a memory limit ran out.",
+        "The cause is unknown: it may be huge pages, overcommit or a memory limit.",
         unless="huge-pages-short overcommit",
     ),
     Line("fix", "export FI_EFA_USE_HUGE_PAGE=0", "efa from-1.19", "overcommit"),
@@ -280,5 +286,5 @@ _FORK_ENOMEM = (
 PROBLEMS = {
     "fork-corrupts-memory": Problem("a fork may corrupt registered memory", _CORRUPTS_MEMORY),
     "child-segfault": Problem("a child died on a page that it did not inherit", _CHILD_SEGFAULT),
-    "fork-enomem": Problem("a fork failed for want of memory", _FORK_ENOMEM),
+    "fork-enomem": Problem("a fork failed for lack of memory", _FORK_ENOMEM),
 }

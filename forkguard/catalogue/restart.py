@@ -5,12 +5,16 @@ from __future__ import annotations
 from forkguard.catalogue.terms import Line, Problem
 
 _LINES = (
-    Line("headline", "refused a child's start in its rank's name", "refused second-start in-child"),
+    Line(
+        "headline",
+        "refused to let a child process join the job with its parent's rank",
+        "refused second-start in-child",
+    ),
     Line("headline", "refused a second start of this rank", "refused second-start"),
     Line("headline", "refused an exec that would break the job", "refused"),
     Line(
         "headline",
-        "stopping a child that starts in its rank's name",
+        "stopping a child process that joins the job with its parent's rank",
         "aborted second-start in-child",
     ),
     Line("headline", "stopping the job at a second start of this rank", "aborted second-start"),
@@ -18,16 +22,20 @@ _LINES = (
     Line("headline", "all ranks restarted together, which this launcher allows", "every-rank"),
     Line("headline", "this restart works only while the job is one process", "undecided alone"),
     Line("headline", "cannot tell whether the job survives this restart", "undecided"),
-    Line("headline", "this child is joining the job in its rank's name", "second-start in-child"),
+    Line(
+        "headline",
+        "a child process is joining the job with its parent's rank",
+        "second-start in-child",
+    ),
     Line("headline", "this rank is joining the job again after an exec", "second-start"),
     Line("headline", "this exec can hang or end the job"),
     Line(
         "why",
-        "It works since all did the same. If one ever differs, the job hangs or fails.",
+        "It worked because every rank restarted. If one ever does not, the job hangs or fails.",
         "every-rank",
     ),
-    Line("why", "With no other rank it does no harm. In a larger job it fails or hangs.", "alone"),
-    Line("why", "Elastic Horovod may take the worker for lost, and start over.", "elastic"),
+    Line("why", "With one rank this is harmless. With more, the job fails or hangs.", "alone"),
+    Line("why", "Elastic Horovod may treat the worker as lost, and start over.", "elastic"),
     Line(
         "why",
         "exec drops a rank's MPI state, and the launcher lets each rank start MPI once.",
@@ -35,17 +43,21 @@ _LINES = (
     ),
     Line(
         "why",
-        "The child has the launcher's variables of pid {rank_pid}, which has joined as this rank.",
+        "The child inherited the launcher's variables from pid {rank_pid}, which is this rank.",
         "in-child",
     ),
     Line(
         "why",
-        "This launcher takes a rank back only if all start again. Else the job hangs or fails.",
+        "This launcher allows a restart only if all ranks restart. If not, the job hangs or fails.",
         "readmits-all",
         "every-rank",
     ),
     Line("why", "The rank joined the job at {joined_at}."),
-    Line("why", "It has shut down since, but the same program will join again.", "after-shutdown"),
+    Line(
+        "why",
+        "It has shut down since, but the exec runs the same program, which will join again.",
+        "after-shutdown",
+    ),
     Line(
         "fix",
         "exit instead, and restart the whole job by a loop around the launcher",

@@ -1,4 +1,4 @@
-"""The vocabulary that the catalogue is written in."""
+"""The types, conditions and placeholders that the catalogue uses."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ CONDITIONS = {
     "spawned": "forkguard started the child without a fork.",
     "skipped": "forkguard skipped the aborting handler.",
     "served": "The fork server made the worker.",
-    "cured": "One of the last three holds.",
+    "cured": "The fork was spawned, skipped or served.",
     "spawn-mode": "The mode is spawn.",
     "fix-mode": "The mode is fix.",
     "skippable": "Without the aborting handler the fork would be safe.",
     "preexec-fn": "The call has a preexec_fn, which needs a real fork.",
-    "installed": "forkguard came in by install(), not by forkguard run.",
+    "installed": "forkguard was started by install(), not by forkguard run.",
     "before-1.13": "libfabric is older than 1.13.",
     "from-1.13": "libfabric is 1.13 or newer.",
     "aborts-on-domain": "libfabric is 1.11.1 to 1.12.1, which reject verbs fork support under MPI.",
@@ -27,23 +27,23 @@ CONDITIONS = {
     "copy-on-fork": "The kernel copies pinned pages at a fork.",
     "false-alarm": "A handler aborts although no registered memory is at risk.",
     "open-mpi": "Open MPI is loaded.",
-    "known-loader": "A known library brought the fabric in.",
+    "known-loader": "A known library loaded the fabric.",
     "known-load-line": "The Python line that loaded the fabric is known.",
     "data-loader": "A PyTorch DataLoader forks.",
     "workers": "multiprocessing forks a worker.",
     "subprocess": "subprocess or multiprocessing forks in order to exec.",
     "crashed": "The child has died by SIGSEGV.",
     "marked-by-variable": "RDMAV_FORK_SAFE or IBV_FORK_SAFE has turned verbs fork support on.",
-    "marked-by-efa": "FI_EFA_FORK_SAFE has, through libfabric.",
+    "marked-by-efa": "FI_EFA_FORK_SAFE has made libfabric turn verbs fork support on.",
     "marked": "Verbs fork support is on: children do not inherit registered pages.",
-    "marked-by-nccl": "NCCL has asked for that, as it always does.",
+    "marked-by-nccl": "NCCL has turned verbs fork support on, as it always does.",
     "only-nccl-pages": "Every marked page was registered by NCCL.",
     "marked-by-cxi": "CXI_FORK_SAFE has made libcxi keep registered pages from children.",
     "marked-unseen": "Pages are kept from children, and the shim cannot tell whose they are.",
     "nothing-pinned": "No memory is registered yet, but the process has other threads.",
     "slingshot": "A Slingshot device is open.",
     "copy-on-fork-unknown": "The kernel may or may not copy every pinned page at a fork.",
-    "out-of-tree-rdma": "That is because it is an out-of-tree ib_core that says so.",
+    "out-of-tree-rdma": "Only an out-of-tree ib_core reports copy-on-fork.",
     "copies-ordinary-pages": "The kernel copies pinned pages at a fork, except huge ones.",
     "huge-pages-short": "Too few huge pages are free to copy the pinned ones.",
     "huge-pages-demanded": "FI_EFA_USE_HUGE_PAGE=1 or RDMAV_HUGEPAGES_SAFE is set.",
@@ -53,17 +53,17 @@ CONDITIONS = {
     "assumed": "The verdict comes from a profile (--assume), and not from this machine.",
     "before-python-3.10": "The job's Python is older than 3.10.",
     "second-start": "MPI or Horovod is started for a rank that has joined the job already.",
-    "in-child": "A descendant of the rank makes that start.",
+    "in-child": "The second start is in a descendant of the rank.",
     "after-shutdown": "The rank has shut MPI or Horovod down before its exec.",
     "alone": "The job is one process, and nothing keeps it from starting again.",
     "readmits-all": "Ranks may start again if all of them do, as under MPICH and gloo.",
-    "every-rank": "All of them did. Only a report can tell.",
+    "every-rank": "Every rank has restarted. Only a report can establish this.",
     "gloo": "Horovod uses its gloo controller.",
     "elastic": "Horovod is elastic.",
     "before-python-3.8": "The job's Python is too old for forkguard's Python code.",
 }
 
-# The blanks that the shim can fill, each with an example.
+# The placeholders that the shim can fill, each with an example.
 VALUES = {
     "libfabric": "libfabric 1.11.0",
     "loader": "Open MPI",
@@ -76,21 +76,21 @@ VALUES = {
     "address": "0x7f3a12c00000",
     "profile": "efa",
     "hazard_from": "MPI_Init at train.py:3",
-    "shortage": "3 GiB is wanted and 1 GiB is left",
+    "shortage": "3 GiB is needed and 1 GiB is available",
     "joined_at": "train.py:6",
     "rank_pid": "4121",
 }
 
 
 class Line(NamedTuple):
-    """A line is shown if all of `when` hold, none of `unless` does, and every blank has a value."""
+    """Shown if all of `when` hold, none of `unless` does, and every placeholder has a value."""
 
     label: str  # headline (the first that applies), why, fix, risky or no help
     text: str
     when: str = ""
     unless: str = ""
-    # The job prints a "no help" line only if one of these settings is in force there: "NAME" with
-    # any value but 0, or "NAME=PART" with that in its value. report and explain print it always.
+    # The shim prints a "no help" line only if the job has one of these settings: "NAME" with any
+    # value but 0, or "NAME=PART" with PART in its value. A report always prints it.
     tried: tuple[str, ...] = ()
 
 

@@ -8,9 +8,9 @@ from typing import Callable, Mapping, NamedTuple, Tuple
 Release = Tuple[int, ...]
 Environment = Mapping[str, str]
 
-_VERBS_SWITCHES = ("RDMAV_FORK_SAFE", "IBV_FORK_SAFE")
+_VERBS_VARIABLES = ("RDMAV_FORK_SAFE", "IBV_FORK_SAFE")
 _KNOWN = (
-    *_VERBS_SWITCHES,
+    *_VERBS_VARIABLES,
     "RDMAV_HUGEPAGES_SAFE",
     "FI_EFA_FORK_SAFE",
     "FI_EFA_USE_HUGE_PAGE",
@@ -69,11 +69,11 @@ def _is_off(value: str) -> bool:
 
 
 def turns_verbs_fork_support_on(environment: Environment) -> bool:
-    return any(environment.get(name, "0") != "0" for name in _VERBS_SWITCHES)
+    return any(environment.get(name, "0") != "0" for name in _VERBS_VARIABLES)
 
 
 def _asks_for_fork_support(environment: Environment) -> bool:
-    is_verbs_on = any(name in environment for name in _VERBS_SWITCHES)
+    is_verbs_on = any(name in environment for name in _VERBS_VARIABLES)
     return is_verbs_on or not _is_off(environment.get("FI_EFA_FORK_SAFE", ""))
 
 
@@ -81,50 +81,50 @@ def _aborts_without_efa(stack: Stack) -> bool:
     return "efa-fork-abort" in stack.problems and stack.has_libfabric((1, 11), (1, 11, 2))
 
 
-def _leaves_pages_out_needlessly(stack: Stack) -> bool:
+def _marks_pages_needlessly(stack: Stack) -> bool:
     return bool(stack.copy_on_fork) and any(release < (51,) for release in stack.rdma_cores)
 
 
-def _libfabric_reads_its_switches(stack: Stack, start: Release = (1, 13)) -> bool:
-    """From 1.13.1 it does not where libibverbs, from rdma-core 35, finds fork support unneeded."""
+def _libfabric_reads_its_variables(stack: Stack, start: Release = (1, 13)) -> bool:
+    """From 1.13.1 libfabric ignores them if rdma-core 35+ says that fork support is unneeded."""
     is_unneeded = stack.copy_on_fork and all(release >= (35,) for release in stack.rdma_cores)
     return stack.has_libfabric(start, (1, 13, 1)) if is_unneeded else stack.has_libfabric(start)
 
 
 def _has_only_slingshot(stack: Stack) -> bool:
-    """But for an old libfabric, whose abort the verbs variables silence on any host."""
+    """False with an old libfabric too: the verbs variables stop its abort on any host."""
     return stack.has_slingshot and not (stack.has_rdma or stack.has_libfabric((1, 11), (1, 11, 2)))
 
 
 # The first rule that holds for a variable is the one shown.
 _RULES = (
     _Rule(
-        (*_VERBS_SWITCHES, "RDMAV_HUGEPAGES_SAFE", "FI_EFA_FORK_SAFE"),
+        (*_VERBS_VARIABLES, "RDMAV_HUGEPAGES_SAFE", "FI_EFA_FORK_SAFE"),
         "useless",
         "Slingshot's library reads only CXI_FORK_SAFE and CXI_FORK_SAFE_HP",
         lambda _, __, stack: _has_only_slingshot(stack),
     ),
     _Rule(
-        _VERBS_SWITCHES,
+        _VERBS_VARIABLES,
         "harmful",
         "libfabric reads any value as on and rdma-core 40+ reads 0 as off: "
         "the abort can be silenced with nothing protected",
         lambda value, _, __: value == "0",
     ),
     _Rule(
-        _VERBS_SWITCHES,
+        _VERBS_VARIABLES,
         "harmful",
         "with EFA and MPI it makes libfabric 1.11.1 to 1.12.1 abort at start",
         lambda _, __, stack: stack.has_efa and stack.has_libfabric((1, 11, 1), (1, 13)),
     ),
     _Rule(
-        _VERBS_SWITCHES,
+        _VERBS_VARIABLES,
         "harmful",
-        "this kernel has no need of it, and before rdma-core 51 it still takes pages from children",
-        lambda _, __, stack: _leaves_pages_out_needlessly(stack),
+        "this kernel does not need it, and before rdma-core 51 it still takes pages from children",
+        lambda _, __, stack: _marks_pages_needlessly(stack),
     ),
     _Rule(
-        _VERBS_SWITCHES,
+        _VERBS_VARIABLES,
         "useless",
         "this kernel copies pinned pages by itself",
         lambda _, __, stack: (
@@ -132,7 +132,7 @@ _RULES = (
         ),
     ),
     _Rule(
-        _VERBS_SWITCHES,
+        _VERBS_VARIABLES,
         "harmful",
         "without RDMAV_HUGEPAGES_SAFE=1, registering part of a huge page fails",
         lambda _, environment, stack: (
@@ -145,10 +145,10 @@ _RULES = (
     _Rule(
         ("RDMAV_HUGEPAGES_SAFE",),
         "harmful",
-        "beside fork support it keeps libfabric 1.13+ from using EFA",
+        "together with fork support, it keeps libfabric 1.13+ from using EFA",
         lambda _, environment, stack: (
             stack.has_efa
-            and _libfabric_reads_its_switches(stack)
+            and _libfabric_reads_its_variables(stack)
             and _asks_for_fork_support(environment)
         ),
     ),
@@ -162,7 +162,7 @@ _RULES = (
         ("FI_EFA_FORK_SAFE",),
         "useless",
         "libfabric 1.13.1+ does not read it on a kernel with copy-on-fork",
-        lambda _, __, stack: stack.has_libfabric() and not _libfabric_reads_its_switches(stack),
+        lambda _, __, stack: stack.has_libfabric() and not _libfabric_reads_its_variables(stack),
     ),
     _Rule(
         ("FI_EFA_USE_HUGE_PAGE",),
@@ -173,18 +173,18 @@ _RULES = (
     _Rule(
         ("FI_EFA_USE_HUGE_PAGE",),
         "harmful",
-        "beside a fork-safe variable, with no copy-on-fork, it makes libfabric abort at start",
+        "with a fork-safe variable and no copy-on-fork, it makes libfabric abort at start",
         lambda value, environment, stack: (
             not _is_off(value)
             and stack.has_efa
-            and _libfabric_reads_its_switches(stack, (1, 19))
+            and _libfabric_reads_its_variables(stack, (1, 19))
             and _asks_for_fork_support(environment)
         ),
     ),
     _Rule(
         ("CXI_FORK_SAFE",),
         "harmful",
-        "this kernel has no need of it, and at any value it still takes pages from children here",
+        "this kernel does not need it, and any value still takes pages from children here",
         lambda _, __, stack: (
             stack.has_slingshot and bool(stack.copy_on_fork) and "child-segfault" in stack.problems
         ),
@@ -264,7 +264,7 @@ class Remedy(NamedTuple):
 
 
 def _selects(selection: str, component: str) -> bool:
-    """Read a list of Open MPI's or libfabric's, which a leading ^ turns into its opposite."""
+    """Read a component list of Open MPI or libfabric. A leading ^ makes it a list of exclusions."""
     is_listed = component in selection.lstrip("^").split(",")
     return not selection or is_listed != selection.startswith("^")
 
@@ -285,7 +285,7 @@ def _without(environment: Environment, framework: str, *components: str) -> Chan
 
 
 def _open_mpi_aborts(stack: Stack) -> bool:
-    """With EFA or Slingshot, to shut libfabric out would cost the job its network."""
+    """False with EFA or Slingshot, where the job needs libfabric for its network."""
     is_needed = stack.has_efa or stack.has_slingshot
     return bool(stack.open_mpi) and "efa-fork-abort" in stack.problems_under_mpi and not is_needed
 
@@ -299,7 +299,7 @@ _UCX_WARNS = (
     "That is expected, and harmless on this kernel."
 )
 
-# The mildest first. doctor advises one only after it has seen it work.
+# Least intrusive first. doctor recommends a remedy only after a trial with it has passed.
 REMEDIES = (
     Remedy(
         lambda stack: (
@@ -327,7 +327,7 @@ REMEDIES = (
     Remedy(
         lambda stack: "efa-fork-abort" in stack.problems and not stack.has_rdma,
         _setting(RDMAV_FORK_SAFE="1"),
-        "Keep RDMAV_FORK_SAFE to hosts with no RDMA device: on the others, children may crash.",
+        "Set RDMAV_FORK_SAFE only on hosts with no RDMA device: on others, children may crash.",
     ),
     Remedy(
         lambda stack: "child-segfault" in stack.problems and bool(stack.copy_on_fork),

@@ -15,6 +15,7 @@ from support import (
     python,
     where,
 )
+from support.pythons import PYTHON_VERSIONS, each_python
 
 NO_FABRIC = {**HEALTHY_MPI, "OMPI_MCA_btl": "self,vader", "OMPI_MCA_pml": "ob1"}
 MARKED = "import forkguard; forkguard.mark_hazard()\n"
@@ -30,12 +31,15 @@ def profile(sandbox, **fields):
     return sandbox.write("site.json", json.dumps(document))
 
 
-def essence(report):
+def summarize(report):
     return [(f["problem"], f["severity"], f["ranks"], where(f)) for f in report["findings"]]
 
 
+@pytest.mark.mpi
+@pytest.mark.pythons
+@pytest.mark.torch
 def test_saved_profile_predicts_what_the_real_stack_does(sandbox, efa):
-    """The cluster has Python 3.9, but for the DataLoader's; the runner has a newer one."""
+    """The cluster runs Python 3.9, except for the DataLoader job. The CI runner has a newer one."""
     saved = sandbox.directory / "cluster.json"
     doctor = sandbox.run(*efa, FORKGUARD, "doctor", "--python", python("3.9"), "--save", saved)
     assert doctor.returncode == 1
@@ -43,9 +47,9 @@ def test_saved_profile_predicts_what_the_real_stack_does(sandbox, efa):
         job = JOBS / f"{name}_job.py"
         clusters = PYTHON if name == "loader" else python("3.9")
         assert sandbox.guard("mpirun", "-n", 2, clusters, job, stack=efa).returncode != 0
-        (real,) = essence(sandbox.report())
+        (real,) = summarize(sandbox.report())
         assert assume(sandbox, saved, "mpirun", "-n", 2, PYTHON, job).returncode == 0
-        (predicted,) = essence(sandbox.report())
+        (predicted,) = summarize(sandbox.report())
         assert (
             (*predicted[:2], predicted[3])
             == (*real[:2], real[3])
@@ -57,7 +61,8 @@ def test_saved_profile_predicts_what_the_real_stack_does(sandbox, efa):
 @pytest.mark.parametrize(
     ("name", "problem"), [("efa", "efa-fork-abort"), ("verbs", "fork-corrupts-memory")]
 )
-def test_hazard_starts_with_mpi_and_the_finding_says_what_it_rests_on(sandbox, name, problem):
+@pytest.mark.mpi
+def test_hazard_starts_with_mpi_and_the_finding_names_the_profile(sandbox, name, problem):
     job = sandbox.script("""
         reap(os.fork())
         from mpi4py import MPI
@@ -67,11 +72,12 @@ def test_hazard_starts_with_mpi_and_the_finding_says_what_it_rests_on(sandbox, n
     assert sandbox.report()["findings"] == []
     result = assume(sandbox, name, PYTHON, job, options=["--fail-on", "error"])
     assert result.returncode == 1
-    assert f"rests on an assumption: the profile {name}, in force from MPI_Init" in result.stderr
+    assert f"an assumption, from the profile {name}, which applies from MPI_Init" in result.stderr
     finding = sandbox.finding()
     assert (finding["problem"], where(finding), finding["assumed"]) == (problem, place(job), name)
 
 
+@pytest.mark.horovod
 def test_hazard_starts_with_horovod(sandbox):
     job = sandbox.script("""
         import horovod.torch as hvd
@@ -84,6 +90,7 @@ def test_hazard_starts_with_horovod(sandbox):
 
 
 @pytest.mark.parametrize("flags", [[], ["-I"]])
+@pytest.mark.torch
 def test_hazard_starts_with_torch_distributed(sandbox, flags):
     job = sandbox.script("""
         from torch.distributed import HashStore, init_process_group
@@ -95,9 +102,9 @@ def test_hazard_starts_with_torch_distributed(sandbox, flags):
     assert where(sandbox.finding()) == place(job)
 
 
-@pytest.mark.parametrize("runner", ["3.8", "3.9", "3.10", "3.12", "3.13", "3.14"])
+@each_python(PYTHON_VERSIONS)
 @pytest.mark.parametrize("cluster", ["3.9", "3.11"])
-def test_subprocess_is_judged_by_the_clusters_python(sandbox, runner, cluster):
+def test_subprocess_is_judged_by_the_clusters_python(sandbox, version, cluster):
     job = sandbox.write(
         "job.py",
         f"""{MARKED}import subprocess
@@ -105,13 +112,14 @@ subprocess.run(["/bin/true"], check=True)  # plain
 subprocess.run(["/bin/true"], check=True, preexec_fn=int)  # always
 """,
     )
-    assert assume(sandbox, profile(sandbox, python=cluster), python(runner), job).returncode == 0
+    assert assume(sandbox, profile(sandbox, python=cluster), python(version), job).returncode == 0
     flagged = [(where(found), found["count"]) for found in sandbox.report()["findings"]]
     markers = ["plain", "always"] if cluster == "3.9" else ["always"]
     assert flagged == [(place(job, marker), 1) for marker in markers]
 
 
-def test_workers_fork_on_a_runner_whose_python_would_not(sandbox):
+@pytest.mark.pythons
+def test_multiprocessing_forks_as_on_the_cluster_although_the_local_python_would_not(sandbox):
     job = sandbox.write(
         "job.py", f"{MARKED}import multiprocessing as m\nm.Process().start()  # blame"
     )
@@ -146,6 +154,8 @@ def test_jobs_variables_count_as_on_the_cluster(sandbox, fields, variable, verdi
     assert [fork["verdict"] for fork in sandbox.report()["forks"]] == [verdict]
 
 
+@pytest.mark.mpi
+@pytest.mark.pythons
 def test_install_assumes_too_even_after_mpi_has_started(sandbox):
     job = sandbox.script(f"""
         import forkguard
@@ -171,7 +181,7 @@ def test_mark_does_nothing_without_an_assumption(sandbox):
         ("", f"FORKGUARD_DISABLE=1 {PYTHON} -c pass", 2),
     ],
 )
-def test_no_false_green(sandbox, options, command, status):
+def test_the_gate_fails_if_no_fork_was_judged(sandbox, options, command, status):
     script = f'eval "$(forkguard env {options})"; {command}; forkguard report --fail-on warning'
     result = sandbox.run("sh", "-c", script)
     assert result.returncode == status
@@ -197,7 +207,7 @@ def test_project_file_names_its_profile_and_a_flag_turns_it_off(sandbox):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_stored_profile_opens_with_any_mark_and_line_end(sandbox, encoding):
+def test_stored_profile_opens_with_any_bom_and_line_ending(sandbox, encoding):
     text = (DATA / "samples/profile-format-1.json").read_text().replace("\n", "\r\n")
     (sandbox.directory / "site.json").write_bytes(text.encode(encoding))
     assume(sandbox, "site.json", PYTHON, sandbox.script(f"{MARKED}reap(os.fork())"))

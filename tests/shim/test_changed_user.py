@@ -9,15 +9,17 @@ import pytest
 from support import PACKAGE, Sandbox, place, where
 from support.stacks import need
 
-USER, STRANGER = 61001, 61003
-SYSTEM_PYTHON = "/usr/bin/python3"  # Ours may lie in root's home.
+pytestmark = pytest.mark.root
+
+USER, OTHER_USER = 61001, 61003
+SYSTEM_PYTHON = "/usr/bin/python3"  # The tests' own Python may be in root's home.
 SETPRIV = ["setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups"]
 
 
 @pytest.fixture
 def sandbox():
-    """Every user can read the jobs and a copy of the package, and none but root the records."""
-    need(os.geteuid() == 0 and os.path.exists(SYSTEM_PYTHON), "root, to play other users")
+    """Every user can read the jobs and a copy of the package. Only root can read the records."""
+    need(os.path.exists(SYSTEM_PYTHON), SYSTEM_PYTHON)
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         shutil.copytree(PACKAGE, f"{name}/forkguard")
         os.chmod(name, 0o755)
@@ -59,13 +61,13 @@ def test_a_dangerous_fork_after_the_change_fails_the_gate(sandbox, call):
     }
 
 
-def test_so_are_the_programs_that_it_starts_recorded(sandbox):
+def test_programs_started_as_the_new_user_are_recorded(sandbox):
     job = sandbox.script("reap(os.fork())  # blame")
     guard(sandbox, *SETPRIV, "sh", "-c", f"{SYSTEM_PYTHON} {job}; true")
     assert place(job) in [where(fork) for fork in sandbox.report()["forks"]]
 
 
-def test_with_no_supervisor_the_report_reads_them_where_they_are(sandbox):
+def test_without_a_supervisor_the_report_reads_the_users_directory(sandbox):
     job = sandbox.script(f"""
         import forkguard; forkguard.install(out="records")
         os.setuid({USER})
@@ -76,7 +78,7 @@ def test_with_no_supervisor_the_report_reads_them_where_they_are(sandbox):
 
     (directory,) = user_directories(sandbox)
     assert directory.stat().st_mode & 0o77 == 0
-    os.chown(directory, STRANGER, -1)  # as if it had been cleaned away, and made again
+    os.chown(directory, OTHER_USER, -1)  # as if it was deleted, and another user recreated it
     report = sandbox.report()
     assert report["forks"] == [] and "changed its user" in report["blind"]
     assert f"it stands for {directory} on" in report["notes"][0]
@@ -93,7 +95,7 @@ def test_root_copies_nothing_that_the_user_links_to(sandbox):
     assert not list(sandbox.out.glob("*+a-1-1*"))
 
 
-def test_a_user_who_cannot_read_the_shim_is_no_false_green(sandbox):
+def test_the_gate_fails_if_the_user_cannot_read_the_shim(sandbox):
     (sandbox.directory / "forkguard").chmod(0o700)
     script = f"{' '.join(SETPRIV)} {SYSTEM_PYTHON} -c pass; true"
     result = guard(sandbox, "--fail-on", "warning", "sh", "-c", script)

@@ -31,6 +31,9 @@ PRETEND_DEVICE = (
         ("subprocess_job.py", "3.9", "spawned", 1),
     ],
 )
+@pytest.mark.mpi
+@pytest.mark.pythons
+@pytest.mark.torch
 def test_the_job_gives_the_output_of_the_healthy_run(sandbox, efa, name, version, action, count):
     command = [*MPIRUN, python(version), JOBS / name]
     healthy = sandbox.run(*command, env=HEALTHY_MPI)
@@ -45,8 +48,8 @@ def test_the_job_gives_the_output_of_the_healthy_run(sandbox, efa, name, version
         action,
         count,
     )
-    told = [line for line in result.stderr.splitlines() if line.startswith("forkguard[")]
-    assert len(told) == len(finding["ranks"]), "one line a rank"
+    lines = [line for line in result.stderr.splitlines() if line.startswith("forkguard[")]
+    assert len(lines) == len(finding["ranks"]), "one line a rank"
 
     report = sandbox.run(FORKGUARD, "report", sandbox.out)
     assert report.returncode == 0
@@ -55,7 +58,8 @@ def test_the_job_gives_the_output_of_the_healthy_run(sandbox, efa, name, version
 
 
 @pytest.mark.parametrize("is_late", [False, True])
-def test_through_install(sandbox, efa, is_late):
+@pytest.mark.mpi
+def test_install_cures_the_job_too(sandbox, efa, is_late):
     install = "import forkguard; forkguard.install(mode='fix')\n"
     first = "from mpi4py import MPI\n" if is_late else ""
     job = sandbox.write("job.py", first + install + (JOBS / "pool_job.py").read_text())
@@ -85,6 +89,7 @@ def test_native_forks_are_cured_too(sandbox, efa, forker):
     assert sandbox.guard(PYTHON, job, forker, mode="fix", stack=efa).stdout == "0 0 0\n"
 
 
+@pytest.mark.mpi
 def test_sigterm_ends_a_worker_although_libfabric_swallows_it(sandbox, efa):
     job = sandbox.script("""
         import time
@@ -104,7 +109,8 @@ def test_sigterm_ends_a_worker_although_libfabric_swallows_it(sandbox, efa):
     assert sandbox.guard(*command, mode="fix", stack=efa).stdout == "-15\n"
 
 
-def test_a_worker_gets_back_the_sigterm_handler_that_libfabric_displaced(sandbox, efa):
+@pytest.mark.mpi
+def test_a_worker_gets_back_the_sigterm_handler_that_libfabric_replaced(sandbox, efa):
     job = sandbox.script("""
         import signal
         signal.signal(signal.SIGTERM, lambda *_: os._exit(7))
@@ -141,6 +147,8 @@ def test_2000_forks_among_allocating_threads_never_hang(sandbox, efa):
     assert sandbox.finding()["count"] == 2000
 
 
+@pytest.mark.namespaces
+@pytest.mark.pythons
 def test_the_handler_is_never_skipped_while_a_device_is_open(sandbox, efa):
     job = sandbox.script("""
         import multiprocessing, subprocess
@@ -180,6 +188,7 @@ SHOW_VARIABLES = ["sh", "-c", "echo ${FI_EFA_FORK_SAFE-unset} ${RDMAV_FORK_SAFE-
     ],
     ids=["device", "the user's own value", "a clashing variable", "another mode", "no device"],
 )
+@pytest.mark.namespaces
 def test_the_variable_is_set_only_where_it_is_needed(sandbox, setup, mode, own, expected):
     stack = sandbox.in_mount_namespace(setup)
     result = sandbox.guard(*SHOW_VARIABLES, mode=mode, stack=stack, env=own)
@@ -197,6 +206,9 @@ def test_the_variable_is_set_only_where_it_is_needed(sandbox, setup, mode, own, 
         ("import ctypes\n\nctypes.CDLL('libfabric.so.1')", "job.py:3 (ctypes.CDLL("),
     ],
 )
+@pytest.mark.mpi
+@pytest.mark.namespaces
+@pytest.mark.pythons
 def test_a_late_install_names_the_line_to_move_it_above(sandbox, efa, start, blamed):
     sandbox.write("helper.py", "from mpi4py import MPI")
     install = "import forkguard, os\nforkguard.install(mode='fix')\nforkguard.install()"

@@ -55,6 +55,15 @@ def test_a_deep_stack_leaves_the_advice_whole_for_people_and_for_explain(sandbox
     assert "What ended the job" not in explained, "the fork was only assumed to abort"
 
 
+@pytest.mark.parametrize(
+    ("mode", "words"),
+    [("log", ", assumed"), ("raise", ", refused, assumed"), ("abort", ", aborted, assumed")],
+)
+def test_the_outcome_follows_the_tag(sandbox, mode, words):
+    result = assume(sandbox, sandbox.write("job.py", f"{START}tool.leave()"), "--mode", mode)
+    assert re.search(r"pid \d+\)(.*)", result.stderr)[1] == words
+
+
 @pytest.mark.parametrize("way", ["run", "rank", "install"])
 def test_verbose_gives_the_stack_of_a_safe_fork_once(sandbox, way):
     install = "import forkguard; forkguard.install(verbose=True)\n" if way == "install" else ""
@@ -74,7 +83,7 @@ def test_verbose_gives_the_stack_of_a_safe_fork_once(sandbox, way):
         ({"FI_EFA_FORK_SAFE": "1"}, ["FI_EFA_FORK_SAFE=1 needs libfabric 1.13 or newer"]),
     ],
 )
-def test_no_help_is_said_only_of_what_is_being_tried(sandbox, efa, variables, lines):
+def test_no_help_lines_appear_only_for_variables_that_are_set(sandbox, efa, variables, lines):
     job = sandbox.script("start_fabric(); reap(os.fork())")
     settings = [f"{name}={value}" for name, value in variables.items()]
     result = sandbox.guard("env", *settings, PYTHON, job, stack=efa)
@@ -93,7 +102,7 @@ def test_an_installed_test_is_the_users_code(sandbox, name):
     assert where(sandbox.finding()) == place(test)
 
 
-def test_a_frameworks_helper_for_tests_is_not(sandbox):
+def test_a_frameworks_test_helper_is_not_the_users_code(sandbox):
     helper = sandbox.write("site-packages/torch/test_case.py", f"{START}tool.enter()")
     job = sandbox.write("job.py", f"import runpy; runpy.run_path('{helper}')  # blame")
     assume(sandbox, job)
@@ -117,7 +126,7 @@ REDIRECTIONS = {
 
 
 @pytest.mark.parametrize(
-    ("redirection", "mode", "has_shell", "told"),
+    ("redirection", "mode", "has_shell", "output"),
     [
         ("file", "log", True, "job.log"),
         ("file", "abort", False, "job.log"),
@@ -128,7 +137,9 @@ REDIRECTIONS = {
         ("closed", "log", False, "stdout"),
     ],
 )
-def test_a_fatal_fork_is_told_past_a_redirection(sandbox, efa, redirection, mode, has_shell, told):
+def test_the_message_of_a_fatal_fork_gets_past_a_redirection(
+    sandbox, efa, redirection, mode, has_shell, output
+):
     install = f"import forkguard; forkguard.install(mode='{mode}')"
     job = sandbox.script(f"{install}\nstart_fabric()\n{REDIRECTIONS[redirection]}\nos.fork()")
     log = sandbox.write("job.log", "")
@@ -136,7 +147,7 @@ def test_a_fatal_fork_is_told_past_a_redirection(sandbox, efa, redirection, mode
     result = sandbox.run(*efa, *shell, PYTHON, job)
     assert result.returncode != 0
     texts = {"job.log": log.read_text(), "stderr": result.stderr, "stdout": result.stdout}
-    assert [name for name, text in texts.items() if HEADLINE in text] == [told]
+    assert [name for name, text in texts.items() if HEADLINE in text] == [output]
 
 
 def test_a_file_of_results_gets_no_message(sandbox, efa):

@@ -8,11 +8,11 @@ from support import (
     JOBS,
     LIBRARY_TEXT,
     PYTHON,
-    PYTHON_VERSIONS,
     place,
     python,
     where,
 )
+from support.pythons import PYTHON_VERSIONS, each_python
 
 CATCHING_JOB = """
     import ctypes.util, multiprocessing, pickle, pty, subprocess
@@ -41,7 +41,7 @@ CATCHING_JOB = """
 """
 
 
-@pytest.mark.parametrize("version", PYTHON_VERSIONS)
+@each_python(PYTHON_VERSIONS)
 @pytest.mark.parametrize("way", ["run", "install"])
 def test_raise_lets_a_script_catch_the_error_and_finish(sandbox, efa, version, way):
     command = [python(version), sandbox.script(CATCHING_JOB), way, sandbox.out]
@@ -79,6 +79,7 @@ def test_raise_leaves_a_real_oserror_alone(sandbox, efa):
     assert result.stderr.splitlines()[-1].startswith("FileNotFoundError")
 
 
+@pytest.mark.mpi
 def test_abort_prints_our_text_and_not_the_librarys(sandbox, efa):
     job = JOBS / "pool_job.py"
     result = sandbox.guard("mpirun", "-n", "2", PYTHON, job, mode="abort", stack=efa)
@@ -108,7 +109,7 @@ def test_10000_dangerous_forks_from_one_line_give_one_message_and_a_count(sandbo
     assert sum(path.stat().st_size for path in sandbox.out.iterdir()) < 20_000
 
 
-def test_looking_at_the_handler_leaves_no_trace(sandbox, efa):
+def test_probing_the_handler_leaves_no_trace(sandbox, efa):
     job = sandbox.script("""
         import resource, signal, forkguard
         resource.setrlimit(resource.RLIMIT_CORE, (resource.getrlimit(resource.RLIMIT_CORE)[1],) * 2)

@@ -40,6 +40,9 @@ def assert_blamed(sandbox, result, job, ranks):
 
 
 @each_job
+@pytest.mark.mpi
+@pytest.mark.pythons
+@pytest.mark.torch
 def test_without_forkguard_the_job_dies_and_names_no_line(sandbox, efa, name, version, ranks):
     result = sandbox.run(*efa, *MPIRUN, python(version), JOBS / name)
     assert result.returncode != 0
@@ -48,6 +51,9 @@ def test_without_forkguard_the_job_dies_and_names_no_line(sandbox, efa, name, ve
 
 
 @each_job
+@pytest.mark.mpi
+@pytest.mark.pythons
+@pytest.mark.torch
 def test_run_names_the_line_and_the_ranks(sandbox, efa, name, version, ranks):
     result = sandbox.guard(*MPIRUN, python(version), JOBS / name, stack=efa)
     assert result.returncode != 0
@@ -61,6 +67,9 @@ def test_run_names_the_line_and_the_ranks(sandbox, efa, name, version, ranks):
 
 @each_job
 @pytest.mark.parametrize("when", ["first", "after the fabric"])
+@pytest.mark.mpi
+@pytest.mark.pythons
+@pytest.mark.torch
 def test_install_names_the_line_and_the_ranks(sandbox, efa, name, version, ranks, when):
     source = (JOBS / name).read_text()
     anchor = "import " if when == "first" else "import MPI|fi_getinfo"
@@ -71,9 +80,10 @@ def test_install_names_the_line_and_the_ranks(sandbox, efa, name, version, ranks
 
     result = sandbox.run(*efa, *MPIRUN, python(version), job, env=IMPORTABLE)
     assert_blamed(sandbox, result, job, ranks)
-    assert ("before forkguard came in" in result.stderr) == (when != "first")
+    assert ("before forkguard.install() at" in result.stderr) == (when != "first")
 
 
+@pytest.mark.mpi
 def test_ranks_that_each_start_forkguard_share_one_default_run(sandbox, efa):
     job = JOBS / "pool_job.py"
     for runs_so_far in (1, 2):
@@ -86,6 +96,7 @@ def test_ranks_that_each_start_forkguard_share_one_default_run(sandbox, efa):
     assert f"forkguard report {report['run']['directory']}" in result.stderr
 
 
+@pytest.mark.mpi
 def test_the_whole_message(sandbox, efa):
     job = sandbox.write("pool_job.py", (JOBS / "pool_job.py").read_text())
     result = sandbox.run(*efa, "mpirun", "-n", "1", *sandbox.guarded(), PYTHON, job)
@@ -107,7 +118,7 @@ this fork will abort the job, though nothing is at risk \
   fix      forkguard run --mode fix ... lets the unchanged job finish
            export OMPI_MCA_btl=^ofi,openib,uct to keep Open MPI from starting libfabric
            start the workers before the fabric starts
-           upgrade libfabric: from 1.11.2 it leaves hosts without EFA alone
+           upgrade libfabric: from 1.11.2 it does not abort on hosts without EFA
   risky    RDMAV_FORK_SAFE=1 stops the abort, but on an RDMA host workers may then crash
   records  forkguard report {sandbox.out}
 """
@@ -115,7 +126,7 @@ this fork will abort the job, though nothing is at risk \
 
     finding = sandbox.finding()
     for text in finding["evidence"] + finding["fixes"]:
-        assert text.replace("Risky: ", "") in expected, "C and Python word it alike"
+        assert text.replace("Risky: ", "") in expected, "C and Python use the same wording"
 
 
 def test_the_record_holds_the_stacks_and_the_fabric(sandbox, efa):
@@ -148,6 +159,7 @@ def test_the_record_holds_the_stacks_and_the_fabric(sandbox, efa):
         ("OMPI_MCA_mpi_warn_on_fork=0", False),
     ],
 )
+@pytest.mark.mpi
 def test_the_verdict_follows_each_cure_and_non_cure(sandbox, efa, setting, is_cure):
     job = sandbox.script("from mpi4py import MPI\nreap(os.fork())")
     command = ["env", setting, "mpirun", "-n", "1", PYTHON, job]
@@ -157,7 +169,9 @@ def test_the_verdict_follows_each_cure_and_non_cure(sandbox, efa, setting, is_cu
 
 
 @pytest.mark.parametrize("mode", ["log", "raise", "abort"])
-def test_debian_12s_libfabric_causes_no_word(sandbox, mode):
+@pytest.mark.mpi
+@pytest.mark.rdma
+def test_debian_12s_libfabric_causes_no_message(sandbox, mode):
     result = sandbox.guard(*MPIRUN, PYTHON, JOBS / "pool_job.py", mode=mode, env=HEALTHY_MPI)
     assert (result.returncode, result.stdout, result.stderr) == (0, "total 29700\n", "")
 
@@ -168,6 +182,7 @@ def test_debian_12s_libfabric_causes_no_word(sandbox, mode):
     assert "1.17.0" in [library["version"] for library in fork["fabric"]["libraries"]]
 
 
+@pytest.mark.mpi
 def test_subprocess_is_harmless_from_3_10(sandbox, efa):
     result = sandbox.guard(*MPIRUN, PYTHON, JOBS / "subprocess_job.py", mode="raise", stack=efa)
     assert (result.returncode, result.stdout, result.stderr) == (0, "the tool ran in /\n", "")
@@ -232,6 +247,7 @@ def plain_program(build):
 
 
 @pytest.mark.parametrize("flags", [("-g",), ("-gdwarf-4", "-no-pie")])
+@pytest.mark.mpi
 def test_a_c_program_is_blamed_by_symbol_and_by_line(sandbox, efa, plain_program, flags):
     result = sandbox.guard(*MPIRUN, plain_program(*flags), stack=efa)
     assert LIBRARY_TEXT in result.stderr
@@ -263,6 +279,7 @@ def test_a_replaced_sigabrt_handler_hides_nothing(sandbox, efa, mode):
 
 
 @pytest.mark.parametrize("flag", ["-I", "-S", "-E", "-Xdev"])
+@pytest.mark.pythons
 def test_an_isolated_python_is_guarded(sandbox, efa, flag):
     job = JOBS / "bare_fork_job.py"
     result = sandbox.guard(PYTHON, flag, job, stack=efa, env={"RANK": 0})
@@ -271,6 +288,8 @@ def test_an_isolated_python_is_guarded(sandbox, efa, flag):
     assert "forkguard.UnsafeForkError" in result.stderr
 
 
+@pytest.mark.mpi
+@pytest.mark.pythons
 def test_import_uuid_on_3_8(sandbox, efa):
     job = sandbox.write("job.py", "from mpi4py import MPI\nimport uuid  # blame\n")
     result = sandbox.guard(*MPIRUN, python("3.8"), job, stack=efa)
@@ -279,6 +298,8 @@ def test_import_uuid_on_3_8(sandbox, efa):
     assert sandbox.finding()["through"] == "import uuid > platform > subprocess > fork + exec"
 
 
+@pytest.mark.mpi
+@pytest.mark.torch
 def test_a_pip_installed_trainer_is_blamed_and_not_its_launch_script(sandbox, efa):
     sandbox.write("source/trainer.py", (JOBS / "loader_job.py").read_text() + "def main(): pass\n")
     sandbox.write(
@@ -301,6 +322,7 @@ def test_a_libfabric_opened_with_deepbind_is_still_seen(sandbox, efa):
     assert_blamed(sandbox, result, job, [0])
 
 
+@pytest.mark.mpi
 def test_the_examples(sandbox, efa):
     examples = REPOSITORY / "examples"
     result = sandbox.run(FORKGUARD, "run", "-v", PYTHON, examples / "who_forks.py")

@@ -19,7 +19,8 @@ DIAGNOSIS = "refused a fork that would abort the job"
     ],
     ids=["full", "read-only"],
 )
-def test_a_directory_that_takes_no_records(sandbox, efa, setup, cause):
+@pytest.mark.namespaces
+def test_an_unwritable_directory_does_not_harm_the_job(sandbox, efa, setup, cause):
     job = sandbox.script("reap(os.fork())\nstart_fabric()\n" + REFUSED)
     result = sandbox.guard(
         PYTHON, job, mode="raise", stack=sandbox.in_mount_namespace(f"mkdir records; {setup}") + efa

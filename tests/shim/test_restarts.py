@@ -63,7 +63,8 @@ def restarter(build):
 
 
 @pytest.mark.parametrize("first", ["pass", "MPI.Finalize()"])
-def test_an_exec_is_told_once_and_before_open_mpi_fails(sandbox, first):
+@pytest.mark.mpi
+def test_an_exec_is_reported_once_and_before_open_mpi_fails(sandbox, first):
     script = job(sandbox, f"{first}\nos.execv(sys.executable, again)  # blame")
     assert OPEN_MPI_ERROR in on_open_mpi(sandbox, PYTHON, script, mode=None).stderr
 
@@ -85,6 +86,7 @@ def test_an_exec_is_told_once_and_before_open_mpi_fails(sandbox, first):
     assert cause["fixes"] == finding["fixes"]
 
 
+@pytest.mark.horovod
 def test_one_rank_of_horovod_is_named_while_the_job_hangs(sandbox):
     script = JOBS / "restart_horovod.py"
     log = sandbox.directory / "stderr"
@@ -103,6 +105,7 @@ def test_one_rank_of_horovod_is_named_while_the_job_hangs(sandbox):
 
 
 @pytest.mark.parametrize("mode", ["raise", "fix"])
+@pytest.mark.mpi
 def test_a_refused_exec_raises_and_the_job_goes_on(sandbox, mode):
     script = job(
         sandbox,
@@ -124,6 +127,7 @@ def test_a_refused_exec_raises_and_the_job_goes_on(sandbox, mode):
     assert (result.returncode, result.stdout) == (0, f"{PROBLEM} refused\n" * 3)
 
 
+@pytest.mark.mpi
 def test_abort_stops_the_rank_at_the_exec(sandbox):
     script = job(sandbox, "os.execv(sys.executable, again)")
     result = on_open_mpi(sandbox, PYTHON, script, mode="abort")
@@ -132,6 +136,7 @@ def test_abort_stops_the_rank_at_the_exec(sandbox):
     assert sandbox.finding()["action"] == "aborted"
 
 
+@pytest.mark.horovod
 def test_allow_accepts_the_exec_and_the_start_after_it(sandbox):
     script = job(sandbox, "import forkguard\nwith forkguard.allow(): os.execv(again[0], again)")
     result = on_mpich(sandbox, "python", script, mode="raise")
@@ -140,7 +145,8 @@ def test_allow_accepts_the_exec_and_the_start_after_it(sandbox):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_install_refuses_whenever_it_came(sandbox, when):
+@pytest.mark.mpi
+def test_install_refuses_an_exec_whether_it_ran_before_or_after_mpi_init(sandbox, when):
     install = f"import forkguard; forkguard.install('raise', {str(sandbox.out)!r})"
     script = job(sandbox, "os.execl(again[0], *again)  # blame", **{when: install})
     result = on_open_mpi(sandbox, PYTHON, script, mode=None)
@@ -149,6 +155,7 @@ def test_install_refuses_whenever_it_came(sandbox, when):
 
 
 @pytest.mark.parametrize("call", ["execl", "execlp", "execle", "fexecve"])
+@pytest.mark.mpi
 def test_each_exec_of_a_c_program(sandbox, restarter, call):
     alone = sandbox.run(*sandbox.guarded("raise"), restarter, call, env=HEALTHY_MPI)
     assert (alone.returncode, alone.stdout) == (0, "restarted with two words and 3\n")
@@ -160,6 +167,7 @@ def test_each_exec_of_a_c_program(sandbox, restarter, call):
     assert where(sandbox.finding()) == place(DATA / "native/restarter.c", f"by {call};")
 
 
+@pytest.mark.horovod
 def test_all_ranks_of_mpich_restarting_together_is_a_warning(sandbox):
     script = job(sandbox, "MPI.COMM_WORLD.barrier()\nos.execv(sys.executable, again)")
     for mode in (None, "log"):
@@ -170,6 +178,7 @@ def test_all_ranks_of_mpich_restarting_together_is_a_warning(sandbox):
     assert [found["severity"] for found in explained(sandbox, result.stderr)] == ["warning"]
 
 
+@pytest.mark.horovod
 def test_a_lone_rank_of_mpich_is_not_refused(sandbox):
     script = job(sandbox, "os.execv(sys.executable, again)")
     result = on_mpich(sandbox, "python", script, mode="abort", ranks=1)
@@ -178,6 +187,8 @@ def test_a_lone_rank_of_mpich_is_not_refused(sandbox):
     assert sandbox.finding()["severity"] == "warning"
 
 
+@pytest.mark.horovod
+@pytest.mark.mpi
 def test_a_spawned_child_that_starts_mpi(sandbox):
     script = job(sandbox, "print('child', subprocess.run(again).returncode != 0)")
     plain = on_mpich(sandbox, "python", script, mode=None, ranks=1)
@@ -192,15 +203,17 @@ def test_a_spawned_child_that_starts_mpi(sandbox):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_a_child_under_install_is_known_as_its_ranks(sandbox, when):
+@pytest.mark.mpi
+def test_a_child_under_install_is_traced_to_its_rank(sandbox, when):
     install = f"forkguard.install('raise', {str(sandbox.out)!r})"
     child = f"import forkguard; {install}; from mpi4py import MPI"
     body = f"subprocess.run([sys.executable, '-c', {child!r}])"
     script = job(sandbox, body, **{when: f"import forkguard; {install}"})
     result = on_open_mpi(sandbox, PYTHON, script, mode=None)
-    assert (result.returncode, "refused a child's start" in result.stderr) == (0, True)
+    assert (result.returncode, "refused to let a child" in result.stderr) == (0, True)
 
 
+@pytest.mark.horovod
 def test_a_spawned_child_that_starts_horovod(sandbox):
     script = sandbox.write(
         "job.py",
@@ -219,6 +232,7 @@ def test_a_spawned_child_that_starts_horovod(sandbox):
     assert [record["call"] for record in sandbox.records("restart")] == ["horovod_init"]
 
 
+@pytest.mark.mpi
 def test_a_restart_through_a_shell_is_caught_at_the_second_start(sandbox):
     script = job(
         sandbox, "MPI.Finalize()\nos.execvp('sh', ['sh', '-c', 'exec \"$@\"', 'sh', *again])"
@@ -237,13 +251,15 @@ def test_a_restart_through_a_shell_is_caught_at_the_second_start(sandbox):
         (["job.py"], "os.chmod(here, 0o700); os.execv(here, [here])"),
     ],
 )
+@pytest.mark.mpi
 def test_the_same_script_by_another_name(sandbox, start, restart):
     script = job(sandbox, f"here = os.path.abspath(__file__)\nMPI.Finalize()\n{restart}")
     script.write_text(f"#!{PYTHON}\n{script.read_text()}")
     assert "refused an exec" in on_open_mpi(sandbox, PYTHON, *start, mode="raise").stderr
 
 
-def test_what_is_no_restart(sandbox):
+@pytest.mark.horovod
+def test_other_execs_and_nested_jobs_are_not_restarts(sandbox):
     sandbox.write("other.py", "print('other')")
     sandbox.write("text", "neither a binary nor a script").chmod(0o700)
     sandbox.write("orphan", "#!/no/such/interpreter").chmod(0o700)
@@ -271,6 +287,7 @@ def test_what_is_no_restart(sandbox):
     assert sandbox.records("restart") == []
 
 
+@pytest.mark.mpi
 def test_the_child_of_a_singleton_may_start_mpi(sandbox):
     script = job(sandbox, "subprocess.run(again, check=True)")
     result = sandbox.guard(PYTHON, script, mode="abort", env=HEALTHY_MPI)

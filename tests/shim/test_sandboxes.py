@@ -60,6 +60,8 @@ def filtered(action, numbers):
 
 @pytest.mark.parametrize("option", ["--mode=log", "--mode=fix", "--stall-after=600"])
 @pytest.mark.parametrize("is_inherited", [True, False])
+@pytest.mark.pythons
+@pytest.mark.strace
 def test_filter_that_kills_for_every_other_call(sandbox, all_but, option, is_inherited):
     """With no clone3, the job has to do without the watchdog."""
     command = [python("3.12"), sandbox.script(JOB), "ready"]
@@ -76,7 +78,10 @@ def test_filter_that_kills_for_every_other_call(sandbox, all_but, option, is_inh
 
 @pytest.mark.parametrize("action", ["kill", "kill-thread", "trap"])
 @pytest.mark.parametrize("is_inherited", [True, False])
-def test_watchdog_dumps_a_computing_job_under_such_a_filter(sandbox, all_but, action, is_inherited):
+@pytest.mark.strace
+def test_watchdog_dumps_a_computing_job_under_a_strict_filter(
+    sandbox, all_but, action, is_inherited
+):
     job = sandbox.script(JOB)
     numbers = all_but(PYTHON, job, "ready", also="clone3")
     command = [PYTHON, job, "go"]
@@ -105,6 +110,7 @@ def test_filter_of_a_container_leaves_the_watchdog_its_own_descriptors(sandbox, 
 
 
 @pytest.mark.parametrize("mode", ["spawn", "fix"])
+@pytest.mark.pythons
 def test_cures_need_no_call_that_the_job_does_not(sandbox, efa, call_numbers, mode):
     numbers = ",".join(
         call_numbers[name] for name in ("process_vm_readv", "close_range", "mknodat")

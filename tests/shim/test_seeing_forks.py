@@ -15,23 +15,23 @@ NATIVE_WAYS = [
     "by_thread_with_small_stack",
     "by_libc_internals",
 ]
-ARRIVALS = ["run", "install before the library", "install after the library"]
+SETUPS = ["run", "install before the library", "install after the library"]
 
 
-def native_job(sandbox, forker, arrival, body):
+def native_job(sandbox, forker, setup, body):
     install = f"import forkguard; forkguard.install('raise', {str(sandbox.out)!r})"
     job = sandbox.script(
-        f"{install if arrival == ARRIVALS[1] else ''}\n"
+        f"{install if setup == SETUPS[1] else ''}\n"
         f"forker = ctypes.CDLL({str(forker)!r})\n"
-        f"{install if arrival == ARRIVALS[2] else ''}\n{body}"
+        f"{install if setup == SETUPS[2] else ''}\n{body}"
     )
-    return job, [*(sandbox.guarded("raise") if arrival == "run" else []), PYTHON, job]
+    return job, [*(sandbox.guarded("raise") if setup == "run" else []), PYTHON, job]
 
 
-@pytest.mark.parametrize("arrival", ARRIVALS)
-def test_native_forks_are_counted_once_each(sandbox, forker, arrival):
+@pytest.mark.parametrize("setup", SETUPS)
+def test_native_forks_are_counted_once_each(sandbox, forker, setup):
     body = "".join(f"assert forker.{way}() == 0\n" for way in NATIVE_WAYS)
-    job, command = native_job(sandbox, forker, arrival, body)
+    job, command = native_job(sandbox, forker, setup, body)
     result = sandbox.run(*command)
     assert (result.returncode, result.stderr) == (0, "")
     forks = [(where(fork), fork["count"]) for fork in sandbox.report()["forks"]]
@@ -39,11 +39,11 @@ def test_native_forks_are_counted_once_each(sandbox, forker, arrival):
     assert "by_fork in libforker.so > fork" in [f["through"] for f in sandbox.report()["forks"]]
 
 
-@pytest.mark.parametrize("arrival", ARRIVALS)
-def test_native_forks_are_refused_or_at_least_named_first(sandbox, efa, forker, arrival):
+@pytest.mark.parametrize("setup", SETUPS)
+def test_native_forks_are_refused_or_at_least_named_first(sandbox, efa, forker, setup):
     body = "start_fabric()\nprint(ctypes.CDLL(None).daemon(0, 0))\n"
     body += "".join(f"print(forker.{way}())\n" for way in NATIVE_WAYS)
-    job, command = native_job(sandbox, forker, arrival, body)
+    job, command = native_job(sandbox, forker, setup, body)
     result = sandbox.run(*efa, *command)
     assert result.stdout.split() == ["-1"] + [str(errno.EPERM)] * 5
     assert result.stderr.index("this fork will abort") < result.stderr.index(LIBRARY_TEXT)
@@ -51,8 +51,8 @@ def test_native_forks_are_refused_or_at_least_named_first(sandbox, efa, forker, 
     assert (where(last), last["action"]) == (place(job, "by_libc_internals"), "logged")
 
 
-@pytest.mark.parametrize("arrival", ARRIVALS)
-def test_handlers_are_listed_with_their_owner_while_it_is_loaded(sandbox, forker, arrival):
+@pytest.mark.parametrize("setup", SETUPS)
+def test_handlers_are_listed_with_their_owner_while_it_is_loaded(sandbox, forker, setup):
     body = """\
 for _ in range(60):  # libc's table moves to the heap at 48.
     forker.register_handlers()
@@ -60,7 +60,7 @@ reap(os.fork())
 import _ctypes; _ctypes.dlclose(forker._handle)
 reap(os.fork())
 """
-    assert sandbox.run(*native_job(sandbox, forker, arrival, body)[1]).returncode == 0
+    assert sandbox.run(*native_job(sandbox, forker, setup, body)[1]).returncode == 0
     loaded, unloaded = [fork["fabric"]["handlers"] for fork in sandbox.records("fork")]
     ours = {
         "owner": "libforker.so",
@@ -108,6 +108,7 @@ def test_children_and_grandchildren_keep_their_own_records(sandbox):
     assert report["coverage"]["processes"] == 5
 
 
+@pytest.mark.long
 def test_10000_safe_forks_are_silent_counted_and_take_little_room(sandbox):
     job = sandbox.script("for _ in range(10_000):\n    reap(os.fork())")
     result = sandbox.guard(PYTHON, job)
@@ -117,7 +118,7 @@ def test_10000_safe_forks_are_silent_counted_and_take_little_room(sandbox):
     assert record_file.stat().st_size < 20_000
 
 
-def test_endless_new_places_are_still_counted_and_hide_no_danger(sandbox, efa):
+def test_a_full_site_table_still_counts_forks_and_records_a_dangerous_one(sandbox, efa):
     job = sandbox.script("""
         for number in range(1200):
             reap(eval(compile("os.fork()", f"/generated/{number}.py", "eval")))
@@ -172,7 +173,7 @@ def test_the_innermost_launcher_gives_the_rank(sandbox, outer, inner, rank):
 
 
 @pytest.mark.parametrize("way", ["run", "install"])
-def test_a_worker_that_sets_its_own_rank_is_believed(sandbox, way):
+def test_a_rank_that_the_worker_sets_itself_is_used(sandbox, way):
     job = sandbox.script(f"""
         import forkguard
         forkguard.install(out={str(sandbox.out)!r})
@@ -193,30 +194,30 @@ def dynamic_symbols(which):
 EXPORTS = {
     "fork": "is what we guard",
     "__fork": "is libc's public alias of fork",
-    "forkpty": "forks inside libc, past our fork",
-    "daemon": "forks inside libc, past our fork",
-    "__register_atfork": "tells whose handler is armed, and lets us skip it",
+    "forkpty": "forks inside libc, bypassing our fork",
+    "daemon": "forks inside libc, bypassing our fork",
+    "__register_atfork": "shows which library registers a handler, and lets us skip it",
     "pthread_atfork": "does the same for binaries linked against an old glibc",
-    "__cxa_finalize": "tells that a library, and so its handler, is gone",
-    "__gmon_start__": "tells that a library has come, without wrapping dlopen",
+    "__cxa_finalize": "shows that a library, and so its handler, is unloaded",
+    "__gmon_start__": "shows that a library is loaded, without wrapping dlopen",
     "__asan_default_options": "keeps ASan from refusing to start behind a preloaded library",
     "_exit": "ends workers with no destructors, which would lose their last counts",
     "sigaction": "keeps our crash handler in front of a child's own, and sees SIGTERM's change",
-    "signal": "sets a handler inside libc, past our sigaction",
+    "signal": "sets a handler inside libc, bypassing our sigaction",
     "execve": "may restart MPI, or start a program that drops the shim",
     **dict.fromkeys(
         ("execv", "execvp", "execvpe", "execl", "execle", "execlp", "fexecve"),
-        "execs inside libc, past our execve",
+        "execs inside libc, bypassing our execve",
     ),
     **dict.fromkeys(
         ("posix_spawn", "posix_spawnp", "system", "popen"),
-        "may start a program that drops the shim, past our execve",
+        "may start a program that drops the shim, bypassing our execve",
     ),
     **dict.fromkeys(
         ("setuid", "seteuid", "setreuid", "setresuid"), "takes away the right to write records"
     ),
     "forkguard_interface": "lets the package find the shim, and refuse another release's",
-    "forkguard_settings": "tells the package what is in force",
+    "forkguard_settings": "gives the package the current settings",
     "forkguard_configure": "is behind install(), uninstall() and guard()",
     "forkguard_accept": "is behind allow()",
     "forkguard_check": "is behind check()",

@@ -1,4 +1,4 @@
-"""Verdicts on kernels, adapters and libraries that we cannot run, played by stand-ins.
+"""Verdicts on kernels, adapters and libraries that we cannot run, played by fake libraries.
 
 The marks, the forks and the crashes are real. The corruption of registered memory is not.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 from support import FORKGUARD, JOBS, PYTHON, place, validate, where
 
-from forkguard.catalogue import variables
+pytestmark = pytest.mark.namespaces
 
 JOB = JOBS / "simulated_job.py"
 VERBS, NCCL, UCX, CXI = "libibverbs.so.1", "libnccl.so.2", "libuct_ib.so", "libcxi.so.1"
@@ -116,7 +116,7 @@ def words(finding, key):
     ],
     ids=str,
 )
-def test_copy_on_fork_is_believed_only_from_the_kernel_itself(job, host, env, expected):
+def test_copy_on_fork_is_trusted_only_from_an_in_tree_driver(job, host, env, expected):
     assert job(host, UCX, env=env) == expected
 
 
@@ -156,7 +156,7 @@ def test_under_mlnx_ofed_no_protection_is_given_up(sandbox, job):
         (f"{UCX}:ask {UCX} child", "safe ran"),
     ],
 )
-def test_only_the_lasting_marks_of_others_than_nccl_stop_a_fork(job, steps, expected):
+def test_only_current_marks_that_are_not_nccls_stop_a_fork(job, steps, expected):
     assert job(NEW, steps) == expected
 
 
@@ -271,7 +271,7 @@ def test_fix_cures_intel_mpis_libfabric(sandbox, job):
     ).items()
 
 
-def test_a_variable_that_is_off_is_not_blamed_and_ucxs_warning_is_foretold(sandbox, job):
+def test_a_variable_that_is_off_is_not_blamed_and_ucxs_warning_is_explained(sandbox, job):
     job(NEW, f"{UCX}:ask {UCX}", "log", {"RDMAV_FORK_SAFE": 0})
     finding = sandbox.finding()
     assert "RDMAV_FORK_SAFE" not in words(finding, "evidence")
@@ -302,7 +302,7 @@ def test_the_message_the_report_and_explain_give_the_same_fixes(sandbox, job, ho
 
 @pytest.fixture
 def doctor(sandbox, on, libraries):
-    """The stand-ins cannot take doctor's trials of verbs, and MPI is not what is tested."""
+    """Leaves out the fake verbs library, which doctor's trials cannot use, and stubs MPI."""
     directory = sandbox.directory / "lib"
     directory.mkdir()
     (directory / CXI).symlink_to(libraries / CXI)
@@ -367,13 +367,13 @@ def test_doctor_does_not_call_safe_what_it_could_not_try(doctor, host, env, verd
     assert doctor(host, env)["verdict"] == verdict
 
 
-def test_doctor_tells_what_nccl_will_do(sandbox, doctor, libraries):
+def test_doctor_notes_that_nccl_turns_fork_support_on(sandbox, doctor, libraries):
     assert "NCCL" not in str(doctor(NEW, {})["hosts"][0]["notes"])
     (sandbox.directory / "lib" / NCCL).symlink_to(libraries / NCCL)
     assert "NCCL turns verbs fork support on" in str(doctor(NEW, {})["hosts"][0]["notes"])
 
 
-def test_doctor_doubts_mlnx_ofed_too(sandbox, doctor):
+def test_doctor_does_not_trust_mlnx_ofed_either(sandbox, doctor):
     document = doctor(OFED, {})
     assert (document["verdict"], document["hosts"][0]["kernel"]["copy_on_fork"]) == (
         "unknown",
@@ -382,54 +382,3 @@ def test_doctor_doubts_mlnx_ofed_too(sandbox, doctor):
     assert "MLNX_OFED" in words(document["findings"][0], "evidence")
     profile = json.loads((sandbox.directory / "site.json").read_text())
     assert (profile["copy_on_fork"], profile["copy_on_fork_unknown"]) == (False, True)
-
-
-@pytest.mark.parametrize(
-    ("fields", "env", "verdict"),
-    [
-        ({"verdict": "unsafe"}, {"RDMAV_FORK_SAFE": 0}, "unsafe"),
-        ({"verdict": "will-abort", "libfabric": "1.11.0"}, {"RDMAV_FORK_SAFE": 0}, "unsafe"),
-        ({"verdict": "unknown", "copy_on_fork_unknown": True}, FORK_SAFE, "child-may-crash"),
-        ({"verdict": "unknown", "slingshot": True}, CXI_SAFE, "child-may-crash"),
-        (
-            {"verdict": "child-may-crash", "libfabric": "2.2", "efa": True, "copy_on_fork": True},
-            EFA_SAFE,
-            "child-may-crash",
-        ),
-    ],
-    ids=str,
-)
-def test_a_profile_reads_the_variables_as_the_libraries_do(sandbox, fields, env, verdict):
-    profile = {"format": 1, "python": "3.9", "rdma_device": True, **fields}
-    guard = sandbox.guarded_with("--assume", sandbox.write("site.json", json.dumps(profile)))
-    code = "import forkguard as f; f.mark_hazard(); a = f.check(); print(a.verdict, *a.evidence)"
-    answer = sandbox.run(*guard, PYTHON, "-c", code, env=env).stdout
-    assert answer.split()[0] == verdict and "FI_EFA_FORK_SAFE" not in answer
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "stack", "effect"),
-    [
-        ("RDMAV_FORK_SAFE", "0", {}, "harmful"),
-        ("RDMAV_FORK_SAFE", "no", {}, None),
-        ("IBV_FORK_SAFE", "false", {}, None),
-        ("RDMAV_HUGEPAGES_SAFE", "1", {}, "harmful"),
-        ("RDMAV_HUGEPAGES_SAFE", "1", {"copy_on_fork": True}, None),
-        (
-            "RDMAV_HUGEPAGES_SAFE",
-            "1",
-            {"copy_on_fork": True, "libfabrics": ((1, 13, 0),)},
-            "harmful",
-        ),
-        ("RDMAV_HUGEPAGES_SAFE", "1", {"copy_on_fork": True, "rdma_cores": ((34, 0),)}, "harmful"),
-        ("FI_EFA_FORK_SAFE", "1", {}, None),
-        ("FI_EFA_FORK_SAFE", "1", {"copy_on_fork": True}, "useless"),
-        ("CXI_FORK_SAFE", "1", {"has_slingshot": True, "has_huge_pages": True}, "harmful"),
-        ("FI_CXI_FORK_SAFE", "1", {}, "useless"),
-    ],
-    ids=str,
-)
-def test_doctors_remarks_follow_the_libraries(name, value, stack, effect):
-    on_efa = variables.Stack(((2, 2, 0),), ((44, 0),), has_rdma=True, has_efa=True)
-    remarks = variables.remarks({"FI_EFA_FORK_SAFE": "1", name: value}, on_efa._replace(**stack))
-    assert {remark.name: remark.effect for remark in remarks}.get(name) == effect

@@ -1,4 +1,4 @@
-"""Records do not grow with a job's short processes, nor a run's cost with what came before."""
+"""Records stay small however many short processes a job has, and old records cost a run nothing."""
 
 import json
 import os
@@ -22,7 +22,7 @@ LOOPS = {
     "Pythons that fork": "seq $1 | xargs -n 1 python -ISc 'import posix; posix.fork()'",
 }
 
-# Python's audit hook tells which files a command of ours opens.
+# Runs a forkguard command, and prints each old record file that it opens.
 AUDITED = """\
 import sys
 sys.addaudithook(lambda event, of: event == "open" and "node-old" in str(of[0]) and print(of[0]))
@@ -40,12 +40,12 @@ def total_forks(report):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-def test_short_processes_leave_no_more_files_for_being_more(sandbox, loop):
+def test_many_short_processes_leave_few_files(sandbox, loop):
     sandbox.guard("bash", "-c", LOOPS[loop], "bash", 70)
     assert file_count(sandbox.out) < 40
 
 
-def test_nor_do_the_commands_after_env(sandbox):
+def test_many_commands_after_env_leave_few_files(sandbox):
     script = (
         'eval "$(forkguard env --out records)"; for n in $(seq 100); do sh -c "true|true"; done'
     )
@@ -70,20 +70,21 @@ def test_every_fork_is_counted_and_a_new_place_is_listed_however_late(sandbox):
     assert file_count(sandbox.out) < 25
 
 
-def test_each_rank_lists_its_own(sandbox):
+def test_each_rank_lists_its_own_forks(sandbox):
     job = sandbox.script("for _ in range(20): os.system('true | true')")
     script = f"for n in 0 1; do RANK=$n WORLD_SIZE=2 python {job}; done"
     sandbox.guard("sh", "-c", script)
     assert {tuple(fork["ranks"]) for fork in sandbox.report()["forks"]} >= {(0, 1)}
 
 
-def test_a_process_that_is_only_counted_still_knows_its_own_forks(sandbox):
+def test_an_unlisted_process_still_has_its_own_events(sandbox):
     job = sandbox.script("import forkguard; reap(os.fork()); print(len(forkguard.events()))")
     result = sandbox.guard("sh", "-c", f"for n in $(seq 18); do python {job}; done")
     assert result.stdout.split() == ["1"] * 18
     assert sandbox.report()["coverage"]["unlisted_forks"] == 2
 
 
+@pytest.mark.long
 def test_each_test_sees_the_safe_forks_of_its_own_children(sandbox):
     tests = """
         import os, pytest
@@ -96,7 +97,7 @@ def test_each_test_sees_the_safe_forks_of_its_own_children(sandbox):
     assert sandbox.run(PYTHON, "-m", "pytest", "--forkguard").returncode == 0
 
 
-def test_dangerous_forks_are_all_listed_and_hang_in_the_tree(sandbox, efa):
+def test_dangerous_forks_are_always_listed_with_their_ancestors(sandbox, efa):
     job = sandbox.script("""
         start_fabric()
         try: os.fork()  # blame
@@ -111,7 +112,7 @@ def test_dangerous_forks_are_all_listed_and_hang_in_the_tree(sandbox, efa):
     assert (bash.program, bash.children[0].program, python.forks) == ("bash", "sh", 1)
 
 
-def test_stacks_finds_a_process_whose_like_were_only_counted(sandbox):
+def test_stacks_finds_an_unlisted_process(sandbox):
     job = sandbox.script("print(flush=True); input()")
     loop = "for n in $(seq 20); do python -ISc pass; done"
     script = f'eval "$(forkguard env --out records)"; {loop}; python {job}; true'
@@ -121,7 +122,7 @@ def test_stacks_finds_a_process_whose_like_were_only_counted(sandbox):
 
 @pytest.mark.parametrize("run", ["20260101-120000-123456", "job-0123456789ab", None])
 @pytest.mark.parametrize("host", ["node", "ip-10-0-1-23.ec2", "n-1-2"])
-def test_a_name_gives_back_its_parts(host, run):
+def test_a_file_name_parses_into_its_parts(host, run):
     name = runs.names.parse((f"{run}+" if run else "") + f"{host}-7-2000000.jsonl")
     assert (name.host, name.pid, name.time, name.run) == (host, 7, 2.0, run)
 
@@ -145,7 +146,7 @@ def leave_old_files(sandbox):
         ["run", "--stall-after", "9", "sleep", "0.3"],
     ],
 )
-def test_old_files_are_not_opened_and_do_not_make_a_run_speak(sandbox, command):
+def test_old_files_are_not_opened_and_cause_no_message(sandbox, command):
     leave_old_files(sandbox)
     audited = [PYTHON, sandbox.write("audited.py", AUDITED)]
     result = sandbox.run(*audited, *command, env={"FORKGUARD_OUT": sandbox.out})
@@ -157,7 +158,7 @@ def test_old_files_are_not_opened_and_do_not_make_a_run_speak(sandbox, command):
     assert sandbox.report(sandbox.out, "--all")["coverage"]["lost_dangers"] == 2
 
 
-def test_nor_do_they_fail_a_pytest_session(sandbox):
+def test_old_files_do_not_fail_a_pytest_session(sandbox):
     leave_old_files(sandbox)
     sandbox.write("test_one.py", "def test(): pass")
     result = sandbox.run(PYTHON, "-m", "pytest", "--forkguard", env={"FORKGUARD_OUT": sandbox.out})

@@ -10,9 +10,15 @@ from support import (
     python,
     where,
 )
+from support.pythons import PYTHON_VERSIONS, each_python
+
+# Where subprocess never uses vfork, or subprocess._USE_VFORK can turn it off.
+CAN_AVOID_VFORK = ("3.8", "3.9", "3.11", "3.12", "3.13")
 
 
 @pytest.mark.parametrize("version", ["3.8", "3.9"])
+@pytest.mark.mpi
+@pytest.mark.pythons
 def test_the_job_that_aborts_finishes(sandbox, efa, version):
     job = JOBS / "subprocess_job.py"
     command = ["mpirun", "-n", "2", python(version), job]
@@ -28,7 +34,8 @@ def test_the_job_that_aborts_finishes(sandbox, efa, version):
     assert any("Python 3.10" in cure for cure in finding["fixes"])
 
 
-@pytest.mark.parametrize("version", ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"])
+@each_python(PYTHON_VERSIONS)
+@pytest.mark.root
 def test_every_argument_and_error_keeps_its_meaning(sandbox, efa, version):
     command = [python(version), JOBS / "subprocess_arguments.py"]
     by_fork = sandbox.run(*efa, *command, env={"RDMAV_FORK_SAFE": 1})
@@ -37,13 +44,13 @@ def test_every_argument_and_error_keeps_its_meaning(sandbox, efa, version):
     by_spawn = sandbox.guard(*command, mode="spawn", stack=efa)
     assert by_spawn.stdout == by_fork.stdout
     spawned = [fork["count"] for fork in sandbox.report()["forks"] if fork["action"] == "spawned"]
-    assert sum(spawned) >= (2 if version in ("3.10", "3.14", "3.15") else 20)
+    assert sum(spawned) >= (20 if version.rstrip("t") in CAN_AVOID_VFORK else 2)
 
 
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        ("os.fork()", "this is a bare or a native fork"),
+        ("os.fork()", "this is os.fork() or a native fork"),
         ("subprocess.run(['true'], preexec_fn=os.getpid)", "A preexec_fn needs a real fork"),
     ],
 )
@@ -55,6 +62,8 @@ def test_what_cannot_be_redirected_is_reported_as_such(sandbox, efa, call, reaso
     assert sandbox.finding()["severity"] == "error"
 
 
+@pytest.mark.pythons
+@pytest.mark.rdma
 def test_a_safe_fork_is_left_alone(sandbox):
     job = sandbox.script("import subprocess\nstart_fabric()\nsubprocess.run(['true'])")
     result = sandbox.guard(python("3.9"), job, mode="spawn")
@@ -62,6 +71,7 @@ def test_a_safe_fork_is_left_alone(sandbox):
     assert [fork["action"] for fork in sandbox.report()["forks"]] == ["logged"]
 
 
+@pytest.mark.pythons
 def test_no_handler_runs_and_nothing_is_left_behind(sandbox, efa, fake_libfabric):
     job = sandbox.script("""
         import subprocess, forkguard

@@ -51,6 +51,7 @@ def test_10000_python_frames_and_each_stage_of_shutdown(rig, forker, guard):
     assert len(deep["python_stack"]) + deep["omitted_python_frames"] == 10_002
 
 
+@pytest.mark.namespaces
 def test_a_disk_that_fills_in_the_middle_of_a_record(rig):
     sandbox = rig.sandbox
     small = sandbox.in_mount_namespace("mkdir records; mount -t tmpfs -o size=4k small records")
@@ -66,7 +67,7 @@ def test_records_are_read_after_sigkill(rig):
     check_sigkill(rig, "fix-armed", rounds=2)
 
 
-def test_nothing_grows(rig):
+def test_many_forks_leak_no_descriptors_or_memory(rig):
     check_growth(rig, "fix-armed", 1000)
 
 
@@ -78,16 +79,16 @@ def test_the_shim_reserves_under_a_mebibyte_for_its_data():
 
 
 @pytest.mark.skipif(IS_SANITIZED, reason="the sanitizer needs memory of its own")
-def test_a_portrait_without_memory_shows_the_main_thread_and_counts_the_rest(sandbox):
+def test_a_thread_dump_without_memory_shows_the_main_thread_and_counts_the_rest(sandbox):
     job = sandbox.script("""
         import json, resource, threading, time
         for _ in range(5):
             threading.Thread(target=time.sleep, args=[600], daemon=True).start()
         text = ctypes.create_string_buffer(96 * 1024)
-        portray = ctypes.CDLL(None).forkguard_portrait
+        dump_threads = ctypes.CDLL(None).forkguard_portrait
         for limit in (0, resource.RLIM_INFINITY):
             resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
-            portray(0, text, ctypes.c_size_t(len(text)))
+            dump_threads(0, text, ctypes.c_size_t(len(text)))
             resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
             print(json.loads(text.value)["omitted_threads"])
     """)

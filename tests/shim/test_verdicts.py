@@ -52,6 +52,8 @@ def test_a_handler_that_cannot_be_examined_is_unknown_and_not_refused(sandbox, f
 
 @pytest.mark.parametrize("glibc", ["2.17", "2.28"])
 @pytest.mark.parametrize("way", ["run", "install first", "install late"])
+@pytest.mark.glibcs
+@pytest.mark.pythons
 def test_old_glibcs(sandbox, build, fake_libfabric, glibc, way):
     interpreter, flags = python_on_glibc(build, glibc)
     library = fake_libfabric("1.13.0", *flags)

@@ -1,4 +1,4 @@
-"""The cases of native/stress.c, under each way of guarding, for the quick and the long suite."""
+"""Runs the cases of data/native/stress.c under each guard. The slow suite uses this too."""
 
 import os
 import random
@@ -97,11 +97,11 @@ def expected_action(guard):
 
 
 def check_case(rig, guard, case, count):
-    """The count must be a multiple of 6: some cases fork in twos, and some in threes."""
+    """The count must be a multiple of 6: some cases fork twice per round, and some three times."""
     if IS_SANITIZED and case == "on_small_stack":
         pytest.skip("the sanitizer's own frames need more")
     rig.run(guard, case, count)
-    if case != "without_memory":  # A record is made in memory.
+    if case != "without_memory":  # Writing a record needs memory.
         assert rig.forks() == (count, {expected_action(guard)})
 
 

@@ -1,0 +1,25 @@
+/* Which library gets which hooks. To support another library, add a file here and a row to the
+ * table in adapters.c. */
+#pragma once
+
+#include "loader/objects.h"
+
+/* What a set of hooks is for. They are installed only while that feature is on. */
+enum fg_feature {
+    FG_FOR_RESTARTS, /* always on */
+    FG_FOR_STALLS,   /* --stall-after */
+    FG_FOR_ASSUME    /* --assume */
+};
+
+/* Installs the hooks of each object after "before_new". Hold the lock. */
+void fg_adapters_attach(const struct fg_object *before_new);
+/* Call after that, without the lock. */
+void fg_adapters_after_attach(void);
+
+/* For libraries that were started before their hooks were in place. Do not hold the lock. */
+void fg_adapters_catch_up(enum fg_feature feature);
+
+/* Whether this process has ever loaded a library through which it can join a job. */
+bool fg_adapters_can_join_job(void);
+/* Whether such a library has been started and not shut down. Do not hold the lock. */
+bool fg_adapters_any_running(void);
