@@ -7,7 +7,6 @@
 #include "hooks/forking.h"
 #include "loader/dynamic.h"
 #include "stacks/python/interpreter.h"
-#include "stacks/python/stack.h"
 #include "stalls/watchdog.h"
 #include "verdict/assumption.h"
 
@@ -350,22 +349,4 @@ void fg_python_hooks_request(void)
         compose_boot_source();
     fg_unlock(held);
     fg_python.add_pending_call(boot, NULL);
-}
-
-void fg_python_raise_on_return(const char *class_name)
-{
-#define FIND(name) ((void *)fg_lookup(name, false))
-    int (*take_gil)(void) = FIND("PyGILState_Ensure");
-    void (*release_gil)(int state) = FIND("PyGILState_Release");
-    unsigned long (*own_id)(void) = FIND("PyThread_get_thread_ident");
-    void *(*new_class)(const char *name, void *base, void *members) = FIND("PyErr_NewException");
-    int (*raise_in)(unsigned long thread, void *class) = FIND("PyThreadState_SetAsyncExc");
-    void *const *value_error = FIND("PyExc_ValueError");
-#undef FIND
-    if (!fg_python_own_thread() || !take_gil || !release_gil || !own_id || !new_class ||
-        !raise_in || !value_error)
-        return;
-    const int state = take_gil();
-    raise_in(own_id(), new_class(class_name, *value_error, NULL));
-    release_gil(state);
 }

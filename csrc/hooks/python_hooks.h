@@ -21,7 +21,3 @@ bool fg_python_needs_early_boot(void);
 /* Runs that file as a pending call, for a Python that ignores PYTHONPATH or sitecustomize (-I, -E,
  * -S). The caller must not hold the lock. */
 void fg_python_hooks_request(void);
-
-/* Makes a call through ctypes raise as it returns: a ValueError of a new class with this dotted
- * name. Takes the GIL, so it is not for a fork. Do not hold the lock. */
-void fg_python_raise_on_return(const char *class_name);

@@ -1,7 +1,7 @@
 /* Reads words and byte streams from the target process. "stable" is as for fg_load. */
 #pragma once
 
-#include "base/system.h"
+#include "base/peek.h"
 
 /* These two return 0 for an address that cannot be read. */
 uintptr_t fg_word_at(uintptr_t address, bool stable);

@@ -10,6 +10,7 @@
 #include "stacks/blame.h"
 #include "stacks/native/sampler.h"
 #include "stacks/native/unwinder.h"
+#include "stacks/python/interpreter.h"
 #include "stacks/python/source_line.h"
 #include "stacks/python/threads.h"
 

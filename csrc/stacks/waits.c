@@ -7,6 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/peek.h"
 #include "base/procfs.h"
 
 #define EPOLL_PWAIT2_CALL 441 /* on every architecture; old headers lack it */

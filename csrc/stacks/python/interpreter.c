@@ -27,27 +27,6 @@ FG_EXPORT const struct published {
     const char *start_directory;
 } forkguard_python = {PUBLISHED_VERSION, &fg_python, start_directory};
 
-bool fg_python_read_published(uintptr_t address, struct fg_python *python,
-                              char directory[FG_PATH_SIZE])
-{
-    struct published published;
-    struct fg_python theirs;
-    if (!fg_peek(&published, address, sizeof published) || published.version != PUBLISHED_VERSION ||
-        !fg_peek(&theirs, (uintptr_t)published.python, sizeof theirs))
-        return false;
-    fg_peek_string(directory, (uintptr_t)published.start_directory, FG_PATH_SIZE);
-    *python = (struct fg_python){
-        .start = theirs.start,
-        .end = theirs.end,
-        .minor = theirs.minor,
-        .layout = fg_python_layout_of(theirs.minor, theirs.is_free_threaded),
-        .code_type = theirs.code_type,
-        .string_type = theirs.string_type,
-        .runtime = theirs.runtime,
-    };
-    return true;
-}
-
 const char *fg_python_open_target(pid_t pid)
 {
     const char *obstacle = fg_target_open(pid);
@@ -57,10 +36,17 @@ const char *fg_python_open_target(pid_t pid)
     memset(&other, 0, sizeof other);
     if (!target->shim.dynamic)
         return obstacle;
-    const uintptr_t published = fg_object_lookup(&target->shim, "forkguard_python", false);
-    return fg_python_read_published(published, &other.python, other.start_directory)
-               ? NULL
-               : "it runs another release of forkguard";
+
+    struct published published;
+    struct fg_python theirs;
+    const uintptr_t address = fg_object_lookup(&target->shim, "forkguard_python", false);
+    if (!fg_peek(&published, address, sizeof published) || published.version != PUBLISHED_VERSION ||
+        !fg_peek(&theirs, (uintptr_t)published.python, sizeof theirs))
+        return "it runs another release of forkguard";
+    fg_peek_string(other.start_directory, (uintptr_t)published.start_directory, FG_PATH_SIZE);
+    other.python = theirs;
+    other.python.layout = fg_python_layout_of(theirs.minor, theirs.is_free_threaded);
+    return NULL;
 }
 
 const struct fg_python *fg_target_python(void)

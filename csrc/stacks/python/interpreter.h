@@ -32,11 +32,8 @@ extern struct fg_python fg_python;
 /* fg_target_open, plus reading the target's interpreter. Close it with fg_target_close. */
 const char *fg_python_open_target(pid_t pid);
 
-/* The target process's interpreter. Its function pointers are NULL for another process. */
+/* The target's interpreter. Do not call its functions: they may be in another process. */
 const struct fg_python *fg_target_python(void);
-
-bool fg_python_read_published(uintptr_t address, struct fg_python *python,
-                              char directory[FG_PATH_SIZE]);
 
 /* Checks whether the object is CPython. Call it with the lock held, from a constructor: only
  * there is the object sure to be relocated. */

@@ -240,11 +240,6 @@ uint64_t fg_python_quick_hash(uint64_t seed, int max_frames)
     return hash;
 }
 
-void fg_python_stack_write(uintptr_t thread, struct fg_text *json)
-{
-    fg_python_stack_write_inner(thread, FG_MAX_PYTHON_FRAMES, json);
-}
-
 void fg_python_stack_write_inner(uintptr_t thread, int max_frames, struct fg_text *json)
 {
     struct fg_python_walk walk = fg_python_walk(thread);

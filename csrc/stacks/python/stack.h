@@ -46,5 +46,4 @@ uint64_t fg_python_stack_hash(uintptr_t thread, bool by_line);
  * frames are left out until a walk has verified the layout. */
 uint64_t fg_python_quick_hash(uint64_t seed, int max_frames);
 
-void fg_python_stack_write(uintptr_t thread, struct fg_text *json);
 void fg_python_stack_write_inner(uintptr_t thread, int max_frames, struct fg_text *json);

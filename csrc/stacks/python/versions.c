@@ -1,7 +1,9 @@
-/* Everything that differs between versions of CPython. To support a new one, add its rows here,
- * and its parameters of fork_exec if they have changed. scripts/setup and the tests read their
- * list of versions from this table, and tests/stacks/test_python_layout.py prints the correct
- * value of each offset that is wrong. */
+/* What the shim knows about each version of CPython.
+ *
+ * To support a new one, add its rows here, and its parameters of fork_exec if they have changed.
+ * tests/stacks/test_python_layout.py prints the correct value of each offset that is wrong.
+ * scripts/setup and the tests take their list of versions from this table. The fork server has its
+ * own checks, in forkguard/_job/workers/base/cpython.py. */
 #include "stacks/python/versions.h"
 
 #include "base/system.h"
