@@ -1,33 +1,36 @@
-"""Every problem that forkguard knows, with its wording and its cures.
+"""Every problem that forkguard knows, with its wording and its fixes.
 
 The shim's message, report, doctor and explain are all worded from these tables: the build turns
-the shim's part into C. That is why a line's conditions are data and not code.
+the shim's part into C. That is why a line's conditions are data and not code. The lines that
+only a log can call for are beside their signatures, in diagnosis/logs/problems/.
 """
 
 from __future__ import annotations
 
 import re
-from typing import Collection, Mapping
+from typing import Collection, Mapping, Sequence
 
 from forkguard.catalogue import efa_abort, from_logs, memory, restart
-from forkguard.catalogue.terms import Advice
+from forkguard.catalogue.terms import Advice, Line, Problem
 
 __all__ = ["PROBLEMS", "SHIM_PROBLEMS", "Advice", "advise"]
 
 SHIM_PROBLEMS = {**efa_abort.PROBLEMS, **memory.PROBLEMS, **restart.PROBLEMS}
 PROBLEMS = {
-    name: problem._replace(lines=from_logs.EXTRA_LINES.get(name, ()) + problem.lines)
-    for name, problem in {**SHIM_PROBLEMS, **from_logs.PROBLEMS}.items()
+    **SHIM_PROBLEMS,
+    **{name: Problem(title, ()) for name, title in from_logs.TITLES.items()},
 }
 
 _BLANK = re.compile(r"\{(\w+)\}")
 
 
-def advise(problem: str, conditions: Collection[str], values: Mapping[str, str]) -> Advice:
-    """Choose and fill in the lines that fit one situation."""
+def advise(
+    problem: str, conditions: Collection[str], values: Mapping[str, str], extra: Sequence[Line] = ()
+) -> Advice:
+    """Choose and fill in the lines that fit one situation. `extra` go before the problem's own."""
     chosen = [
         line
-        for line in (PROBLEMS[problem].lines if problem in PROBLEMS else ())
+        for line in (*extra, *(PROBLEMS[problem].lines if problem in PROBLEMS else ()))
         if all(name in conditions for name in line.when.split())
         and not any(name in conditions for name in line.unless.split())
         and all(values.get(name) for name in _BLANK.findall(line.text))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from forkguard.diagnosis.logs.explanation import Ending, Explanation, LogFinding
+from forkguard.diagnosis.logs.cause import Ending
+from forkguard.diagnosis.logs.explanation import Explanation, LogFinding
 from forkguard.render.as_json import SCHEMA, finding_fields
 from forkguard.render.explanation_text import cited
 from forkguard.render.layout import dumps

@@ -6,7 +6,7 @@ from typing import Iterator, Sequence
 
 from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis.logs.explanation import CAUSE, CONSEQUENCE, OTHER, Explanation, LogFinding
-from forkguard.diagnosis.logs.sightings import Quote
+from forkguard.diagnosis.logs.matches import Quote
 from forkguard.render import stall_text
 from forkguard.render.layout import advice_lines, join, labelled, place_text
 from forkguard.render.outcome import Outcome, item_of
@@ -14,7 +14,7 @@ from forkguard.render.outcome import Outcome, item_of
 HEADINGS = {
     CAUSE: "What ended the job:",
     CONSEQUENCE: "What followed from it:",
-    OTHER: "Also in the log, and not shown to have ended the job:",
+    OTHER: "Also in the log, with no sign that it ended the job:",
 }
 
 
@@ -59,7 +59,8 @@ def _finding(found: LogFinding, explanation: Explanation, verbose: bool) -> Iter
 def _opening(explanation: Explanation) -> Iterator[list[str]]:
     ending, logs = explanation.ending, explanation.logs
     if not explanation.findings:
-        yield [f"{logs[0] if len(logs) == 1 else counted(len(logs), 'log')}: nothing recognised"]
+        name = logs[0] if len(logs) == 1 else counted(len(logs), "log")
+        yield [f"{name}: nothing recognised" + " in what could be read" * bool(explanation.unread)]
     elif not ending:
         yield ["Nothing in the log shows a failure that ended the job."]
     if ending and not ending.problem:
@@ -88,7 +89,7 @@ def render(explanation: Explanation, *, verbose: bool = False) -> str:
 
 
 def outcome_of(explanation: Explanation, fail_on: str, *, verbose: bool = False) -> Outcome:
-    """The same words, in the pieces that a pipeline's formats are made of."""
+    """Split the text into the parts that every format is built from."""
     ending, findings = explanation.ending, explanation.findings
     count = counted(len(findings), "finding") if findings else "Nothing recognised"
     cause = f" {HEADINGS[CAUSE]} {ending.summary}." if ending else ""
@@ -105,4 +106,6 @@ def outcome_of(explanation: Explanation, fail_on: str, *, verbose: bool = False)
             *(opening if findings or ending else ()),
             *(f"note: {n}" for n in explanation.notes),
         ),
+        result=explanation,
+        verbose=verbose,
     )

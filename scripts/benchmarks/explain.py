@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Iterator
 
 from benchmarks.harness import FORKGUARD, REPOSITORY, Bench, Row, ratio
-from forkguard.diagnosis.logs.reading import CLUE_PHRASES, MESSAGE_PHRASES
+from forkguard.diagnosis.logs.scan import CLUE_PHRASES, MESSAGE_PHRASES
 
 GIB = 1 << 30
 ABORT = (REPOSITORY / "tests/data/logs/efa-abort-mpirun-tagged.log").read_bytes()
@@ -21,13 +21,13 @@ PEAK_MIB = """
 
 
 def _training(flooded: bool = False) -> bytes:
-    chance = random.Random(0)
+    rng = random.Random(0)
     lines = []
     for step in range(50_000):
-        tag = f"[1,{chance.randrange(64)}]"
+        tag = f"[1,{rng.randrange(64)}]"
         lines.append(
             f"{tag}<stdout>:2024-08-19 03:12:{step % 60:02} INFO epoch {step // 999} step {step} "
-            f"loss {chance.random():.4f} lr 3e-4, {chance.randrange(9999)} samples per second\n"
+            f"loss {rng.random():.4f} lr 3e-4, {rng.randrange(9999)} samples per second\n"
         )
         if flooded:
             lines.append(f"{tag}<stderr>:mca_btl_tcp_frag_recv: readv failed: Connection reset\n")
@@ -35,7 +35,7 @@ def _training(flooded: bool = False) -> bytes:
 
 
 def _write(path: Path, block: bytes, size: int) -> None:
-    """The abort stands in the middle, where only the search can find it."""
+    """The abort is in the middle, where only the search can find it."""
     repeats = size // len(block) // 2 + 1
     with path.open("wb") as log:
         log.writelines([*[block] * repeats, ABORT, *[block] * repeats])
@@ -43,7 +43,7 @@ def _write(path: Path, block: bytes, size: int) -> None:
 
 def rows(bench: Bench) -> Iterator[Row]:
     log, phrases = bench.directory / "job.log", bench.directory / "phrases"
-    phrases.write_bytes(b"\n".join(MESSAGE_PHRASES + CLUE_PHRASES))
+    phrases.write_text("\n".join(MESSAGE_PHRASES + CLUE_PHRASES))
     explain = [FORKGUARD, "explain", "--fail-on", "never", str(log)]
     # With its output on /dev/null, grep stops at the first match.
     grep = ["sh", "-c", 'grep -c -F -f "$0" "$1" >count', str(phrases), str(log)]

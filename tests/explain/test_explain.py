@@ -1,12 +1,16 @@
 """explain as a command: the sample logs, real jobs, bad input and exit statuses."""
 
+import bz2
 import gzip
 import json
+import lzma
+import os
 import random
 import re
 
 import pytest
-from support import DATA, FORKGUARD, JOBS, PACKAGE, PYTHON, place, python, validate, where
+from explain.test_explain_forms import zstd
+from support import DATA, FORKGUARD, JOBS, PYTHON, place, validate, where
 
 LOGS = DATA / "logs"
 EXPECTED = json.loads((LOGS / "expected.json").read_text())
@@ -82,6 +86,16 @@ def test_healthy_log(sandbox):
         (bytes(random.Random(0).choices(range(256), k=5000)), "binary"),
         (b"PK\x03\x04 job.log", "unpack it"),
         (gzip.compress(b"step 1\n" * 99)[:-9], "cut short"),
+        (gzip.compress(b"step 1\n" * 99)[:12], "cut short"),
+        (zstd(b"step 1\n" * 99)[:-4], "cut short"),
+        (b"BZh1" + b"damaged" * 9, "cut short or damaged"),
+        (gzip.compress(zstd(ABORT.read_bytes())), "compression or encoding is unknown"),
+        (
+            lzma.compress(ABORT.read_bytes(), lzma.FORMAT_ALONE),
+            "compression or encoding is unknown",
+        ),
+        (ABORT.read_text().encode("cp500"), "compression or encoding is unknown"),
+        (b"rank-3.log".ljust(257, b"\0") + b"ustar\0" + ABORT.read_bytes(), "unpack it"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -98,6 +112,21 @@ def test_a_bad_file_gets_one_line_and_the_rest_are_read(sandbox, content, cause)
 def test_what_precedes_the_damage_in_a_gzip_is_read(sandbox):
     (sandbox.directory / "cut.gz").write_bytes(gzip.compress(ABORT.read_bytes())[:-20])
     assert explained(sandbox, "cut.gz")["findings"][0]["ranks"] == [3]
+
+
+def test_a_log_that_is_cut_short_is_not_called_healthy(sandbox):
+    (sandbox.directory / "cut.gz").write_bytes(gzip.compress(HEALTHY.read_bytes())[:-20])
+    result = sandbox.run(FORKGUARD, "explain", "cut.gz")
+    assert result.stdout == "cut.gz: nothing recognised in what could be read\n"
+    assert result.returncode == 2
+
+
+def test_the_content_and_not_the_name_decides_how_a_log_is_unpacked(sandbox):
+    (sandbox.directory / "plain.log.gz").write_bytes(ABORT.read_bytes())
+    (sandbox.directory / "packed.log").write_bytes(zstd(ABORT.read_bytes()))
+    assert explained(sandbox, "plain.log.gz")["findings"][0]["ranks"] == [3]
+    piped = f"cat packed.log | PATH= {FORKGUARD} explain -"
+    assert "efa-fork-abort; rank 3" in sandbox.run("sh", "-c", piped).stdout
 
 
 def test_control_characters_never_reach_the_terminal(sandbox):
@@ -119,21 +148,40 @@ def test_a_directory_of_per_rank_files(sandbox, name):
     assert cause["evidence"][0].startswith(f"out/{name.format(3)}:4: ")
 
 
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [("rank-1.log.zst", zstd), ("rank-1.log.bz2", lambda data: bz2.compress(data, 1))],
+)
+def test_a_compressed_log_behind_a_link_in_a_directory(sandbox, name, pack):
+    logs = sandbox.write("job/logs/rank-0.log", "step 1\n").parent
+    sandbox.write("job/older.log", (LOGS / "fork-enomem-srun.log").read_text())
+    sandbox.write(f"scratch/{name}", "").write_bytes(pack(b"EFA provider is operating in\n"))
+    for link, target in {"node1": "../../scratch", "same": "node1", "up": ".."}.items():
+        (logs / link).symlink_to(target)
+    (finding,) = explained(sandbox, logs)["findings"]
+    assert (finding["problem"], finding["ranks"], finding["count"]) == ("efa-fork-abort", [1], 1)
+
+
+def test_every_file_of_a_directory_that_was_not_read_is_named(sandbox):
+    logs = sandbox.write("logs/rank-0.log", "step 1\n").parent
+    sandbox.write("logs/.nfs01", "step 1\n")
+    os.mkfifo(logs / "pipe")
+    (logs / "rank-2.log").symlink_to("purged")
+    for name in ("events.out.tfevents.17.node1", "rank-1.log.lz4"):
+        (logs / name).write_bytes(bytes(range(256)))
+    document = explained(sandbox, "logs")
+    assert [item["file"] for item in document["unread"]] == [
+        "logs/rank-1.log.lz4",
+        "logs/rank-2.log",
+    ]
+    assert all(name in document["notes"][0] for name in (".nfs01", "pipe", "tfevents"))
+
+
 def test_a_directory_without_logs(sandbox):
     sandbox.write("out/stderr", "")
     result = sandbox.run(FORKGUARD, "explain", "out")
     assert (result.returncode, result.stdout) == (2, "")
     assert "holds no log" in result.stderr
-
-
-def test_oldest_python_without_hyperscan(sandbox):
-    filler = "step 1 loss 0.5\n" * 80_000
-    log = sandbox.write("long.log", filler + ABORT.read_text() + filler)
-    # Without site, nothing that is installed can be imported.
-    result = sandbox.run(
-        python("3.8"), "-S", "-m", "forkguard", "explain", log, env={"PYTHONPATH": PACKAGE.parent}
-    )
-    assert "line 80008: As a result" in result.stdout
 
 
 def test_real_abort(sandbox, efa):

@@ -1,5 +1,6 @@
 """What explain concludes. The logs and their expected answers are model-written."""
 
+import sys
 import textwrap
 
 import pytest
@@ -7,6 +8,9 @@ from support import REPOSITORY
 
 from forkguard.catalogue import SHIM_PROBLEMS, from_logs
 from forkguard.diagnosis.logs.explanation import explain
+from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
+from forkguard.diagnosis.logs.scan import SIGNATURES
+from forkguard.diagnosis.logs.signatures import Signature
 
 ABORT = "the Libfabric EFA provider is operating in\n{}\nYour job will now abort.\n"
 OLD_ABORT = ABORT.format("is called, you will need to set")
@@ -37,9 +41,9 @@ def signalled(rank, number):
     return f"mpirun noticed that process rank {rank} with PID 5 exited on signal {number}.\n"
 
 
-def ours(headline, problem):
+def ours(problem, outcome=""):
     return (
-        f"forkguard[2]: {headline} ({problem}; rank 2, n1, pid 5)\n"
+        f"forkguard[2]: any words ({problem}; rank 2, n1, pid 5){outcome}\n"
         "forkguard[2]:   at       my job/train.py:31 in main    for batch in loader:\n"
     )
 
@@ -56,7 +60,7 @@ def read(tmp_path):
     return explained
 
 
-def gist(explanation):
+def conclusions(explanation):
     return "; ".join(
         f"{role} {finding.severity} {finding.problem} {list(finding.ranks)}"
         for finding, role, *_ in explanation.findings
@@ -198,20 +202,33 @@ CASES = {
         "cause error stall [2, 5]",
     ),
     "our message behind an unknown prefix": (
-        textwrap.indent(ours("this fork will abort the job", "efa-fork-abort"), "[ci] "),
+        textwrap.indent(ours("efa-fork-abort"), "[ci] "),
         "cause error efa-fork-abort [2]",
     ),
     "a refusal that was caught": (
-        ours("refused a fork that would abort the job", "efa-fork-abort"),
+        ours("efa-fork-abort", ", refused"),
         "other error efa-fork-abort [2]",
     ),
+    "a fork with an unknown verdict": (
+        ours("efa-fork-abort", ", undecided"),
+        "other warning efa-fork-abort [2]",
+    ),
+    "a fork that only a profile makes fatal": (
+        ours("efa-fork-abort", ", assumed"),
+        "other error efa-fork-abort [2]",
+    ),
+    "a restart that the summary clears": (
+        ours("exec-after-mpi-init")
+        + "forkguard: warning: any words (exec-after-mpi-init; 2 restarts on ranks 1, 2)\n"
+        + "forkguard:   at       my job/train.py:31 in main\n",
+        "other warning exec-after-mpi-init [2]",
+    ),
     "may crash": (
-        ours("the child of this fork may crash", "child-segfault"),
+        ours("child-segfault"),
         "other error child-segfault [2]",
     ),
     "did crash": (
-        ours("the child of this fork died on a page that it did not inherit", "child-segfault")
-        + on(2, SEGFAULT),
+        ours("child-segfault", ", crashed") + on(2, SEGFAULT),
         "cause error child-segfault [2]",
     ),
     "only our summary": (
@@ -224,7 +241,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_conclusion(read, name):
     text, expected = CASES[name]
-    assert gist(read(text)) == expected
+    assert conclusions(read(text)) == expected
 
 
 @pytest.mark.parametrize(
@@ -248,8 +265,8 @@ def test_conclusion(read, name):
         "efa:domain: ibv_fork_init failed\n",
     ],
 )
-def test_lookalikes_are_not_findings(read, text):
-    assert gist(read(text)) == ""
+def test_similar_messages_are_not_findings(read, text):
+    assert conclusions(read(text)) == ""
 
 
 def test_an_unrelated_exception_is_named_as_the_end(read):
@@ -292,7 +309,7 @@ def test_efa_advice_needs_evidence_of_efa(read, clue):
     assert ("EFA" in str(advice)) == bool(clue)
 
 
-def test_a_worker_segfault_without_rdma_is_not_put_down_to_rdma(read):
+def test_a_worker_segfault_without_rdma_is_not_blamed_on_rdma(read):
     advice = read(SEGFAULT).findings[0].finding.advice
     assert "as likely" in advice.why[0] and "FORK_SAFE" not in str(advice)
 
@@ -305,7 +322,7 @@ def test_a_worker_segfault_without_rdma_is_not_put_down_to_rdma(read):
         ("export FI_EFA_FORK_SAFE=1", "unless the kernel has copy-on-fork", "turned that on"),
     ],
 )
-def test_a_worker_segfault_is_put_down_to_what_the_log_shows(read, clue, said, unsaid):
+def test_a_worker_segfault_is_blamed_on_what_the_log_shows(read, clue, said, unsaid):
     advice = str(read(f"{clue}\n{SEGFAULT}").findings[0].finding.advice)
     assert said in advice and unsaid not in advice
 
@@ -328,14 +345,21 @@ def test_faulthandler_gives_the_line_of_an_abort(read):
 
 
 @pytest.mark.parametrize("problem", SHIM_PROBLEMS)
-def test_every_headline_of_ours_is_read_back(read, problem):
-    for line in SHIM_PROBLEMS[problem].lines:
-        if line.label == "headline":
-            finding = read(ours(line.text, problem)).findings[0].finding
-            assert finding.advice.headline == line.text
-            assert (finding.ranks, finding.where) == ((2,), ("my job/train.py", 31, "main"))
+def test_our_own_message_is_repeated_whatever_its_words(read, problem):
+    lines = ("why      a", "         b", "stack    c", "         d", "fix      e", "no help  f")
+    text = ours(problem) + "".join(f"forkguard[2]:   {line}\n" for line in lines)
+    finding = read(text).findings[0].finding
+    assert finding.advice == ("any words", ("a", "b"), ("e",), (), ("f",))
+    assert (finding.ranks, finding.where) == ((2,), ("my job/train.py", 31, "main"))
 
 
-@pytest.mark.parametrize("problem", from_logs.PROBLEMS)
-def test_each_problem_has_a_page(problem):
+def test_every_signature_is_searched_for():
+    modules = [module for name, module in sys.modules.items() if ".diagnosis.logs." in name]
+    declared = {v for module in modules for v in vars(module).values() if isinstance(v, Signature)}
+    assert declared and all(signature in SIGNATURES for signature in declared)
+
+
+@pytest.mark.parametrize("problem", from_logs.TITLES)
+def test_each_problem_has_a_module_and_a_page(problem):
+    assert LOG_PROBLEMS[problem].lines
     assert (REPOSITORY / f"docs/problems/{problem}.md").read_text().startswith(f"# {problem}: ")

@@ -25,10 +25,10 @@ from forkguard.errors import ForkguardError
 from forkguard.launch import command
 from forkguard.records import native_lines
 from forkguard.records.sites import NativeFrame
-from forkguard.render import outcome
+from forkguard.render import formats
 from fuzzing.mutations import change_bytes, change_elf, change_json, change_text
 
-FORMATS = ("text", "json", "html", *outcome.FORMATS)
+FORMATS = tuple(formats.FORMATS)
 SAMPLES = DATA / "samples"
 RECORD_KEYS = sorted(
     set(re.findall(r'"(\w+)": *\{', (PACKAGE / "schemas/record.schema.json").read_text()))

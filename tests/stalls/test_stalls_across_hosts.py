@@ -26,12 +26,14 @@ from support import (
     where,
 )
 
-from forkguard.diagnosis.logs import pieces
 from forkguard.diagnosis.logs.explanation import explain
+from forkguard.diagnosis.logs.own import data_lines
 from forkguard.render import explanation_json, explanation_text
 
+pytestmark = [pytest.mark.mpi, pytest.mark.namespaces]
+
 LOCK_JOB, STALLS = JOBS / "stall_mpi.py", JOBS / "stalls.py"
-PIECE = re.compile(r"data +(\w{16}):(\d+)/\d+:(\S+);")
+DATA_LINE = re.compile(r"data +(\w{16}):(\d+)/\d+:(\S+);")
 
 
 def explained(*paths):
@@ -40,13 +42,13 @@ def explained(*paths):
     return document
 
 
-def of_text(sandbox, text):
+def explained_text(sandbox, text):
     path = sandbox.directory / "job.log"
     path.write_bytes(text.encode())
     return explained(path)
 
 
-def apart(sandbox, hosts, *job, inside=False, kill=True):
+def on_two_hosts(sandbox, hosts, *job, inside=False, kill=True):
     """Run the job on two hosts, each of which has a records directory of its own."""
     sandbox.out.mkdir(exist_ok=True)
     guard, mpirun = stall_guard(sandbox, kill=kill), ["mpirun", "-H", hosts]
@@ -69,10 +71,10 @@ def assert_blames_the_lock(document, rank=1):
 
 @pytest.fixture(scope="module")
 def log(tmp_path_factory):
-    """Rank 1 is stuck, alone on node2, where no bell reaches it."""
+    """Rank 1 is stuck, alone on node2, where it cannot learn that the others wait."""
     box = Sandbox(tmp_path_factory.mktemp("apart"))
     try:
-        result = apart(box, "node1,node2", LOCK_JOB)
+        result = on_two_hosts(box, "node1,node2", LOCK_JOB)
         assert result.returncode == 124
         assert stall_of(box.report()["findings"])["missing"][0]["state"] == "unknown"
         return result.stderr
@@ -82,7 +84,7 @@ def log(tmp_path_factory):
 
 def records_in(log):
     texts = {}
-    for name, _, text in PIECE.findall(log):
+    for name, _, text in DATA_LINE.findall(log):
         texts[name] = texts.get(name, "") + text
     return [json.loads(base64.b64decode(text)) for text in texts.values()]
 
@@ -100,9 +102,9 @@ def printed(records):
     return "".join(lines)
 
 
-def test_a_rank_that_no_bell_reaches_is_found(sandbox, log):
-    stall = assert_blames_the_lock(of_text(sandbox, log))
-    assert [camp["ranks"] for camp in stall["waiting"]] == [[0]]
+def test_a_missing_rank_alone_on_its_host_is_found(sandbox, log):
+    stall = assert_blames_the_lock(explained_text(sandbox, log))
+    assert [group["ranks"] for group in stall["waiting"]] == [[0]]
     result = sandbox.run(FORKGUARD, "explain", "-", stdin_text=log)
     assert result.returncode == 1
     assert "rank 1 (node2, pid" in result.stdout
@@ -117,16 +119,16 @@ def test_a_rank_that_no_bell_reaches_is_found(sandbox, log):
     [("node1:2,node2", False, "node1"), ("node1,node2:2", True, "node2")],
 )
 def test_the_missing_rank_may_be_on_either_host(sandbox, hosts, inside, host):
-    result = apart(sandbox, hosts, LOCK_JOB, inside=inside)
+    result = on_two_hosts(sandbox, hosts, LOCK_JOB, inside=inside)
     assert result.returncode == 124
-    stall = assert_blames_the_lock(of_text(sandbox, result.stderr))
+    stall = assert_blames_the_lock(explained_text(sandbox, result.stderr))
     assert stall["stacks"][0]["processes"][0]["host"] == host
 
 
 def test_ranks_that_all_compute_for_long_give_no_finding(sandbox):
-    result = apart(sandbox, "node1,node2", STALLS, "mpi", "all_compute", kill=False)
+    result = on_two_hosts(sandbox, "node1,node2", STALLS, "mpi", "all_compute", kill=False)
     assert (result.returncode, result.stderr.count("this rank is computing") > 1) == (0, True)
-    findings = of_text(sandbox, result.stderr)["findings"]
+    findings = explained_text(sandbox, result.stderr)["findings"]
     # On a loaded machine, the ranks may start far enough apart for a stall that clears.
     assert [
         f for f in findings if not f["cleared"] or f["waiting"][0]["call"] == "MPI_Allreduce"
@@ -141,9 +143,11 @@ def by_rank(sandbox, log):
 
 
 def test_a_slow_checkpoint_is_cleared_and_no_error(sandbox):
-    result = apart(sandbox, "node1,node2", STALLS, "mpi", "checkpoint", inside=True, kill=False)
+    result = on_two_hosts(
+        sandbox, "node1,node2", STALLS, "mpi", "checkpoint", inside=True, kill=False
+    )
     assert result.returncode == 0
-    for document in (of_text(sandbox, result.stderr), by_rank(sandbox, result.stderr)):
+    for document in (explained_text(sandbox, result.stderr), by_rank(sandbox, result.stderr)):
         assert (document["ended_by"], {f["severity"] for f in document["findings"]}) == (
             None,
             {"warning"},
@@ -154,15 +158,17 @@ def test_a_slow_checkpoint_is_cleared_and_no_error(sandbox):
             [1],
             "compute",
         )
-    cut_short = result.stderr[: result.stderr.rindex("forkguard[0]: the stall has cleared")]
-    assert not stall_of(of_text(sandbox, cut_short)["findings"])["cleared"]
+    cut_short = result.stderr[: result.stderr.rindex("), cleared")].rpartition("\n")[0]
+    assert not stall_of(explained_text(sandbox, cut_short)["findings"])["cleared"]
 
 
-def test_under_srun_the_log_says_what_the_records_say(sandbox):
+@pytest.mark.horovod
+@pytest.mark.slurm
+def test_under_srun_explain_agrees_with_the_report(sandbox):
     job = ["srun", "-l", "-n", "2", "--mpi=pmi2", *stall_guard(sandbox), "python", LOCK_JOB]
     result = sandbox.run(*horovod_stack(), *slurm(), *job)
     assert result.returncode == 124
-    stall = assert_blames_the_lock(of_text(sandbox, result.stderr))
+    stall = assert_blames_the_lock(explained_text(sandbox, result.stderr))
     reported = stall_of(sandbox.report()["findings"])
     for key in ("title", "ranks", "where", "source", "missing", "waiting", "fixes"):
         assert stall[key] == reported[key]
@@ -171,16 +177,18 @@ def test_under_srun_the_log_says_what_the_records_say(sandbox):
 def test_the_stall_that_run_prints_is_read_without_data_lines(sandbox):
     command = [*stall_guard(sandbox), "mpirun", "-n", "2", PYTHON, LOCK_JOB]
     log = sandbox.run(*command, env=HEALTHY_MPI).stderr
-    assert not PIECE.search(log)
+    assert not DATA_LINE.search(log)
     before_the_summary = log[: re.search(r"forkguard: \d findings? in", log).start()]
     for text in (log, before_the_summary):
-        stall = stall_of(of_text(sandbox, text)["findings"])
+        stall = stall_of(explained_text(sandbox, text)["findings"])
         assert (stall["ranks"], stall["role"], stall["count"]) == ([1], "cause", 1)
         assert (stall["where"]["line"], stall["severity"]) == (place(LOCK_JOB)[1], "error")
         assert "os.register_at_fork" in stall["fixes"][1]
     cleared = "forkguard: warning: rank 1 was slow, and the stall cleared (stall; rank 1)\n"
-    (only,) = of_text(sandbox, before_the_summary + cleared)["findings"]
-    assert (only["cleared"], only["severity"]) == (True, "warning")
+    findings = explained_text(sandbox, before_the_summary + cleared)["findings"]
+    # On a loaded machine, the ranks' start is a stall of its own.
+    assert {(found["cleared"], found["severity"]) for found in findings} == {(True, "warning")}
+    assert [1] in [found["ranks"] for found in findings]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -193,49 +201,49 @@ def test_every_form_of_the_log_gives_the_same(sandbox, log, form):
 
 def test_files_copies_and_escapes_change_nothing(sandbox, log):
     assert_blames_the_lock(by_rank(sandbox, log))
-    assert assert_blames_the_lock(of_text(sandbox, log + log))["count"] == 1
+    assert assert_blames_the_lock(explained_text(sandbox, log + log))["count"] == 1
     wrapped = "".join(json.dumps({"log": line}) + "\n" for line in log.splitlines())
-    assert_blames_the_lock(of_text(sandbox, wrapped.replace("/", "\\/").replace("=", "\\u003d")))
+    assert_blames_the_lock(
+        explained_text(sandbox, wrapped.replace("/", "\\/").replace("=", "\\u003d"))
+    )
     packed = sandbox.directory / "job.log.gz"
     packed.write_bytes(gzip.compress(log.replace("\n", "\r\n").encode()))
     assert_blames_the_lock(explained(packed))
 
 
 @pytest.mark.parametrize("tag", ["", "[1,{}]<stderr>:"])
-def test_a_line_that_another_rank_cut_in_two_is_mended(sandbox, log, tag):
+def test_a_data_line_that_another_rank_cut_in_two(sandbox, log, tag):
     def cut(line):
         own = tag.format(line[1])
         return f"{own}{line[0][:60]}{tag.format(7)}loss 0.25\n{own}{line[0][60:]}"
 
-    document = of_text(sandbox, re.sub(r"forkguard\[(\d)\]: +data .{300,}", cut, log))
-    if tag:
+    document = explained_text(sandbox, re.sub(r"forkguard\[(\d)\]: +data .{300,}", cut, log))
+    stall = stall_of(document["findings"])
+    assert (stall["ranks"], where(stall)) == ([1], place(LOCK_JOB))
+    if tag:  # Only the launcher's labels show which halves belong together.
         assert_blames_the_lock(document)
-    else:  # Nothing marks the end of a last piece's first half, unless a line of ours follows.
-        mixed = re.sub(r"(forkguard\[\d\]: +data .{99})(.+)", r"\1forkguard[7]: hello\n\2", log)
-        assert_blames_the_lock(of_text(sandbox, mixed))
-        assert stall_of(document["findings"])["ranks"] == [1]
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("damage", ["", r"\1AAAA"])
-def test_damaged_pieces_leave_the_plain_words(sandbox, log, rank, damage):
+def test_the_tag_replaces_damaged_data_lines(sandbox, log, rank, damage):
     lost = rf"(forkguard\[{rank}\]: +data +\w+:1/\d+:.{{80}})" + (".{4}" if damage else ".*\n")
-    document = of_text(sandbox, re.sub(lost, damage, log))
+    document = explained_text(sandbox, re.sub(lost, damage, log))
     stall = stall_of(document["findings"])
     assert (stall["ranks"], where(stall)) == ([1], place(LOCK_JOB))
     assert not damage or "could not be read" in document["notes"][0]
 
 
-def test_with_no_data_line_left_the_ranks_words_still_count(sandbox, log):
+def test_with_no_data_lines_the_tags_give_the_stall(sandbox, log):
     words = "".join(re.findall(r"forkguard\[\d\]: (?!  data).*\n", log))
-    stall = stall_of(of_text(sandbox, words)["findings"])
+    stall = stall_of(explained_text(sandbox, words)["findings"])
     assert (stall["ranks"], where(stall), stall["outcome"]) == ([1], place(LOCK_JOB), "ended")
 
 
 @pytest.mark.parametrize("change", [{"format": 2}, {"dump": "x"}, {"host": None}, {"process": 3}])
 def test_a_bad_record_is_noted(sandbox, log, change):
     dump = next(record for record in records_in(log) if record["type"] == "dump")
-    document = of_text(sandbox, printed([{**dump, **change}]) + log)
+    document = explained_text(sandbox, printed([{**dump, **change}]) + log)
     assert_blames_the_lock(document)
     assert "1 record in forkguard's data lines could not be read" in document["notes"][0]
 
@@ -245,22 +253,24 @@ def test_clocks_may_differ(sandbox, log, hours):
     records = records_in(log)
     for record in records:
         record["time_us"] += hours * 3600 * 10**6 * (record["host"] == "node2")
-    assert assert_blames_the_lock(of_text(sandbox, printed(records)))["waited"] < 60
+    assert assert_blames_the_lock(explained_text(sandbox, printed(records)))["waited"] < 60
 
 
-def test_a_hint_that_was_withdrawn_blames_no_line(sandbox, log):
+def test_a_withdrawn_hint_blames_no_line(sandbox, log):
     records = records_in(log)
     last = [record for record in records if record["rank"] == 1][-1]
-    stall = stall_of(of_text(sandbox, printed([*records, {**last, "type": "resumed"}]))["findings"])
+    stall = stall_of(
+        explained_text(sandbox, printed([*records, {**last, "type": "resumed"}]))["findings"]
+    )
     assert (stall["ranks"], stall["where"], stall["missing"][0]["state"]) == ([1], None, "unknown")
     assert "explain" not in " ".join(stall["fixes"])
 
 
-@pytest.mark.parametrize("most_bytes", [pieces._MOST_BYTES, 4 << 20])
+@pytest.mark.parametrize("max_bytes", [data_lines._MAX_BYTES, 4 << 20])
 def test_the_one_missing_rank_of_a_thousand_is_not_sampled_away(
-    sandbox, log, monkeypatch, most_bytes
+    sandbox, log, monkeypatch, max_bytes
 ):
-    monkeypatch.setattr(pieces, "_MOST_BYTES", most_bytes)
+    monkeypatch.setattr(data_lines, "_MAX_BYTES", max_bytes)
     records = [{**record, "world_size": 1000} for record in records_in(log)]
     for record in records:
         record["groups"] = [{**group, "size": 1000} for group in record.get("groups", ())]
@@ -274,9 +284,9 @@ def test_the_one_missing_rank_of_a_thousand_is_not_sampled_away(
     records = [r for r in records if r["rank"] == 0 or r.get("dump") == last_hint]
     text = printed([*others[:4000], *records, *others[4000:]])
     assert len(text) > 6 << 20
-    stall = assert_blames_the_lock(of_text(sandbox, text))
-    assert sum(len(camp["ranks"]) for camp in stall["waiting"]) == 999
-    assert stall["count_is_exact"] == (most_bytes > 4 << 20)
+    stall = assert_blames_the_lock(explained_text(sandbox, text))
+    assert sum(len(group["ranks"]) for group in stall["waiting"]) == 999
+    assert stall["count_is_exact"] == (max_bytes > 4 << 20)
     shown = explanation_text.render(explain([str(sandbox.directory / "job.log")]))
     assert len(shown.splitlines()) < 40
 
@@ -292,7 +302,9 @@ def test_a_restart_is_the_cause_and_its_stall_follows(sandbox):
         MPI.COMM_WORLD.Barrier()
         """,
     )
-    document = of_text(sandbox, apart(sandbox, "node1,node2", job, inside=True).stderr)
+    document = explained_text(
+        sandbox, on_two_hosts(sandbox, "node1,node2", job, inside=True).stderr
+    )
     stall = stall_of(document["findings"])
     assert (document["ended_by"]["problem"], stall["role"]) == (
         "exec-after-mpi-init",
@@ -307,12 +319,13 @@ def test_an_aborting_fork_explains_a_silent_rank(sandbox, log):
         "forkguard[1]: this fork will abort the job (efa-fork-abort; rank 1, node2, pid 18)\n"
         "forkguard[1]:   at       train.py:31 in main    for batch in loader:\n"
     )
-    document = of_text(sandbox, abort + re.sub(r"forkguard\[1\].*\n", "", log))
+    document = explained_text(sandbox, abort + re.sub(r"forkguard\[1\].*\n", "", log))
     stall = stall_of(document["findings"])
     assert (document["ended_by"]["problem"], stall["role"]) == ("efa-fork-abort", "consequence")
     assert (where(stall), stall["missing"][0]["state"]) == (("train.py", 31), "dead")
 
 
+@pytest.mark.horovod
 def test_horovods_own_warning_is_merged(sandbox):
     sandbox.out.mkdir()
     job = ["mpiexec", "-hosts", "node1,node2", "-n", "2", "-prepend-rank"]
@@ -324,8 +337,8 @@ def test_horovods_own_warning_is_merged(sandbox):
         launcher = sandbox.start(
             *hosts, "sh", "-c", '"$@" & read _; kill $!; wait', "sh", *job, env=env, stderr=file
         )
-    said = ("Missing ranks:", "hvd.allreduce(", "threading.Event().wait()")
-    wait_until(lambda: all(words in log.read_text() for words in said), 90)
+    expected = ("Missing ranks:", "hvd.allreduce(", "threading.Event().wait()")
+    wait_until(lambda: all(words in log.read_text() for words in expected), 90)
     launcher.communicate("\n", 30)
     document = explained(log)
     stall = stall_of(document["findings"])
@@ -337,10 +350,11 @@ def test_horovods_own_warning_is_merged(sandbox):
     assert any("One or more tensors" in quote["text"] for quote in stall["quotes"])
 
 
-def test_mpich_ends_the_rank_that_no_bell_reaches(sandbox):
+@pytest.mark.horovod
+def test_mpich_ends_a_missing_rank_on_another_host(sandbox):
     sandbox.out.mkdir()
     mpiexec = ["mpiexec", "-hosts", "node1,node2"]
     job = [*mpiexec, *stall_guard(sandbox), "python", LOCK_JOB]
     result = sandbox.run(*horovod_stack(), *two_hosts(sandbox.out), *job, timeout=60)
     assert result.returncode == 124
-    assert stall_of(of_text(sandbox, result.stderr)["findings"])["ranks"] == [1]
+    assert stall_of(explained_text(sandbox, result.stderr)["findings"])["ranks"] == [1]

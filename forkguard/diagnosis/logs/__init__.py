@@ -1,5 +1,10 @@
-"""Turns the logs of a job into findings.
+"""`forkguard explain`: turns the logs of a job into findings.
 
-files > bytes > excerpts > lines > passage > sightings > suspects > explanation
-bytes > pieces > timeline > own_stalls > suspects, for what the watchdogs printed
+reader/       opens the files, picks the excerpts worth parsing, and sorts their lines by rank
+programs/     what launchers, Python and the job itself print
+problems/     one module for each problem: its signatures, whom it blames, and its wording
+own/          what forkguard printed: tags, labelled lines and data lines
+scan          runs every signature over the logs, which gives matches
+cause         chooses, among the candidates that the problems make of those, what ended the job
+explanation   the entry point, which words the findings
 """

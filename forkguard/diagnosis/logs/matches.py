@@ -1,14 +1,20 @@
-"""What was seen in the logs, with repeats folded so that memory stays bounded."""
+"""The messages that were found in the logs. Repeats are merged, so that memory stays bounded."""
 
 from __future__ import annotations
 
-from typing import Iterable, NamedTuple
+from dataclasses import dataclass
+from typing import Iterable, NamedTuple, Sequence
 
-from forkguard.diagnosis.logs.passage import View
+from forkguard.catalogue import Advice
+from forkguard.diagnosis.logs.reader.rank_text import View
 from forkguard.records.sites import Frame
 
-_MOST_OF_A_KIND = 8192
-_CLOSING_LINES = 3
+_MAX_PER_KIND = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """A kind of message. Each is a constant in the module that finds it."""
 
 
 class Quote(NamedTuple):
@@ -17,59 +23,74 @@ class Quote(NamedTuple):
     text: str
 
 
-class Sighting(NamedTuple):
-    kind: str
-    quote: Quote
-    rank: int | None  # that wrote it
-    is_rank_global: bool
-    named: tuple[int, ...] = ()  # the ranks that it speaks of
+class Match(NamedTuple):
+    kind: Kind
+    quote: Quote  # of its first occurrence
+    last_line: int  # of its last occurrence
+    rank: int | None = None  # that wrote it
+    is_rank_global: bool = False
+    named_ranks: tuple[int, ...] = ()  # that the message is about
     detail: str = ""
     where: Frame | None = None
     conditions: frozenset[str] = frozenset()
-    values: tuple[tuple[str, str], ...] = ()
+    advice: Advice | None = None  # as printed, in a message of forkguard's
     times: int = 1
-    last_line: int = 0
 
 
-def sight(kind: str, view: View, position: int, file: str) -> Sighting:
+def match_at(kind: Kind, view: View, position: int, is_quoted: bool = True) -> Match:
     line = view.line_at(position)
-    quote = Quote(file, line.number, view.quote_at(position))
-    return Sighting(kind, quote, line.rank, line.is_rank_global, last_line=line.number)
+    quote = Quote(view.file, line.number, view.quote_at(position) if is_quoted else "")
+    return Match(kind, quote, line.number, line.rank, line.is_rank_global)
 
 
-class Sightings:
+def total(matches: Iterable[Match]) -> int:
+    return sum(match.times for match in matches)
+
+
+def first_place(matches: Iterable[Match]) -> Frame | None:
+    return next((match.where for match in matches if match.where), None)
+
+
+def conditions_of(matches: Iterable[Match]) -> frozenset[str]:
+    return frozenset(name for match in matches for name in match.conditions)
+
+
+def from_same_rank(matches: Sequence[Match], others: Sequence[Match]) -> list[Match]:
+    """Return those of `matches` that a writer of `others` wrote, or may have written."""
+    writers = {other.rank for other in others}
+    return [match for match in matches if match.rank in writers or None in writers]
+
+
+class Matches:
     def __init__(self) -> None:
-        self._by_kind: dict[str, dict[object, Sighting]] = {}
+        self._by_kind: dict[Kind, dict[object, Match]] = {}
         self.last_lines: dict[str, int] = {}  # by file
         self.has_dropped = False
 
-    def add(self, found: Iterable[Sighting], read_before: int) -> None:
+    def add(self, found: Iterable[Match], repeats_up_to: int) -> None:
         for new in found:
             known = self._by_kind.setdefault(new.kind, {})
-            key = (new.quote.file, new.rank, new.named, new.detail, new.where, new.conditions)
+            key = (new.quote.file, new.rank, new.named_ranks, new.detail, new.where, new.conditions)
             old = known.get(key)
             if old is None:
-                if len(known) >= _MOST_OF_A_KIND:
-                    known.popitem()  # The newest gives way, so that the log's end is kept.
+                if len(known) >= _MAX_PER_KIND:
+                    known.popitem()  # Replace the newest, so that the log's last match is kept.
                     self.has_dropped = True
                 known[key] = new
-            elif new.last_line > read_before:
+            elif new.last_line > repeats_up_to:
                 last_line = max(old.last_line, new.last_line)
                 known[key] = old._replace(times=old.times + new.times, last_line=last_line)
 
-    def of(self, *kinds: str) -> list[Sighting]:
-        return [seen for kind in kinds for seen in self._by_kind.get(kind, {}).values()]
+    def of(self, *kinds: Kind) -> list[Match]:
+        return [match for kind in kinds for match in self._by_kind.get(kind, {}).values()]
 
-    def has(self, *kinds: str) -> bool:
+    def has(self, *kinds: Kind) -> bool:
         return any(kind in self._by_kind for kind in kinds)
 
-    def is_near_the_end(self, event: Sighting) -> bool:
-        return self.last_lines[event.quote.file] - event.last_line <= _CLOSING_LINES
-
-    def after(self, event: Sighting, *kinds: str) -> list[Sighting]:
+    def after(self, event: Match, *kinds: Kind) -> list[Match]:
         """Lines of different files have no order, so only the event's own file counts."""
         return [
-            seen
-            for seen in self.of(*kinds)
-            if seen.last_line > event.last_line and seen.quote.file == event.quote.file
+            match
+            for match in self.of(*kinds)
+            if match.last_line > event.last_line and match.quote.file == event.quote.file
         ]

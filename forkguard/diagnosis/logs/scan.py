@@ -1,114 +1,123 @@
-"""Reads every log into one collection of sightings."""
+"""Runs every signature over the logs."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import os
+import re
 from typing import Iterable, Iterator, Sequence
 
 from forkguard._util.text import some_of
-from forkguard.diagnosis.logs import (
-    files,
-    lines,
-    own_messages,
-    pieces,
-    signs,
-    stall_words,
-    stalls,
-    tracebacks,
-)
-from forkguard.diagnosis.logs.excerpts import Cutter, Excerpt, Sieve
-from forkguard.diagnosis.logs.lines import Line
-from forkguard.diagnosis.logs.passage import Passage
-from forkguard.diagnosis.logs.sightings import Sighting, Sightings
+from forkguard.diagnosis.logs.matches import Match, Matches
+from forkguard.diagnosis.logs.own import data_lines, messages
+from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
+from forkguard.diagnosis.logs.programs import environment, job, launchers, tracebacks
+from forkguard.diagnosis.logs.reader import files, lines, text
+from forkguard.diagnosis.logs.reader.excerpts import Excerpt, ExcerptFinder, Extractor
+from forkguard.diagnosis.logs.reader.lines import Line
+from forkguard.diagnosis.logs.reader.rank_text import RankText
+from forkguard.diagnosis.logs.signatures import Parser, Signature
 from forkguard.errors import InputError
 
-_OTHER_PHRASES = (*stalls.PHRASES, *tracebacks.PHRASES, *own_messages.PHRASES)
-MESSAGE_PHRASES = [text.encode() for text in (*signs.phrases_of(signs.MESSAGES), *_OTHER_PHRASES)]
-CLUE_PHRASES = [text.encode() for text in (*signs.phrases_of(signs.CLUES), *signs.SIZE_PHRASES)]
+SIGNATURES: Sequence[Signature | Parser] = [
+    *(item for module in (environment, job, launchers, tracebacks) for item in module.SIGNATURES),
+    *(item for problem in LOG_PROBLEMS.values() for item in problem.signatures),
+]
+MESSAGE_PHRASES = [
+    p for item in (*SIGNATURES, messages.PARSER) if not item.is_clue for p in item.phrases
+]
+CLUE_PHRASES = [phrase for item in SIGNATURES if item.is_clue for phrase in item.phrases]
+_CONTENT = re.compile("|".join([job.PROGRESS_PATTERN, *map(re.escape, MESSAGE_PHRASES)]))
 
-_CARRIED_PER_RANK = 24
-_MOST_CARRIED = 50_000
+_CARRIED_PER_RANK, _MAX_CARRIED = 24, 50_000
 
 
-def _carried(previous: Sequence[Line], excerpt: Excerpt) -> list[Line]:
-    """Keep each rank's last lines: among many ranks, one message outspans the overlap."""
+def _carried_over(previous: Sequence[Line], excerpt: Excerpt) -> list[Line]:
+    """Keep each rank's last lines. With many ranks, one message is longer than the overlap."""
     by_rank: dict[int | None, list[Line]] = {}
-    for line in previous[-_MOST_CARRIED:] if excerpt.read_before else ():
-        if line.number < excerpt.first_number:
+    for line in previous[-_MAX_CARRIED:] if excerpt.repeats_up_to else ():
+        if line.number < excerpt.first_line:
             by_rank.setdefault(line.rank, []).append(line)
     return [line for own in by_rank.values() for line in own[-_CARRIED_PER_RANK:]]
 
 
-def _sightings(parsed: Sequence[Line], excerpt: Excerpt, name: str) -> Iterator[Sighting]:
-    # Our advice names variables and libraries, which is no evidence that the job had them.
-    theirs = Passage(line for line in parsed if not line.is_ours)
-    yield from signs.find(theirs, name, is_start=excerpt.first_number == 1)
-    # These would look new when read again without their start.
-    for seen in itertools.chain(tracebacks.find(theirs, name), stalls.find(theirs, name)):
-        if seen.last_line > excerpt.read_before or seen.last_line == excerpt.first_number:
-            yield seen
-    ours = Passage(line for line in parsed if line.is_ours)
-    yield from own_messages.find(ours, name)
-    yield from stall_words.find(ours, name)
+def _matches(parsed: Sequence[Line], excerpt: Excerpt, name: str) -> Iterator[Match]:
+    # Our own advice names variables and libraries, which is no evidence that the job had them.
+    theirs = RankText(name, (line for line in parsed if not line.is_ours), excerpt.first_line == 1)
+    for signature in SIGNATURES:
+        for match in signature.find(theirs):
+            # In the overlap, a traceback or a list that has lost its start would look new.
+            is_new = (
+                match.last_line > excerpt.repeats_up_to or match.last_line == excerpt.first_line
+            )
+            if is_new or isinstance(signature, Signature):
+                yield match
+    yield from messages.PARSER.find(RankText(name, (line for line in parsed if line.is_ours)))
 
 
-class Reading:
+class Scan:
     def __init__(self, paths: Iterable[str]) -> None:
-        self.seen = Sightings()
-        self.pieces = pieces.Collector()
+        self.matches = Matches()
+        self.data = data_lines.DataLines()
         self.logs: list[str] = []
         self.unread: list[tuple[str, str]] = []  # a name and the cause
         self.notes: list[str] = []
-        self.has_sampled = False
+        self._has_sampled = False
         for path in dict.fromkeys(paths):
-            if path != files.STDIN and os.path.isdir(path):
+            if path != text.STDIN and os.path.isdir(path):
                 self._read_directory(path)
-            else:
-                self._read_file(path, may_be_no_log=False)
+            elif error := self._read_file(path):
+                self.unread.append((_name(path), str(error)))
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self._has_sampled or self.matches.has_dropped or self.data.has_dropped)
 
     def _read_directory(self, directory: str) -> None:
-        def refuse(error: OSError) -> None:
-            self.unread.append((error.filename, error.strerror or str(error)))
-
         before = len(self.logs) + len(self.unread)
-        paths = files.files_below(directory, refuse)
-        skipped = [path for path in paths if not self._read_file(path, may_be_no_log=True)]
+        paths, skipped, errors = files.list_directory(directory)
+        self.unread += [(error.filename, error.strerror or str(error)) for error in errors]
+        for path in paths:
+            error = self._read_file(path)
+            # A checkpoint among the logs is no error, but an unreadable rank-3.log.lz4 is.
+            is_data = isinstance(error, text.BinaryLogError) and not files.is_named_like_a_log(path)
+            if is_data or isinstance(error, text.EmptyLogError):
+                skipped.append(path)
+            elif error:
+                self.unread.append((path, str(error)))
         if len(self.logs) + len(self.unread) == before:
             self.unread.append((directory, "it holds no log: it is empty, or its files are binary"))
         elif skipped:
-            self.notes.append(f"Passed over as empty or binary: {some_of(skipped)}.")
+            self.notes.append(f"Skipped as empty, binary, hidden or special: {some_of(skipped)}.")
 
-    def _read_file(self, path: str, may_be_no_log: bool) -> bool:
-        """Return False for a file that is no log."""
-        name = "stdin" if path == files.STDIN else path
+    def _read_file(self, path: str) -> InputError | None:
+        """Return the error that stopped the reading. The text before it has been scanned."""
+        name, rank, failure = _name(path), files.rank_in_path(path), None
         if name in self.logs:
-            return True
-        failures: list[InputError] = []
+            return None
 
-        def chunks() -> Iterator[bytes]:
-            """End at a failure, so that what came before it is still read."""
+        def chunks() -> Iterator[str]:
+            nonlocal failure
             try:
-                yield from files.read(path, MESSAGE_PHRASES)
+                yield from text.read(path, MESSAGE_PHRASES)
             except InputError as error:
-                failures.append(error)
+                failure = error
 
-        cutter, has_text = Cutter(MESSAGE_PHRASES, CLUE_PHRASES), False
+        finder, has_text = ExcerptFinder(MESSAGE_PHRASES, CLUE_PHRASES), False
+        extractor = Extractor(data_lines.PHRASE, functools.partial(self.data.extract, name))
         parsed: list[Line] = []
-        sieve = Sieve(pieces.PHRASE, functools.partial(self.pieces.sift, name))
-        for excerpt in cutter.cut(chunks(), sieve):
-            has_text = has_text or bool(excerpt.data)
-            parsed = _carried(parsed, excerpt)
-            parsed += lines.parse(excerpt.data, excerpt.first_number, files.rank_in_path(path))
-            self.seen.add(_sightings(parsed, excerpt, name), excerpt.read_before)
-            self.pieces.mend(name, parsed)
+        for excerpt in finder.find(chunks(), extractor):
+            has_text = has_text or bool(excerpt.text)
+            parsed = _carried_over(parsed, excerpt) + lines.parse(excerpt, rank, _CONTENT)
+            self.matches.add(_matches(parsed, excerpt, name), excerpt.repeats_up_to)
+            self.data.add_broken(name, parsed)
             if parsed:
-                self.seen.last_lines[name] = parsed[-1].number
-        self.has_sampled |= cutter.has_sampled
+                self.matches.last_lines[name] = parsed[-1].number
+        self._has_sampled |= finder.has_sampled
         if has_text:
             self.logs.append(name)
-        is_log = not any(isinstance(error, files.NotALogError) for error in failures)
-        if is_log or not may_be_no_log:
-            self.unread += [(name, str(error)) for error in failures]
-        return is_log
+        return failure
+
+
+def _name(path: str) -> str:
+    return "stdin" if path == text.STDIN else path

@@ -1,84 +1,107 @@
-"""Reads forkguard's own messages back into the conditions that they were worded from."""
+"""Parses forkguard's messages. Their sentences may change, so only this layout is relied on:
+
+forkguard[3]: HEADLINE (PROBLEM; rank 3, HOST, pid 41), OUTCOME     from a rank
+forkguard: SEVERITY: TITLE (PROBLEM; 2 forks on ranks 0-3), OUTCOME  from `forkguard run`
+forkguard[3]:   LABEL    TEXT                                        under either
+"""
 
 from __future__ import annotations
 
-import functools
 import re
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
-from forkguard.catalogue import SHIM_PROBLEMS
-from forkguard.diagnosis.logs.passage import Passage, squeezed
-from forkguard.diagnosis.logs.sightings import Sighting, sight
-from forkguard.diagnosis.logs.signs import rank_list
+from forkguard._util.masking.logs import masked
+from forkguard.catalogue import PROBLEMS, SHIM_PROBLEMS, Advice
+from forkguard.diagnosis.logs.matches import Kind, Match, match_at
+from forkguard.diagnosis.logs.reader.rank_text import RankText
+from forkguard.diagnosis.logs.signatures import Parser, parse_ranks
 from forkguard.records.sites import Frame
 
-# Each problem has a phrase of its own, so that thousands of waiting ranks cannot crowd it out.
-PHRASES = ("forkguard[", "forkguard: ", *(f"({problem};" for problem in SHIM_PROBLEMS))
+# The conditions of each are its outcome words and its severity.
+FORK_MESSAGE, FORK_SUMMARY = Kind(), Kind()  # of a fork or a restart. The detail is the problem.
+RANK_STALL = Kind()  # A rank's part in a stall. The detail is its host and its pid.
+RANK_HINT = Kind()  # An untagged line with a place: where a rank is that makes no calls.
+RANK_OTHER = Kind()  # any other untagged line of a rank's
+RUN_STALL = Kind()
 
-_HEADLINE_END = re.compile(
-    rf"""\((?P<problem>{"|".join(SHIM_PROBLEMS)});\s*(?:
-      (?:rank\s*(?P<rank>\d{{1,7}}),\s*)?[^\s,]{{0,255}},\s*pid\s*\d+\)
-    | (?:at\sleast\s)?(?P<forks>[\d,]{{1,20}})\s(?:fork|restart)s?
-      (?:\son\sranks?\s(?P<ranks>[\d,\s-]+))?
-      [^)\n]{{0,30}}\)(?:,\s(?P<action>\w+))?)""",
+_TAG = re.compile(
+    rf"""\((?P<problem>{"|".join(PROBLEMS)})
+    (?: ;\s*(?:rank\s*(?P<rank>\d{{1,7}}),\s*)?
+      (?P<host>[^\s,]{{0,255}}),\s*pid\s*(?P<pid>\d{{1,9}})
+      | (?P<facts>;[^()]{{0,2000}})? )
+    \) (?P<words>(?:,\s[a-z-]+)*)""",
     re.X,
 )
-_PLACE = r"(\S[^\n]{0,1000}?):(\d{1,9})\sin\s([\w<>.]+)"
-AT = re.compile(rf"\s*at\s+{_PLACE}")
-_CURE_PLACE = re.compile(rf"\s*{_PLACE}:\s")
-_LABEL = re.compile(r"^\s*(?:(?:why|fix|for good|risky|no help)\s+)?")
-_LONGEST_MESSAGE = 20_000  # with a stack that is not folded
-_CURES = frozenset({"spawned", "skipped", "served"})
-_IMPLIED_BY_VALUE = {"loader": "known-loader", "loaded_at": "known-load-line"}
+_RANKS = re.compile(r"ranks?\s(\d[\d,\s-]*)")
+_COUNT = re.compile(r"(\d[\d,]{0,19})\s(?:fork|restart|time)")
+_SEVERITY = re.compile(r"\s*(error|warning):\s")
+_PLACE = re.compile(r"\s*(\S.{0,1000}?):(\d{1,9})\sin\s([\w<>.]+)(:\s)?")
+_LABELLED = re.compile(
+    r"(?: *(?P<label>at|why|fix|for good|risky|no help|next|records) +|(?P<more> {10})| {2}) *(.*)"
+)
 
 
-def _headline_conditions(problem: str, headline: str) -> set[str]:
-    lines = [line for line in SHIM_PROBLEMS[problem].lines if line.label == "headline"]
-    shown = [line for line in lines if squeezed(headline).endswith(squeezed(line.text))]
-    return set(max(shown, key=lambda line: len(line.text)).when.split()) if shown else set()
+class _Message(NamedTuple):
+    position: int
+    headline: str
+    lines: dict[str, list[str]]  # by label
 
 
-@functools.lru_cache(maxsize=1024)
-def _read_advice(problem: str, text: str) -> tuple[tuple[str, ...], dict[str, str]]:
-    for line in SHIM_PROBLEMS[problem].lines:
-        pattern = re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>.{1,200}?)", re.escape(line.text))
-        match = re.fullmatch(pattern, text)
-        if match:
-            return tuple(line.when.split()), match.groupdict()
-    return (), {}
+def _messages(text: str) -> Iterator[_Message]:
+    message, label = None, ""
+    for line in re.finditer(r".+", text):
+        labelled = None if _TAG.search(line[0]) else _LABELLED.match(line[0])
+        if message and labelled:
+            label = label if labelled["more"] else labelled["label"] or ""
+            # The stacks of a stall have `at` lines too, after one that has no label.
+            if label != "at" or not message.lines:
+                message.lines.setdefault(label, []).append(labelled[3].strip())
+        elif not labelled:
+            yield from [message] if message else []
+            message, label = (None if line[0] == "\0" else _Message(line.start(), line[0], {})), ""
+    yield from [message] if message else []
 
 
-def _with_advice(seen: Sighting, body: str) -> Sighting:
-    conditions, values = set(seen.conditions), {}
-    for text in (text for text in body.split("\n") if 'File "' not in text):
-        when, blanks = _read_advice(seen.detail, _LABEL.sub("", text).strip())
-        conditions.update(when)
-        values.update(blanks)
-    conditions.update(implied for name, implied in _IMPLIED_BY_VALUE.items() if name in values)
-    if conditions & _CURES:
-        conditions.add("cured")
-    return seen._replace(conditions=frozenset(conditions), values=tuple(values.items()))
+def _advice(headline: str, lines: dict[str, list[str]]) -> Advice:
+    why, fix, for_good, risky, no_help = (
+        tuple(map(masked, lines.get(label, ())))
+        for label in ("why", "fix", "for good", "risky", "no help")
+    )
+    return Advice(masked(headline.strip()), why, fix + for_good, risky, no_help)
 
 
-def find(passage: Passage, file: str) -> Iterator[Sighting]:
-    view = passage.spaced
-    matches = list(_HEADLINE_END.finditer(view.text))
-    ends = [match.start() for match in matches[1:]] + [len(view.text)]
-    for match, end in zip(matches, ends):
-        headline = view.text[max(0, match.start() - 1200) : match.start()].rpartition("\n")[2]
-        body = view.text[match.end() : min(end, match.end() + _LONGEST_MESSAGE)].partition("\0")[0]
-        place = _CURE_PLACE.match(headline) or AT.match(body)
-        conditions = _headline_conditions(match["problem"], headline)
-        if match["action"]:
-            conditions.add(match["action"])
-        seen = sight("own-summary" if match["forks"] else "own", view, match.start(), file)
-        yield _with_advice(
-            seen._replace(
-                named=rank_list(match["rank"] or match["ranks"] or ""),
-                detail=match["problem"],
-                where=Frame(place[1], int(place[2]), place[3]) if place else None,
-                conditions=frozenset(conditions),
-                times=int((match["forks"] or "1").replace(",", "") or 1),
-            ),
-            body,
+def _find(text: RankText) -> Iterator[Match]:
+    for position, headline, lines in _messages(text.spaced.text):
+        tag, severity = _TAG.search(headline), _SEVERITY.match(headline)
+        # The message of a cure is one line, which starts with the place.
+        start = _PLACE.match(headline, 0, tag.start()) if tag and tag["pid"] else None
+        cure = start if start and start[4] else None
+        place = cure or _PLACE.match(lines.get("at", [""])[0])
+        match = match_at(RANK_HINT if "at" in lines else RANK_OTHER, text.spaced, position)
+        match = match._replace(where=Frame(place[1], int(place[2]), place[3]) if place else None)
+        if not tag or not (tag["pid"] or severity):
+            yield match
+            continue
+        words = {*re.findall(r"[a-z-]+", tag["words"]), *["cured"] * bool(cure)}
+        ranks, count = _RANKS.search(tag["facts"] or ""), _COUNT.search(tag["facts"] or "")
+        title_start = cure or severity
+        if tag["problem"] != "stall":
+            kind, detail = FORK_MESSAGE if tag["pid"] else FORK_SUMMARY, tag["problem"]
+        elif tag["pid"]:
+            kind, detail = RANK_STALL, f"{tag['host']} {tag['pid']}"
+            if lines.keys() & {"next", "records"} and not words:
+                words.add("waiting")  # Only the rank whose wait hit the limit prints those.
+        else:
+            kind, detail = RUN_STALL, str(match.last_line)  # Each may differ, so none is merged.
+        yield match._replace(
+            kind=kind,
+            named_ranks=parse_ranks(tag["rank"] or (ranks[1] if ranks else "")),
+            detail=detail,
+            conditions=frozenset(words | {severity[1]} if severity else words),
+            advice=_advice(headline[title_start.end() if title_start else 0 : tag.start()], lines),
+            times=int(count[1].replace(",", "")) if count else 1,
         )
+
+
+# Each problem has its own phrase, so that thousands of waiting ranks cannot use up its budget.
+PARSER = Parser(("forkguard[", "forkguard: ", *(f"({name};" for name in SHIM_PROBLEMS)), _find)

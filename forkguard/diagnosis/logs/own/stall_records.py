@@ -1,53 +1,60 @@
-"""Sorts the records in a log by the stall that they belong to.
+"""Groups the records in a log by the stall that they belong to.
 
-Hosts that share no directory each have a bell of their own, and number their stalls apart. Only
-the order of the log joins them: no two clocks are compared.
+Hosts that share no directory each announce and number their own stalls. Their records are joined
+by the order of the log and by the call that was waited in, so their clocks may differ.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from typing import Iterable, Iterator, NamedTuple, Sequence, Tuple
+from typing import Iterator, NamedTuple, Sequence, Tuple
 
-from forkguard.diagnosis.logs import pieces
-from forkguard.diagnosis.logs.sightings import Sighting
+from forkguard.diagnosis.logs.matches import Match, Matches
+from forkguard.diagnosis.logs.own import messages
+from forkguard.diagnosis.logs.own.data_lines import DataLines
 from forkguard.diagnosis.stalls.blame import shown
 from forkguard.diagnosis.stalls.episodes import Episode, episode_of
 from forkguard.records.dumps import Author, Call, Dump, Event, Journal, Process, Thread
 from forkguard.records.reader import NEWEST_FORMAT
 from forkguard.records.sites import required
 
-_MOST_UNORDERED = 64
-_Ring = Tuple[str, int, int]  # the host that rang, its number, and which job of the log it was
+_MAX_CLEARED = 64
+_StallId = Tuple[str, int, int]  # the host that announced it, its number there, and which job
 
 
 class Entry(NamedTuple):
-    """With neither a dump nor an event, it says that a rank has moved on."""
+    """One record. With neither a dump nor an event, it says that a rank has resumed.
+
+    A dump that belongs to no stall is a hint: a rank that makes no calls says where it is.
+    """
 
     file: str
     line: int
     process: tuple[str, int]
     dump: Dump | None = None
     event: Event | None = None
-    ring: _Ring | None = None
+    stall: _StallId | None = None
+
+    @property
+    def waiting(self) -> Call | None:
+        return self.dump.waiting if self.dump else None
+
+    @property
+    def is_clearing(self) -> bool:
+        return self.event is not None and self.event.kind == "cleared"
 
 
-class Told(NamedTuple):
-    episode: Episode
-    entries: Sequence[Entry]
-
-
-def _entries(collector: pieces.Collector) -> Iterator[Entry]:
-    for process, records in collector.by_process.items():
+def _entries(data: DataLines) -> Iterator[Entry]:
+    for process, records in data.by_process.items():
         journal = Journal()
         for printed in sorted(records, key=lambda printed: printed.line):
-            record, entry = pieces.parsed(printed), Entry(printed.file, printed.line, process)
+            record, entry = printed.parse(), Entry(printed.file, printed.line, process)
             try:
                 if required(record, "format", int) > NEWEST_FORMAT:
                     raise ValueError("it needs a newer forkguard")
                 journal.add(record)
             except ValueError:
-                collector.unreadable += 1
+                data.unreadable += 1
                 continue
             if journal.dumps:
                 yield entry._replace(dump=journal.dumps.pop())
@@ -57,169 +64,131 @@ def _entries(collector: pieces.Collector) -> Iterator[Entry]:
                 yield entry
 
 
-def _with_rings(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """A host on which no rank rang has heard another host's bell."""
+def _with_stall_ids(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """If no rank of a host announced the stall, it shares a directory with the host that did."""
     events = [entry.event for entry in entries if entry.event and entry.event.kind != "ended"]
-    ringers = {(event.author.host, event.stall) for event in events}
+    announced = {(event.author.host, event.stall) for event in events}
     hosts = {event.stall: event.author.host for event in events}
     jobs: dict[tuple[str, int], int] = {}
     for entry in entries:
-        said = entry.dump or entry.event
-        if not said or said.stall is None:
+        record = entry.dump or entry.event
+        if not record or record.stall is None:
             yield entry
             continue
-        bell = said.author.host, said.stall
+        key = record.author.host, record.stall
         if entry.event and entry.event.kind == "began":
-            jobs[bell], hosts[said.stall] = jobs.get(bell, -1) + 1, said.author.host
-        if bell not in ringers:
-            bell = hosts.get(said.stall, said.author.host), said.stall
-        yield entry._replace(ring=(*bell, jobs.get(bell, 0)))
+            jobs[key], hosts[record.stall] = jobs.get(key, -1) + 1, record.author.host
+        if key not in announced:
+            key = hosts.get(record.stall, record.author.host), record.stall
+        yield entry._replace(stall=(*key, jobs.get(key, 0)))
 
 
-def _sketch(word: Sighting, rank: int, known: Author | None) -> Dump:
-    """What a rank's plain words tell, where its data lines are lost."""
-    values = dict(word.values)
-    host, pid = values.get("host", "?"), int(values.get("pid", 0))
-    author = known or Author(host, pid, rank, None, True, 0.0)
-    if word.kind == "rank-waits":
-        return Dump(
-            author, waiting=Call(word.detail, where=word.where), waited=int(values["waited"])
+def _from_tags(entries: Sequence[Entry], matches: Matches, data: DataLines) -> Iterator[Entry]:
+    """Data lines follow each message of a rank. Where they are lost, use the tag and the place."""
+    records = (entry.dump or entry.event for entry in entries)
+    authors = {record.author.rank: record.author for record in records if record}
+    stalls = {entry.process: entry.stall for entry in entries if entry.stall}
+    last_other = {match.rank: match.last_line for match in matches.of(messages.RANK_OTHER)}
+    found = matches.of(messages.RANK_STALL, messages.RANK_HINT)
+    calls = {_line(m): Call("a call", where=m.where) for m in found if "waiting" in m.conditions}
+    calls.update((_line(entry.waiting), entry.waiting) for entry in entries if entry.waiting)
+    for match in found:
+        author, is_hint = authors.get(match.rank), match.kind is messages.RANK_HINT
+        outcome = match.conditions & {"cleared", "ended"}
+        has_data = author and any(
+            data.last_lines.get((*author[:2], kind), 0) >= match.last_line
+            for kind in (["stall"] if outcome else ["dump", "resumed"])
         )
-    main = Thread(pid, "?", "?", 1, word.where, None, (), (), None, None)
-    process = Process(author.pid, None, "?", "?", False, None, "its data lines are lost", (main,))
-    return Dump(author, activity=word.detail, process=process)
-
-
-def _stand_ins(
-    entries: Sequence[Entry], words: Iterable[Sighting], collector: pieces.Collector
-) -> Iterator[Entry]:
-    """Data lines follow each word of a rank's. If none follows its last, they are lost."""
-    authors = (entry.dump or entry.event for entry in entries)
-    by_rank = {said.author.rank: said.author for said in authors if said}
-    rings = {entry.process: entry.ring for entry in entries if entry.ring}
-    calls = (entry.dump.waiting for entry in entries if entry.dump and entry.dump.waiting)
-    alike = {(call.name, call.where and call.where.line): call for call in calls}
-    for word in sorted(words, key=lambda word: word.last_line):
-        author = by_rank.get(word.rank)
-        if word.rank is None or (author and collector.last_lines[author[:2]] >= word.last_line):
+        has_resumed = is_hint and last_other.get(match.rank, 0) > match.last_line
+        if match.rank is None or has_data or has_resumed:
             continue
-        entry = Entry(word.quote.file, word.last_line, author[:2] if author else ("", word.rank))
-        if word.kind in ("rank-waits", "rank-absent"):
-            dump = _sketch(word, word.rank, author)
-            call = dump.waiting and alike.get((word.detail, word.where and word.where.line))
-            yield entry._replace(dump=dump._replace(waiting=call or dump.waiting))
-        elif word.kind == "rank-resumed":
-            yield entry
+        host, pid = (match.detail or "? 0").rsplit(" ", 1)
+        entry = Entry(match.quote.file, match.last_line, author[:2] if author else ("", match.rank))
+        author = author or Author(host, int(pid), match.rank, None, True, 0.0)
+        if outcome:
+            event = Event(author, 0, min(outcome), 0.0, None, ())
+            yield entry._replace(event=event, stall=stalls.get(entry.process))
+        elif _line(match) in calls and not is_hint and "missing" not in match.conditions:
+            yield entry._replace(dump=Dump(author, waiting=calls[_line(match)]))
         else:
-            author = author or Author("?", 0, word.rank, None, True, 0.0)
-            event = Event(author, 0, word.kind[len("rank-") :], 0.0, None, ())
-            yield entry._replace(event=event, ring=rings.get(entry.process))
+            main = Thread(author.pid, "?", "?", 1, match.where, None, (), (), None, None)
+            lost = "its data lines are lost"
+            process = Process(author.pid, None, "?", "?", False, None, lost, (main,))
+            yield entry._replace(dump=Dump(author, process=process))
 
 
-def _told(entries: Sequence[Entry]) -> Told:
+def _line(item: Match | Call) -> tuple[int, str] | None:
+    """Leaves out the file, whose path a message shortens."""
+    return (item.where.line, item.where.function) if item.where else None
+
+
+def _recorded_stall(entries: Sequence[Entry]) -> Episode:
     dumps = [entry.dump for entry in entries if entry.dump]
-    # The stall's time comes from the first, which should be a rank that waits.
+    # The stall's time comes from the first dump, which should be a waiting rank's.
     dumps.sort(key=lambda dump: (not dump.waiting, not dump.author.time))
     if not any(dump.author.world_size for dump in dumps):
         size = max((dump.author.rank or 0 for dump in dumps), default=0) + 1
         dumps = [dump._replace(author=dump.author._replace(world_size=size)) for dump in dumps]
-    episode = episode_of(dumps, [entry.event for entry in entries if entry.event])
-    return Told(episode._replace(began=max(episode.began, 0.0)), entries)
+    stall = episode_of(dumps, [entry.event for entry in entries if entry.event])
+    return stall._replace(began=max(stall.began, 0.0))
 
 
-def _is_clearing(entry: Entry) -> bool:
-    return entry.event is not None and entry.event.kind == "cleared"
-
-
-def _unresolved(entries: Sequence[Entry]) -> Iterator[Told]:
-    """Each rank's last word counts, unless it was of a stall that cleared."""
-    cleared = {entry.ring: entry for entry in entries if _is_clearing(entry)}
+def _open_stall(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """Take each rank's last dump, unless that is from a stall that cleared."""
+    cleared = {entry.stall: entry for entry in entries if entry.is_clearing}
     last_clearing = {entry.file: entry.line for entry in cleared.values()}
     last: dict[tuple[str, int], Entry] = {}
     for entry in entries:
-        # A rank may enter a call, and say so, just before it withdraws its hint.
+        # A rank can report a new wait just before it withdraws its hint.
         earlier = last.get(entry.process)
-        if entry.dump or not (entry.event or (earlier and earlier.dump and earlier.dump.waiting)):
+        if entry.dump or not (entry.event or (earlier and earlier.waiting)):
             last[entry.process] = entry
 
-    def holds(entry: Entry) -> bool:
-        if entry.ring:
-            return entry.ring not in cleared
-        is_sketch = entry.dump and entry.dump.limit is None
-        return not is_sketch or entry.line > last_clearing.get(entry.file, 0)
+    def is_current(entry: Entry) -> bool:
+        if entry.stall:
+            return entry.stall not in cleared
+        is_from_tag = entry.dump and entry.dump.limit is None
+        return not is_from_tag or entry.line > last_clearing.get(entry.file, 0)
 
-    by_rank: dict[int | None, Entry] = {}
-    for entry in sorted(
+    # A wrapper script may have the same rank as the process that takes part, which then wins.
+    ordered = sorted(
         last.values(), key=lambda e: (bool(e.dump and e.dump.author.takes_part), e.line)
-    ):
-        if entry.dump and holds(entry):
-            by_rank[entry.dump.author.rank] = entry
-    current = list(by_rank.values())
-    rings = {entry.ring for entry in current}
-    if any(rings) or any(entry.dump and entry.dump.waiting for entry in current):
-        events = [e for e in entries if e.event and e.ring in rings and not _is_clearing(e)]
-        yield _told([*current, *events])
-
-
-def _overlapping(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
-    """Group the rings that cleared, each group with the hints that held while it lasted."""
-    ends = {
-        entry.ring: at for at, entry in enumerate(entries) if entry.ring and _is_clearing(entry)
-    }
-    groups: dict[_Ring, list[Entry]] = {}
-    hints: dict[tuple[str, int], Entry] = {}
-    group: list[Entry] = []
-    end = -1
-    for at, entry in enumerate(entries):
-        if entry.ring and entry.ring in ends:
-            if entry.ring not in groups:
-                if at > end:
-                    yield from [group] if group else []
-                    group = list(hints.values())
-                groups[entry.ring], end = group, max(end, ends[entry.ring])
-            groups[entry.ring].append(entry)
-        elif entry.dump and not entry.ring:
-            hints[entry.process] = entry
-            group += [entry] if at < end else []
-        elif not entry.event:
-            hints.pop(entry.process, None)
-    yield from [group] if group else []
+    )
+    current = [*{e.dump.author.rank: e for e in ordered if e.dump and is_current(e)}.values()]
+    stalls = {entry.stall for entry in current}
+    if any(stalls) or any(entry.waiting for entry in current):
+        yield current + [e for e in entries if e.event and e.stall in stalls and not e.is_clearing]
 
 
 def _calls_made(entry: Entry) -> int:
     return sum(member.calls for _, member in entry.dump.groups) if entry.dump else 0
 
 
-def _in_one_call(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
-    """Files have no order between them, so the call that was waited in joins the cleared rings."""
-    cleared = {entry.ring for entry in entries if _is_clearing(entry)}
-    rings: dict[_Ring, list[Entry]] = {}
+def _cleared_stalls(entries: Sequence[Entry], data: DataLines) -> Iterator[list[Entry]]:
+    """Join the hosts' stalls in one call. A rank with no dump in one gets its nearest hint."""
+    by_id: dict[_StallId, list[Entry]] = {e.stall: [] for e in entries if e.stall and e.is_clearing}
     for entry in entries:
-        if entry.ring and entry.ring in cleared:
-            rings.setdefault(entry.ring, []).append(entry)
+        if entry.stall in by_id and not (entry.event and entry.event.kind == "ended"):
+            by_id[entry.stall].append(entry)
     groups: dict[tuple[Call | None, int], list[Entry]] = {}
     turns: Counter[tuple[Call | None, str]] = Counter()
-    for (host, _, _), own in rings.items():
-        waits = (entry.dump.waiting for entry in own if entry.dump and entry.dump.waiting)
-        call = next((shown(wait)._replace(peer=None) for wait in waits), None)
+    for (host, _, _), own in by_id.items():
+        call = next((shown(e.waiting)._replace(peer=None) for e in own if e.waiting), None)
         turns[call, host] += 1
         groups.setdefault((call, turns[call, host]), []).extend(own)
 
-    hints = [entry for entry in entries if entry.dump and not entry.ring]
-    for group in list(groups.values())[-_MOST_UNORDERED:]:
-        reached, heard = max(map(_calls_made, group)), {entry.process for entry in group}
-        nearest_last = sorted(hints, key=lambda hint: -abs(reached - _calls_made(hint)))
-        unheard = {hint.process: hint for hint in nearest_last if hint.process not in heard}
-        yield [*group, *unheard.values()]
+    data.has_dropped |= len(groups) > _MAX_CLEARED
+    hints = [entry for entry in entries if entry.dump and not entry.stall]
+    for group in list(groups.values())[-_MAX_CLEARED:]:
+        calls, present, end = max(map(_calls_made, group)), {e.process for e in group}, group[-1]
+        # A hint that comes after the stall cleared is about something else.
+        usable = (h for h in hints if h.file != end.file or h.line < end.line)
+        nearest_last = sorted(usable, key=lambda hint: -abs(calls - _calls_made(hint)))
+        yield [*group, *{h.process: h for h in nearest_last if h.process not in present}.values()]
 
 
-def stalls(collector: pieces.Collector, words: Iterable[Sighting]) -> Iterator[Told]:
-    entries = sorted(_entries(collector), key=lambda entry: entry[:2])
-    entries = list(_with_rings(entries))
-    entries = sorted(
-        [*entries, *_stand_ins(entries, words, collector)], key=lambda entry: entry[:2]
-    )
-    has_order = len({entry.file for entry in entries}) == 1
-    for group in _overlapping(entries) if has_order else _in_one_call(entries):
-        yield _told([entry for entry in group if not entry.event or entry.event.kind != "ended"])
-    yield from _unresolved(entries)
+def find(data: DataLines, matches: Matches) -> Iterator[tuple[Episode, list[Entry]]]:
+    entries = list(_with_stall_ids(sorted(_entries(data), key=lambda entry: entry[:2])))
+    entries = sorted([*entries, *_from_tags(entries, matches, data)], key=lambda entry: entry[:2])
+    for group in (*_cleared_stalls(entries, data), *_open_stall(entries)):
+        yield _recorded_stall(group), group

@@ -1,156 +1,163 @@
-"""The stalls that forkguard saw in a job, by the data lines or else by the words of `run`."""
+"""The stalls that forkguard saw: from the ranks' data lines, or as `run` printed them."""
 
 from __future__ import annotations
 
-from typing import Container, Iterator, Sequence
+from typing import Collection, Iterator, Sequence
 
 from forkguard.catalogue import Advice, restart
-from forkguard.catalogue import stall as catalogue
-from forkguard.catalogue.from_logs import SILENT_RANK_FIXES
-from forkguard.diagnosis.logs import stall_words, timeline
-from forkguard.diagnosis.logs.reading import Reading
-from forkguard.diagnosis.logs.sightings import Quote, Sighting, Sightings
-from forkguard.diagnosis.logs.suspects import Suspect
+from forkguard.diagnosis.logs.candidates import SURVIVED, Candidate
+from forkguard.diagnosis.logs.matches import Kind, Match, Matches, Quote
+from forkguard.diagnosis.logs.own import messages, stall_records
+from forkguard.diagnosis.logs.own.data_lines import DataLines
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import wording
 from forkguard.diagnosis.stalls.states import History
 from forkguard.records.sites import Assessment, ForkEvent
 
-_UNWATCHED = catalogue.CAUSES["unwatched"]
-_GONE = ("dead", "exited-early", "unknown")
+# The states of a missing rank whose process may no longer exist.
+GONE = frozenset({"dead", "exited-early", "unknown"})
+
+# The usual advice for a rank without a dump is to run explain.
+_NO_DUMP_FIXES = (
+    "check that the log has that rank's stderr, and that the rank runs under --stall-after",
+    "if both hold, the rank died or froze: read its last output, and dmesg on its host",
+)
 
 
-def _event(suspect: Suspect, rank: int) -> ForkEvent:
-    assessment = Assessment("unknown", suspect.problem, Advice("", (), (), (), ()), {}, (), {})
-    return ForkEvent(suspect.where, "logged", 1, assessment, rank, "?", 0, 0.0, None, "", (), ())
+def _history(others: Sequence[Candidate]) -> History:
+    """Pass on the forks and restarts in the log, which explain why a rank is missing."""
+    forks, restarts = {}, {}
+    for other in (other for other in others if other.is_fatal):
+        assessment = Assessment("unknown", other.problem, Advice("", (), (), (), ()), {}, (), {})
+        for rank in other.ranks:
+            event = ForkEvent(
+                other.where, "logged", 1, assessment, rank, "?", 0, 0.0, None, "", (), ()
+            )
+            if other.problem == "efa-fork-abort" or "aborted" in other.conditions:
+                forks[rank] = event
+            elif other.problem == restart.PROBLEM and "refused" not in other.conditions:
+                restarts[rank] = event
+    return History(fatal_forks=forks, restarts=restarts)
 
 
-def _history(others: Sequence[Suspect]) -> History:
-    fatal = [suspect for suspect in others if suspect.is_fatal]
-    stopped = [s for s in fatal if s.problem == "efa-fork-abort" or "aborted" in s.conditions]
-    restarted = [s for s in fatal if s.problem == restart.PROBLEM]
-    restarted = [s for s in restarted if not s.conditions & {"refused", "aborted"}]
-    return History(
-        fatal_forks={rank: _event(suspect, rank) for suspect in stopped for rank in suspect.ranks},
-        restarts={rank: _event(suspect, rank) for suspect in restarted for rank in suspect.ranks},
-    )
-
-
-def _suspect(finding: Finding, signs: Sequence[Sighting], conditions: set[str]) -> Suspect:
+def _candidate(finding: Finding, quoted: Sequence[Match], conditions: Collection[str]) -> Candidate:
     is_error = finding.severity == "error"
-    if finding.advice.fixes == _UNWATCHED.fixes:  # That advice is to run explain.
-        finding = finding._replace(advice=finding.advice._replace(fixes=SILENT_RANK_FIXES))
-        conditions = conditions | {"silent", "gone"}
-    return Suspect(
+    return Candidate(
         "stall",
-        signs,
+        quoted,
         finding.ranks,
         finding.total,
         is_fatal=is_error,
         is_error=is_error,
-        conditions=frozenset({"watched", *conditions}),
+        conditions=frozenset(conditions if is_error else [SURVIVED]),
         where=finding.where,
-        worded=finding,
+        next_step="",
+        finding=finding,
     )
 
 
-def _signs(seen: Sightings, finding: Finding, told: timeline.Told) -> list[Sighting]:
-    """Return what is worth quoting: a wait, a missing rank's own word, and the outcome."""
-    dumps = told.episode.dumps
-    speakers: dict[str, Container[int | None]] = {
-        "rank-waits": {rank for rank, dump in dumps.items() if dump.waiting},
-        "rank-absent": set(finding.ranks),
-        f"rank-{told.episode.outcome}": {e.event.author.rank for e in told.entries if e.event},
-    }
-    places = {dump.main.where for dump in dumps.values() if dump.main}
-    places |= {dump.waiting.where for dump in dumps.values() if dump.waiting}
+def _quoted(
+    matches: Matches, finding: Finding, entries: Sequence[stall_records.Entry]
+) -> list[Match]:
+    """Choose a waiting rank's message, a missing rank's, and that of the outcome."""
+    dumps = [entry.dump for entry in entries if entry.dump]
+    places = [item.where for dump in dumps for item in (dump.waiting, dump.main) if item]
     lines = {None, *(place.line for place in places if place)}
-    signs: list[Sighting] = []
-    for kind, ranks in speakers.items():
-        words = (word for word in seen.of(kind) if word.rank in ranks)
-        signs += [word for word in words if (word.where and word.where.line) in lines][:1]
-    first = min(told.entries, key=lambda entry: entry[:2])
-    quote = Quote(first.file, first.line, "(forkguard's data lines)")
-    return signs or [Sighting("data", quote, None, False, last_line=first.line)]
+    found = matches.of(messages.RANK_STALL, messages.RANK_HINT)
+    waiting = {dump.author.rank for dump in dumps if dump.waiting}
+    outcomes = {entry.event.kind for entry in entries if entry.event}
+    placed = [match for match in found if match.where and match.where.line in lines]
+    groups = (
+        [match for match in placed if match.rank in waiting],
+        [match for match in placed if match.rank in finding.ranks],
+        [match for match in found if match.conditions & outcomes],
+    )
+    file, line = min(entry[:2] for entry in entries)
+    data = Match(Kind(), Quote(file, line, "(forkguard's data lines)"), line)
+    return [group[0] for group in groups if group] or [data]
 
 
-def _from_data(reading: Reading, history: History) -> Iterator[Suspect]:
-    stalls = list(timeline.stalls(reading.pieces, reading.seen.of(*stall_words.KINDS_OF_A_RANK)))
-    by_time = {(told.episode.began, told.episode.waited): told for told in stalls}
-    for finding in wording.findings((told.episode for told in stalls), history):
-        assert finding.stall
-        conditions = {"outlived" if finding.stall.outcome == "cleared" else finding.stall.outcome}
-        if any(party.state in _GONE for party in finding.stall.missing):
-            conditions.add("gone")
-        signs = _signs(reading.seen, finding, by_time[finding.stall.began, finding.stall.waited])
-        yield _suspect(finding, signs, conditions)
+def _from_ranks(matches: Matches, data: DataLines, history: History) -> Iterator[Candidate]:
+    found = list(stall_records.find(data, matches))
+    entries = {(recorded.began, recorded.waited): group for recorded, group in found}
+    for finding in wording.findings((recorded for recorded, _ in found), history):
+        stall = finding.stall
+        assert stall
+        conditions = {stall.outcome, *(party.state for party in stall.missing)}
+        if stall.missing and stall.missing[0].cause == "unwatched":
+            finding = finding._replace(advice=finding.advice._replace(fixes=_NO_DUMP_FIXES))
+            conditions.add("no-dump")
+        quoted = _quoted(matches, finding, entries[stall.began, stall.waited])
+        yield _candidate(finding, quoted, conditions)
 
 
-def _as_printed(sign: Sighting) -> Suspect:
-    def lines(label: str) -> tuple[str, ...]:
-        return tuple(text for name, text in sign.values if name == label)
-
-    (title,) = lines("title")
-    advice = Advice(title, lines("why"), lines("fix"), (), lines("no help"))
-    severity = "warning" if "outlived" in sign.conditions else "error"
-    finding = Finding("stall", severity, title, advice, sign.named, sign.times, sign.where)
-    is_gone = "exited early" in title or " dead" in title
-    return _suspect(finding, [sign], {*sign.conditions, *["gone"] * is_gone})
+def _as_printed(match: Match) -> Candidate:
+    assert match.advice
+    severity = "warning" if "warning" in match.conditions else "error"
+    title, ranks = match.advice.headline, match.named_ranks
+    finding = Finding("stall", severity, title, match.advice, ranks, match.times, match.where)
+    return _candidate(finding, [match], match.conditions)
 
 
-def _from_run(seen: Sightings) -> list[Suspect]:
-    """Its closing summary has every stall. Without one, only the latest news can still hold."""
-    news = seen.of("run-stall")
-    summed_up = [sign for end in seen.of("run-summary") for sign in seen.after(end, "run-stall")]
-    cleared = {sign.named: sign for sign in news if "outlived" in sign.conditions}
-    latest = [sign for sign in news[-1:] if "outlived" not in sign.conditions]
-    return [_as_printed(sign) for sign in summed_up or [*cleared.values(), *latest]]
+def _from_run(matches: Matches) -> list[Candidate]:
+    """`run` prints a stall whenever it changes, and again in its summary, so the last word counts.
+
+    It prints a stall that cleared as a bare heading, and one that is only slow as a full warning.
+    """
+    latest: dict[tuple[int, ...] | None, Match] = {}  # the warnings by rank, and the one error
+    for match in matches.of(messages.RUN_STALL):
+        is_error = "error" in match.conditions
+        if is_error or _is_bare(match):
+            latest = {ranks: earlier for ranks, earlier in latest.items() if _is_bare(earlier)}
+            latest.pop(None, None)
+        latest[None if is_error else match.named_ranks] = match
+    return [_as_printed(match) for match in latest.values()]
 
 
-def _best(from_data: list[Suspect], from_run: list[Suspect]) -> list[Suspect]:
-    """Only `run` sees a rank that is dead or frozen, for such a rank prints nothing."""
-    if not from_data:
+def _is_bare(match: Match) -> bool:
+    return not (match.advice and match.advice.why)
+
+
+def _better_informed(from_ranks: list[Candidate], from_run: list[Candidate]) -> list[Candidate]:
+    """Data lines have the stacks, but only `run` sees a rank that is dead or frozen."""
+    if not from_ranks:
         return from_run
-    cleared = [suspect for suspect in from_data if not suspect.is_error]
-    errors = [suspect for suspect in from_data if suspect.is_error]
-    outside = [suspect for suspect in from_run if suspect.is_error]
-    if not errors:
-        return cleared + [s for s in outside if s.conditions & {"ended", "gone"}]
-    informed = [s for s in outside if s.ranks and "silent" not in s.conditions]
-    for suspect in informed:
-        is_unplaced = "silent" in errors[0].conditions and {*suspect.ranks} <= {*errors[0].ranks}
-        if is_unplaced or not errors[0].ranks:
-            return [*cleared, suspect]
-    return from_data
+    cleared = [stall for stall in from_ranks if not stall.is_error]
+    error = next((stall for stall in from_ranks if stall.is_error), None)
+    for stall in (stall for stall in from_run if stall.is_error):
+        if not error:
+            is_better = bool(stall.conditions & {"ended", *GONE})
+        else:
+            has_no_dump = "no-dump" in error.conditions and {*stall.ranks} <= {*error.ranks}
+            knows_why = bool(stall.ranks and (stall.where or stall.conditions & GONE))
+            is_better = knows_why and (has_no_dump or not error.ranks)
+        if is_better:
+            return [*cleared, stall]
+    return from_ranks
 
 
-def _with_horovod(ours: list[Suspect], theirs: Suspect) -> list[Suspect]:
-    """Horovod's warning is about a stall of ours, unless it goes on after all of ours cleared."""
-    last = max(theirs.signs, key=lambda sign: sign.last_line)
+def _with_horovod(ours: list[Candidate], horovod: Candidate) -> list[Candidate]:
+    """Horovod's warning is about one of our stalls, unless it continues after they all cleared."""
+    last = max(horovod.matches, key=lambda match: match.last_line)
 
-    def covers(suspect: Suspect) -> bool:
-        later = [
-            s
-            for s in suspect.signs
-            if s.quote.file != last.quote.file or s.last_line > last.last_line
-        ]
-        return suspect.is_error or not theirs.is_error or bool(later)
+    def covers(stall: Candidate) -> bool:
+        later = (
+            m.quote.file != last.quote.file or m.last_line > last.last_line for m in stall.matches
+        )
+        return stall.is_error or not horovod.is_error or any(later)
 
-    fitting = [at for at, suspect in enumerate(ours) if covers(suspect)]
-    if not fitting:
-        return [*ours, theirs]
-    at = max(fitting, key=lambda at: (ours[at].is_error, ours[at].ranks == theirs.ranks))
-    joined = ours[at]._replace(support=[*theirs.signs[:2], *theirs.support[:1]])
-    return [*ours[:at], joined, *ours[at + 1 :]]
+    covering = [stall for stall in ours if covers(stall)]
+    if not covering:
+        return [*ours, horovod]
+    same = max(covering, key=lambda stall: (stall.is_error, stall.ranks == horovod.ranks))
+    quoted = [*horovod.matches[:2], *horovod.also_quoted[:1]]
+    return [stall._replace(also_quoted=quoted) if stall is same else stall for stall in ours]
 
 
-def merged(reading: Reading, gathered: list[Suspect]) -> list[Suspect]:
-    """Add our stalls to the suspects, in the place of Horovod's warning of the same."""
-    others = [suspect for suspect in gathered if suspect.problem != "stall"]
-    ours = _best(list(_from_data(reading, _history(others))), _from_run(reading.seen))
-    if not ours:
-        return gathered
-    for suspect in gathered:
-        if suspect.problem == "stall":
-            ours = _with_horovod(ours, suspect)
+def merge(candidates: list[Candidate], matches: Matches, data: DataLines) -> list[Candidate]:
+    """Add forkguard's stalls, which replace Horovod's warning about the same stall."""
+    others = [candidate for candidate in candidates if candidate.problem != "stall"]
+    ours = _better_informed([*_from_ranks(matches, data, _history(others))], _from_run(matches))
+    for horovod in (candidate for candidate in candidates if candidate.problem == "stall"):
+        ours = _with_horovod(ours, horovod)
     return others + ours

@@ -5,23 +5,23 @@ from __future__ import annotations
 import re
 from typing import Iterator, Sequence
 
-from forkguard.diagnosis.logs.passage import Passage, View, squeezed
-from forkguard.diagnosis.logs.sightings import Sighting, sight
+from forkguard.catalogue.frameworks import FRAMEWORKS
+from forkguard.diagnosis.logs.matches import Kind, Match, match_at
+from forkguard.diagnosis.logs.reader.rank_text import RankText, View, without_spaces
+from forkguard.diagnosis.logs.signatures import Parser
 from forkguard.records.sites import Frame
 
-PHRASES = (
-    "most recent call",
-    ", line ",
-    "Fatal Python error",
-    "Errno 12",
-    "os.fork(",
-    "fork_exec(",
-)
+FORK_ENOMEM = Kind()  # OSError 12 from a call that forks
+REFUSAL = Kind()  # forkguard's UnsafeForkError
+WORKER_DEATH = Kind()  # A DataLoader reports that its worker died.
+EXCEPTION = Kind()  # any other. Its detail is the exception's type.
+FATAL_DUMP = Kind()  # faulthandler's. Its detail is the signal's name.
 
 _TOKEN = re.compile(
     r"""(?P<end>\0) | (?P<start>Traceback\s\(most\srecent|Exception\signored\sin)
     | Fatal\sPython\serror:\s(?P<fatal>\w+) | (?P<thread>(?:Current\st|T)hread\s0x)
-    | File\s+"(?P<file>[^"\0]{1,1000})",\s+line\s+(?P<line>\d{1,9}),?\s+in\s+(?P<function>[\w<>.]+)
+    | File\s+"+(?P<file>[^"\0]{1,1000})"+,\s+line\s+(?P<line>\d{1,9}),?
+      \s+in\s+(?P<function>[\w<>.]+)
     | (?<![\w.])(?P<error>(?:\w{1,40}\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt))
       (?::(?=\s)|$)""",
     re.X | re.M,
@@ -29,100 +29,93 @@ _TOKEN = re.compile(
 _LIBRARY = re.compile(r"/(?:site|dist)-packages/")
 _TEST = re.compile(r"/tests/|(?:_test|/conftest|/tests)\.py$")
 _STANDARD = re.compile(r"^<|/lib(?:64)?/python[\d.]+t?/(?!(?:site|dist)-packages/)|forkguard/_job/")
-_FRAMEWORK = re.compile(
-    r"-packages/(?:torch\w*|horovod|mpi4py|tensorflow\w*|keras|(?:pytorch_)?lightning\w*|joblib"
-    r"|loky|multiprocess|pathos|billiard|datasets|transformers|accelerate|deepspeed|tqdm|numpy"
-    r"|pandas|ray|dask|distributed|hydra|click|forkguard)/"
-)
 _FORK_CALL = re.compile(
     r"\bfork(?:pty)?\(|fork_exec\(|in_execute_child|popen_fork\.py|inspawnv_passfds|os\.fork"
 )
 _NO_MEMORY = re.compile(r"\[Errno12\]|Cannotallocatememory")
-# These repeat another process's end, or say that this one was told to stop.
-_ECHO = re.compile(
+# These exceptions only report that another process died, or that this one was told to stop.
+_SECONDARY = re.compile(
     r"KeyboardInterrupt|SignalException|ChildFailedError|ProcessExitedException|BrokenPipe"
     r"|HorovodInternalError|Horovod(?:detected|hasbeenshut)|mpirunfailed|by(?:remote)?peer"
     r"|remoteprocessexited|signal:(?:Terminated|Segmentation)|exitedunexpectedly|BrokenProcessPool"
 )
-_MOST_FRAMES = 200
+_MAX_FRAMES = 200
+
+
+def _is_framework(file: str) -> bool:
+    return re.split(r"[/.]", _LIBRARY.split(file)[-1])[0] in FRAMEWORKS
 
 
 def _is_test(file: str) -> bool:
-    """As in csrc/stacks/python/authorship.c."""
     installed = "/" + _LIBRARY.split(file)[-1]
-    is_named_so = installed.rpartition("/")[2].startswith("test_") and not _FRAMEWORK.search(file)
-    return is_named_so or bool(_TEST.search(installed))
+    has_test_name = installed.rpartition("/")[2].startswith("test_") and not _is_framework(file)
+    return has_test_name or bool(_TEST.search(installed))
 
 
 def users_frame(frames: Sequence[Frame]) -> Frame | None:
-    """Choose among frames that are listed innermost first."""
-    candidates = [frame for frame in frames if not _STANDARD.search(frame.file)]
-    own = [frame for frame in candidates if not _LIBRARY.search(frame.file) or _is_test(frame.file)]
-    # A console script is no code of the user's, though it lies outside site-packages.
+    """Choose among frames, innermost first, as csrc/stacks/python/authorship.c does."""
+    outside = [frame for frame in frames if not _STANDARD.search(frame.file)]
+    own = [frame for frame in outside if not _LIBRARY.search(frame.file) or _is_test(frame.file)]
+    # A console script lies outside site-packages, but is not the user's code.
     own = [frame for frame in own if not re.search(r"/bin/[\w-]+$", frame.file)]
-    installed = [
-        frame
-        for frame in candidates
-        if _LIBRARY.search(frame.file) and not _FRAMEWORK.search(frame.file)
-    ]
+    installed = [f for f in outside if _LIBRARY.search(f.file) and not _is_framework(f.file)]
     return next(iter(own + installed), None)
 
 
-def _route(frames: Sequence[Frame]) -> frozenset[str]:
-    files = " ".join(frame.file for frame in frames)
+def _with_stack(match: Match, frames: Sequence[Frame]) -> Match:
+    files, conditions = " ".join(frame.file for frame in frames), []
     if "data/dataloader.py" in files:
-        return frozenset({"data-loader", "workers"})
-    if "/subprocess.py" in files or "popen_spawn" in files:
-        return frozenset({"subprocess"})
-    return frozenset({"workers"} if re.search(r"/multiprocess(ing)?/", files) else ())
+        conditions = ["data-loader", "workers"]
+    elif "/subprocess.py" in files or "popen_spawn" in files:
+        conditions = ["subprocess"]
+    elif re.search(r"/multiprocess(ing)?/", files):
+        conditions = ["workers"]
+    return match._replace(where=users_frame(frames), conditions=frozenset(conditions))
 
 
-def _kind(call: str, message: str) -> str:
+def _classify(view: View, error: re.Match[str], call_start: int) -> Kind | None:
+    lines = view.text[error.start() : error.end() + 300].partition("\0")[0].split("\n")
+    message = without_spaces("".join(lines[:2]))
+    call = without_spaces(view.text[max(call_start, error.start() - 2000) : error.start()])
     if _NO_MEMORY.search(message) and message.startswith("OSError") and _FORK_CALL.search(call):
-        return "fork-enomem"
+        return FORK_ENOMEM
     if "UnsafeForkError" in message:
-        return "refusal"
-    if "DataLoaderworker" in message and _ECHO.search(message):
-        return "worker-traceback"
-    return "echo" if _ECHO.search(message) else "exception"
+        return REFUSAL
+    if _SECONDARY.search(message):
+        return WORKER_DEATH if "DataLoaderworker" in message else None
+    return EXCEPTION
 
 
-def _with_stack(seen: Sighting, frames: Sequence[Frame]) -> Sighting:
-    return seen._replace(where=users_frame(frames), conditions=_route(frames))
-
-
-def _kind_at(view: View, error: re.Match[str], call_start: int) -> str:
-    message = view.text[error.start() : error.end() + 300].partition("\0")[0]
-    call = squeezed(view.text[max(call_start, error.start() - 2000) : error.start()])
-    return _kind(call, squeezed("".join(message.split("\n")[:2])))
-
-
-def find(passage: Passage, file: str) -> Iterator[Sighting]:
-    view = passage.spaced
+def _find(text: RankText) -> Iterator[Match]:
+    view = text.spaced
     if "Error" not in view.text and "File " not in view.text:
         return
     frames: list[Frame] = []
-    dump: Sighting | None = None
+    dump: Match | None = None
     call_start, is_ignored, is_other_thread = 0, False, False
     for token in _TOKEN.finditer(view.text):
         if token["file"]:
             if not is_other_thread:
                 frames.append(Frame(token["file"], int(token["line"]), token["function"]))
-                del frames[:-_MOST_FRAMES]
+                del frames[:-_MAX_FRAMES]
             call_start = token.start()
         elif token["thread"]:
             is_other_thread = not token["thread"].startswith("Current")
         elif token["error"] and not dump:
-            kind = _kind_at(view, token, call_start)
-            if (frames or kind == "fork-enomem") and not is_ignored:
-                seen = sight(kind, view, token.start(), file)._replace(detail=token["error"])
-                yield _with_stack(seen, frames[::-1])
+            kind = _classify(view, token, call_start)
+            if kind and (frames or kind is FORK_ENOMEM) and not is_ignored:
+                match = match_at(kind, view, token.start())._replace(detail=token["error"])
+                yield _with_stack(match, frames[::-1])
             frames, call_start, is_ignored = [], token.end(), False
         elif not token["error"]:
             if dump:
                 yield _with_stack(dump, frames)
             dump = None
             if token["fatal"]:
-                dump = sight("dump", view, token.start(), file)._replace(detail=token["fatal"])
+                dump = match_at(FATAL_DUMP, view, token.start())._replace(detail=token["fatal"])
             is_ignored = "ignored" in token[0] or (is_ignored and not frames and not token["end"])
             frames, call_start, is_other_thread = [], token.end(), False
+
+
+_PHRASES = "most recent call|, line |Fatal Python error|Errno 12|os.fork(|fork_exec("
+SIGNATURES = (Parser(_PHRASES.split("|"), _find),)

@@ -1,125 +1,132 @@
-"""Cuts a log down to its start, its end, and the surroundings of the phrases that we know."""
+"""Picks the parts of a log to parse: its start, its end, and the text around known phrases.
+
+Parsing is far slower than searching, so this is what makes a large log fast.
+"""
 
 from __future__ import annotations
 
+import functools
 from typing import Callable, Collection, Iterable, Iterator, NamedTuple
 
-from forkguard.diagnosis.logs import search
+from ahocorasick_rs import AhoCorasick, Implementation
 
-EDGE = 32 << 10  # Always read: settings stand at the start, and the outcome at the end.
-_MESSAGE_REACH = 8 << 10
-_SAMPLE_REACH = 2 << 10
-_CLUE_REACH = 256
-# What one phrase may have read in full. After that, only its last place in each chunk is.
-_MESSAGE_ALLOWANCE = 3 << 20
-_CLUE_ALLOWANCE = 64 << 10
-_LARGEST = 256 << 10
-_OVERLAP = 16 << 10
-_LONGEST_PHRASE = 64
-_LONGEST_LINE = 4 << 10
+_EDGE = 32 << 10  # The start has the job's settings and the end its outcome.
+_MESSAGE_CONTEXT, _SAMPLE_CONTEXT, _CLUE_CONTEXT = 8 << 10, 2 << 10, 256
+# How much text is parsed for one phrase. After that, only its last match in each chunk is.
+_MESSAGE_BUDGET, _CLUE_BUDGET = 3 << 20, 64 << 10
+_MAX_EXCERPT, _OVERLAP = 256 << 10, 16 << 10
+_MAX_PHRASE, _MAX_LINE = 64, 4 << 10
 
 
 class Excerpt(NamedTuple):
-    first_number: int
-    data: bytes
-    read_before: int = 0  # Lines up to this number were in the previous excerpt too.
+    first_line: int
+    text: str
+    repeats_up_to: int = 0  # Lines up to this number were in the previous excerpt too.
 
 
-class Sieve(NamedTuple):
-    """Takes out of a log what must not be sampled. It sees each chunk that holds its phrase."""
+class Extractor(NamedTuple):
+    """Takes out text that must never be sampled. It is given each chunk that holds its phrase."""
 
-    phrase: bytes
-    sift: Callable[[bytes, int, int], bytes]  # a buffer, where its news begins, its first line
+    phrase: str
+    # (buffer, offset of its new text, number of its first line) -> the buffer without that text
+    extract: Callable[[str, int, int], str]
 
 
-class Cutter:
-    """Serves one log. A message needs its surroundings; a clue, only its line."""
+@functools.lru_cache(maxsize=None)
+def _automaton(phrases: tuple[str, ...]) -> AhoCorasick:
+    # The DFA is nearly three times as fast as the default.
+    return AhoCorasick(phrases, store_patterns=True, implementation=Implementation.DFA)
 
-    def __init__(self, messages: Collection[bytes], clues: Collection[bytes]) -> None:
+
+class ExcerptFinder:
+    """For one log. A message is parsed with the lines around it, and a clue with its own line."""
+
+    def __init__(self, messages: Collection[str], clues: Collection[str]) -> None:
         self._messages = frozenset(messages)
-        self._allowances = {
-            **dict.fromkeys(clues, _CLUE_ALLOWANCE),
-            **dict.fromkeys(messages, _MESSAGE_ALLOWANCE),
+        self._budgets = {
+            **dict.fromkeys(clues, _CLUE_BUDGET),
+            **dict.fromkeys(messages, _MESSAGE_BUDGET),
         }
-        self._phrases = tuple(self._allowances)
-        self._open: Excerpt | None = None
+        self._search = _automaton(tuple(self._budgets)).find_matches_as_strings
+        self._pending: Excerpt | None = None
         self.has_sampled = False
 
-    def _spans_around(self, phrase: bytes, buffer: bytes, start: int) -> Iterator[tuple[int, int]]:
+    def _spans_around(self, phrase: str, buffer: str, start: int) -> Iterator[tuple[int, int]]:
         is_message = phrase in self._messages
-        reach = _MESSAGE_REACH if is_message else _CLUE_REACH
+        context = _MESSAGE_CONTEXT if is_message else _CLUE_CONTEXT
         at, covered = buffer.find(phrase, start), 0
-        while at >= 0 and self._allowances[phrase] > 0:
-            self._allowances[phrase] -= at + reach - max(covered, at - reach)
-            covered = at + reach
-            yield at - reach, covered
-            at = buffer.find(phrase, at + reach // 2)
+        while at >= 0 and self._budgets[phrase] > 0:
+            self._budgets[phrase] -= at + context - max(covered, at - context)
+            covered = at + context
+            yield at - context, covered
+            at = buffer.find(phrase, at + context // 2)
         if at >= 0:
             self.has_sampled |= is_message
-            last, reach = buffer.rfind(phrase), min(reach, _SAMPLE_REACH)
-            yield last - reach, last + reach // 2
+            last, context = buffer.rfind(phrase), min(context, _SAMPLE_CONTEXT)
+            yield last - context, last + context // 2
 
-    def _close(self) -> Iterator[Excerpt]:
-        if self._open:
-            data = self._open.data
-            # Half a line could turn rank 12 into rank 1.
-            end = data.rfind(b"\n", -_CLUE_REACH // 2) + 1
-            yield self._open._replace(data=data[:end] if end else data)
-        self._open = None
+    def _flush(self) -> Iterator[Excerpt]:
+        if self._pending:
+            text = self._pending.text
+            # End with a whole line: half of one could turn rank 12 into rank 1.
+            end = text.rfind("\n", -_CLUE_CONTEXT // 2) + 1
+            yield self._pending._replace(text=text[:end] if end else text)
+        self._pending = None
 
-    def _extend(self, number: int, data: bytes) -> Iterator[Excerpt]:
-        excerpt = self._open or Excerpt(number, b"")
-        number, data, read_before = excerpt._replace(data=excerpt.data + data)
-        while len(data) > _LARGEST:
-            end = _line_start(data, _LARGEST)
-            yield Excerpt(number, data[:end], read_before)
-            start = _line_start(data, end - _OVERLAP)
-            read_before = number + data.count(b"\n", 0, end - 1)
-            number, data = number + data.count(b"\n", 0, start), data[start:]
-        self._open = Excerpt(number, data, read_before)
+    def _append(self, number: int, text: str) -> Iterator[Excerpt]:
+        excerpt = self._pending or Excerpt(number, "")
+        number, text, repeats_up_to = excerpt._replace(text=excerpt.text + text)
+        while len(text) > _MAX_EXCERPT:
+            end = _line_start(text, _MAX_EXCERPT)
+            yield Excerpt(number, text[:end], repeats_up_to)
+            start = _line_start(text, end - _OVERLAP)
+            repeats_up_to = number + text.count("\n", 0, end - 1)
+            number, text = number + text.count("\n", 0, start), text[start:]
+        self._pending = Excerpt(number, text, repeats_up_to)
 
-    def cut(self, chunks: Iterable[bytes], sieve: Sieve | None = None) -> Iterator[Excerpt]:
-        # Offsets count from the start of `buffer`, which is the last chunk's end and this chunk.
-        kept, kept_number, taken, wanted = b"", 1, 0, EDGE
+    def find(self, chunks: Iterable[str], extractor: Extractor | None = None) -> Iterator[Excerpt]:
+        # `buffer` is the previous chunk's tail plus this chunk. `taken` and `wanted` are offsets in
+        # it: how far the text is in excerpts already, and how far a match has asked for it.
+        tail, tail_line, taken, wanted = "", 1, 0, _EDGE
         for chunk in chunks:
-            buffer = kept + chunk
+            buffer = tail + chunk
             spans = [(taken, wanted)] if wanted > taken else []
-            phrases = search.present(self._phrases, buffer)
-            if sieve and sieve.phrase in phrases:
-                buffer = sieve.sift(buffer, len(kept), kept_number)
+            phrases = set(self._search(buffer[max(0, len(tail) - _MAX_LINE) :], overlapping=True))
+            if extractor and extractor.phrase in phrases:
+                buffer = extractor.extract(buffer, len(tail), tail_line)
             for phrase in phrases:
-                spans += self._spans_around(phrase, buffer, max(0, len(kept) - _LONGEST_PHRASE))
+                spans += self._spans_around(phrase, buffer, max(0, len(tail) - _MAX_PHRASE))
 
-            counted, number = 0, kept_number
+            counted, number = 0, tail_line
             for start, end in _merged(spans):
                 wanted = max(wanted, end)
                 start, end = max(_line_start(buffer, start), taken), min(end, len(buffer))
                 if start >= end:
                     continue
                 if start > taken:
-                    yield from self._close()
-                number, counted = number + buffer.count(b"\n", counted, start), start
-                yield from self._extend(number, buffer[start:end])
+                    yield from self._flush()
+                number, counted = number + buffer.count("\n", counted, start), start
+                yield from self._append(number, buffer[start:end])
                 taken = end
 
-            kept = buffer[-EDGE:]
-            dropped = len(buffer) - len(kept)
-            kept_number = number + buffer.count(b"\n", counted) - kept.count(b"\n")
+            tail = buffer[-_EDGE:]
+            dropped = len(buffer) - len(tail)
+            tail_line = number + buffer.count("\n", counted) - tail.count("\n")
             taken, wanted = taken - dropped, wanted - dropped
 
         start = taken
         if taken < 0:
-            yield from self._close()
-            start = kept.find(b"\n", 0, _LONGEST_LINE) + 1
-        yield from self._extend(kept_number + kept.count(b"\n", 0, start), kept[start:])
-        if self._open:
-            yield self._open
+            yield from self._flush()
+            start = tail.find("\n", 0, _MAX_LINE) + 1
+        yield from self._append(tail_line + tail.count("\n", 0, start), tail[start:])
+        if self._pending:
+            yield self._pending
 
 
-def _line_start(data: bytes, at: int) -> int:
+def _line_start(text: str, at: int) -> int:
     if at <= 0:
         return 0
-    return data.rfind(b"\n", max(0, at - _LONGEST_LINE), at) + 1 or at
+    return text.rfind("\n", max(0, at - _MAX_LINE), at) + 1 or at
 
 
 def _merged(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -1,26 +1,31 @@
-"""Takes off what launchers, collectors, terminals and pastes did to a line, and finds its rank."""
+"""Undoes what launchers, collectors, terminals and pastes did to a line, and finds its rank."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from typing import Iterable, Iterator, NamedTuple, Sequence
+from typing import Iterable, Iterator, NamedTuple, Pattern, Sequence
+
+from forkguard.diagnosis.logs.reader import prefixes
+from forkguard.diagnosis.logs.reader.excerpts import Excerpt
+from forkguard.diagnosis.logs.reader.prefixes import DATE, OPEN_MPI_TAG, TIME, TIMESTAMP
 
 
 class Line(NamedTuple):
     number: int
     body: str
     rank: int | None
-    is_rank_global: bool  # Under torchrun, a label is a node's number or a local rank.
-    is_ours: bool  # forkguard printed it.
-    joint: str = "\n"  # What stood before it until the text was wrapped.
+    is_rank_global: bool = False  # Under torchrun, a label is a node's number or a local rank.
+    is_ours: bool = False  # forkguard printed it.
+    separator: str = "\n"  # before it. Where wrapping broke a line, " " or "" joins it again.
 
 
-_NOISE = re.compile(
-    r"(?:\x1b|\^\[|#033|\\x1b|\\033|\\u001b|\u241b)\[[0-9;?]{0,32}[A-Za-z]"
-    r"|\x1b\][^\a\x1b\n]{0,512}(?:\a|\x1b\\)|\x1b\(B|[\0\ufeff\u200b]+"
+_ESCAPE_CODE = re.compile(
+    r"(?:\x1b|\^\[|#033|\\x1b|\\033|\\u001b|\u241b)\[[0-9;:?]{0,64}[A-Za-z]"
+    r"|\x1b[\]_][^\a\x1b\n]{0,512}(?:\a|\x1b\\)|\x1b\(B|[\0\ufeff\u200b]+"
 )
-_LOOKALIKES = {
+_REPLACEMENTS = {
     "^M": "\r",
     "#015": "\r",
     "#011": "\t",
@@ -32,57 +37,41 @@ _LOOKALIKES = {
     "&gt;": ">",
     "&quot;": '"',
 }
+_MESSAGE_KEY = "log|message|msg|text|textPayload|line|body|event|exc_info|exception|stack_trace"
 _JSON_MESSAGE = re.compile(
-    r'"@?(?:log|message|msg|text|textPayload|line|body|event|exc_info|exception|stack_trace)"'
-    r'\s*:\s*("[^"\\]*(?:\\.[^"\\]*)*")',
-    re.I,
+    rf'(?:"@?(?:{_MESSAGE_KEY})"\s*:\s*|^\w+=.*\b(?:msg|message)=)("[^"\\]*(?:\\.[^"\\]*)*")', re.I
 )
 _JSON_RANK = re.compile(r'"(?:global_|world_|mpi_)?rank"\s*:\s*"?(\d{1,7})\b', re.I)
-_JSON_SCAFFOLD = re.compile(r'\s*(?:[{}]|\},|"\w+": .*)\s*$')
+_JSON_SYNTAX = re.compile(r'\s*(?:[{}]|\},|"\w+": .*)\s*$')
 
-_TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[ ]?[+-]\d\d:?\d\d|[ ]UTC)?"
-_DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ]|(?:[A-Z][a-z]{2}[ ]){1,2}[ \d]?\d[ ])"
-_STAMP = rf"{_DATE}?{_TIME}(?:[ ]\d{{4}}(?![\d:]))?"
 # Open MPI writes its tag before every write, so it turns up in the middle of lines too.
-_STREAM_TAG = r"\[(?:[\w@.-]{1,64},)?(?P<mpi>\d{1,7})\](?:\[[\w.-]+:\d+\])?<std(?:err|out|diag)>:"
-_PREFIX = re.compile(
-    rf"""
-      [ ]?{_STREAM_TAG}
-    | [ ]?\[(?i:rank)[ =:]?(?P<torch>\d{{1,7}})\]:? | [Rr]ank[ ](?P<said>\d{{1,7}}):[ ]
-    | [ ]?(?P<ours>forkguard)(?:\[(?P<own>\d{{1,7}})\])?:(?=[ ]|$)
-    | [ ]?\[(?:default|trainer|worker)(?P<local>\d{{1,4}})\]:
-    # A line that is all one list is an entry of Horovod's stall warning.
-    | [ ]{{0,6}}(?P<srun>\d{{1,7}}):(?:[ ](?!\[[^\]]*\]?\s*$)|$)
-    | \[(?P<hydra>\d{{1,7}})\](?:[ ]|$)
-    | (?:{_STAMP}|\[{_STAMP}\]|\[[ ]*\d+\.\d+\]|\d{{10}}(?:\d{{3}}|\.\d+))
-      (?:[ ]std(?:err|out)[ ][FP]|[ ][\w.-]+[ ][\w.-]+\[\d+\]:|[ ][|-](?=[ ]))?[ \t,]?
-    | \[pod/[^\]\s]+\][ ]? | [\w.-]+[ ]+\|[ ] | \([\w. ]*pid=\d+[^)]{{0,40}}\)[ ] | >[ ]
-    | (?:\d+\.\d+\.\d+\.\d+|[a-z][a-z.-]{{0,40}}\d[a-z\d.-]{{0,40}}):[ ]
-    """,
-    re.X,
+_INNER_LABEL = re.compile(
+    rf"(?={OPEN_MPI_TAG.replace('?P<mpi>', '?:')}|\[rank\d+\]:|forkguard(?:\[\d+\])?: )"
 )
-_LABELS = ("local", "srun", "hydra")
-
-_INNER_TAG = re.compile(
-    rf"(?={_STREAM_TAG.replace('?P<mpi>', '?:')}|\[rank\d+\]:|forkguard(?:\[\d+\])?: )"
-)
-# Where a paste joined lines, the kind of prefix that the first one has marks the others.
-_JOINTS = (
+# For lines that a paste has joined: how the first one starts, and where the others then start.
+_JOINED_LINES = (
     (re.compile(r"\[pod/"), re.compile(r" (?=\[pod/)")),
-    (re.compile(rf"\[?{_STAMP}"), re.compile(rf"(?<!:) (?=\[?{_DATE}{_TIME})")),
+    (re.compile(rf"\[?{TIMESTAMP}"), re.compile(rf"(?<!:) (?=\[?{DATE}{TIME})")),
     (re.compile(r" *\d+: "), re.compile(r"(?<=[^\d ]) +(?=\d+: (?!\[))|(?<=\d) +(?=\d+: (?!\[))")),
     (re.compile(r"\[\d+\] "), re.compile(r" (?=\[\d+\] (?!NCCL|/))")),
     (re.compile(r"\[default\d"), re.compile(r" (?=\[default\d+\]:)")),
     (re.compile(""), re.compile(r"(?<![:\]]) (?=Traceback \(most)")),
 )
-_SHORTEST_JOINED = 200
-_LONGEST_BODY = 4000
-_WRAP_WIDTHS = range(40, 261)
-_USUAL_WIDTHS = (72, 79, 80, 100, 120, 132)
+_MIN_JOINED_LENGTH, _MAX_BODY = 200, 4000
+_WRAP_WIDTHS, _COMMON_WRAP_WIDTHS = range(40, 261), (72, 79, 80, 100, 120, 132)
 
 
-def _json_text(raw: str) -> tuple[str, int | None]:
-    """Return the messages in a JSON line, or the line itself."""
+def _cleaned(text: str) -> str:
+    text = _ESCAPE_CODE.sub("", text)
+    for old, new in _REPLACEMENTS.items():
+        text = text.replace(old, new)
+    return text
+
+
+def _from_json(raw: str) -> tuple[str, int | None]:
+    """Return the messages and the rank in a line of JSON or logfmt, or else the line itself."""
+    if '":' not in raw and '="' not in raw and not _JSON_SYNTAX.match(raw):
+        return raw, None
     try:
         messages = [json.loads(text, strict=False) for text in _JSON_MESSAGE.findall(raw)]
         if not messages and raw.startswith('{"'):
@@ -91,110 +80,97 @@ def _json_text(raw: str) -> tuple[str, int | None]:
     except (ValueError, RecursionError):
         return raw, None
     if not messages:
-        return "" if _JSON_SCAFFOLD.match(raw) else raw, None
+        return "" if _JSON_SYNTAX.match(raw) else raw, None
     ranks = _JSON_RANK.findall(raw)
     return _cleaned("\n".join(messages)), int(ranks[0]) if len(ranks) == 1 else None
 
 
-def _cleaned(text: str) -> str:
-    text = _NOISE.sub("", text)
-    for lookalike, meaning in _LOOKALIKES.items():
-        text = text.replace(lookalike, meaning)
-    return text
-
-
-def _pieces(text: str) -> list[str]:
+def _split_joined(text: str) -> list[str]:
     """Split one line of the file into the lines that the job wrote."""
     if text.count("\\n") > 2:
         text = text.replace("\\n", "\n").replace('\\"', '"').replace("\\'", "'")
-    pieces = text.split("\n")
-    if len(text) > _SHORTEST_JOINED:
-        for opening, joint in _JOINTS:
-            pieces = [
-                part
-                for piece in pieces
-                for part in (joint.split(piece) if opening.match(piece) else [piece])
-            ]
-    return pieces
+    parts = text.split("\n")
+    for start, boundary in _JOINED_LINES if len(text) > _MIN_JOINED_LENGTH else ():
+        parts = [
+            line
+            for part in parts
+            for line in (boundary.split(part) if start.match(part) else [part])
+        ]
+    return parts
 
 
-def _untagged(text: str, line: Line) -> Line:
-    """Take the prefixes off. The innermost launcher's rank counts."""
-    rank, is_global, is_ours = line.rank, line.is_rank_global, line.is_ours
+def _without_prefixes(text: str, line: Line) -> Line:
+    """The last label gives the rank, since it comes from the innermost launcher."""
+    rank, is_global, is_ours = line.rank, line.is_rank_global, False
     at, has_label = 0, False
-    while prefix := _PREFIX.match(text, at):
+    while prefix := prefixes.KNOWN_PREFIX.match(text, at):
         kind = prefix.lastgroup
         if kind in ("srun", "hydra") and has_label:
             break
         at = prefix.end()
-        is_ours = is_ours or kind in ("ours", "own")
-        if kind and kind != "ours":
-            rank, is_global, has_label = int(prefix[kind]), kind not in _LABELS, True
+        is_ours = is_ours or kind in ("forkguard", "shim")
+        if kind and kind != "forkguard":
+            rank, has_label = int(prefix[kind]), True
+            is_global = kind not in ("torchrun", "srun", "hydra")
     return Line(line.number, text[at:], rank, is_global, is_ours)
 
 
-def _lines_in(raw: str, blank: Line) -> Iterator[Line]:
-    if '":' in raw or _JSON_SCAFFOLD.match(raw):
-        raw, rank = _json_text(raw)
-        if rank is not None:
-            blank = blank._replace(rank=rank, is_rank_global=True)
-    for piece in _pieces(raw):
-        line = blank
-        for redrawn in piece.split("\r"):
-            line = _untagged(redrawn, line._replace(is_ours=False) if line.is_ours else line)
-            has_more_tags = "<std" in line.body or "]:" in line.body or "forkguard:" in line.body
-            first, *others = _INNER_TAG.split(line.body) if has_more_tags else [line.body]
-            yield line._replace(body=first) if others else line
-            for other in others:
-                line = _untagged(other, line._replace(is_ours=False))
-                yield line
+def _labelled(text: str, line: Line) -> Iterator[Line]:
+    for redrawn in text.split("\r"):
+        line = _without_prefixes(redrawn, line)
+        has_more_labels = "<std" in line.body or "]:" in line.body or "forkguard:" in line.body
+        first, *others = _INNER_LABEL.split(line.body) if has_more_labels else [line.body]
+        yield line._replace(body=first) if others else line
+        for other in others:
+            line = _without_prefixes(other, line)
+            yield line
 
 
-def _widths(texts: Sequence[str]) -> list[int]:
-    return [len(text.rstrip("\r")) for text in texts]
-
-
-def _joints(raws: Sequence[str], widths: Sequence[int], bare: Iterable[int]) -> dict[int, str]:
-    """Among the lines without a prefix, find those that wrapping broke off, and what joins them."""
+def _wrapped(raws: Sequence[str], shown: Sequence[str], bare: Iterable[int]) -> dict[int, str]:
+    """Find which of the lines without a prefix continue the line before, and what joins them."""
+    widths = [len(text.rstrip("\r")) for text in shown]
     full = max(widths)
     if full not in _WRAP_WIDTHS:
         return {}
     nearly_full = sum(full - 8 <= width < full - 1 for width in widths)
     is_cut_in_words = widths.count(full) > nearly_full // 2
-    joints = {}
+    separators = {}
     for index in bare:
         raw, before = raws[index], widths[index - 1]
         if not index or not raw.strip() or raw.startswith("-----"):
             continue
         if is_cut_in_words and before == full:
-            joints[index] = ""
+            separators[index] = ""
         elif before + len(raw.split()[0]) >= full and not raw.startswith("  "):
-            joints[index] = " "
-    # Some line is always the longest. That alone is no sign of wrapping.
-    return joints if len(joints) > 1 or full in _USUAL_WIDTHS else {}
+            separators[index] = " "
+    # Every text has a longest line, so one line at an odd width does not show wrapping.
+    return separators if len(separators) > 1 or full in _COMMON_WRAP_WIDTHS else {}
 
 
-def _short(line: Line) -> Iterator[Line]:
+def _split_long(line: Line) -> Iterator[Line]:
     """Split a huge line, so that quoting from it costs no more than from any other."""
-    if len(line.body) <= _LONGEST_BODY:
-        yield line
-        return
-    for start in range(0, len(line.body), _LONGEST_BODY):
-        body = line.body[start : start + _LONGEST_BODY]
-        yield line._replace(body=body, joint="" if start else line.joint)
+    yield line if len(line.body) <= _MAX_BODY else line._replace(body=line.body[:_MAX_BODY])
+    for start in range(_MAX_BODY, len(line.body), _MAX_BODY):
+        yield line._replace(body=line.body[start : start + _MAX_BODY], separator="")
 
 
-def parse(data: bytes, first_number: int, file_rank: int | None) -> list[Line]:
-    text = data.decode(errors="replace")
-    raws = [raw.rstrip("\r") for raw in _cleaned(text).split("\n")]
-    blanks = [Line(n, raw, file_rank, False, False) for n, raw in enumerate(raws, first_number)]
-    found = [list(_lines_in(blank.body, blank)) for blank in blanks]
-    bare = [index for index, blank in enumerate(blanks) if found[index] == [blank]]
-    # A terminal wraps what it shows, and an editor counts the escape codes too.
-    joints = max(
-        (_joints(raws, _widths(texts), bare) for texts in (raws, text.split("\n"))), key=len
-    )
-    for index, joint in joints.items():
-        start, number = found[index - 1][-1], first_number + index
-        found[index] = [start._replace(number=number, body=raws[index], joint=joint)]
-    return [part for lines in found for line in lines if line.body.strip() for part in _short(line)]
+def parse(excerpt: Excerpt, file_rank: int | None, content: Pattern[str]) -> list[Line]:
+    """`content` matches text that is part of a message, however many lines start with it."""
+    raws = [raw.rstrip("\r") for raw in _cleaned(excerpt.text).split("\n")]
+    unpacked = [(_split_joined(text), rank) for text, rank in map(_from_json, raws)]
+    texts = prefixes.without_shared_fields((t for parts, _ in unpacked for t in parts), content)
+    found, bare = [], []
+    for index, (parts, rank) in enumerate(unpacked):
+        number, is_global = excerpt.first_line + index, rank is not None
+        whole = Line(number, raws[index], rank if is_global else file_rank, is_global)
+        own_texts = itertools.islice(texts, len(parts))
+        found.append([line for text in own_texts for line in _labelled(text, whole)])
+        if found[-1] == [whole]:
+            bare.append(index)
+    # A terminal wraps by the visible width, and an editor counts the escape codes too.
+    wrapped = (_wrapped(raws, shown, bare) for shown in (raws, excerpt.text.split("\n")))
+    for index, separator in max(wrapped, key=len).items():
+        start, number = found[index - 1][-1], excerpt.first_line + index
+        found[index] = [start._replace(number=number, body=raws[index], separator=separator)]
+    lines = (line for group in found for line in group if line.body.strip())
+    return [part for line in lines for part in _split_long(line)]

@@ -1,4 +1,4 @@
-"""An excerpt with each rank's lines put together, so that interleaving breaks no message."""
+"""An excerpt's lines sorted by rank, so that interleaved output breaks no message."""
 
 from __future__ import annotations
 
@@ -7,23 +7,22 @@ from bisect import bisect_right
 from typing import Iterable, Sequence
 
 from forkguard._util.masking.logs import masked
-from forkguard.diagnosis.logs.lines import Line
+from forkguard.diagnosis.logs.reader.lines import Line
 
-BETWEEN_RANKS = "\0"
-_QUOTED = 200
+_RANK_BOUNDARY = "\0"
+_QUOTE_LENGTH = 200
 
 
-def squeezed(text: str) -> str:
+def without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
 class View:
-    """One text made of many lines, which knows the line of each position."""
+    """Many lines as one string, which maps each position back to its line."""
 
-    def __init__(self, lines: Sequence[Line], parts: Sequence[str]) -> None:
-        self._lines = lines
+    def __init__(self, file: str, lines: Sequence[Line], parts: Sequence[str]) -> None:
+        self.file, self.text, self._lines = file, "".join(parts), lines
         self._starts = [0, *itertools.accumulate(map(len, parts))]
-        self.text = "".join(parts)
 
     def _index(self, position: int) -> int:
         return min(bisect_right(self._starts, position), len(self._lines)) - 1
@@ -34,38 +33,38 @@ class View:
     def quote_at(self, position: int) -> str:
         index = self._index(position)
         body = self._lines[index].body
-        if len(body) <= _QUOTED:
+        if len(body) <= _QUOTE_LENGTH:
             return masked(body).strip()
-        start = max(0, self._column(index, position) - _QUOTED // 5)
-        end = start + _QUOTED
+        start = max(0, self._column(index, position) - _QUOTE_LENGTH // 5)
+        end = start + _QUOTE_LENGTH
         return "..." * (start > 0) + masked(body, start, end).strip() + "..." * (end < len(body))
 
     def _column(self, index: int, position: int) -> int:
-        body, size = self._lines[index].body, self._starts[index + 1] - self._starts[index]
-        offset = position - self._starts[index]
-        if size >= len(body):
+        body, offset = self._lines[index].body, position - self._starts[index]
+        if self._starts[index + 1] - self._starts[index] >= len(body):
             return offset
-        column = offset  # White space was dropped: step on by as much as has been passed over.
-        missing = offset - len(squeezed(body[:column]))
-        while missing > 0 and column < len(body):
-            column, missing = column + missing, missing - len(squeezed(body[column:][:missing]))
-        return column
+        # This view has no white space, so the offset counts only the other characters.
+        columns = (column for column, character in enumerate(body) if not character.isspace())
+        return next(itertools.islice(columns, offset, None), len(body))
 
-    def around(self, start: int, end: int, reach: int) -> str:
-        """Return the text near a match, as far as the same rank wrote it."""
-        before = self.text[max(0, start - reach) : start].rpartition(BETWEEN_RANKS)[2]
-        return before + self.text[start : end + reach].partition(BETWEEN_RANKS)[0]
+    def around(self, start: int, end: int, distance: int) -> str:
+        """Return the text near a match that the same rank wrote."""
+        before = self.text[max(0, start - distance) : start].rpartition(_RANK_BOUNDARY)[2]
+        return before + self.text[start : end + distance].partition(_RANK_BOUNDARY)[0]
 
 
-class Passage:
-    """`spaced` is the text as written. `tight` has no white space, so wrapping cannot change it."""
+class RankText:
+    """`spaced` is the text as written. `compact` has no white space, so wrapping cannot change it.
 
-    def __init__(self, lines: Iterable[Line]) -> None:
+    In both, a NUL separates one rank's text from the next.
+    """
+
+    def __init__(self, file: str, lines: Iterable[Line], is_log_start: bool = False) -> None:
         ordered = sorted(lines, key=lambda line: -1 if line.rank is None else line.rank)
-        spaced, tight = [], []
-        for line, following in itertools.zip_longest(ordered, ordered[1:]):
-            is_last = following is None or following.rank != line.rank
-            spaced.append(line.body + (f"\n{BETWEEN_RANKS}\n" if is_last else following.joint))
-            tight.append(squeezed(line.body) + BETWEEN_RANKS * is_last)
-        self.spaced = View(ordered, spaced)
-        self.tight = View(ordered, tight)
+        spaced, compact = [], []
+        for line, after in itertools.zip_longest(ordered, ordered[1:]):
+            is_last = after is None or after.rank != line.rank
+            spaced.append(line.body + (f"\n{_RANK_BOUNDARY}\n" if is_last else after.separator))
+            compact.append(without_spaces(line.body) + _RANK_BOUNDARY * is_last)
+        self.spaced, self.compact = View(file, ordered, spaced), View(file, ordered, compact)
+        self.is_log_start = is_log_start

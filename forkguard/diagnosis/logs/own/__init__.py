@@ -1,0 +1,1 @@
+"""Reads forkguard's own output by its tags, labels and data lines, and never by its sentences."""

@@ -1,0 +1,9 @@
+"""A fork that may corrupt registered memory. Only forkguard's own message shows it."""
+
+from __future__ import annotations
+
+from forkguard.catalogue.terms import Line
+from forkguard.diagnosis.logs.candidates import SURVIVED, LogProblem
+
+_LINE = Line("why", "The job continued, but its results may be wrong.", SURVIVED, "cured refused")
+PROBLEM = LogProblem(lines=[_LINE])

@@ -1,0 +1,44 @@
+"""Ranks lost contact with a peer. The signatures are PEER_LOST in programs/launchers.py."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from forkguard.catalogue.terms import Line
+from forkguard.diagnosis.logs.candidates import SURVIVED_LINE, Candidate, LogProblem
+from forkguard.diagnosis.logs.matches import Matches, total
+from forkguard.diagnosis.logs.programs import launchers
+
+_LINES = (
+    Line("why", "Another process went away. The ranks that print this only noticed it."),
+    Line(
+        "why",
+        "The log does not show why. It may have crashed, been killed, or finished early.",
+        unless="cause-known survived",
+    ),
+    SURVIVED_LINE,
+    Line("fix", "fix what ended the job; it caused this too", "cause-known"),
+    Line(
+        "fix",
+        "read the last lines of the ranks that do not print this, and dmesg on their hosts",
+        unless="cause-known",
+    ),
+    Line("no help", "longer timeouts, if the peer is dead"),
+)
+
+
+def _find(matches: Matches) -> Iterator[Candidate]:
+    if messages := matches.of(*launchers.PEER_LOST):
+        named = {rank for match in messages for rank in match.named_ranks}
+        yield Candidate(
+            "mpi-peer-lost",
+            messages,
+            tuple(sorted(named - set(launchers.writers(matches, messages)))),
+            total(messages),
+            is_fatal=False,
+            is_secondary=True,
+            next_step="forkguard run -- YOUR COMMAND    shows whether a fork ended the peer",
+        )
+
+
+PROBLEM = LogProblem((), _find, _LINES, is_recoverable=True)

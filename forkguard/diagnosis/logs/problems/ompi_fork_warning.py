@@ -1,0 +1,57 @@
+"""Open MPI warns that a process has forked."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from forkguard.catalogue.terms import Line
+from forkguard.diagnosis.logs.candidates import LIST_THE_FORKS, SURVIVED_LINE, Candidate, LogProblem
+from forkguard.diagnosis.logs.matches import Matches, total
+from forkguard.diagnosis.logs.programs import launchers
+from forkguard.diagnosis.logs.signatures import GAP, RANK, Signature
+
+WARNING = Signature(
+    "Open MPI is currently|your job may hang|An MPI process has",
+    "Open MPI is currently",
+    near=r"fork\(\)",
+)
+_FORKING_RANK = Signature(
+    "that invoked fork",
+    rf"that invoked fork was {GAP} (?:MPI_COMM_WORLD rank: | \[\[\d+,\d+\],) {RANK}",
+)
+_SUPPRESSED = Signature(
+    "warn-fork",
+    r"\] (?P<detail>\d{1,7}) more process(?:es)? ha(?:s|ve) sent help [^\0]{0,60}? warn-fork",
+)
+
+_LINES = (
+    Line("why", "Open MPI's openib transport warns once in each process, and the fork goes ahead."),
+    Line("why", "The parent is safe with verbs fork support, which openib asks for by default."),
+    Line("why", "The child may then lack the registered pages, and crash if it touches one."),
+    Line("why", "Open MPI suppressed the same warning from {others} more, without their ranks."),
+    SURVIVED_LINE,
+    Line("fix", "export OMPI_MCA_btl=^openib, if UCX or libfabric can carry the traffic"),
+    Line("fix", "fork before MPI_Init, or use posix_spawn"),
+    Line("no help", "mpi_warn_on_fork=0 only hides the text"),
+)
+
+
+def _find(matches: Matches) -> Iterator[Candidate]:
+    warnings, forkers = matches.of(WARNING), matches.of(_FORKING_RANK)
+    if messages := matches.of(WARNING, _FORKING_RANK, _SUPPRESSED):
+        # mpirun prints the warning for the rank, so the rank in the text goes before the label.
+        named = {rank for match in forkers for rank in match.named_ranks}
+        others = sum(int(match.detail) * match.times for match in matches.of(_SUPPRESSED))
+        yield Candidate(
+            "ompi-fork-warning",
+            messages,
+            tuple(sorted(named)) or launchers.writers(matches, warnings),
+            max(total(warnings), total(forkers)) + others,
+            is_fatal=False,
+            is_error=False,
+            values={"others": f"{others:,}" if others else ""},
+            next_step=LIST_THE_FORKS,
+        )
+
+
+PROBLEM = LogProblem([WARNING, _FORKING_RANK, _SUPPRESSED], _find, _LINES)

@@ -1,0 +1,58 @@
+"""What training scripts commonly print: progress, a normal end, a restart, their size and pid."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterator
+
+from forkguard.diagnosis.logs.matches import Kind, Match, match_at
+from forkguard.diagnosis.logs.reader.rank_text import RankText
+from forkguard.diagnosis.logs.signatures import Parser, Signature
+
+PROGRESS, FINISH, WORLD_SIZE, PID = Kind(), Kind(), Kind(), Kind()
+
+PROGRESS_PATTERN = (
+    r"(?:(?<![Jj]ob )[Ss]tep|[Ee]poch|[Ii]ter(?:ation)?|[Bb]atch)[\"']?[ :=#\[]{1,3}\d"
+)
+_PROGRESS = re.compile(rf"{PROGRESS_PATTERN}[^\n]{{0,100}}")
+_FINISH_WORDS = ("exit", "finished", "complete", "done", "succe")
+_FINISH = re.compile(
+    r"""(?<!not[ ])\b(?:exit(?:ed)?(?:[ ]with)?[ _]?(?:code|status)?[ =:]{1,2}0(?![\d.])
+    | (?:job|training|run)[ ](?:has[ ]|is[ ])?(?:finished|completed?|done|succe(?:ss|eded))\b
+      (?![^\n]{0,30}(?:error|fail|[ ](?:code|status)[ =:]+[1-9]))
+    | (?:finished|completed)[ ]normally | finished[ ](?:successfully|training) | ^done[.!]?$)""",
+    re.X | re.I | re.M,
+)
+_SIZE_PHRASES = ("orld size", "orld_size", "WORLD_SIZE", "orovod size", " -np ")
+_WORLD_SIZE = re.compile(
+    r"""(?:mpirun|mpiexec|horovodrun|srun)\b[^\n]{0,200}?\s(?:-np?|--np|--ntasks)[ =](\d{1,7})\b
+    | (?:world|horovod|hvd|comm|mpi)[ _.]?size(?:\(\))?["']?[ =:]{1,3}(\d{1,7})\b
+    | \brank[ ]\d+[ ]?(?:of|/)[ ]?(\d{1,7})\b | (?<!of[ ])\b(\d{1,7})[ ]ranks\b(?!:)""",
+    re.X | re.I,
+)
+_PID = re.compile(r"\b(?:pid|PID)[ =:]{1,2}(\d+)")
+
+
+def _find(text: RankText) -> Iterator[Match]:
+    """These patterns need word boundaries. Each is slow, so it runs only where it can match."""
+    view, lowered = text.spaced, text.spaced.text.lower()
+    for kind, pattern, can_match in (
+        (PROGRESS, _PROGRESS, True),
+        (FINISH, _FINISH, any(word in lowered for word in _FINISH_WORDS)),
+        (WORLD_SIZE, _WORLD_SIZE, text.is_log_start or any(p in view.text for p in _SIZE_PHRASES)),
+        (PID, _PID, text.is_log_start),
+    ):
+        for found in pattern.finditer(view.text) if can_match else ():
+            # Masking a quote is slow, and most lines of a log show progress.
+            match = match_at(kind, view, found.start(), is_quoted=kind is not PROGRESS)
+            yield match._replace(detail=found[found.lastindex]) if found.lastindex else match
+
+
+SIGNATURES = (
+    Parser(_SIZE_PHRASES, _find, is_clue=True),
+    EXEC := Signature(
+        "execv|execl|re-exec|Re-exec|reexec|by exec|via exec",
+        r"os\.exec[lv] | (?:via|by|with|calling) exec(?!u) | execv\( | [Rr]e-?exec(?!utor|ution)",
+    ),
+    RESTARTING := Signature("estarting|elaunching", "[Rr]e(?:start|launch)ing", is_clue=True),
+)
