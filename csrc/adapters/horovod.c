@@ -14,19 +14,15 @@
 /* What "stream << text" calls in libstdc++. */
 #define INSERT "_ZSt16__ostream_insertIcSt11char_traitsIcEERSt13basic_ostreamIT_T0_ES6_PKS3_l"
 
-/* Horovod has one library for each framework. */
-static struct fg_extent libraries[2];
-static struct fg_diversion shutdown_rows[FG_COUNT(libraries)];
+static struct fg_diversion shutdown_rows[2]; /* Horovod has one library for each framework. */
 static void *(*real_insert)(void *stream, const char *text, long length);
 static bool uses_tensorflow;
 
 static bool is_in_horovod(uintptr_t address)
 {
-    for (size_t i = 0; i < FG_COUNT(libraries); i++) {
-        if (address >= libraries[i].start && address < libraries[i].end)
-            return true;
-    }
-    return false;
+    struct fg_extent library;
+    return fg_object_at(address, &library) &&
+           fg_object_lookup(&library.object, "horovod_shutdown", false);
 }
 
 static int64_t period_ms(void)
@@ -89,14 +85,12 @@ static void shut_down_second(void)
 
 void fg_horovod_consider(const struct fg_object *object, const struct fg_object *before_new)
 {
-    struct fg_extent *library = &libraries[libraries[0].end != 0];
-    if (library->end || is_in_horovod(object->dynamic) ||
-        !fg_object_lookup(object, "horovod_shutdown", true) || !fg_object_extent(object, library))
+    if (!fg_object_lookup(object, "horovod_shutdown", true))
         return;
-    struct fg_diversion *row = &shutdown_rows[library - libraries];
-    row->name = "horovod_shutdown";
-    row->wrapper = library == libraries ? shut_down_first : shut_down_second;
-    fg_divert(object, before_new, row, 1);
+    shutdown_rows[0].name = shutdown_rows[1].name = "horovod_shutdown";
+    shutdown_rows[0].wrapper = shut_down_first;
+    shutdown_rows[1].wrapper = shut_down_second;
+    fg_divert(object, before_new, shutdown_rows, FG_COUNT(shutdown_rows));
 
     /* Horovod's background thread calls MPI hundreds of times a second, even in a hung job. */
     fg_is_background_caller = is_in_horovod;

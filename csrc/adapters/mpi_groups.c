@@ -13,7 +13,6 @@ typedef uintptr_t handle;
 
 /* Handles are ints in MPICH and its derivatives, and pointers elsewhere. */
 static struct {
-    size_t handle_size;
     handle mask, null, world;
     int (*initialized)(int *answer), (*finalized)(int *answer);
     int (*size)(handle communicator, int *size);
@@ -51,19 +50,18 @@ bool fg_mpi_has_standard_abi(void)
 /* Returns MPI_COMM_WORLD, or 0 for an unknown MPI, which a wrong handle would abort. */
 static handle find_world(const struct fg_object *library)
 {
+    mpi.mask = UINTPTR_MAX;
     if (has_standard_abi(library)) {
-        mpi.handle_size = sizeof(handle);
         mpi.null = STANDARD_NULL;
         /* Builds from before MPI 5 followed a draft, whose handles may differ. */
         return fg_object_lookup(library, "PMPI_Abi_get_version", false) ? STANDARD_WORLD : 0;
     }
     if (fg_object_lookup(library, "ompi_mpi_comm_world", false)) {
         /* Search all objects: with a copy relocation, the program's copy is the one in use. */
-        mpi.handle_size = sizeof(handle);
         mpi.null = fg_lookup("ompi_mpi_comm_null", false);
         return fg_lookup("ompi_mpi_comm_world", false);
     }
-    mpi.handle_size = sizeof(int);
+    mpi.mask = UINT32_MAX;
     mpi.null = 0x04000000;
     return fg_object_lookup(library, "MPIR_Dup_fn", false) ? 0x44000000 : 0;
 }
@@ -94,7 +92,6 @@ void fg_mpi_groups_begin(void)
         !FIND(translate, "PMPI_Group_translate_ranks") || !FIND(free_group, "PMPI_Group_free"))
         return;
 #undef FIND
-    mpi.mask = mpi.handle_size == sizeof(int) ? UINT32_MAX : UINTPTR_MAX;
     const struct fg_group group = describe(world, FG_WORLD_GROUP);
     fg_group_add(group);
     mpi.world = world;
@@ -187,10 +184,10 @@ struct fg_group *fg_mpi_group_of(uintptr_t communicator)
 
 uintptr_t fg_mpi_handle_at(uintptr_t address)
 {
-    handle found = 0;
     if (!mpi.world || !address)
         return 0;
-    memcpy(&found, (const void *)address, mpi.handle_size); /* MPI dereferences it too. */
+    /* The address is safe to read: MPI dereferences it too. */
+    const handle found = mpi.mask == UINT32_MAX ? *(uint32_t *)address : *(handle *)address;
     return found != mpi.null ? found : 0;
 }
 

@@ -24,7 +24,6 @@ static struct tasks before_start, library_threads, scratch;
 
 struct counters {
     int64_t own_ticks, children_ticks, moved_bytes, main_written, main_cpu_ns;
-    uint64_t calls;
     bool is_in_disk_wait; /* A large write or an fsync shows in no counter until it ends. */
 };
 
@@ -93,7 +92,6 @@ static struct counters read_counters(void)
         .moved_bytes = bytes_of(0, 0, true),
         .main_written = bytes_of(0, fg_pid(), false),
         .main_cpu_ns = fg_main_thread_cpu_ns(),
-        .calls = fg_calls_total(),
     };
     scratch.count = fg_threads_list(0, scratch.ids, MAX_TASKS);
     for (const pid_t *thread = scratch.ids; thread < scratch.ids + scratch.count; thread++) {
@@ -125,8 +123,6 @@ static enum fg_activity classify(const struct fg_glance *glance)
     const struct counters first = window.first, last = read_counters();
     /* On a loaded host a busy thread gets little CPU, but it is runnable at every sample. */
     const bool is_running = window.running_samples + 1 >= window.samples && window.running_samples;
-    if (last.calls != first.calls)
-        return FG_CALLING;
     if (last.moved_bytes - first.moved_bytes >= BULK_BYTES)
         return FG_TRANSFERRING;
     if (last.children_ticks - first.children_ticks >= BUSY_TICKS ||
@@ -145,7 +141,7 @@ static enum fg_activity classify(const struct fg_glance *glance)
     return has_slept_throughout && glance && is_short_sleep(glance) ? FG_SLEEPING : FG_IDLE;
 }
 
-enum fg_activity fg_activity_sample(int64_t now_ms)
+enum fg_activity fg_activity_sample(int64_t now_ms, int64_t last_call_ms)
 {
     const struct fg_held held = fg_enter();
     const struct fg_glance *glance = fg_glance_at(0, fg_pid(), false);
@@ -158,7 +154,7 @@ enum fg_activity fg_activity_sample(int64_t now_ms)
     window.has_moved |= position != window.position;
     enum fg_activity activity = FG_STILL_MEASURING;
     if (now_ms - window.began_ms >= FG_ACTIVITY_WINDOW_MS) {
-        activity = classify(glance);
+        activity = last_call_ms > window.began_ms ? FG_CALLING : classify(glance);
         window.began_ms = 0;
     }
     fg_unlock(held);

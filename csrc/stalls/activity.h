@@ -18,7 +18,7 @@ enum fg_activity {
 #define FG_ACTIVITY_INTERVAL_MS 100
 
 /* Call once per interval. Returns FG_STILL_MEASURING until the end of each window. */
-enum fg_activity fg_activity_sample(int64_t now_ms);
+enum fg_activity fg_activity_sample(int64_t now_ms, int64_t last_call_ms);
 void fg_activity_reset(void);
 const char *fg_activity_name(enum fg_activity activity);
 /* The main thread's CPU time, which does not change until the thread is woken. */

@@ -51,8 +51,7 @@ struct fg_lane *fg_call_enter(struct fg_step call, uintptr_t caller, uintptr_t s
     struct fg_lane *slot = this_thread.has_claimed ? this_thread.slot : claim_slot(caller);
     if (!slot)
         return NULL;
-    /* Ignore a call nested in the open one. If it is not deeper, an exception ended the open one.
-     */
+    /* Ignore a nested call. If the new call is not deeper, an exception ended the open one. */
     const bool is_open = slot->sequence & 1;
     if (is_open && (stack_address < slot->stack_address ||
                     (stack_address == slot->stack_address && stack_address == FG_OUTERMOST)))
@@ -84,14 +83,6 @@ bool fg_calls_have_started(void)
     return have_started;
 }
 
-uint64_t fg_calls_total(void)
-{
-    uint64_t total = 0;
-    for (size_t i = 0; i < FG_MAX_CALL_SLOTS && fg_call_slots[i].thread; i++)
-        total += __atomic_load_n(&fg_call_slots[i].sequence, __ATOMIC_ACQUIRE);
-    return total;
-}
-
 const struct fg_step *fg_call_at(const struct fg_lane *slot, uint64_t sequence)
 {
     return &slot->calls[(sequence - 1) / 2 % FG_CALLS_PER_SLOT];
@@ -116,9 +107,8 @@ void fg_call_write(const struct fg_step *call, struct fg_text *json)
 void fg_calls_write_finished(struct fg_text *json)
 {
     const struct fg_lane *busiest = &fg_call_slots[0];
-    for (const struct fg_lane *slot = fg_call_slots; slot < fg_call_slots + FG_MAX_CALL_SLOTS;
-         slot++)
-        busiest = slot->sequence > busiest->sequence ? slot : busiest;
+    for (size_t i = 1; i < FG_MAX_CALL_SLOTS; i++)
+        busiest = fg_call_slots[i].sequence > busiest->sequence ? &fg_call_slots[i] : busiest;
     fg_json_open(json, "left", '[');
     uint64_t sequence = busiest->sequence & ~UINT64_C(1);
     for (int listed = 1; sequence && listed < FG_CALLS_PER_SLOT; listed++, sequence -= 2) {

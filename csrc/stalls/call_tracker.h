@@ -53,8 +53,6 @@ void fg_call_leave(struct fg_lane *slot, bool has_failed);
 
 /* Whether this process has begun to initialise MPI, Horovod or torch.distributed. */
 bool fg_calls_have_started(void);
-/* Increases whenever a call is entered or left. */
-uint64_t fg_calls_total(void);
 /* The call that the slot's thread was in, or had just left, at that sequence number. */
 const struct fg_step *fg_call_at(const struct fg_lane *slot, uint64_t sequence);
 void fg_call_write(const struct fg_step *call, struct fg_text *json);

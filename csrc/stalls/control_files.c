@@ -4,11 +4,11 @@
 #include <fcntl.h>
 #include <string.h>
 
-#include "base/rank.h"
 #include "base/settings.h"
 #include "base/text.h"
 #include "output/live_directory.h"
 #include "output/trusted_paths.h"
+#include "stalls/watchdog.h"
 
 #define ANNOUNCEMENT_FILE "bell"
 #define FORMAT_LINE "format: 1\n"
@@ -162,8 +162,9 @@ pid_t fg_registry_pid(int rank)
     return (pid_t)fg_labelled_number(load(registry_path(rank)), "pid:");
 }
 
-bool fg_registry_is_complete(int world_size)
+bool fg_registry_is_complete(void)
 {
+    const int world_size = fg_watchdog_rank().world_size;
     static int registered;
     while (registered < world_size && exists(registry_path(registered)))
         registered++;

@@ -44,7 +44,7 @@ void fg_registry_add(int rank);
 /* The process that last registered as that rank, or -1. */
 pid_t fg_registry_pid(int rank);
 /* False if some ranks do not share the directory, or have not started yet. */
-bool fg_registry_is_complete(int world_size);
+bool fg_registry_is_complete(void);
 
 /* Whether `forkguard run` is waiting outside the launcher and reading this directory. */
 bool fg_has_supervisor(void);

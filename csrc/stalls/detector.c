@@ -32,23 +32,22 @@ static void begin_own_stall(struct fg_detector *detector)
     detector->own.number = stall;
     detector->own.wait = is_waiting ? detector->waits.current : (struct fg_call_wait){0};
     detector->own.since_ms = detector->now_ms - waited_ms;
-    fg_report_event(stall, FG_STALL_BEGAN, waited_ms);
+    fg_report_event(stall, FG_STILL_WAITING, waited_ms);
     announce(detector, stall, FG_STALLED);
 }
 
 /* "without_wait" is the outcome of a stall that a library's warning began. */
-static void end_own_stall_if_over(struct fg_detector *detector, enum fg_wait_outcome without_wait)
+static void end_own_stall_if_over(struct fg_detector *detector, enum fg_outcome without_wait)
 {
     const int64_t stall = detector->own.number;
     if (!stall || detector->killed_at_ms)
         return;
-    const enum fg_wait_outcome outcome =
+    const enum fg_outcome outcome =
         detector->own.wait.id ? fg_wait_outcome(&detector->own.wait) : without_wait;
     if (outcome == FG_STILL_WAITING)
         return;
     detector->own.number = detector->warning->first_ms = 0;
-    fg_report_event(stall, outcome == FG_RETURNED ? FG_STALL_CLEARED : FG_STALL_FAILED,
-                    fg_uptime_ms() - detector->own.since_ms);
+    fg_report_event(stall, outcome, fg_uptime_ms() - detector->own.since_ms);
     fg_announcement_read(&detector->announcement);
     if (detector->announcement.stall == stall && detector->announcement.phase == FG_STALLED)
         announce(detector, stall, FG_NO_STALL);
@@ -79,7 +78,7 @@ static void update_stall(struct fg_detector *detector)
         detector->warning->first_ms = 0; /* The next warning starts a new series. */
     if (fg_rules_is_poll_due(detector))
         poll_control_files(detector);
-    end_own_stall_if_over(detector, detector->warning->first_ms ? FG_STILL_WAITING : FG_RETURNED);
+    end_own_stall_if_over(detector, detector->warning->first_ms ? FG_STILL_WAITING : FG_CLEARED);
     if (detector->limit_ms && fg_rules_is_limit_reached(detector))
         begin_own_stall(detector);
     fg_rules_follow_announcement(detector);
@@ -97,8 +96,7 @@ static bool is_stalled_rank(const struct fg_detector *detector)
 
 static bool needs_unprompted_dump(struct fg_detector *detector)
 {
-    return fg_rules_is_unprompted_dump_due(detector) &&
-           !fg_registry_is_complete(detector->world_size);
+    return fg_rules_is_unprompted_dump_due(detector) && !fg_registry_is_complete();
 }
 
 static void dump(const struct fg_detector *detector, enum fg_dump_reason reason,
@@ -135,7 +133,7 @@ static void kill_job_if_due(struct fg_detector *detector)
     if (detector->announcement.phase != FG_STALLED)
         return;
     announce(detector, detector->announcement.stall, FG_KILLING);
-    fg_report_event(detector->stall.number, FG_STALL_KILLED,
+    fg_report_event(detector->stall.number, FG_KILLED,
                     fg_rules_waited_ms(detector) ?: fg_rules_warned_ms(detector));
 }
 
@@ -157,7 +155,9 @@ int64_t fg_detector_tick(struct fg_detector *detector)
     const bool is_measuring = must_respond && !fg_rules_is_waiting(detector);
     if (!is_measuring || suspended_ms)
         fg_activity_reset();
-    const enum fg_activity activity = is_measuring ? fg_activity_sample(detector->now_ms) : FG_IDLE;
+    const enum fg_activity activity =
+        is_measuring ? fg_activity_sample(detector->now_ms, detector->waits.quiet_since_ms)
+                     : FG_IDLE;
 
     held = fg_enter();
     if (must_respond)
@@ -189,7 +189,6 @@ void fg_detector_begin(struct fg_detector *detector)
 
 void fg_detector_end(struct fg_detector *detector, int status)
 {
-    end_own_stall_if_over(detector,
-                          status || detector->warning->is_fatal ? FG_FAILED : FG_RETURNED);
+    end_own_stall_if_over(detector, status || detector->warning->is_fatal ? FG_FAILED : FG_CLEARED);
     fg_report_exit(status);
 }

@@ -4,7 +4,6 @@
 #include "base/procfs.h"
 #include "base/settings.h"
 #include "output/records.h"
-#include "stacks/thread_dump.h"
 #include "stalls/children.h"
 #include "stalls/groups.h"
 #include "stalls/watchdog.h"
@@ -74,10 +73,16 @@ static void write_wait(const struct fg_detector *detector, struct fg_text *json)
     fg_json_close(json, '}');
 }
 
-static struct fg_text *begin_record(const struct fg_dump *dump)
+void fg_dump_write(const struct fg_dump *dump, enum fg_detail detail, fg_record_sink *sink)
 {
     const struct fg_detector *detector = dump->detector;
     const bool is_waiting = fg_rules_is_waiting(detector);
+    /* Keep a waiting rank's dump short: there may be thousands, and the cause is elsewhere. */
+    const bool is_short = is_waiting && dump->reason != FG_FOR_REQUEST;
+    serial += detail == FG_FULL;
+    if (!is_short)
+        write_children(detail, sink);
+
     struct fg_text *json = fg_watchdog_record_begin("dump");
     fg_json_number(json, "dump", serial);
     fg_json_number(json, "stall", dump->reason == FG_FOR_STALL ? detector->stall.number : -1);
@@ -93,33 +98,11 @@ static struct fg_text *begin_record(const struct fg_dump *dump)
     const uint64_t awaited = is_waiting ? detector->waits.current.call.group : 0;
     fg_groups_write(fg_group_short_id(awaited), detector->announcement.group, json);
     fg_children_write_deaths(json);
-    return json;
-}
-
-void fg_dump_write_full(const struct fg_dump *dump, fg_record_sink *sink)
-{
-    serial++;
-    /* Keep a waiting rank's dump short: there may be thousands, and the cause is elsewhere. */
-    const bool is_short = fg_rules_is_waiting(dump->detector) && dump->reason != FG_FOR_REQUEST;
-    if (!is_short)
-        write_children(FG_FULL, sink);
-    struct fg_text *json = begin_record(dump);
-    fg_calls_write_finished(json);
-    write_threads(0, is_short ? FG_BRIEF : FG_FULL, fg_rules_waiting_thread(dump->detector), json);
-    fg_record_end(json);
-    sink(json);
-}
-
-void fg_dump_write_brief(const struct fg_dump *dump, fg_record_sink *sink)
-{
-    const bool is_waiting = fg_rules_is_waiting(dump->detector);
-    if (!is_waiting)
-        write_children(FG_BRIEF, sink);
-    struct fg_text *json = begin_record(dump);
-    if (!is_waiting || dump->detector->waits.current.call.kind == FG_SHUTDOWN)
+    const bool has_stacks = detail == FG_FULL || !is_short;
+    if (has_stacks || detector->waits.current.call.kind == FG_SHUTDOWN)
         fg_calls_write_finished(json);
-    if (!is_waiting)
-        write_threads(0, FG_BRIEF, 0, json);
+    if (has_stacks)
+        write_threads(0, is_short ? FG_BRIEF : detail, fg_rules_waiting_thread(detector), json);
     fg_record_end(json);
     sink(json);
 }

@@ -1,6 +1,7 @@
 /* Builds the records of a dump: where this process and its descendants are now. Hold the lock. */
 #pragma once
 
+#include "stacks/thread_dump.h"
 #include "stalls/rules.h"
 
 enum fg_dump_reason {
@@ -18,10 +19,8 @@ struct fg_dump {
 
 typedef void fg_record_sink(const struct fg_text *record);
 
-/* Starts a new dump. */
-void fg_dump_write_full(const struct fg_dump *dump, fg_record_sink *sink);
-/* Repeats the last dump in a shorter form, for standard error. */
-void fg_dump_write_brief(const struct fg_dump *dump, fg_record_sink *sink);
+/* FG_FULL starts a new dump. FG_BRIEF repeats the last one in a short form, for standard error. */
+void fg_dump_write(const struct fg_dump *dump, enum fg_detail detail, fg_record_sink *sink);
 
 /* Starts a record that identifies this process, so that it can be read without its file. */
 struct fg_text *fg_watchdog_record_begin(const char *type);

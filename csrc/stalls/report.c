@@ -4,7 +4,6 @@
 #include "base/settings.h"
 #include "output/message.h"
 #include "output/records.h"
-#include "stacks/thread_dump.h"
 #include "stalls/watchdog.h"
 
 #define MAX_PRINTED_CHILDREN 4
@@ -131,11 +130,6 @@ static void add_children(struct fg_text *text)
     }
 }
 
-static bool do_all_ranks_share_records(void)
-{
-    return fg_registry_is_complete(fg_watchdog_rank().world_size);
-}
-
 static void print_dump(const struct fg_dump *dump)
 {
     struct fg_text text = fg_message_begin();
@@ -153,7 +147,7 @@ static void print_dump(const struct fg_dump *dump)
         add_children(&text);
     if (dump->reason == FG_FOR_STALL &&
         dump->detector->announcement.rank == fg_watchdog_rank().rank) {
-        if (do_all_ranks_share_records()) {
+        if (fg_registry_is_complete()) {
             fg_message_add_records_line(&text);
         } else {
             fg_message_next_line(&text, "next");
@@ -161,12 +155,12 @@ static void print_dump(const struct fg_dump *dump)
         }
     }
     fg_message_send(&text);
-    fg_dump_write_brief(dump, print_data_lines);
+    fg_dump_write(dump, FG_BRIEF, print_data_lines);
 }
 
 static bool must_print(void)
 {
-    return !fg_has_supervisor() || !do_all_ranks_share_records() || fg_records_failure();
+    return !fg_has_supervisor() || !fg_registry_is_complete() || fg_records_failure();
 }
 
 static void append(const struct fg_text *record)
@@ -176,34 +170,34 @@ static void append(const struct fg_text *record)
 
 void fg_report_dump(const struct fg_dump *dump)
 {
-    fg_dump_write_full(dump, append);
+    fg_dump_write(dump, FG_FULL, append);
     if (dump->reason != FG_FOR_REQUEST && dump->activity != FG_STILL_MEASURING && must_print())
         print_dump(dump);
 }
 
-void fg_report_event(int64_t stall, enum fg_stall_event event, int64_t waited_ms)
+void fg_report_event(int64_t stall, enum fg_outcome outcome, int64_t waited_ms)
 {
     static const struct {
         char name[8], headline[48];
     } events[] = {
-        [FG_STALL_BEGAN] = {"began", ""},
-        [FG_STALL_CLEARED] = {"cleared", "the stall has cleared; the job continues"},
-        [FG_STALL_FAILED] = {"failed", ""},
-        [FG_STALL_KILLED] = {"ended", "ending the job because of --kill-on-stall"},
+        [FG_STILL_WAITING] = {"began", ""},
+        [FG_CLEARED] = {"cleared", "the stall has cleared; the job continues"},
+        [FG_FAILED] = {"failed", ""},
+        [FG_KILLED] = {"ended", "ending the job because of --kill-on-stall"},
     };
     struct fg_text *json = fg_watchdog_record_begin("stall");
     fg_json_number(json, "stall", stall);
-    fg_json_string(json, "event", events[event].name);
+    fg_json_string(json, "event", events[outcome].name);
     fg_json_number(json, "waited_ms", waited_ms);
     fg_record_end(json);
     append(json);
     if (!must_print())
         return;
-    if (events[event].headline[0]) {
+    if (events[outcome].headline[0]) {
         struct fg_text text = fg_message_begin();
         fg_message_next_line(&text, NULL);
-        fg_text_add(&text, events[event].headline);
-        add_tag(&text, events[event].name);
+        fg_text_add(&text, events[outcome].headline);
+        add_tag(&text, events[outcome].name);
         fg_message_send(&text);
     }
     print_data_lines(json);

@@ -5,16 +5,9 @@
 
 #include "stalls/dump.h"
 
-enum fg_stall_event {
-    FG_STALL_BEGAN,
-    FG_STALL_CLEARED,
-    FG_STALL_FAILED,
-    FG_STALL_KILLED
-};
-
 void fg_report_start(void);
 void fg_report_exit(int status);
-void fg_report_event(int64_t stall, enum fg_stall_event event, int64_t waited_ms);
+void fg_report_event(int64_t stall, enum fg_outcome outcome, int64_t waited_ms);
 void fg_report_dump(const struct fg_dump *dump);
 /* Withdraws an unprompted dump, so that a later stall is not blamed on its line. */
 void fg_report_resumed(void);

@@ -78,11 +78,11 @@ void fg_waits_update(struct fg_waits *waits, int64_t now_ms, int64_t suspended_m
                                                .since_ms = waits->asleep_since_ms};
 }
 
-enum fg_wait_outcome fg_wait_outcome(const struct fg_call_wait *wait)
+enum fg_outcome fg_wait_outcome(const struct fg_call_wait *wait)
 {
     if (!wait->slot)
-        return wait->id == (uint64_t)fg_main_thread_cpu_ns() ? FG_STILL_WAITING : FG_RETURNED;
+        return wait->id == (uint64_t)fg_main_thread_cpu_ns() ? FG_STILL_WAITING : FG_CLEARED;
     if (__atomic_load_n(&wait->slot->sequence, __ATOMIC_ACQUIRE) == wait->id)
         return FG_STILL_WAITING;
-    return wait->slot->failed_sequence == wait->id + 1 ? FG_FAILED : FG_RETURNED;
+    return wait->slot->failed_sequence == wait->id + 1 ? FG_FAILED : FG_CLEARED;
 }

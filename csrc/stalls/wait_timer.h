@@ -29,12 +29,14 @@ struct fg_waits {
 /* For the watchdog, at every tick. Time spent suspended counts towards no wait. */
 void fg_waits_update(struct fg_waits *waits, int64_t now_ms, int64_t suspended_ms);
 
-enum fg_wait_outcome {
+/* Of a wait, or of the stall that it caused. */
+enum fg_outcome {
     FG_STILL_WAITING,
-    FG_RETURNED,
-    FG_FAILED /* The call ended in an error, for example because a peer died. */
+    FG_CLEARED,
+    FG_FAILED, /* The call ended in an error, for example because a peer died. */
+    FG_KILLED
 };
-enum fg_wait_outcome fg_wait_outcome(const struct fg_call_wait *wait);
+enum fg_outcome fg_wait_outcome(const struct fg_call_wait *wait);
 
 /* A library's own stall warnings, filled in by its adapter. They are the only sign of a stall in
  * code that makes no tracked call, such as a TensorFlow graph. Hold the lock. */

@@ -48,7 +48,7 @@ void fg_watchdog_exit_rank(void)
     /* If a rank only exits, MPICH's launcher leaves the ranks on other hosts running. */
     static const char abort_request[] = "cmd=abort exitcode=124\n";
     const int launcher = fg_private_launcher_socket();
-    if (launcher >= 0 && !fg_registry_is_complete(fg_watchdog_rank().world_size))
+    if (launcher >= 0 && !fg_registry_is_complete())
         fg_write(launcher, abort_request, sizeof abort_request - 1);
     syscall(SYS_exit_group, STALLED_STATUS);
 }

@@ -294,8 +294,8 @@ def test_stall_of_one_step_leaves_another_step_of_the_run_alone(sandbox):
     ("words", "cause"),
     [
         (["--stall-after", "soon"], "'soon' is no number of seconds"),
-        (["--stall-after", "0"], "not between"),
-        (["--stall-after", "nan"], "not between"),
+        (["--stall-after", "0"], "must be between"),
+        (["--stall-after", "nan"], "must be between"),
         (["--kill-on-stall"], "--kill-on-stall needs --stall-after"),
     ],
 )

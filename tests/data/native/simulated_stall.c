@@ -102,10 +102,10 @@ void fg_waits_update(struct fg_waits *waits, int64_t at_ms, int64_t suspended_ms
                                                .since_ms = waits->quiet_since_ms};
 }
 
-enum fg_wait_outcome fg_wait_outcome(const struct fg_call_wait *wait)
+enum fg_outcome fg_wait_outcome(const struct fg_call_wait *wait)
 {
     (void)wait;
-    return is_past("arrives_at") ? FG_RETURNED : FG_STILL_WAITING;
+    return is_past("arrives_at") ? FG_CLEARED : FG_STILL_WAITING;
 }
 
 void fg_activity_reset(void)
@@ -113,8 +113,9 @@ void fg_activity_reset(void)
     ranks[rank].window_began_ms = 0;
 }
 
-enum fg_activity fg_activity_sample(int64_t at_ms)
+enum fg_activity fg_activity_sample(int64_t at_ms, int64_t last_call_ms)
 {
+    (void)last_call_ms;
     ranks[rank].window_began_ms = ranks[rank].window_began_ms ?: at_ms;
     if (at_ms - ranks[rank].window_began_ms < FG_ACTIVITY_WINDOW_MS)
         return FG_STILL_MEASURING;
@@ -131,9 +132,8 @@ static struct directory *directory(void)
     return &directories[option("unshared", 0) ? rank : 0];
 }
 
-bool fg_registry_is_complete(int world_size)
+bool fg_registry_is_complete(void)
 {
-    (void)world_size;
     return !option("unshared", 0);
 }
 
@@ -189,10 +189,10 @@ void fg_report_resumed(void)
     print("resumed", "");
 }
 
-void fg_report_event(int64_t stall, enum fg_stall_event event, int64_t waited_ms)
+void fg_report_event(int64_t stall, enum fg_outcome outcome, int64_t waited_ms)
 {
     (void)stall, (void)waited_ms;
-    print((const char *[]){"began", "cleared", "failed", "killed"}[event], "");
+    print((const char *[]){"began", "cleared", "failed", "killed"}[outcome], "");
 }
 
 void fg_report_dump(const struct fg_dump *dump)
