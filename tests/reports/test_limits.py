@@ -105,6 +105,7 @@ def test_an_absurd_world_size_stops_no_job(sandbox, capped, size):
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, lzma.compress])
+@pytest.mark.long
 def test_a_decompression_bomb_is_refused_and_its_start_is_explained(sandbox, capped, pack):
     log = sandbox.directory / "job.log.z"
     log.write_bytes(pack(ABORT) + pack(b"a" * (4 << 20)) * 2500)

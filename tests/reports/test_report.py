@@ -193,6 +193,7 @@ def test_a_file_cut_anywhere_gives_a_valid_report(tmp_path_factory, cut):
     assert report["coverage"]["damaged_lines"] == (0 if is_whole else 1)
 
 
+@pytest.mark.long
 @given(data=st.data())
 def test_a_field_of_any_wrong_type_damages_at_most_its_line(tmp_path_factory, data):
     lines = [json.loads(line) for line in RANK_1.read_text().splitlines()]
