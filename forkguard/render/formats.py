@@ -32,17 +32,17 @@ def _json(outcome: Outcome) -> str:
 
 
 def _lazy(module: str, function: str = "render") -> Renderer:
-    """Import a format's module only when it is used, to keep the others' start-up fast."""
+    """Import a format's module only when it is used, to keep start-up fast."""
     return lambda outcome: getattr(import_module(f"forkguard.render.{module}"), function)(outcome)
 
 
 FORMATS: dict[str, Renderer] = {
     "text": _text,
     "json": _json,
-    "html": _lazy("as_html", "render_outcome"),
-    "junit": _lazy("as_junit"),
-    "sarif": _lazy("as_sarif"),
-    "code-scanning": _lazy("as_sarif", "render_for_code_scanning"),
-    "github": _lazy("as_github"),
-    "markdown": _lazy("as_markdown"),
+    "html": _lazy("html.page"),
+    "junit": _lazy("ci.junit"),
+    "sarif": _lazy("ci.sarif"),
+    "code-scanning": _lazy("ci.sarif", "render_for_code_scanning"),
+    "github": _lazy("ci.github"),
+    "markdown": _lazy("ci.markdown"),
 }

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import Any, Iterable, NamedTuple
+from typing import TYPE_CHECKING, Iterable, NamedTuple
 
 from forkguard._util.text import printable
-from forkguard.diagnosis.model import Finding, reaches
+from forkguard.diagnosis.model import Finding, Report, reaches
 from forkguard.records.sites import Frame
-from forkguard.render import places
+from forkguard.render.repository_line import line_to_annotate
 
-FORMATS = ("junit", "sarif", "code-scanning", "github", "markdown")
+if TYPE_CHECKING:
+    from forkguard.diagnosis.logs.explanation import Explanation
 
 
 class Item(NamedTuple):
@@ -31,13 +31,13 @@ class Item(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    result: Report | Explanation
+    verbose: bool
     conclusion: str
     items: tuple[Item, ...]
     gaps: tuple[str, ...]  # parts of the job or of the input that were not seen
     gaps_fail: bool  # whether a gap makes the command fail
     notes: tuple[str, ...]
-    result: Any = None  # the Report or the Explanation
-    verbose: bool = False
 
     @property
     def fails(self) -> bool:
@@ -46,8 +46,4 @@ class Outcome(NamedTuple):
 
 def item_of(finding: Finding, lines: Iterable[str], fail_on: str) -> Item:
     fails = reaches([finding], fail_on)
-    return Item(finding, fails, places.line_to_annotate(finding), tuple(map(printable, lines)))
-
-
-def render(outcome: Outcome, format_name: str) -> str:
-    return str(import_module("forkguard.render.formats").FORMATS[format_name](outcome))
+    return Item(finding, fails, line_to_annotate(finding), tuple(map(printable, lines)))

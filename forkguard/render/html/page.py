@@ -19,13 +19,14 @@ from forkguard.diagnosis.model import Finding, Report
 from forkguard.diagnosis.stalls.model import Stack
 from forkguard.diagnosis.timeline.model import Lane
 from forkguard.records.sites import Frame
-from forkguard.render import as_text, sources, stall_text, symbols
+from forkguard.render import as_text, stall_text, symbols
+from forkguard.render.html import sources
 from forkguard.render.outcome import Outcome
 
 if TYPE_CHECKING:
     from forkguard.diagnosis.logs.explanation import Explanation
 
-_TEMPLATES = os.path.join(os.path.dirname(__file__), "templates")
+_TEMPLATES = os.path.join(os.path.dirname(__file__), "../templates")
 _LONGEST_TEXT = 2000
 _EVENTS_IN_LANE = 16
 _STRIP_CELLS = 128
@@ -133,7 +134,7 @@ def _page(template: str, **values: Any) -> str:
     return f"{page}\n".encode("ascii", "xmlcharrefreplace").decode()
 
 
-def render(report: Report) -> str:
+def _report_page(report: Report) -> str:
     started = report.started and time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(report.started))
     return _page(
         "report.html",
@@ -147,7 +148,7 @@ def render(report: Report) -> str:
     )
 
 
-def render_explanation(explanation: Explanation) -> str:
+def _explanation_page(explanation: Explanation) -> str:
     from forkguard.render import explanation_text  # `report` must not import the log reader.
 
     return _page(
@@ -159,6 +160,6 @@ def render_explanation(explanation: Explanation) -> str:
     )
 
 
-def render_outcome(outcome: Outcome) -> str:
+def render(outcome: Outcome) -> str:
     result = outcome.result
-    return render(result) if isinstance(result, Report) else render_explanation(result)
+    return _report_page(result) if isinstance(result, Report) else _explanation_page(result)
