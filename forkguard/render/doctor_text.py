@@ -33,7 +33,7 @@ _SOURCES = {
 _MEANINGS = {
     "safe": "A fork does no harm",
     "child-may-crash": "The child of a fork may crash",
-    "unknown": "doctor cannot send what a fork would do",
+    "unknown": "doctor cannot tell what a fork would do",
     "unsafe": "A fork may corrupt registered memory",
     "will-abort": "A fork will abort the job",
 }

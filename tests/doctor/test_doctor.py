@@ -248,7 +248,8 @@ def test_a_probe_that_crashes_or_hangs_is_unknown(sandbox, action, timeout, word
     with_cores = ["sh", "-c", 'ulimit -c "$(ulimit -Hc)"; exec "$@"', "sh"]
     options = ["--timeout", timeout, "--fail-on", "warning"]
     result = sandbox.run(*with_cores, FORKGUARD, "doctor", *options, env=env)
-    assert result.returncode == 1 and "Verdict: unknown" in result.stdout
+    assert result.returncode == 1
+    assert "Verdict: unknown. doctor cannot tell what a fork would do" in result.stdout
     assert words in result.stdout and r"last \x1b[2J words" in result.stdout
     assert not is_alive(int(env["PROBE_LOG"].read_text().split()[0]))
     assert not list(sandbox.directory.glob("core*"))
