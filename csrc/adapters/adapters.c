@@ -29,7 +29,7 @@ static const struct fg_adapter {
     {"fi_getinfo", FG_FOR_ASSUME, .attach = fg_libfabric_attach},
 };
 
-static bool is_attached[FG_COUNT(adapters)];
+static bool is_attached[FG_COUNT(adapters)], can_join_job;
 
 static bool is_on(enum fg_feature feature)
 {
@@ -47,6 +47,7 @@ void fg_adapters_attach(const struct fg_object *before_new)
             if (is_on(adapters[i].feature) && fg_dynamic_lookup(&dynamic, adapters[i].symbol)) {
                 adapters[i].attach(&object, before_new);
                 is_attached[i] = true;
+                can_join_job |= adapters[i].is_running != NULL;
             }
         }
     }
@@ -70,11 +71,7 @@ void fg_adapters_catch_up(enum fg_feature feature)
 
 bool fg_adapters_can_join_job(void)
 {
-    for (size_t i = 0; i < FG_COUNT(adapters); i++) {
-        if (is_attached[i] && adapters[i].is_running)
-            return true;
-    }
-    return false;
+    return can_join_job;
 }
 
 bool fg_adapters_any_running(void)

@@ -9,11 +9,8 @@ static void begin_value(struct fg_text *json, const char *key)
 {
     if (json->length && !strchr("{[\n", json->data[json->length - 1]))
         fg_text_add(json, ",");
-    if (key) {
-        fg_text_add(json, "\"");
-        fg_text_add(json, key);
-        fg_text_add(json, "\":");
-    }
+    if (key)
+        fg_text_format(json, "\"%s\":", key);
 }
 
 void fg_json_open(struct fg_text *json, const char *key, char bracket)
@@ -62,8 +59,7 @@ void fg_json_string(struct fg_text *json, const char *key, const char *value)
         const unsigned char byte = (unsigned char)*value;
         const size_t length = fg_utf8_length(value);
         if (length == 0 || byte < 0x20) {
-            fg_text_add(json, length ? "\\u00" : "\\udc");
-            fg_text_hex(json, byte, 2);
+            fg_text_format(json, "\\u%04x", length ? byte : 0xdc00 + byte);
             value++;
             continue;
         }

@@ -12,8 +12,8 @@ static const char *next_word(const char *word)
 
 static bool is_own_script(const char *name)
 {
-    return strcmp(name, "forkguard") == 0 || strcmp(name, "forkguard-run") == 0 ||
-           strcmp(name, "forkguard-start.py") == 0 || strcmp(name, "forkguard-task-prolog") == 0;
+    return fg_is_among("forkguard forkguard-run forkguard-start.py forkguard-task-prolog ", name,
+                       strlen(name));
 }
 
 bool fg_is_own_command(void)

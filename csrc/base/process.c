@@ -1,8 +1,6 @@
 #include "base/process.h"
 
-#include <sys/syscall.h>
 #include <sys/utsname.h>
-#include <unistd.h>
 
 struct fg_process fg_process;
 

@@ -1,6 +1,5 @@
 #include "base/procfs.h"
 
-#include <fcntl.h>
 #include <string.h>
 
 #define FORKED_WITHOUT_EXEC 0x40 /* PF_FORKNOEXEC */
@@ -9,14 +8,9 @@ struct fg_proc_path fg_proc_path(pid_t pid, pid_t thread, const char *name)
 {
     struct fg_proc_path path;
     struct fg_text text = FG_TEXT(path.text);
-    fg_text_add(&text, pid ? "/proc/" : "/proc/self");
-    if (pid)
-        fg_text_number(&text, pid);
-    if (thread) {
-        fg_text_add(&text, "/task/");
-        fg_text_number(&text, thread);
-    }
-    fg_text_add(&text, "/");
+    fg_text_format(&text, pid ? "/proc/%d/" : "/proc/self/", pid);
+    if (thread)
+        fg_text_format(&text, "task/%d/", thread);
     fg_text_add(&text, name);
     return path;
 }
@@ -24,9 +18,7 @@ struct fg_proc_path fg_proc_path(pid_t pid, pid_t thread, const char *name)
 struct fg_proc_path fg_proc_fd_path(pid_t pid, int fd)
 {
     char name[16];
-    struct fg_text text = FG_TEXT(name);
-    fg_text_add(&text, "fd/");
-    fg_text_number(&text, fd);
+    FG_FORMAT(name, "fd/%d", fd);
     return fg_proc_path(pid, 0, name);
 }
 

@@ -28,6 +28,5 @@ bool fg_task_read(pid_t pid, pid_t thread, struct fg_task *task);
 /* These return how many they stored. Parents come before their children. */
 size_t fg_threads_list(pid_t pid, pid_t *threads, size_t room);
 size_t fg_descendants_list(pid_t pid, pid_t *descendants, size_t room);
-/* Counts the workers of this worker's fork server as our descendants. The server is not our child.
- */
+/* Counts the workers of this worker's fork server as descendants, although they are not. */
 void fg_descendants_adopt(pid_t worker);

@@ -3,9 +3,7 @@
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include "base/system.h"
 #include "base/text.h"
 
 #define EVERY_CALL ((1u << FG_OPTIONAL_CALL_COUNT) - 1)

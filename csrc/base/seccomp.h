@@ -6,8 +6,7 @@
  * fallback for each. */
 #pragma once
 
-#include <stdbool.h>
-#include <sys/syscall.h>
+#include "base/system.h"
 
 /* These are the same on every architecture, and old headers lack them. */
 #ifndef SYS_clone3

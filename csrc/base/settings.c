@@ -14,8 +14,7 @@ static const char mode_names[][8] = {
 
 static const char *variable(const char *name)
 {
-    const char *value = getenv(name);
-    return value ? value : "";
+    return getenv(name) ?: "";
 }
 
 /* "90" or "0.250"; 0 for anything else. */
@@ -29,11 +28,6 @@ static int64_t milliseconds(const char *name)
     for (int scale = *rest == '.' ? 100 : 0; scale && rest[1] >= '0' && rest[1] <= '9'; scale /= 10)
         total += (*++rest - '0') * scale;
     return total;
-}
-
-bool fg_settings_are_disabled(void)
-{
-    return fg_env_is_true("FORKGUARD_DISABLE");
 }
 
 bool fg_settings_unfold_stacks(void)

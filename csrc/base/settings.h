@@ -28,7 +28,6 @@ struct fg_settings {
 
 extern struct fg_settings fg_settings;
 
-bool fg_settings_are_disabled(void);
 bool fg_settings_unfold_stacks(void);
 void fg_settings_from_environment(void);
 

@@ -9,7 +9,8 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/stat.h>
-#include <sys/types.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define FG_EXPORT __attribute__((visibility("default")))
 /* Initial-exec, because the other TLS models may call malloc at a thread's first access. */
@@ -62,9 +63,6 @@ int fg_wait_for_clone(pid_t child);
 
 /* getenv that cannot crash in a child with missing pages. A variable on such a page is unset. */
 char *fg_getenv(const char *name);
-/* Whether the variable is 1, true, yes or on, in any case. forkguard and libfabric both use these.
- */
+/* Whether the variable is 1, true, yes or on, in any case, as for libfabric's variables. */
 bool fg_env_is_true(const char *name);
 bool fg_env_equals(const char *name, const char *value);
-
-#include "base/peek.h"

@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <stdarg.h>
 #include <string.h>
 
 struct fg_text fg_text_over(char *data, size_t size)
@@ -50,11 +51,31 @@ void fg_text_hex(struct fg_text *text, uint64_t number, int min_digits)
     add_digits(text, number, 16, min_digits);
 }
 
+void fg_text_format(struct fg_text *text, const char *format, ...)
+{
+    va_list values;
+    va_start(values, format);
+    for (const char *percent; (percent = strchr(format, '%')); format++) {
+        fg_text_add_bytes(text, format, (size_t)(percent - format));
+        const int width = (int)fg_parse_number(percent + 1, &format);
+        const bool is_long = *format == 'l';
+        format += is_long;
+        if (*format == 's')
+            fg_text_add(text, va_arg(values, const char *));
+        else if (*format == 'd')
+            fg_text_number(text, is_long ? va_arg(values, long) : va_arg(values, int));
+        else
+            add_digits(text, is_long ? va_arg(values, unsigned long) : va_arg(values, unsigned),
+                       *format == 'x' ? 16 : 10, width);
+    }
+    fg_text_add(text, format);
+    va_end(values);
+}
+
 void fg_text_size(struct fg_text *text, int64_t kib)
 {
     const int shift = kib >= 10 << 20 ? 20 : kib >= 10 << 10 || (kib && kib % 1024 == 0) ? 10 : 0;
-    fg_text_number(text, kib >> shift);
-    fg_text_add(text, shift == 20 ? " GiB" : shift == 10 ? " MiB" : " KiB");
+    fg_text_format(text, "%ld %s", kib >> shift, shift == 20 ? "GiB" : shift == 10 ? "MiB" : "KiB");
 }
 
 size_t fg_utf8_length(const char *bytes)
@@ -99,8 +120,7 @@ void fg_text_printable(struct fg_text *text, const char *string)
             fg_text_add_bytes(text, string, length);
             string += length;
         } else {
-            fg_text_add(text, "\\x");
-            fg_text_hex(text, byte[0], 2);
+            fg_text_format(text, "\\x%02x", byte[0]);
             string++;
         }
     }

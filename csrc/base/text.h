@@ -20,6 +20,13 @@ void fg_text_add_bytes(struct fg_text *text, const char *bytes, size_t count);
 void fg_text_number(struct fg_text *text, int64_t number);
 void fg_text_hex(struct fg_text *text, uint64_t number, int min_digits);
 
+/* A small printf. It knows only %s, %d, %u and %x; the numbers may have "l" and a zero padding. */
+void fg_text_format(struct fg_text *text, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+/* The same, but replaces the content of an array. */
+#define FG_FORMAT(array, ...)                                                                      \
+    fg_text_format(&(struct fg_text){array, sizeof(array), 0}, __VA_ARGS__)
+
 /* "12 KiB", "64 MiB" or "30 GiB" */
 void fg_text_size(struct fg_text *text, int64_t kib);
 

@@ -6,8 +6,8 @@
 #include "output/enter.h"
 #include "output/message.h"
 #include "output/records.h"
-#include "verdict/devices.h"
-#include "verdict/handlers.h"
+#include "verdict/fabric.h"
+#include "verdict/fork_support.h"
 
 /* Never RDMAV_FORK_SAFE: that one keeps pages from children even on kernels that do not need it. */
 #define VARIABLE "FI_EFA_FORK_SAFE"

@@ -1,5 +1,4 @@
-/* Mode fix sets FI_EFA_FORK_SAFE=1 on hosts that need it. That must happen before libfabric starts.
- */
+/* On hosts that need it, mode fix sets FI_EFA_FORK_SAFE=1 before libfabric starts. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,6 +9,5 @@ bool fg_efa_fork_safe_is_needed(void);
 /* Records and prints that the variable has been set. Takes the lock. */
 void fg_efa_fork_safe_report(void);
 
-/* Checks, sets and reports. setenv allocates, so call it as the process starts, not in a wrapper.
- */
+/* Checks, sets and reports. setenv allocates, so call it at start, never from a wrapper. */
 void fg_efa_fork_safe_apply(void);

@@ -4,8 +4,6 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/prctl.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "base/text.h"
 
@@ -37,8 +35,7 @@ static bool arrange_descriptors(const struct fg_spawn_request *request)
             return false;
     }
 
-    /* Move a source whose number is that of a lower stream: dup3 would overwrite it before its use.
-     */
+    /* Move a source that has a lower stream's number, or dup3 would overwrite it before its use. */
     int64_t sources[3];
     for (int stream = 0; stream < 3; stream++) {
         sources[stream] = request->streams[stream];
@@ -129,10 +126,7 @@ static __attribute__((noinline)) _Noreturn void run_child(const struct fg_spawn_
     const char *stage = become_program(request, signal_mask);
     char report[64];
     struct fg_text text = FG_TEXT(report);
-    fg_text_add(&text, "OSError:");
-    fg_text_hex(&text, (uint64_t)errno, 1);
-    fg_text_add(&text, ":");
-    fg_text_add(&text, stage);
+    fg_text_format(&text, "OSError:%x:%s", errno, stage);
     syscall(SYS_write, request->error_pipe, text.data, text.length);
     for (;;)
         syscall(SYS_exit_group, 255);
@@ -152,8 +146,7 @@ pid_t fg_spawn(const struct fg_spawn_request *request)
     const uint64_t every_signal = ~UINT64_C(0);
     uint64_t signal_mask;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &every_signal, &signal_mask, sizeof signal_mask);
-    /* When the child changes its user, the kernel clears the dumpable flag that it shares with us.
-     */
+    /* If the child changes its user, the kernel clears the dumpable flag, which we share. */
     const bool changes_identity = request->user >= 0 || request->group >= 0;
     const bool was_dumpable =
         changes_identity && syscall(SYS_prctl, PR_GET_DUMPABLE, 0, 0, 0, 0) == 1;

@@ -1,6 +1,5 @@
 /* What forkguard/_job/shim.py calls, through ctypes. */
 #include <string.h>
-#include <unistd.h>
 
 #include "adapters/adapters.h"
 #include "base/settings.h"
@@ -28,11 +27,13 @@ FG_EXPORT int forkguard_interface(void)
     return 2;
 }
 
-/* Functions that return JSON return the size that it needs, which may exceed the buffer's. */
-static size_t copy_out(const struct fg_text *json, char *into, size_t size)
+/* Copies the JSON out and unlocks. Returns the size needed, which may exceed the buffer's. */
+static size_t reply(struct fg_held held, const struct fg_text *json, char *into, size_t size)
 {
     fg_copy(into, size, json->data);
-    return json->length + 1;
+    const size_t needed = json->length + 1;
+    fg_unlock(held);
+    return needed;
 }
 
 FG_EXPORT size_t forkguard_settings(char *into, size_t size)
@@ -50,9 +51,7 @@ FG_EXPORT size_t forkguard_settings(char *into, size_t size)
     fg_json_string(json, "out", fg_settings.out);
     fg_json_string(json, "run", fg_settings.run);
     fg_record_end(json);
-    const size_t needed = copy_out(json, into, size);
-    fg_unlock(held);
-    return needed;
+    return reply(held, json, into, size);
 }
 
 FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char *out,
@@ -60,10 +59,8 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
 {
     const struct fg_held held = fg_enter();
     fg_sites_flush();
-    if (strcmp(out, fg_settings.out) != 0) {
-        fg_records_restart();
-        fg_sites_retire();
-    }
+    if (strcmp(out, fg_settings.out) != 0)
+        fg_sites_move_to_new_file();
     fg_settings_set_mode(mode);
     fg_copy(fg_settings.out, sizeof fg_settings.out, out);
     fg_copy(fg_settings.run, sizeof fg_settings.run, run);
@@ -114,9 +111,7 @@ FG_EXPORT size_t forkguard_check(char *into, size_t size)
     fg_hazard_write(&hazard, json);
     fg_facts_write(&facts, json);
     fg_record_end(json);
-    const size_t needed = copy_out(json, into, size);
-    fg_unlock(held);
-    return needed;
+    return reply(held, json, into, size);
 }
 
 FG_EXPORT size_t forkguard_sites(int only_site, char *into, size_t size)
@@ -143,11 +138,12 @@ FG_EXPORT size_t forkguard_portrait(int pid, char *into, size_t size)
     const struct fg_held held = fg_enter();
     struct fg_text json = FG_TEXT(whole);
     fg_json_open(&json, NULL, '{');
-    const bool is_there = fg_thread_dump_write(pid, FG_FULL, 0, &json);
+    if (!fg_thread_dump_write(pid, FG_FULL, 0, &json)) {
+        fg_unlock(held);
+        return 0;
+    }
     fg_json_close(&json, '}');
-    const size_t needed = is_there ? copy_out(&json, into, size) : 0;
-    fg_unlock(held);
-    return needed;
+    return reply(held, &json, into, size);
 }
 
 FG_EXPORT int forkguard_spawn(const struct fg_spawn_request *request)

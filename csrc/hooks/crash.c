@@ -1,8 +1,5 @@
 #include "hooks/crash.h"
 
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include "base/lock.h"
 #include "hooks/fork_failure.h"
 #include "loader/real.h"

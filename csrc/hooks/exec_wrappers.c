@@ -1,7 +1,6 @@
 /* The exec functions. Inside libc they call each other directly, so each needs its own wrapper. */
 #include <errno.h>
 #include <stdarg.h>
-#include <unistd.h>
 
 #include "adapters/adapters.h"
 #include "base/process.h"
@@ -12,23 +11,6 @@
 #include "hooks/unguarded_exec.h"
 #include "loader/real.h"
 #include "verdict/restart.h"
-
-struct request {
-    enum fg_wrapped called, real_function;
-    const char *program;
-    int descriptor; /* of the program, for fexecve */
-    char *const *arguments, *const *environment;
-};
-
-static int call_real(const struct request *request, void *real)
-{
-    int (*by_descriptor)(int, char *const *, char *const *) = real;
-    int (*by_name)(const char *, char *const *, char *const *) =
-        real; /* execv ignores the third. */
-    return request->real_function == FG_REAL_FEXECVE
-               ? by_descriptor(request->descriptor, request->arguments, request->environment)
-               : by_name(request->program, request->arguments, request->environment);
-}
 
 /* False, with errno set, if the exec is a restart and is refused. */
 static bool may_exec(const struct fg_exec *exec)
@@ -48,57 +30,58 @@ static bool may_exec(const struct fg_exec *exec)
     return !refused_site;
 }
 
-static int do_exec(const struct request *request)
+/* "descriptor" is the program's, for fexecve only. */
+static int guarded_exec(enum fg_wrapped called, const char *program, char *const *arguments,
+                        char *const *environment, int descriptor)
 {
     fg_start();
-    void *real = fg_real(request->real_function);
-    if (!real) {
-        errno = ENOSYS;
-        return -1;
-    }
-    const struct fg_exec start = {
-        .call = fg_wrapped_symbols[request->called],
-        .program = request->program,
-        .arguments = request->arguments,
-        .environment = request->environment,
-        .searches_path =
-            request->real_function == FG_REAL_EXECVP || request->real_function == FG_REAL_EXECVPE,
+    /* C cannot forward variadic arguments, so execl* calls the function that takes an array. */
+    const enum fg_wrapped function = called == FG_REAL_EXECL    ? FG_REAL_EXECV
+                                     : called == FG_REAL_EXECLP ? FG_REAL_EXECVP
+                                     : called == FG_REAL_EXECLE ? FG_REAL_EXECVE
+                                                                : called;
+    void *real = fg_real(function);
+    const struct fg_exec exec = {
+        .call = fg_wrapped_symbols[called],
+        .program = program,
+        .arguments = arguments,
+        .environment = environment,
+        .searches_path = function == FG_REAL_EXECVP || function == FG_REAL_EXECVPE,
     };
-    if (!may_exec(&start))
+    if (!real)
+        errno = ENOSYS;
+    if (!real || !may_exec(&exec))
         return -1;
     struct fg_exec_record record;
     fg_process_ending();
-    fg_exec_begin(&start, &record);
-    const int result = call_real(request, real);
+    fg_exec_begin(&exec, &record);
+    /* execv and execvp ignore the third argument. */
+    const int result = function == FG_REAL_FEXECVE
+                           ? ((typeof(&fexecve))real)(descriptor, arguments, environment)
+                           : ((typeof(&execve))real)(program, arguments, environment);
     fg_exec_failed(&record);
     fg_restart_rewrite_markers();
     return result;
 }
 
-static int exec_array(enum fg_wrapped function, const char *program, char *const *arguments,
-                      char *const *environment)
-{
-    return do_exec(&(struct request){function, function, program, -1, arguments, environment});
-}
-
 FG_EXPORT int execve(const char *path, char *const arguments[], char *const environment[])
 {
-    return exec_array(FG_REAL_EXECVE, path, arguments, environment);
+    return guarded_exec(FG_REAL_EXECVE, path, arguments, environment, -1);
 }
 
 FG_EXPORT int execv(const char *path, char *const arguments[])
 {
-    return exec_array(FG_REAL_EXECV, path, arguments, environ);
+    return guarded_exec(FG_REAL_EXECV, path, arguments, environ, -1);
 }
 
 FG_EXPORT int execvp(const char *name, char *const arguments[])
 {
-    return exec_array(FG_REAL_EXECVP, name, arguments, environ);
+    return guarded_exec(FG_REAL_EXECVP, name, arguments, environ, -1);
 }
 
 FG_EXPORT int execvpe(const char *name, char *const arguments[], char *const environment[])
 {
-    return exec_array(FG_REAL_EXECVPE, name, arguments, environment);
+    return guarded_exec(FG_REAL_EXECVPE, name, arguments, environment, -1);
 }
 
 FG_EXPORT int fexecve(int descriptor, char *const arguments[], char *const environment[])
@@ -108,14 +91,11 @@ FG_EXPORT int fexecve(int descriptor, char *const arguments[], char *const envir
     struct stat status;
     const bool has_name =
         fg_read_link(link.text, target, sizeof target) && fg_stat(target, &status);
-    return do_exec(&(struct request){FG_REAL_FEXECVE, FG_REAL_FEXECVE,
-                                     has_name ? target : link.text, descriptor, arguments,
-                                     environment});
+    return guarded_exec(FG_REAL_FEXECVE, has_name ? target : link.text, arguments, environment,
+                        descriptor);
 }
 
-/* C cannot forward variadic arguments, so they go to the exec function that takes an array. */
-static int exec_list(enum fg_wrapped called, enum fg_wrapped real_function, const char *program,
-                     const char *first, va_list rest)
+static int exec_list(enum fg_wrapped called, const char *program, const char *first, va_list rest)
 {
     va_list counted;
     va_copy(counted, rest);
@@ -129,20 +109,20 @@ static int exec_list(enum fg_wrapped called, enum fg_wrapped real_function, cons
     for (size_t i = 1; i <= count; i++)
         arguments[i] = va_arg(rest, char *);
     char *const *environment = called == FG_REAL_EXECLE ? va_arg(rest, char *const *) : environ;
-    return do_exec(&(struct request){called, real_function, program, -1, arguments, environment});
+    return guarded_exec(called, program, arguments, environment, -1);
 }
 
-#define LIST_WRAPPER(name, called, real_function)                                                  \
+#define LIST_WRAPPER(name, called)                                                                 \
     FG_EXPORT int name(const char *program, const char *first, ...)                                \
     {                                                                                              \
         va_list rest;                                                                              \
         va_start(rest, first);                                                                     \
         /* libc declares it nonnull, but programs pass NULL. volatile keeps our check. */          \
         const char *volatile may_be_null = first;                                                  \
-        const int result = exec_list(called, real_function, program, may_be_null, rest);           \
+        const int result = exec_list(called, program, may_be_null, rest);                          \
         va_end(rest);                                                                              \
         return result;                                                                             \
     }
-LIST_WRAPPER(execl, FG_REAL_EXECL, FG_REAL_EXECV)
-LIST_WRAPPER(execlp, FG_REAL_EXECLP, FG_REAL_EXECVP)
-LIST_WRAPPER(execle, FG_REAL_EXECLE, FG_REAL_EXECVE)
+LIST_WRAPPER(execl, FG_REAL_EXECL)
+LIST_WRAPPER(execlp, FG_REAL_EXECLP)
+LIST_WRAPPER(execle, FG_REAL_EXECLE)

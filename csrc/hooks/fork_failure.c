@@ -41,9 +41,7 @@ void fg_fork_failure_segfault(const struct fg_site *site, uintptr_t address, pid
     if (reported_by != fg_process.pid && fg_dontfork_covers(address, parent)) {
         reported_by = fg_process.pid;
         details = *site->details;
-        struct fg_text text = FG_TEXT(details.facts.values[FG_VALUE_ADDRESS]);
-        fg_text_add(&text, "0x");
-        fg_text_hex(&text, address, 1);
+        FG_FORMAT(details.facts.values[FG_VALUE_ADDRESS], "0x%lx", address);
         fg_facts_set(&details.facts, FG_IF_CRASHED, true);
         report(site, FG_CHILD_SEGFAULT);
     }

@@ -25,11 +25,10 @@ void fg_fork_announce(enum fg_purpose purpose);
 
 /* Under --assume, after fg_fork_announce: the cluster's Python would not fork here. */
 void fg_fork_exempt(void);
-/* The opposite: reviews a fork that only the cluster's Python would make. False if it is stopped.
- */
+/* Reviews a fork that only the cluster's Python would make. False if it is stopped. */
 bool fg_fork_foresee(void);
 
-/* Ends the announcement. Returns the site's number if the fork or exec was refused,
+/* Clears the purpose. Returns the site's number if the fork or exec was refused,
  * FG_SPAWN_INSTEAD, or else 0. */
 #define FG_SPAWN_INSTEAD (-1)
 int fg_fork_take_outcome(void);

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "adapters/adapters.h"
 #include "adapters/job_library.h"
@@ -80,8 +79,10 @@ static void scan_new_objects(void)
     }
     for (struct fg_object object = before_new; fg_object_next(&object, true);) {
         const char *path = (const char *)object.name;
-        has_new_fabric |= fg_dontfork_note_loaded(&object, path, predates_install);
-        has_new_fabric |= fg_fabric_note_loaded(&object, path, predates_install);
+        struct fg_fabric_copy *fabric = fg_fabric_note_loaded(&object, path, predates_install);
+        if (fabric)
+            fg_dontfork_hook(fabric, predates_install);
+        has_new_fabric |= fabric != NULL;
         has_new_framework |= fg_job_library_note_loaded(path);
         fg_python_hooks_consider(&object, path);
     }
@@ -155,7 +156,7 @@ void fg_start(void)
     /* A sanitizer's runtime gets here before libc has even set environ. */
     if (environ || !fg_settings.is_preloaded) {
         is_started = true;
-        if (!fg_settings.is_preloaded || !fg_settings_are_disabled())
+        if (!fg_settings.is_preloaded || !fg_env_is_true("FORKGUARD_DISABLE"))
             start_watching();
     }
     errno = caller_errno;
@@ -199,7 +200,7 @@ void fg_on_library_unload(void *library)
     const struct fg_held held = fg_lock();
     fg_handlers_remove(library);
     if (has_loaded_fabric) {
-        fg_dontfork_note_unloaded(address);
+        fg_dontfork_callers_forget();
         fg_fabric_note_unloaded(address);
     }
     if (address >= fg_python.start && address < fg_python.end)

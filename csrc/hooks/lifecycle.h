@@ -1,5 +1,4 @@
-/* The shim's start and end in a process, and its response to libraries being loaded and unloaded.
- */
+/* The shim's start and end in a process, and what it does when a library loads or unloads. */
 #pragma once
 
 #include <stdbool.h>

@@ -2,15 +2,13 @@
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "hooks/lifecycle.h"
 #include "hooks/unguarded_exec.h"
 #include "loader/real.h"
 
 #ifdef __x86_64__
-/* Wrap only the newer symbol version: the older one runs a script without "#!" through the shell.
- */
+/* Wrap only the newer symbol version. The older one runs a script without "#!" through sh. */
 __asm__(".symver posix_spawn, posix_spawn@@@GLIBC_2.15");
 __asm__(".symver posix_spawnp, posix_spawnp@@@GLIBC_2.15");
 #endif

@@ -5,8 +5,6 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "adapters/job_library.h"
 #include "base/process.h"
@@ -112,12 +110,8 @@ static __attribute__((noinline)) void describe_caller(char *into, size_t size)
         const struct fg_held held = fg_lock();
         const struct fg_frame *where = &fg_blame_now()->where;
         const bool has_line = where->file[0];
-        if (has_line) {
-            fg_text_add(text, " at ");
-            fg_text_add(text, fg_basename(where->file));
-            fg_text_add(text, ":");
-            fg_text_number(text, where->line);
-        }
+        if (has_line)
+            fg_text_format(text, " at %s:%d", fg_basename(where->file), where->line);
         fg_unlock(held);
         if (has_line)
             return;
@@ -128,10 +122,8 @@ static __attribute__((noinline)) void describe_caller(char *into, size_t size)
     fg_read_file("/proc/self/cmdline", buffer, sizeof buffer - 1);
     const char *script = buffer + strlen(buffer) + 1;
     struct stat status;
-    if (is_interpreter && fg_stat(script, &status) && S_ISREG(status.st_mode)) {
-        fg_text_add(text, " ");
-        fg_text_add(text, fg_basename(script));
-    }
+    if (is_interpreter && fg_stat(script, &status) && S_ISREG(status.st_mode))
+        fg_text_format(text, " %s", fg_basename(script));
 }
 
 /* The unguarded program's role in the job. forkguard/diagnosis/unseen.py evaluates it. */
@@ -193,9 +185,7 @@ static int create_record_file(const char *program, const struct role *role,
     name = fg_hash_number(fg_hash_number(name, (uint64_t)role->rank), role->kind);
     name = fg_hash_number(name, role->is_rank << 2 | role->has_rank << 1 | role->replaces);
     fg_records_begin_name(&path);
-    fg_text_add(&path, "unguarded-");
-    fg_text_hex(&path, name, 16);
-    fg_text_add(&path, ".jsonl");
+    fg_text_format(&path, "unguarded-%016lx.jsonl", name);
 
     /* Past a limit on file size the write would raise SIGXFSZ, and signals are not blocked here. */
     struct rlimit size_limit = {0};

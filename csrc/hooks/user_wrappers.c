@@ -1,7 +1,5 @@
 /* Wrappers for setuid and its relatives, so that a process keeps recording as another user. */
 #include <errno.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "base/process.h"
 #include "base/settings.h"
@@ -13,26 +11,13 @@
 
 #define UNCHANGED ((uid_t) - 1)
 
-static uid_t effective_user(void)
-{
-    return (uid_t)syscall(SYS_geteuid);
-}
-
-static void begin_new_file(void)
-{
-    const struct fg_held held = fg_enter();
-    fg_records_restart();
-    fg_sites_retire();
-    fg_unlock(held);
-}
-
 /* Each of these functions takes up to three ids, and ignores the rest. */
 static int change_user(enum fg_wrapped function, uid_t wanted, uid_t first, uid_t second,
                        uid_t third)
 {
     fg_start();
     int (*real)(uid_t, uid_t, uid_t) = fg_real(function);
-    const uid_t before = effective_user();
+    const uid_t before = (uid_t)syscall(SYS_geteuid);
     if (!fg_settings.is_enabled || wanted == UNCHANGED || wanted == before)
         return real(first, second, third);
 
@@ -45,8 +30,11 @@ static int change_user(enum fg_wrapped function, uid_t wanted, uid_t first, uid_
     if (before == 0)
         fg_user_directory_make(wanted, result == 0);
     /* A forked child begins a new file anyway, and a vfork child must not write our memory. */
-    if (result == 0 && fg_process.pid == fg_pid())
-        begin_new_file();
+    if (result == 0 && fg_process.pid == fg_pid()) {
+        const struct fg_held held = fg_enter();
+        fg_sites_move_to_new_file();
+        fg_unlock(held);
+    }
     errno = final_errno;
     return result;
 }

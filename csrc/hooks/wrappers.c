@@ -3,8 +3,6 @@
  * Not vfork, whose child would return through the wrapper's frame, and which runs no handlers.
  * Not dlopen, which would lose its caller's RUNPATH. */
 #include <errno.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "cures/sigterm.h"
 #include "hooks/crash.h"
@@ -16,51 +14,41 @@
 
 #define CALLER __builtin_return_address(0)
 
-/* NULL, with errno set, if the call must fail. */
-static void *begin(enum fg_wrapped function, void *caller, struct fg_fork_state *outer)
+typedef uintptr_t word;
+
+/* Each of these functions takes up to four arguments, and ignores the rest. */
+static FG_RUN_BY_CHILD pid_t guarded_fork(enum fg_wrapped function, void *caller, word a, word b,
+                                          word c, word d)
 {
     fg_start();
-    void *real = fg_real(function);
+    pid_t (*real)(word, word, word, word) = fg_real(function);
+    struct fg_fork_state outer;
     if (!real)
         errno = ENOSYS;
-    return real && fg_fork_begin(fg_wrapped_symbols[function], caller, outer) ? real : NULL;
+    if (!real || !fg_fork_begin(fg_wrapped_symbols[function], caller, &outer))
+        return -1;
+    if (function == FG_REAL_DAEMON)
+        fg_process_ending(); /* libc ends the parent without calling our _exit. */
+    const pid_t child = real(a, b, c, d);
+    fg_fork_end(&outer, child);
+    return child;
 }
 
 FG_EXPORT FG_RUN_BY_CHILD pid_t fork(void)
 {
-    struct fg_fork_state outer;
-    pid_t (*real)(void) = begin(FG_REAL_FORK, CALLER, &outer);
-    if (!real)
-        return -1;
-    const pid_t child = real();
-    fg_fork_end(&outer, child);
-    return child;
+    return guarded_fork(FG_REAL_FORK, CALLER, 0, 0, 0, 0);
 }
 
 FG_EXPORT pid_t __fork(void) __attribute__((alias("fork"), nothrow));
 
-FG_EXPORT pid_t forkpty(int *master, char *name, const void *terminal, const void *size)
+FG_EXPORT pid_t forkpty(word master, word name, word terminal, word size)
 {
-    struct fg_fork_state outer;
-    pid_t (*real)(int *, char *, const void *, const void *) =
-        begin(FG_REAL_FORKPTY, CALLER, &outer);
-    if (!real)
-        return -1;
-    const pid_t child = real(master, name, terminal, size);
-    fg_fork_end(&outer, child);
-    return child;
+    return guarded_fork(FG_REAL_FORKPTY, CALLER, master, name, terminal, size);
 }
 
 FG_EXPORT int daemon(int keep_directory, int keep_streams)
 {
-    struct fg_fork_state outer;
-    int (*real)(int, int) = begin(FG_REAL_DAEMON, CALLER, &outer);
-    if (!real)
-        return -1;
-    fg_process_ending(); /* libc ends the parent without passing through our _exit. */
-    const int result = real(keep_directory, keep_streams);
-    fg_fork_end(&outer, result);
-    return result;
+    return guarded_fork(FG_REAL_DAEMON, CALLER, (word)keep_directory, (word)keep_streams, 0, 0);
 }
 
 FG_EXPORT int __register_atfork(fg_handler prepare, fg_handler parent, fg_handler child,
@@ -139,8 +127,7 @@ FG_EXPORT void __gmon_start__(void)
     fg_on_library_load();
 }
 
-/* AddressSanitizer refuses to start after a preloaded library, which might wrap malloc. We do not.
- */
+/* ASan refuses to start after a preloaded library, in case that wraps malloc. We do not. */
 FG_EXPORT const char *__asan_default_options(void)
 {
     return "verify_asan_link_order=0";

@@ -48,8 +48,7 @@ static void redirect_libc(struct plan *plan, const struct fg_object *object)
     }
 }
 
-/* Patches a GOT slot that is bound to libc. One bound to another library's wrapper is left alone.
- */
+/* Patches a GOT slot that is bound to libc, but not one bound to another library's wrapper. */
 static void rebind(const struct fg_object *object, uintptr_t slot, const char *name, void *context)
 {
     (void)name;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "loader/objects.h"
-#include "stacks/python/interpreter.h"
 
 struct fg_target {
     pid_t pid; /* 0 for this process; else a live thread, since the main one may have exited */

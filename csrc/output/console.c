@@ -5,9 +5,7 @@
 #include <poll.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <sys/syscall.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "base/procfs.h"
 
@@ -68,8 +66,7 @@ int fg_console_find(void)
 {
     if (is_original(STDERR_FILENO) || is_terminal(STDERR_FILENO))
         return STDERR_FILENO;
-    /* Tools that capture output, such as pytest and notebook kernels, keep a dup of the original.
-     */
+    /* Tools that capture output, such as pytest and Jupyter, keep a dup of the original. */
     int copy = -1;
     fg_each_numbered_entry("/proc/self/fd", keep_if_original, &copy);
     return copy;

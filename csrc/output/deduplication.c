@@ -1,8 +1,6 @@
 #include "output/deduplication.h"
 
 #include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #define SHARED_KEYS 64
 

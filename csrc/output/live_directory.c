@@ -2,8 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "base/settings.h"
 #include "base/text.h"
@@ -12,8 +10,7 @@
 
 static bool make_subdirectory(struct fg_text *path, const char *name)
 {
-    fg_text_add(path, "/");
-    fg_text_add(path, name);
+    fg_text_format(path, "/%s", name);
     if (fg_is_strangers(path->data))
         return false;
     if (syscall(SYS_mkdirat, AT_FDCWD, path->data, 0700) == 0)
@@ -27,8 +24,7 @@ static bool enter_run_directory(struct fg_text *path)
 {
     const size_t out_length = path->length;
     struct stat status;
-    fg_text_add(path, "/.live/");
-    fg_text_add(path, fg_settings.run);
+    fg_text_format(path, "/.live/%s", fg_settings.run);
     if (fg_stat(path->data, &status))
         return !fg_is_strangers(path->data);
     path->length = out_length;
@@ -42,16 +38,6 @@ const char *fg_live_path(const char *name)
     fg_user_directory_or_out(&path);
     if (!path.length || !enter_run_directory(&path))
         return NULL;
-    fg_text_add(&path, "/");
-    fg_text_add(&path, name);
+    fg_text_format(&path, "/%s", name);
     return buffer;
-}
-
-const char *fg_live_hashed_path(const char *prefix, uint64_t hash)
-{
-    char name[32];
-    struct fg_text text = FG_TEXT(name);
-    fg_text_add(&text, prefix);
-    fg_text_hex(&text, hash, 16);
-    return fg_live_path(name);
 }

@@ -17,20 +17,14 @@ static void start_line(struct fg_text *text)
 {
     if (text->length)
         fg_text_add(text, "\n");
-    fg_text_add(text, "forkguard");
-    if (fg_process.place.rank >= 0) {
-        fg_text_add(text, "[");
-        fg_text_number(text, fg_process.place.rank);
-        fg_text_add(text, "]");
-    }
-    fg_text_add(text, ": ");
+    const int rank = fg_process.place.rank;
+    fg_text_format(text, rank >= 0 ? "forkguard[%d]: " : "forkguard: ", rank);
 }
 
 static void start_labelled_line(struct fg_text *text, const char *label)
 {
     start_line(text);
-    fg_text_add(text, "  ");
-    fg_text_add(text, label);
+    fg_text_format(text, "  %s", label);
     fg_text_add_bytes(text, "         ", LABEL_WIDTH - strlen(label));
 }
 
@@ -107,18 +101,11 @@ static void add_filled(struct fg_text *text, const char *wording, const struct f
 
 void fg_message_add_identity(struct fg_text *text, const char *problem)
 {
-    fg_text_add(text, " (");
-    fg_text_add(text, problem);
-    fg_text_add(text, "; ");
-    if (fg_process.place.rank >= 0) {
-        fg_text_add(text, "rank ");
-        fg_text_number(text, fg_process.place.rank);
-        fg_text_add(text, ", ");
-    }
+    fg_text_format(text, " (%s; ", problem);
+    if (fg_process.place.rank >= 0)
+        fg_text_format(text, "rank %d, ", fg_process.place.rank);
     fg_text_printable(text, fg_process.host);
-    fg_text_add(text, ", pid ");
-    fg_text_number(text, fg_process.pid);
-    fg_text_add(text, ")");
+    fg_text_format(text, ", pid %d)", fg_process.pid);
 }
 
 static void add_headline(struct fg_text *text, enum fg_problem problem,
@@ -136,10 +123,8 @@ static void add_headline(struct fg_text *text, enum fg_problem problem,
     static const uint64_t outcomes[] = {FG_IF_CURED,   FG_IF_REFUSED,   FG_IF_ABORTED,
                                         FG_IF_CRASHED, FG_IF_UNDECIDED, FG_IF_ASSUMED};
     for (size_t i = 0; i < FG_COUNT(outcomes); i++) {
-        if (details->facts.conditions & outcomes[i]) {
-            fg_text_add(text, ", ");
-            fg_text_add(text, fg_condition_names[__builtin_ctzll(outcomes[i])]);
-        }
+        if (details->facts.conditions & outcomes[i])
+            fg_text_format(text, ", %s", fg_condition_names[__builtin_ctzll(outcomes[i])]);
     }
 }
 
@@ -215,10 +200,8 @@ void fg_message_add_records_line(struct fg_text *text)
     start_labelled_line(text, "records");
     fg_text_add(text, failure ? "not kept in " : "forkguard report ");
     add_shell_word(text, fg_settings.out);
-    if (failure) {
-        fg_text_add(text, ": ");
-        fg_text_add(text, describe_errno(failure));
-    }
+    if (failure)
+        fg_text_format(text, ": %s", describe_errno(failure));
 }
 
 static bool is_fatal(enum fg_problem problem, uint64_t conditions)

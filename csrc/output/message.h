@@ -4,8 +4,7 @@
 #include "output/facts.h"
 #include "stacks/blame.h"
 
-/* What a message says about a fork site. The site keeps a copy, in case a fork there fails later.
- */
+/* What a message says about a fork site. The site keeps a copy, in case a later fork fails. */
 struct fg_site_details {
     struct fg_facts facts;
     struct fg_route route;

@@ -3,8 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "base/process.h"
 #include "base/procfs.h"
@@ -72,28 +70,23 @@ void fg_records_begin_name(struct fg_text *path)
     fg_text_add(path, fg_settings.run[0] ? "+" : "");
 }
 
-void fg_records_add_name(struct fg_text *path, const char *label, const char *extension)
+void fg_records_begin_host_name(struct fg_text *path)
 {
     fg_records_begin_name(path);
     for (const char *letter = fg_process.host; *letter; letter++)
         fg_text_add_bytes(path, *letter > ',' && *letter <= 'z' && *letter != '/' ? letter : "_",
                           1);
     fg_text_add(path, "-");
-    fg_text_add(path, label);
-    fg_text_add(path, extension);
 }
 
 static char path_scratch[FG_RECORD_PATH_SIZE];
 
 static const char *file_path(int64_t created, const char *extension)
 {
-    char label[40];
-    struct fg_text text = FG_TEXT(label), path = FG_TEXT(path_scratch);
-    fg_text_number(&text, fg_process.pid);
-    fg_text_add(&text, "-");
-    fg_text_number(&text, created);
+    struct fg_text path = FG_TEXT(path_scratch);
     fg_user_directory_or_out(&path);
-    fg_records_add_name(&path, label, extension);
+    fg_records_begin_host_name(&path);
+    fg_text_format(&path, "%d-%ld%s", fg_process.pid, created, extension);
     return path_scratch;
 }
 

@@ -10,8 +10,7 @@
 #define FG_RECORD_FORMAT 1
 #define FG_RECORD_PATH_SIZE (FG_PATH_SIZE + 256)
 
-/* The next six need no lock. They write no memory except the text, so a vfork child may use them.
- */
+/* The next six need no lock, and write only to the text, so a vfork child may use them. */
 
 /* Puts the directory into an empty text. False if there is none, or if it is not trusted. */
 bool fg_records_directory(struct fg_text *path);
@@ -19,8 +18,8 @@ bool fg_records_directory(struct fg_text *path);
 void fg_records_add_run(struct fg_text *path);
 /* Adds "/RUN+", which lets a reader skip other runs' files: see forkguard/records/runs/names.py. */
 void fg_records_begin_name(struct fg_text *path);
-/* Adds "/RUN+HOST-LABEL" and the extension. */
-void fg_records_add_name(struct fg_text *path, const char *label, const char *extension);
+/* Adds "/RUN+HOST-". */
+void fg_records_begin_host_name(struct fg_text *path);
 /* Starts a record in the caller's text. */
 void fg_record_open(struct fg_text *json, const char *type);
 void fg_record_end(struct fg_text *json);

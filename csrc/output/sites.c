@@ -1,8 +1,6 @@
 #include "output/sites.h"
 
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "output/records.h"
 #include "output/unlisted.h"
@@ -153,8 +151,9 @@ void fg_sites_reset(void)
     needs_flush = false;
 }
 
-void fg_sites_retire(void)
+void fg_sites_move_to_new_file(void)
 {
+    fg_records_restart();
     /* Old sites are kept for events(), unless they would leave too little room for new ones. */
     if (site_count > MAX_SAFE_SITES / 2) {
         for (const struct fg_site *site = sites; site < sites + site_count; site++)

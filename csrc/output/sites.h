@@ -41,7 +41,7 @@ void fg_sites_flush(void);
 void fg_sites_reset(void);
 
 /* Call when the records move to another directory: every place then gets a new site and count. */
-void fg_sites_retire(void);
+void fg_sites_move_to_new_file(void);
 
 /* Copies out the record and count of one site, or of all for 0. Returns the size needed. */
 size_t fg_sites_export(int only_site, char *into, size_t size);

@@ -29,8 +29,9 @@ static uint64_t key_of(uint64_t place)
 /* The processes of a host share this file. Each one that is listed appends its key. */
 static int open_keys(void)
 {
-    const char *path =
-        fg_live_hashed_path("listed-", fg_hash_string(FG_HASH_START, fg_process.host));
+    char name[32];
+    FG_FORMAT(name, "listed-%016lx", fg_hash_string(FG_HASH_START, fg_process.host));
+    const char *path = fg_live_path(name);
     return path ? fg_open(path, O_RDWR | O_APPEND | O_CREAT | O_NOFOLLOW) : -1;
 }
 
@@ -85,15 +86,15 @@ bool fg_unlisted_add(int64_t forks)
         return true;
     if (!fg_records_directory(&path))
         return false;
-    fg_records_add_name(&path, "unlisted", ".count");
+    fg_records_begin_host_name(&path);
+    fg_text_add(&path, "unlisted.count");
     const int fd = open_count_file(buffer);
     if (fd < 0)
         return false;
 
     char digits[24];
     struct fg_text line = FG_TEXT(digits);
-    fg_text_number(&line, forks);
-    fg_text_add(&line, "\n");
+    fg_text_format(&line, "%ld\n", forks);
     const bool is_written = fg_write(fd, digits, line.length) == line.length;
     fg_close(fd);
     return is_written;

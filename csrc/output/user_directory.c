@@ -1,8 +1,6 @@
 #include "output/user_directory.h"
 
 #include <fcntl.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "base/settings.h"
 #include "output/records.h"
@@ -12,8 +10,7 @@ static void add_path(struct fg_text *path, uid_t user)
 {
     fg_text_add(path, "/tmp/forkguard-");
     fg_records_add_run(path);
-    fg_text_add(path, "-");
-    fg_text_number(path, user);
+    fg_text_format(path, "-%u", user);
 }
 
 static bool is_directory_of(const char *path, uid_t user)
@@ -25,12 +22,9 @@ static bool is_directory_of(const char *path, uid_t user)
 
 static bool find_marker(uid_t user, struct fg_text *path)
 {
-    char label[24];
-    struct fg_text text = FG_TEXT(label);
-    fg_text_add(&text, "user");
-    fg_text_number(&text, user);
     const bool has_directory = fg_records_directory(path);
-    fg_records_add_name(path, label, ".moved");
+    fg_records_begin_host_name(path);
+    fg_text_format(path, "user%u.moved", user);
     return has_directory && fg_text_room(path);
 }
 

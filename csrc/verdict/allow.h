@@ -1,5 +1,4 @@
-/* forkguard.allow(): blocks in which the user accepts dangerous forks. None of this needs the lock.
- */
+/* The blocks of forkguard.allow(), in which the user accepts dangerous forks. No lock is needed. */
 #pragma once
 
 #include <stdbool.h>

@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "base/procfs.h"
 
@@ -51,9 +49,7 @@ static bool find_numbered_node(const char *prefix, struct stat *node)
 {
     for (int number = 0; number < 8; number++) {
         char path[24];
-        struct fg_text text = FG_TEXT(path);
-        fg_text_add(&text, prefix);
-        fg_text_number(&text, number);
+        FG_FORMAT(path, "%s%d", prefix, number);
         if (fg_stat(path, node))
             return true;
     }
@@ -93,10 +89,8 @@ static void add_device(int fd, const char *name, void *context)
 
     const size_t used = strlen(devices->names);
     struct fg_text rest = fg_text_over(devices->names + used, sizeof devices->names - used);
-    if (!strstr(devices->names, name) && fg_text_room(&rest) > strlen(name) + 2) {
-        fg_text_add(&rest, used ? ", " : "");
-        fg_text_add(&rest, name);
-    }
+    if (!strstr(devices->names, name) && fg_text_room(&rest) > strlen(name) + 2)
+        fg_text_format(&rest, used ? ", %s" : "%s", name);
 }
 
 /* Not close: the job could reuse the number, and the library would then write to the job's file. */
@@ -119,10 +113,7 @@ static void note_if_efa(int fd, const char *name, void *is_found)
 {
     (void)fd;
     char path[128], driver[128];
-    struct fg_text text = FG_TEXT(path);
-    fg_text_add(&text, "/sys/class/infiniband_verbs/");
-    fg_text_add(&text, name);
-    fg_text_add(&text, "/device/driver");
+    FG_FORMAT(path, "/sys/class/infiniband_verbs/%s/device/driver", name);
     if (fg_read_link(path, driver, sizeof driver) && strcmp(fg_basename(driver), "efa") == 0)
         *(bool *)is_found = true;
 }

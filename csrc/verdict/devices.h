@@ -1,5 +1,4 @@
-/* This process's open RDMA devices and pinned memory, read from the kernel and not from a library.
- */
+/* This process's open RDMA devices and pinned memory, read from the kernel, not from a library. */
 #pragma once
 
 #include "base/json.h"

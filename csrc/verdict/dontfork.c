@@ -8,12 +8,6 @@
 #include "verdict/fabric.h"
 #include "verdict/smaps.h"
 
-static struct watched {
-    struct fg_extent extent; /* "end" is 0 in a free entry */
-    bool is_cxi, is_late;
-    uintptr_t slot;
-} watched[8];
-
 static struct range {
     uintptr_t start, end;
     enum fg_dontfork_caller caller;
@@ -87,9 +81,9 @@ static int madvise_for_cxi(void *address, size_t size, int advice)
     return advise(address, size, advice, true);
 }
 
-static uintptr_t wrapper_for(const struct watched *library)
+static uintptr_t wrapper_for(enum fg_library library)
 {
-    return (uintptr_t)(library->is_cxi ? madvise_for_cxi : madvise_for_verbs);
+    return (uintptr_t)(library == FG_LIBCXI ? madvise_for_cxi : madvise_for_verbs);
 }
 
 static bool has_open_device(void)
@@ -99,63 +93,34 @@ static bool has_open_device(void)
     return devices.any_open != FG_NO;
 }
 
-bool fg_dontfork_note_loaded(const struct fg_object *object, const char *path,
-                             bool predates_install)
+void fg_dontfork_hook(struct fg_fabric_copy *copy, bool predates_install)
 {
-    const bool is_cxi = fg_is_library(fg_basename(path), "libcxi");
-    if (!is_cxi && fg_library_named(fg_basename(path)) != FG_LIBIBVERBS)
-        return false;
-    struct watched *library = NULL;
-    for (struct watched *entry = watched; entry < watched + FG_COUNT(watched); entry++) {
-        if (!entry->extent.end)
-            library = entry;
-        else if (entry->extent.object.dynamic == object->dynamic)
-            return false;
-    }
-    if (!library)
-        return false;
-
-    *library = (struct watched){.is_cxi = is_cxi,
-                                .is_late = predates_install && has_open_device(),
-                                .slot = fg_object_import_slot(object, "madvise")};
-    fg_object_extent(object, &library->extent);
-    if (!real_madvise)
-        real_madvise = (void *)fg_lookup("madvise", true);
-    if (library->slot && real_madvise)
-        fg_object_overwrite(object, library->slot, wrapper_for(library));
-    return true;
+    if (copy->library == FG_LIBFABRIC)
+        return;
+    const uintptr_t slot = fg_object_import_slot(&copy->extent.object, "madvise");
+    real_madvise = real_madvise ?: (void *)fg_lookup("madvise", true);
+    if (slot && real_madvise)
+        fg_object_overwrite(&copy->extent.object, slot, wrapper_for(copy->library));
+    copy->madvise_slot = predates_install && has_open_device() ? 0 : slot;
 }
 
-void fg_dontfork_note_unloaded(uintptr_t address_inside)
+static bool is_watched(enum fg_library library)
 {
-    fg_dontfork_callers_forget();
-    for (struct watched *entry = watched; entry < watched + FG_COUNT(watched); entry++) {
-        if (fg_extent_contains(&entry->extent, address_inside))
-            entry->extent.end = 0;
-    }
-}
-
-static bool is_watched(bool is_cxi)
-{
-    bool is_loaded = false;
-    for (const struct watched *entry = watched; entry < watched + FG_COUNT(watched); entry++) {
-        if (!entry->extent.end || entry->is_cxi != is_cxi)
-            continue;
+    for (const struct fg_fabric_copy *copy = NULL; (copy = fg_fabric_next(library, copy));) {
         uintptr_t bound; /* Another library's memory hooks may have overwritten the slot. */
-        if (entry->is_late || !fg_peek(&bound, entry->slot, sizeof bound) ||
-            bound != wrapper_for(entry))
+        if (!copy->madvise_slot || !fg_peek(&bound, copy->madvise_slot, sizeof bound) ||
+            bound != wrapper_for(library))
             return false;
-        is_loaded = true;
     }
-    return is_loaded;
+    return fg_fabric_is_loaded(library);
 }
 
 struct fg_marks fg_dontfork_read(void)
 {
     struct fg_marks marks = {.ever = all_callers,
                              .first = first_caller,
-                             .is_verbs_watched = is_watched(false),
-                             .is_cxi_watched = is_watched(true)};
+                             .is_verbs_watched = is_watched(FG_LIBIBVERBS),
+                             .is_cxi_watched = is_watched(FG_LIBCXI)};
     if (marked_in && marked_in == fg_pid()) {
         marks.current = overflowed;
         for (size_t i = 0; i < range_count; i++)

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "verdict/dontfork_caller.h"
+#include "verdict/fabric.h"
 
 /* Each of the first three is a set of fg_dontfork_caller. */
 struct fg_marks {
@@ -15,11 +16,8 @@ struct fg_marks {
     bool is_verbs_watched, is_cxi_watched; /* It is loaded, and we have seen all its marks. */
 };
 
-/* Call for each new object, and at install(). True if it is a new copy of one of those libraries.
- */
-bool fg_dontfork_note_loaded(const struct fg_object *object, const char *path,
-                             bool predates_install);
-void fg_dontfork_note_unloaded(uintptr_t address_inside);
+/* Call for each new copy of a fabric library. */
+void fg_dontfork_hook(struct fg_fabric_copy *copy, bool predates_install);
 
 struct fg_marks fg_dontfork_read(void);
 

@@ -12,8 +12,7 @@
 
 #define NO_CALLER 0 /* a frame of the shim or of rdma-core */
 
-/* A cache: every memory registration gets here, and finding a frame's library takes system calls.
- */
+/* A cache: each memory registration gets here, and finding a library takes system calls. */
 static struct {
     uintptr_t address;
     unsigned caller;

@@ -3,8 +3,6 @@
 #include <elf.h>
 #include <fcntl.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "stacks/python/interpreter.h"
 
@@ -18,8 +16,7 @@ static bool is_program(const char *path, struct stat *status)
 
 static const char *search_path(void)
 {
-    const char *directories = fg_getenv("PATH");
-    return directories ? directories : "/bin:/usr/bin";
+    return fg_getenv("PATH") ?: "/bin:/usr/bin";
 }
 
 bool fg_exec_target_find(const char *name, bool searches_path, struct fg_text *path,
@@ -30,8 +27,7 @@ bool fg_exec_target_find(const char *name, bool searches_path, struct fg_text *p
         const size_t length = rest ? strcspn(rest, ":") : 0;
         path->length = 0;
         fg_text_add_bytes(path, rest ? rest : "", length);
-        fg_text_add(path, length ? "/" : "");
-        fg_text_add(path, name);
+        fg_text_format(path, length ? "/%s" : "%s", name);
         if (is_program(path->data, status))
             return true;
         rest = rest && rest[length] ? rest + length + 1 : NULL;
@@ -131,12 +127,7 @@ static bool is_same_command(struct python_command own, struct python_command nex
         return is_file_of_module(next.name, own.name);
     if (own.option || next.option)
         return own.option == next.option && strcmp(own.name, next.name) == 0;
-    struct fg_text script = FG_TEXT(scratch);
-    if (own.name[0] != '/') {
-        fg_text_add(&script, fg_python_start_directory());
-        fg_text_add(&script, "/");
-    }
-    fg_text_add(&script, own.name);
+    FG_FORMAT(scratch, "%s/%s", own.name[0] == '/' ? "" : fg_python_start_directory(), own.name);
     return is_same_file(scratch, next.name);
 }
 

@@ -9,33 +9,25 @@
 #include "output/records.h"
 #include "stacks/blame.h"
 
-/* Wheels and conda bring copies of their own, so a process may hold several. */
-#define MAX_COPIES 8
+#define MAX_COPIES 16
 
 static const char library_names[][12] = {
     [FG_LIBFABRIC] = "libfabric",
     [FG_LIBIBVERBS] = "libibverbs",
+    [FG_LIBCXI] = "libcxi",
 };
 
-static struct copy {
-    enum fg_library library;
-    struct fg_extent extent; /* "end" is 0 in a free entry */
-} copies[MAX_COPIES];
-
+static struct fg_fabric_copy copies[MAX_COPIES];
 static struct fg_origin load_origins[FG_LIBRARY_COUNT], arm_origin;
 static char path_scratch[FG_PATH_SIZE];
-
-bool fg_is_library(const char *file_name, const char *stem)
-{
-    /* auditwheel renames a bundled copy to libfabric-1a2b3c4d.so.1. */
-    return fg_starts_with(file_name, stem) &&
-           (file_name[strlen(stem)] == '.' || file_name[strlen(stem)] == '-');
-}
 
 enum fg_library fg_library_named(const char *file_name)
 {
     for (int library = 0; library < FG_LIBRARY_COUNT; library++) {
-        if (fg_is_library(file_name, library_names[library]))
+        /* auditwheel renames a bundled copy to libfabric-1a2b3c4d.so.1. */
+        const size_t length = strlen(library_names[library]);
+        if (fg_starts_with(file_name, library_names[library]) &&
+            (file_name[length] == '.' || file_name[length] == '-'))
             return library;
     }
     return FG_OTHER_LIBRARY;
@@ -75,13 +67,21 @@ static int libfabric_release_from_name(const char *name)
     return (int)(age < 26 ? FG_RELEASE(1, age - 3, patch) : FG_RELEASE(2, age - 26, patch));
 }
 
-static const struct fg_object *loaded_copy(enum fg_library library)
+const struct fg_fabric_copy *fg_fabric_next(enum fg_library library,
+                                            const struct fg_fabric_copy *previous)
 {
-    for (const struct copy *copy = copies; copy < copies + MAX_COPIES; copy++) {
+    const struct fg_fabric_copy *copy = previous ? previous + 1 : copies;
+    for (; copy < copies + MAX_COPIES; copy++) {
         if (copy->extent.end && copy->library == library)
-            return &copy->extent.object;
+            return copy;
     }
     return NULL;
+}
+
+static const struct fg_object *loaded_copy(enum fg_library library)
+{
+    const struct fg_fabric_copy *copy = fg_fabric_next(library, NULL);
+    return copy ? &copy->extent.object : NULL;
 }
 
 struct fg_release fg_libfabric_release(const struct fg_object *object, bool may_call)
@@ -131,15 +131,9 @@ int fg_loaded_rdma_core_release(void)
 
 void fg_release_describe(struct fg_release release, struct fg_text *text)
 {
-    if (!release.number)
-        return;
-    fg_text_number(text, release.number / 1000000);
-    fg_text_add(text, ".");
-    fg_text_number(text, release.number / 1000 % 1000);
-    if (!release.lacks_patch) {
-        fg_text_add(text, ".");
-        fg_text_number(text, release.number % 1000);
-    }
+    if (release.number)
+        fg_text_format(text, release.lacks_patch ? "%d.%d" : "%d.%d.%d", release.number / 1000000,
+                       release.number / 1000 % 1000, release.number % 1000);
 }
 
 static void write_library(enum fg_library library, const struct fg_object *object, bool may_call,
@@ -209,31 +203,29 @@ static void record(const char *event, enum fg_library library, const struct fg_o
     fg_record_commit(json);
 }
 
-bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, bool predates_install)
+struct fg_fabric_copy *fg_fabric_note_loaded(const struct fg_object *object, const char *path,
+                                             bool predates_install)
 {
     const enum fg_library library = fg_library_named(fg_basename(path));
-    if (library == FG_OTHER_LIBRARY)
-        return false;
-
-    struct copy *free_entry = NULL;
-    for (struct copy *copy = copies; copy < copies + MAX_COPIES; copy++) {
-        if (!copy->extent.end)
-            free_entry = copy;
-        else if (copy->extent.object.dynamic == object->dynamic)
-            return false;
+    if (library == FG_OTHER_LIBRARY || fg_fabric_contains(object->dynamic))
+        return NULL;
+    struct fg_fabric_copy *copy = copies + MAX_COPIES - 1;
+    while (copy->extent.end && copy > copies)
+        copy--;
+    if (copy->extent.end)
+        return NULL;
+    *copy = (struct fg_fabric_copy){.library = library};
+    fg_object_extent(object, &copy->extent);
+    if (library != FG_LIBCXI) {
+        locate(&load_origins[library], predates_install);
+        record("loaded", library, object, &load_origins[library]);
     }
-    if (!free_entry)
-        return false;
-    free_entry->library = library;
-    fg_object_extent(object, &free_entry->extent);
-    locate(&load_origins[library], predates_install);
-    record("loaded", library, object, &load_origins[library]);
-    return true;
+    return copy;
 }
 
-static struct copy *copy_holding(uintptr_t address)
+static struct fg_fabric_copy *copy_holding(uintptr_t address)
 {
-    for (struct copy *copy = copies; copy < copies + MAX_COPIES; copy++) {
+    for (struct fg_fabric_copy *copy = copies; copy < copies + MAX_COPIES; copy++) {
         if (fg_extent_contains(&copy->extent, address))
             return copy;
     }
@@ -247,7 +239,7 @@ bool fg_fabric_contains(uintptr_t address)
 
 void fg_fabric_note_unloaded(uintptr_t address_inside)
 {
-    struct copy *copy = copy_holding(address_inside);
+    struct fg_fabric_copy *copy = copy_holding(address_inside);
     if (copy)
         copy->extent.end = 0;
 }
@@ -286,8 +278,8 @@ bool fg_fabric_uses_open_mpi(void)
 void fg_fabric_write_libraries(struct fg_text *json)
 {
     fg_json_open(json, "libraries", '[');
-    for (const struct copy *copy = copies; copy < copies + MAX_COPIES; copy++) {
-        if (!copy->extent.end)
+    for (const struct fg_fabric_copy *copy = copies; copy < copies + MAX_COPIES; copy++) {
+        if (!copy->extent.end || copy->library == FG_LIBCXI)
             continue;
         fg_json_open(json, NULL, '{');
         write_library(copy->library, &copy->extent.object, true, json);

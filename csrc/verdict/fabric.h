@@ -1,5 +1,4 @@
-/* Tracks libfabric and libibverbs in this process: their releases, and who loaded them. Hold the
- * lock. */
+/* Tracks the loaded fabric libraries: their releases, and who loaded them. Hold the lock. */
 #pragma once
 
 #include "loader/objects.h"
@@ -8,6 +7,7 @@
 enum fg_library {
     FG_LIBFABRIC,
     FG_LIBIBVERBS,
+    FG_LIBCXI, /* Slingshot's. It is tracked for dontfork.c, and is not recorded. */
     FG_LIBRARY_COUNT,
     FG_OTHER_LIBRARY = -1
 };
@@ -26,8 +26,13 @@ struct fg_origin {
     struct fg_frame where;
 };
 
-/* Whether the file name belongs to the library that "stem" names, such as "libcxi". */
-bool fg_is_library(const char *file_name, const char *stem);
+/* Wheels and conda bring their own copies of a library, so a process may have several. */
+struct fg_fabric_copy {
+    enum fg_library library;
+    struct fg_extent extent; /* "end" is 0 in a free entry */
+    uintptr_t madvise_slot;  /* for dontfork.c; 0 if it may have missed some calls */
+};
+
 enum fg_library fg_library_named(const char *file_name);
 
 /* libfabric, one of its providers, or a library that has its EFA provider built in. */
@@ -42,13 +47,17 @@ void fg_release_describe(struct fg_release release, struct fg_text *text);
 /* Such as 44, or 0 when unknown. */
 int fg_loaded_rdma_core_release(void);
 
-/* Call on the thread that loads the object, or at install(). True for a new fabric library. */
-bool fg_fabric_note_loaded(const struct fg_object *object, const char *path, bool predates_install);
+/* Call on the thread that loads the object, or at install(). NULL unless it is a new copy. */
+struct fg_fabric_copy *fg_fabric_note_loaded(const struct fg_object *object, const char *path,
+                                             bool predates_install);
 void fg_fabric_note_unloaded(uintptr_t address_inside);
 
 /* Call on the thread on which libfabric registers a prepare handler. */
 void fg_fabric_note_armed(const struct fg_object *owner);
 
+/* Steps through the loaded copies of a library; start from NULL. */
+const struct fg_fabric_copy *fg_fabric_next(enum fg_library library,
+                                            const struct fg_fabric_copy *previous);
 bool fg_fabric_is_loaded(enum fg_library library);
 
 /* Whether the address is inside a fabric library. Needs no lock. */

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "base/settings.h"
 #include "loader/real.h"
 #include "verdict/libc_handlers.h"
 
@@ -146,8 +145,7 @@ static void adopt_one(const struct fg_registration *registration, fg_handler *sl
             return;
         }
     }
-    /* Every fork gets here, and finding a handler's owner again would take dozens of system calls.
-     */
+    /* Every fork gets here, and finding a handler's owner takes dozens of system calls. */
     const struct listed *known = find_listed(registration);
     if (known && (!prepare || (known->owner[0] && !known->is_fabric)))
         return;

@@ -130,11 +130,6 @@ void fg_hazard_assess(struct fg_hazard *hazard, bool may_probe)
         conclude(hazard, FG_UNKNOWN, FG_EFA_FORK_ABORT);
 }
 
-bool fg_hazard_is_marked_by_efa(const struct fg_hazard *hazard)
-{
-    return hazard->fork_support.conditions & FG_IF_MARKED_BY_EFA;
-}
-
 bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard)
 {
     /* The kernel's version alone is not enough evidence to override libfabric's safety check. */
@@ -155,7 +150,7 @@ bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard)
            (hazard->is_marked == FG_NO || hazard->fork_support.conditions & FG_IF_ONLY_NCCL_PAGES);
 }
 
-const char *fg_verdict_name(enum fg_verdict verdict)
+void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json)
 {
     static const char names[][16] = {
         [FG_SAFE] = "safe",
@@ -164,12 +159,7 @@ const char *fg_verdict_name(enum fg_verdict verdict)
         [FG_UNSAFE] = "unsafe",
         [FG_CHILD_MAY_CRASH] = "child-may-crash",
     };
-    return names[verdict];
-}
-
-void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json)
-{
-    fg_json_string(json, "verdict", fg_verdict_name(hazard->verdict));
+    fg_json_string(json, "verdict", names[hazard->verdict]);
     fg_json_string(json, "problem", fg_problem_names[hazard->problem]);
     fg_json_open(json, "fabric", '{');
     fg_fabric_write_libraries(json);

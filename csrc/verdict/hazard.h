@@ -34,10 +34,5 @@ bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard);
 /* Without its aborting handlers, the fork would be safe, or lack only NCCL's pages. */
 bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard);
 
-/* Pages are kept from children only because FI_EFA_FORK_SAFE asked for it, as fix mode does. */
-bool fg_hazard_is_marked_by_efa(const struct fg_hazard *hazard);
-
 /* Writes the verdict, the problem and the fabric's state. */
 void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json);
-
-const char *fg_verdict_name(enum fg_verdict verdict);

@@ -4,11 +4,13 @@
 #include <linux/netlink.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/utsname.h>
-#include <unistd.h>
 
 #include "base/text.h"
+
+#define SYS_GET_REQUEST ((5 << 10) + 6) /* RDMA_NL_NLDEV, RDMA_NLDEV_CMD_SYS_GET */
+#define COPY_ON_FORK_ATTRIBUTE 93       /* RDMA_NLDEV_SYS_ATTR_COPY_ON_FORK */
+#define TAINT_OUT_OF_TREE (1 << 12)
 
 bool fg_kernel_is_at_least(int major, int minor)
 {
@@ -21,13 +23,10 @@ bool fg_kernel_is_at_least(int major, int minor)
                               : *rest && fg_parse_number(rest + 1, NULL) >= minor;
 }
 
-/* RDMA_NLDEV_CMD_SYS_GET. Distributions backport copy-on-fork, so the version is not enough. */
+/* Distributions backport copy-on-fork, so the version is not enough. */
 static bool ask_kernel(int link)
 {
-    enum {
-        SYS_GET_REQUEST = (5 << 10) + 6,
-        COPY_ON_FORK_ATTRIBUTE = 93
-    };
+
     const struct nlmsghdr request = {
         .nlmsg_len = sizeof request, .nlmsg_type = SYS_GET_REQUEST, .nlmsg_flags = NLM_F_REQUEST};
     struct {
@@ -68,9 +67,6 @@ static enum fg_answer reports_copy_on_fork(void)
 /* MLNX_OFED replaces ib_core, and from 5.5 to 23.07 reports copy-on-fork on every kernel. */
 static bool is_ib_core_in_tree(void)
 {
-    enum {
-        TAINT_OUT_OF_TREE = 1 << 12
-    };
     char taint[32];
     struct stat status;
     if (fg_stat("/sys/module/ib_core", &status)) /* A built-in module has no taint file. */

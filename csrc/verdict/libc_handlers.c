@@ -83,9 +83,7 @@ static void search(void)
             return;
         }
     }
-    /* Newer nodes in libc's data also lead to ours. The list's head is the pointer furthest from
-     * it.
-     */
+    /* Links of newer nodes lead to ours too. The list's head is the pointer furthest from it. */
     int furthest = -1;
     for (uintptr_t at = first; at + 8 <= libc.data_end; at += 8) {
         const int distance = distance_to_ours(*(const volatile uintptr_t *)at);

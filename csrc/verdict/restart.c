@@ -1,9 +1,6 @@
 #include "verdict/restart.h"
 
 #include <fcntl.h>
-#include <string.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "base/process.h"
 #include "base/procfs.h"
@@ -62,7 +59,9 @@ static uint64_t marker_of(const struct fg_rendezvous *rendezvous, pid_t pid,
 
 static const char *marker_path(uint64_t marker)
 {
-    return marker && fg_settings.is_enabled ? fg_live_hashed_path("joined-", marker) : NULL;
+    char name[32];
+    FG_FORMAT(name, "joined-%016lx", marker);
+    return marker && fg_settings.is_enabled ? fg_live_path(name) : NULL;
 }
 
 static void set_markers(bool are_present)
@@ -109,8 +108,8 @@ static void join(const struct fg_rendezvous *rendezvous, bool is_on_this_line)
     *membership = (struct membership){.rendezvous = rendezvous, .pid = fg_process.pid};
     if (rendezvous->has_launcher() && fg_task_read(0, 0, &task))
         membership->marker = marker_of(rendezvous, membership->pid, &task);
-    const struct fg_frame *where = is_on_this_line ? &fg_blame_now()->where : NULL;
     struct fg_text text = FG_TEXT(membership->joined_at);
+    const struct fg_frame *where = is_on_this_line ? &fg_blame_now()->where : NULL;
     if (where && where->file[0])
         fg_frame_describe(where, &text);
     set_markers(true);
@@ -137,8 +136,7 @@ bool fg_restart_review_start(const struct fg_rendezvous *rendezvous, const char 
         struct fg_facts facts = {.conditions =
                                      FG_IF_SECOND_START | rendezvous->restart_conditions(true)};
         if (earlier != held.pid) {
-            struct fg_text parent = FG_TEXT(facts.values[FG_VALUE_RANK_PID]);
-            fg_text_number(&parent, earlier);
+            FG_FORMAT(facts.values[FG_VALUE_RANK_PID], "%d", earlier);
             facts.conditions |= FG_IF_IN_CHILD;
         }
         if (review(call, &facts))

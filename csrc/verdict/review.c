@@ -49,7 +49,7 @@ static enum fg_action decide(const struct fg_hazard *hazard, const struct fg_att
     if (hazard->verdict == FG_UNKNOWN) /* Never break a job that may work. */
         return FG_LOGGED;
     if (mode == FG_MODE_FIX && hazard->verdict == FG_CHILD_MAY_CRASH &&
-        fg_hazard_is_marked_by_efa(hazard))
+        hazard->fork_support.conditions & FG_IF_MARKED_BY_EFA)
         return FG_LOGGED; /* Mode fix sets that variable itself, and the parent's data is safe. */
     if (mode == FG_MODE_ABORT)
         return FG_ABORTED;

@@ -12,208 +12,172 @@ from forkguard.catalogue.common import (
     except_where,
     origin,
 )
-from forkguard.catalogue.terms import Line, Problem
+from forkguard.catalogue.terms import Problem, fix, headline, no_help, risky, why
 
 _UNCERTAINTIES = (
-    Line(
-        "why",
+    why(
         "An out-of-tree ib_core reports copy-on-fork, but MLNX_OFED's does so on every kernel.",
         "copy-on-fork-unknown out-of-tree-rdma",
     ),
-    Line(
-        "why",
+    why(
         "forkguard could not find out whether the kernel has copy-on-fork.",
         "copy-on-fork-unknown",
         "out-of-tree-rdma",
     ),
-    Line(
-        "why",
+    why(
         "Children do not inherit some pages, and forkguard did not see which library asked for it.",
         "marked-unseen",
     ),
 )
 
-_INSTALL_EARLIER = Line(
-    "fix",
+_INSTALL_EARLIER = fix(
     "call forkguard.install() before the fabric starts, for a definite verdict",
     "marked-unseen installed",
 )
 
 _CORRUPTS_MEMORY = (
-    Line("headline", "spawned the child, since a fork may endanger registered memory", "spawned"),
-    Line(
-        "headline",
-        "started the worker from the fork server, to protect registered memory",
-        "served",
-    ),
-    Line("headline", "cannot tell whether this fork endangers registered memory", "undecided"),
-    Line("headline", "refused a fork that may corrupt registered memory", "refused"),
-    Line("headline", "stopping the job at a fork that may corrupt registered memory", "aborted"),
-    Line("headline", "this fork may corrupt registered memory on the cluster", "assumed"),
-    Line("headline", "this fork may corrupt registered memory"),
+    headline("spawned the child, since a fork may endanger registered memory", "spawned"),
+    headline("started the worker from the fork server, to protect registered memory", "served"),
+    headline("cannot tell whether this fork endangers registered memory", "undecided"),
+    headline("refused a fork that may corrupt registered memory", "refused"),
+    headline("stopping the job at a fork that may corrupt registered memory", "aborted"),
+    headline("this fork may corrupt registered memory on the cluster", "assumed"),
+    headline("this fork may corrupt registered memory"),
     ASSUMED,
-    Line(
-        "why",
+    why(
         "The fabric registers memory there, and the kernel has no copy-on-fork.",
         "assumed",
         "undecided",
     ),
-    Line(
-        "why",
+    why(
         "{pinned} is registered through {devices}, and this kernel has no copy-on-fork.",
         unless="copy-on-fork-unknown copy-on-fork",
     ),
-    Line("why", "{pinned} is registered through {devices}.", "copy-on-fork-unknown"),
+    why("{pinned} is registered through {devices}.", "copy-on-fork-unknown"),
     *_UNCERTAINTIES,
-    Line(
-        "why",
+    why(
         "The kernel does not copy pinned huge pages, and {huge_pages} of huge pages are mapped.",
         "copies-ordinary-pages",
     ),
-    Line(
-        "why",
+    why(
         "When the parent next writes to such a page, the device silently keeps the old copy.",
         unless="undecided",
     ),
-    Line(
-        "why",
+    why(
         "The kernel does not show what is registered through {devices}.",
         "undecided",
         "slingshot copy-on-fork-unknown marked-unseen nothing-pinned",
     ),
-    Line(
-        "why",
+    why(
         "{devices} is open with nothing registered, but another thread may register memory now.",
         "nothing-pinned",
     ),
-    Line(
-        "why",
+    why(
         "Slingshot's driver does not show what is registered through {devices}.",
         "slingshot undecided",
     ),
-    Line("why", "The open RDMA devices could not be listed from /proc/self/fd.", "devices-hidden"),
+    why("The open RDMA devices could not be listed from /proc/self/fd.", "devices-hidden"),
     *origin("libibverbs"),
     *NOT_REDIRECTED,
     *REDIRECT,
     _INSTALL_EARLIER,
-    Line(
-        "fix",
+    fix(
         "a kernel with copy-on-fork: Linux 5.13 or newer, or one with the backport",
         unless="out-of-tree-rdma copy-on-fork",
     ),
-    Line(
-        "fix",
+    fix(
         "Linux 5.13 or newer; or ask your kernel's vendor whether it has the backport",
         "out-of-tree-rdma",
     ),
-    Line("fix", "keep registered buffers out of huge pages", "copies-ordinary-pages"),
+    fix("keep registered buffers out of huge pages", "copies-ordinary-pages"),
     *efa_fork_safe("efa from-1.13"),
     *AVOID_THE_FORK,
-    Line(
-        "risky",
+    risky(
         "RDMAV_FORK_SAFE=1 protects the parent, but workers may then crash",
         unless="slingshot out-of-tree-rdma",
     ),
-    Line(
-        "risky",
+    risky(
         "RDMAV_FORK_SAFE=1 protects the parent before rdma-core 51, but workers may then crash",
         "out-of-tree-rdma",
         "slingshot",
     ),
-    Line(
-        "risky",
+    risky(
         "with huge pages, also set RDMAV_HUGEPAGES_SAFE=1, or registration can fail",
         "copies-ordinary-pages",
         "efa slingshot",
     ),
-    Line(
-        "risky",
+    risky(
         "CXI_FORK_SAFE=1 CXI_FORK_SAFE_HP=1 protect the parent, but workers may then crash",
         "slingshot",
         "marked-by-cxi",
     ),
-    Line(
-        "no help",
+    no_help(
         "RDMAV_FORK_SAFE and FI_EFA_FORK_SAFE: Slingshot's library reads neither",
         "slingshot",
         tried=("RDMAV_FORK_SAFE", "IBV_FORK_SAFE", "FI_EFA_FORK_SAFE"),
     ),
-    Line("no help", "an exec soon after the fork: the parent may write before the exec"),
+    no_help("an exec soon after the fork: the parent may write before the exec"),
 )
 
 _CHILD_SEGFAULT = (
-    Line("headline", "the child of this fork died on a page that it did not inherit", "crashed"),
-    Line("headline", "spawned the child, since a forked one would lack some pages", "spawned"),
-    Line("headline", "started the worker from the fork server, so it lacks no pages", "served"),
-    Line(
-        "headline",
+    headline("the child of this fork died on a page that it did not inherit", "crashed"),
+    headline("spawned the child, since a forked one would lack some pages", "spawned"),
+    headline("started the worker from the fork server, so it lacks no pages", "served"),
+    headline(
         "the child of this fork lacks NCCL's registered pages, which is usually harmless",
         "only-nccl-pages undecided",
     ),
-    Line("headline", "cannot tell whether the child of this fork may crash", "undecided"),
-    Line("headline", "refused a fork whose child may crash", "refused"),
-    Line("headline", "stopping the job at a fork whose child may crash", "aborted"),
-    Line("headline", "the child of this fork may crash on the cluster", "assumed"),
-    Line("headline", "the child of this fork may crash"),
+    headline("cannot tell whether the child of this fork may crash", "undecided"),
+    headline("refused a fork whose child may crash", "refused"),
+    headline("stopping the job at a fork whose child may crash", "aborted"),
+    headline("the child of this fork may crash on the cluster", "assumed"),
+    headline("the child of this fork may crash"),
     ASSUMED,
-    Line("why", "It got SIGSEGV at {address}, on a page that its parent had registered for RDMA."),
-    Line("why", "Verbs fork support is on, so children do not inherit registered pages.", "marked"),
-    Line(
-        "why",
+    why("It got SIGSEGV at {address}, on a page that its parent had registered for RDMA."),
+    why("Verbs fork support is on, so children do not inherit registered pages.", "marked"),
+    why(
         "A child that uses any data on such a page dies by SIGSEGV, or reads garbage.",
         "marked",
         "crashed undecided",
     ),
-    Line("why", "RDMAV_FORK_SAFE or IBV_FORK_SAFE turned that on.", "marked-by-variable"),
-    Line("why", "FI_EFA_FORK_SAFE turned that on.", "marked-by-efa"),
-    Line("why", "NCCL always turns fork support on, whatever the variables say.", "marked-by-nccl"),
-    Line(
-        "why",
+    why("RDMAV_FORK_SAFE or IBV_FORK_SAFE turned that on.", "marked-by-variable"),
+    why("FI_EFA_FORK_SAFE turned that on.", "marked-by-efa"),
+    why("NCCL always turns fork support on, whatever the variables say.", "marked-by-nccl"),
+    why(
         "A library turned that on by ibv_fork_init, as UCX and Open MPI's openib do.",
         "marked",
         "marked-by-variable marked-by-efa marked-by-nccl marked-unseen",
     ),
-    Line(
-        "why",
+    why(
         "They are all NCCL's. Your data is on them only if you register host buffers with NCCL.",
         "only-nccl-pages",
     ),
-    Line(
-        "why",
+    why(
         "CXI_FORK_SAFE keeps Slingshot's registered pages, and any data on them, from children.",
         "marked-by-cxi",
     ),
     *_UNCERTAINTIES,
-    Line(
-        "why",
-        "NCCL is loaded. If all those pages are NCCL's, this is harmless.",
-        "marked marked-unseen",
-    ),
+    why("NCCL is loaded. If all those pages are NCCL's, this is harmless.", "marked marked-unseen"),
     *origin("libibverbs"),
     *NOT_REDIRECTED,
-    Line(
-        "fix",
+    fix(
         "give each host buffer that you register with NCCL whole pages; do not use it in children",
         "only-nccl-pages crashed",
     ),
-    Line(
-        "fix",
+    fix(
         "rdma-core 51 or newer: on this kernel it lets children inherit the pages",
         "marked-by-nccl copy-on-fork",
     ),
-    Line(
-        "fix",
+    fix(
         "unset RDMAV_FORK_SAFE and IBV_FORK_SAFE: this kernel copies pinned pages by itself",
         "marked-by-variable copy-on-fork",
         "marked-by-nccl",
     ),
-    Line(
-        "fix",
+    fix(
         "unset CXI_FORK_SAFE and CXI_FORK_SAFE_HP: this kernel copies pinned pages by itself",
         "marked-by-cxi copy-on-fork",
     ),
-    Line(
-        "fix",
+    fix(
         "set UCX_IB_FORK_INIT=n or OMPI_MCA_btl=^openib: this kernel needs no fork support, "
         "and the warning that UCX then prints at each fork is expected",
         "marked copy-on-fork",
@@ -221,26 +185,20 @@ _CHILD_SEGFAULT = (
     ),
     _INSTALL_EARLIER,
     *REDIRECT,
-    Line(
-        "fix",
+    fix(
         "a kernel with copy-on-fork (Linux 5.13 or newer), and then no fork-safe variable",
         unless="copy-on-fork marked-by-nccl",
     ),
-    Line(
-        "fix",
-        "Linux 5.13 or newer together with rdma-core 51 or newer",
-        "marked-by-nccl",
-        "copy-on-fork",
+    fix(
+        "Linux 5.13 or newer together with rdma-core 51 or newer", "marked-by-nccl", "copy-on-fork"
     ),
     *except_where("only-nccl-pages", AVOID_THE_FORK),
-    Line(
-        "no help",
-        "a newer kernel alone: before rdma-core 51, children lack the pages even with copy-on-fork",
+    no_help(
+        "a newer kernel alone: before rdma-core 51, children lack the pages on any kernel",
         "marked-by-variable",
         "copy-on-fork",
     ),
-    Line(
-        "no help",
+    no_help(
         "turning fork support off in UCX: NCCL turns it on again",
         "marked-by-nccl",
         tried=("UCX_IB_FORK_INIT",),
@@ -248,39 +206,31 @@ _CHILD_SEGFAULT = (
 )
 
 _FORK_ENOMEM = (
-    Line("headline", "this fork failed for lack of memory"),
-    Line(
-        "why",
+    headline("this fork failed for lack of memory"),
+    why(
         "The kernel must copy pinned huge pages for the child, and too few are free: {shortage}.",
         "huge-pages-short",
     ),
-    Line(
-        "why",
+    why(
         "The kernel's overcommit policy needs room for a copy of this process: {shortage}.",
         "overcommit",
     ),
-    Line(
-        "why",
+    why(
         "The cause is unknown: it may be huge pages, overcommit or a memory limit.",
         unless="huge-pages-short overcommit",
     ),
-    Line("fix", "export FI_EFA_USE_HUGE_PAGE=0", "efa from-1.19", "overcommit"),
-    Line(
-        "fix",
+    fix("export FI_EFA_USE_HUGE_PAGE=0", "efa from-1.19", "overcommit"),
+    fix(
         "export FI_EFA_USE_HUGE_PAGE=0, which needs libfabric 1.19 or newer",
         "efa",
         "overcommit from-1.19",
     ),
-    Line("fix", "reserve more huge pages (sysctl vm.nr_hugepages)", unless="overcommit"),
-    Line(
-        "fix",
-        "sysctl vm.overcommit_memory=1, more swap, or a smaller parent",
-        unless="huge-pages-short",
-    ),
+    fix("reserve more huge pages (sysctl vm.nr_hugepages)", unless="overcommit"),
+    fix("sysctl vm.overcommit_memory=1, more swap, or a smaller parent", unless="huge-pages-short"),
     *USE_SERVER,
     *AVOID_THE_FORK,
-    Line("no help", "more ordinary memory, or vm.overcommit_memory", "huge-pages-short"),
-    Line("no help", "more huge pages", "overcommit"),
+    no_help("more ordinary memory, or vm.overcommit_memory", "huge-pages-short"),
+    no_help("more huge pages", "overcommit"),
 )
 
 PROBLEMS = {

@@ -2,82 +2,61 @@
 
 from __future__ import annotations
 
-from forkguard.catalogue.terms import Line, Problem
+from forkguard.catalogue.terms import Problem, fix, headline, no_help, why
 
 _LINES = (
-    Line(
-        "headline",
+    headline(
         "refused to let a child process join the job with its parent's rank",
         "refused second-start in-child",
     ),
-    Line("headline", "refused a second start of this rank", "refused second-start"),
-    Line("headline", "refused an exec that would break the job", "refused"),
-    Line(
-        "headline",
+    headline("refused a second start of this rank", "refused second-start"),
+    headline("refused an exec that would break the job", "refused"),
+    headline(
         "stopping a child process that joins the job with its parent's rank",
         "aborted second-start in-child",
     ),
-    Line("headline", "stopping the job at a second start of this rank", "aborted second-start"),
-    Line("headline", "stopping the job at an exec that would break it", "aborted"),
-    Line("headline", "all ranks restarted together, which this launcher allows", "every-rank"),
-    Line("headline", "this restart works only while the job is one process", "undecided alone"),
-    Line("headline", "cannot tell whether the job survives this restart", "undecided"),
-    Line(
-        "headline",
-        "a child process is joining the job with its parent's rank",
-        "second-start in-child",
-    ),
-    Line("headline", "this rank is joining the job again after an exec", "second-start"),
-    Line("headline", "this exec can hang or end the job"),
-    Line(
-        "why",
+    headline("stopping the job at a second start of this rank", "aborted second-start"),
+    headline("stopping the job at an exec that would break it", "aborted"),
+    headline("all ranks restarted together, which this launcher allows", "every-rank"),
+    headline("this restart works only while the job is one process", "undecided alone"),
+    headline("cannot tell whether the job survives this restart", "undecided"),
+    headline("a child process is joining the job with its parent's rank", "second-start in-child"),
+    headline("this rank is joining the job again after an exec", "second-start"),
+    headline("this exec can hang or end the job"),
+    why(
         "It worked because every rank restarted. If one ever does not, the job hangs or fails.",
         "every-rank",
     ),
-    Line("why", "With one rank this is harmless. With more, the job fails or hangs.", "alone"),
-    Line("why", "Elastic Horovod may treat the worker as lost, and start over.", "elastic"),
-    Line(
-        "why",
+    why("With one rank this is harmless. With more, the job fails or hangs.", "alone"),
+    why("Elastic Horovod may treat the worker as lost, and start over.", "elastic"),
+    why(
         "exec drops a rank's MPI state, and the launcher lets each rank start MPI once.",
         unless="in-child gloo readmits-all alone",
     ),
-    Line(
-        "why",
+    why(
         "The child inherited the launcher's variables from pid {rank_pid}, which is this rank.",
         "in-child",
     ),
-    Line(
-        "why",
+    why(
         "This launcher allows a restart only if all ranks restart. If not, the job hangs or fails.",
         "readmits-all",
         "every-rank",
     ),
-    Line("why", "The rank joined the job at {joined_at}."),
-    Line(
-        "why",
+    why("The rank joined the job at {joined_at}."),
+    why(
         "It has shut down since, but the exec runs the same program, which will join again.",
         "after-shutdown",
     ),
-    Line(
-        "fix",
-        "exit instead, and restart the whole job by a loop around the launcher",
-        unless="in-child",
-    ),
-    Line("fix", "or exec before hvd.init() and before importing mpi4py.MPI", unless="in-child"),
-    Line(
-        "fix",
-        'move hvd.init() and the import of mpi4py.MPI under if __name__ == "__main__"',
-        "in-child",
-    ),
-    Line(
-        "fix",
+    fix("exit instead, and restart the whole job by a loop around the launcher", unless="in-child"),
+    fix("or exec before hvd.init() and before importing mpi4py.MPI", unless="in-child"),
+    fix('move hvd.init() and the import of mpi4py.MPI under if __name__ == "__main__"', "in-child"),
+    fix(
         "give children MPI4PY_RC_INITIALIZE=0, or no PMI, PMIX or OMPI variables",
         "in-child",
         "gloo",
     ),
-    Line("fix", "give children no HOROVOD variables", "in-child gloo"),
-    Line(
-        "no help",
+    fix("give children no HOROVOD variables", "in-child gloo"),
+    no_help(
         "hvd.shutdown() or MPI_Finalize before the exec: the second start still fails or hangs",
         unless="in-child undecided every-rank",
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 # The conditions that the shim can establish. Records store these names,
@@ -92,6 +93,13 @@ class Line(NamedTuple):
     # The shim prints a "no help" line only if the job has one of these settings: "NAME" with any
     # value but 0, or "NAME=PART" with PART in its value. A report always prints it.
     tried: tuple[str, ...] = ()
+
+
+headline = partial(Line, "headline")
+why = partial(Line, "why")
+fix = partial(Line, "fix")
+risky = partial(Line, "risky")
+no_help = partial(Line, "no help")
 
 
 class Problem(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 from typing import Callable, Mapping, NamedTuple, Tuple
 
 Release = Tuple[int, ...]
@@ -58,10 +59,13 @@ class Remark(NamedTuple):
 
 
 class _Rule(NamedTuple):
-    names: tuple[str, ...]
     effect: str
+    names: tuple[str, ...]
     why: str
     holds: Callable[[str, Environment, Stack], bool]  # given the variable's value
+
+
+_useless, _harmful = partial(_Rule, "useless"), partial(_Rule, "harmful")
 
 
 def _is_off(value: str) -> bool:
@@ -98,42 +102,36 @@ def _has_only_slingshot(stack: Stack) -> bool:
 
 # The first rule that holds for a variable is the one shown.
 _RULES = (
-    _Rule(
+    _useless(
         (*_VERBS_VARIABLES, "RDMAV_HUGEPAGES_SAFE", "FI_EFA_FORK_SAFE"),
-        "useless",
         "Slingshot's library reads only CXI_FORK_SAFE and CXI_FORK_SAFE_HP",
         lambda _, __, stack: _has_only_slingshot(stack),
     ),
-    _Rule(
+    _harmful(
         _VERBS_VARIABLES,
-        "harmful",
         "libfabric reads any value as on and rdma-core 40+ reads 0 as off: "
         "the abort can be silenced with nothing protected",
         lambda value, _, __: value == "0",
     ),
-    _Rule(
+    _harmful(
         _VERBS_VARIABLES,
-        "harmful",
         "with EFA and MPI it makes libfabric 1.11.1 to 1.12.1 abort at start",
         lambda _, __, stack: stack.has_efa and stack.has_libfabric((1, 11, 1), (1, 13)),
     ),
-    _Rule(
+    _harmful(
         _VERBS_VARIABLES,
-        "harmful",
         "this kernel does not need it, and before rdma-core 51 it still takes pages from children",
         lambda _, __, stack: _marks_pages_needlessly(stack),
     ),
-    _Rule(
+    _useless(
         _VERBS_VARIABLES,
-        "useless",
         "this kernel copies pinned pages by itself",
         lambda _, __, stack: (
             bool(stack.copy_on_fork) and not stack.has_libfabric(before=(1, 13, 1))
         ),
     ),
-    _Rule(
+    _harmful(
         _VERBS_VARIABLES,
-        "harmful",
         "without RDMAV_HUGEPAGES_SAFE=1, registering part of a huge page fails",
         lambda _, environment, stack: (
             stack.has_rdma
@@ -142,9 +140,8 @@ _RULES = (
             and "RDMAV_HUGEPAGES_SAFE" not in environment
         ),
     ),
-    _Rule(
+    _harmful(
         ("RDMAV_HUGEPAGES_SAFE",),
-        "harmful",
         "together with fork support, it keeps libfabric 1.13+ from using EFA",
         lambda _, environment, stack: (
             stack.has_efa
@@ -152,27 +149,23 @@ _RULES = (
             and _asks_for_fork_support(environment)
         ),
     ),
-    _Rule(
+    _useless(
         ("FI_EFA_FORK_SAFE",),
-        "useless",
         "libfabric reads it only from 1.13",
         lambda _, __, stack: stack.has_only_libfabric_before((1, 13)),
     ),
-    _Rule(
+    _useless(
         ("FI_EFA_FORK_SAFE",),
-        "useless",
         "libfabric 1.13.1+ does not read it on a kernel with copy-on-fork",
         lambda _, __, stack: stack.has_libfabric() and not _libfabric_reads_its_variables(stack),
     ),
-    _Rule(
+    _useless(
         ("FI_EFA_USE_HUGE_PAGE",),
-        "useless",
         "libfabric reads it only from 1.19",
         lambda _, __, stack: stack.has_only_libfabric_before((1, 19)),
     ),
-    _Rule(
+    _harmful(
         ("FI_EFA_USE_HUGE_PAGE",),
-        "harmful",
         "with a fork-safe variable and no copy-on-fork, it makes libfabric abort at start",
         lambda value, environment, stack: (
             not _is_off(value)
@@ -181,37 +174,32 @@ _RULES = (
             and _asks_for_fork_support(environment)
         ),
     ),
-    _Rule(
+    _harmful(
         ("CXI_FORK_SAFE",),
-        "harmful",
         "this kernel does not need it, and any value still takes pages from children here",
         lambda _, __, stack: (
             stack.has_slingshot and bool(stack.copy_on_fork) and "child-segfault" in stack.problems
         ),
     ),
-    _Rule(
+    _useless(
         ("CXI_FORK_SAFE", "CXI_FORK_SAFE_HP"),
-        "useless",
         "this kernel copies pinned pages by itself",
         lambda _, __, stack: stack.has_slingshot and bool(stack.copy_on_fork),
     ),
-    _Rule(
+    _harmful(
         ("CXI_FORK_SAFE",),
-        "harmful",
         "without CXI_FORK_SAFE_HP=1, registering part of a huge page fails",
         lambda _, environment, stack: (
             stack.has_slingshot and stack.has_huge_pages and "CXI_FORK_SAFE_HP" not in environment
         ),
     ),
-    _Rule(
+    _useless(
         ("FI_PROVIDER",),
-        "useless",
         "libfabric 1.11.0 and 1.11.1 arm their handler whichever provider is chosen",
         lambda value, _, stack: _aborts_without_efa(stack) and not _selects(value, "efa"),
     ),
-    _Rule(
+    _useless(
         ("OMPI_MCA_mtl",),
-        "useless",
         "alone it does not stop the abort: Open MPI's ofi BTL starts libfabric too",
         lambda value, environment, stack: (
             "efa-fork-abort" in stack.problems_under_mpi
@@ -219,15 +207,13 @@ _RULES = (
             and not shuts_out_libfabric(environment)
         ),
     ),
-    _Rule(
+    _useless(
         ("OMPI_MCA_mpi_warn_on_fork",),
-        "useless",
         "it hides Open MPI's own warning, and does nothing about libfabric's abort",
         lambda _, __, stack: "efa-fork-abort" in stack.problems,
     ),
-    _Rule(
+    _useless(
         ("OMPI_MCA_mpi_warn_on_fork",),
-        "useless",
         "Open MPI 5 never prints that warning",
         lambda _, __, stack: (stack.open_mpi or ()) >= (5,),
     ),
