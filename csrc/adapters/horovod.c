@@ -85,8 +85,6 @@ static void shut_down_second(void)
 
 void fg_horovod_consider(const struct fg_object *object, const struct fg_object *before_new)
 {
-    if (!fg_object_lookup(object, "horovod_shutdown", true))
-        return;
     shutdown_rows[0].name = shutdown_rows[1].name = "horovod_shutdown";
     shutdown_rows[0].wrapper = shut_down_first;
     shutdown_rows[1].wrapper = shut_down_second;

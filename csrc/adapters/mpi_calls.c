@@ -2,7 +2,6 @@
 
 #include "adapters/mpi_groups.h"
 #include "loader/divert.h"
-#include "loader/dynamic.h"
 #include "stalls/call_tracker.h"
 
 /* Columns: the function, its kind, and the positions (from 1) of three arguments: the communicator,
@@ -145,22 +144,15 @@ static struct fg_diversion rows[ROW_COUNT];
 EACH_WITH_COUNTS(AS_WRAPPERS)
 EACH_WITHOUT_COUNTS(AS_WRAPPER)
 
-/* Filled at run time: a static table of addresses would need relocating in every process. */
-static void fill_rows(void)
+/* A PMPI profiler defines some of these names too. It loads first, so it gets those rows. */
+void fg_mpi_calls_consider(const struct fg_object *object, const struct fg_object *before_new)
 {
+    /* Filled at run time: a static table of addresses would need relocating in every process. */
 #define FILL(symbol, ...)                                                                          \
     rows[INDEX_##symbol].name = "MPI_" #symbol;                                                    \
     rows[INDEX_##symbol].wrapper = wrap_##symbol;
 #define FILL_BOTH(symbol, ...) FILL(symbol) FILL(symbol##_c)
     EACH_WITH_COUNTS(FILL_BOTH)
     EACH_WITHOUT_COUNTS(FILL)
-}
-
-void fg_mpi_calls_consider(const struct fg_object *object, const struct fg_object *before_new)
-{
-    /* A PMPI profiler defines some of these names too. It loads first, so it gets those rows. */
-    if (!fg_object_lookup(object, "MPI_Finalize", true))
-        return;
-    fill_rows();
     fg_divert(object, before_new, rows, ROW_COUNT);
 }

@@ -14,7 +14,7 @@ struct fg_lane fg_call_slots[FG_MAX_CALL_SLOTS];
 bool (*fg_is_background_caller)(uintptr_t address);
 static bool have_started;
 
-static __thread __attribute__((tls_model("initial-exec"))) struct {
+static FG_THREAD_LOCAL struct {
     struct fg_lane *slot;
     bool has_claimed;
 } this_thread;

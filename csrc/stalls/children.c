@@ -43,8 +43,7 @@ static void record_death(pid_t child, int signal)
     if (fg_settings.is_enabled && death_count <= MAX_RECORDED_DEATHS) {
         struct fg_text *json = fg_record_begin("death");
         write_death(death, json);
-        fg_record_end(json);
-        fg_records_append(json->data, json->length);
+        fg_record_commit(json);
     }
     fg_unlock(held);
 }
@@ -87,9 +86,9 @@ void fg_children_write_origin(pid_t child, struct fg_text *json)
 {
     for (size_t i = 0; i < fork_count && i < FG_COUNT(forks); i++) {
         const struct fg_site *site = forks[i].pid == child ? fg_site_numbered(forks[i].site) : NULL;
-        if (site && site->memo) {
-            fg_json_string(json, "forked_at", site->memo->place);
-            fg_json_string(json, "through", site->memo->route.text);
+        if (site && site->details) {
+            fg_json_string(json, "forked_at", site->details->at);
+            fg_json_string(json, "through", site->details->route.text);
             return;
         }
     }

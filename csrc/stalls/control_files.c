@@ -142,9 +142,10 @@ int64_t fg_stamp_read(const char *name)
     return fg_labelled_number(load(stamp_path(name)), "token:");
 }
 
-void fg_stamp_update(const char *name)
+void fg_stamp_update(const char *name, bool is_dumping)
 {
-    store(stamp_path(name), 0, &(struct field){"token: ", fg_now_microseconds()}, 1);
+    const int64_t stamp = fg_now_microseconds() * 2 + is_dumping;
+    store(stamp_path(name), 0, &(struct field){"token: ", stamp}, 1);
 }
 
 static const char *registry_path(int rank)

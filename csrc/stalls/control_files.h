@@ -32,12 +32,13 @@ void fg_announcement_write(const struct fg_announcement *announcement);
 /* Raises "stall" past the numbers of other launches. Only one rank gets true for each number. */
 bool fg_stall_number_claim(int64_t *stall);
 
-/* Each of these files holds a stamp, a number that matters only by changing: */
+/* Each of these files holds a stamp, a number that changes: */
 #define FG_REQUEST_FILE "ask"          /* with each request for stacks */
 #define FG_BUSY_FILE "busy-"           /* while a missing rank delays --kill-on-stall */
 #define FG_HEARTBEAT_FILE "heartbeat-" /* while the rank that announced a stall is waiting */
 int64_t fg_stamp_read(const char *name);
-void fg_stamp_update(const char *name);
+/* The stamp is odd if, and only if, its writer is about to dump. */
+void fg_stamp_update(const char *name, bool is_dumping);
 
 /* The registry has a file for each rank that has a watchdog. */
 void fg_registry_add(int rank);

@@ -61,7 +61,7 @@ static void poll_control_files(struct fg_detector *detector)
         return;
     fg_announcement_read(&detector->announcement);
     if (detector->own.number)
-        fg_stamp_update(FG_HEARTBEAT_FILE);
+        fg_stamp_update(FG_HEARTBEAT_FILE, false);
     /* A stall from before this process began may be left over from an earlier job. But if the rank
      * that announced it is still alive, it is waiting for this one. */
     if (detector->announcement.phase == FG_STALLED &&
@@ -102,10 +102,12 @@ static bool needs_unprompted_dump(struct fg_detector *detector)
 static void dump(const struct fg_detector *detector, enum fg_dump_reason reason,
                  struct fg_response response)
 {
-    if (response.delays_kill)
-        fg_stamp_update(FG_BUSY_FILE);
+    if (response.delays_kill && response.needs_dump)
+        fg_stamp_update(FG_BUSY_FILE, true);
     if (response.needs_dump)
         fg_report_dump(&(struct fg_dump){detector, reason, response.activity, response.is_overdue});
+    if (response.delays_kill)
+        fg_stamp_update(FG_BUSY_FILE, false);
 }
 
 static void respond(struct fg_detector *detector, enum fg_activity activity)

@@ -44,9 +44,7 @@ static void write_children(enum fg_detail detail, fg_record_sink *sink)
         struct fg_text *json = fg_watchdog_record_begin("child");
         fg_json_number(json, "dump", serial);
         fg_children_write_origin(children[i], json);
-        const bool exists = write_threads(children[i], detail, 0, json);
-        fg_record_end(json);
-        if (exists)
+        if (write_threads(children[i], detail, 0, json))
             sink(json);
     }
 }
@@ -103,6 +101,5 @@ void fg_dump_write(const struct fg_dump *dump, enum fg_detail detail, fg_record_
         fg_calls_write_finished(json);
     if (has_stacks)
         write_threads(0, is_short ? FG_BRIEF : detail, fg_rules_waiting_thread(detector), json);
-    fg_record_end(json);
     sink(json);
 }

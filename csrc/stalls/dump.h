@@ -17,7 +17,8 @@ struct fg_dump {
     bool is_overdue;
 };
 
-typedef void fg_record_sink(const struct fg_text *record);
+/* Ends the record and writes it, like fg_record_commit. */
+typedef bool fg_record_sink(struct fg_text *record);
 
 /* FG_FULL starts a new dump. FG_BRIEF repeats the last one in a short form, for standard error. */
 void fg_dump_write(const struct fg_dump *dump, enum fg_detail detail, fg_record_sink *sink);

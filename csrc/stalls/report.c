@@ -63,6 +63,13 @@ static void print_data_lines(const struct fg_text *record)
     }
 }
 
+static bool end_and_print(struct fg_text *record)
+{
+    fg_record_end(record);
+    print_data_lines(record);
+    return true;
+}
+
 static void add_place(struct fg_text *text, const struct fg_glance *glance)
 {
     fg_text_printable(text, glance->place);
@@ -155,7 +162,7 @@ static void print_dump(const struct fg_dump *dump)
         }
     }
     fg_message_send(&text);
-    fg_dump_write(dump, FG_BRIEF, print_data_lines);
+    fg_dump_write(dump, FG_BRIEF, end_and_print);
 }
 
 static bool must_print(void)
@@ -163,14 +170,9 @@ static bool must_print(void)
     return !fg_has_supervisor() || !fg_registry_is_complete() || fg_records_failure();
 }
 
-static void append(const struct fg_text *record)
-{
-    fg_records_append(record->data, record->length);
-}
-
 void fg_report_dump(const struct fg_dump *dump)
 {
-    fg_dump_write(dump, FG_FULL, append);
+    fg_dump_write(dump, FG_FULL, fg_record_commit);
     if (dump->reason != FG_FOR_REQUEST && dump->activity != FG_STILL_MEASURING && must_print())
         print_dump(dump);
 }
@@ -189,8 +191,7 @@ void fg_report_event(int64_t stall, enum fg_outcome outcome, int64_t waited_ms)
     fg_json_number(json, "stall", stall);
     fg_json_string(json, "event", events[outcome].name);
     fg_json_number(json, "waited_ms", waited_ms);
-    fg_record_end(json);
-    append(json);
+    fg_record_commit(json);
     if (!must_print())
         return;
     if (events[outcome].headline[0]) {
@@ -206,17 +207,14 @@ void fg_report_event(int64_t stall, enum fg_outcome outcome, int64_t waited_ms)
 void fg_report_resumed(void)
 {
     fg_message_line("this rank is making collective calls again");
-    struct fg_text *json = fg_watchdog_record_begin("resumed");
-    fg_record_end(json);
-    print_data_lines(json);
+    end_and_print(fg_watchdog_record_begin("resumed"));
 }
 
 void fg_report_start(void)
 {
     struct fg_text *json = fg_watchdog_record_begin("watch");
     fg_json_number(json, "limit_ms", fg_settings.stall_after_ms ?: -1);
-    fg_record_end(json);
-    append(json);
+    fg_record_commit(json);
 }
 
 void fg_report_exit(int status)
@@ -224,6 +222,5 @@ void fg_report_exit(int status)
     struct fg_text *json = fg_watchdog_record_begin("exit");
     fg_json_number(json, "status", status & 0xff);
     fg_calls_write_finished(json);
-    fg_record_end(json);
-    append(json);
+    fg_record_commit(json);
 }

@@ -4,6 +4,8 @@
 
 /* The time that a rank needs to measure itself and write its dump, once it has polled. */
 #define RESPONSE_MS 1500
+/* The extra time for a rank that has begun a dump: that can be slow on a loaded host. */
+#define MAX_DUMP_MS 10000
 #define MAX_POLL_INTERVAL_MS 1500
 #define LIMITS_FOR_SPINNING 3
 #define LIMITS_FOR_WORK 10
@@ -150,7 +152,7 @@ struct fg_response fg_rules_respond_to_stall(struct fg_detector *detector,
     const bool is_now_stuck =
         stall->dumped_as_slow && detector->now_ms - stall->last_slow_ms >= RESPONSE_MS / 2;
     const bool has_changed = is_now_stuck || is_waiting != stall->dumped_as_waiting;
-    /* On a loaded host a dump is slow, and the job must not be killed before it is written. */
+    /* The job must not be killed before this rank's final state is recorded. */
     const bool owes_dump = !is_waiting && (!stall->has_dump || stall->dumped_as_slow);
     const struct fg_response response = {
         .activity = activity,
@@ -227,7 +229,8 @@ bool fg_rules_should_kill(struct fg_detector *detector, int64_t busy_stamp, bool
     /* Only a recent warning shows that the library is still stalled. */
     const bool is_warned = fg_rules_warned_ms(detector) >= due_ms &&
                            now_ms - detector->warning->last_ms <= response_ms + RESPONSE_MS;
-    return now_ms - detector->stall.last_busy_ms >= response_ms &&
+    const int64_t dump_ms = busy_stamp % 2 == 1 ? MAX_DUMP_MS : 0;
+    return now_ms - detector->stall.last_busy_ms >= response_ms + dump_ms &&
            (fg_rules_waited_ms(detector) >= due_ms || is_warned);
 }
 

@@ -111,7 +111,7 @@ static void create_thread(void)
                          void *argument);
     create = create ?: (void *)fg_lookup("pthread_create", false);
     watchdog.must_exit = watchdog.thread = 0;
-    const uint64_t job_signals = ~(UINT64_C(1) << (SETXID_SIGNAL - 1));
+    const uint64_t job_signals = ~FG_SIGNAL_BIT(SETXID_SIGNAL);
     uint64_t job_mask;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &job_signals, &job_mask, sizeof job_mask);
     const bool is_running =

@@ -81,7 +81,7 @@ def test_slow_rank_is_dumped_once_and_the_stall_clears(simulate):
     assert names(events, 1) == ["measuring", "computing"]
 
 
-@pytest.mark.parametrize("dump_takes", [0, 900])
+@pytest.mark.parametrize("dump_takes", [0, 5_000])
 @pytest.mark.parametrize(
     ("activity", "last_dump"),
     [("idle", "idle"), ("spinning", "spinning-overdue"), ("computing", "computing-overdue")],
@@ -92,6 +92,11 @@ def test_missing_rank_has_dumped_its_final_state_before_the_kill(
     events = simulate(activity=activity, dump_takes=dump_takes)
     assert names(events, 1)[-1] == last_dump
     assert times(events, last_dump) < times(events, "killed")
+
+
+def test_rank_that_never_finishes_its_dump_delays_the_kill_only_briefly(simulate):
+    (killed,) = times(simulate(dump_takes=20 * LIMIT), "killed")
+    assert killed < LIMIT + 10_000 + MARGIN
 
 
 def test_large_job_polls_less_often_and_still_dumps_before_the_kill(simulate):

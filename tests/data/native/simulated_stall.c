@@ -32,7 +32,8 @@ static int64_t now_ms = START_MS;
 
 static struct directory {
     struct fg_announcement announcement;
-    int64_t claimed_stall, busy_stamp, heartbeat;
+    int64_t claimed_stall;
+    int64_t busy_stamps[2], heartbeats[2]; /* the newest, and the one before it */
 } directories[2];
 
 static int64_t option(const char *name, int64_t fallback)
@@ -160,19 +161,23 @@ bool fg_stall_number_claim(int64_t *stall)
     return is_free;
 }
 
-static int64_t *stamp(const char *name)
+static int64_t *stamps_of(const char *name)
 {
-    return strcmp(name, FG_BUSY_FILE) == 0 ? &directory()->busy_stamp : &directory()->heartbeat;
+    return strcmp(name, FG_BUSY_FILE) == 0 ? directory()->busy_stamps : directory()->heartbeats;
 }
 
+/* A slow dump runs ahead of the other rank's clock, which must not see a stamp from its future. */
 int64_t fg_stamp_read(const char *name)
 {
-    return strcmp(name, FG_REQUEST_FILE) == 0 ? -1 : *stamp(name);
+    const int64_t *stamps = stamps_of(name);
+    return strcmp(name, FG_REQUEST_FILE) == 0 ? -1 : stamps[stamps[0] / 2 > now_ms];
 }
 
-void fg_stamp_update(const char *name)
+void fg_stamp_update(const char *name, bool is_dumping)
 {
-    *stamp(name) = now_ms;
+    int64_t *stamps = stamps_of(name);
+    stamps[1] = stamps[0];
+    stamps[0] = now_ms * 2 + is_dumping;
 }
 
 void fg_report_start(void)
