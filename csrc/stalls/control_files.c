@@ -139,13 +139,13 @@ bool fg_stall_number_claim(int64_t *stall)
 
 int64_t fg_stamp_read(const char *name)
 {
-    return fg_labelled_number(load(stamp_path(name)), "token:");
+    return fg_labelled_number(load(stamp_path(name)), "stamp:");
 }
 
 void fg_stamp_update(const char *name, bool is_dumping)
 {
     const int64_t stamp = fg_now_microseconds() * 2 + is_dumping;
-    store(stamp_path(name), 0, &(struct field){"token: ", stamp}, 1);
+    store(stamp_path(name), 0, &(struct field){"stamp: ", stamp}, 1);
 }
 
 static const char *registry_path(int rank)

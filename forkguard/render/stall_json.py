@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from forkguard.diagnosis.stalls.model import Missing, Snapshot, Stack, Stall, Waiting
+from forkguard.diagnosis.stalls.model import Snapshot, Stack, Stall
+from forkguard.records.sites import Frame
 from forkguard.render.layout import dumps
 
 SCHEMA = 1
 
 
-def _with_where(item: Stack | Waiting | Missing) -> dict[str, Any]:
-    return {**item._asdict(), "where": item.where._asdict() if item.where else None}
+def _where(where: Frame | None) -> dict[str, Any] | None:
+    return where._asdict() if where else None
 
 
 def _stack(stack: Stack) -> dict[str, Any]:
     return {
-        **_with_where(stack),
+        **stack._asdict(),
         "processes": [{"host": host, "pid": pid} for host, pid in stack.processes],
+        "where": _where(stack.where),
         "python_stack": [frame._asdict() for frame in stack.python_stack],
         "native_stack": [frame._asdict() for frame in stack.native_stack],
     }
@@ -30,8 +32,14 @@ def stall_fields(stall: Stall) -> dict[str, Any]:
         "outcome": stall.outcome,
         "began": stall.began,
         "waited": stall.waited,
-        "waiting": [_with_where(ranks) for ranks in stall.waiting],
-        "missing": [_with_where(ranks) for ranks in stall.missing],
+        "waiting": [
+            {"ranks": ranks, "call": call.name, "tensor": call.label, "where": _where(call.where)}
+            for call, ranks in stall.waiting
+        ],
+        "missing": [
+            {"ranks": m.ranks, "state": m.state, "cause": m.cause, "where": _where(m.where)}
+            for m in stall.missing
+        ],
         "stacks": [_stack(stack) for stack in stall.stacks],
     }
 

@@ -53,16 +53,16 @@ def _group_by_call(calls: dict[int, Call]) -> list[RanksInCall]:
 
 
 class _Groups:
-    def __init__(self, episode: Episode) -> None:
-        self._world = frozenset(range(episode.world_size))
+    def __init__(self, records: Episode) -> None:
+        self._world = frozenset(range(records.world_size))
         self._members: dict[int, dict[int, Membership]] = {}
         self._world_rank: dict[tuple[int, int], int] = {}
-        for rank, dump in episode.dumps.items():
+        for rank, dump in records.dumps.items():
             for group, membership in dump.groups:
                 self._members.setdefault(group, {})[rank] = membership
                 self._world_rank[group, membership.rank] = rank
         # These ranks have listed no groups, so they may be members of any.
-        self._unlisted = self._world - {rank for rank, dump in episode.dumps.items() if dump.groups}
+        self._unlisted = self._world - {rank for rank, dump in records.dumps.items() if dump.groups}
 
     def members(self, group: int | None) -> frozenset[int]:
         known = self._members.get(group or 0)
@@ -111,10 +111,10 @@ def _horovod_missing(dumps: dict[int, Dump]) -> dict[int, str]:
     return {int(rank): name for text in texts for rank, name in _HOROVOD_LINE.findall(text)}
 
 
-def _calls(episode: Episode) -> Iterator[tuple[int, Call]]:
-    missing = _horovod_missing(episode.dumps)
-    are_all_missing = len(missing) >= episode.world_size
-    for rank, dump in episode.dumps.items():
+def _calls(records: Episode) -> Iterator[tuple[int, Call]]:
+    missing = _horovod_missing(records.dumps)
+    are_all_missing = len(missing) >= records.world_size
+    for rank, dump in records.dumps.items():
         if dump.waiting:
             yield rank, dump.waiting
         elif missing and (rank not in missing or are_all_missing):
@@ -137,17 +137,17 @@ def _mismatched(entries: list[RanksInCall]) -> list[RanksInCall]:
     return entries[1:] if has_majority else entries
 
 
-def assign(episode: Episode) -> Blame:
-    calls = dict(_calls(episode))
+def assign(records: Episode) -> Blame:
+    calls = dict(_calls(records))
     entries = _group_by_call(calls)
-    warned = {rank for rank in _horovod_missing(episode.dumps) if rank < episode.world_size}
-    groups = _Groups(episode)
+    warned = {rank for rank in _horovod_missing(records.dumps) if rank < records.world_size}
+    groups = _Groups(records)
     awaited = warned or _awaited(calls, groups)
     missing = awaited - set(calls)
-    missing = set(episode.dead_ranks) or missing
-    if episode.outcome == "cleared":  # It may have cleared before every rank wrote a dump.
-        missing = missing & set(episode.dumps) or (missing if len(missing) == 1 else set())
-    if missing or episode.outcome == "cleared":
+    missing = set(records.dead_ranks) or missing
+    if records.outcome == "cleared":  # It may have cleared before every rank wrote a dump.
+        missing = missing & set(records.dumps) or (missing if len(missing) == 1 else set())
+    if missing or records.outcome == "cleared":
         return Blame(tuple(entries), tuple(sorted(missing)), ())
     if not all(map(groups.is_complete, {call.group for call in calls.values()})):
         return Blame(tuple(entries), (), (), knows_members=False)

@@ -56,7 +56,7 @@ def read_announcement(run: runs.Run) -> Announcement:
 def request_dumps(run: runs.Run) -> int:
     """Ask every watchdog for a dump, and return the id that the dumps will carry."""
     request = time.time_ns() // 1000
-    _store(run, "ask", f"token: {request}\n")
+    _store(run, "ask", f"stamp: {request}\n")
     return request
 
 

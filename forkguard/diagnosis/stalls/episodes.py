@@ -85,12 +85,12 @@ def numbered(journal: Journal) -> Iterator[tuple[int, Episode]]:
             last_stall_of[dump.author[:2]] = max(stall, last_stall_of.get(dump.author[:2], 0))
     for stall in sorted({*events, *dumps}):
         own = events.get(stall, [])
-        episode = episode_of(dumps.get(stall, []), own)
+        records = episode_of(dumps.get(stall, []), own)
         # A rank that arrives late announces the same wait again. Prefer those later dumps.
         is_superseded = any(last_stall_of.get(event.author[:2], 0) > stall for event in own[:1])
-        if episode.outcome != "open" or not is_superseded:
-            yield stall, episode
+        if records.outcome != "open" or not is_superseded:
+            yield stall, records
 
 
 def from_records(journal: Journal) -> Iterator[Episode]:
-    return (episode for _, episode in numbered(journal))
+    return (records for _, records in numbered(journal))

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from forkguard.records.sites import Frame, NativeFrame
+
+if TYPE_CHECKING:  # Every report imports this module, and most have no stall.
+    from forkguard.diagnosis.stalls.blame import RanksInCall
+    from forkguard.diagnosis.stalls.states import MissingRanks
 
 
 class Stack(NamedTuple):
@@ -24,27 +28,13 @@ class Stack(NamedTuple):
     obstacle: str | None = None  # why a stack is missing
 
 
-class Waiting(NamedTuple):
-    ranks: tuple[int, ...]
-    call: str
-    tensor: str | None
-    where: Frame | None
-
-
-class Missing(NamedTuple):
-    ranks: tuple[int, ...]
-    state: str
-    cause: str
-    where: Frame | None
-
-
 class Stall(NamedTuple):
     outcome: str  # open, cleared, failed, or ended by --kill-on-stall
     began: float
     waited: float
     source: str | None
-    waiting: tuple[Waiting, ...]
-    missing: tuple[Missing, ...]
+    waiting: tuple[RanksInCall, ...]
+    missing: tuple[MissingRanks, ...]
     stacks: tuple[Stack, ...]  # of the missing ranks and their children
 
 

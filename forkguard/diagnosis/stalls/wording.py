@@ -12,7 +12,7 @@ from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import blame, stacks, states
 from forkguard.diagnosis.stalls.blame import Blame, RanksInCall
 from forkguard.diagnosis.stalls.episodes import Episode
-from forkguard.diagnosis.stalls.model import Missing, Stall, Waiting
+from forkguard.diagnosis.stalls.model import Stall
 from forkguard.diagnosis.stalls.states import History, MissingRanks
 from forkguard.records.dumps import Call
 from forkguard.records.sites import Frame
@@ -40,10 +40,10 @@ def _sentence(wording: str, ranks: tuple[int, ...], **values: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def _of_mismatch(entry: RanksInCall, blamed: Blame, episode: Episode) -> MissingRanks:
+def _of_mismatch(entry: RanksInCall, blamed: Blame, records: Episode) -> MissingRanks:
     call, ranks = entry
     if call.kind == "shutdown":
-        last = next(map(blame.shown, episode.dumps[ranks[0]].left), None)
+        last = next(map(blame.shown, records.dumps[ranks[0]].left), None)
         at = call if call.where or not last else last
         found = MissingRanks(ranks, "exited-early", "shutting-down", at.where, at.source, last)
         return found._replace(call=call)
@@ -59,20 +59,20 @@ def _of_mismatch(entry: RanksInCall, blamed: Blame, episode: Episode) -> Missing
     return MissingRanks(ranks, state, cause, call.where, call.source, call=call)
 
 
-def _missing_ranks(blamed: Blame, episode: Episode, history: History) -> list[MissingRanks]:
+def _missing_ranks(blamed: Blame, records: Episode, history: History) -> list[MissingRanks]:
     """Return them with the most urgent first."""
     # A restarted rank is in another call because of the restart, so that is its cause.
     restarted = [r for entry in blamed.mismatched for r in entry.ranks if r in history.restarts]
-    is_cleared = episode.outcome == "cleared"
+    is_cleared = records.outcome == "cleared"
     alike: dict[Hashable, list[MissingRanks]] = {}
     for rank in (*blamed.missing, *restarted):
-        found = states.of_rank(rank, episode.dumps.get(rank), history, is_cleared=is_cleared)
+        found = states.of_rank(rank, records.dumps.get(rank), history, is_cleared=is_cleared)
         alike.setdefault((found.state, found.cause, found.where), []).append(found)
     missing = [same[0]._replace(ranks=tuple(m.ranks[0] for m in same)) for same in alike.values()]
     for entry in blamed.mismatched:
         ranks = tuple(rank for rank in entry.ranks if rank not in history.restarts)
         if ranks:
-            missing.append(_of_mismatch(entry._replace(ranks=ranks), blamed, episode))
+            missing.append(_of_mismatch(entry._replace(ranks=ranks), blamed, records))
 
     def urgency(entry: MissingRanks) -> int:
         return next(at for at, name in enumerate(_BY_URGENCY) if entry.state.startswith(name))
@@ -80,8 +80,8 @@ def _missing_ranks(blamed: Blame, episode: Episode, history: History) -> list[Mi
     return sorted(missing, key=lambda entry: (urgency(entry), len(entry.ranks), entry.ranks))
 
 
-def _placeholders(entry: MissingRanks, episode: Episode) -> dict[str, str]:
-    dump, child, death = episode.dumps.get(entry.ranks[0]), entry.child, entry.death
+def _placeholders(entry: MissingRanks, records: Episode) -> dict[str, str]:
+    dump, child, death = records.dumps.get(entry.ranks[0]), entry.child, entry.death
     values = {
         "at": _at(entry.where),
         "doing": stacks.doing(dump.main) if dump and dump.main else "blocked",
@@ -103,8 +103,8 @@ def _placeholders(entry: MissingRanks, episode: Episode) -> dict[str, str]:
     return values
 
 
-def _explanation(entry: MissingRanks, episode: Episode) -> Iterator[str]:
-    values = _placeholders(entry, episode)
+def _explanation(entry: MissingRanks, records: Episode) -> Iterator[str]:
+    values = _placeholders(entry, records)
     cause = catalogue.CAUSES[entry.cause]
     yield _sentence(cause.explanation, entry.ranks, **values)
     for name, wording in catalogue.DETAILS.items():
@@ -112,12 +112,12 @@ def _explanation(entry: MissingRanks, episode: Episode) -> Iterator[str]:
             yield _sentence(wording, entry.ranks, **values)
 
 
-def _waits(blamed: Blame, episode: Episode) -> Iterator[str]:
-    wording = catalogue.WAITED if episode.outcome == "cleared" else catalogue.WAITS
+def _waits(blamed: Blame, records: Episode) -> Iterator[str]:
+    wording = catalogue.WAITED if records.outcome == "cleared" else catalogue.WAITS
     for entry in blamed.waiting[:_MAX_LISTED]:
         is_first = entry is blamed.waiting[0]
-        own_wait = max(episode.dumps[rank].waited for rank in entry.ranks)
-        seconds = episode.waited if is_first else own_wait  # 0 if a log has lost the figure
+        own_wait = max(records.dumps[rank].waited for rank in entry.ranks)
+        seconds = records.waited if is_first else own_wait  # 0 if a log has lost the figure
         length = f", for {duration(seconds)}" if seconds else ""
         yield _sentence(wording, entry.ranks, call=_call(entry.call), length=length)
     rest = sum(len(entry.ranks) for entry in blamed.waiting[_MAX_LISTED:])
@@ -125,9 +125,9 @@ def _waits(blamed: Blame, episode: Episode) -> Iterator[str]:
         yield f"Waiting in other calls: {counted(rest, 'more rank')}."
 
 
-def _advice(blamed: Blame, missing: list[MissingRanks], episode: Episode) -> Advice:
-    why = list(_waits(blamed, episode))
-    why += [line for entry in missing[:_MAX_LISTED] for line in _explanation(entry, episode)]
+def _advice(blamed: Blame, missing: list[MissingRanks], records: Episode) -> Advice:
+    why = list(_waits(blamed, records))
+    why += [line for entry in missing[:_MAX_LISTED] for line in _explanation(entry, records)]
     rest = [rank for entry in missing[_MAX_LISTED:] for rank in entry.ranks]
     if rest:
         why.append(f"Also missing, at other lines: {ranks_phrase(rest)}.")
@@ -135,39 +135,37 @@ def _advice(blamed: Blame, missing: list[MissingRanks], episode: Episode) -> Adv
         cause, state = catalogue.CAUSES[missing[0].cause], missing[0].state
         ranks = tuple(r for entry in missing if entry.state == state for r in entry.ranks)
     else:
-        is_cleared = episode.outcome == "cleared"
+        is_cleared = records.outcome == "cleared"
         is_start = any(entry.call.kind == "start" for entry in blamed.waiting)
         state = "brief" if is_cleared else "all-starting" if is_start else "all-present"
         state = state if blamed.knows_members else "members-unknown"
         cause, ranks = catalogue.CAUSES["unplaced" if is_cleared else state], ()
         why.append(cause.explanation)
-    titles = catalogue.CLEARED_TITLES if episode.outcome == "cleared" else catalogue.TITLES
+    titles = catalogue.CLEARED_TITLES if records.outcome == "cleared" else catalogue.TITLES
     title = _inflect(titles[state], ranks).format(ranks=ranks_phrase(ranks))
-    why += catalogue.OUTCOMES.get(episode.outcome, ())
+    why += catalogue.OUTCOMES.get(records.outcome, ())
     return Advice(title, tuple(why), cause.fixes, (), cause.no_help)
 
 
-def _finding(episode: Episode, history: History) -> Finding:
-    blamed = blame.assign(episode)
-    missing = _missing_ranks(blamed, episode, history)
-    advice = _advice(blamed, missing, episode)
+def _finding(records: Episode, history: History) -> Finding:
+    blamed = blame.assign(records)
+    missing = _missing_ranks(blamed, records, history)
+    advice = _advice(blamed, missing, records)
     ranks = tuple(sorted(rank for entry in missing for rank in entry.ranks))
-    shown = [episode.dumps[rank] for rank in ranks or episode.dumps if rank in episode.dumps]
+    shown = [records.dumps[rank] for rank in ranks or records.dumps if rank in records.dumps]
     places = [(entry.where, entry.source) for entry in missing]
     places = places or [(entry.call.where, entry.call.source) for entry in blamed.waiting]
     where, source = next((place for place in places if place[0]), (None, None))
     stall = Stall(
-        outcome=episode.outcome,
-        began=episode.began,
-        waited=episode.waited,
+        outcome=records.outcome,
+        began=records.began,
+        waited=records.waited,
         source=source,
-        waiting=tuple(
-            Waiting(ranks, call.name, call.label, call.where) for call, ranks in blamed.waiting
-        ),
-        missing=tuple(Missing(m.ranks, m.state, m.cause, m.where) for m in missing),
+        waiting=blamed.waiting,
+        missing=tuple(missing),
         stacks=stacks.merged(shown),
     )
-    severity = "warning" if episode.outcome == "cleared" else "error"
+    severity = "warning" if records.outcome == "cleared" else "error"
     return Finding("stall", severity, advice.headline, advice, ranks, 1, where, stall=stall)
 
 
@@ -175,8 +173,8 @@ def _merge_repeats(findings: Iterable[Finding]) -> list[Finding]:
     """Report a repeated stall, such as a slow checkpoint, once, with its longest wait."""
     alike: dict[Hashable, list[Finding]] = {}
     for found in findings:
-        calls = found.stall.waiting[:1] if found.stall else ()
-        key = (found.severity, found.ranks, *(call.where for call in calls))
+        waiting = found.stall.waiting[:1] if found.stall else ()
+        key = (found.severity, found.ranks, *(entry.call.where for entry in waiting))
         alike.setdefault(key, []).append(found)
     return [
         max(same, key=lambda found: found.stall.waited if found.stall else 0)._replace(
@@ -187,7 +185,7 @@ def _merge_repeats(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def findings(
-    episodes: Iterable[Episode], history: History, earlier: Iterable[Finding] = ()
+    stalls: Iterable[Episode], history: History, earlier: Iterable[Finding] = ()
 ) -> list[Finding]:
     """`earlier` holds the findings of previous stalls, to be merged with these."""
-    return _merge_repeats([*earlier, *(_finding(episode, history) for episode in episodes)])
+    return _merge_repeats([*earlier, *(_finding(records, history) for records in stalls)])
