@@ -7,7 +7,6 @@ import shlex
 import signal
 import sys
 import time
-from typing import NoReturn
 
 from forkguard import installation
 from forkguard.cli.common import Parser, say, write
@@ -57,10 +56,6 @@ def make_parser() -> Parser:
     return parser
 
 
-def _exit_with_cleanup(number: int, _frame: object) -> NoReturn:
-    sys.exit(128 + number)
-
-
 def main(arguments: list[str]) -> int:
     options = make_parser().parse_args(arguments)
     config = settings.resolve({"fail_on": options.fail_on}, as_flags=True)
@@ -76,7 +71,7 @@ def main(arguments: list[str]) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, wait() gets no exit status.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _exit_with_cleanup)
+            signal.signal(number, lambda number, _: sys.exit(128 + number))  # Runs the cleanup.
 
     gathered = gather.gather(
         lambda: check.check_host(python, options.timeout), python, options.timeout

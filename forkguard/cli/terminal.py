@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import time
+from importlib.util import find_spec
 from typing import Any, Iterator, TextIO
 
 from forkguard._util import progress
@@ -41,51 +42,34 @@ def with_colour(text: str, stream: TextIO) -> str:
     )
 
 
-class _ProgressBar:
-    """Appears only if reading takes long, and is erased afterwards."""
+def _new_bar() -> Any:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-    def __init__(self) -> None:
-        self._show_at = time.monotonic() + _PROGRESS_DELAY_SECONDS
-        self._progress: Any = None
-        self._task: Any = None
-
-    def _show(self) -> None:
-        try:
-            from rich import console, progress
-        except ImportError:  # A bundle does not include rich.
-            self._show_at = float("inf")
-            return
-        colours: Any = None if os.environ.get("NO_COLOR") else "auto"
-        self._progress = progress.Progress(
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.TaskProgressColumn(),
-            console=console.Console(stderr=True, color_system=colours),
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-        self._task = self._progress.add_task("", total=None)
-        self._progress.start()
-
-    def update(self, name: str, done: int, total: int | None) -> None:
-        if not self._progress and time.monotonic() >= self._show_at:
-            self._show()
-        if self._progress:
-            description = f"reading {printable(name)[-40:]}"
-            self._progress.update(self._task, description=description, completed=done, total=total)
-
-    def close(self) -> None:
-        if self._progress:
-            self._progress.stop()
+    console = Console(stderr=True, color_system=None if os.environ.get("NO_COLOR") else "auto")
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    bar = Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
+    )
+    bar.add_task("", total=None)
+    return bar
 
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
-    bar = _ProgressBar()
-    progress.listeners[:] = [bar.update] if _is_terminal(sys.stderr) else []
-    try:
+    """Show a bar only if reading takes long, and erase it afterwards."""
+    show_at = time.monotonic() + _PROGRESS_DELAY_SECONDS
+    bar = None
+
+    def update(name: str, done: int, total: int | None) -> None:
+        nonlocal bar
+        if time.monotonic() >= show_at:
+            bar = bar or stack.enter_context(_new_bar())
+            description = f"reading {printable(name)[-40:]}"
+            bar.update(bar.task_ids[0], description=description, completed=done, total=total)
+
+    with contextlib.ExitStack() as stack:
+        if _is_terminal(sys.stderr) and find_spec("rich"):  # A bundle does not include rich.
+            progress.listeners.append(update)
+            stack.callback(progress.listeners.remove, update)
         yield
-    finally:
-        progress.listeners.clear()
-        bar.close()

@@ -16,27 +16,23 @@ from forkguard.records.runs import Run, names, user_directories
 _open, _stat, _loads, _monotonic = open, os.stat, json.loads, time.monotonic
 
 
-def _is_regular(path: str) -> bool:
+def _regular_size(path: str) -> int | None:
+    """Return None unless the path is a regular file."""
     try:
-        return stat.S_ISREG(_stat(path).st_mode)
+        status = _stat(path)
     except OSError:
-        return False
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
 
 
 class FileFollower:
     def __init__(self, path: str, *, from_end: bool = False) -> None:
         self.file = RecordFile(path)
-        self._offset = 0
-        if from_end:
-            with contextlib.suppress(OSError):
-                self._offset = _stat(path).st_size
+        self._offset = (_regular_size(path) or 0) if from_end else 0
 
     def has_grown(self) -> bool:
         """Cheaper than read(), but may be out of date: NFS refreshes its cached size on open."""
-        try:
-            return _stat(self.file.path).st_size > self._offset
-        except OSError:
-            return False
+        return (_regular_size(self.file.path) or 0) > self._offset
 
     def read(self) -> None:
         """Add the new lines to `file`. Damaged lines are skipped; the final report counts them."""
@@ -86,7 +82,8 @@ class DirectoryFollower:
             path = f"{run.directory}/{name.text}"
             if is_untrusted(path):
                 continue
-            if name.extension == "jsonl" and name.pid is not None and _is_regular(path):
+            is_records = name.extension == "jsonl" and name.pid is not None
+            if is_records and _regular_size(path) is not None:
                 found.append(FileFollower(path))
             elif name.user is not None and user_directories.is_here(name):
                 user_directory = user_directories.path_of(name)

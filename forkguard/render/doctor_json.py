@@ -8,7 +8,7 @@ from forkguard.diagnosis.host import verdicts
 from forkguard.diagnosis.host.model import DoctorReport, HostGroup, Probe
 from forkguard.render.as_json import SCHEMA, finding_fields
 from forkguard.render.layout import dumps
-from forkguard.render.shell import cure_lines
+from forkguard.render.shell import assignment
 
 
 def _probe(probe: Probe) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def _group(group: HostGroup) -> dict[str, Any]:
         "libraries": [_probe(probe) for probe in probes],
         "environment": environment,
         "variables": [remark._asdict() for remark in remarks],
-        "exports": cure_lines(cure),
+        "exports": [assignment(*change) for change in cure.changes] if cure else [],
         "verdict_with_exports": cure.verdict if cure else None,
         "cautions": cure.cautions if cure else (),
         "notes": group.notes,

@@ -7,10 +7,11 @@ from typing import Iterator, Sequence
 from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis.host import verdicts
 from forkguard.diagnosis.host.model import Device, DoctorReport, HostCheck, HostGroup, Probe
-from forkguard.render.layout import advice_lines, join
-from forkguard.render.shell import cure_lines
+from forkguard.render.layout import advice_lines, join, labelled
+from forkguard.render.shell import assignment
 
 _LISTED_HOSTS = 4
+_LABEL_WIDTH = 12
 _LIBRARIES = {
     "mpi": ("MPI", "transports"),
     "nccl-plugin": ("NCCL plugin", ""),
@@ -97,24 +98,18 @@ def _rows(check: HostCheck) -> dict[str, list[str]]:
     return rows
 
 
-def _table(rows: dict[str, list[str]]) -> Iterator[str]:
-    for label, lines in rows.items():
-        for position, line in enumerate(lines):
-            yield f"  {'' if position else label:<12}{line}"
-
-
 def _hosts(groups: Sequence[HostGroup]) -> Iterator[str]:
-    common_rows = _rows(groups[0].check)
+    common = _rows(groups[0].check)
     alike = f"{counted(len(groups[0].hosts), 'host')} alike: " if groups[0].hosts[1:] else "Host "
     yield alike + _hosts_phrase(groups[0].hosts, groups[0].ranks)
-    yield from _table(common_rows)
+    for label, row in common.items():
+        yield from labelled(label, row, _LABEL_WIDTH)
     for group in groups[1:]:
-        rows = {**{label: ["none found"] for label in common_rows}, **_rows(group.check)}
+        rows = {**{label: ["none found"] for label in common}, **_rows(group.check)}
         yield ""
         yield f"Differs: {_hosts_phrase(group.hosts, group.ranks)}"
-        yield from _table(
-            {label: row for label, row in rows.items() if row != common_rows.get(label)}
-        )
+        for label, row in rows.items():
+            yield from labelled(label, row if row != common.get(label) else [], _LABEL_WIDTH)
 
 
 def _conclusion(group: HostGroup, place: str) -> Iterator[str]:
@@ -123,7 +118,7 @@ def _conclusion(group: HostGroup, place: str) -> Iterator[str]:
     yield f"Verdict: {group.verdict}. {_MEANINGS[group.verdict]} {place}."
     if cure:
         yield f"Add these lines to the job's script. With them, doctor's verdict is {cure.verdict}:"
-        yield from (f"  {line}" for line in cure_lines(cure))
+        yield from (f"  {assignment(*change)}" for change in cure.changes)
     elif group.verdict not in ("safe", "unknown"):
         yield "doctor found no variable that cures it: see the fixes above."
 

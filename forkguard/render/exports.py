@@ -6,11 +6,7 @@ import os
 from typing import Callable, Mapping
 
 from forkguard.errors import SettingError
-from forkguard.render.shell import quoted
-
-
-def _shell(name: str, value: str) -> str:
-    return f"export {name}={quoted(value)}"
+from forkguard.render.shell import assignment
 
 
 def _github(name: str, value: str) -> str:
@@ -35,7 +31,7 @@ def _slurm(name: str, value: str) -> str:
 
 
 FORMATS: dict[str, Callable[[str, str], str]] = {
-    "shell": _shell,
+    "shell": assignment,
     "github": _github,
     "slurm": _slurm,
 }

@@ -26,9 +26,9 @@ def dumps(document: object) -> str:
     return without_ci_commands(json.dumps(document, indent=2), "\\u005b") + "\n"
 
 
-def labelled(label: str, texts: Sequence[str]) -> Iterator[str]:
+def labelled(label: str, texts: Sequence[str], width: int = 9) -> Iterator[str]:
     for position, text in enumerate(texts):
-        yield f"  {'' if position else label:<9}{text}"
+        yield f"  {'' if position else label:<{width}}{text}"
 
 
 def frame_text(frame: Frame) -> str:

@@ -25,14 +25,13 @@ def _has_line(path: str, number: int, source: str) -> bool:
     return elided(line).strip().startswith(source.rstrip("."))  # Records truncate long lines.
 
 
-def _find_original(where: Frame, source: str) -> str | None:
+def _find_original(where: Frame, source: str | None) -> str | None:
     """Find the file in the repository, if the job ran an installed or mounted copy of it."""
     parts = where.file.split("/")[-_MOST_PATH_PARTS:]
     for start, top in itertools.product(range(len(parts)), ("", "src")):
         path = os.path.join(top, *parts[start:])
-        if _has_line(path, where.line, source) and (
-            name := repository.relative(os.path.abspath(path))
-        ):
+        is_same = source and _has_line(path, where.line, source)
+        if is_same and (name := repository.relative(os.path.abspath(path))):
             return name
     return None
 
@@ -42,9 +41,7 @@ def line_to_annotate(finding: Finding) -> Frame | None:
     where = finding.where
     if not where:
         return None
-    name = repository.relative(where.file) or (
-        finding.source and _find_original(where, finding.source)
-    )
+    name = repository.relative(where.file) or _find_original(where, finding.source)
     if name:
         return where._replace(file=name)
     stack = finding.fork.first.python_stack if finding.fork else ()

@@ -6,8 +6,6 @@ import os
 import re
 import shlex
 
-from forkguard.diagnosis.host.model import Cure
-
 _PLAIN = re.compile(r"[\w^,.:/+-]+", re.ASCII)
 
 
@@ -23,8 +21,5 @@ def quoted(value: str) -> str:
     return f"\"$(printf '{''.join(escaped)}')\""
 
 
-def cure_lines(cure: Cure | None) -> list[str]:
-    return [
-        f"unset {name}" if value is None else f"export {name}={quoted(value)}"
-        for name, value in (cure.changes if cure else ())
-    ]
+def assignment(name: str, value: str | None) -> str:
+    return f"unset {name}" if value is None else f"export {name}={quoted(value)}"

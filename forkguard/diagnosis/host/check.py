@@ -8,8 +8,8 @@ import re
 from typing import Iterator, Mapping, Sequence
 
 from forkguard.catalogue import variables
-from forkguard.diagnosis.host import environment as environments
 from forkguard.diagnosis.host import interpreter, libraries, machine, verdicts
+from forkguard.diagnosis.host.environment import for_probes
 from forkguard.diagnosis.host.model import VERDICTS, Cure, HostCheck, Library, Machine, Probe
 from forkguard.diagnosis.host.probe import probe_result, start_probe
 
@@ -114,7 +114,8 @@ def _find_cure(
         changes = [c for c in remedy.changes(environment) if environment.get(c.name) != c.value]
         if not changes:
             continue
-        proposed = environments.changed(environment, changes)
+        merged = {**environment, **dict(changes)}
+        proposed = {name: value for name, value in merged.items() if value is not None}
         repeated = prober.probe_all(proposed)
         if _severities(repeated) < _severities(probes):
             kept.update(changes)
@@ -129,7 +130,7 @@ def _find_cure(
 
 
 def check_host(python: str | None, timeout: float) -> HostCheck:
-    environment = environments.for_probes(os.environ)
+    environment = for_probes(os.environ)
     host = machine.read()
     installation = interpreter.query(python, environment, timeout)
     prober = _Prober(host, libraries.find(installation, environment), timeout)

@@ -6,9 +6,7 @@ With those, a probe's MPI_Init would join the user's job.
 from __future__ import annotations
 
 import re
-from typing import Iterable, Mapping
-
-from forkguard.catalogue.variables import Change
+from typing import Mapping
 
 # What launchers set. OMPI_MCA_ and PMIX_MCA_ also hold the user's own settings, which stay.
 _LAUNCHER_VARIABLES = re.compile(
@@ -34,11 +32,6 @@ _FABRIC_VARIABLES = re.compile(
 def for_probes(environment: Mapping[str, str]) -> dict[str, str]:
     own = {name: text for name, text in environment.items() if not _LAUNCHER_VARIABLES.match(name)}
     return {**own, **_NO_SIDE_EFFECTS}
-
-
-def changed(environment: Mapping[str, str], changes: Iterable[Change]) -> dict[str, str]:
-    merged = {**environment, **dict(changes)}
-    return {name: value for name, value in merged.items() if value is not None}
 
 
 def fabric_variables(environment: Mapping[str, str]) -> list[tuple[str, str]]:

@@ -17,7 +17,6 @@ import contextlib
 import errno
 import json
 import os
-import shutil
 import time
 from hashlib import sha256
 from typing import Callable, NamedTuple
@@ -26,7 +25,7 @@ from forkguard._util import ranks, trusted_paths
 from forkguard.diagnosis.host import environment
 from forkguard.diagnosis.host.machine import list_directory
 from forkguard.diagnosis.host.model import HostCheck, RankResult, host_check_from_json
-from forkguard.records import runs
+from forkguard.records.runs import layout
 
 _LATE_RANK_SECONDS = 5.0
 _TIMEOUTS_PER_CHECK = 6  # A check may run several rounds of probes, each up to --timeout.
@@ -54,14 +53,10 @@ def _registered(names: list[str]) -> dict[int, str]:
     return {int(part[1]): part[2] for part in parts if len(part) == 4 and part[1].isdecimal()}
 
 
-def _create(path: str) -> None:
-    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-
-
 class _Rendezvous:
     def __init__(self, rank: int, size: int | None, config: str, timeout: float) -> None:
         self._rank, self._size, self._timeout = rank, size, timeout
-        self._root = os.path.join(os.path.dirname(runs.default_root()), "doctor")
+        self._root = os.path.join(os.path.dirname(layout.default_root()), "doctor")
         job = ranks.unique_job_identity() or ranks.recurring_job_identity()
         token = os.urandom(4).hex()
         self._directory = os.path.join(self._root, _digest(job))
@@ -82,11 +77,10 @@ class _Rendezvous:
     def _remove_leftovers(self) -> None:
         """If this rank is registered already, the directory belongs to a run that was killed."""
         if self._rank in _registered(list_directory(self._directory)) and self._take_directory():
-            shutil.rmtree(self._renamed, ignore_errors=True)
+            layout.remove_tree(self._renamed)
         for path in (os.path.join(self._root, name) for name in list_directory(self._root)):
-            with contextlib.suppress(OSError):
-                if os.lstat(path).st_mtime < time.time() - _ABANDONED_AFTER_SECONDS:
-                    shutil.rmtree(path)
+            if 0 < layout.modified(path) < time.time() - _ABANDONED_AFTER_SECONDS:
+                layout.remove_tree(path)
 
     def register(self) -> bool:
         """Return whether this rank got the claim, and so must run the check."""
@@ -99,9 +93,9 @@ class _Rendezvous:
         with contextlib.suppress(FileNotFoundError):
             os.makedirs(self._directory, 0o700, exist_ok=True)
         os.makedirs(self._directory, 0o700, exist_ok=True)
-        _create(self._registration)
+        layout.create_empty(self._registration)
         try:
-            _create(self._claim)
+            layout.create_empty(self._claim)
         except (FileExistsError, FileNotFoundError):
             return False  # If this rank was the last to register, the directory may be renamed.
         self._own_files += [self._claim, self._draft, self._result]
@@ -157,7 +151,7 @@ class _Rendezvous:
         ]
 
     def close(self) -> None:
-        shutil.rmtree(self._renamed, ignore_errors=True)
+        layout.remove_tree(self._renamed)
         if os.path.exists(self._registration):
             for path in self._own_files:
                 with contextlib.suppress(OSError):
@@ -180,18 +174,13 @@ def gather(check_host: Callable[[], HostCheck], python: str | None, timeout: flo
         return Gathered([check()], size)
     config = _digest([host, python, environment.fabric_variables(os.environ)])
     with contextlib.closing(_Rendezvous(rank, size, config, timeout)) as rendezvous:
+        own = None
         try:
-            has_claim = rendezvous.register()
-        except OSError as error:
-            return Gathered([check()], size, f"{error.filename}: {error.strerror}")
-        if not has_claim:
-            return Gathered([] if rendezvous.wait_for_printing_rank() else [check()], size)
-
-        own = check()
-        try:
+            if not rendezvous.register():
+                return Gathered([] if rendezvous.wait_for_printing_rank() else [check()], size)
+            own = check()
             rendezvous.publish(own)
         except OSError as error:
-            return Gathered([own], size, f"{error.filename}: {error.strerror}")
-        if not rendezvous.wait_for_results():
-            return Gathered([], size)
-        return Gathered(rendezvous.read_results() or [own], size)
+            return Gathered([own or check()], size, f"{error.filename}: {error.strerror}")
+        must_print = rendezvous.wait_for_results()
+        return Gathered((rendezvous.read_results() or [own]) if must_print else [], size)

@@ -65,10 +65,10 @@ def locate(name: str) -> str:
         return os.path.abspath(path)
     if os.path.isdir(name):
         cause = "is a directory: name the program, such as its bin/python"
-    elif os.path.exists(name):
-        cause = "is not executable" if os.sep in name else "is not on PATH"
+    elif os.sep not in name:
+        cause = "is not on PATH"
     else:
-        cause = "does not exist" if os.sep in name else "is not on PATH"
+        cause = "is not executable" if os.path.exists(name) else "does not exist"
     raise InputError(f"--python: {name!r} {cause}")
 
 

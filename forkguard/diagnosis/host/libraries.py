@@ -10,6 +10,7 @@ import shutil
 import sys
 from typing import Iterable, Iterator, Mapping, Sequence
 
+from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.host.interpreter import Installation
 from forkguard.diagnosis.host.machine import list_directory
 from forkguard.diagnosis.host.model import Library
@@ -134,10 +135,8 @@ def _all(python: Installation, environment: Mapping[str, str]) -> Iterator[Libra
 
 
 def distinct(libraries: Iterable[Library]) -> list[Library]:
-    by_file: dict[str, Library] = {}
-    for library in libraries:
-        by_file.setdefault(os.path.realpath(library.path), library)
-    return list(by_file.values())
+    by_file = group_by(libraries, lambda library: os.path.realpath(library.path))
+    return [first for first, *_ in by_file.values()]
 
 
 def find(python: Installation, environment: Mapping[str, str]) -> list[Library]:

@@ -29,10 +29,8 @@ def _read(path: str) -> str:
 
 
 def _driver(directory: str) -> str | None:
-    try:
-        return os.path.basename(os.readlink(f"{directory}/device/driver"))
-    except OSError:
-        return None
+    link = f"{directory}/device/driver"
+    return os.path.basename(os.readlink(link)) if os.path.islink(link) else None
 
 
 def _verbs_devices() -> tuple[Device, ...]:

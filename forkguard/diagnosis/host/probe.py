@@ -50,11 +50,8 @@ def _send_inferred_verdict(node: str, send: Send) -> None:
     kernel = [name for name, holds in candidates.items() if holds]
     if node in machine.verbs_nodes():
         if not copies:
-            send(
-                predicted="unknown",
-                problem="fork-corrupts-memory",
-                conditions=["undecided", *kernel],
-            )
+            conditions = ["undecided", *kernel]
+            send(predicted="unknown", problem="fork-corrupts-memory", conditions=conditions)
         elif variables.turns_verbs_fork_support_on(os.environ):
             conditions = ["undecided", "marked", "marked-by-variable", *kernel]
             send(predicted="unknown", problem="child-segfault", conditions=conditions)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, Mapping, Sequence
 
 from forkguard._util.text import signal_name
 from forkguard.diagnosis.coverage import without_outer_tasks
@@ -15,10 +15,11 @@ from forkguard.diagnosis.stalls.model import Stack
 from forkguard.diagnosis.stalls.recorded import journal_of
 from forkguard.diagnosis.timeline import process_tree
 from forkguard.diagnosis.timeline.model import Lane, Timeline, TimelineEvent
-from forkguard.records.dumps import Dump, Journal
+from forkguard.records.dumps import Author, Journal
 from forkguard.records.reader import RecordFile, TimelineRecord
 from forkguard.records.sites import ForkEvent
 
+_Stalls = Mapping[Author, TimelineEvent]
 _FAILURE_TEXTS = {
     "fork-enomem": "a fork fails: out of memory",
     "child-segfault": "a child dies on a missing page",
@@ -52,34 +53,27 @@ def _from_fork(fork: ForkEvent, kind: str) -> TimelineEvent:
     return event._replace(place=place, total=fork.count, total_is_exact=fork.count_is_exact)
 
 
-class _Stalls:
-    """Assigns a run's dumps to its stalls, and turns them into timeline events."""
-
-    def __init__(self, journal: Journal, findings: Sequence[Finding]) -> None:
-        self._blamed = {rank for finding in findings if finding.stall for rank in finding.ranks}
-        self._by_ask = {event.ask: event.stall for event in journal.events if event.ask}
-        self._cleared = {event.stall for event in journal.events if event.kind == "cleared"}
-
-    def events(self, journal: Journal) -> Iterator[TimelineEvent]:
-        first: dict[int, Dump] = {}
-        ends: dict[int, float] = {}
-        for dump in journal.dumps:
-            number = dump.stall or self._by_ask.get(dump.ask or 0)
-            if number:
-                first.setdefault(number, dump)
-                ends[number] = dump.author.time
-        for event in journal.events:
-            ends[event.stall] = max(event.author.time, ends.get(event.stall, 0))
-        for number, dump in first.items():
-            is_blamed = dump.author.rank in self._blamed and number not in self._cleared
+def _stall_events(
+    journal: Journal, findings: Sequence[Finding]
+) -> Iterator[tuple[Author, TimelineEvent]]:
+    """Yield an event for each rank at each stall, with the author of the dump that shows it."""
+    blamed = {rank for finding in findings if finding.stall for rank in finding.ranks}
+    last_report = {(one.stall, *one.author[:2]): one.author.time for one in journal.events}
+    for number, stall in episodes.numbered(journal):
+        for rank, dump in stall.dumps.items():
             if dump.waiting:
                 call = blame.shown(dump.waiting)
                 doing, where, seconds = f"waiting in {call.name}", call.where, dump.waited
             else:
                 doing = stacks.doing(dump.main) if dump.main else "in no call"
                 where, seconds = dump.main.where if dump.main else None, dump.quiet
-            severity, start = "error" if is_blamed else "warning", dump.author.time - seconds
-            yield TimelineEvent("stall", severity, f"stall: {doing}", where, start, ends[number])
+            severity = "error" if rank in blamed and stall.outcome != "cleared" else "warning"
+            start = dump.author.time - seconds
+            end = max(dump.author.time, last_report.get((number, *dump.author[:2]), 0))
+            yield (
+                dump.author,
+                TimelineEvent("stall", severity, f"stall: {doing}", where, start, end),
+            )
 
 
 def _events(file: RecordFile, stalls: _Stalls) -> Iterator[TimelineEvent]:
@@ -92,7 +86,7 @@ def _events(file: RecordFile, stalls: _Stalls) -> Iterator[TimelineEvent]:
         text = _FAILURE_TEXTS.get(failure.problem or "", str(failure.problem))
         yield _at(failure.time, "death", "error", text)._replace(place=failure.where)
     if file.journal:
-        yield from stalls.events(file.journal)
+        yield from (stalls[dump.author] for dump in file.journal.dumps if dump.author in stalls)
         for ending in file.journal.exits.values():
             severity = "warning" if ending.status else "none"
             yield _at(ending.author.time, "exit", severity, f"exits with status {ending.status}")
@@ -146,13 +140,8 @@ def _merge_lanes(lanes: Iterable[Lane]) -> tuple[Lane, ...]:
 
     def sort_key(lane: Lane) -> tuple[object, ...]:
         seen = {event.severity for event in lane.events}
-        return (
-            "error" not in seen,
-            "warning" not in seen,
-            not lane.ranks,
-            len(lane.ranks),
-            lane.ranks,
-        )
+        by_severity = "error" not in seen, "warning" not in seen
+        return (*by_severity, not lane.ranks, len(lane.ranks), lane.ranks)
 
     return tuple(sorted(merged, key=sort_key))
 
@@ -182,7 +171,7 @@ def build_timeline(files: Sequence[RecordFile], findings: Sequence[Finding]) -> 
     for members in group_by(files, lambda file: file.run).values():
         journal = journal_of(members)
         other_stacks.update(_other_stacks(journal, findings))
-        stalls = _Stalls(journal, findings)
+        stalls = dict(_stall_events(journal, findings))
         by_clock = group_by(members, lambda f: (ranks.get(f), f.header and f.header.identity[0]))
         lanes += [_lane(rank, host, own, stalls) for (rank, host), own in by_clock.items() if host]
     return Timeline(_merge_lanes(lanes), process_tree.build_tree(files, ranks), other_stacks)

@@ -37,26 +37,26 @@ class _HostProcesses:
         self._by_pid: dict[int, dict[int | None, _Process]] = {}
 
     def _process(self, pid: int, rank: int | None, parent_pid: int | None) -> _Process:
-        process = _Process(self._host, pid, rank, parent_pid)
-        return self._by_pid.setdefault(pid, {}).setdefault(rank, process)
+        proc = _Process(self._host, pid, rank, parent_pid)
+        return self._by_pid.setdefault(pid, {}).setdefault(rank, proc)
 
     def _find(self, pid: int | None, rank: int | None) -> _Process | None:
         by_rank = self._by_pid.get(pid or 0, {})
         return by_rank.get(rank) or next(iter(by_rank.values()), None)
 
     def add(self, file: RecordFile, header: Header, rank: int | None) -> None:
-        process = self._process(header.identity[1], rank, header.parent_pid)
+        proc = self._process(header.identity[1], rank, header.parent_pid)
         program = os.path.basename(header.program)
-        if program not in process.programs[-1:]:
-            process.programs.append(program)
-        process.forks += sum(event.count for event in file.events.values())
+        if program not in proc.programs[-1:]:
+            proc.programs.append(program)
+        proc.forks += sum(event.count for event in file.events.values())
         for noun, events in (("fork", file.events.values()), ("restart", file.restarts)):
             tags = ((severity_of(event), f"{noun}: {event.verdict}") for event in events)
-            process.tags.update(tag for tag in tags if tag[0] != "none")
+            proc.tags.update(tag for tag in tags if tag[0] != "none")
         if file.unguarded:
-            process.tags.add(("warning", f"not guarded: it {file.unguarded.reason}"))
+            proc.tags.add(("warning", f"not guarded: it {file.unguarded.reason}"))
         for ending in file.journal.exits.values() if file.journal else ():
-            process.tags.add(("warning" if ending.status else "none", f"exit {ending.status}"))
+            proc.tags.add(("warning" if ending.status else "none", f"exit {ending.status}"))
 
     def add_ancestors(self, header: Header, rank: int | None) -> None:
         """Fill in the processes with no file, such as shells, up to the nearest that has one."""
@@ -72,49 +72,42 @@ class _HostProcesses:
             pids = {seen.pid for seen in dump.children}
             for seen in dump.children:
                 parent_pid = seen.parent_pid if seen.parent_pid in pids else header.identity[1]
-                process = self._find(seen.pid, rank) or self._process(seen.pid, rank, parent_pid)
-                process.programs = process.programs or [seen.name]
+                proc = self._find(seen.pid, rank) or self._process(seen.pid, rank, parent_pid)
+                proc.programs = proc.programs or [seen.name]
                 if seen.forked_at:
-                    process.tags.add(("none", f"forked at {seen.forked_at}"))
+                    proc.tags.add(("none", f"forked at {seen.forked_at}"))
         for death in (record for record in file.timeline_records if record.kind == "death"):
-            process = self._find(death.pid, rank) or self._process(
-                death.pid, rank, header.identity[1]
-            )
-            process.tags.add(
-                (severity_of_death(death.signal), f"killed by {signal_name(death.signal)}")
-            )
+            proc = self._find(death.pid, rank) or self._process(death.pid, rank, header.identity[1])
+            severity = severity_of_death(death.signal)
+            proc.tags.add((severity, f"killed by {signal_name(death.signal)}"))
             if death.place:
-                process.tags.add(("none", f"forked at {death.place}"))
+                proc.tags.add(("none", f"forked at {death.place}"))
 
     def roots(self) -> list[TreeNode]:
-        processes = [process for by_rank in self._by_pid.values() for process in by_rank.values()]
+        processes = [proc for by_rank in self._by_pid.values() for proc in by_rank.values()]
         roots: list[_Process] = []
-        for process in processes:
-            parent = self._find(process.parent_pid, process.rank)
-            (parent.children if parent else roots).append(process)
+        for proc in processes:
+            parent = self._find(proc.parent_pid, proc.rank)
+            (parent.children if parent else roots).append(proc)
         placed: set[_Process] = set()
         # A process that is too deep, or in a cycle of reused pids, becomes the root of a new tree.
         return [
-            _subtree(process, None, placed, 0)
-            for process in (*roots, *processes)
-            if process not in placed
+            _subtree(proc, None, placed, 0) for proc in (*roots, *processes) if proc not in placed
         ]
 
 
 def _subtree(
-    process: _Process, parent_rank: int | None, placed: set[_Process], depth: int
+    proc: _Process, parent_rank: int | None, placed: set[_Process], depth: int
 ) -> TreeNode:
-    placed.add(process)
-    below = process.children if depth < _MAX_DEPTH else ()
-    children = [
-        _subtree(one, process.rank, placed, depth + 1) for one in below if one not in placed
-    ]
+    placed.add(proc)
+    below = proc.children if depth < _MAX_DEPTH else ()
+    children = [_subtree(one, proc.rank, placed, depth + 1) for one in below if one not in placed]
     return TreeNode(
-        program=" > ".join(process.programs) or "child",
-        processes=((process.host, process.pid),),
-        ranks=() if process.rank is None or process.rank == parent_rank else (process.rank,),
-        tags=tuple(sorted(process.tags)),
-        forks=process.forks,
+        program=" > ".join(proc.programs) or "child",
+        processes=((proc.host, proc.pid),),
+        ranks=() if proc.rank is None or proc.rank == parent_rank else (proc.rank,),
+        tags=tuple(sorted(proc.tags)),
+        forks=proc.forks,
         children=tuple(children),
     )
 
@@ -132,7 +125,7 @@ def _has_error(node: TreeNode) -> bool:
 def _merge(nodes: Iterable[TreeNode]) -> tuple[TreeNode, ...]:
     merged = [
         same[0]._replace(
-            processes=tuple(process for node in same for process in node.processes),
+            processes=tuple(proc for node in same for proc in node.processes),
             ranks=tuple(sorted({rank for node in same for rank in node.ranks})),
             forks=sum(node.forks for node in same),
             children=_merge(child for node in same for child in node.children),

@@ -25,11 +25,8 @@ def _item(item: Item) -> str:
     # An accepted finding would annotate every pull request, and GitHub shows few per step.
     if item.finding.accepted:
         return join([f"forkguard: accepted by {item.finding.accepted}: {item.label}"])
-    place = (
-        {"file": item.repository_line.file, "line": max(item.repository_line.line, 1)}
-        if item.repository_line
-        else {}
-    )
+    frame = item.repository_line
+    place = {"file": frame.file, "line": max(frame.line, 1)} if frame else {}
     return _annotation(item.fails, item.lines, **place, title=f"forkguard: {item.finding.problem}")
 
 

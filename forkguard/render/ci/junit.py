@@ -33,10 +33,8 @@ def _add_item(suite: Element, item: Item, names: Counter[str]) -> None:
     names[name] += 1  # GitLab shows only the first case of a name.
     name += f" ({names[name]})" if names[name] > 1 else ""
     case = SubElement(suite, "testcase", classname="forkguard", name=name, time="0")
-    if item.repository_line:
-        case.attrib.update(
-            file=_text(item.repository_line.file), line=str(item.repository_line.line)
-        )
+    if frame := item.repository_line:
+        case.attrib.update(file=_text(frame.file), line=str(frame.line))
     why_skipped = f"accepted by {finding.accepted}" if finding.accepted else "below --fail-on"
     message = finding.title if item.fails else f"{why_skipped}: {finding.title}"
     _add_result(case, item.fails, finding.problem, message, item.lines)

@@ -156,7 +156,7 @@ def _explanation_page(explanation: Explanation) -> str:
         explanation=explanation,
         headings=explanation_text.HEADINGS,
         facts=lambda found: explanation_text.facts_of(found, explanation),
-        cited=lambda quote: explanation_text.cited(quote, len(explanation.logs) > 1),
+        cited=lambda quotes: [explanation_text.cited(q, len(explanation.logs) > 1) for q in quotes],
     )
 
 

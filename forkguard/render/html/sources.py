@@ -30,16 +30,12 @@ class Line(NamedTuple):
     text: str
 
 
-def _project() -> str:
-    """The repository that the current directory is in, or else that directory."""
-    return repository.find_upwards(".git", os.getcwd()) or os.getcwd()
-
-
 @functools.lru_cache(maxsize=32)
 def _lines_of(file: str) -> tuple[str, ...]:
     try:
         path = os.path.realpath(file)
-        if not (path.endswith(_SUFFIXES) and path.startswith(f"{_project()}/")):
+        project = repository.find_upwards(".git", os.getcwd()) or os.getcwd()
+        if not (path.endswith(_SUFFIXES) and path.startswith(f"{project}/")):
             return ()
         status = os.stat(path)  # Check first: opening a FIFO or a device has side effects.
         if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
