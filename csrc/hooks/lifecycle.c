@@ -153,7 +153,7 @@ void fg_start(void)
         fg_settings.is_preloaded = fg_real_resolve();
     is_resolved = true;
 
-    /* A sanitizer's runtime gets here before libc has even set environ. */
+    /* A sanitizer's runtime gets here before libc has set environ. */
     if (environ || !fg_settings.is_preloaded) {
         is_started = true;
         if (!fg_settings.is_preloaded || !fg_env_is_true("FORKGUARD_DISABLE"))

@@ -8,10 +8,8 @@
 struct fg_site_details {
     struct fg_facts facts;
     struct fg_route route;
-    char source[120]; /* the text of the user's line */
-    union {
-        char at[512], place[512]; /* "train.py:31 in main" */
-    };
+    char source[120];      /* the text of the user's line */
+    char at[512];          /* "train.py:31 in main" */
     const char *traceback; /* from fg_traceback; empty for a fork that prints no message */
 };
 

@@ -11,13 +11,10 @@ struct fg_site {
     uint64_t key;
     int64_t count, written_count;
     bool is_dangerous;
-    bool is_unlisted;      /* Its forks are only counted: see unlisted.h. */
-    bool written_is_exact; /* The last count in the file claims to be exact. */
-    unsigned file_number;  /* of the file that has its record */
-    union {
-        const struct fg_site_details *details,
-            *memo; /* NULL until fg_site_describe, as is record */
-    };
+    bool is_unlisted;                      /* Its forks are only counted: see unlisted.h. */
+    bool written_is_exact;                 /* The last count in the file claims to be exact. */
+    unsigned file_number;                  /* of the file that has its record */
+    const struct fg_site_details *details; /* NULL until fg_site_describe, as is the record */
     const char *record;
     size_t record_length;
 };

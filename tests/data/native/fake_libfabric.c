@@ -1,4 +1,4 @@
-/* Stands in for the libfabric releases that arm their handler only on a real EFA device. */
+/* A fake of the libfabric releases that arm their handler only on a real EFA device. */
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
-/* Plays Horovod 0.22, whose horovod_init returns nothing, and any MPI. */
+/* A fake of Horovod 0.22, whose horovod_init returns nothing, and of any MPI. */
 #include <stdio.h>
 
-/* In truth void. The 0 stands for whatever is left in the register. */
+/* The real one is void. The 0 represents whatever is left in the register. */
 int horovod_init(const int *ranks, int count)
 {
     (void)ranks, (void)count;

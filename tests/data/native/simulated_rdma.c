@@ -1,4 +1,4 @@
-/* Stand-ins for a kernel and for RDMA libraries, one for each -D. Their marks are real. */
+/* Fakes of a kernel and of RDMA libraries, one for each -D. Their madvise calls are real. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
