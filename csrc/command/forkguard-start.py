@@ -13,8 +13,9 @@ import sys
 from importlib.util import find_spec
 
 # This package and its dependencies. tests/launch/test_command.py compares it with pyproject.toml.
-_NEEDED = ["forkguard", "ahocorasick_rs", "cffi", "elftools", "jinja2", "psutil", "rich", "shtab"]
+_NEEDED = ["forkguard", "cffi", "elftools", "jinja2", "psutil", "rich", "shtab"]
 _NEEDED += ["webencodings", "xopen"]
+_NEEDED += ["ahocorasick_rs"] if sys.version_info < (3, 15) else []
 _NEEDED += ["tomli"] if sys.version_info < (3, 11) else []
 
 

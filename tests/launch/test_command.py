@@ -148,10 +148,13 @@ def test_a_command_away_from_its_installation_says_so(sandbox):
     assert (result.returncode, "forkguard-start.py: No such file" in result.stderr) == (125, True)
 
 
-def test_the_start_script_lists_the_dependencies():
-    declared = [
-        Requirement(line) for line in metadata.requires("forkguard") if "extra ==" not in line
-    ]
-    modules = {each: each.name.lower().replace("pyelftools", "elftools") for each in declared}
-    assert {modules[each] for each in declared if not each.marker} <= set(NEEDED)
-    assert set(NEEDED) <= {"forkguard", *modules.values()}
+@pytest.mark.parametrize("minor", range(8, 17))
+def test_the_start_script_lists_exactly_the_dependencies(monkeypatch, minor):
+    markers = {"python_version": f"3.{minor}", "extra": ""}
+    declared = map(Requirement, metadata.requires("forkguard"))
+    names = [each.name for each in declared if not each.marker or each.marker.evaluate(markers)]
+    modules = {name.lower().replace("pyelftools", "elftools") for name in names}
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "version_info", (3, minor))
+        needed = runpy.run_path(str(START_SCRIPT))["_NEEDED"]
+    assert set(needed) == {"forkguard", *modules}
