@@ -7,8 +7,7 @@ import sys
 from forkguard.cli import terminal
 from forkguard.cli.common import Parser, say, write
 from forkguard.config import settings
-from forkguard.diagnosis.logs.explanation import explain
-from forkguard.render import explanation_text
+from forkguard.errors import ForkguardError
 from forkguard.render.formats import FORMATS
 
 _UNREADABLE_INPUT = 2
@@ -40,6 +39,14 @@ def main(arguments: list[str]) -> int:
     parse = parser.parse_args if "--" in arguments else parser.parse_intermixed_args
     options = parse(arguments)
     chosen = settings.resolve({"fail_on": options.fail_on}, as_flags=True)
+    try:  # Imported here, so that --help and completion work without the libraries.
+        from forkguard.diagnosis.logs.explanation import explain
+        from forkguard.render import explanation_text
+    except ModuleNotFoundError as error:
+        raise ForkguardError(
+            f"explain needs {error.name}, which is not installed: pip install it (without a wheel, "
+            "ahocorasick_rs needs Rust), or install forkguard in an older Python"
+        ) from error
     with terminal.showing_progress():
         explanation = explain(options.logs)
     for name, cause in explanation.unread:

@@ -129,6 +129,17 @@ def test_the_content_and_not_the_name_decides_how_a_log_is_unpacked(sandbox):
     assert "efa-fork-abort; rank 3" in sandbox.run("sh", "-c", piped).stdout
 
 
+@pytest.mark.parametrize("library", ["ahocorasick_rs", "xopen"])
+def test_only_reading_a_log_needs_its_libraries(sandbox, library):
+    hidden = f"import sys, runpy; sys.modules[{library!r}] = None; "
+    hidden += "runpy.run_module('forkguard', run_name='__main__')"
+    result = sandbox.run(PYTHON, "-c", hidden, "explain", ABORT)
+    (line,) = result.stderr.splitlines()
+    assert f"explain needs {library}" in line and result.returncode == 2
+    for words in (["explain", "--help"], ["completion", "bash"]):
+        assert sandbox.run(PYTHON, "-c", hidden, *words).returncode == 0
+
+
 def test_control_characters_never_reach_the_terminal(sandbox):
     text = ABORT.read_text().replace("As a result", "\x1b]0;title\x07\x1bc\x9b2J\x08\u202e")
     sandbox.write("a\x1b[2J.log", text)

@@ -1,6 +1,7 @@
 """However a log was collected, saved or pasted, its diagnosis is the same."""
 
 import bz2
+import csv
 import gzip
 import io
 import itertools
@@ -52,6 +53,12 @@ def formatted(pattern):
     return convert
 
 
+def as_csv(text):
+    table = io.StringIO()
+    csv.writer(table).writerows([("time", "message"), *enumerate(text.splitlines(), 1772359200000)])
+    return table.getvalue()
+
+
 def zstd(data):
     packed = io.BytesIO()
     with xopen(packed, "wb", format="zst", threads=0) as file:
@@ -83,12 +90,16 @@ COLLECTORS = {
     "stern": "trainer-{host}-x pytorch {}",
     "Swarm": "job.1.{host}@node1    | {}",
     "Heroku": "2026-03-01T{t}.000000+00:00 app[worker.1]: {}",
+    "journal of a unit called forkguard": "Mar  1 {t} node7 forkguard[512]: {}",
+    "grep -n": "{n}:{}",
+    "a time at the end": "{} [2026-03-01 {t}]",
     "cat -n": "{n:6}\t{}",
     "a name in brackets": "[train ({host})] {}",
 }
 FORMS = {
     **{name: formatted(pattern) for name, pattern in COLLECTORS.items()},
     "a collector's banner": lambda text: "$ fetch\n" + formatted(COLLECTORS["GitLab"])(text),
+    "CSV": as_csv,
     "logfmt": each_line(lambda line: f"time=10:00:00 level=info msg={json.dumps(line)} pod=a"),
     "colour with colons": each_line(lambda line: f"\x1b[38:5:196m{line}\x1b[0m"),
     "timestamps": prefixed("2024-08-19T03:12:44.120Z "),
@@ -225,6 +236,13 @@ def test_the_rank_in_a_file_name(tmp_path, name, beside, rank):
     assert files.rank_in_path(str(tmp_path / name)) == rank
 
 
+def test_quotes_of_a_csv_export_do_not_hide_the_first_death(tmp_path):
+    text = "[1,1]<stderr>:the EFA provider is operating in\n  Process name: [[9,1],2]\n"
+    text += "  Exit code:    1\nmpirun ended\n"
+    assert explained(tmp_path / "job.csv", as_csv(text)).findings[0].quotes[0].text.endswith("in")
+    assert explained(tmp_path / "job.csv", as_csv(text.split("\n", 1)[1])).ending.ranks == (2,)
+
+
 def test_many_interleaved_ranks_are_all_counted(tmp_path):
     lines = re.findall(r"^11: (.*)", (LOGS / "fork-enomem-srun.log").read_text(), re.M)
     text = "".join(f"{rank:4}: {line}\n" for line in lines for rank in range(600))
@@ -232,6 +250,7 @@ def test_many_interleaved_ranks_are_all_counted(tmp_path):
     assert (found.finding.ranks, found.finding.total) == (tuple(range(600)), 600)
 
 
+@pytest.mark.long
 def test_a_flood_is_sampled_and_hides_nothing_else(tmp_path):
     flood = "[1,0]<stderr>:Horovod has been shut down. " + "Details follow. " * 40 + "\n"
     abort = (LOGS / "efa-abort-mpirun-tagged.log").read_text()
@@ -277,6 +296,7 @@ SAMPLE_LINES = sorted(
 )
 
 
+@pytest.mark.long
 @settings(max_examples=150)
 @given(st.lists(st.tuples(st.sampled_from(SAMPLE_LINES), st.integers(0, 250), st.text(max_size=4))))
 def test_any_mix_of_lines_gives_printable_text_and_true_line_numbers(tmp_path_factory, parts):

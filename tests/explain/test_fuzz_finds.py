@@ -6,14 +6,14 @@ import pytest
 from fuzzing.targets import as_printed, check_output
 from support import DATA, FORKGUARD
 
-CAPS = ["prlimit", f"--data={400 << 20}", "--cpu=15"]
+LIMITS = ["prlimit", f"--data={400 << 20}", "--cpu=15"]
 FORKING_RANK = max(DATA.glob("samples/records-format-1/*"))
 AUTHOR = {"time_us": 1, "format": 1, "host": "node7", "pid": 7, "takes_part": True, "stall": 1}
 
 
 def report_with(sandbox, old, new, *words):
     sandbox.write(f"records/{FORKING_RANK.name}", FORKING_RANK.read_text().replace(old, new))
-    result = sandbox.run(*CAPS, FORKGUARD, "report", sandbox.out, "--format", "json", *words)
+    result = sandbox.run(*LIMITS, FORKGUARD, "report", sandbox.out, "--format", "json", *words)
     check_output(result.stdout, "json")
     return json.loads(result.stdout)
 
@@ -21,7 +21,7 @@ def report_with(sandbox, old, new, *words):
 @pytest.mark.parametrize(
     "value", ["NaN", "1e999", "[" * 900 + "]" * 900], ids=["NaN", "inf", "deep"]
 )
-def test_a_value_that_is_passed_on_unread_is_still_json(sandbox, value):
+def test_a_value_that_is_copied_unchecked_leaves_the_json_valid(sandbox, value):
     report = report_with(sandbox, '"fabric":{', f'"fabric":{{"odd":{value},')
     assert report["coverage"]["damaged_lines"] == 1
 
@@ -31,15 +31,15 @@ def test_a_path_of_many_parts_takes_no_quadratic_time(sandbox):
     assert report_with(sandbox, old, new, "--allow", "pkg")["coverage"]["damaged_lines"] == 1
 
 
-def test_a_run_whose_id_is_no_text(sandbox):
+def test_a_run_whose_id_is_invalid_unicode(sandbox):
     assert report_with(sandbox, '"run":"', '"run":"\\ud800')["findings"]
 
 
-def test_a_huge_rank_makes_no_huge_world(sandbox):
+def test_a_huge_rank_does_not_exhaust_memory(sandbox):
     waiting = {"name": "MPI_Barrier", "kind": "collective", "waited_ms": 9000}
     dump = {**AUTHOR, "type": "dump", "dump": 1, "rank": 2**62, "waiting": waiting}
     log = sandbox.write("job.log", as_printed(dump).decode())
-    result = sandbox.run(*CAPS, FORKGUARD, "explain", log)
+    result = sandbox.run(*LIMITS, FORKGUARD, "explain", log)
     assert result.returncode in (0, 1) and result.stderr == ""
 
 
@@ -47,6 +47,6 @@ def test_wide_spans_of_ranks_in_a_log(sandbox):
     line = "forkguard[0]: error: it aborts (efa-fork-abort; 2 forks on ranks {})\n"
     spans = [f"{first}-999999, " * 20 + "7" for first in range(200)]
     log = sandbox.write("job.log", "".join(map(line.format, spans)))
-    result = sandbox.run(*CAPS, FORKGUARD, "explain", log)
+    result = sandbox.run(*LIMITS, FORKGUARD, "explain", log)
     assert result.returncode in (0, 1) and result.stderr == ""
     assert "efa-fork-abort" in result.stdout

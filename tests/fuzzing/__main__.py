@@ -22,47 +22,47 @@ CPU_SECONDS_OF_A_CASE = 10
 
 
 class TooSlow(BaseException):
-    """No `except Exception` may swallow it."""
+    """A BaseException, so that `except Exception` cannot swallow it."""
 
 
-def give_up(*_):
+def raise_too_slow(*_):
     raise TooSlow
 
 
 def compile_templates_once():
     """Compiling would take nine tenths of each case."""
-    compiled, compile_anew = {}, jinja2.Environment.compile
+    compiled, compile_uncached = {}, jinja2.Environment.compile
 
     def compile_cached(environment, source, *more):
         if source not in compiled:
-            compiled[source] = compile_anew(environment, source, *more)
+            compiled[source] = compile_uncached(environment, source, *more)
         return compiled[source]
 
     jinja2.Environment.compile = compile_cached
 
 
-def try_case(target, chance, home, finds):
-    case = home / "case"
+def try_case(target, rng, workspace, failures):
+    case = workspace / "case"
     case.mkdir()
     os.chdir(case)
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_OF_A_CASE)
     try:
-        target(chance, case)
+        target(rng, case)
     except (Exception, TooSlow) as error:
         signal.setitimer(signal.ITIMER_PROF, 0)
         frames = traceback.extract_tb(error.__traceback__)
         last = [frame for frame in frames if "/forkguard/" in frame.filename] or frames
         kind = type(error), last[-1].filename, last[-1].lineno
-        if kind not in finds:
-            finds.add(kind)
-            kept = case.rename(home / f"find-{len(finds)}")
+        if kind not in failures:
+            failures.add(kind)
+            kept = case.rename(workspace / f"failure-{len(failures)}")
             print(f"{kept}: {error!r:.300}\n{''.join(traceback.format_list(last[-3:]))}")
     signal.setitimer(signal.ITIMER_PROF, 0)
-    os.chdir(home)
+    os.chdir(workspace)
     shutil.rmtree(case, ignore_errors=True)
 
 
-def fuzz(target, seconds, first_seed, home, finds):
+def fuzz(target, seconds, first_seed, workspace, failures):
     """Return the number of cases."""
     deadline, cases = time.monotonic() + seconds, 0
 
@@ -74,11 +74,11 @@ def fuzz(target, seconds, first_seed, home, finds):
         suppress_health_check=list(HealthCheck),
     )
     @given(st.randoms(use_true_random=True))
-    def batch(chance):
+    def batch(rng):
         nonlocal cases
         if not cases or time.monotonic() < deadline:
             cases += 1
-            try_case(target, chance, home, finds)
+            try_case(target, rng, workspace, failures)
 
     while not cases or time.monotonic() < deadline:
         seed(f"{first_seed} {cases}")(batch)()
@@ -92,17 +92,17 @@ def main(seconds="60", first_seed=None, *names):
     print(f"seed {first_seed}", flush=True)
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     compile_templates_once()
-    signal.signal(signal.SIGPROF, give_up)
-    home, finds = Path(tempfile.mkdtemp(prefix="forkguard-fuzz-")), set()
+    signal.signal(signal.SIGPROF, raise_too_slow)
+    workspace, failures = Path(tempfile.mkdtemp(prefix="forkguard-fuzz-")), set()
     chosen = {name: TARGETS[name] for name in names or TARGETS}
     shares = sum(share for _, share in chosen.values())
     for name, (target, share) in chosen.items():
-        cases = fuzz(target, int(seconds) * share / shares, first_seed, home, finds)
+        cases = fuzz(target, int(seconds) * share / shares, first_seed, workspace, failures)
         print(f"{name}: {cases:,} cases", flush=True)
-    if not finds:
-        shutil.rmtree(home)
-    print(f"{len(finds)} finds")
-    return int(bool(finds))
+    if not failures:
+        shutil.rmtree(workspace)
+    print(f"{len(failures)} failures")
+    return int(bool(failures))
 
 
 sys.exit(main(*sys.argv[1:]))

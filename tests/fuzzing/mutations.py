@@ -1,4 +1,4 @@
-"""Damages a sample while keeping enough of its structure for a reader to go deep."""
+"""Damages a sample while keeping enough of its structure to get past the first checks."""
 
 import json
 import re
@@ -54,80 +54,80 @@ def nested(depth):
     return value
 
 
-def _slots(value):
+def _locations(value):
     keys = value if isinstance(value, dict) else range(len(value))
     for key in list(keys)[:12] if isinstance(value, list) else keys:
         yield value, key
         if isinstance(value[key], (dict, list)) and key != "deep":
-            yield from _slots(value[key])
+            yield from _locations(value[key])
 
 
-def _like(chance, old):
-    if chance.random() < 0.15 or old is None:
+def _replacement(rng, old):
+    if rng.random() < 0.15 or old is None:
         odd = [None, True, 1.5, float("inf"), [], {}, [[]], [None], [{}], {"deep": nested(300)}]
-        return chance.choice(chance.choice([odd, odd, NUMBERS, TEXTS, WORDS]))
+        return rng.choice(rng.choice([odd, odd, NUMBERS, TEXTS, WORDS]))
     if isinstance(old, bool):
         return not old
     if isinstance(old, int):
-        return chance.choice(NUMBERS)
+        return rng.choice(NUMBERS)
     if isinstance(old, str):
-        return chance.choice([*chance.choices(TEXTS, k=2), chance.choice(WORDS), old + "\0"])
+        return rng.choice([*rng.choices(TEXTS, k=2), rng.choice(WORDS), old + "\0"])
     if isinstance(old, list):
-        return chance.choice([[], old[:1], old[::-1], old[:50] * 3, [*old, chance.choice(WORDS)]])
-    return chance.choice([None, {}])
+        return rng.choice([[], old[:1], old[::-1], old[:50] * 3, [*old, rng.choice(WORDS)]])
+    return rng.choice([None, {}])
 
 
-def change_json(chance, document, keys=(), *, everywhere=False):
-    """Change one value in place. A key is chosen first, so that long stacks get no more turns."""
+def change_json(rng, document, keys=(), *, everywhere=False):
+    """Change one value in place. A key is chosen first, so that long stacks do not dominate."""
     by_key = {}
-    for parent, key in _slots(document):
+    for parent, key in _locations(document):
         by_key.setdefault(key, []).append((parent, key))
     if not by_key:
         return
-    slots = chance.choice(list(by_key.values()))
-    parent, key = chance.choice(slots)
-    way = 0.3 if everywhere else chance.random()
-    if way < 0.1:
+    locations = rng.choice(list(by_key.values()))
+    parent, key = rng.choice(locations)
+    roll = 0.3 if everywhere else rng.random()
+    if roll < 0.1:
         del parent[key]
-    elif way < 0.2 and keys and isinstance(parent, dict):
-        parent[chance.choice(keys)] = _like(chance, None)
+    elif roll < 0.2 and keys and isinstance(parent, dict):
+        parent[rng.choice(keys)] = _replacement(rng, None)
     else:
-        new = _like(chance, parent[key])
-        for parent, key in slots if way < 0.5 else [(parent, key)]:  # noqa: B020
-            parent[key] = json.loads(json.dumps(new))  # It may hold its parent.
+        new = _replacement(rng, parent[key])
+        for parent, key in locations if roll < 0.5 else [(parent, key)]:  # noqa: B020
+            parent[key] = json.loads(json.dumps(new))  # Copy it, since it may contain its parent.
 
 
-def change_bytes(chance, data):
-    at = chance.randrange(len(data) + 1)
-    return chance.choice(
-        [data[:at], data[at:], data[:at] + bytes([chance.randrange(256)]) + data[at + 1 :]]
+def change_bytes(rng, data):
+    at = rng.randrange(len(data) + 1)
+    return rng.choice(
+        [data[:at], data[at:], data[:at] + bytes([rng.randrange(256)]) + data[at + 1 :]]
     )
 
 
-def change_text(chance, data, others):
+def change_text(rng, data, others):
     lines = data.split(b"\n")
-    at = chance.randrange(len(lines))
-    way = chance.randrange(9)
-    if way == 0:
-        del lines[at : at + chance.randint(1, 4)]
-    elif way == 1:
-        foreign = chance.choice(others).split(b"\n")
-        lines[at:at] = foreign[chance.randrange(len(foreign)) :][: chance.randint(1, 30)]
-    elif way == 2:
-        lines[at] = change_bytes(chance, lines[at])
-    elif way > 6:  # for a search that is quadratic, or worse
-        start = chance.randrange(len(lines[at]) + 1)
-        part = chance.choice([lines[at][start:][: chance.randint(1, 12)], b"0-999999,", b" "])
-        lines[at] = lines[at][:start] + part * chance.choice([40, 400, 4000]) + lines[at][start:]
+    at = rng.randrange(len(lines))
+    roll = rng.randrange(9)
+    if roll == 0:
+        del lines[at : at + rng.randint(1, 4)]
+    elif roll == 1:
+        foreign = rng.choice(others).split(b"\n")
+        lines[at:at] = foreign[rng.randrange(len(foreign)) :][: rng.randint(1, 30)]
+    elif roll == 2:
+        lines[at] = change_bytes(rng, lines[at])
+    elif roll > 6:  # Repetition exposes a regex that takes quadratic time.
+        start = rng.randrange(len(lines[at]) + 1)
+        part = rng.choice([lines[at][start:][: rng.randint(1, 12)], b"0-999999,", b" "])
+        lines[at] = lines[at][:start] + part * rng.choice([40, 400, 4000]) + lines[at][start:]
     else:
-        tokens = re.findall(rb"\d+" if way < 5 else rb"[\w./-]+|\W", lines[at]) or [b"0"]
-        choices = [*NUMBERS, "9" * 400, "9" * 5000, "²", "1.2.3"] if way < 5 else TEXTS
-        new = str(chance.choice(choices)).encode(errors="surrogatepass")
-        lines[at] = lines[at].replace(chance.choice(tokens), new, chance.choice([1, 9]))
+        tokens = re.findall(rb"\d+" if roll < 5 else rb"[\w./-]+|\W", lines[at]) or [b"0"]
+        choices = [*NUMBERS, "9" * 400, "9" * 5000, "²", "1.2.3"] if roll < 5 else TEXTS
+        new = str(rng.choice(choices)).encode(errors="surrogatepass")
+        lines[at] = lines[at].replace(rng.choice(tokens), new, rng.choice([1, 9]))
     return b"\n".join(lines)
 
 
-def change_elf(chance, data, *, stays_loadable):
+def change_elf(rng, data, *, stays_loadable):
     """The loader reads neither the section table nor the sections that it does not map."""
     table, count = struct.unpack_from("<Q12xH", data, 40)
     regions = [(40, 8), (58, 6), *[(table, count * 64)] * 6]
@@ -138,12 +138,10 @@ def change_elf(chance, data, *, stays_loadable):
     if not stays_loadable:
         regions += [(4, 60), (64, 56 * 4)] * 12
     changed = bytearray(data)
-    for _ in range(chance.randint(1, 4)):
-        start, size = chance.choice(regions)
-        width = chance.choice([width for width in (1, 2, 4, 8) if width <= size])
-        at = start + chance.randrange(size // width) * width
-        number = chance.choice([*NUMBERS, chance.randrange(len(data))]) % 256**width
+    for _ in range(rng.randint(1, 4)):
+        start, size = rng.choice(regions)
+        width = rng.choice([width for width in (1, 2, 4, 8) if width <= size])
+        at = start + rng.randrange(size // width) * width
+        number = rng.choice([*NUMBERS, rng.randrange(len(data))]) % 256**width
         changed[at : at + width] = number.to_bytes(width, "little")
-    return bytes(
-        changed if stays_loadable or chance.random() < 0.8 else change_bytes(chance, changed)
-    )
+    return bytes(changed if stays_loadable or rng.random() < 0.8 else change_bytes(rng, changed))

@@ -1,4 +1,4 @@
-"""Each target writes damaged input into a directory, reads it as a user would, and judges."""
+"""Each target writes damaged input into a folder, reads it as a user would, and checks it."""
 
 import base64
 import bz2
@@ -57,21 +57,21 @@ print("finished")
 """
 
 
-def _no_constant(name):
-    raise AssertionError(f"{name} is no JSON")
+def _reject_constant(name):
+    raise AssertionError(f"{name} is not valid JSON")
 
 
 def check_output(text, format_name):
     assert not re.search("[\0\x1b]", text), "a control character got through"
     if text and format_name in ("json", "sarif"):
-        json.loads(text, parse_constant=_no_constant)
+        json.loads(text, parse_constant=_reject_constant)
     elif text and format_name == "junit":
         ElementTree.fromstring(text.encode())
     elif format_name == "html":
         assert "<script>" not in text
 
 
-def rendered(module, *words, formats=FORMATS):
+def check_rendering(module, *words, formats=FORMATS):
     for format_name in formats:
         output = io.StringIO()
         with contextlib.redirect_stdout(output), contextlib.redirect_stderr(io.StringIO()):
@@ -98,25 +98,23 @@ def _logs():
             subprocess.run([FORKGUARD, "report", run], capture_output=True, cwd=directory).stdout
             for run in sorted(SAMPLES.glob("records-*"))
         ]
-    return [*(path.read_bytes() for path in sorted(DATA.glob("logs/*.log"))), *own]
+    return [*(path.read_bytes() for path in sorted(DATA.glob("logs/**/*.log"))), *own]
 
 
-def _run_sample(chance):
+def _run_sample(rng):
     runs = sorted(SAMPLES.glob("records-*"))
-    paths = [
-        path for run in chance.choice([runs, *zip(runs)]) for path in sorted(run.glob("*.jsonl"))
-    ]
+    paths = [path for run in rng.choice([runs, *zip(runs)]) for path in sorted(run.glob("*.jsonl"))]
     return {path.name: list(map(json.loads, path.read_text().splitlines())) for path in paths}
 
 
-def _rarer_records(chance, files):
+def _rarer_records(rng, files):
     """The samples lack these kinds."""
-    lines = chance.choice(list(files.values()))
+    lines = rng.choice(list(files.values()))
     own = {
         key: lines[0].get(key) for key in ("time_us", "host", "pid", "rank", "world_size", "run")
     }
     forks = [line for file in files.values() for line in file if line["type"] == "fork"]
-    fork = json.loads(json.dumps(chance.choice(forks or [{}])))
+    fork = json.loads(json.dumps(rng.choice(forks or [{}])))
     rarer = [
         {**fork, "type": "restart", "problem": "exec-after-mpi-init"},
         {**fork, "type": "mishap", "problem": "child-segfault", "fork": dict(fork)},
@@ -128,110 +126,108 @@ def _rarer_records(chance, files):
         {"type": "setting", "name": "A", "value": "1"},
         {"type": "unguarded", "format": 1, "program": "a", "reason": "is setuid"},
     ]
-    lines += [{**own, **record} for record in chance.sample(rarer, chance.randint(0, 3))]
+    lines += [{**own, **record} for record in rng.sample(rarer, rng.randint(0, 3))]
 
 
-def records(chance, directory):
-    files = _run_sample(chance)
-    _rarer_records(chance, files)
-    change_json(chance, list(files.values()), everywhere=True)
-    for _ in range(chance.choice([1, 5, 20])):
-        lines = chance.choice(list(files.values()))
-        change_json(chance, chance.choice([lines, [chance.choice(lines or [{}])]]), RECORD_KEYS)
+def records(rng, directory):
+    files = _run_sample(rng)
+    _rarer_records(rng, files)
+    change_json(rng, list(files.values()), everywhere=True)
+    for _ in range(rng.choice([1, 5, 20])):
+        lines = rng.choice(list(files.values()))
+        change_json(rng, rng.choice([lines, [rng.choice(lines or [{}])]]), RECORD_KEYS)
     for name, lines in files.items():
         data = "".join(f"{json.dumps(line)}\n" for line in lines).encode()
-        (directory / name).write_bytes(
-            change_bytes(chance, data) if chance.random() < 0.05 else data
-        )
+        (directory / name).write_bytes(change_bytes(rng, data) if rng.random() < 0.05 else data)
     accepting = ["--write-baseline", "known.json"], ["--allow", "pkg:main"]
-    rendered(
+    check_rendering(
         report,
         directory,
-        *chance.choice([[], ["-v"], ["--all", "-v"], *accepting]),
-        formats=chance.sample(FORMATS, 3),
+        *rng.choice([[], ["-v"], ["--all", "-v"], *accepting]),
+        formats=rng.sample(FORMATS, 3),
     )
 
 
 def as_printed(record):
-    """As a watchdog prints a record. Its checksum would hide any later damage from the reader."""
+    """Encode a record as data lines. Damage it first, since the checksum rejects later changes."""
     data = json.dumps(record).encode()
-    pieces = re.findall(".{1,800}", base64.b64encode(data).decode())
+    parts = re.findall(".{1,800}", base64.b64encode(data).decode())
     return "".join(
-        f"forkguard[0]:   data     {zlib.crc32(data):016x}:{number}/{len(pieces)}:{piece};\n"
-        for number, piece in enumerate(pieces, 1)
+        f"forkguard[0]:   data     {zlib.crc32(data):016x}:{number}/{len(parts)}:{part};\n"
+        for number, part in enumerate(parts, 1)
     ).encode()
 
 
-def _printed_stall(chance):
+def _printed_stall(rng):
     paths = sorted(SAMPLES.glob("records-*-stall/*"))
     lines = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
     lines = [line for line in lines if line["type"] in ("stall", "dump", "child", "exit")]
-    change_json(chance, lines, everywhere=True)
-    for _ in range(chance.choice([1, 5])):
-        change_json(chance, chance.choice([lines, [chance.choice(lines or [{}])]]), RECORD_KEYS)
+    change_json(rng, lines, everywhere=True)
+    for _ in range(rng.choice([1, 5])):
+        change_json(rng, rng.choice([lines, [rng.choice(lines or [{}])]]), RECORD_KEYS)
     return (
-        b"forkguard[0]: has waited 1 s for other ranks in MPI_Barrier (stall; rank 0, a, pid 7)\n"
+        b"forkguard[0]: waits in MPI_Barrier (stall; rank 0, a, pid 7), waiting\n"
         b"forkguard[0]:   at       job.py:4 in <module>    world.Barrier()\n"
-        b"forkguard[1]: rank 0 waits for others: this rank is idle (stall; rank 1, a, pid 8)\n"
+        b"forkguard[1]: is idle (stall; rank 1, a, pid 8), missing\n"
     ) + b"".join(map(as_printed, lines))
 
 
-def logs(chance, directory):
-    data = _printed_stall(chance) if chance.random() < 0.4 else chance.choice(_logs())
-    for _ in range(chance.choice([1, 8, 30])):
-        data = change_text(chance, data, _logs())
-    if chance.random() < 0.1:
-        widen = lambda data: data.decode(errors="replace").encode("utf-16")  # noqa: E731
-        data = chance.choice([gzip.compress, bz2.compress, lzma.compress, widen])(data)
-        data = change_bytes(chance, data)
-    log = directory / chance.choice(["job.log", "rank.1.log", "rank.9999999.log"])
+def logs(rng, directory):
+    data = _printed_stall(rng) if rng.random() < 0.4 else rng.choice(_logs())
+    for _ in range(rng.choice([1, 8, 30])):
+        data = change_text(rng, data, _logs())
+    if rng.random() < 0.1:
+        as_utf16 = lambda data: data.decode(errors="replace").encode("utf-16")  # noqa: E731
+        data = rng.choice([gzip.compress, bz2.compress, lzma.compress, as_utf16])(data)
+        data = change_bytes(rng, data)
+    log = directory / rng.choice(["job.log", "rank.1.log", "rank.9999999.log"])
     log.write_bytes(data)
-    rendered(explain, log, *chance.choice([[], ["-v"]]), formats=chance.sample(FORMATS, 2))
+    check_rendering(explain, log, *rng.choice([[], ["-v"]]), formats=rng.sample(FORMATS, 2))
 
 
-def _document(chance, sample, directory):
+def _document(rng, sample, directory):
     document = json.loads((SAMPLES / sample).read_text())
-    for _ in range(chance.randint(1, 2)):
-        change_json(chance, document)
+    for _ in range(rng.randint(1, 2)):
+        change_json(rng, document)
     data = json.dumps(document).encode()
-    (directory / sample).write_bytes(change_bytes(chance, data) if chance.random() < 0.1 else data)
+    (directory / sample).write_bytes(change_bytes(rng, data) if rng.random() < 0.1 else data)
     return str(directory / sample)
 
 
-def documents(chance, directory):
+def documents(rng, directory):
     with contextlib.suppress(ForkguardError):
-        profile = profiles.load(_document(chance, "profile-format-1.json", directory))
+        profile = profiles.load(_document(rng, "profile-format-1.json", directory))
         assert re.fullmatch(r"[\w :.+-]{1,200}", profiles.for_the_shim(profile), re.A)
-    known = _document(chance, "baseline-format-1.json", directory)
-    rendered(
-        report, SAMPLES / "records-format-1", "--baseline", known, formats=chance.sample(FORMATS, 1)
+    known = _document(rng, "baseline-format-1.json", directory)
+    check_rendering(
+        report, SAMPLES / "records-format-1", "--baseline", known, formats=rng.sample(FORMATS, 1)
     )
-    (directory / "pyproject.toml").write_bytes(change_text(chance, SETTINGS, [SETTINGS]))
+    (directory / "pyproject.toml").write_bytes(change_text(rng, SETTINGS, [SETTINGS]))
     with contextlib.suppress(ForkguardError):
         settings.resolve({}, as_flags=True)
 
 
-def elf(chance, directory):
-    path = directory / f"libfabric-{chance.getrandbits(64):x}.so.1"  # Lines are cached by name.
-    data = change_elf(chance, _library(), stays_loadable=False)
-    if chance.random() < 0.1:
-        data = change_text(chance, b"#!/bin/sh -e\n", [b"#!" + bytes(path)])
+def elf(rng, directory):
+    path = directory / f"libfabric-{rng.getrandbits(64):x}.so.1"  # Lines are cached by name.
+    data = change_elf(rng, _library(), stays_loadable=False)
+    if rng.random() < 0.1:
+        data = change_text(rng, b"#!/bin/sh -e\n", [b"#!" + bytes(path)])
     path.write_bytes(data)
     path.chmod(0o700)
     with contextlib.suppress(ForkguardError):
-        command.guarding_obstacle(command.find([str(path)]).path)
+        command.unguardable_reason(command.find([str(path)]).path)
     list(libraries._copies([str(path)], "preload"))
-    frame = NativeFrame(str(path), None, chance.randrange(0x1100, 0x1600))
+    frame = NativeFrame(str(path), None, rng.randrange(0x1100, 0x1600))
     found = native_lines.locate([frame], time.time() + 1)
     assert found is None or (isinstance(found.file, str) and 0 <= found.line < 2**63)
 
 
-def shim(chance, directory):
+def shim(rng, directory):
     for number in range(25):
-        loadable = change_elf(chance, _library(), stays_loadable=True)
+        loadable = change_elf(rng, _library(), stays_loadable=True)
         (directory / f"lib{number}.so").write_bytes(loadable)
         program = directory / f"program{number}"
-        program.write_bytes(change_elf(chance, _library(), stays_loadable=False))
+        program.write_bytes(change_elf(rng, _library(), stays_loadable=False))
         program.chmod(0o700)
     sandbox = Sandbox(directory)
     with contextlib.closing(sandbox), contextlib.redirect_stdout(io.StringIO()):
@@ -240,8 +236,8 @@ def shim(chance, directory):
     lines = [line for path in sandbox.out.iterdir() for line in path.read_bytes().splitlines()]
     forks = [record for record in map(json.loads, lines) if record["type"] == "fork"]
     assert len(forks) == 25
-    validate(chance.choice(forks), "record")
-    rendered(report, sandbox.out, "-v")
+    validate(rng.choice(forks), "record")
+    check_rendering(report, sandbox.out, "-v")
 
 
 # Each with its share of the time.

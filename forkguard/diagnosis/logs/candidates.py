@@ -13,7 +13,6 @@ from forkguard.diagnosis.model import Finding
 from forkguard.records.sites import Frame
 
 SURVIVED = "survived"  # the condition that holds if the job continued after a problem
-SURVIVED_LINE = Line("why", "The job continued afterwards.", SURVIVED)
 
 # The commands that a finding suggests for the next run.
 FIND_THE_FORK = "forkguard run -- YOUR COMMAND    names the line and the rank of the fork"

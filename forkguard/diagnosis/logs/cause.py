@@ -53,9 +53,8 @@ def _other_ending(matches: Matches) -> Ending | None:
         own = [m for m in exceptions if m.rank is None or m.rank in death.named_ranks]
         if own and death_type(death) == "exit":
             return _by_exception(own[-1], death.named_ranks)
-        return Ending(
-            None, _DEATH_SUMMARIES[death_type(death)], death.named_ranks, quote=death.quote
-        )
+        summary = _DEATH_SUMMARIES[death_type(death)]
+        return Ending(None, summary, death.named_ranks, quote=death.quote)
     for match in matches.of(launchers.OOM_KILL):
         return Ending(None, "the kernel's out-of-memory killer", (), quote=match.quote)
     for match in matches.of(launchers.SCHEDULER_KILL):
@@ -76,16 +75,9 @@ def _other_ending(matches: Matches) -> Ending | None:
 
 def deaths_explained(matches: Matches, candidate: Candidate) -> list[Match]:
     """Return those of the launchers' first deaths that the candidate can have caused."""
-    return [
-        death
-        for death in first_deaths(matches)
-        if death_type(death) in LOG_PROBLEMS[candidate.problem].death_types
-        and not (
-            candidate.ranks
-            and death.named_ranks
-            and {*candidate.ranks}.isdisjoint(death.named_ranks)
-        )
-    ]
+    types, ranks = LOG_PROBLEMS[candidate.problem].death_types, set(candidate.ranks)
+    deaths = [death for death in first_deaths(matches) if death_type(death) in types]
+    return [d for d in deaths if not (ranks and d.named_ranks) or ranks & set(d.named_ranks)]
 
 
 def _fatal_problem(
@@ -112,10 +104,10 @@ def _final_stall(matches: Matches, fatal: list[Candidate]) -> Candidate | None:
     types = {death_type(death) for death in first_deaths(matches)}
     has_other_end = types - {"exit"} or (types and final_exceptions(matches))
     is_final = matches.has(launchers.SCHEDULER_KILL, launchers.CANCELLED) or not has_other_end
-    stalls = (candidate for candidate in reversed(fatal) if candidate.finding)
-    return next(
-        (hang for hang in stalls if is_final or hang.conditions & {"ended", "failed"}), None
-    )
+    for hang in reversed(fatal):
+        if hang.finding and (is_final or hang.conditions & {"ended", "failed"}):
+            return hang
+    return None
 
 
 def find(matches: Matches, candidates: list[Candidate]) -> Candidate | Ending | None:

@@ -6,6 +6,7 @@ from typing import Collection, Iterator, NamedTuple, Sequence
 
 from forkguard._util.text import counted
 from forkguard.catalogue import PROBLEMS, Advice, advise
+from forkguard.catalogue.terms import Line
 from forkguard.diagnosis.logs import cause
 from forkguard.diagnosis.logs.candidates import SURVIVED, Candidate
 from forkguard.diagnosis.logs.cause import Ending
@@ -18,6 +19,7 @@ from forkguard.diagnosis.model import Finding
 
 CAUSE, CONSEQUENCE, OTHER = ROLES = ("cause", "consequence", "other")
 _MAX_QUOTES = 3
+_SURVIVED_LINE = Line("why", "The job continued afterwards.", SURVIVED)
 
 
 class LogFinding(NamedTuple):
@@ -56,12 +58,13 @@ def _candidates(scan: Scan) -> list[Candidate]:
 
 def _advice(candidate: Candidate) -> Advice:
     problem, conditions, printed = candidate.problem, candidate.conditions, candidate.printed
+    lines = (*LOG_PROBLEMS[problem].lines, _SURVIVED_LINE)
 
     def under(conditions: Collection[str]) -> Advice:
-        return advise(problem, conditions, candidate.values, LOG_PROBLEMS[problem].lines)
+        return advise(problem, conditions, candidate.values, lines)
 
     def added(new: Advice, old: Advice) -> Iterator[tuple[str, ...]]:
-        return (tuple(x for x in lines if x not in known) for lines, known in zip(new[1:], old[1:]))
+        return (tuple(x for x in more if x not in known) for more, known in zip(new[1:], old[1:]))
 
     usual = under(conditions)
     if candidate.variant:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from forkguard.catalogue.terms import Line
-from forkguard.diagnosis.logs.candidates import SURVIVED_LINE, Candidate, LogProblem
+from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import (
     Matches,
     conditions_of,
@@ -47,7 +47,6 @@ _LINES = (
         "The log shows no RDMA, so a bug in the worker's own code is as likely as the fork.",
         "no-sign-of-rdma",
     ),
-    SURVIVED_LINE,
     Line("fix", "run without workers: if it still crashes, no fork is to blame", "no-sign-of-rdma"),
     Line(
         "no help",

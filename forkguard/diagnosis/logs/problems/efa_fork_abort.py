@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from forkguard.catalogue.terms import Line
-from forkguard.diagnosis.logs.candidates import CHECK_THE_HOST, SURVIVED_LINE, Candidate, LogProblem
+from forkguard.diagnosis.logs.candidates import CHECK_THE_HOST, Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import (
     Matches,
     conditions_of,
@@ -81,7 +81,6 @@ _LINES = (
         "fork-safe variable, unless the kernel has copy-on-fork.",
         "efa-huge-page-abort",
     ),
-    SURVIVED_LINE,
     Line(
         "fix",
         "forkguard run --mode fix ... lets the job finish where nothing is at risk",

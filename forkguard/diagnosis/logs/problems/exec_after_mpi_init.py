@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from forkguard.catalogue.terms import Line
-from forkguard.diagnosis.logs.candidates import SURVIVED_LINE, Candidate, LogProblem
+from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, total
 from forkguard.diagnosis.logs.problems import mpi_init_failed, stall
 from forkguard.diagnosis.logs.programs import environment, job, launchers, tracebacks
@@ -19,7 +19,6 @@ _LINES = (
     Line("headline", "a rank restarted itself by exec after MPI_Init", "failed-again"),
     Line("why", "If MPI had started, the job hangs, often with no stall warning.", "went-silent"),
     Line("why", "The log shows a restart, followed by a failure in MPI_Init.", "failed-again"),
-    SURVIVED_LINE,
 )
 
 

@@ -5,5 +5,5 @@ from __future__ import annotations
 from forkguard.catalogue.terms import Line
 from forkguard.diagnosis.logs.candidates import SURVIVED, LogProblem
 
-_LINE = Line("why", "The job continued, but its results may be wrong.", SURVIVED, "cured refused")
+_LINE = Line("why", "The job's results may be wrong.", SURVIVED, "cured refused")
 PROBLEM = LogProblem(lines=[_LINE])

@@ -8,7 +8,6 @@ from forkguard.catalogue.terms import Line
 from forkguard.diagnosis.logs.candidates import (
     CHECK_THE_HOST,
     LIST_THE_FORKS,
-    SURVIVED_LINE,
     Candidate,
     LogProblem,
 )
@@ -47,7 +46,6 @@ _LINES = (
         "The log shows no child or exec, so the installation or the launch may be at fault.",
         "cause-unknown",
     ),
-    SURVIVED_LINE,
     Line(
         "fix",
         'move hvd.init() and the import of mpi4py.MPI under if __name__ == "__main__"',

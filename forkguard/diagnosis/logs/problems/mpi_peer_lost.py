@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from forkguard.catalogue.terms import Line
-from forkguard.diagnosis.logs.candidates import SURVIVED_LINE, Candidate, LogProblem
+from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, total
 from forkguard.diagnosis.logs.programs import launchers
 
@@ -16,7 +16,6 @@ _LINES = (
         "The log does not show why. It may have crashed, been killed, or finished early.",
         unless="cause-known survived",
     ),
-    SURVIVED_LINE,
     Line("fix", "fix what ended the job; it caused this too", "cause-known"),
     Line(
         "fix",

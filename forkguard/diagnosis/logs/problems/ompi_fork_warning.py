@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from forkguard.catalogue.terms import Line
-from forkguard.diagnosis.logs.candidates import LIST_THE_FORKS, SURVIVED_LINE, Candidate, LogProblem
+from forkguard.diagnosis.logs.candidates import LIST_THE_FORKS, Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, total
 from forkguard.diagnosis.logs.programs import launchers
 from forkguard.diagnosis.logs.signatures import GAP, RANK, Signature
@@ -29,7 +29,6 @@ _LINES = (
     Line("why", "The parent is safe with verbs fork support, which openib asks for by default."),
     Line("why", "The child may then lack the registered pages, and crash if it touches one."),
     Line("why", "Open MPI suppressed the same warning from {others} more, without their ranks."),
-    SURVIVED_LINE,
     Line("fix", "export OMPI_MCA_btl=^openib, if UCX or libfabric can carry the traffic"),
     Line("fix", "fork before MPI_Init, or use posix_spawn"),
     Line("no help", "mpi_warn_on_fork=0 only hides the text"),

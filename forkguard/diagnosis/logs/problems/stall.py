@@ -9,7 +9,7 @@ from typing import Iterator
 
 from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard.catalogue.terms import Line
-from forkguard.diagnosis.logs.candidates import SURVIVED_LINE, Candidate, LogProblem
+from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Kind, Match, Matches, match_at, total
 from forkguard.diagnosis.logs.programs import job, launchers
 from forkguard.diagnosis.logs.reader.rank_text import RankText, View
@@ -50,7 +50,6 @@ _LINES = (
     Line(
         "why", "Horovod then shut the job down (HOROVOD_STALL_SHUTDOWN_TIME_SECONDS).", "shut-down"
     ),
-    SURVIVED_LINE,
     Line("fix", "give each collective the same name and order on every rank", "all-missing"),
     Line(
         "fix",

@@ -28,7 +28,11 @@ _TOKEN = re.compile(
 )
 _LIBRARY = re.compile(r"/(?:site|dist)-packages/")
 _TEST = re.compile(r"/tests/|(?:_test|/conftest|/tests)\.py$")
-_STANDARD = re.compile(r"^<|/lib(?:64)?/python[\d.]+t?/(?!(?:site|dist)-packages/)|forkguard/_job/")
+# Generated code other than typed input, the standard library, forkguard, and PyTorch's source tree.
+_NEVER_USERS = re.compile(
+    r"^<(?!stdin|console|i?python-input)|/lib(?:64)?/python[\d.]+(?:t|zip)?/(?!(?:site|dist)-pack)"
+    r"|forkguard/_job/|(?<!-packages)/torch/utils/data/"
+)
 _FORK_CALL = re.compile(
     r"\bfork(?:pty)?\(|fork_exec\(|in_execute_child|popen_fork\.py|inspawnv_passfds|os\.fork"
 )
@@ -54,7 +58,7 @@ def _is_test(file: str) -> bool:
 
 def users_frame(frames: Sequence[Frame]) -> Frame | None:
     """Choose among frames, innermost first, as csrc/stacks/python/authorship.c does."""
-    outside = [frame for frame in frames if not _STANDARD.search(frame.file)]
+    outside = [frame for frame in frames if not _NEVER_USERS.search(frame.file)]
     own = [frame for frame in outside if not _LIBRARY.search(frame.file) or _is_test(frame.file)]
     # A console script lies outside site-packages, but is not the user's code.
     own = [frame for frame in own if not re.search(r"/bin/[\w-]+$", frame.file)]

@@ -12,6 +12,7 @@ from typing import Iterable, Iterator, Pattern
 TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[ ]?[+-]\d\d:?\d\d|[ ]UTC)?"
 DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d[T ]|(?:[A-Z][a-z]{2}[ ]){1,2}[ \d]?\d[ ])"
 TIMESTAMP = rf"{DATE}?{TIME}(?:[ ]\d{{4}}(?![\d:]))?"
+_SYSLOG = rf"[A-Z][a-z]{{2}}[ ][ \d]\d[ ]{TIME}[ ][\w.-]+[ ][\w.-]+\[\d+\]:"
 OPEN_MPI_TAG = r"\[(?:[\w@.-]{1,64},)?(?P<mpi>\d{1,7})\](?:\[[\w.-]+:\d+\])?<std(?:err|out|diag)>:"
 # Each named group but `forkguard` is a rank.
 _LABEL = rf"""
@@ -27,8 +28,8 @@ _LABEL = rf"""
 # These are known too, because they also come after a label, or on too few lines to be inferred.
 KNOWN_PREFIX = re.compile(
     rf"""{_LABEL}
-    | (?:{TIMESTAMP}|\[{TIMESTAMP}\]|\[[ ]*\d+\.\d+\]|\d{{10}}(?:\d{{3}}|\.\d+))
-      (?:[ ]std(?:err|out)[ ][FP]|[ ][\w.-]+[ ][\w.-]+\[\d+\]:|[ ][|-](?=[ ]))?[ \t,]?
+    | (?:{_SYSLOG}|{TIMESTAMP}|\[{TIMESTAMP}\]|\[[ ]*\d+\.\d+\]|\d{{10}}(?:\d{{3}}|\.\d+))
+      (?:[ ]std(?:err|out)[ ][FP]|[ ][|-](?=[ ]))?[ \t,]?
     | \[pod/[^\]\s]+\][ ]? | [\w.-]+[ ]+\|[ ] | \([\w. ]*pid=\d+[^)]{{0,40}}\)[ ] | >[ ]
     | (?:\d+\.\d+\.\d+\.\d+|[a-z][a-z.-]{{0,40}}\d[a-z\d.-]{{0,40}}):[ ]
     """,
@@ -38,18 +39,19 @@ KNOWN_PREFIX = re.compile(
 _MESSAGE_START = re.compile(rf"[ ]*(?:{_LABEL} | \d+!?:[ ])", re.X)
 _FIELD = re.compile(
     rf"""[ ]*(?: (?P<column>[^\t]{{0,100}}\t)
-    | (?P<time>\[[^\]]{{0,40}}?{TIME}[^\]]{{0,40}}\] | {TIMESTAMP})
+    | (?P<time>\[[^\]]{{0,40}}?{TIME}[^\]]{{0,40}}\] | {_SYSLOG} | {TIMESTAMP})
     | (?P<level>(?i:trace|debug|info|notice|warn(?:ing)?|error|critical|fatal)\b)
     | (?P<brackets>\[[^\]]{{0,120}}\] | \{{[^}}]{{0,120}}\}} | \([^)]{{0,120}}\))
-    | (?P<separator>[-|:>](?![-\w]) | : | ,"?)
+    | (?P<separator>[-|:>](?![-\w]) | [:,]) (?:(?<=,)")?
     | (?P<key>\w+=)\S*
     # A name with a line number is one field, or "train.py:93: " would be rank 93's label.
     | (?P<name>(?:(?<=[ ])|(?=\w+\.py:))[\w.<>:]+?:\d+(?=:[ ]) | [A-Za-z]+(?=[ ]+[-|][ ]|:))
     | (?P<word>[A-Za-z]+(?=[ ]|$))
-    | (?P<identifier>[^\s:,]+) )""",
+    | (?P<number>\d+(?=:)) | (?P<identifier>[^\s:,\]]+\]?) )""",
     re.X,
 )
-_TRAILING_COLUMNS = re.compile(r"(?:\t[^\s\d]{0,60}\d\S{0,60}){1,4}$")
+_SUFFIX = re.compile(rf"(?:\t[\d.]+|\t{TIMESTAMP}| \[{TIMESTAMP}\]){{1,4}}$")
+_LINE_NUMBER = re.compile(r"\d+:(?! |$|\d\d:\d)")
 _ZEROS = str.maketrans("123456789", "0" * 9)
 _MIN_LINES, _MAX_PREFIX = 3, 300
 
@@ -65,9 +67,12 @@ def _shape(field: re.Match[str] | None) -> str:
 def _prefix_ends(lines: dict[str, int], content: Pattern[str], depth: int = 0) -> dict[str, int]:
     """`lines` gives the offset that each line is read up to. Return those that can go further."""
     groups: dict[str, list[re.Match[str]]] = {}
+    # grep -n puts "12:" before every line, which before an indented line looks like a label.
+    numbered = sum(bool(_LINE_NUMBER.match(line, at)) for line, at in lines.items())
+    is_numbered = numbered >= max(2, len(lines) / 5)
     for line, at in lines.items():
-        field = None if _MESSAGE_START.match(line, at) else _FIELD.match(line, at)
-        if field:
+        field = _FIELD.match(line, at)
+        if field and (not _MESSAGE_START.match(line, at) or (is_numbered and field["number"])):
             groups.setdefault(_shape(field), []).append(field)
     remaining = sum(bool(line[at:].strip()) for line, at in lines.items())
     ends = {}
@@ -88,15 +93,16 @@ def _prefix_ends(lines: dict[str, int], content: Pattern[str], depth: int = 0) -
 def without_shared_fields(lines: Iterable[str], content: Pattern[str]) -> Iterator[str]:
     """Yield each line without the collector's fields. A match of `content` is never removed."""
     texts = list(lines)
-    if (
-        sum("\t" in text and bool(_TRAILING_COLUMNS.search(text)) for text in texts)
-        > len(texts) / 2
-    ):
-        texts = [_TRAILING_COLUMNS.sub("", text) for text in texts]
+    shortened = [_SUFFIX.sub("", text) for text in texts]
+    if sum(map(str.__ne__, texts, shortened)) > sum(map(bool, texts)) / 2:
+        texts = shortened
     # Lines that differ only in digits count once, or a repeated message would pass for a prefix.
     keys = [text[:_MAX_PREFIX].translate(_ZEROS) for text in texts]
     examples = {key: text[:_MAX_PREFIX] for key, text in zip(keys, texts)}
     ends = _prefix_ends(dict.fromkeys(examples.values(), 0), content)
     for key, text in zip(keys, texts):
         end = ends.get(examples[key], 0)
-        yield text[end + text.startswith(" ", end) :] if end else text
+        if text.endswith(',"', 0, end):  # The message is a quoted cell of a CSV file.
+            yield re.sub(r'"(")|"$', r"\1", text[end:])
+        else:
+            yield text[end + text.startswith(" ", end) :] if end else text
