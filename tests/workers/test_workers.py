@@ -425,3 +425,25 @@ def test_a_data_loaders_worker_prints_what_it_cannot_rebuild(sandbox, efa):
     assert result.returncode == 1
     assert "the arguments of Process-1 could not be rebuilt in the worker" in result.stderr
     assert "exited unexpectedly" in result.stderr
+
+
+def test_no_descriptor_is_lost_while_the_user_has_too_many_in_transit(sandbox):
+    job = sandbox.script("""
+        import errno, resource, socket, threading
+        from forkguard._job.workers.server import channel, descriptors
+        if os.geteuid() == 0:  # Root has no such limit.
+            os.setuid(65534)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        (sender, unread), (ours, theirs) = socket.socketpair(), channel.pair()
+        try:
+            for _ in range(2):
+                sender.sendmsg([b"x"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, bytes(400))])
+        except OSError as error:
+            print(errno.errorcode[error.errno])
+        threading.Timer(0.2, unread.close).start()
+        descriptors.send_all(ours, excluded=range(3, 64))
+        print([channel.receive(theirs)[0] for _ in range(2)])
+    """)
+    assert sandbox.run(PYTHON, job).stdout == (
+        "ETOOMANYREFS\n[2, [(0, True), (1, True), (2, True)]]\n"
+    )

@@ -127,9 +127,9 @@ def _patch_popen(popen_fork: Any) -> None:
         if reason := _why_unsupported():
             _allow_only_safe_fork(reason)
             return create(cls)
-        from forkguard._job.workers.server.popen import ServerPopen
+        from forkguard._job.workers.server import popen
 
-        return ServerPopen(process, popen_fork.__package__)
+        return create(popen.subclass(original))
 
     original.__new__ = staticmethod(new_popen)
 

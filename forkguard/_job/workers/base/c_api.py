@@ -36,7 +36,7 @@ def keep_alive(value: object) -> None:
 
 
 def instance_dict(value: object) -> dict[str, Any]:
-    """Return the real __dict__, even if the class overrides that name."""
+    """Return the real __dict__, whatever the class says. Not for a static type."""
     return _get_dict(id(value), None)  # type: ignore[no-any-return]
 
 

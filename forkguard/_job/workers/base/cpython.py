@@ -10,16 +10,19 @@ tests/workers on it.
 from __future__ import annotations
 
 import array
+import codecs
 import collections
 import ctypes
+import encodings
 import functools
 import gc
 import io
+import os
 import sys
 import types
-from typing import Any, Tuple
+from typing import Any, Callable, NamedTuple, Tuple
 
-from forkguard._job.workers.base import c_api, registries
+from forkguard._job.workers.base import c_api
 from forkguard._job.workers.base.c_api import POINTER, WORD, bytes_at
 
 NEWEST = (3, 15)
@@ -99,7 +102,7 @@ def function_has_dict(function: object) -> bool:
     return bytes_at(id(function) + _FUNCTION_DICT_OFFSET, WORD) != _NULL
 
 
-def _check_ranges() -> bool:
+def _check_objects() -> bool:
     class Sample:
         def method(self) -> None: ...
 
@@ -147,13 +150,13 @@ def write_set_table(target: Any, members: list[object], table: bytes, finger: in
     slots = memoryview(bytearray(table)).cast("l")
     filled = [slot for slot in range(0, len(slots), 2) if slots[slot]]
     used = [slot for slot in filled if slots[slot + 1] != _DELETED_HASH]
-    if len(target) != len(used) or [slots[slot + 1] for slot in used] != list(map(hash, members)):
+    fields, mask = _Set.from_address(id(target)), len(slots) // 2 - 1
+    if fields.used != len(used) or [slots[slot + 1] for slot in used] != list(map(hash, members)):
         return False
     for slot in filled:
         slots[slot] = _deleted_member.value or 0
     for slot, member in zip(used, members):
         slots[slot] = id(member)  # The set owns a reference to it already.
-    fields, mask = _Set.from_address(id(target)), len(slots) // 2 - 1
     if mask > fields.mask:
         if not (larger := _allocate(len(table), 1)):
             raise MemoryError
@@ -339,19 +342,45 @@ def _check_files() -> bool:
     return is_known and (*numbers, fields.pending_bytes_count) == (id(buffered), True, 1, 1.0, 3)
 
 
+# The interpreter's private lists of fork hooks and codecs, which no API returns.
+
+
+class Registries(NamedTuple):
+    fork_hooks: dict[str, list[Callable[[], object]]]  # By os.register_at_fork()'s keywords.
+    codec_searches: list[Any]
+    codec_error_handlers: dict[str, Any]
+
+
+@functools.lru_cache(maxsize=None)
+def find_registries() -> Registries:
+    """Search the heap for the containers that hold known members. It is faster early in a job."""
+    markers = {when: lambda: None for when in ("before", "after_in_parent", "after_in_child")}
+    os.register_at_fork(**markers)
+    members = *markers.values(), encodings.search_function, codecs.strict_errors
+    holders = gc.get_referrers(*members)
+
+    def lists_with(member: object) -> list[Any]:
+        return [it for it in holders if type(it) is list and id(member) in map(id, it)]
+
+    if not lists_with(encodings.search_function) and gc.get_freeze_count():
+        gc.unfreeze()  # The job has called gc.freeze(), which hides objects from the search.
+        holders = gc.get_referrers(*members)
+        gc.freeze()
+    fork_hooks = {when: lists_with(marker)[0] for when, marker in markers.items()}
+    for when, hooks in fork_hooks.items():
+        hooks.remove(markers[when])
+    handlers = [it for it in holders if type(it) is dict and "strict" in it]
+    return Registries(fork_hooks, lists_with(encodings.search_function)[0], handlers[0])
+
+
 @functools.lru_cache(maxsize=None)
 def why_unsupported() -> str | None:
     """Check the version, and then each layout on a sample. No unchecked pointer is followed."""
     if sys.implementation.name != "cpython" or sys.version_info[:2] > NEWEST:
         return "it supports CPython up to {}.{}, not {}.{}".format(*NEWEST, *sys.version_info[:2])
-    registries.find()
-    checks = {
-        "sets": _check_sets,
-        "objects": _check_ranges,
-        "caches": _check_caches,
-        "files": _check_files,
-    }
-    for name, check in checks.items():
+    find_registries()
+    for check in (_check_sets, _check_objects, _check_caches, _check_files):
         if not check():
+            name = check.__name__.rpartition("_")[2]
             return f"this build of Python has an unknown memory layout for {name}"
     return None

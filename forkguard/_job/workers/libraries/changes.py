@@ -72,7 +72,7 @@ def _make_edit(target: Any, name: Any, value: Any, snapshot: Snapshot) -> Edit:
         return holds_native_handle(cache_entry, snapshot.numbers, trust_libraries=True)
 
     layout = contents.layout_of(type(target))
-    if name == STATE and layout.state and layout.state.read_data:
+    if name == STATE and layout.is_buffer:
         return Edit(target, name, layout.state.read_data(target))
     if name == STATE and type(target) is cpython.CachedFunction:
         return Edit(target, name, tuple(entry for entry in value if not is_recomputed(entry)))

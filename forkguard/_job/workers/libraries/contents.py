@@ -6,7 +6,6 @@ import _thread
 import array
 import collections
 import contextlib
-import contextvars
 import ctypes
 import functools
 import gc
@@ -21,7 +20,6 @@ from typing import Any, Callable, Dict, NamedTuple
 
 from forkguard._job.workers.base import c_api, cpython, introspection
 from forkguard._job.workers.pickling import buffers, definitions, native
-from forkguard._job.workers.process import fork_hooks
 
 Contents = Dict[Any, Any]  # Attributes by name, and these two keys:
 ITEMS = "<items>"  # A tuple of a container's items. A dict's keys and values alternate in it.
@@ -45,10 +43,10 @@ _FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__", "__closure__")
 _read_function_fields = operator.attrgetter(*_FUNCTION_FIELDS)
 
 
-class _NativeState(NamedTuple):
-    read: Callable[[Any], object]
+class _BufferState(NamedTuple):
+    read: Callable[[Any], object]  # A checksum, so that the snapshot need not hold the data.
     write: Callable[[Any, Any], object]
-    read_data: Callable[[Any], object] | None = None  # For a buffer, whose read() is a checksum.
+    read_data: Callable[[Any], object]
 
 
 def _read_pickled_state(value: Any) -> bytes | None:
@@ -83,25 +81,18 @@ def _write_ndarray(value: Any, data: Any) -> None:
     value.flags.writeable = was_writable
 
 
-_LOCK = _NativeState(fork_hooks.times_held, fork_hooks.hold_during_hooks)
-_NDARRAY = _NativeState(
+_NDARRAY = _BufferState(
     lambda it: zlib.crc32(_as_ndarray(it).tobytes("A")), _write_ndarray, _as_ndarray
 )
-_STATES: dict[type, _NativeState] = {
-    _thread.LockType: _LOCK,
-    _thread.RLock: _LOCK,
-    _thread._local: _NativeState(native.read_thread_local, native.write_thread_local),
-    contextvars.ContextVar: _NativeState(
-        native.read_context_variable, native.write_context_variable
-    ),
-    bytearray: _NativeState(zlib.crc32, _write_buffer, bytes),
-    array.array: _NativeState(zlib.crc32, _write_buffer, array.array.__copy__),
-    buffers.C_DATA: _NativeState(_read_c_data, _write_c_data, _read_c_data),
-    cpython.CachedFunction: _NativeState(cpython.read_cache, native.refill_cache),
+_STATES: dict[type, native.State | _BufferState] = {
+    **native.STATES,
+    bytearray: _BufferState(zlib.crc32, _write_buffer, bytes),
+    array.array: _BufferState(zlib.crc32, _write_buffer, array.array.__copy__),
+    buffers.C_DATA: _BufferState(_read_c_data, _write_c_data, _read_c_data),
 }
 
 
-def _find_state(kind: Any) -> _NativeState | None:
+def _find_state(kind: Any) -> Any:
     if "numpy.ndarray" in introspection.base_names(kind):
         return _NDARRAY
     if state := next((_STATES[base] for base in kind.__mro__ if base in _STATES), None):
@@ -110,7 +101,7 @@ def _find_state(kind: Any) -> _NativeState | None:
         return None
     is_mutable = introspection.find_member(kind, "__hash__") in (None, object.__hash__)
     if is_mutable and introspection.find_member(kind, "__setstate__"):
-        return _NativeState(_read_pickled_state, lambda it, st: it.__setstate__(pickle.loads(st)))
+        return native.State(_read_pickled_state, lambda it, st: it.__setstate__(pickle.loads(st)))
     return None
 
 
@@ -124,7 +115,7 @@ class Layout:
             self.parts = None
         self.container: Any = next((base for base in bases if base in _CONTAINERS), None)
         self.state = _find_state(kind)
-        self.is_buffer = bool(self.state and self.state.read_data)
+        self.is_buffer = isinstance(self.state, _BufferState)
         self.is_class = type in bases
         self.has_dict = bool(kind.__dictoffset__) and _thread._local not in bases
         self.slots = introspection.slots_of(kind)
@@ -139,13 +130,6 @@ class Layout:
 
 
 layout_of = introspection.per_class(Layout)
-
-
-def namespace_of(value: Any) -> Any:
-    """Return the dict of an object, or the one behind a class's read-only __dict__."""
-    if issubclass(type(value), type):
-        return gc.get_referents(type.__dict__["__dict__"].__get__(value))[0]
-    return c_api.instance_dict(value)
 
 
 def _read_items(value: Any, container: Any) -> tuple[object, ...]:

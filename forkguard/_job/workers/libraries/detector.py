@@ -68,7 +68,7 @@ class Detector:
         if ranges := cpython.container_ranges(value, base):
             for address, copy in ranges:
                 self._watch_range(number, address, copy)
-        elif base is dict:  # The collector skips string keys, and in some releases values too.
+        elif base is dict:  # The collector skips string keys, and in early 3.13 some values.
             self._add_to_group(number, itertools.chain, dict.keys(value), dict.values(value))
         else:
             self._add_to_group(number, gc.get_referents, value)
@@ -94,7 +94,7 @@ class Detector:
         elif layout.can_change_class:
             self._watch_range(number, *cpython.class_range(value))
         if layout.has_dict:
-            self._watch_dict(number, contents.namespace_of(value))
+            self._watch_dict(number, c_api.instance_dict(value))
             if not layout.is_class:
                 self._watch_range(number, *cpython.dict_pointer_range(value))
         if layout.container:

@@ -11,10 +11,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import re
 import types
 import zlib
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from forkguard._job.workers.base.c_api import is_address
 from forkguard._job.workers.base.introspection import per_class
@@ -114,13 +115,9 @@ class Describer:
 
 
 def _with_occurrence(labels: Iterable[object]) -> list[tuple[object, int]]:
-    """Add to each label how often it has occurred so far, which makes equal labels distinct."""
-    seen: dict[object, int] = {}
-    found = []
-    for label in labels:
-        seen[label] = seen.get(label, 0) + 1
-        found.append((label, seen[label]))
-    return found
+    """Add to each label how often it has occurred before, which makes equal labels distinct."""
+    counters: dict[object, Iterator[int]] = collections.defaultdict(itertools.count)
+    return [(label, next(counters[label])) for label in labels]
 
 
 class Matcher:
@@ -195,7 +192,7 @@ class Matcher:
         for index, label in enumerate(ours):
             place, first = places.get(label), index * step
             # A set's order does not say which of two members with one label is which.
-            is_ambiguous = container is set and (label[0], 2) in places
+            is_ambiguous = container is set and (label[0], 1) in places
             if place is None:
                 is_same = False
             elif label[0] != _ADDRESS and not is_ambiguous:
@@ -228,8 +225,6 @@ class Matcher:
         snapshot = self._snapshot
         with gc_paused():
             snapshot.server_modules.update(description["modules"])
-            for name in new_modules.keys() - snapshot.server_modules.keys():
-                snapshot.modules.treat_as_user_module(name)
             self._fingerprints.update(description["fingerprints"])
             self._descriptions.update(description["contents"])
             for number in description["contents"].keys() & snapshot.objects.keys():
@@ -237,8 +232,10 @@ class Matcher:
             for name, module in new_modules.items():
                 number = snapshot.server_modules.get(name)
                 if number is not None and self._pair(number, module):
-                    snapshot.note_module(module, name)
-                elif not modules.is_named(module, name) and not per_process.includes(name):
+                    continue
+                if name not in snapshot.server_modules or number in snapshot.objects:
+                    snapshot.modules.treat_as_user_module(name)
+                if not modules.is_named(module, name) and not per_process.includes(name):
                     snapshot.unimportable.add(name)
             while queue := self._queue or self._late_queue:
                 with contextlib.suppress(Exception):  # No odd object may stop the job.

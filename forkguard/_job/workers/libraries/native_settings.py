@@ -6,7 +6,6 @@ a runtime, so it is called only in known modules, or if the job's source names t
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import functools
 import itertools
@@ -16,7 +15,7 @@ import types
 from importlib import import_module
 from typing import Any, Callable, NamedTuple
 
-from forkguard._job.workers.base import c_api, registries
+from forkguard._job.workers.base import c_api, cpython
 from forkguard._job.workers.base.packages import MULTIPROCESSING
 from forkguard._job.workers.base.placeholder import Placeholder
 from forkguard._job.workers.process import modules, per_process
@@ -66,15 +65,13 @@ def _set_cpu_autocast(torch: Any, state: tuple[bool, object]) -> None:
 
 
 def _set_codecs(_codecs: object, registered: tuple[list[Any], dict[str, Any]]) -> None:
-    for search in registered[0]:
-        if search not in registries.find().codec_searches:
-            codecs.register(search)
-    for name, handler in registered[1].items():
-        codecs.register_error(name, handler)
+    _, searches, handlers = cpython.find_registries()
+    searches[:] = registered[0]
+    handlers.update(registered[1])
 
 
 def _get_codecs(_codecs: object) -> tuple[list[object], dict[str, object]]:
-    _, searches, handlers = registries.find()
+    _, searches, handlers = cpython.find_registries()
     return searches[:], {name: it for name, it in handlers.items() if not _is_native(it)}
 
 
@@ -113,11 +110,8 @@ _IRREGULAR = (
     ),
     _Setting(
         "torch",
-        lambda m: (
-            m._C._get_deterministic_algorithms(),
-            m._C._get_deterministic_algorithms_warn_only(),
-        ),
-        lambda m, it: m._C._set_deterministic_algorithms(it[0], warn_only=it[1]),
+        lambda m: m.get_deterministic_debug_mode(),
+        lambda m, it: m.set_deterministic_debug_mode(it),
     ),
     _Setting("torch", lambda m: m.overrides._get_current_function_mode_stack(), _set_torch_modes),
     *(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import re
+import sys
 import types
 import weakref
 from typing import Any, Iterable, Iterator
@@ -48,7 +49,7 @@ def _has_hidden_state(kind: type) -> bool:
 
 @per_class
 def _module_of_class(kind: type) -> str | None:
-    module = contents.namespace_of(kind).get("__module__") if is_heap_type(kind) else None
+    module = c_api.instance_dict(kind).get("__module__") if is_heap_type(kind) else None
     return module if type(module) is str else None
 
 
@@ -106,7 +107,6 @@ class Snapshot:
         self.cache_ids: set[int] = set()  # Of the dicts that are named like a cache.
         self.always_compared: set[int] = set()
         self._detector = Detector()
-        self._module_names: dict[int, str] = {}
         self._unread: list[int] = []
 
     def is_always_copied(self, value: Any, module: str | None = None) -> bool:
@@ -116,8 +116,9 @@ class Snapshot:
         return layout_of(kind).is_buffer and buffers.may_be_shared(value)
 
     def read(self, number: int) -> Contents:
-        found = contents.read(self.objects[number])
-        if module := self._module_names.get(number):
+        found = contents.read(value := self.objects[number])
+        if issubclass(type(value), types.ModuleType):
+            module = str(found.get("__name__"))
             for name in per_process.variables(module):
                 found.pop(name, None)
             if per_process.includes(module):
@@ -128,10 +129,10 @@ class Snapshot:
         self.objects[number] = value
         self.numbers[id(value)] = number
 
-    def note_module(self, module: Any, alias: str) -> None:
-        if id(module) in self.numbers and (members := modules.namespace(module)):
-            name = members.get("__name__")
-            self._module_names[self.numbers[id(module)]] = name if type(name) is str else alias
+    def removed_modules(self) -> list[str]:
+        """Return the names that the rank has deleted from sys.modules, and the server still has."""
+        missing = self.server_modules.keys() - sys.modules.keys()
+        return [name for name in missing if self.server_modules[name] in self.objects]
 
     def note_if_cache(self, name: object, value: object) -> None:
         if issubclass(type(value), dict) and type(name) is str and _CACHE_NAME.search(name):
@@ -230,7 +231,6 @@ class Snapshot:
                 if module is None or not self._visit(module):
                     self.unimportable.add(name)
                 self.server_modules[name] = self.numbers.get(id(module))
-                self.note_module(module, name)
             changed = dict(self.changed())
             for number, found in changed.items():
                 self._visit_and_store(number, found)

@@ -11,14 +11,9 @@ from typing import Any
 
 from forkguard._job.workers.base.c_api import buffer_address
 from forkguard._job.workers.base.introspection import all_attributes, base_names
+from forkguard._job.workers.pickling import reduction
 from forkguard._job.workers.pickling.memory import Location, MemoryWriter, buffer_at, open_mapping
-from forkguard._job.workers.pickling.reduction import (
-    PROTOCOL,
-    CannotCopy,
-    Reduction,
-    with_attributes,
-    with_state,
-)
+from forkguard._job.workers.pickling.reduction import CannotCopy, Reduction, with_state
 
 C_DATA: Any = ctypes.Array.__base__
 _RESIZABLE = (bytearray, array.array)
@@ -137,11 +132,11 @@ def _fill_tensor(tensor: Any, state: tuple[Any, ...]) -> None:
 def _reduce_tensor(tensor: Any) -> Any:
     if tensor.device.type not in ("cpu", "meta"):
         raise CannotCopy(f"it is on {tensor.device}")
-    reduction = tensor.__reduce_ex__(PROTOCOL)
+    reduced = tensor.__reduce_ex__(reduction.PROTOCOL)
     if not tensor.is_leaf or not (tensor.grad is not None or tensor._backward_hooks):
-        return reduction
+        return reduced
     hooks = list((tensor._backward_hooks or {}).values())
-    return with_state(reduction[0], reduction[1], _fill_tensor, (tensor.grad, hooks))
+    return with_state(reduced[0], reduced[1], _fill_tensor, (tensor.grad, hooks))
 
 
 def _new_storage(location: Location) -> object:
@@ -177,9 +172,9 @@ def reduce(value: Any, memory: MemoryWriter) -> Any:
     if kind is memoryview:
         return reduce_view(value, memory)
     if issubclass(kind, C_DATA):
-        return with_attributes(_reduce_c_data(value, memory), all_attributes(value))
+        return reduction.with_attributes(_reduce_c_data(value, memory), all_attributes(value))
     if "numpy.ndarray" in base_names(kind):
-        return with_attributes(reduce_array(value, memory), all_attributes(value))
+        return reduction.with_attributes(reduce_array(value, memory), all_attributes(value))
     if "torch.Tensor" in base_names(kind):
         return _reduce_tensor(value)
     is_storage = getattr(sys.modules.get("torch"), "is_storage", None)

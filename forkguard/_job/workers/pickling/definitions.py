@@ -15,7 +15,6 @@ import types
 from importlib import import_module
 from typing import Any
 
-from forkguard._job.workers.base.introspection import set_attributes
 from forkguard._job.workers.pickling.reduction import Reduction, defer, with_state
 
 ABC_REGISTRY = "_abc_impl"
@@ -108,16 +107,3 @@ def reduce_class(original: Any) -> Reduction:
     rest = {n: it for n, it in members.items() if type(it).__name__ not in _GENERATED_DESCRIPTORS}
     arguments = type(original), original.__name__, original.__bases__, first
     return with_state(_new_class, arguments, _fill_class, rest)
-
-
-def _new_enum_member(enumeration: Any, base: Any, arguments: tuple[Any, ...]) -> object:
-    return base.__new__(enumeration, *arguments)
-
-
-def reduce_enum_member(member: Any) -> Reduction:
-    """For a copied enum. Pickle would look the member up before the class has any."""
-    base = member._member_type_
-    arguments = base.__getnewargs__(member) if hasattr(base, "__getnewargs__") else ()
-    return with_state(
-        _new_enum_member, (type(member), base, arguments), set_attributes, vars(member)
-    )

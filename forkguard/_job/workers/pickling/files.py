@@ -7,12 +7,8 @@ import os
 from typing import Any
 
 from forkguard._job.workers.base import cpython
-from forkguard._job.workers.pickling.reduction import (
-    CannotCopy,
-    Reduction,
-    with_attributes,
-    with_state,
-)
+from forkguard._job.workers.pickling import reduction
+from forkguard._job.workers.pickling.reduction import CannotCopy, Reduction, with_state
 
 CLASSES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
@@ -44,4 +40,4 @@ def _reduce_open(file: Any) -> Reduction:
 def reduce_file(file: Any) -> Reduction:
     if file.closed:
         return _new_closed, (file.mode, file.name)
-    return with_attributes(_reduce_open(file), dict(vars(file)))
+    return reduction.with_attributes(_reduce_open(file), dict(vars(file)))

@@ -11,17 +11,8 @@ import gc
 import types
 from typing import Any, Container
 
-from forkguard._job.workers.base import c_api, introspection
-from forkguard._job.workers.base.introspection import (
-    COLLECTIONS,
-    CONSTANTS,
-    MAPPINGS,
-    VALUES,
-    native_base,
-    per_class,
-    python_definers,
-    set_attributes,
-)
+from forkguard._job.workers.base import c_api, cpython, introspection
+from forkguard._job.workers.base.introspection import COLLECTIONS, CONSTANTS, MAPPINGS, VALUES
 from forkguard._job.workers.base.packages import is_multiprocessing, package_of
 from forkguard._job.workers.pickling import native
 from forkguard._job.workers.pickling.reduction import PROTOCOL, CannotCopy, Reduction, with_state
@@ -34,7 +25,7 @@ _SEARCH_DEPTH = 6
 
 
 def can_copy_plainly(kind: type) -> bool:
-    base = native_base(kind)
+    base = introspection.native_base(kind)
     is_plain_error = issubclass(base, Exception) and base.__basicsize__ == Exception.__basicsize__
     return kind is not object and (is_plain_error or introspection.is_pure_python(kind))
 
@@ -42,7 +33,7 @@ def can_copy_plainly(kind: type) -> bool:
 def _new(kind: Any, base: Any, arguments: tuple[Any, ...], early: dict[str, Any] | None) -> object:
     instance = base.__new__(kind, *arguments)
     if early:
-        set_attributes(instance, early)
+        introspection.set_attributes(instance, early)
     return instance
 
 
@@ -54,23 +45,29 @@ def _fill(instance: Any, state: tuple[Any, ...]) -> None:
         except (AttributeError, TypeError):
             c_api.instance_dict(instance).update(attributes)
     if slots:
-        set_attributes(instance, slots)
+        introspection.set_attributes(instance, slots)
     if items:
-        base: Any = native_base(type(instance))
+        base: Any = introspection.native_base(type(instance))
         if base in MAPPINGS:
             for key, value in items:
                 base.__setitem__(instance, key, value)
+        elif base is list:
+            base.extend(instance, items)
         else:
-            (base.extend if base is list else base.update)(instance, items)
+            members, table = items
+            if base is set:
+                base.update(instance, members)
+            cpython.write_set_table(instance, members, *table)
 
 
-@per_class
+@introspection.per_class
 def _traits(kind: type) -> tuple[Any, dict[str, Any], bool, bool]:
     """Return the native base, the slots, and whether the class defines __del__ and __hash__."""
     has_finalizer = introspection.find_member(kind, "__del__") is not None
     is_hashable = introspection.find_member(kind, "__hash__") is not None
-    has_own_hash = is_hashable and bool(python_definers(kind, ("__hash__",)))
-    return native_base(kind), introspection.slots_of(kind), has_finalizer, has_own_hash
+    has_own_hash = is_hashable and bool(introspection.python_definers(kind, ("__hash__",)))
+    base, slots = introspection.native_base(kind), introspection.slots_of(kind)
+    return base, slots, has_finalizer, has_own_hash
 
 
 def reduce_plainly(value: Any) -> Reduction:
@@ -79,11 +76,13 @@ def reduce_plainly(value: Any) -> Reduction:
     if has_finalizer and any(map(c_api.is_address, introspection.all_attributes(value).values())):
         raise CannotCopy("it holds a native pointer")
     arguments: tuple[Any, ...] = ()
-    items, early = None, None
-    if base in COLLECTIONS:
+    items: Any = None
+    early = None
+    if base is set or base is frozenset:
+        items = list(base.__iter__(value)), cpython.read_set_table(value)
+        arguments = items[:1] if base is frozenset else ()
+    elif base in COLLECTIONS:
         items = list(base.items(value) if base in MAPPINGS else base.__iter__(value))
-    elif base is frozenset:
-        arguments = (list(base.__iter__(value)),)
     elif base in VALUES:
         arguments = base.__getnewargs__(value)
     elif issubclass(base, BaseException):
@@ -98,7 +97,7 @@ def reduce_plainly(value: Any) -> Reduction:
 
 def _is_copyable_native(value: Any, trust_libraries: bool) -> bool:
     kind = type(value)
-    package = package_of(native_base(kind).__module__)
+    package = package_of(introspection.native_base(kind).__module__)
     if native.find_reducer(kind) or kind in _ALWAYS_COPYABLE or package == "numpy":
         return True
     if package == "torch" and hasattr(kind, "untyped_storage"):
@@ -132,23 +131,27 @@ def holds_native_handle(value: object, in_server: Container[int], *, trust_libra
     return False
 
 
-@per_class
+@introspection.per_class
 def hook_modules(kind: type) -> set[str]:
     """Return the modules that define the pickling hooks which the class uses."""
-    if issubclass(kind, tuple) and not python_definers(kind, _REDUCE_HOOKS):
+    if issubclass(kind, tuple) and not introspection.python_definers(kind, _REDUCE_HOOKS):
         return set()  # A named tuple's __getnewargs__ does what a plain copy does.
-    return {base.__module__ for base in python_definers(kind, _REDUCE_HOOKS + _STATE_HOOKS)}
+    definers = introspection.python_definers(kind, _REDUCE_HOOKS + _STATE_HOOKS)
+    return {base.__module__ for base in definers}
 
 
 def needs_hooks(value: Any, user_modules: Container[str], in_server: Container[int]) -> bool:
     kind = type(value)
-    if "logging.Logger" in introspection.base_names(kind):
-        return False  # Its __reduce__ looks the logger up by name, and loses its settings.
+    if not can_copy_plainly(kind):
+        return True
+    # A logger's __reduce__ looks it up by name, and so loses its settings.
+    if not hook_modules(kind) or "logging.Logger" in introspection.base_names(kind):
+        return False
     libraries = {module for module in hook_modules(kind) if module not in user_modules}
     if any(map(is_multiprocessing, libraries)):
         return True  # These hooks are made for passing a queue or a lock to a worker.
-    reducers = python_definers(kind, _REDUCE_HOOKS) if libraries else ()
-    if native_base(kind) not in COLLECTIONS and any(it.__module__ in libraries for it in reducers):
+    reducers = introspection.python_definers(kind, _REDUCE_HOOKS) if libraries else ()
+    if not issubclass(kind, COLLECTIONS) and any(it.__module__ in libraries for it in reducers):
         return True  # A library's __reduce__ may look up a singleton, which must stay the only one.
     return holds_native_handle(value, in_server, trust_libraries=not libraries)
 

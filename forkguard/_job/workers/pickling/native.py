@@ -12,22 +12,18 @@ import gc
 import itertools
 import marshal
 import operator
+import socket
 import struct
 import types
 import typing
 import weakref
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 from forkguard._job.workers.base import cpython, introspection
+from forkguard._job.workers.base.introspection import all_attributes, thread_local_dict
 from forkguard._job.workers.base.packages import is_multiprocessing
-from forkguard._job.workers.pickling import files
-from forkguard._job.workers.pickling.reduction import (
-    CannotCopy,
-    Reducer,
-    Reduction,
-    defer,
-    with_state,
-)
+from forkguard._job.workers.pickling import files, reduction
+from forkguard._job.workers.pickling.reduction import CannotCopy, Reducer, Reduction, with_state
 from forkguard._job.workers.process import fork_hooks, semaphores
 
 
@@ -46,31 +42,37 @@ def _new_weak_reference(target: object) -> object:
     return weakref.ref(set() if target is None else target)  # The set dies at once.
 
 
+def _reduce_weak_reference(reference: Any) -> Reduction:
+    if type(reference) is weakref.WeakMethod and (method := reference()):
+        return weakref.WeakMethod, (method,)
+    return _new_weak_reference, (weakref.ref.__call__(reference),)
+
+
+def _new_socket(descriptor: int, constants: tuple[int, int, int], timeout: float | None) -> object:
+    if descriptor < 0:
+        return socket.socket.__new__(socket.socket)
+    created = socket.socket(*constants, descriptor)
+    created.settimeout(timeout)
+    return created
+
+
+def _reduce_socket(end: Any) -> Reduction:
+    """multiprocessing's own reducer loses the timeout, and fails for a closed socket."""
+    arguments = end.fileno(), (end.family, end.type, end.proto), end.gettimeout()
+    return reduction.with_attributes((_new_socket, arguments), all_attributes(end))
+
+
 def _reduce_dict_view(view: Any) -> Reduction:
     method = type(view).__name__.partition("_")[2]
     return operator.methodcaller(method), (gc.get_referents(view)[0],)
 
 
-def read_thread_local(local: Any) -> tuple[tuple[str, object], ...]:
-    return tuple(introspection.thread_local_dict(local).items())
+def _write_thread_local(local: Any, attributes: tuple[tuple[str, object], ...]) -> None:
+    thread_local_dict(local).clear()
+    thread_local_dict(local).update(attributes)
 
 
-def write_thread_local(local: Any, attributes: tuple[tuple[str, object], ...]) -> None:
-    introspection.thread_local_dict(local).clear()
-    introspection.thread_local_dict(local).update(attributes)
-
-
-def _reduce_thread_local(local: Any) -> Reduction:
-    state = read_thread_local(local)
-    return with_state(_thread._local.__new__, (type(local),), write_thread_local, state)
-
-
-def _reduce_lock(lock: Any) -> Reduction:
-    create = _thread.allocate_lock if type(lock) is _thread.LockType else _thread.RLock
-    return with_state(create, (), fork_hooks.hold_during_hooks, fork_hooks.times_held(lock) or None)
-
-
-def read_context_variable(variable: Any) -> tuple[object, ...]:
+def _read_context_variable(variable: Any) -> tuple[object, ...]:
     """Return () if it is not set."""
     if variable not in contextvars.copy_context():
         return ()
@@ -78,36 +80,52 @@ def read_context_variable(variable: Any) -> tuple[object, ...]:
     return () if type(variable.get()).__name__ == "PyCapsule" else (variable.get(),)
 
 
-def write_context_variable(variable: Any, value: tuple[object, ...]) -> None:
+def _write_context_variable(variable: Any, value: tuple[object, ...]) -> None:
     if value:
         variable.set(*value)
 
 
-def _reduce_context_variable(variable: Any) -> Reduction:
+def _create_context_variable(variable: Any) -> Reduction:
     create: Any = contextvars.ContextVar
     with contextlib.suppress(LookupError):  # It has no default.
         create = functools.partial(create, default=contextvars.Context().run(variable.get))
-    state = read_context_variable(variable)
-    return with_state(create, (variable.name,), write_context_variable, state)
+    return create, (variable.name,)
 
 
-def refill_cache(cached: Any, entries: cpython.CacheEntries) -> None:
+def _write_cache(cached: Any, entries: cpython.CacheEntries) -> None:
     """Computing an entry again could give another result. Its key cannot be hashed yet."""
-    defer("an lru_cache", cpython.write_cache, cached, entries)
+    reduction.defer("an lru_cache", cpython.write_cache, cached, entries)
 
 
 def _new_cache(function: Any, maxsize: int | None, is_typed: bool) -> object:
     return functools.lru_cache(maxsize, is_typed)(function)
 
 
-def _fill_cache(cached: Any, state: tuple[dict[str, Any], cpython.CacheEntries]) -> None:
-    vars(cached).update(state[0])
-    refill_cache(cached, state[1])
+class State(NamedTuple):
+    """The hidden state of a native object. libraries/ also uses it, to update one in place."""
+
+    read: Callable[[Any], object]
+    write: Callable[[Any, Any], object]
+
+
+_LOCK = State(fork_hooks.times_held, fork_hooks.hold_during_hooks)
+STATES: dict[type, State] = {
+    _thread.LockType: _LOCK,
+    _thread.RLock: _LOCK,
+    _thread._local: State(lambda it: tuple(thread_local_dict(it).items()), _write_thread_local),
+    contextvars.ContextVar: State(_read_context_variable, _write_context_variable),
+    cpython.CachedFunction: State(cpython.read_cache, _write_cache),
+}
+
+
+def _with_hidden_state(value: Any, create: Any, arguments: tuple[Any, ...] = ()) -> Reduction:
+    state = STATES[introspection.native_base(type(value))]
+    return with_state(create, arguments, state.write, state.read(value) or None)
 
 
 def _reduce_cache(cached: Any) -> Reduction:
-    state = vars(cached), cpython.read_cache(cached)
-    return with_state(_new_cache, cpython.cache_arguments(cached), _fill_cache, state)
+    reduced = _with_hidden_state(cached, _new_cache, cpython.cache_arguments(cached))
+    return reduction.with_attributes(reduced, dict(vars(cached)))
 
 
 def _declare_functions(library: Any, functions: dict[str, dict[str, Any]]) -> None:
@@ -140,45 +158,9 @@ def _reduce_counter(counter: Any) -> Reduction:
 
 
 def _reduce_type_variable(variable: Any) -> Reduction:
-    create = functools.partial(typing.TypeVar, bound=variable.__bound__)
-    return create, (variable.__name__, *variable.__constraints__)
-
-
-def _new_set(base: Any, members: list[object], table: tuple[bytes, int]) -> object:
-    created = base(members)
-    is_same_order = len(created) != len(members) or all(map(operator.is_, created, members))
-    if cpython.write_set_table(created, members, *table) or is_same_order:
-        return created
-    ordered = _ordered_subclass(base)(members)
-    ordered.order = {member: place for place, member in enumerate(members)}
-    return ordered
-
-
-@functools.lru_cache(maxsize=None)
-def _ordered_subclass(base: Any) -> type:
-    """For members that hash differently in the worker, where no table has the rank's order."""
-
-    class Ordered(base):  # type: ignore[misc]
-        __slots__ = ("order",)
-
-        def __iter__(self) -> typing.Iterator[object]:
-            last = len(self.order)
-            return iter(sorted(base.__iter__(self), key=lambda it: self.order.get(it, last)))
-
-        def __repr__(self) -> str:
-            listed = f"{{{repr(list(self))[1:-1]}}}" if self else ""
-            return listed if listed and base is set else f"{base.__name__}({listed})"
-
-        def __reduce__(self) -> Reduction:
-            return base, (list(self),)
-
-    Ordered.__name__ = Ordered.__qualname__ = base.__name__
-    return Ordered
-
-
-def reduce_set(members: Any) -> Reduction:
-    """Keep the order, by which scripts number their labels. It depends on how the set grew."""
-    return _new_set, (type(members), list(members), cpython.read_set_table(members))
+    options = {it: getattr(variable, f"__{it}__") for it in ("bound", "covariant", "contravariant")}
+    create = functools.partial(typing.TypeVar, variable.__name__, **options)
+    return create, variable.__constraints__
 
 
 def _fill_process_lock(lock: Any, state: dict[str, Any]) -> None:
@@ -205,9 +187,9 @@ _BY_CLASS: dict[type, Reducer] = {
     property: lambda it: (property, (it.fget, it.fset, it.fdel, it.__doc__)),
     classmethod: lambda method: (classmethod, (method.__func__,)),
     staticmethod: lambda method: (staticmethod, (method.__func__,)),
-    _thread.LockType: _reduce_lock,
-    _thread.RLock: _reduce_lock,
-    contextvars.ContextVar: _reduce_context_variable,
+    _thread.LockType: lambda lock: _with_hidden_state(lock, _thread.allocate_lock),
+    _thread.RLock: lambda lock: _with_hidden_state(lock, _thread.RLock),
+    contextvars.ContextVar: lambda it: _with_hidden_state(it, *_create_context_variable(it)),
     cpython.CachedFunction: _reduce_cache,
     _csv.Dialect: _reduce_dialect,
     ctypes.CDLL: _reduce_shared_library,
@@ -217,6 +199,7 @@ _BY_CLASS: dict[type, Reducer] = {
     weakref.WeakSet: lambda members: (weakref.WeakSet, (list(members),)),
     weakref.WeakKeyDictionary: lambda it: (weakref.WeakKeyDictionary, (dict(it),)),
     weakref.WeakValueDictionary: lambda it: (weakref.WeakValueDictionary, (dict(it),)),
+    socket.socket: _reduce_socket,
     struct.Struct: lambda layout: (struct.Struct, (layout.format,)),
     **dict.fromkeys(map(type, ({}.keys(), {}.values(), {}.items())), _reduce_dict_view),
     **dict.fromkeys(files.CLASSES, files.reduce_file),
@@ -225,7 +208,7 @@ _BY_CLASS: dict[type, Reducer] = {
 
 def find_reducer(kind: type) -> Reducer | None:
     if issubclass(kind, weakref.ref):
-        return lambda reference: (_new_weak_reference, (weakref.ref.__call__(reference),))
+        return _reduce_weak_reference
     if issubclass(kind, _thread._local) and not is_multiprocessing(kind.__module__):
-        return _reduce_thread_local
+        return lambda local: _with_hidden_state(local, _thread._local.__new__, (kind,))
     return _BY_CLASS.get(kind)

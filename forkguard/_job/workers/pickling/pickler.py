@@ -13,15 +13,8 @@ import types
 from importlib import import_module
 from typing import Any, Mapping
 
-from forkguard._job.workers.base import introspection, packages
-from forkguard._job.workers.base.placeholder import (
-    CREATE_IN_WORKER,
-    USE_IN_RANK,
-    Constant,
-    Placeholder,
-    explain,
-    get_method,
-)
+from forkguard._job.workers.base import introspection, packages, placeholder
+from forkguard._job.workers.base.placeholder import USE_IN_RANK, Constant, Placeholder
 from forkguard._job.workers.pickling import (
     buffers,
     definitions,
@@ -30,6 +23,7 @@ from forkguard._job.workers.pickling import (
     native,
     plain_data,
     reduction,
+    sets,
 )
 from forkguard._job.workers.pickling.memory import MemoryWriter
 from forkguard._job.workers.pickling.reachable_globals import ReachableGlobals, globals_in, names_in
@@ -74,7 +68,7 @@ def _reduce_method(method: Any) -> Any:
     if owner is None or isinstance(owner, types.ModuleType):
         pickle.dumps(method, PROTOCOL)  # Raises now if it cannot be found by its name.
         return NotImplemented
-    return get_method, (owner, method.__name__)
+    return placeholder.get_method, (owner, method.__name__)
 
 
 def _reduce_runner_object(value: Any) -> Reduction | None:
@@ -117,6 +111,7 @@ class Pickler(pickle.Pickler):
         self.copied: set[int] = set()
         self.keyed_by_id: dict[int, Any] = {}
         self.has_connection = False
+        self.has_same_hash_seed = False
         self.tolerates_rebuild_errors = False
         self._numbers, self._named, self._user = numbers, modules.named, modules.user
         self._reduced: dict[int, _Reduced] = {}
@@ -154,7 +149,7 @@ class Pickler(pickle.Pickler):
             return buffers.reduce_view(value.raw(), self.memory)
         if kind is list or kind is dict:
             return plain_data.reduce(value)
-        return native.reduce_set(value) if len(value) > 1 else None
+        return sets.reduce_set(value, self.has_same_hash_seed) if len(value) > 1 else None
 
     def is_in_worker(self, value: object) -> bool:
         return id(value) in self.copied or self._is_in_server(value)
@@ -194,13 +189,13 @@ class Pickler(pickle.Pickler):
             if member is value
         )
         why = str(error).rstrip(".") or repr(error)
-        remedy = error.remedy if isinstance(error, CannotCopy) else CREATE_IN_WORKER
+        remedy = error.remedy if isinstance(error, CannotCopy) else placeholder.CREATE_IN_WORKER
         known = fabric_stubs.known_attributes(value)
         if value is sys.stdout or value is sys.stderr:  # Every worker flushes them as it exits.
             known["flush"] = Constant(None)
         if self._is_in_server(kind) or kind.__module__ in self._user:
             known["__class__"] = kind
-        return Placeholder, (explain(next(names, what), why, remedy), known)
+        return Placeholder, (placeholder.explain(next(names, what), why, remedy), known)
 
     def _choose_reducer(self, kind: type) -> Reducer:
         package, _, submodule = str(kind.__module__).partition(".")
@@ -209,7 +204,7 @@ class Pickler(pickle.Pickler):
             return operator.attrgetter("reduction")
         if kind is types.FunctionType:
             return self._reduce_function
-        if kind is types.MethodType or kind is types.BuiltinFunctionType:
+        if issubclass(kind, (types.MethodType, types.BuiltinFunctionType)):
             return _reduce_method
         if issubclass(kind, type):
             return self._reduce_class
@@ -220,16 +215,14 @@ class Pickler(pickle.Pickler):
         if reducer := native.find_reducer(kind):
             return reducer
         if issubclass(kind, enum.Enum) and not self._is_in_server(kind):
-            return definitions.reduce_enum_member
+            return instances.reduce_plainly  # Pickle would look it up before its class is filled.
         # Shortcuts past _reduce_instance(), for what a dataset holds by the million.
         if (package, kind.__name__) == ("numpy", "ndarray"):
             return functools.partial(buffers.reduce_array, memory=self.memory)
         has_hooks = instances.hook_modules(kind) or kind in self._registered
-        if instances.can_copy_plainly(kind) and not (
-            has_hooks or per_process.is_runner_class(kind)
-        ):
-            return instances.reduce_plainly
-        return self._reduce_instance
+        if has_hooks or per_process.is_runner_class(kind) or not instances.can_copy_plainly(kind):
+            return self._reduce_instance
+        return instances.reduce_plainly
 
     def _reduce_instance(self, value: Any) -> Any:
         reduced = (
@@ -248,9 +241,7 @@ class Pickler(pickle.Pickler):
 
     def _reduce_by_hooks(self, value: Any) -> Any:
         kind = type(value)
-        if instances.can_copy_plainly(kind) and not (
-            instances.hook_modules(kind) and instances.needs_hooks(value, self._user, self._numbers)
-        ):
+        if not instances.needs_hooks(value, self._user, self._numbers):
             return instances.reduce_plainly(value)
         reduced = value.__reduce_ex__(PROTOCOL)
         if isinstance(reduced, str):
@@ -264,18 +255,15 @@ class Pickler(pickle.Pickler):
         if self._is_in_server(function):
             return NotImplemented
         code, values = function.__code__, function.__globals__
+        names: frozenset[str] = frozenset()  # The globals that go with the function.
         if module := self.globals.module_of(function):
             self.globals.add_code(code, module)
-            is_early = (
-                function.__name__ in _CALLED_BY_UNPICKLER or id(function) in self._called_early
-            )
-            names = globals_in(code) if is_early else ()
+            if function.__name__ in _CALLED_BY_UNPICKLER or id(function) in self._called_early:
+                names = globals_in(code)
         elif namespace(sys.modules.get(module := values.get("__name__", ""))) is not values:
             module, names = None, names_in(code)  # It was made by exec(), in no module.
         elif fabric_stubs.is_stubbed(module):
             raise CannotCopy(fabric_stubs.WHY, USE_IN_RANK)
-        else:
-            names = ()
         needed = {name: values[name] for name in names if name in values and name != "__builtins__"}
         self._called_early.update(map(id, needed.values()))
         return definitions.reduce_function(function, module, needed)

@@ -9,9 +9,10 @@ import traceback
 import types
 from typing import Any, Callable, Container
 
-_SCALARS = {type(None), bool, int, float, complex, range}
-_CONTAINERS = {list, tuple, set, frozenset}
-_SMALL = 200  # Items; 64 characters count as one.
+from forkguard._job.workers.base.introspection import CONSTANTS
+
+_DATA = CONSTANTS | {range, list, tuple, set, frozenset, dict}
+_SMALL_BYTES = 1 << 15
 _READ_ANY_GLOBAL = {"globals", "eval", "exec", "__globals__"}
 _READ_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__"}
 _GLOBAL_OPCODES = ("LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
@@ -37,20 +38,14 @@ def globals_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(names).union(*map(globals_in, _nested_code(code)))
 
 
-def _is_small(value: object) -> bool:
-    room, waiting = _SMALL, [value]
-    while waiting and room >= 0:
-        item: Any = waiting.pop()
-        kind = type(item)
-        if kind is str or kind is bytes:
-            room -= len(item) // 64
-        elif kind is dict or kind in _CONTAINERS:
-            room -= len(item)
-            if room >= 0:
-                waiting += [*item, *item.values()] if kind is dict else item
-        elif kind not in _SCALARS:
+def _is_small_data(value: object) -> bool:
+    level, size = [value], 0
+    while level and set(map(type, level)) <= _DATA:
+        size += sum(map(sys.getsizeof, level))
+        if size > _SMALL_BYTES:
             return False
-    return room >= 0
+        level = gc.get_referents(*level)
+    return not level
 
 
 class ReachableGlobals:
@@ -80,7 +75,7 @@ class ReachableGlobals:
             self._add(module, {name for name, value in values.items() if is_wanted(value)})
 
     def add_cheap_values(self) -> None:
-        self.add_values(lambda it: issubclass(type(it), types.ModuleType) or _is_small(it))
+        self.add_values(lambda it: issubclass(type(it), types.ModuleType) or _is_small_data(it))
         for module in self.unreached:
             self._add(module, ("__spec__", "__getattr__"))
 

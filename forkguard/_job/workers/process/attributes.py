@@ -24,11 +24,11 @@ def _get_umask() -> int | None:
     return int(rest.split()[0], 8) if found else None
 
 
-def _get_directory() -> str | None:
+def _get_directory() -> str:
     try:
         return os.getcwd()
-    except FileNotFoundError:
-        return None
+    except FileNotFoundError:  # It has been deleted.
+        return f"/proc/{os.getpid()}/cwd"
 
 
 def _get_native_environment() -> dict[bytes, bytes]:
@@ -38,9 +38,7 @@ def _get_native_environment() -> dict[bytes, bytes]:
     return {name: value for name, _, value in (it.partition(b"=") for it in words) if name}
 
 
-def _set_environment(
-    wanted: dict[bytes, bytes], now: dict[bytes, bytes], put: Any, remove: Any
-) -> None:
+def _update(now: dict[bytes, bytes], wanted: dict[bytes, bytes], put: Any, remove: Any) -> None:
     for name in now.keys() - wanted.keys():
         remove(name)
     for name, value in wanted.items():
@@ -77,6 +75,7 @@ def capture() -> dict[str, Any]:
         "floating point": _get_floating_point_mode(),
         "user": (os.getgroups(), os.getresgid(), os.getresuid()),
         "umask": _get_umask(),
+        "process group": os.getpgrp(),
         "cpus": os.sched_getaffinity(0),
         "niceness": os.getpriority(os.PRIO_PROCESS, 0),
         "limits": {limit: resource.getrlimit(limit) for limit in _LIMITS},
@@ -90,17 +89,16 @@ def capture() -> dict[str, Any]:
 
 
 def restore(rank: dict[str, Any]) -> None:
-    if rank["directory"]:
-        os.chdir(rank["directory"])
-    environ = os.environb
-    _set_environment(rank["environment"], dict(environ), environ.__setitem__, environ.pop)
-    _set_environment(rank["native environment"], _get_native_environment(), os.putenv, os.unsetenv)
+    os.chdir(rank["directory"])
+    _update(dict(os.environb), rank["environment"], os.environb.__setitem__, os.environb.pop)
+    _update(_get_native_environment(), rank["native environment"], os.putenv, os.unsetenv)
     time.tzset()
     sys.path[:] = rank["path"]
     libc.fesetenv(rank["floating point"])
     sys.setrecursionlimit(rank["recursion"])
     if rank["umask"] is not None:
         os.umask(rank["umask"])
+    _if_allowed(os.setpgid, 0, rank["process group"])
     _if_allowed(os.sched_setaffinity, 0, rank["cpus"])
     _if_allowed(os.setpriority, os.PRIO_PROCESS, 0, rank["niceness"])
     for limit, values in rank["limits"].items():

@@ -13,7 +13,7 @@ import sys
 import traceback
 from typing import Any, Callable, Iterator
 
-from forkguard._job.workers.base import packages, registries
+from forkguard._job.workers.base import cpython, packages
 from forkguard._job.workers.base.placeholder import Placeholder
 from forkguard._job.workers.process import modules, per_process
 from forkguard.errors import NotCarriedError
@@ -35,13 +35,13 @@ def _is_user_hook(hook: Hook) -> bool:
 
 
 def _hooks_to_copy(when: str) -> list[Hook]:
-    hooks = registries.find().fork_hooks[when]
+    hooks = cpython.find_registries().fork_hooks[when]
     return [hook for hook in hooks if not per_process.includes(_module_of(hook))]
 
 
 def remove_copied_hooks() -> None:
     """In the server: keep only the hooks of per-process modules, such as threading."""
-    for hooks in registries.find().fork_hooks.values():
+    for hooks in cpython.find_registries().fork_hooks.values():
         _removed_in_server.update({id(hook): hook for hook in hooks})
         hooks[:] = [hook for hook in hooks if per_process.includes(_module_of(hook))]
 
@@ -52,7 +52,7 @@ def user_hooks_disabled() -> Iterator[None]:
 
     Libraries' hooks do run, because they keep other threads out of the libraries' locks.
     """
-    saved = [(hooks, hooks[:]) for hooks in registries.find().fork_hooks.values()]
+    saved = [(hooks, hooks[:]) for hooks in cpython.find_registries().fork_hooks.values()]
     for hooks, _ in saved:
         hooks[:] = [hook for hook in hooks if not _is_user_hook(hook)]
     try:
@@ -95,7 +95,7 @@ def _after_fork_entries() -> list[tuple[Any, tuple[int, int, Hook], object]]:
 
 def capture() -> tuple[dict[str, list[Hook]], list[tuple[Any, object, Hook]]]:
     """Return the arguments for restore()."""
-    hooks = {when: _hooks_to_copy(when) for when in registries.find().fork_hooks}
+    hooks = {when: _hooks_to_copy(when) for when in cpython.find_registries().fork_hooks}
     return hooks, [(util, owner, key[2]) for util, key, owner in _after_fork_entries()]
 
 
@@ -133,7 +133,7 @@ def run_before_hooks_in_worker() -> None:
 
 def run_child_hooks_in_worker() -> None:
     remove_copied_hooks()  # A library that was imported during unpickling has registered again.
-    for when, registered in registries.find().fork_hooks.items():
+    for when, registered in cpython.find_registries().fork_hooks.items():
         registered += _rank_hooks[when]
     for lock, times in _held_locks:
         for _ in range(times - times_held(lock)):

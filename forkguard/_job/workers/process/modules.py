@@ -8,6 +8,7 @@ import sys
 import types
 from typing import Any
 
+from forkguard._job.workers.base import c_api
 from forkguard._job.workers.base.introspection import native_base
 from forkguard._job.workers.base.packages import package_of
 from forkguard._job.workers.process import fabric_stubs, per_process
@@ -98,10 +99,9 @@ class ModuleTracker:
         # By id(), the objects that a worker looks up by a module and a name. "" is the module.
         self.named: dict[int, tuple[str, str]] = {}
         self._loaded: dict[str, Any] = {}
-        self._kept_alive: dict[int, object] = {}
 
     def _add_name(self, value: object, module: str, member: str) -> None:
-        self._kept_alive[id(value)] = value
+        c_api.keep_alive(value)  # Or another object could get its id().
         self.named[id(value)] = module, member
 
     def _add_user_module(self, name: str, module: object) -> None:
@@ -139,7 +139,7 @@ class ModuleTracker:
         )
 
     def treat_as_user_module(self, name: str) -> None:
-        """For a library that the server could not import. Only Python code can be copied."""
+        """Copy a library that the server failed to import, or that the rank has imported twice."""
         module = self._loaded.get(name)
         is_plain = type(module) is types.ModuleType and is_named(module, name)
         is_excluded = fabric_stubs.is_stubbed(name) or per_process.includes(name)

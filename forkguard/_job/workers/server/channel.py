@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import _socket
 import array
+import errno
 import marshal
+import time
 from typing import Any, Sequence
 
 MAX_DESCRIPTORS = 250  # The kernel takes 253 in one message.
 _LENGTH_BYTES = 8
+_ATTEMPTS = 3000
 
 Socket = _socket.socket
 
@@ -28,7 +31,15 @@ def send(end: Socket, message: Any, descriptors: Sequence[int] = ()) -> None:
     body = marshal.dumps(message)
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, array.array("i", descriptors))]
     length = len(body).to_bytes(_LENGTH_BYTES, "little")
-    end.sendmsg([length], rights if descriptors else [], _socket.MSG_NOSIGNAL)
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            end.sendmsg([length], rights if descriptors else [], _socket.MSG_NOSIGNAL)
+            break
+        except OSError as error:
+            # `ulimit -n` also limits the descriptors in transit, for all of a user's processes.
+            if error.errno != errno.ETOOMANYREFS or not attempts_left:
+                raise
+            time.sleep(0.01)
     end.sendall(body, _socket.MSG_NOSIGNAL)
 
 

@@ -99,8 +99,8 @@ class Connection:
         self._matcher = Matcher(self.snapshot)
         self._needs_description = True
         try:
-            is_forked = _can_fork_server()
-            child = _fork_server(theirs, self.snapshot) if is_forked else _spawn_server(theirs)
+            self.is_forked = _can_fork_server()
+            child = _fork_server(theirs, self.snapshot) if self.is_forked else _spawn_server(theirs)
         except BaseException:
             os.close(self.descriptor)
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import resource
@@ -20,18 +21,22 @@ def list_open() -> dict[int, bool]:
     return found
 
 
+def _send(end: channel.Socket, batch: list[tuple[int, bool]]) -> None:
+    try:
+        channel.send(end, batch, [number for number, _ in batch])
+    except OSError as error:
+        # Skip one that another thread has closed, or that is of a kind which cannot be sent.
+        if error.errno not in (errno.EBADF, errno.EINVAL):
+            raise
+        for entry in batch if len(batch) > 1 else ():
+            _send(end, [entry])
+
+
 def send_all(end: channel.Socket, excluded: Collection[int]) -> None:
     table = [entry for entry in list_open().items() if entry[0] not in excluded]
     channel.send(end, max(table)[0])
     for start in range(0, len(table), channel.MAX_DESCRIPTORS):
-        batch = table[start : start + channel.MAX_DESCRIPTORS]
-        try:
-            channel.send(end, batch, [number for number, _ in batch])
-        except OSError:
-            # Another thread has closed one, or it is of a kind that cannot be sent.
-            for entry in batch:
-                with contextlib.suppress(OSError):
-                    channel.send(end, [entry], [entry[0]])
+        _send(end, table[start : start + channel.MAX_DESCRIPTORS])
     channel.send(end, [])
 
 

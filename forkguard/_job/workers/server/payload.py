@@ -12,13 +12,13 @@ import contextlib
 import sys
 import types
 from importlib import import_module
-from typing import IO, Any, Iterable, Iterator, NamedTuple
+from typing import IO, Any, Iterable, Iterator
 
 from forkguard._job.workers.base import c_api, placeholder
 from forkguard._job.workers.base.packages import multiprocessing_modules
 from forkguard._job.workers.base.placeholder import Placeholder, explain
 from forkguard._job.workers.libraries import changes, native_settings
-from forkguard._job.workers.libraries.snapshot import Snapshot
+from forkguard._job.workers.libraries.snapshot import Snapshot, gc_paused
 from forkguard._job.workers.pickling import id_keys, memory, reduction
 from forkguard._job.workers.pickling.pickler import Pickler, Unpickler
 from forkguard._job.workers.process import attributes, fabric_stubs, fork_hooks
@@ -31,20 +31,14 @@ _UNREACHED = (
 )
 
 
-class _SameDescriptor(NamedTuple):
-    number: int
-
-    def detach(self) -> int:
-        return self.number
-
-
 class _SpawningPopen:
     """multiprocessing pickles its queues and keys only while it has such an object."""
 
-    DupFd = _SameDescriptor
-
     def duplicate_for_child(self, descriptor: int) -> int:
-        return descriptor
+        return descriptor  # The worker has it under the same number.
+
+    def DupFd(self, descriptor: int) -> object:
+        return types.SimpleNamespace(detach=placeholder.Constant(descriptor))
 
 
 def _open_memory_file() -> IO[bytes]:
@@ -73,6 +67,12 @@ def _set_global(module: str, name: str, value: object) -> None:
     vars(sys.modules[module])[name] = value
 
 
+def _update_modules(entries: dict[str, Any], removed: list[str]) -> None:
+    sys.modules.update(entries)
+    for name in removed:
+        sys.modules.pop(name, None)
+
+
 def _set_signal_handlers(handlers: dict[int, Any]) -> None:
     for number, handler in handlers.items():
         # None is a handler that native code has installed.
@@ -82,8 +82,9 @@ def _set_signal_handlers(handlers: dict[int, Any]) -> None:
 
 class _Writer:
     def __init__(self, file: IO[bytes], snapshot: Snapshot) -> None:
-        self.pickler = Pickler(file, snapshot.modules, snapshot.numbers)
         self._snapshot = snapshot
+        self._settings = native_settings.capture(snapshot.modules.user)  # Before gc is paused.
+        self.pickler = Pickler(file, snapshot.modules, snapshot.numbers)
 
     def _call(self, what: str, function: object, *arguments: object) -> None:
         """`what` goes first, so that the worker can name what it fails to unpickle."""
@@ -111,13 +112,12 @@ class _Writer:
                     self._call(f"{module}.{name}", _set_global, module, name, value)
 
     def _write_process_state(self) -> None:
-        unimportable = self._snapshot.unimportable & sys.modules.keys()
-        entries = {name: sys.modules[name] for name in unimportable}
-        self._deferred_call("sys.modules", dict.update, sys.modules, entries)
+        entries = {it: sys.modules[it] for it in self._snapshot.unimportable if it in sys.modules}
+        removed = self._snapshot.removed_modules()
+        self._deferred_call("sys.modules", _update_modules, entries, removed)
         handlers = {number: _signal.getsignal(number) for number in _signal.valid_signals()}
         self._deferred_call("a signal handler", _set_signal_handlers, handlers)
-        settings = native_settings.capture(self._snapshot.modules.user)
-        self._deferred_call("a native setting", native_settings.restore, *settings)
+        self._deferred_call("a native setting", native_settings.restore, *self._settings)
         self._call("a fork hook", fork_hooks.restore, *fork_hooks.capture())
 
     def write(self, process: Any) -> None:
@@ -151,16 +151,18 @@ class _Writer:
 
 
 @contextlib.contextmanager
-def pack(process: Any, snapshot: Snapshot) -> Iterator[dict[str, Any]]:
+def pack(process: Any, snapshot: Snapshot, is_server_forked: bool) -> Iterator[dict[str, Any]]:
     """Yield the argument for unpack(). The files that it names stay open meanwhile."""
     with _open_memory_file() as pickles, _open_memory_file() as arrays:
         with fork_hooks.run_in_rank(), contextlib.ExitStack() as stack:
             writer = _Writer(pickles, snapshot)
+            writer.pickler.has_same_hash_seed = is_server_forked
             names = {module: list(it) for module, it in writer.pickler.globals.unreached.items()}
             for context in multiprocessing_modules("context"):
                 context.set_spawning_popen(_SpawningPopen())
                 stack.callback(context.set_spawning_popen, None)
-            writer.write(process)
+            with gc_paused():
+                writer.write(process)
             pickles.flush()
             extents = writer.pickler.memory.write(arrays)
         yield {
@@ -188,14 +190,17 @@ def _hash_refusing_text(value: object) -> int:
     return hash(value)
 
 
-def _reset_user_modules(names: dict[str, list[str]], *, has_same_hashes: bool) -> None:
+def _reset_user_modules(payload: dict[str, Any], snapshot: Snapshot) -> None:
     """Replace the values from the time when the server started with placeholders."""
+    names = payload["globals"]
     placeholder.user_modules.update(names)
     for name, members in names.items():
+        if id(sys.modules.get(name)) in snapshot.numbers:  # The rank has imported it again since.
+            del sys.modules[name]
         namespace = vars(sys.modules.setdefault(name, types.ModuleType(name)))
         c_api.keep_alive(dict(namespace))  # The rank owns the files and the like behind these.
         namespace.clear()
-        if not has_same_hashes:
+        if payload["string hash"] != hash("forkguard"):
             namespace["hash"] = _hash_refusing_text
         for member in members:
             if not member.startswith("__"):
@@ -213,10 +218,9 @@ def unpack(payload: dict[str, Any], snapshot: Snapshot) -> Any:
     what = "the rank's directory, environment or user"
     try:
         attributes.restore(payload["attributes"])
-        has_same_hashes = payload["string hash"] == hash("forkguard")
-        _reset_user_modules(payload["globals"], has_same_hashes=has_same_hashes)
+        _reset_user_modules(payload, snapshot)
         memory.receive(*payload["memory"])
-        with open(payload["pickles"], "rb") as file, contextlib.ExitStack() as stack:
+        with open(payload["pickles"], "rb") as file, gc_paused(), contextlib.ExitStack() as stack:
             # A manager's proxy takes its reference as the process starts, and must not take two.
             for module in multiprocessing_modules("process"):
                 module.current_process()._inheriting = True

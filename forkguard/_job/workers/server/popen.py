@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import select
 import signal
@@ -11,6 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from forkguard._job import shim, workers
+from forkguard._job.workers.base.packages import package_of
 from forkguard._job.workers.server import channel, client, descriptors, payload
 from forkguard.errors import NotCarriedError
 
@@ -20,13 +22,14 @@ _NOTICE = (
 )
 
 
-class ServerPopen:
-    method = "fork"
+class _ServerLaunch:
+    """Overrides the methods of popen_fork.Popen that fork, or wait for a child."""
 
-    def __init__(self, process: Any, package: str) -> None:
-        util = import_module(f"{package}.util")
-        util._flush_std_streams()
-        self.returncode: int | None = None
+    _util: Any
+    returncode: int | None
+
+    def _launch(self, process: Any) -> None:
+        util = self._util
         self._status_lock = threading.RLock()
         with client.lock, contextlib.ExitStack() as stack:
             self.sentinel, status_pipe = os.pipe()
@@ -39,7 +42,8 @@ class ServerPopen:
                 with contextlib.closing(theirs), open(status_pipe, "wb", buffering=0):
                     self._server = client.request_worker(theirs.fileno(), status_pipe)
                 # The server forks while this process pickles.
-                packed = stack.enter_context(payload.pack(process, self._server.snapshot))
+                packing = payload.pack(process, self._server.snapshot, self._server.is_forked)
+                packed = stack.enter_context(packing)
                 # A DataLoader notices a dead worker by itself, so its workers unpack in parallel.
                 should_wait = not payload.is_data_loader_worker(process)
                 with contextlib.suppress(ConnectionError):  # The reply says why.
@@ -54,7 +58,7 @@ class ServerPopen:
                         f"forkguard's fork server cannot start {process.name}: {failure}"
                     )
             except BaseException:
-                self.close()
+                self.finalizer()
                 raise
 
     def _receive_reply(self, end: channel.Socket, should_wait: bool) -> str:
@@ -69,40 +73,33 @@ class ServerPopen:
             return "it died before it was ready"
         return str(failure)
 
-    def _has_ended(self, timeout: float | None) -> bool:
-        events = select.poll()
-        events.register(self.sentinel, select.POLLIN)
-        return bool(events.poll(None if timeout is None else max(timeout, 0) * 1000))
-
-    def wait(self, timeout: float | None = None) -> int | None:
-        if self.returncode is None and self._has_ended(timeout):
-            with self._status_lock:
-                if self.returncode is None:
-                    status = os.read(self.sentinel, 16)
-                    # EOF means that the server has died, and the kernel has killed its workers.
-                    self._server.is_dead |= not status
-                    self.returncode = int(status or -signal.SIGKILL)
+    def poll(self, flag: int = os.WNOHANG) -> int | None:
+        if self.returncode is None:
+            events = select.poll()
+            events.register(self.sentinel, select.POLLIN)
+            if events.poll(0 if flag & os.WNOHANG else None):
+                self._read_exit_code()
         return self.returncode
 
-    def poll(self, flag: int = os.WNOHANG) -> int | None:
-        return self.wait(0 if flag & os.WNOHANG else None)
+    def _read_exit_code(self) -> None:
+        with self._status_lock:
+            if self.returncode is None:
+                status = os.read(self.sentinel, 16)
+                # EOF means that the server has died, and the kernel has killed its workers.
+                self._server.is_dead |= not status
+                self.returncode = int(status or -signal.SIGKILL)
 
     def _send_signal(self, number: int) -> None:
-        if self.poll() is None:
+        if self.poll() is None:  # The server reaps a worker at once, which frees its pid.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
-    def interrupt(self) -> None:
-        self._send_signal(signal.SIGINT)
-
-    def terminate(self) -> None:
-        self._send_signal(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self._send_signal(signal.SIGKILL)
-
-    def close(self) -> None:
-        self.finalizer()
-
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("only the rank can wait for its workers")
+
+
+@functools.lru_cache(maxsize=None)
+def subclass(original: type) -> type:
+    """Each multiprocessing package has its own Popen."""
+    util = import_module(f"{package_of(original.__module__)}.util")
+    return type("ServerPopen", (_ServerLaunch, original), {"_util": util})

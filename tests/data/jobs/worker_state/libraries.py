@@ -9,6 +9,7 @@ import csv
 import decimal
 import gc
 import json
+import keyword
 import locale
 import logging
 import mimetypes
@@ -247,6 +248,21 @@ def probe_modules():
         return made_up.triple(2), old_name is gadgets, mocked.value, sys.modules["colorsys"]
 
     return in_worker(work)
+
+
+def probe_module_imported_again():
+    def import_again():
+        import keyword as again
+
+        return again is keyword, again.kwlist[0]
+
+    keyword.kwlist = ["old"]
+    del sys.modules["keyword"]
+    after_removal = in_worker(import_again)
+    import keyword as second
+
+    second.kwlist = ["second"]
+    return after_removal, in_worker(lambda: (import_again(), keyword.kwlist))
 
 
 def probe_standard_library():

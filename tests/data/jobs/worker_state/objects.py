@@ -12,10 +12,12 @@ import mmap
 import multiprocessing.util
 import os
 import random
+import socket
 import sqlite3
 import sys
 import tempfile
 import threading
+import weakref
 
 from probing import fork, in_worker, run_probes, start_server
 
@@ -176,6 +178,47 @@ def probe_order_of_sets():
         return is_kept, all(it in members for members, order in zip(made, orders) for it in order)
 
     return in_worker(work)
+
+
+def probe_order_of_set_subclasses():
+    class Labels(set):
+        pass
+
+    class Frozen(frozenset):
+        pass
+
+    labels = Labels(range(0, 4000, 64))
+    labels.difference_update(range(0, 3000, 64))
+    frozen = Frozen(range(4000, 0, -64))
+    return in_worker(lambda: (list(labels), list(frozen)))
+
+
+def probe_sockets():
+    end, closed = socket.socketpair()
+    end.settimeout(30), closed.send(b"sent"), closed.close()
+    with end:
+        return in_worker(lambda: (end.gettimeout(), end.recv(4), closed.fileno()))
+
+
+def probe_weak_method():
+    table = collections.UserDict(a=1)
+    getter = weakref.WeakMethod(table.get)
+    return in_worker(lambda: (len(table), getter()("a")))
+
+
+def probe_deleted_directory():
+    start = os.getcwd()
+    with tempfile.TemporaryDirectory() as directory:
+        os.chdir(directory)
+    names = in_worker(os.listdir)
+    os.chdir(start)
+    return names
+
+
+def probe_process_group():
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    return in_worker(os.getpgrp) == os.getpid()
 
 
 def probe_popping_from_a_set():
