@@ -1,6 +1,7 @@
 """The manual's commands run, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 import shutil
 from importlib import import_module
@@ -34,6 +35,7 @@ def test_guide_prints_what_it_shows(sandbox, efa):
             assert re.search(f"^{pattern}$", output, re.M), command
 
 
+@pytest.mark.mpi
 def test_other_pages_commands_run(sandbox):
     """On a job that only starts MPI. Those that need a cluster have tests of their own."""
     sandbox.write("train.py", "from mpi4py import MPI")
@@ -58,7 +60,7 @@ def test_every_flag_script_and_setting_exists(page, tmp_path, monkeypatch):
         known = import_module(f"forkguard.cli.{name}").make_parser()._option_string_actions
         own = re.split(r" (?:-- |mpirun|mpiexec|srun|torchrun|horovodrun|python|bash)", rest)[0]
         assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", own)) <= set(known), shlex.quote(rest)
-    for path in re.findall(r"(?<![\w/])(?:scripts|examples|csrc)/[\w./-]*\w", text):
+    for path in re.findall(r"(?<![\w/])(?:scripts|examples|csrc|tests|forkguard)/[\w./-]*\w", text):
         assert (REPOSITORY / path).exists(), path
     for source in blocks(page, "python"):
         compile(source, page.name, "exec")
@@ -78,6 +80,21 @@ def test_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             slugs = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
             assert anchor in slugs, f"{target}#{anchor}"
+
+
+def test_problem_pages_match_the_catalogue():
+    generator = runpy.run_path(str(REPOSITORY / "scripts/problem_pages.py"))
+    written = {page.name: page.read_text() for page in generator["DIRECTORY"].iterdir()}
+    assert written == generator["pages"](), "run scripts/problem_pages.py"
+
+
+def test_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 14_000
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = [text for text in blocks(PAGES[0], "sh") if text.endswith("/pytest\n")]
+    assert command in (REPOSITORY / ".ci/run").read_text()
 
 
 def test_readme_links_every_page():
