@@ -1,4 +1,4 @@
-"""Photographs the message and the HTML report of a job that libfabric 1.11.0 aborts."""
+"""Takes screenshots of the message and the HTML report of a job that libfabric 1.11.0 aborts."""
 
 from __future__ import annotations
 

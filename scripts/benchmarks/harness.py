@@ -1,4 +1,4 @@
-"""Paired measurements: two commands run turn about, so that drift hits both alike."""
+"""Paired measurements: two commands run alternately, so that drift affects both alike."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from typing import Iterator
 
 from benchmarks.harness import REPOSITORY, Bench, Row, from_pairs
 
-# The guard goes on and off within one process, because a second boot would be no fair pair.
+# forkguard is switched on and off within one process, because two boots differ too much.
 PAIRED_FORKS = """
     import mmap, os, runpy, sys, time
     import forkguard

@@ -27,10 +27,10 @@ SIDE_BY_SIDE = 12
 UNGUARDED = None
 RETRIES = 2
 
-# The watchdog does the most on the newest Python, where it steps aside for os.fork.
+# The watchdog is tested on the newest Python, where its thread exits around each os.fork.
 WAYS = [("oldest", "log"), ("oldest", "fix"), *(("newest", guard) for guard in GUARDS)]
 
-# A case belongs here only with its reason in docs/compatibility.md.
+# A case belongs here only with its reason in docs/limits.md.
 KNOWN_DIFFERENCES = set()
 
 
