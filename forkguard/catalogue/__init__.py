@@ -11,15 +11,12 @@ import re
 from typing import Collection, Mapping, Sequence
 
 from forkguard.catalogue import efa_abort, from_logs, memory, restart
-from forkguard.catalogue.terms import Advice, Line, Problem
+from forkguard.catalogue.terms import Advice, Line
 
 __all__ = ["PROBLEMS", "SHIM_PROBLEMS", "Advice", "advise"]
 
 SHIM_PROBLEMS = {**efa_abort.PROBLEMS, **memory.PROBLEMS, **restart.PROBLEMS}
-PROBLEMS = {
-    **SHIM_PROBLEMS,
-    **{name: Problem(title, ()) for name, title in from_logs.TITLES.items()},
-}
+PROBLEMS = {**SHIM_PROBLEMS, **from_logs.PROBLEMS}
 
 _BLANK = re.compile(r"\{(\w+)\}")
 

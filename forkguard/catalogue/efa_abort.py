@@ -109,7 +109,15 @@ _LINES = (
     ),
 )
 
-PROBLEMS = {"efa-fork-abort": Problem("libfabric aborts the process at a fork", _LINES)}
+PROBLEMS = {
+    "efa-fork-abort": Problem(
+        "libfabric aborts the process at a fork",
+        '"Your job will now abort", after a notice about `fork()`',
+        "libfabric's EFA provider has a fork handler that aborts the process, to protect "
+        "registered memory. [Its release](../forks.md#library-and-kernel-releases) decides when.",
+        _LINES,
+    ),
+}
 
 EFA_FORK_SAFE_NOTICE = (
     "set FI_EFA_FORK_SAFE=1, since this host has an RDMA device and its kernel has no copy-on-fork"

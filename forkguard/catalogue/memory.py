@@ -234,7 +234,24 @@ _FORK_ENOMEM = (
 )
 
 PROBLEMS = {
-    "fork-corrupts-memory": Problem("a fork may corrupt registered memory", _CORRUPTS_MEMORY),
-    "child-segfault": Problem("a child died on a page that it did not inherit", _CHILD_SEGFAULT),
-    "fork-enomem": Problem("a fork failed for lack of memory", _FORK_ENOMEM),
+    "fork-corrupts-memory": Problem(
+        "a fork may corrupt registered memory",
+        "wrong data after a fork, and no error",
+        "When the parent next writes to a registered page, it gets a new copy, and the device "
+        "keeps using the old one. That lasts after the child has exited.",
+        _CORRUPTS_MEMORY,
+    ),
+    "child-segfault": Problem(
+        "a child died on a page that it did not inherit",
+        'a DataLoader worker "killed by signal: Segmentation fault"',
+        "Fork support keeps registered pages from children. A child dies when it touches any "
+        "object on such a page, so the crash seems random.",
+        _CHILD_SEGFAULT,
+    ),
+    "fork-enomem": Problem(
+        "a fork failed for lack of memory",
+        '"Cannot allocate memory" at a fork',
+        "The kernel lacks huge pages to copy the pinned ones, or its overcommit policy refuses.",
+        _FORK_ENOMEM,
+    ),
 }

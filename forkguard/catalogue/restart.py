@@ -63,4 +63,12 @@ _LINES = (
 )
 
 PROBLEM = "exec-after-mpi-init"
-PROBLEMS = {PROBLEM: Problem("a rank restarted itself by exec after MPI_Init", _LINES)}
+PROBLEMS = {
+    PROBLEM: Problem(
+        "a rank restarted itself by exec after MPI_Init",
+        "a hang, or a failed `MPI_Init`, after the script restarts itself",
+        "A rank can [join its job only once](../forks.md#restarts). No library reports the exec, "
+        "so `explain` needs forkguard's message, or a line of the job's about the restart.",
+        _LINES,
+    ),
+}

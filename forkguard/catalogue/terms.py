@@ -104,7 +104,9 @@ no_help = partial(Line, "no help")
 
 class Problem(NamedTuple):
     title: str
-    lines: tuple[Line, ...]
+    symptom: str  # Completes "You see ...". This and the summary are for docs/problems/.
+    summary: str
+    lines: tuple[Line, ...] = ()
 
 
 class Advice(NamedTuple):

@@ -359,7 +359,7 @@ def test_every_signature_is_searched_for():
     assert declared and all(signature in SIGNATURES for signature in declared)
 
 
-@pytest.mark.parametrize("problem", from_logs.TITLES)
+@pytest.mark.parametrize("problem", from_logs.PROBLEMS)
 def test_each_problem_has_a_module_and_a_page(problem):
     assert LOG_PROBLEMS[problem].lines
     assert (REPOSITORY / f"docs/problems/{problem}.md").read_text().startswith(f"# {problem}: ")

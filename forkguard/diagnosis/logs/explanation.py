@@ -6,7 +6,7 @@ from typing import Collection, Iterator, NamedTuple, Sequence
 
 from forkguard._util.text import counted
 from forkguard.catalogue import PROBLEMS, Advice, advise
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import why
 from forkguard.diagnosis.logs import cause
 from forkguard.diagnosis.logs.candidates import SURVIVED, Candidate
 from forkguard.diagnosis.logs.cause import Ending
@@ -19,7 +19,7 @@ from forkguard.diagnosis.model import Finding
 
 CAUSE, CONSEQUENCE, OTHER = ROLES = ("cause", "consequence", "other")
 _MAX_QUOTES = 3
-_SURVIVED_LINE = Line("why", "The job continued afterwards.", SURVIVED)
+_SURVIVED_LINE = why("The job continued afterwards.", SURVIVED)
 
 
 class LogFinding(NamedTuple):

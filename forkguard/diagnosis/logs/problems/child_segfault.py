@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import fix, headline, no_help, why
 from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import (
     Matches,
@@ -25,35 +25,23 @@ WORKER_SEGFAULT = Signature(
 )
 
 _LINES = (
-    Line("headline", "a worker died by SIGSEGV, and the log does not say why", "no-sign-of-rdma"),
-    Line(
-        "headline",
-        "a worker died by SIGSEGV, likely on a page it did not inherit",
-        "worker-crashed",
-    ),
-    Line(
-        "why",
+    headline("a worker died by SIGSEGV, and the log does not say why", "no-sign-of-rdma"),
+    headline("a worker died by SIGSEGV, likely on a page it did not inherit", "worker-crashed"),
+    why(
         "The job uses RDMA. With verbs fork support on, children do not inherit registered pages.",
         "worker-crashed",
         "marked marked-by-cxi guarded",
     ),
-    Line(
-        "why",
+    why(
         "FI_EFA_FORK_SAFE is set, which turns that on unless the kernel has copy-on-fork.",
         "efa-fork-safe",
     ),
-    Line(
-        "why",
+    why(
         "The log shows no RDMA, so a bug in the worker's own code is as likely as the fork.",
         "no-sign-of-rdma",
     ),
-    Line("fix", "run without workers: if it still crashes, no fork is to blame", "no-sign-of-rdma"),
-    Line(
-        "no help",
-        "RDMAV_FORK_SAFE=1 is what leaves the pages out",
-        "worker-crashed",
-        "marked-by-cxi",
-    ),
+    fix("run without workers: if it still crashes, no fork is to blame", "no-sign-of-rdma"),
+    no_help("RDMAV_FORK_SAFE=1 is what leaves the pages out", "worker-crashed", "marked-by-cxi"),
 )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import fix, headline, no_help, why
 from forkguard.diagnosis.logs.candidates import CHECK_THE_HOST, Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import (
     Matches,
@@ -57,58 +57,46 @@ _NOTES = {
 }
 
 _LINES = (
-    Line("headline", "libfabric aborted at start: verbs fork support is on", "efa-domain-abort"),
-    Line(
-        "headline",
-        "libfabric aborted at start: huge pages with fork support",
-        "efa-huge-page-abort",
-    ),
-    Line("headline", "libfabric aborted the process at a fork", "library-aborted"),
-    Line("why", "libfabric's EFA provider aborts a process that forks.", "library-aborted"),
-    Line("why", "The wording is that of libfabric {release}."),
-    Line(
-        "why", "The log has too little of the message to identify the release.", "release-unknown"
-    ),
-    Line("why", "That release aborts even on a host with no EFA device.", "armed-at-start", "efa"),
-    Line(
-        "why",
+    headline("libfabric aborted at start: verbs fork support is on", "efa-domain-abort"),
+    headline("libfabric aborted at start: huge pages with fork support", "efa-huge-page-abort"),
+    headline("libfabric aborted the process at a fork", "library-aborted"),
+    why("libfabric's EFA provider aborts a process that forks.", "library-aborted"),
+    why("The wording is that of libfabric {release}."),
+    why("The log has too little of the message to identify the release.", "release-unknown"),
+    why("That release aborts even on a host with no EFA device.", "armed-at-start", "efa"),
+    why(
         "No fork is needed: libfabric 1.11.1 to 1.12.1 reject verbs fork support under MPI.",
         "efa-domain-abort",
     ),
-    Line(
-        "why",
+    why(
         "No fork is needed: libfabric 1.19 or newer rejects FI_EFA_USE_HUGE_PAGE=1 beside a "
         "fork-safe variable, unless the kernel has copy-on-fork.",
         "efa-huge-page-abort",
     ),
-    Line(
-        "fix",
+    fix(
         "forkguard run --mode fix ... lets the job finish where nothing is at risk",
         "library-aborted",
         "from-1.13",
     ),
-    Line(
-        "fix",
+    fix(
         "if the hosts have no EFA, export OMPI_MCA_btl=^ofi,openib,uct",
         "armed-at-start open-mpi",
         "efa",
     ),
-    Line("fix", "on libfabric 1.13 or newer, export FI_EFA_FORK_SAFE=1", "release-unknown"),
-    Line("fix", "Linux 5.13 or newer with rdma-core 35 or newer needs no setting", "from-1.13.1"),
-    Line(
-        "fix",
+    fix("on libfabric 1.13 or newer, export FI_EFA_FORK_SAFE=1", "release-unknown"),
+    fix("Linux 5.13 or newer with rdma-core 35 or newer needs no setting", "from-1.13.1"),
+    fix(
         "unset RDMAV_FORK_SAFE and IBV_FORK_SAFE, and export OMPI_MCA_btl=^openib",
         "efa-domain-abort",
     ),
-    Line(
-        "fix",
+    fix(
         "upgrade libfabric to 1.13 or newer: the only fix with rdma-core 51 and copy-on-fork",
         "efa-domain-abort",
     ),
-    Line("fix", "export FI_EFA_USE_HUGE_PAGE=0", "efa-huge-page-abort"),
-    Line("no help", "FI_PROVIDER=tcp or ^efa leaves the handler armed", "armed-at-start"),
-    Line("no help", "avoiding forks: this abort comes before any", "efa-domain-abort"),
-    Line("no help", "avoiding forks: this abort comes before any", "efa-huge-page-abort"),
+    fix("export FI_EFA_USE_HUGE_PAGE=0", "efa-huge-page-abort"),
+    no_help("FI_PROVIDER=tcp or ^efa leaves the handler armed", "armed-at-start"),
+    no_help("avoiding forks: this abort comes before any", "efa-domain-abort"),
+    no_help("avoiding forks: this abort comes before any", "efa-huge-page-abort"),
 )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import headline, why
 from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, total
 from forkguard.diagnosis.logs.problems import mpi_init_failed, stall
@@ -15,10 +15,10 @@ _NEXT_STEP = "forkguard run -- YOUR COMMAND    names the restart's line and rank
 _MAX_CHECKED, _CLOSING_LINES = 64, 3
 
 _LINES = (
-    Line("headline", "the job went silent after a rank restarted itself by exec", "went-silent"),
-    Line("headline", "a rank restarted itself by exec after MPI_Init", "failed-again"),
-    Line("why", "If MPI had started, the job hangs, often with no stall warning.", "went-silent"),
-    Line("why", "The log shows a restart, followed by a failure in MPI_Init.", "failed-again"),
+    headline("the job went silent after a rank restarted itself by exec", "went-silent"),
+    headline("a rank restarted itself by exec after MPI_Init", "failed-again"),
+    why("If MPI had started, the job hangs, often with no stall warning.", "went-silent"),
+    why("The log shows a restart, followed by a failure in MPI_Init.", "failed-again"),
 )
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import why
 from forkguard.diagnosis.logs.candidates import SURVIVED, LogProblem
 
-_LINE = Line("why", "The job's results may be wrong.", SURVIVED, "cured refused")
+_LINE = why("The job's results may be wrong.", SURVIVED, "cured refused")
 PROBLEM = LogProblem(lines=[_LINE])

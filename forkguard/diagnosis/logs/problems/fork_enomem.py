@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from forkguard.catalogue import PROBLEMS
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import headline, why
 from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, conditions_of, first_place, total
 from forkguard.diagnosis.logs.programs import environment, launchers, tracebacks
@@ -19,9 +19,9 @@ _FORK_FAILED = Signature(
 _HUGE_PAGES_OFF = Signature("FI_EFA_USE_HUGE_PAGE=0", is_clue=True)
 
 _LINES = (
-    Line("headline", PROBLEMS["fork-enomem"].title),
-    Line("why", "The EFA provider takes huge pages, and a fork must copy them.", "efa"),
-    Line("why", "FI_EFA_USE_HUGE_PAGE=0 is set already.", "huge-pages-off"),
+    headline(PROBLEMS["fork-enomem"].title),
+    why("The EFA provider takes huge pages, and a fork must copy them.", "efa"),
+    why("FI_EFA_USE_HUGE_PAGE=0 is set already.", "huge-pages-off"),
 )
 
 

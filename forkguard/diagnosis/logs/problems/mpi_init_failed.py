@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import fix, headline, no_help, why
 from forkguard.diagnosis.logs.candidates import (
     CHECK_THE_HOST,
     LIST_THE_FORKS,
@@ -29,38 +29,33 @@ _WORKER_EXIT = Signature(
 )
 
 _LINES = (
-    Line("headline", "a worker started MPI again, and failed", "in-worker"),
-    Line(
-        "why",
+    headline("a worker started MPI again, and failed", "in-worker"),
+    why(
         "A spawned worker imports the main module again, and claims its parent's rank in MPI_Init.",
         "in-worker",
     ),
-    Line("why", "The restarted program called MPI_Init a second time for its rank.", "after-exec"),
-    Line(
-        "why",
+    why("The restarted program called MPI_Init a second time for its rank.", "after-exec"),
+    why(
         "Open MPI says this when a rank starts MPI twice: in a child process, or after an exec.",
         "started-twice",
     ),
-    Line(
-        "why",
+    why(
         "The log shows no child or exec, so the installation or the launch may be at fault.",
         "cause-unknown",
     ),
-    Line(
-        "fix",
+    fix(
         'move hvd.init() and the import of mpi4py.MPI under if __name__ == "__main__"',
         unless="after-exec cause-unknown",
     ),
-    Line(
-        "fix",
+    fix(
         "give children MPI4PY_RC_INITIALIZE=0, and no PMI, PMIX or OMPI variables",
         unless="after-exec cause-unknown",
     ),
-    Line("fix", "use the fork start method, under forkguard run --workers server", "in-worker"),
-    Line("fix", "num_workers=0 avoids the worker", "data-loader"),
-    Line("fix", "restart the whole job by a loop around the launcher", "after-exec"),
-    Line("fix", "check that the launcher and the job use the same MPI library", "cause-unknown"),
-    Line("no help", "RDMAV_FORK_SAFE and FI_EFA_FORK_SAFE: memory is not the cause", "in-worker"),
+    fix("use the fork start method, under forkguard run --workers server", "in-worker"),
+    fix("num_workers=0 avoids the worker", "data-loader"),
+    fix("restart the whole job by a loop around the launcher", "after-exec"),
+    fix("check that the launcher and the job use the same MPI library", "cause-unknown"),
+    no_help("RDMAV_FORK_SAFE and FI_EFA_FORK_SAFE: memory is not the cause", "in-worker"),
 )
 
 

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import fix, no_help, why
 from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, total
 from forkguard.diagnosis.logs.programs import launchers
 
 _LINES = (
-    Line("why", "Another process went away. The ranks that print this only noticed it."),
-    Line(
-        "why",
+    why("Another process went away. The ranks that print this only noticed it."),
+    why(
         "The log does not show why. It may have crashed, been killed, or finished early.",
         unless="cause-known survived",
     ),
-    Line("fix", "fix what ended the job; it caused this too", "cause-known"),
-    Line(
-        "fix",
+    fix("fix what ended the job; it caused this too", "cause-known"),
+    fix(
         "read the last lines of the ranks that do not print this, and dmesg on their hosts",
         unless="cause-known",
     ),
-    Line("no help", "longer timeouts, if the peer is dead"),
+    no_help("longer timeouts, if the peer is dead"),
 )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import fix, no_help, why
 from forkguard.diagnosis.logs.candidates import LIST_THE_FORKS, Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, total
 from forkguard.diagnosis.logs.programs import launchers
@@ -25,13 +25,13 @@ _SUPPRESSED = Signature(
 )
 
 _LINES = (
-    Line("why", "Open MPI's openib transport warns once in each process, and the fork goes ahead."),
-    Line("why", "The parent is safe with verbs fork support, which openib asks for by default."),
-    Line("why", "The child may then lack the registered pages, and crash if it touches one."),
-    Line("why", "Open MPI suppressed the same warning from {others} more, without their ranks."),
-    Line("fix", "export OMPI_MCA_btl=^openib, if UCX or libfabric can carry the traffic"),
-    Line("fix", "fork before MPI_Init, or use posix_spawn"),
-    Line("no help", "mpi_warn_on_fork=0 only hides the text"),
+    why("Open MPI's openib transport warns once in each process, and the fork goes ahead."),
+    why("The parent is safe with verbs fork support, which openib asks for by default."),
+    why("The child may then lack the registered pages, and crash if it touches one."),
+    why("Open MPI suppressed the same warning from {others} more, without their ranks."),
+    fix("export OMPI_MCA_btl=^openib, if UCX or libfabric can carry the traffic"),
+    fix("fork before MPI_Init, or use posix_spawn"),
+    no_help("mpi_warn_on_fork=0 only hides the text"),
 )
 
 

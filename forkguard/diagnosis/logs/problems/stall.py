@@ -8,7 +8,7 @@ from bisect import bisect_right
 from typing import Iterator
 
 from forkguard._util.ranks import MAX_WORLD_SIZE
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import fix, headline, no_help, why
 from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Kind, Match, Matches, match_at, total
 from forkguard.diagnosis.logs.programs import job, launchers
@@ -33,34 +33,24 @@ _NEXT_STEP = "forkguard run --stall-after 300 -- YOUR COMMAND    shows where a m
 _MAX_GAP = 600  # Unlabelled output of other ranks can stand between two entries.
 
 _LINES = (
-    Line("headline", "some ranks were late for a collective, and then arrived", "survived"),
-    Line("why", "The other ranks waited for them. The rank that printed this is not to blame."),
-    Line("why", "This format lists the ranks that arrived; the rest are missing.", "ready-list"),
-    Line(
-        "why",
+    headline("some ranks were late for a collective, and then arrived", "survived"),
+    why("The other ranks waited for them. The rank that printed this is not to blame."),
+    why("This format lists the ranks that arrived; the rest are missing.", "ready-list"),
+    why(
         "This format lists the ranks that arrived, and the log does not give the job's size: "
         "any rank above the highest listed is missing too.",
         "ready-list-without-size",
     ),
-    Line(
-        "why",
-        "Every rank is missing, so the ranks name their operations differently.",
-        "all-missing",
-    ),
-    Line(
-        "why", "Horovod then shut the job down (HOROVOD_STALL_SHUTDOWN_TIME_SECONDS).", "shut-down"
-    ),
-    Line("fix", "give each collective the same name and order on every rank", "all-missing"),
-    Line(
-        "fix",
+    why("Every rank is missing, so the ranks name their operations differently.", "all-missing"),
+    why("Horovod then shut the job down (HOROVOD_STALL_SHUTDOWN_TIME_SECONDS).", "shut-down"),
+    fix("give each collective the same name and order on every rank", "all-missing"),
+    fix(
         "give every rank the same number of batches, or call hvd.join() after the last",
         unless="all-missing survived",
     ),
-    Line(
-        "fix", "look for a collective under a condition such as hvd.rank() == 0", unless="survived"
-    ),
-    Line("fix", "raise HOROVOD_STALL_CHECK_TIME_SECONDS if the wait is expected", "survived"),
-    Line("no help", "HOROVOD_STALL_CHECK_DISABLE=1 only hides the warning", unless="survived"),
+    fix("look for a collective under a condition such as hvd.rank() == 0", unless="survived"),
+    fix("raise HOROVOD_STALL_CHECK_TIME_SECONDS if the wait is expected", "survived"),
+    no_help("HOROVOD_STALL_CHECK_DISABLE=1 only hides the warning", unless="survived"),
 )
 
 
