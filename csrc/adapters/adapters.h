@@ -1,14 +1,27 @@
-/* Which library gets which hooks. To support another library, add a file here and a row to the
- * table in adapters.c. */
+/* Which library gets which hooks. To support another library, add a file here that defines a
+ * struct fg_adapter, and list it in adapters.c. */
 #pragma once
 
-#include "loader/objects.h"
+#include "loader/divert.h"
 
 /* What a set of hooks is for. They are installed only while that feature is on. */
 enum fg_feature {
     FG_FOR_RESTARTS, /* always on */
     FG_FOR_STALLS,   /* --stall-after */
     FG_FOR_ASSUME    /* --assume */
+};
+
+struct fg_adapter {
+    char symbol[28]; /* An object that defines this symbol gets the hooks. */
+    enum fg_feature feature;
+    struct fg_diversion *rows;
+    size_t row_count;
+    /* The rest is optional. "attach" runs before the rows are diverted, and may run again for the
+     * same object. The others run without the lock: see the functions below. */
+    void (*attach)(const struct fg_object *object);
+    void (*after_attach)(void);
+    void (*catch_up)(void);
+    bool (*is_running)(void);
 };
 
 /* Installs the hooks of each object after "before_new". Hold the lock. */

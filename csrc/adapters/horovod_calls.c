@@ -1,10 +1,10 @@
-#include "adapters/horovod.h"
-
+/* The Horovod adapter for --stall-after. It tracks hvd.shutdown, and intercepts Horovod's own stall
+ * warning, the only sign of a stall inside a TensorFlow graph. */
 #include <stdlib.h>
 #include <string.h>
 
+#include "adapters/adapters.h"
 #include "base/settings.h"
-#include "loader/divert.h"
 #include "loader/dynamic.h"
 #include "output/enter.h"
 #include "stalls/wait_timer.h"
@@ -39,7 +39,7 @@ static void store_warning(const char *text, size_t length)
     if (!list)
         return;
     list += sizeof heading - 1;
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     struct fg_library_warning *warning = &fg_library_warning;
     struct fg_text kept = FG_TEXT(warning->missing);
     /* Truncate each line, so that many ranks fit. */
@@ -54,7 +54,6 @@ static void store_warning(const char *text, size_t length)
     warning->first_ms = warning->first_ms ?: warning->last_ms;
     warning->period_ms = period_ms();
     warning->is_fatal |= memmem(text, length, shutdown, sizeof shutdown - 1) != NULL;
-    fg_unlock(held);
 }
 
 static void *wrap_insert(void *stream, const char *text, long length)
@@ -67,8 +66,8 @@ static void *wrap_insert(void *stream, const char *text, long length)
 
 static void shut_down(const struct fg_diversion *row, uintptr_t caller)
 {
-    const struct fg_step call = {.name = "hvd.shutdown", .kind = FG_SHUTDOWN, .peer = -1};
-    struct fg_lane *slot = fg_call_enter(call, caller, (uintptr_t)&call);
+    const struct fg_call call = {.name = "hvd.shutdown", .kind = FG_SHUTDOWN, .peer = -1};
+    struct fg_call_slot *slot = fg_call_enter(call, caller, (uintptr_t)&call);
     ((void (*)(void))row->real)();
     fg_call_leave(slot, false);
 }
@@ -83,12 +82,11 @@ static void shut_down_second(void)
     shut_down(&shutdown_rows[1], (uintptr_t)__builtin_return_address(0));
 }
 
-void fg_horovod_consider(const struct fg_object *object, const struct fg_object *before_new)
+static void attach(const struct fg_object *object)
 {
     shutdown_rows[0].name = shutdown_rows[1].name = "horovod_shutdown";
     shutdown_rows[0].wrapper = shut_down_first;
     shutdown_rows[1].wrapper = shut_down_second;
-    fg_divert(object, before_new, shutdown_rows, FG_COUNT(shutdown_rows));
 
     /* Horovod's background thread calls MPI hundreds of times a second, even in a hung job. */
     fg_is_background_caller = is_in_horovod;
@@ -101,14 +99,17 @@ void fg_horovod_consider(const struct fg_object *object, const struct fg_object 
         fg_object_overwrite(object, slot, (uintptr_t)wrap_insert);
 }
 
-void fg_horovod_prepare(void)
+/* Makes Horovod warn within the limit. It takes up to four periods for a cached tensor. */
+static void shorten_period(void)
 {
-    /* Horovod takes up to four periods to warn about a tensor that it has cached. */
     const int64_t seconds = fg_settings.stall_after_ms / 4000 ?: 1;
     if (!uses_tensorflow || seconds >= DEFAULT_PERIOD_SECONDS || fg_getenv(PERIOD_VARIABLE))
         return;
     char digits[8];
-    struct fg_text text = FG_TEXT(digits);
-    fg_text_number(&text, seconds);
+    FG_FORMAT(digits, "%ld", seconds);
     fg_library_warning.is_period_shortened = setenv(PERIOD_VARIABLE, digits, 0) == 0;
 }
+
+const struct fg_adapter fg_horovod_calls = {
+    "horovod_shutdown",      FG_FOR_STALLS, shutdown_rows,
+    FG_COUNT(shutdown_rows), attach,        .after_attach = shorten_period};

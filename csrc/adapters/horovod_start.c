@@ -1,7 +1,6 @@
-#include "adapters/start_horovod.h"
-
-#include "adapters/start_mpi.h"
-#include "loader/divert.h"
+/* Hooks the C functions behind hvd.init(), in every guarded process. */
+#include "adapters/adapters.h"
+#include "adapters/mpi_start.h"
 #include "loader/dynamic.h"
 #include "output/enter.h"
 #include "stalls/call_tracker.h"
@@ -48,12 +47,9 @@ static const struct fg_rendezvous *rendezvous(void)
 static bool returns_result(const struct fg_diversion *row)
 {
     struct fg_extent library;
-    const struct fg_held held = fg_enter();
-    const bool is_found = fg_object_at((uintptr_t)row->real, &library);
-    const bool is_new =
-        !is_found || fg_object_lookup(&library.object, "horovod_init_multi_comm", false);
-    fg_unlock(held);
-    return is_new;
+    FG_SCOPED const struct fg_held held = fg_enter();
+    return !fg_object_at((uintptr_t)row->real, &library) ||
+           fg_object_lookup(&library.object, "horovod_init_multi_comm", false);
 }
 
 /* Makes the ctypes call that we are in raise a ValueError as it returns. Takes the GIL. */
@@ -86,12 +82,12 @@ static int start(const struct fg_diversion *row, word a, word b, word c, word d,
     /* Not a bool: old releases return nothing, and the compiler would assume 0 or 1. */
     uint8_t (*real)(word, word, word, word, word) = row->real;
     fg_watchdog_start();
-    const struct fg_step step = {.name = "hvd.init", .kind = FG_START, .peer = -1};
-    struct fg_lane *lane = fg_call_enter(step, 0, (uintptr_t)__builtin_frame_address(0));
+    const struct fg_call call = {.name = "hvd.init", .kind = FG_START, .peer = -1};
+    struct fg_call_slot *slot = fg_call_enter(call, 0, (uintptr_t)__builtin_frame_address(0));
     const bool has_started = real(a, b, c, d, e) || !returns_result(row);
     if (has_started)
         fg_assumption_begin_hazard("hvd.init");
-    fg_call_leave(lane, !has_started);
+    fg_call_leave(slot, !has_started);
     return has_started;
 }
 
@@ -105,12 +101,7 @@ EACH_ROW(AS_WRAPPER)
 #define AS_ROW(index, symbol) {.name = #symbol, .wrapper = symbol##_##index},
 static struct fg_diversion rows[] = {EACH_ROW(AS_ROW)};
 
-void fg_horovod_start_attach(const struct fg_object *object, const struct fg_object *before_new)
-{
-    fg_divert(object, before_new, rows, FG_COUNT(rows));
-}
-
-bool fg_horovod_is_running(void)
+static bool is_running(void)
 {
     for (struct fg_object object = {0}; fg_object_next(&object, false);) {
         bool (*query)(void) = (void *)fg_object_lookup(&object, "horovod_is_initialized", false);
@@ -120,8 +111,12 @@ bool fg_horovod_is_running(void)
     return false;
 }
 
-void fg_horovod_start_catch_up(void)
+static void catch_up(void)
 {
-    if (fg_horovod_is_running())
+    if (is_running())
         fg_restart_note_started(rendezvous());
 }
+
+const struct fg_adapter fg_horovod_start = {
+    "horovod_init", FG_FOR_RESTARTS,      rows,
+    FG_COUNT(rows), .catch_up = catch_up, .is_running = is_running};

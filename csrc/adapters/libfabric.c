@@ -1,7 +1,7 @@
-#include "adapters/libfabric.h"
-
-#include "adapters/start_mpi.h"
-#include "loader/divert.h"
+/* Hooks fi_getinfo under --assume, for a job that starts libfabric without MPI. The libfabric on
+ * this machine may be harmless where the cluster's is not. */
+#include "adapters/adapters.h"
+#include "adapters/mpi_start.h"
 #include "verdict/assumption.h"
 
 typedef uintptr_t word;
@@ -18,7 +18,4 @@ static int get_info(word a, word b, word c, word d, word e, word f)
 
 static struct fg_diversion row = {.name = "fi_getinfo", .wrapper = get_info};
 
-void fg_libfabric_attach(const struct fg_object *object, const struct fg_object *before_new)
-{
-    fg_divert(object, before_new, &row, 1);
-}
+const struct fg_adapter fg_libfabric_start = {"fi_getinfo", FG_FOR_ASSUME, &row, .row_count = 1};

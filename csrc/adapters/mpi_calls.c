@@ -1,7 +1,7 @@
-#include "adapters/mpi_calls.h"
-
+/* The MPI adapter for --stall-after: wraps every MPI call that can wait for another rank. It uses
+ * no MPI header, so one binary works with every MPI. */
+#include "adapters/adapters.h"
 #include "adapters/mpi_groups.h"
-#include "loader/divert.h"
 #include "stalls/call_tracker.h"
 
 /* Columns: the function, its kind, and the positions (from 1) of three arguments: the communicator,
@@ -106,15 +106,15 @@ static inline
         signature.communicator ? fg_mpi_group_of(is_too_late ? 0 : communicator) : NULL;
     const bool is_known = group && group->id != FG_UNKNOWN_GROUP;
     const int peer = signature.peer && is_known ? (int)arguments[signature.peer] : -1;
-    const struct fg_step call = {
+    const struct fg_call call = {
         .name = signature.name,
         .kind = signature.kind,
         .group = group ? group->id : 0,
         .number = is_known && signature.kind == FG_COLLECTIVE ? ++group->calls : 0,
         .peer = peer >= 0 ? group->first_peer + peer : -1,
     };
-    struct fg_lane *slot = fg_call_enter(call, (uintptr_t)__builtin_return_address(0),
-                                         (uintptr_t)__builtin_frame_address(0));
+    struct fg_call_slot *slot = fg_call_enter(call, (uintptr_t)__builtin_return_address(0),
+                                              (uintptr_t)__builtin_frame_address(0));
     const int result = ((int (*)(PARAMETERS))row->real)(ARGUMENTS);
     fg_call_leave(slot, result != 0);
     if (signature.communicator == FREED && result == 0)
@@ -145,8 +145,9 @@ EACH_WITH_COUNTS(AS_WRAPPERS)
 EACH_WITHOUT_COUNTS(AS_WRAPPER)
 
 /* A PMPI profiler defines some of these names too. It loads first, so it gets those rows. */
-void fg_mpi_calls_consider(const struct fg_object *object, const struct fg_object *before_new)
+static void fill_rows(const struct fg_object *object)
 {
+    (void)object;
     /* Filled at run time: a static table of addresses would need relocating in every process. */
 #define FILL(symbol, ...)                                                                          \
     rows[INDEX_##symbol].name = "MPI_" #symbol;                                                    \
@@ -154,5 +155,7 @@ void fg_mpi_calls_consider(const struct fg_object *object, const struct fg_objec
 #define FILL_BOTH(symbol, ...) FILL(symbol) FILL(symbol##_c)
     EACH_WITH_COUNTS(FILL_BOTH)
     EACH_WITHOUT_COUNTS(FILL)
-    fg_divert(object, before_new, rows, ROW_COUNT);
 }
+
+const struct fg_adapter fg_mpi_calls = {
+    "MPI_Finalize", FG_FOR_STALLS, rows, ROW_COUNT, fill_rows, .catch_up = fg_mpi_groups_begin};

@@ -1,8 +1,8 @@
-#include "adapters/start_mpi.h"
+#include "adapters/mpi_start.h"
 
+#include "adapters/adapters.h"
 #include "adapters/mpi_groups.h"
 #include "base/settings.h"
-#include "loader/divert.h"
 #include "loader/dynamic.h"
 #include "stalls/call_tracker.h"
 #include "stalls/watchdog.h"
@@ -51,12 +51,12 @@ static int start(const struct fg_diversion *row, uintptr_t caller, int *count, c
         return err_other();
     int (*real)(int *, char ***, int, int *) = row->real; /* MPI_Init ignores the last two. */
     fg_watchdog_start();
-    const struct fg_step step = {.name = "MPI_Init", .kind = FG_START, .peer = -1};
-    struct fg_lane *lane = fg_call_enter(step, caller, (uintptr_t)__builtin_frame_address(0));
+    const struct fg_call call = {.name = "MPI_Init", .kind = FG_START, .peer = -1};
+    struct fg_call_slot *slot = fg_call_enter(call, caller, (uintptr_t)__builtin_frame_address(0));
     is_starting = true;
     const int result = real(count, arguments, required, provided);
     is_starting = false;
-    fg_call_leave(lane, result != 0);
+    fg_call_leave(slot, result != 0);
     if (result == 0)
         fg_assumption_begin_hazard("MPI_Init");
     if (fg_settings.stall_after_ms)
@@ -79,11 +79,6 @@ static struct fg_diversion rows[] = {
     {.name = "MPI_Init_thread", .wrapper = mpi_init_thread},
 };
 
-void fg_mpi_start_attach(const struct fg_object *object, const struct fg_object *before_new)
-{
-    fg_divert(object, before_new, rows, FG_COUNT(rows));
-}
-
 static bool query_flag(const char *function)
 {
     int (*query)(int *) = (void *)fg_lookup(function, false);
@@ -91,13 +86,13 @@ static bool query_flag(const char *function)
     return query && query(&flag) == 0 && flag;
 }
 
-void fg_mpi_start_catch_up(void)
+static void catch_up(void)
 {
     if (query_flag("PMPI_Initialized"))
         fg_restart_note_started(&fg_mpi_rendezvous);
 }
 
-bool fg_mpi_is_running(void)
+static bool is_running(void)
 {
     return query_flag("PMPI_Initialized") && !query_flag("PMPI_Finalized");
 }
@@ -106,3 +101,7 @@ bool fg_mpi_is_starting(void)
 {
     return is_starting;
 }
+
+const struct fg_adapter fg_mpi_start = {
+    "MPI_Init",     FG_FOR_RESTARTS,      rows,
+    FG_COUNT(rows), .catch_up = catch_up, .is_running = is_running};

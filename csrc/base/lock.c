@@ -34,13 +34,13 @@ struct fg_held fg_lock(void)
     return held;
 }
 
-void fg_unlock(struct fg_held held)
+void fg_unlock(const struct fg_held *held)
 {
     fg_peek_close();
     holders_errno = NULL;
     __atomic_store_n(&holder, 0, __ATOMIC_RELEASE);
-    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &held.signal_mask, NULL, 8);
-    errno = held.caller_errno;
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &held->signal_mask, NULL, 8);
+    errno = held->caller_errno;
 }
 
 bool fg_lock_is_held_here(void)

@@ -17,7 +17,10 @@ struct fg_held {
 struct fg_held fg_lock(void);
 
 /* Also restores errno. */
-void fg_unlock(struct fg_held held);
+void fg_unlock(const struct fg_held *held);
+
+/* On the declaration of a struct fg_held, this unlocks at the end of the block. */
+#define FG_SCOPED __attribute__((cleanup(fg_unlock)))
 
 /* Whether the calling thread holds it. A SIGSEGV handler must ask: it can interrupt the holder. */
 bool fg_lock_is_held_here(void);

@@ -121,11 +121,9 @@ static bool has_server(void)
 
 static void add_children(pid_t parent, struct list *list)
 {
-    struct stat status;
-    /* The "children" files need CONFIG_PROC_CHILDREN. */
-    const bool lists_children = fg_stat(fg_proc_path(0, fg_pid(), "children").text, &status);
     list->parent = parent;
-    if (lists_children)
+    /* The "children" files need CONFIG_PROC_CHILDREN. */
+    if (fg_exists(fg_proc_path(0, fg_pid(), "children").text))
         fg_each_numbered_entry(fg_proc_path(parent, 0, "task").text, add_children_of_thread, list);
     else
         fg_each_numbered_entry("/proc", add_if_child, list);

@@ -34,12 +34,6 @@ static bool is_set(const char *name)
     return value && *value;
 }
 
-static bool has_value(const char *name, const char *wanted)
-{
-    const char *value = fg_getenv(name);
-    return value && strcmp(value, wanted) == 0;
-}
-
 /* Searches only the first two arguments. */
 static bool command_line_contains(pid_t pid, const char *text)
 {
@@ -51,9 +45,9 @@ static bool command_line_contains(pid_t pid, const char *text)
 /* This and is_set_by_slurm follow forkguard/_util/ranks.py, which has the reasons. */
 static __attribute__((noinline)) bool is_in_slurm_script_or_shell(void)
 {
-    if (!is_set("SLURM_JOB_ID") || !has_value("SLURM_PROCID", "0"))
+    if (!is_set("SLURM_JOB_ID") || !fg_env_equals("SLURM_PROCID", "0"))
         return false;
-    if (!fg_getenv("SLURM_STEP_ID") || has_value("SLURM_STEP_ID", "4294967290"))
+    if (!fg_getenv("SLURM_STEP_ID") || fg_env_equals("SLURM_STEP_ID", "4294967290"))
         return true;
     const pid_t pid = number_from("SLURM_TASK_PID");
     struct fg_task task;
@@ -64,7 +58,7 @@ static __attribute__((noinline)) bool is_in_slurm_script_or_shell(void)
     if (!is_set("SLURM_PTY_PORT"))
         return false;
     /* Unlike Python, the shim may be in the shell itself. */
-    const bool is_first_of_many = pid == fg_pid() && !has_value("SLURM_STEP_NUM_TASKS", "1") &&
+    const bool is_first_of_many = pid == fg_pid() && !fg_env_equals("SLURM_STEP_NUM_TASKS", "1") &&
                                   !fg_ends_with(task.name, "sh");
     return command_line_contains(pid, "/slurm_script") || (task.has_terminal && !is_first_of_many);
 }
@@ -178,7 +172,7 @@ bool fg_rank_is_in(char *const *environment)
             const char *rest =
                 fg_starts_with(*environment, name) ? *environment + strlen(name) : "";
             if (*rest == '=' && fg_parse_number(rest + 1, NULL) >= 0 &&
-                !(is_false_rank(launcher) && has_value(name, rest + 1)))
+                !(is_false_rank(launcher) && fg_env_equals(name, rest + 1)))
                 return true;
         }
     }

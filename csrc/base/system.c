@@ -110,6 +110,11 @@ bool fg_stat(const char *path, struct stat *status)
     return syscall(SYS_newfstatat, AT_FDCWD, path, status, 0) == 0;
 }
 
+bool fg_exists(const char *path)
+{
+    return fg_stat(path, &(struct stat){0});
+}
+
 ssize_t fg_read_at(int fd, void *buffer, size_t size, uint64_t offset)
 {
     return syscall(SYS_pread64, fd, buffer, size, offset);

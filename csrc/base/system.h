@@ -43,6 +43,7 @@ void fg_close_range(int first, int last);
 bool fg_try_close_range(unsigned first, unsigned last, unsigned flags);
 bool fg_fstat(int fd, struct stat *status);
 bool fg_stat(const char *path, struct stat *status);
+bool fg_exists(const char *path);
 ssize_t fg_read_at(int fd, void *buffer, size_t size, uint64_t offset);
 
 /* These NUL-terminate the buffer, and leave it empty when they fail. */

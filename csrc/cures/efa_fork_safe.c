@@ -22,13 +22,12 @@ bool fg_efa_fork_safe_is_needed(void)
 
 void fg_efa_fork_safe_report(void)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     struct fg_text *json = fg_record_begin("setting");
     fg_json_string(json, "name", VARIABLE);
     fg_json_string(json, "value", "1");
     fg_record_commit(json);
     fg_message_line(FG_EFA_FORK_SAFE_NOTICE);
-    fg_unlock(held);
 }
 
 void fg_efa_fork_safe_apply(void)

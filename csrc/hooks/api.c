@@ -27,18 +27,16 @@ FG_EXPORT int forkguard_interface(void)
     return 2;
 }
 
-/* Copies the JSON out and unlocks. Returns the size needed, which may exceed the buffer's. */
-static size_t reply(struct fg_held held, const struct fg_text *json, char *into, size_t size)
+/* Returns the size needed, which may exceed the buffer's. */
+static size_t reply(const struct fg_text *json, char *into, size_t size)
 {
     fg_copy(into, size, json->data);
-    const size_t needed = json->length + 1;
-    fg_unlock(held);
-    return needed;
+    return json->length + 1;
 }
 
 FG_EXPORT size_t forkguard_settings(char *into, size_t size)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     struct fg_text *json = fg_record_begin("settings");
     fg_json_bool(json, "enabled", fg_settings.is_enabled);
     fg_json_bool(json, "watching", fg_is_watching());
@@ -51,7 +49,7 @@ FG_EXPORT size_t forkguard_settings(char *into, size_t size)
     fg_json_string(json, "out", fg_settings.out);
     fg_json_string(json, "run", fg_settings.run);
     fg_record_end(json);
-    return reply(held, json, into, size);
+    return reply(json, into, size);
 }
 
 FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char *out,
@@ -76,7 +74,7 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
         fg_assumption_record();
         fg_python_hooks_install();
     }
-    fg_unlock(held);
+    fg_unlock(&held);
     if (fg_settings.is_enabled) {
         fg_adapters_catch_up(FG_FOR_RESTARTS);
         fg_restart_rewrite_markers();
@@ -89,7 +87,7 @@ FG_EXPORT void forkguard_assume(const char *profile)
     fg_assumption_set(profile);
     fg_assumption_record();
     fg_python_hooks_install();
-    fg_unlock(held);
+    fg_unlock(&held);
     if (fg_restart_has_joined())
         fg_assumption_begin_hazard("install()");
 }
@@ -103,7 +101,7 @@ FG_EXPORT size_t forkguard_check(char *into, size_t size)
 {
     static struct fg_facts facts;
     struct fg_hazard hazard;
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     fg_hazard_assess(&hazard, true);
     fg_assumption_apply(&hazard);
     fg_evidence_collect(&hazard, NULL, &facts);
@@ -111,39 +109,34 @@ FG_EXPORT size_t forkguard_check(char *into, size_t size)
     fg_hazard_write(&hazard, json);
     fg_facts_write(&facts, json);
     fg_record_end(json);
-    return reply(held, json, into, size);
+    return reply(json, into, size);
 }
 
 FG_EXPORT size_t forkguard_sites(int only_site, char *into, size_t size)
 {
-    const struct fg_held held = fg_enter();
-    const size_t needed = fg_sites_export(only_site, into, size);
-    fg_unlock(held);
-    return needed;
+    FG_SCOPED const struct fg_held held = fg_enter();
+    return fg_sites_export(only_site, into, size);
 }
 
 /* Writes the counts that would otherwise be written later. */
 FG_EXPORT void forkguard_flush(void)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     if (fg_sites_need_flush())
         fg_sites_flush();
-    fg_unlock(held);
 }
 
 /* 0 if the process is gone. 96 KiB is always enough. */
-FG_EXPORT size_t forkguard_portrait(int pid, char *into, size_t size)
+FG_EXPORT size_t forkguard_dump_threads(int pid, char *into, size_t size)
 {
     static char whole[96 * 1024];
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     struct fg_text json = FG_TEXT(whole);
     fg_json_open(&json, NULL, '{');
-    if (!fg_thread_dump_write(pid, FG_FULL, 0, &json)) {
-        fg_unlock(held);
+    if (!fg_thread_dump_write(pid, FG_FULL, 0, &json))
         return 0;
-    }
     fg_json_close(&json, '}');
-    return reply(held, &json, into, size);
+    return reply(&json, into, size);
 }
 
 FG_EXPORT int forkguard_spawn(const struct fg_spawn_request *request)
@@ -154,20 +147,19 @@ FG_EXPORT int forkguard_spawn(const struct fg_spawn_request *request)
         .environment = request->environment ? request->environment : environ,
         .makes_child = true,
     };
-    struct stat status;
     for (char *const *path = request->executables; *path && !start.program; path++)
-        start.program = fg_stat(*path, &status) ? *path : NULL;
+        start.program = fg_exists(*path) ? *path : NULL;
     struct fg_exec_record record;
     fg_exec_begin(&start, &record);
     return fg_spawn(request);
 }
 
-FG_EXPORT int forkguard_precaution_is_due(void)
+FG_EXPORT int forkguard_needs_efa_fork_safe(void)
 {
     return fg_efa_fork_safe_is_needed();
 }
 
-FG_EXPORT void forkguard_note_precaution(void)
+FG_EXPORT void forkguard_note_efa_fork_safe(void)
 {
     fg_efa_fork_safe_report();
 }
@@ -180,12 +172,11 @@ FG_EXPORT void forkguard_note_served(void)
 /* Prints one line on the job's standard error, prefixed with the rank. */
 FG_EXPORT void forkguard_say(const char *line)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     fg_message_line(line);
-    fg_unlock(held);
 }
 
-FG_EXPORT void forkguard_accept(int change)
+FG_EXPORT void forkguard_allow(int change)
 {
     fg_allow_change(change);
 }

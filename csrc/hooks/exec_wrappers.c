@@ -88,9 +88,7 @@ FG_EXPORT int fexecve(int descriptor, char *const arguments[], char *const envir
 {
     const struct fg_proc_path link = fg_proc_fd_path(0, descriptor);
     char target[512];
-    struct stat status;
-    const bool has_name =
-        fg_read_link(link.text, target, sizeof target) && fg_stat(target, &status);
+    const bool has_name = fg_read_link(link.text, target, sizeof target) && fg_exists(target);
     return guarded_exec(FG_REAL_FEXECVE, has_name ? target : link.text, arguments, environment,
                         descriptor);
 }

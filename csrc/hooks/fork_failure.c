@@ -37,7 +37,7 @@ void fg_fork_failure_segfault(const struct fg_site *site, uintptr_t address, pid
 {
     /* If the job's handler returns, the same fault happens again. Report it once. */
     static pid_t reported_by;
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     if (reported_by != fg_process.pid && fg_dontfork_covers(address, parent)) {
         reported_by = fg_process.pid;
         details = *site->details;
@@ -45,12 +45,11 @@ void fg_fork_failure_segfault(const struct fg_site *site, uintptr_t address, pid
         fg_facts_set(&details.facts, FG_IF_CRASHED, true);
         report(site, FG_CHILD_SEGFAULT);
     }
-    fg_unlock(held);
 }
 
 void fg_fork_failure_no_memory(int site_number)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     const struct fg_site *site = fg_site_numbered(site_number);
     if (site && site->details) {
         struct fg_devices devices;
@@ -61,5 +60,4 @@ void fg_fork_failure_no_memory(int site_number)
         fg_enomem_explain(&devices, &details.facts);
         report(site, FG_FORK_ENOMEM);
     }
-    fg_unlock(held);
 }

@@ -25,11 +25,10 @@ static struct fg_decision review(struct fg_attempt call)
     call.is_spawn_on_cluster = thread.is_spawn_on_cluster;
     const struct fg_decision decision = fg_review(&call);
     if (decision.is_new_site) {
-        const struct fg_held held = fg_lock();
+        FG_SCOPED const struct fg_held held = fg_lock();
         if (decision.is_dangerous) /* Verbs may be linked into a library that we do not know. */
             fg_python_hooks_install();
         fg_children_watch();
-        fg_unlock(held);
     }
     return decision;
 }
@@ -37,7 +36,7 @@ static struct fg_decision review(struct fg_attempt call)
 static enum fg_purpose take_purpose(void)
 {
     const enum fg_purpose purpose = thread.purpose;
-    thread.purpose = FG_PURPOSE_UNTOLD;
+    thread.purpose = FG_PURPOSE_UNKNOWN;
     return purpose;
 }
 
@@ -148,7 +147,7 @@ void fg_fork_exempt(void)
     thread.is_spawn_on_cluster = true;
 }
 
-bool fg_fork_foresee(void)
+bool fg_fork_review_assumed(void)
 {
     const struct fg_decision decision =
         review((struct fg_attempt){.name = "fork", .purpose = thread.purpose});
@@ -159,7 +158,7 @@ bool fg_fork_foresee(void)
 int fg_fork_take_outcome(void)
 {
     const int outcome = thread.outcome;
-    fg_fork_announce(FG_PURPOSE_UNTOLD);
+    fg_fork_announce(FG_PURPOSE_UNKNOWN);
     return outcome;
 }
 

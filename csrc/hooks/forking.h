@@ -26,7 +26,7 @@ void fg_fork_announce(enum fg_purpose purpose);
 /* Under --assume, after fg_fork_announce: the cluster's Python would not fork here. */
 void fg_fork_exempt(void);
 /* Reviews a fork that only the cluster's Python would make. False if it is stopped. */
-bool fg_fork_foresee(void);
+bool fg_fork_review_assumed(void);
 
 /* Clears the purpose. Returns the site's number if the fork or exec was refused,
  * FG_SPAWN_INSTEAD, or else 0. */

@@ -73,9 +73,9 @@ static void scan_new_objects(void)
     const struct fg_held held = fg_enter();
     fg_objects_changed();
     for (struct fg_object object = before_new; fg_object_next(&object, true);) {
-        fg_python_consider(&object);
+        fg_python_note_loaded(&object);
         if (is_watching) /* python_path.c handles the objects loaded at start. */
-            fg_python_path_consider(&object);
+            fg_python_path_attach(&object);
     }
     for (struct fg_object object = before_new; fg_object_next(&object, true);) {
         const char *path = (const char *)object.name;
@@ -84,7 +84,7 @@ static void scan_new_objects(void)
             fg_dontfork_hook(fabric, predates_install);
         has_new_fabric |= fabric != NULL;
         has_new_framework |= fg_job_library_note_loaded(path);
-        fg_python_hooks_consider(&object, path);
+        fg_python_hooks_attach(&object, path);
     }
     has_loaded_fabric |= has_new_fabric;
     fg_adapters_attach(&before_new);
@@ -92,7 +92,7 @@ static void scan_new_objects(void)
         fg_libc_calls_divert(); /* This process may get a watchdog. */
     install_python_hooks_if_useful();
     last_object_seen = last;
-    fg_unlock(held);
+    fg_unlock(&held);
     fg_adapters_after_attach();
     if (has_new_fabric || has_new_framework)
         fg_python_hooks_request();
@@ -109,7 +109,7 @@ static void detect_role(void)
     is_lead = fg_rank_claim_lead();
     if (!is_lead)
         return;
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     const bool is_new_rank = !is_first && fg_process.place.rank >= 0;
     if (is_new_rank || !is_one_of_many) {
         fg_unlisted_exempt();
@@ -117,7 +117,6 @@ static void detect_role(void)
     }
     if (is_first)
         fg_records_mark_command();
-    fg_unlock(held);
 }
 
 static void start_watching(void)
@@ -138,9 +137,8 @@ static void start_watching(void)
 
     /* A build may start a million small tools. They get a file only if they fork. */
     if (is_lead || (is_in_job && fg_python.start)) {
-        const struct fg_held held = fg_enter();
+        FG_SCOPED const struct fg_held held = fg_enter();
         fg_records_create_file(!fg_unlisted_may_list(0));
-        fg_unlock(held);
     }
 }
 
@@ -177,7 +175,7 @@ void fg_watch_late(void)
     install_python_hooks_if_useful();
     if (fg_settings.stall_after_ms)
         fg_adapters_attach(&(struct fg_object){0});
-    fg_unlock(held);
+    fg_unlock(&held);
     if (fg_settings.stall_after_ms) {
         fg_adapters_after_attach();
         fg_adapters_catch_up(FG_FOR_STALLS);
@@ -197,7 +195,7 @@ void fg_on_library_unload(void *library)
     if (!is_watching || !library)
         return;
     const uintptr_t address = (uintptr_t)library;
-    const struct fg_held held = fg_lock();
+    FG_SCOPED const struct fg_held held = fg_lock();
     fg_handlers_remove(library);
     if (has_loaded_fabric) {
         fg_dontfork_callers_forget();
@@ -207,7 +205,6 @@ void fg_on_library_unload(void *library)
         fg_python_forget();
     fg_objects_changed();
     last_object_seen = 0;
-    fg_unlock(held);
 }
 
 __attribute__((destructor)) FG_RUN_BY_CHILD void fg_process_ending(void)
@@ -215,8 +212,7 @@ __attribute__((destructor)) FG_RUN_BY_CHILD void fg_process_ending(void)
     /* The pid is checked before locking, because a vfork child must not write the lock. */
     if (!(fg_sites_need_flush() || fg_records_are_temporary()) || fg_process.pid != fg_pid())
         return;
-    const struct fg_held held = fg_lock();
+    FG_SCOPED const struct fg_held held = fg_lock();
     fg_sites_flush();
     fg_records_remove_temporary();
-    fg_unlock(held);
 }

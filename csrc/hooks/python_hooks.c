@@ -109,11 +109,11 @@ static void *finish_in_python(void *hooks, int outcome, void *const *arguments, 
 static void *call_fork(void *(*function)(void *, void *), void *module)
 {
     const bool is_watchdog_paused =
-        fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS && fg_watchdog_step_aside();
+        fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS && fg_watchdog_pause();
     void *result = function(module, NULL);
     const int outcome = fg_fork_take_outcome();
     if (is_watchdog_paused)
-        fg_watchdog_come_back();
+        fg_watchdog_resume();
     if (result || !outcome)
         return result;
     void *hooks = import_hooks();
@@ -136,7 +136,7 @@ static void *os_forkpty(void *module, void *unused)
 static void *call_exec(void *(*function)(void *, void *const *, ssize_t, void *), void *module,
                        void *const *arguments, ssize_t count, void *keywords)
 {
-    fg_fork_announce(FG_PURPOSE_UNTOLD);
+    fg_fork_announce(FG_PURPOSE_UNKNOWN);
     void *result = function(module, arguments, count, keywords);
     const int outcome = fg_fork_take_outcome();
     if (!outcome)
@@ -184,7 +184,7 @@ static bool announce_subprocess(void *const *arguments, ssize_t count)
     if (!assumed || preexec_fn != api.none)
         return true;
     if (assumed < FIRST_MINOR_TO_VFORK)
-        return fg_python.minor < FIRST_MINOR_TO_VFORK || fg_fork_foresee();
+        return fg_python.minor < FIRST_MINOR_TO_VFORK || fg_fork_review_assumed();
     if (find_argument(arguments, count, "uid") == api.none &&
         find_argument(arguments, count, "gid") == api.none &&
         find_argument(arguments, count, "extra_groups") == api.none)
@@ -303,7 +303,7 @@ static bool is_usable_python(void)
     return fg_settings.is_enabled && fg_python.minor >= OLDEST_MINOR && fg_python.run_string;
 }
 
-void fg_python_hooks_consider(const struct fg_object *object, const char *path)
+void fg_python_hooks_attach(const struct fg_object *object, const char *path)
 {
     struct fg_extent extent;
     if (is_installed && fg_starts_with(fg_basename(path), "_posixsubprocess") &&
@@ -326,14 +326,13 @@ void fg_python_hooks_install(void)
     compose_boot_source();
     wrap_methods_of(&python);
     for (struct fg_object object = {0}; fg_object_next(&object, false);)
-        fg_python_hooks_consider(&object, fg_object_name(&object));
+        fg_python_hooks_attach(&object, fg_object_name(&object));
 }
 
 bool fg_python_needs_early_boot(void)
 {
-    const char *workers = fg_getenv("FORKGUARD_WORKERS");
     return fg_settings.stall_after_ms || fg_settings.profile_name ||
-           (workers && strcmp(workers, "server") == 0);
+           fg_env_equals("FORKGUARD_WORKERS", "server");
 }
 
 void fg_python_hooks_request(void)
@@ -347,6 +346,6 @@ void fg_python_hooks_request(void)
     const struct fg_held held = fg_lock();
     if (!boot_source[0])
         compose_boot_source();
-    fg_unlock(held);
+    fg_unlock(&held);
     fg_python.add_pending_call(boot, NULL);
 }

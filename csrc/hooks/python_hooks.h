@@ -13,7 +13,7 @@
 void fg_python_hooks_install(void);
 
 /* Wraps _posixsubprocess if it is a shared library that loads later. The caller holds the lock. */
-void fg_python_hooks_consider(const struct fg_object *object, const char *path);
+void fg_python_hooks_attach(const struct fg_object *object, const char *path);
 
 /* Whether _boot/start_hooks.py must run at start: for --workers server, --stall-after, --assume. */
 bool fg_python_needs_early_boot(void);

@@ -24,20 +24,15 @@ static char *getenv_for_python(const char *name)
     if (!value)
         return original;
     struct fg_text text = fg_text_over(value, size);
-    if (fg_settings.is_enabled && fg_python_needs_early_boot()) {
-        fg_text_add(&text, package_directory);
-        fg_text_add(&text, "_boot/startup:");
-    }
-    fg_text_add(&text, package_directory);
-    fg_text_add(&text, "_boot/importable");
-    if (original && original[0]) {
-        fg_text_add(&text, ":");
-        fg_text_add(&text, original);
-    }
+    if (fg_settings.is_enabled && fg_python_needs_early_boot())
+        fg_text_format(&text, "%s_boot/startup:", package_directory);
+    fg_text_format(&text, "%s_boot/importable", package_directory);
+    if (original && original[0])
+        fg_text_format(&text, ":%s", original);
     return value;
 }
 
-void fg_python_path_consider(const struct fg_object *object)
+void fg_python_path_attach(const struct fg_object *object)
 {
     if (!fg_settings.is_preloaded || !fg_object_lookup(object, "Py_GetVersion", true))
         return;
@@ -53,8 +48,7 @@ static __attribute__((constructor)) void patch_loaded_python(void)
     fg_start();
     if (fg_is_watching() && !fg_python.start)
         return;
-    const struct fg_held held = fg_lock();
+    FG_SCOPED const struct fg_held held = fg_lock();
     for (struct fg_object object = {0}; fg_object_next(&object, true);)
-        fg_python_path_consider(&object);
-    fg_unlock(held);
+        fg_python_path_attach(&object);
 }

@@ -7,4 +7,4 @@
 #include "loader/objects.h"
 
 /* Call it with the lock held, from a constructor: only there is the object sure to be relocated. */
-void fg_python_path_consider(const struct fg_object *object);
+void fg_python_path_attach(const struct fg_object *object);

@@ -15,9 +15,8 @@ FG_EXPORT void forkguard_watch(int is_watched, int64_t stall_after_ms, int kills
     fg_settings.kills_on_stall = kills_on_stall;
     fg_settings.is_watched = is_watched || stall_after_ms;
     if (fg_settings.is_watched) {
-        const struct fg_held held = fg_enter();
+        FG_SCOPED const struct fg_held held = fg_enter();
         fg_libc_calls_divert();
-        fg_unlock(held);
     }
     fg_watch_late();
 }
@@ -31,9 +30,8 @@ FG_EXPORT void forkguard_adopt_worker(pid_t worker)
 {
     if (!fg_settings.is_watched)
         return;
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     fg_descendants_adopt(worker);
-    fg_unlock(held);
 }
 
 /* Maps the id of a group from Python into a range that no MPI handle uses. */
@@ -59,14 +57,14 @@ FG_EXPORT int forkguard_enter(const char *name, int kind, uint32_t group_id, int
     struct fg_group *group = group_id ? fg_group_of(handle_of(group_id)) : NULL;
     if (group && number > group->calls)
         group->calls = number;
-    const struct fg_step call = {.name = name,
+    const struct fg_call call = {.name = name,
                                  .kind = (uint8_t)kind,
                                  .group = group      ? group->id
                                           : group_id ? FG_UNKNOWN_GROUP
                                                      : 0,
                                  .number = number,
                                  .peer = peer};
-    struct fg_lane *slot = fg_call_enter(call, 0, FG_OUTERMOST);
+    struct fg_call_slot *slot = fg_call_enter(call, 0, FG_OUTERMOST);
     if (slot && label)
         fg_copy(slot->label, sizeof slot->label, label);
     return slot ? (int)(slot - fg_call_slots) + 1 : 0;

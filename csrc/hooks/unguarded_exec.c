@@ -112,7 +112,7 @@ static __attribute__((noinline)) void describe_caller(char *into, size_t size)
         const bool has_line = where->file[0];
         if (has_line)
             fg_text_format(text, " at %s:%d", fg_basename(where->file), where->line);
-        fg_unlock(held);
+        fg_unlock(&held);
         if (has_line)
             return;
     }

@@ -5,7 +5,6 @@
 #include "base/settings.h"
 #include "hooks/lifecycle.h"
 #include "loader/real.h"
-#include "output/records.h"
 #include "output/sites.h"
 #include "output/user_directory.h"
 
@@ -31,9 +30,8 @@ static int change_user(enum fg_wrapped function, uid_t wanted, uid_t first, uid_
         fg_user_directory_make(wanted, result == 0);
     /* A forked child begins a new file anyway, and a vfork child must not write our memory. */
     if (result == 0 && fg_process.pid == fg_pid()) {
-        const struct fg_held held = fg_enter();
+        FG_SCOPED const struct fg_held held = fg_enter();
         fg_sites_move_to_new_file();
-        fg_unlock(held);
     }
     errno = final_errno;
     return result;

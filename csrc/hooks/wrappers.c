@@ -66,7 +66,7 @@ FG_EXPORT int __register_atfork(fg_handler prepare, fg_handler parent, fg_handle
         fg_handlers_add(&(struct fg_registration){prepare, parent, child, library});
     if (guarded != prepare)
         fg_python_hooks_install();
-    fg_unlock(held);
+    fg_unlock(&held);
     if (guarded != prepare)
         fg_python_hooks_request();
     return real(guarded, parent, child, library);

@@ -77,7 +77,7 @@ bool fg_dynamic_read(const struct fg_object *object, bool stable, struct fg_dyna
 struct search {
     const struct fg_dynamic *dynamic;
     const char *name;
-    void (*visit)(uintptr_t entry, const Elf64_Sym *symbol, bool is_default, void *context);
+    fg_definition_visitor visit;
     void *context;
 };
 
@@ -150,9 +150,7 @@ static void search_sysv_table(const struct search *search, uintptr_t table)
 }
 
 void fg_dynamic_each_definition(const struct fg_dynamic *dynamic, const char *name,
-                                void (*visit)(uintptr_t entry, const Elf64_Sym *symbol,
-                                              bool is_default, void *context),
-                                void *context)
+                                fg_definition_visitor visit, void *context)
 {
     const struct search search = {dynamic, name, visit, context};
     if (dynamic->gnu_hash)

@@ -16,10 +16,10 @@ struct fg_dynamic {
 bool fg_dynamic_read(const struct fg_object *object, bool stable, struct fg_dynamic *dynamic);
 
 /* Calls visit with the address of each definition of name: there is one per symbol version. */
+typedef void (*fg_definition_visitor)(uintptr_t entry, const Elf64_Sym *symbol, bool is_default,
+                                      void *context);
 void fg_dynamic_each_definition(const struct fg_dynamic *dynamic, const char *name,
-                                void (*visit)(uintptr_t entry, const Elf64_Sym *symbol,
-                                              bool is_default, void *context),
-                                void *context);
+                                fg_definition_visitor visit, void *context);
 
 /* The address of name in this object, or 0. */
 uintptr_t fg_dynamic_lookup(const struct fg_dynamic *dynamic, const char *name);

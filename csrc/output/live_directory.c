@@ -11,22 +11,21 @@
 static bool make_subdirectory(struct fg_text *path, const char *name)
 {
     fg_text_format(path, "/%s", name);
-    if (fg_is_strangers(path->data))
+    if (fg_is_untrusted(path->data))
         return false;
     if (syscall(SYS_mkdirat, AT_FDCWD, path->data, 0700) == 0)
         return true;
     /* Another user may have created it since the check. */
-    return errno == EEXIST && !fg_is_strangers(path->data);
+    return errno == EEXIST && !fg_is_untrusted(path->data);
 }
 
 /* Every Python gets here as it starts, so an existing directory takes one check, not two. */
 static bool enter_run_directory(struct fg_text *path)
 {
     const size_t out_length = path->length;
-    struct stat status;
     fg_text_format(path, "/.live/%s", fg_settings.run);
-    if (fg_stat(path->data, &status))
-        return !fg_is_strangers(path->data);
+    if (fg_exists(path->data))
+        return !fg_is_untrusted(path->data);
     path->length = out_length;
     return make_subdirectory(path, ".live") && make_subdirectory(path, fg_settings.run);
 }

@@ -13,40 +13,23 @@
 
 static char scratch[FG_PATH_SIZE + 64];
 
-static void start_line(struct fg_text *text)
-{
-    if (text->length)
-        fg_text_add(text, "\n");
-    const int rank = fg_process.place.rank;
-    fg_text_format(text, rank >= 0 ? "forkguard[%d]: " : "forkguard: ", rank);
-}
-
-static void start_labelled_line(struct fg_text *text, const char *label)
-{
-    start_line(text);
-    fg_text_format(text, "  %s", label);
-    fg_text_add_bytes(text, "         ", LABEL_WIDTH - strlen(label));
-}
-
-struct fg_text fg_message_begin(void)
-{
-    static char buffer[32 * 1024];
-    return FG_TEXT(buffer);
-}
-
-static struct fg_text begin_with_headline(void)
-{
-    struct fg_text text = fg_message_begin();
-    start_line(&text);
-    return text;
-}
-
 void fg_message_next_line(struct fg_text *text, const char *label)
 {
-    if (label)
-        start_labelled_line(text, label);
-    else
-        start_line(text);
+    const int rank = fg_process.place.rank;
+    fg_text_add(text, text->length ? "\n" : "");
+    fg_text_format(text, rank >= 0 ? "forkguard[%d]: " : "forkguard: ", rank);
+    if (label) {
+        fg_text_format(text, "  %s", label);
+        fg_text_add_bytes(text, "         ", LABEL_WIDTH - strlen(label));
+    }
+}
+
+struct fg_text fg_message_begin(const char *label)
+{
+    static char buffer[32 * 1024];
+    struct fg_text text = FG_TEXT(buffer);
+    fg_message_next_line(&text, label);
+    return text;
 }
 
 static void send(struct fg_text *text, bool is_fatal)
@@ -136,7 +119,7 @@ static void add_advice(struct fg_text *text, enum fg_problem problem,
         if (!line->label || !applies(line, problem, details) ||
             (line->tried && !is_any_set(fg_wording + line->tried)))
             continue;
-        start_labelled_line(text, line->label == previous_label ? "" : fg_wording + line->label);
+        fg_message_next_line(text, line->label == previous_label ? "" : fg_wording + line->label);
         add_filled(text, fg_wording + line->text, &details->facts);
         previous_label = line->label;
     }
@@ -149,7 +132,7 @@ static void add_stack(struct fg_text *text, const struct fg_site_details *detail
     for (size_t end = strlen(lines); end; label = "") {
         const char *before = memrchr(lines, '\n', end - 1);
         const size_t start = before ? (size_t)(before + 1 - lines) : 0;
-        start_labelled_line(text, label);
+        fg_message_next_line(text, label);
         fg_text_add_bytes(text, lines + start, end - 1 - start);
         end = start;
     }
@@ -182,7 +165,7 @@ static const char *describe_errno(int failure)
     case EDQUOT:
     case EFBIG:
         return "there is no room";
-    case FG_STRANGERS:
+    case FG_UNTRUSTED:
         return "it belongs to another user";
     case EMFILE:
     case ENFILE:
@@ -197,7 +180,7 @@ void fg_message_add_records_line(struct fg_text *text)
     if (!fg_settings.out[0])
         return;
     const int failure = fg_records_failure();
-    start_labelled_line(text, "records");
+    fg_message_next_line(text, "records");
     fg_text_add(text, failure ? "not kept in " : "forkguard report ");
     add_shell_word(text, fg_settings.out);
     if (failure)
@@ -213,15 +196,15 @@ static bool is_fatal(enum fg_problem problem, uint64_t conditions)
 
 void fg_message_diagnosis(enum fg_problem problem, const struct fg_site_details *details)
 {
-    struct fg_text text = begin_with_headline();
+    struct fg_text text = fg_message_begin(NULL);
     add_headline(&text, problem, details);
-    start_labelled_line(&text, "at");
+    fg_message_next_line(&text, "at");
     fg_text_printable(&text, details->at);
     if (details->source[0]) {
         fg_text_add(&text, "    ");
         fg_text_printable(&text, details->source);
     }
-    start_labelled_line(&text, "through");
+    fg_message_next_line(&text, "through");
     fg_text_printable(&text, details->route.text);
     add_stack(&text, details);
     add_advice(&text, problem, details);
@@ -231,7 +214,7 @@ void fg_message_diagnosis(enum fg_problem problem, const struct fg_site_details 
 
 void fg_message_cure(enum fg_problem problem, const struct fg_site_details *details)
 {
-    struct fg_text text = begin_with_headline();
+    struct fg_text text = fg_message_begin(NULL);
     fg_text_printable(&text, details->at);
     fg_text_add(&text, ": ");
     add_headline(&text, problem, details);
@@ -242,14 +225,14 @@ void fg_message_cure(enum fg_problem problem, const struct fg_site_details *deta
 
 void fg_message_line(const char *line)
 {
-    struct fg_text text = begin_with_headline();
+    struct fg_text text = fg_message_begin(NULL);
     fg_text_printable(&text, line);
     fg_message_send(&text);
 }
 
 void fg_message_safe(const struct fg_site_details *details)
 {
-    struct fg_text text = begin_with_headline();
+    struct fg_text text = fg_message_begin(NULL);
     fg_text_add(&text, "safe fork at ");
     fg_text_printable(&text, details->at);
     fg_text_add(&text, ", through ");

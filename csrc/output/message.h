@@ -25,7 +25,7 @@ void fg_message_safe(const struct fg_site_details *details);
 void fg_message_line(const char *line);
 
 /* For building a message that is not in the catalogue. A NULL label starts a headline. */
-struct fg_text fg_message_begin(void);
+struct fg_text fg_message_begin(const char *label);
 void fg_message_next_line(struct fg_text *text, const char *label);
 /* " (stall; rank 1, node7, pid 4121)" */
 void fg_message_add_identity(struct fg_text *text, const char *problem);

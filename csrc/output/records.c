@@ -51,7 +51,7 @@ void fg_record_end(struct fg_text *json)
 bool fg_records_directory(struct fg_text *path)
 {
     fg_user_directory_or_out(path);
-    return path->length && !fg_is_strangers(path->data);
+    return path->length && !fg_is_untrusted(path->data);
 }
 
 void fg_records_add_run(struct fg_text *path)
@@ -128,7 +128,7 @@ static int create_named(int64_t created)
     struct fg_text directory = FG_TEXT(path_scratch);
     if (fg_records_directory(&directory))
         return open_named(created, O_CREAT | O_EXCL);
-    errno = FG_STRANGERS;
+    errno = FG_UNTRUSTED;
     return -1;
 }
 
@@ -270,7 +270,7 @@ void fg_records_remove_temporary(void)
 
 void fg_records_mark_loss(bool is_lost)
 {
-    if (is_lost == (file.loss_marked != 0) || !fg_settings.out[0] || file.failure == FG_STRANGERS)
+    if (is_lost == (file.loss_marked != 0) || !fg_settings.out[0] || file.failure == FG_UNTRUSTED)
         return;
     /* An empty file can be created with no free descriptor and on a full disk. */
     if (is_lost) {

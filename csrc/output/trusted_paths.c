@@ -12,9 +12,7 @@
 static __attribute__((noinline)) bool is_our_uid_in(const char *directory, uid_t owner)
 {
     char name[64];
-    struct fg_text text = FG_TEXT(name);
-    fg_text_add(&text, ".probe-");
-    fg_text_hex(&text, (uint64_t)fg_now_microseconds() << 22 ^ (uint64_t)fg_tid(), 16);
+    FG_FORMAT(name, ".probe-%016lx", (uint64_t)fg_now_microseconds() << 22 ^ (uint64_t)fg_tid());
     const int parent = fg_open(directory, O_PATH);
     if (parent < 0)
         return false;
@@ -65,7 +63,7 @@ static bool is_other_user_in_parent(char *slash, const char *path, uid_t owner)
     return is_foreign;
 }
 
-bool fg_is_strangers(char *directory)
+bool fg_is_untrusted(char *directory)
 {
     struct stat grandparent = {0}, parent = {0}, entry;
     if (directory[0] != '/')

@@ -8,10 +8,10 @@
 #include "base/system.h"
 
 /* The errno for an untrusted directory. */
-#define FG_STRANGERS EUSERS
+#define FG_UNTRUSTED EUSERS
 
 /* Whether the owner is neither root nor the one that our own files get in that directory. */
 bool fg_is_foreign(uid_t owner, const char *directory);
 
 /* Whether another user controls a part of this absolute path. Edits the string, and restores it. */
-bool fg_is_strangers(char *directory);
+bool fg_is_untrusted(char *directory);

@@ -200,12 +200,9 @@ static void name_call(const struct fg_blame *blame, const char *call, const stru
     } else if (index >= 0) {
         const char *library = fg_object_name(&blame->native.frames[index].object);
         const char *symbol = blame->native.symbols[index];
-        if (symbol[0] && !fg_starts_with(symbol, "_Z")) { /* Skip mangled C++ names. */
-            fg_text_add(text, symbol);
-            fg_text_add(text, " in ");
-        }
-        fg_text_add(text, library);
-        fg_text_add(text, " > ");
+        if (symbol[0] && !fg_starts_with(symbol, "_Z")) /* Skip mangled C++ names. */
+            fg_text_format(text, "%s in ", symbol);
+        fg_text_format(text, "%s > ", library);
     }
     fg_text_add(text, call);
 }
@@ -219,10 +216,8 @@ void fg_blame_route(const struct fg_blame *blame, const char *call, bool is_subp
     route->via_subprocess |= is_subprocess;
 
     struct fg_text text = FG_TEXT(route->text);
-    while (steps.count) {
-        fg_text_add(&text, steps.names[--steps.count]);
-        fg_text_add(&text, " > ");
-    }
+    while (steps.count)
+        fg_text_format(&text, "%s > ", steps.names[--steps.count]);
     if (blame->is_borrowed)
         fg_text_add(&text, "a native thread > ");
     name_call(blame, call, route, &text);
@@ -240,11 +235,9 @@ void fg_blame_describe(const struct fg_blame *blame, struct fg_text *text)
             return;
         }
         const struct fg_native_frame *native = &blame->native.frames[index];
-        fg_text_add(text, fg_object_name(&native->object));
-        fg_text_add(text, "+0x");
-        fg_text_hex(text, native->address - native->object.base, 1);
+        fg_text_format(text, "%s+0x%lx", fg_object_name(&native->object),
+                       native->address - native->object.base);
         function = blame->native.symbols[index];
     }
-    fg_text_add(text, function[0] ? " in " : "");
-    fg_text_add(text, function);
+    fg_text_format(text, function[0] ? " in %s" : "", function);
 }

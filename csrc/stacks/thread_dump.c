@@ -40,7 +40,7 @@ static size_t thread_count;
 static int pauses_left;
 
 static struct fg_blame blame;
-static struct fg_glance glance;
+static struct fg_thread_snapshot snapshot;
 
 static bool is_watchdog(const struct fg_task *task)
 {
@@ -208,11 +208,11 @@ static void merge_identical_threads(size_t kept_apart)
     }
 }
 
-/* Fills in blame and glance.source. */
+/* Fills in blame and snapshot.source. */
 static void resolve_location(const struct thread *thread, size_t max_native_frames)
 {
     fg_blame_find_where(thread->python, &blame.where);
-    fg_source_line(&blame.where, glance.source, sizeof glance.source);
+    fg_source_line(&blame.where, snapshot.source, sizeof snapshot.source);
 
     blame.native.depth = 0;
     struct fg_extent extent;
@@ -239,7 +239,7 @@ static void write_thread_keys(const struct thread *thread, enum fg_detail detail
     fg_json_number(json, "count", thread->count);
     fg_wait_write(&thread->wait, json);
     fg_frame_write(&blame.where, "where", json);
-    fg_json_string(json, "source", glance.source);
+    fg_json_string(json, "source", snapshot.source);
     fg_python_stack_write_inner(
         thread->python, detail == FG_BRIEF ? BRIEF_PYTHON_FRAMES : FG_MAX_PYTHON_FRAMES, json);
     fg_native_write(&blame.native, json);
@@ -321,7 +321,7 @@ bool fg_thread_dump_write(pid_t pid, enum fg_detail detail, pid_t thread_of_inte
     return true;
 }
 
-const struct fg_glance *fg_glance_at(pid_t pid, pid_t thread, bool with_native)
+const struct fg_thread_snapshot *fg_thread_snapshot_take(pid_t pid, pid_t thread, bool with_native)
 {
     const pid_t id = pid ? pid : fg_pid();
     pid = id == fg_pid() ? 0 : id;
@@ -332,12 +332,12 @@ const struct fg_glance *fg_glance_at(pid_t pid, pid_t thread, bool with_native)
     fg_python_open_target(pid);
     observe_all(pid, with_native);
     resolve_location(&threads[0], FG_MAX_NATIVE_FRAMES);
-    fg_frame_copy(&glance.where, &blame.where);
-    struct fg_text place = FG_TEXT(glance.place);
+    fg_frame_copy(&snapshot.where, &blame.where);
+    struct fg_text place = FG_TEXT(snapshot.place);
     fg_blame_describe(&blame, &place);
-    glance.python_position = fg_python_stack_hash(threads[0].python, false);
-    glance.wait = threads[0].wait;
-    glance.native = blame.native;
+    snapshot.python_position = fg_python_stack_hash(threads[0].python, false);
+    snapshot.wait = threads[0].wait;
+    snapshot.native = blame.native;
     fg_target_close();
-    return &glance;
+    return &snapshot;
 }

@@ -17,7 +17,7 @@ enum fg_detail {
 bool fg_thread_dump_write(pid_t pid, enum fg_detail detail, pid_t thread_of_interest,
                           struct fg_text *json);
 
-struct fg_glance {
+struct fg_thread_snapshot {
     struct fg_frame where;
     char source[120];
     char place[512];          /* from fg_blame_describe */
@@ -27,4 +27,4 @@ struct fg_glance {
 };
 
 /* Thread 0 is the main one. NULL if it is gone. Valid until the next dump or snapshot. */
-const struct fg_glance *fg_glance_at(pid_t pid, pid_t thread, bool with_native);
+const struct fg_thread_snapshot *fg_thread_snapshot_take(pid_t pid, pid_t thread, bool with_native);

@@ -46,20 +46,18 @@ static bool contains(const struct tasks *tasks, pid_t id)
 
 void fg_activity_before_start(void)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     before_start.count = fg_threads_list(0, before_start.ids, MAX_TASKS);
-    fg_unlock(held);
 }
 
 void fg_activity_after_start(void)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     scratch.count = fg_threads_list(0, scratch.ids, MAX_TASKS);
     for (size_t i = 0; i < scratch.count && library_threads.count < MAX_TASKS; i++) {
         if (!contains(&before_start, scratch.ids[i]))
             library_threads.ids[library_threads.count++] = scratch.ids[i];
     }
-    fg_unlock(held);
 }
 
 int64_t fg_main_thread_cpu_ns(void)
@@ -112,13 +110,13 @@ static struct counters read_counters(void)
     return now;
 }
 
-static bool is_short_sleep(const struct fg_glance *glance)
+static bool is_short_sleep(const struct fg_thread_snapshot *snapshot)
 {
-    return glance->wait.kind == FG_WAIT_SLEEP && glance->wait.timeout_ms >= 0 &&
-           glance->wait.timeout_ms <= fg_grace_period_ms(FG_SLEEPING, fg_settings.stall_after_ms);
+    return snapshot->wait.kind == FG_WAIT_SLEEP && snapshot->wait.timeout_ms >= 0 &&
+           snapshot->wait.timeout_ms <= fg_grace_period_ms(FG_SLEEPING, fg_settings.stall_after_ms);
 }
 
-static enum fg_activity classify(const struct fg_glance *glance)
+static enum fg_activity classify(const struct fg_thread_snapshot *snapshot)
 {
     const struct counters first = window.first, last = read_counters();
     /* On a loaded host a busy thread gets little CPU, but it is runnable at every sample. */
@@ -135,17 +133,17 @@ static enum fg_activity classify(const struct fg_glance *glance)
         return FG_COMPUTING;
     const bool has_slept_throughout = last.main_cpu_ns == first.main_cpu_ns;
     /* /proc counts no bytes for send and recv, but a transfer keeps waking the thread. */
-    if (!has_slept_throughout && glance &&
-        (glance->wait.kind == FG_WAIT_READ || glance->wait.kind == FG_WAIT_WRITE))
+    if (!has_slept_throughout && snapshot &&
+        (snapshot->wait.kind == FG_WAIT_READ || snapshot->wait.kind == FG_WAIT_WRITE))
         return FG_COMPUTING;
-    return has_slept_throughout && glance && is_short_sleep(glance) ? FG_SLEEPING : FG_IDLE;
+    return has_slept_throughout && snapshot && is_short_sleep(snapshot) ? FG_SLEEPING : FG_IDLE;
 }
 
 enum fg_activity fg_activity_sample(int64_t now_ms, int64_t last_call_ms)
 {
-    const struct fg_held held = fg_enter();
-    const struct fg_glance *glance = fg_glance_at(0, fg_pid(), false);
-    const uint64_t position = glance ? glance->python_position : 0;
+    FG_SCOPED const struct fg_held held = fg_enter();
+    const struct fg_thread_snapshot *snapshot = fg_thread_snapshot_take(0, fg_pid(), false);
+    const uint64_t position = snapshot ? snapshot->python_position : 0;
     if (!window.began_ms)
         window =
             (typeof(window)){.began_ms = now_ms, .first = read_counters(), .position = position};
@@ -154,10 +152,9 @@ enum fg_activity fg_activity_sample(int64_t now_ms, int64_t last_call_ms)
     window.has_moved |= position != window.position;
     enum fg_activity activity = FG_STILL_MEASURING;
     if (now_ms - window.began_ms >= FG_ACTIVITY_WINDOW_MS) {
-        activity = last_call_ms > window.began_ms ? FG_CALLING : classify(glance);
+        activity = last_call_ms > window.began_ms ? FG_CALLING : classify(snapshot);
         window.began_ms = 0;
     }
-    fg_unlock(held);
     return activity;
 }
 

@@ -60,7 +60,7 @@ static void describe(struct site *site, struct fg_blame *blame)
 
 static int add_site(uintptr_t caller)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     int number = 0;
     sites = sites ?: fg_map(MAX_SITES * sizeof *sites);
     if (sites && site_count < MAX_SITES) {
@@ -72,7 +72,6 @@ static int add_site(uintptr_t caller)
         buckets[bucket].site = number;
         __atomic_store_n(&buckets[bucket].key, key, __ATOMIC_RELEASE);
     }
-    fg_unlock(held);
     return number;
 }
 

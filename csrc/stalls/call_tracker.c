@@ -10,21 +10,21 @@
 #include "stalls/groups.h"
 #include "stalls/watchdog.h"
 
-struct fg_lane fg_call_slots[FG_MAX_CALL_SLOTS];
+struct fg_call_slot fg_call_slots[FG_MAX_CALL_SLOTS];
 bool (*fg_is_background_caller)(uintptr_t address);
 static bool have_started;
 
 static FG_THREAD_LOCAL struct {
-    struct fg_lane *slot;
+    struct fg_call_slot *slot;
     bool has_claimed;
 } this_thread;
 
-static bool is_free(const struct fg_lane *slot, bool may_reuse)
+static bool is_free(const struct fg_call_slot *slot, bool may_reuse)
 {
     return !slot->thread || (may_reuse && syscall(SYS_tgkill, fg_pid(), slot->thread, 0) != 0);
 }
 
-static struct fg_lane *claim_slot(uintptr_t caller)
+static struct fg_call_slot *claim_slot(uintptr_t caller)
 {
     this_thread.has_claimed = true;
     const struct fg_held held = fg_enter();
@@ -32,23 +32,23 @@ static struct fg_lane *claim_slot(uintptr_t caller)
         fg_tid() != fg_pid() && fg_is_background_caller && fg_is_background_caller(caller);
     /* The first pass looks for an unused slot, the second for one whose thread has exited. */
     for (size_t i = 0; !is_ignored && !this_thread.slot && i < 2 * FG_MAX_CALL_SLOTS; i++) {
-        struct fg_lane *slot = &fg_call_slots[i % FG_MAX_CALL_SLOTS];
+        struct fg_call_slot *slot = &fg_call_slots[i % FG_MAX_CALL_SLOTS];
         if (is_free(slot, i >= FG_MAX_CALL_SLOTS)) {
-            *slot = (struct fg_lane){.thread = fg_tid()};
+            *slot = (struct fg_call_slot){.thread = fg_tid()};
             this_thread.slot = slot;
         }
     }
     have_started = true;
-    fg_unlock(held);
+    fg_unlock(&held);
     fg_watchdog_start();
     return this_thread.slot;
 }
 
-struct fg_lane *fg_call_enter(struct fg_step call, uintptr_t caller, uintptr_t stack_address)
+struct fg_call_slot *fg_call_enter(struct fg_call call, uintptr_t caller, uintptr_t stack_address)
 {
     if (!fg_settings.stall_after_ms)
         return NULL;
-    struct fg_lane *slot = this_thread.has_claimed ? this_thread.slot : claim_slot(caller);
+    struct fg_call_slot *slot = this_thread.has_claimed ? this_thread.slot : claim_slot(caller);
     if (!slot)
         return NULL;
     /* Ignore a nested call. If the new call is not deeper, an exception ended the open one. */
@@ -67,7 +67,7 @@ struct fg_lane *fg_call_enter(struct fg_step call, uintptr_t caller, uintptr_t s
     return slot;
 }
 
-void fg_call_leave(struct fg_lane *slot, bool has_failed)
+void fg_call_leave(struct fg_call_slot *slot, bool has_failed)
 {
     if (!slot || !(slot->sequence & 1))
         return;
@@ -83,12 +83,12 @@ bool fg_calls_have_started(void)
     return have_started;
 }
 
-const struct fg_step *fg_call_at(const struct fg_lane *slot, uint64_t sequence)
+const struct fg_call *fg_call_at(const struct fg_call_slot *slot, uint64_t sequence)
 {
     return &slot->calls[(sequence - 1) / 2 % FG_CALLS_PER_SLOT];
 }
 
-void fg_call_write(const struct fg_step *call, struct fg_text *json)
+void fg_call_write(const struct fg_call *call, struct fg_text *json)
 {
     static const char *const kinds[] = {
         [FG_COLLECTIVE] = "collective",
@@ -106,7 +106,7 @@ void fg_call_write(const struct fg_step *call, struct fg_text *json)
 
 void fg_calls_write_finished(struct fg_text *json)
 {
-    const struct fg_lane *busiest = &fg_call_slots[0];
+    const struct fg_call_slot *busiest = &fg_call_slots[0];
     for (size_t i = 1; i < FG_MAX_CALL_SLOTS; i++)
         busiest = fg_call_slots[i].sequence > busiest->sequence ? &fg_call_slots[i] : busiest;
     fg_json_open(json, "left", '[');
@@ -126,6 +126,6 @@ FG_RUN_BY_CHILD void fg_calls_forget(void)
     have_started = this_thread.has_claimed = false;
     this_thread.slot = NULL;
     for (size_t i = 0; i < FG_MAX_CALL_SLOTS && fg_call_slots[i].thread; i++)
-        fg_call_slots[i] = (struct fg_lane){0};
+        fg_call_slots[i] = (struct fg_call_slot){0};
     fg_groups_forget();
 }

@@ -19,7 +19,7 @@ enum fg_call_kind {
     FG_SHUTDOWN
 };
 
-struct fg_step {
+struct fg_call {
     const char *name; /* never freed */
     uint64_t group;   /* its id, or 0 */
     int64_t number;   /* among the group's collectives, from 1; or 0 */
@@ -28,16 +28,16 @@ struct fg_step {
     uint8_t kind;
 };
 
-struct fg_lane {
+struct fg_call_slot {
     _Alignas(64) uint64_t sequence; /* counts entries and exits, so it is odd during a call */
     uint64_t failed_sequence;       /* its value after the last call that ended in an error */
     uintptr_t stack_address;        /* of the current call's frame */
     pid_t thread;
-    struct fg_step calls[FG_CALLS_PER_SLOT];
+    struct fg_call calls[FG_CALLS_PER_SLOT];
     char label[96]; /* the job's name for the current call's tensor */
 };
 
-extern struct fg_lane fg_call_slots[FG_MAX_CALL_SLOTS];
+extern struct fg_call_slot fg_call_slots[FG_MAX_CALL_SLOTS];
 
 /* Set by an adapter whose library makes calls on a thread of its own, even when the job makes no
  * progress. A thread is not tracked if this is true for its first caller. */
@@ -48,14 +48,14 @@ extern bool (*fg_is_background_caller)(uintptr_t address);
 
 /* Returns NULL if the call is not tracked, for example because it is nested in another. Pass the
  * result to fg_call_leave either way. */
-struct fg_lane *fg_call_enter(struct fg_step call, uintptr_t caller, uintptr_t stack_address);
-void fg_call_leave(struct fg_lane *slot, bool has_failed);
+struct fg_call_slot *fg_call_enter(struct fg_call call, uintptr_t caller, uintptr_t stack_address);
+void fg_call_leave(struct fg_call_slot *slot, bool has_failed);
 
 /* Whether this process has begun to initialise MPI, Horovod or torch.distributed. */
 bool fg_calls_have_started(void);
 /* The call that the slot's thread was in, or had just left, at that sequence number. */
-const struct fg_step *fg_call_at(const struct fg_lane *slot, uint64_t sequence);
-void fg_call_write(const struct fg_step *call, struct fg_text *json);
+const struct fg_call *fg_call_at(const struct fg_call_slot *slot, uint64_t sequence);
+void fg_call_write(const struct fg_call *call, struct fg_text *json);
 /* Adds "left": the last finished calls, newest first. Hold the lock. */
 void fg_calls_write_finished(struct fg_text *json);
 /* In a new child. */

@@ -37,7 +37,7 @@ static void write_death(const struct death *death, struct fg_text *json)
 
 static void record_death(pid_t child, int signal)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     struct death *death = &deaths[death_count++ % FG_COUNT(deaths)];
     *death = (struct death){fg_process.pid, child, signal, fg_uptime_ms()};
     if (fg_settings.is_enabled && death_count <= MAX_RECORDED_DEATHS) {
@@ -45,7 +45,6 @@ static void record_death(pid_t child, int signal)
         write_death(death, json);
         fg_record_commit(json);
     }
-    fg_unlock(held);
 }
 
 static pid_t wrap_waitpid(pid_t pid, int *status, int options)

@@ -10,7 +10,7 @@
 #include "output/trusted_paths.h"
 #include "stalls/watchdog.h"
 
-#define ANNOUNCEMENT_FILE "bell"
+#define ANNOUNCEMENT_FILE "announcement"
 #define FORMAT_LINE "format: 1\n"
 /* A file is overwritten in one write and never truncated, so a reader never sees it empty. */
 #define FILE_SIZE 128
@@ -23,14 +23,8 @@ static bool were_created;
 static const char *path_of(const char *name, int64_t number)
 {
     static char path[sizeof directory + 64];
-    struct fg_text text = FG_TEXT(path);
-    if (!directory[0])
-        return "";
-    fg_text_add(&text, directory);
-    fg_text_add(&text, name);
-    if (number >= 0)
-        fg_text_number(&text, number);
-    return path;
+    FG_FORMAT(path, number < 0 ? "%s%s" : "%s%s%ld", directory, name, number);
+    return directory[0] ? path : "";
 }
 
 /* Each launch has its own stamps, but a request for stacks goes to all of them. */
@@ -39,21 +33,13 @@ static const char *stamp_path(const char *name)
     return path_of(name, strcmp(name, FG_REQUEST_FILE) == 0 ? -1 : launch);
 }
 
-struct field {
-    const char *label;
-    int64_t value;
-};
-
-static bool store(const char *path, int flags, const struct field *fields, size_t count)
+/* "lines" may have one %ld, for the number. */
+static bool store(const char *path, int flags, const char *lines, int64_t number)
 {
     char content[FILE_SIZE + 1];
     struct fg_text text = FG_TEXT(content);
     fg_text_add(&text, FORMAT_LINE);
-    for (const struct field *field = fields; field < fields + count; field++) {
-        fg_text_add(&text, field->label);
-        fg_text_number(&text, field->value);
-        fg_text_add(&text, "\n");
-    }
+    fg_text_format(&text, lines, number);
     while (fg_text_room(&text))
         fg_text_add(&text, "\n");
     const int fd = fg_open(path, O_WRONLY | O_CREAT | O_NOFOLLOW | flags);
@@ -79,12 +65,6 @@ static const char *load(const char *path)
     return fg_starts_with(content, FORMAT_LINE) ? content : "";
 }
 
-static bool exists(const char *path)
-{
-    struct stat status;
-    return fg_stat(path, &status);
-}
-
 void fg_control_files_create(void)
 {
     const char *live = fg_live_path("");
@@ -92,14 +72,14 @@ void fg_control_files_create(void)
     launch = fg_rank_launch();
     static const char *const polled[] = {FG_REQUEST_FILE, FG_BUSY_FILE, FG_HEARTBEAT_FILE};
     for (size_t i = 0; i < FG_COUNT(polled); i++)
-        store(stamp_path(polled[i]), O_EXCL, NULL, 0);
-    store(path_of(ANNOUNCEMENT_FILE, -1), O_EXCL, NULL, 0);
-    were_created |= exists(path_of(ANNOUNCEMENT_FILE, -1));
+        store(stamp_path(polled[i]), O_EXCL, "", 0);
+    store(path_of(ANNOUNCEMENT_FILE, -1), O_EXCL, "", 0);
+    were_created |= fg_exists(path_of(ANNOUNCEMENT_FILE, -1));
 }
 
 bool fg_control_files_are_deleted(void)
 {
-    return were_created && !exists(stamp_path(FG_BUSY_FILE));
+    return were_created && !fg_exists(stamp_path(FG_BUSY_FILE));
 }
 
 void fg_announcement_read(struct fg_announcement *announcement)
@@ -116,20 +96,18 @@ void fg_announcement_read(struct fg_announcement *announcement)
 
 void fg_announcement_write(const struct fg_announcement *announcement)
 {
-    const struct field fields[] = {{"stall: ", announcement->stall},
-                                   {"phase: ", announcement->phase},
-                                   {"rank: ", announcement->rank},
-                                   {"waited: ", announcement->waited_ms},
-                                   {"launch: ", launch},
-                                   {"group: ", announcement->group}};
-    store(path_of(ANNOUNCEMENT_FILE, -1), 0, fields, FG_COUNT(fields));
+    char lines[FILE_SIZE];
+    FG_FORMAT(lines, "stall: %ld\nphase: %d\nrank: %d\nwaited: %ld\nlaunch: %ld\ngroup: %ld",
+              announcement->stall, announcement->phase, announcement->rank, announcement->waited_ms,
+              launch, announcement->group);
+    store(path_of(ANNOUNCEMENT_FILE, -1), 0, lines, 0);
 }
 
 bool fg_stall_number_claim(int64_t *stall)
 {
     for (;; ++*stall) {
         const char *path = path_of("stall-", *stall);
-        if (store(path, O_EXCL, &(struct field){"launch: ", launch}, 1) || errno != EEXIST)
+        if (store(path, O_EXCL, "launch: %ld", launch) || errno != EEXIST)
             return true;
         const int64_t owner = fg_labelled_number(load(path), "launch:");
         if (owner == launch || owner < 0)
@@ -145,7 +123,7 @@ int64_t fg_stamp_read(const char *name)
 void fg_stamp_update(const char *name, bool is_dumping)
 {
     const int64_t stamp = fg_now_microseconds() * 2 + is_dumping;
-    store(stamp_path(name), 0, &(struct field){"stamp: ", stamp}, 1);
+    store(stamp_path(name), 0, "stamp: %ld", stamp);
 }
 
 static const char *registry_path(int rank)
@@ -155,7 +133,7 @@ static const char *registry_path(int rank)
 
 void fg_registry_add(int rank)
 {
-    store(registry_path(rank), 0, &(struct field){"pid: ", fg_pid()}, 1);
+    store(registry_path(rank), 0, "pid: %ld", fg_pid());
 }
 
 pid_t fg_registry_pid(int rank)
@@ -167,12 +145,12 @@ bool fg_registry_is_complete(void)
 {
     const int world_size = fg_watchdog_rank().world_size;
     static int registered;
-    while (registered < world_size && exists(registry_path(registered)))
+    while (registered < world_size && fg_exists(registry_path(registered)))
         registered++;
     return registered >= world_size;
 }
 
 bool fg_has_supervisor(void)
 {
-    return exists(path_of("supervisor", -1));
+    return fg_exists(path_of("supervisor", -1));
 }

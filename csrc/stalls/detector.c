@@ -152,7 +152,7 @@ int64_t fg_detector_tick(struct fg_detector *detector)
     const bool must_respond =
         !detector->killed_at_ms &&
         (has_request(detector) || is_stalled_rank(detector) || needs_unprompted_dump(detector));
-    fg_unlock(held);
+    fg_unlock(&held);
 
     const bool is_measuring = must_respond && !fg_rules_is_waiting(detector);
     if (!is_measuring || suspended_ms)
@@ -168,7 +168,7 @@ int64_t fg_detector_tick(struct fg_detector *detector)
         kill_job_if_due(detector);
     if (fg_rules_should_exit(detector))
         fg_watchdog_exit_rank();
-    fg_unlock(held);
+    fg_unlock(&held);
     detector->last_tick_end_ms = fg_uptime_ms();
     return is_measuring ? FG_ACTIVITY_INTERVAL_MS : FG_TICK_MS;
 }

@@ -2,7 +2,6 @@
 
 #include "base/process.h"
 #include "base/procfs.h"
-#include "base/settings.h"
 #include "output/records.h"
 #include "stalls/children.h"
 #include "stalls/groups.h"
@@ -53,17 +52,17 @@ static void write_wait(const struct fg_detector *detector, struct fg_text *json)
 {
     const struct fg_call_wait *wait = &detector->waits.current;
     const pid_t thread = fg_rules_waiting_thread(detector) ?: fg_pid();
-    struct fg_step call = wait->call;
+    struct fg_call call = wait->call;
     /* Prefer the live stack: many callers can share one call site. */
-    const struct fg_glance *glance = fg_glance_at(0, thread, false);
-    const bool has_line = glance && glance->where.file[0];
+    const struct fg_thread_snapshot *snapshot = fg_thread_snapshot_take(0, thread, false);
+    const bool has_line = snapshot && snapshot->where.file[0];
     call.site = has_line ? 0 : call.site;
 
     fg_json_open(json, "waiting", '{');
     fg_call_write(&call, json);
     if (has_line) {
-        fg_frame_write(&glance->where, "where", json);
-        fg_json_string(json, "source", glance->source);
+        fg_frame_write(&snapshot->where, "where", json);
+        fg_json_string(json, "source", snapshot->source);
     }
     fg_json_string(json, "label", wait->slot ? wait->slot->label : NULL);
     fg_json_number(json, "thread", thread);

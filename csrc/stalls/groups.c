@@ -53,34 +53,31 @@ static struct fg_group *add_entry(struct entry **bucket)
 
 struct fg_group *fg_group_add(struct fg_group group)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     struct entry **bucket = bucket_of(group.handle);
     struct fg_group *kept = find(bucket, group.handle) ?: find(bucket, 0) ?: add_entry(bucket);
     if (kept)
         *kept = group;
-    fg_unlock(held);
     return kept;
 }
 
 void fg_group_remove(uint64_t handle, uint64_t id)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     struct fg_group *group = fg_group_of(handle);
     if (group && group->id == id)
         group->handle = 0;
-    fg_unlock(held);
 }
 
 uint64_t fg_group_next_id(uint64_t first)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     uint64_t taken = 0;
     for (const struct entry *entry = newest; entry; entry = entry->older) {
         const uint64_t position = entry->group.id - first;
         if (entry->group.handle && position < MAX_GROUPS_WITH_SAME_MEMBERS && position >= taken)
             taken = position + 1;
     }
-    fg_unlock(held);
     return first + taken;
 }
 

@@ -21,9 +21,9 @@ static __attribute__((noinline)) long enter_namespace(long (*call)(long, ...), l
                                                       long c)
 {
     long result = call(a, b, c);
-    if ((int)result != 0 && (errno == EINVAL || errno == EUSERS) && fg_watchdog_step_aside()) {
+    if ((int)result != 0 && (errno == EINVAL || errno == EUSERS) && fg_watchdog_pause()) {
         result = call(a, b, c);
-        fg_watchdog_come_back();
+        fg_watchdog_resume();
     }
     return result;
 }

@@ -10,11 +10,7 @@
 /* Record bytes per data line. Launchers do not split a line this short. */
 #define PIECE_SIZE 600
 
-static void add_seconds(struct fg_text *text, int64_t milliseconds)
-{
-    fg_text_number(text, (milliseconds + 500) / 1000);
-    fg_text_add(text, " s");
-}
+#define SECONDS(milliseconds) (((milliseconds) + 500) / 1000)
 
 /* Base64 survives any format that a log may be wrapped in. */
 static void add_base64(struct fg_text *text, const unsigned char *bytes, size_t count)
@@ -48,14 +44,8 @@ static void print_data_lines(const struct fg_text *record)
     const size_t pieces = (record->length + PIECE_SIZE - 1) / PIECE_SIZE;
     for (size_t piece = 0; piece < pieces; piece++) {
         const size_t start = piece * PIECE_SIZE, left = record->length - start;
-        struct fg_text text = fg_message_begin();
-        fg_message_next_line(&text, "data");
-        fg_text_hex(&text, name, 16);
-        fg_text_add(&text, ":");
-        fg_text_number(&text, (int64_t)piece + 1);
-        fg_text_add(&text, "/");
-        fg_text_number(&text, (int64_t)pieces);
-        fg_text_add(&text, ":");
+        struct fg_text text = fg_message_begin("data");
+        fg_text_format(&text, "%016lx:%lu/%lu:", name, piece + 1, pieces);
         add_base64(&text, (const unsigned char *)record->data + start,
                    left < PIECE_SIZE ? left : PIECE_SIZE);
         fg_text_add(&text, ";");
@@ -70,45 +60,38 @@ static bool end_and_print(struct fg_text *record)
     return true;
 }
 
-static void add_place(struct fg_text *text, const struct fg_glance *glance)
+static void add_place(struct fg_text *text, const struct fg_thread_snapshot *snapshot)
 {
-    fg_text_printable(text, glance->place);
-    fg_text_add(text, glance->source[0] ? "    " : "");
-    fg_text_printable(text, glance->source);
+    fg_text_printable(text, snapshot->place);
+    fg_text_add(text, snapshot->source[0] ? "    " : "");
+    fg_text_printable(text, snapshot->source);
 }
 
 /* `forkguard explain` reads the tag and the word after it, so the rest can be reworded. */
 static void add_tag(struct fg_text *text, const char *word)
 {
     fg_message_add_identity(text, "stall");
-    fg_text_add(text, ", ");
-    fg_text_add(text, word);
+    fg_text_format(text, ", %s", word);
 }
 
 static void add_headline(struct fg_text *text, const struct fg_dump *dump)
 {
     const struct fg_detector *detector = dump->detector;
     if (fg_rules_is_waiting(detector)) {
-        fg_text_add(text, "has waited ");
-        add_seconds(text, fg_rules_waited_ms(detector));
-        fg_text_add(text, " for other ranks in ");
+        fg_text_format(text, "has waited %ld s for other ranks in ",
+                       SECONDS(fg_rules_waited_ms(detector)));
         fg_text_printable(text, detector->waits.current.call.name);
         add_tag(text, "waiting");
         return;
     }
-    if (dump->reason == FG_UNPROMPTED) {
-        fg_text_add(text, "no collective call for ");
-        add_seconds(text, detector->now_ms - detector->waits.quiet_since_ms);
-    } else if (detector->warning->first_ms) {
-        fg_text_add(text, detector->warning->library);
-        fg_text_add(text, " reports missing ranks");
-    } else {
-        fg_text_add(text, "rank ");
-        fg_text_number(text, detector->announcement.rank);
-        fg_text_add(text, " is waiting for other ranks");
-    }
-    fg_text_add(text, "; this rank is ");
-    fg_text_add(text, fg_activity_name(dump->activity));
+    const int64_t quiet_ms = detector->now_ms - detector->waits.quiet_since_ms;
+    if (dump->reason == FG_UNPROMPTED)
+        fg_text_format(text, "no collective call for %ld s", SECONDS(quiet_ms));
+    else if (detector->warning->first_ms)
+        fg_text_format(text, "%s reports missing ranks", detector->warning->library);
+    else
+        fg_text_format(text, "rank %d is waiting for other ranks", detector->announcement.rank);
+    fg_text_format(text, "; this rank is %s", fg_activity_name(dump->activity));
     if (dump->reason == FG_FOR_STALL)
         add_tag(text, "missing");
 }
@@ -120,10 +103,11 @@ static void add_children(struct fg_text *text)
     size_t printed_count = 0;
     const size_t count = fg_descendants_list(0, children, FG_COUNT(children));
     for (size_t i = 0; i < count && printed_count < MAX_PRINTED_CHILDREN; i++) {
-        const struct fg_glance *glance = fg_glance_at(children[i], children[i], false);
-        if (!glance || !glance->where.file[0])
+        const struct fg_thread_snapshot *snapshot =
+            fg_thread_snapshot_take(children[i], children[i], false);
+        if (!snapshot || !snapshot->where.file[0])
             continue;
-        const uint64_t place = fg_hash_string(FG_HASH_START, glance->place);
+        const uint64_t place = fg_hash_string(FG_HASH_START, snapshot->place);
         bool is_printed = false;
         for (size_t k = 0; k < printed_count; k++)
             is_printed |= printed[k] == place;
@@ -131,24 +115,22 @@ static void add_children(struct fg_text *text)
             continue;
         printed[printed_count++] = place;
         fg_message_next_line(text, "child");
-        fg_text_number(text, children[i]);
-        fg_text_add(text, " at ");
-        add_place(text, glance);
+        fg_text_format(text, "%d at ", children[i]);
+        add_place(text, snapshot);
     }
 }
 
 static void print_dump(const struct fg_dump *dump)
 {
-    struct fg_text text = fg_message_begin();
-    fg_message_next_line(&text, NULL);
+    struct fg_text text = fg_message_begin(NULL);
     add_headline(&text, dump);
     const pid_t thread = fg_rules_waiting_thread(dump->detector) ?: fg_pid();
-    const struct fg_glance *glance = fg_glance_at(0, thread, false);
-    if (glance && !glance->where.file[0])
-        glance = fg_glance_at(0, thread, true);
-    if (glance) {
+    const struct fg_thread_snapshot *snapshot = fg_thread_snapshot_take(0, thread, false);
+    if (snapshot && !snapshot->where.file[0])
+        snapshot = fg_thread_snapshot_take(0, thread, true);
+    if (snapshot) {
         fg_message_next_line(&text, "at");
-        add_place(&text, glance);
+        add_place(&text, snapshot);
     }
     if (!fg_rules_is_waiting(dump->detector))
         add_children(&text);
@@ -195,8 +177,7 @@ void fg_report_event(int64_t stall, enum fg_outcome outcome, int64_t waited_ms)
     if (!must_print())
         return;
     if (events[outcome].headline[0]) {
-        struct fg_text text = fg_message_begin();
-        fg_message_next_line(&text, NULL);
+        struct fg_text text = fg_message_begin(NULL);
         fg_text_add(&text, events[outcome].headline);
         add_tag(&text, events[outcome].name);
         fg_message_send(&text);

@@ -71,7 +71,7 @@ bool fg_rules_is_waiting(const struct fg_detector *detector)
 
 pid_t fg_rules_waiting_thread(const struct fg_detector *detector)
 {
-    const struct fg_lane *slot = detector->waits.current.slot;
+    const struct fg_call_slot *slot = detector->waits.current.slot;
     return slot && fg_rules_is_waiting(detector) ? slot->thread : 0;
 }
 

@@ -13,17 +13,16 @@ struct fg_library_warning fg_library_warning;
 static const char *find_native_call(void)
 {
     const char *name = NULL;
-    const struct fg_held held = fg_enter();
-    const struct fg_glance *glance = fg_glance_at(0, fg_pid(), true);
-    for (size_t i = 0; glance && i < glance->native.depth; i++) {
-        const char *symbol = glance->native.symbols[i];
+    FG_SCOPED const struct fg_held held = fg_enter();
+    const struct fg_thread_snapshot *snapshot = fg_thread_snapshot_take(0, fg_pid(), true);
+    for (size_t i = 0; snapshot && i < snapshot->native.depth; i++) {
+        const char *symbol = snapshot->native.symbols[i];
         if (fg_starts_with(symbol, "_ZN4c10d7Reducer"))
             name = "DDP's allreduce";
         else if (!name && fg_starts_with(symbol, "_ZN4c10d") && !strstr(symbol, "Store") &&
                  !strstr(symbol, "detail"))
             name = "a torch collective";
     }
-    fg_unlock(held);
     return name;
 }
 
@@ -36,8 +35,8 @@ static void choose_wait(struct fg_waits *waits)
         const uint64_t sequence = waits->slots[i].sequence;
         if (!(sequence & 1))
             continue;
-        const struct fg_lane *slot = &fg_call_slots[i];
-        const struct fg_step call = *fg_call_at(slot, sequence);
+        const struct fg_call_slot *slot = &fg_call_slots[i];
+        const struct fg_call call = *fg_call_at(slot, sequence);
         const bool is_listener = call.kind == FG_MESSAGE && slot->thread != fg_pid();
         int64_t since_ms = is_listener ? waits->asleep_since_ms : waits->slots[i].since_ms;
         if (call.kind == FG_MESSAGE)

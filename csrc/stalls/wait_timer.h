@@ -4,9 +4,9 @@
 #include "stalls/call_tracker.h"
 
 struct fg_call_wait {
-    struct fg_step call;
-    const struct fg_lane *slot; /* NULL for a wait in torch's native code */
-    uint64_t id;                /* differs from the next wait's; 0 if there is no wait */
+    struct fg_call call;
+    const struct fg_call_slot *slot; /* NULL for a wait in torch's native code */
+    uint64_t id;                     /* differs from the next wait's; 0 if there is no wait */
     int64_t since_ms;
 };
 

@@ -123,9 +123,8 @@ static void create_thread(void)
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &job_mask, NULL, sizeof job_mask);
     if (!is_running) {
         watchdog.pthread = 0;
-        const struct fg_held held = fg_enter();
+        FG_SCOPED const struct fg_held held = fg_enter();
         fg_message_line("cannot start a thread, so this process is not watched for stalls");
-        fg_unlock(held);
     }
     errno = caller_errno;
 }
@@ -170,7 +169,7 @@ void fg_watchdog_start_with_program(bool is_lead)
         return;
     const struct fg_held held = fg_enter();
     const bool needs_thread = set_up(is_lead);
-    fg_unlock(held);
+    fg_unlock(&held);
     if (!needs_thread)
         return;
     static bool has_exit_handler;
@@ -224,7 +223,7 @@ void fg_watchdog_stop(void)
     watchdog.pid = 0;
 }
 
-bool fg_watchdog_step_aside(void)
+bool fg_watchdog_pause(void)
 {
     if (watchdog.pid != fg_pid())
         return false;
@@ -243,7 +242,7 @@ void fg_watchdog_on_main_thread_exit(void)
         create_thread();
 }
 
-void fg_watchdog_come_back(void)
+void fg_watchdog_resume(void)
 {
     if (watchdog.pid == fg_pid())
         create_thread();
@@ -251,14 +250,13 @@ void fg_watchdog_come_back(void)
 
 void fg_watchdog_set_rank(int rank, int world_size)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     const struct fg_rank before = fg_watchdog_rank();
     /* Keep the larger world: a second framework may number only a part of the job. */
     if (world_size > watchdog.framework_rank.world_size || watchdog.pid != fg_process.pid)
         fg_process.place = watchdog.framework_rank = (struct fg_rank){rank, world_size};
     if (watchdog.pid == fg_process.pid && fg_watchdog_rank().rank != before.rank)
         fg_registry_add(rank);
-    fg_unlock(held);
 }
 
 struct fg_rank fg_watchdog_rank(void)
@@ -270,7 +268,6 @@ FG_RUN_BY_CHILD void fg_watchdog_note_exit(int status)
 {
     if (!watchdog.pid || watchdog.pid != fg_pid() || fg_lock_is_held_here())
         return;
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     fg_detector_end(&watchdog.detector, status);
-    fg_unlock(held);
 }

@@ -15,9 +15,9 @@ void fg_watchdog_stop(void);
 
 /* With more than one thread, Python 3.12 and later warn at os.fork, and the kernel refuses some
  * namespaces. So if the watchdog is the only other thread, it exits for the duration of such a
- * call. If this returns true, call fg_watchdog_come_back afterwards. */
-bool fg_watchdog_step_aside(void);
-void fg_watchdog_come_back(void);
+ * call. If this returns true, call fg_watchdog_resume afterwards. */
+bool fg_watchdog_pause(void);
+void fg_watchdog_resume(void);
 
 /* For a main thread that calls pthread_exit. The last thread to exit flushes the job's stdio
  * buffers. That may be the watchdog, so from here on it shares the job's descriptors. */

@@ -59,7 +59,7 @@ void fg_assumption_begin_hazard(const char *cause)
 {
     if (!fg_settings.profile_name || hazard.has_begun || !fg_settings.is_enabled)
         return;
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     struct fg_blame *blame = fg_blame_now();
     struct fg_text origin = FG_TEXT(hazard.origin);
     fg_text_add(&origin, cause);
@@ -70,7 +70,6 @@ void fg_assumption_begin_hazard(const char *cause)
     hazard.variables = fg_fork_safe_variables();
     hazard.has_begun = true;
     fg_assumption_record();
-    fg_unlock(held);
 }
 
 static bool is_libfabric_from(int minor, int patch)

@@ -5,7 +5,6 @@
 #include "base/lock.h"
 #include "loader/dynamic.h"
 #include "verdict/devices.h"
-#include "verdict/fabric.h"
 #include "verdict/smaps.h"
 
 static struct range {
@@ -61,12 +60,11 @@ static int advise(void *address, size_t size, int advice, bool is_cxi)
     /* If MADV_DOFORK fails, the memory was already unmapped, so the mark is gone too. */
     if (advice == MADV_DOFORK || (advice == MADV_DONTFORK && result == 0)) {
         const uintptr_t start = (uintptr_t)address;
-        const struct fg_held held = fg_lock();
+        FG_SCOPED const struct fg_held held = fg_lock();
         if (advice == MADV_DONTFORK)
             note_mark(start, start + size, is_cxi);
         else if (marked_in == fg_pid())
             remove_range(start, start + size);
-        fg_unlock(held);
     }
     return result;
 }

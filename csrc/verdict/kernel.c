@@ -68,8 +68,7 @@ static enum fg_answer reports_copy_on_fork(void)
 static bool is_ib_core_in_tree(void)
 {
     char taint[32];
-    struct stat status;
-    if (fg_stat("/sys/module/ib_core", &status)) /* A built-in module has no taint file. */
+    if (fg_exists("/sys/module/ib_core")) /* A built-in module has no taint file. */
         return !fg_read_file("/sys/module/ib_core/taint", taint, sizeof taint) ||
                !strchr(taint, 'O');
     /* A container may hide the modules, but not whether any of them is out of tree. */

@@ -77,16 +77,14 @@ static void set_markers(bool are_present)
 
 static void lock_and_set_markers(bool are_present)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     set_markers(are_present);
-    fg_unlock(held);
 }
 
 /* The pid that has already joined as this rank: ours before an exec, or an ancestor's. Else 0. */
 static pid_t find_earlier_member(const struct fg_rendezvous *rendezvous)
 {
     struct fg_task task;
-    struct stat status;
     pid_t pid = fg_pid();
     for (int depth = 0; depth < MAX_ANCESTORS && pid > 0 && fg_task_read(pid, 0, &task); depth++) {
         /* MPICH has no variable for the job's id, so a rank of a nested job looks like the rank
@@ -94,7 +92,7 @@ static pid_t find_earlier_member(const struct fg_rendezvous *rendezvous)
         if (fg_starts_with(task.name, "hydra_") || fg_starts_with(task.name, "mpiexec"))
             break;
         const char *path = marker_path(marker_of(rendezvous, pid, &task));
-        if (path && fg_stat(path, &status))
+        if (path && fg_exists(path))
             return pid;
         pid = task.parent;
     }
@@ -131,7 +129,7 @@ bool fg_restart_review_start(const struct fg_rendezvous *rendezvous, const char 
 
     struct fg_held held = fg_enter();
     const pid_t earlier = rendezvous->has_launcher() ? find_earlier_member(rendezvous) : 0;
-    fg_unlock(held);
+    fg_unlock(&held);
     if (earlier) {
         struct fg_facts facts = {.conditions =
                                      FG_IF_SECOND_START | rendezvous->restart_conditions(true)};
@@ -144,18 +142,17 @@ bool fg_restart_review_start(const struct fg_rendezvous *rendezvous, const char 
     }
     held = fg_enter();
     join(rendezvous, fg_settings.is_enabled);
-    fg_unlock(held);
+    fg_unlock(&held);
     return true;
 }
 
 void fg_restart_note_started(const struct fg_rendezvous *rendezvous)
 {
-    const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter();
     struct fg_task task;
     /* In a forked child, the library reports its parent's start. */
     if (!membership_of(rendezvous)->pid && fg_task_read(0, 0, &task) && !task.is_forked)
         join(rendezvous, false);
-    fg_unlock(held);
 }
 
 bool fg_restart_has_joined(void)
@@ -181,7 +178,7 @@ int fg_restart_review_exec(const char *call, const char *program, bool searches_
     set_markers(true); /* A change of user may have moved the live directory. */
     const char *path = fg_exec_target_resolve(program, searches_path);
     const bool is_restart = path && (is_running || fg_exec_target_is_this_program(path, arguments));
-    fg_unlock(held);
+    fg_unlock(&held);
     if (!is_restart)
         return 0;
 

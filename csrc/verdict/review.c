@@ -227,7 +227,7 @@ struct fg_decision fg_review(const struct fg_attempt *call)
     decision.site = fg_site_number(site);
     decision.is_new_site = site->count == 1;
     fg_dedup_share();
-    fg_unlock(held);
+    fg_unlock(&held);
 
     if (decision.action == FG_ABORTED)
         abort_without_handler();

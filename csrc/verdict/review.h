@@ -18,7 +18,7 @@ enum fg_action {
 
 /* What the fork is for, if the Python hooks have said so. */
 enum fg_purpose {
-    FG_PURPOSE_UNTOLD,
+    FG_PURPOSE_UNKNOWN,
     FG_PURPOSE_EXEC,
     FG_PURPOSE_PREEXEC_FN,
     FG_PURPOSE_SERVED

@@ -20,7 +20,7 @@ static bool is_ordinary_memory(const char *heading)
            fg_starts_with(device, " /dev/shm/") || fg_starts_with(device, " /dev/hugepages");
 }
 
-static void consider_line(const char *line, struct search *search)
+static void parse_line(const char *line, struct search *search)
 {
     const char *rest;
     const uintptr_t start = fg_parse_hex(line, &rest);
@@ -59,7 +59,7 @@ struct fg_smaps_marks fg_smaps_find_marks(pid_t pid, uintptr_t address, int64_t 
             fg_text_add_bytes(&text, at, (size_t)((newline ? newline : end) - at));
             if (!newline)
                 break;
-            consider_line(line, &search);
+            parse_line(line, &search);
             text = FG_TEXT(line);
             at = newline + 1;
         }

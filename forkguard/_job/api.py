@@ -62,7 +62,7 @@ def _loaded_shim() -> Shim | None:
 
 def _begin_run(run_id: str | None, out: str | None) -> runs.Run:
     run = runs.locate(run_id or runs.inherited_id() or runs.new_id(out), out)
-    run, refusal = runs.away_from_strangers(run)
+    run, refusal = runs.moved_if_untrusted(run)
     if refusal:
         with contextlib.suppress(OSError):
             os.write(2, os.fsencode(f"forkguard: {printable(refusal)}\n"))
@@ -88,7 +88,7 @@ def _set_fork_server(is_wanted: bool) -> None:
 def _set_efa_fork_safe(shim: Shim) -> None:
     if not any(library["name"] == "libfabric" for library in shim.check().fabric["libraries"]):
         os.environ["FI_EFA_FORK_SAFE"] = "1"
-        shim.note_precaution()
+        shim.note_efa_fork_safe()
         return
     from forkguard._job import late_install
 
@@ -157,7 +157,7 @@ def install(
     if state.mode != "log" and not shim.is_interposed():
         _warn_once("forkguard cannot patch libc here: forks are logged, but cannot be stopped")
     shim.configure(state._replace(enabled=True))
-    if state.mode == "fix" and shim.is_precaution_due():
+    if state.mode == "fix" and shim.needs_efa_fork_safe():
         _set_efa_fork_safe(shim)
     if "workers" in changed:
         _set_fork_server(chosen.workers == "server")
@@ -289,11 +289,11 @@ def _allowing() -> Iterator[None]:
     if isinstance(shim, str):
         yield
         return
-    shim.accept(+1)
+    shim.allow(+1)
     try:
         yield
     finally:
-        shim.accept(-1)
+        shim.allow(-1)
 
 
 def allow() -> Scope:

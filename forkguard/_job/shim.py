@@ -85,12 +85,12 @@ class Shim:
     def flush(self) -> None:
         self._library.forkguard_flush()
 
-    def is_precaution_due(self) -> bool:
+    def needs_efa_fork_safe(self) -> bool:
         """Whether fix mode should set FI_EFA_FORK_SAFE on this host."""
-        return bool(self._library.forkguard_precaution_is_due())
+        return bool(self._library.forkguard_needs_efa_fork_safe())
 
-    def note_precaution(self) -> None:
-        self._library.forkguard_note_precaution()
+    def note_efa_fork_safe(self) -> None:
+        self._library.forkguard_note_efa_fork_safe()
 
     def spawn(self, request: ctypes.Structure) -> int:
         """Return the child's pid, or minus the errno."""
@@ -104,8 +104,8 @@ class Shim:
         """Print one line on the job's standard error, prefixed with the rank."""
         self._library.forkguard_say(line.encode("utf-8", "backslashreplace"))
 
-    def accept(self, change: int) -> None:
-        self._library.forkguard_accept(change)
+    def allow(self, change: int) -> None:
+        self._library.forkguard_allow(change)
 
 
 def _find_loaded() -> ctypes.PyDLL | None:

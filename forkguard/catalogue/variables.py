@@ -220,14 +220,14 @@ _RULES = (
 )
 
 
-def bearing_on_forks(environment: Environment) -> dict[str, str]:
+def affecting_forks(environment: Environment) -> dict[str, str]:
     names = (name for name in environment if name in _KNOWN or _MISSPELT.fullmatch(name))
     return {name: environment[name] for name in sorted(names)}
 
 
 def remarks(environment: Environment, stack: Stack) -> tuple[Remark, ...]:
     found = []
-    for name, value in bearing_on_forks(environment).items():
+    for name, value in affecting_forks(environment).items():
         rules = (r for r in _RULES if name in r.names and r.holds(value, environment, stack))
         rule = next(rules, None)
         if rule:
@@ -285,7 +285,7 @@ _UCX_WARNS = (
     "That is expected, and harmless on this kernel."
 )
 
-# Least intrusive first. doctor recommends a remedy only after a trial with it has passed.
+# Least intrusive first. doctor recommends a remedy only after a probe with it has passed.
 REMEDIES = (
     Remedy(
         lambda stack: (

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 
-from forkguard.cli import guarding
+from forkguard.cli import run_setup
 from forkguard.cli.common import Parser, write
 from forkguard.config import settings
 from forkguard.launch import environment as environments
@@ -32,7 +32,7 @@ def make_parser() -> Parser:
     parser.add_argument(
         "--format", choices=exports.FORMATS, default="shell", help="output syntax (default: shell)"
     )
-    guarding.add_setting_options(parser)
+    run_setup.add_setting_options(parser)
     return parser
 
 
@@ -56,7 +56,7 @@ def main(arguments: list[str]) -> int:
         _drop_inherited_run(job)
 
     resolved = settings.resolve(flags, as_flags=True)
-    run = guarding.begin_run(resolved, is_rank=False)
+    run = run_setup.begin_run(resolved, is_rank=False)
     runs.leave_open(run)
     variables = environments.exports(flags, resolved, run)
     if is_prolog:

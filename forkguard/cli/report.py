@@ -8,12 +8,12 @@ import sys
 from forkguard._util.text import counted
 from forkguard.cli import selection
 from forkguard.cli.common import Parser, say, write
-from forkguard.cli.guarding import add_acceptance_options
+from forkguard.cli.run_setup import add_acceptance_options
 from forkguard.config import settings
 from forkguard.diagnosis import acceptance, baseline, merge
 from forkguard.diagnosis.model import Report
 from forkguard.errors import InputError
-from forkguard.render import as_text
+from forkguard.render import report_text
 from forkguard.render.formats import FORMATS
 
 _EXAMPLES = """\
@@ -62,6 +62,6 @@ def main(arguments: list[str]) -> int:
         config = config._replace(baseline=os.path.abspath(options.write_baseline))
         _write_baseline(options.write_baseline, report)
     report = acceptance.accept(report, config)
-    outcome = as_text.outcome_of(report, config.fail_on or "error", verbose=config.verbose)
+    outcome = report_text.outcome_of(report, config.fail_on or "error", verbose=config.verbose)
     write(sys.stdout, FORMATS[options.format](outcome))
     return int(outcome.fails)

@@ -7,7 +7,7 @@ import contextlib
 from typing import NoReturn
 
 from forkguard._util import ranks
-from forkguard.cli import guarding
+from forkguard.cli import run_setup
 from forkguard.cli.common import Parser, say
 from forkguard.config import settings
 from forkguard.errors import SettingError
@@ -35,7 +35,7 @@ def make_parser() -> Parser:
         _EXAMPLES,
         usage="%(prog)s [OPTIONS] [--] COMMAND...",
     )
-    guarding.add_setting_options(parser)
+    run_setup.add_setting_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
@@ -69,7 +69,7 @@ def main(arguments: list[str]) -> NoReturn:
             "use `forkguard report --fail-on` after the job"
         )
     command = commands.find(words)
-    run = guarding.begin_run(resolved, is_rank)
+    run = run_setup.begin_run(resolved, is_rank)
     _report_if_unguardable(command, run)
     command, environment = adapters.adapt(
         command,

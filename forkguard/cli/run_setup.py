@@ -78,7 +78,7 @@ def begin_run(resolved: settings.Settings, is_rank: bool) -> runs.Run:
     shares_records = resolved.out is not None and resolved.out == os.environ.get("FORKGUARD_OUT")
     inherited = runs.inherited_id() if is_rank or shares_records else None
     run = runs.locate(inherited or runs.new_id(resolved.out), resolved.out)
-    run, warning = runs.away_from_strangers(run)
+    run, warning = runs.moved_if_untrusted(run)
     if warning:
         say(warning)
     error = runs.begin(run)

@@ -29,9 +29,9 @@ def summarise(
     may_have_missed = has_job_failed and report.coverage.unguarded
     has_content = any((report.findings, report.notes, report.blindness, report.stale))
     if (has_content or may_have_missed or config.verbose) and not config.quiet:
-        from forkguard.render import as_text
+        from forkguard.render import report_text
 
-        write(sys.stderr, as_text.summarise(report, verbose=config.verbose, printed=printed))
+        write(sys.stderr, report_text.summarise(report, verbose=config.verbose, printed=printed))
     is_level_reached = report.reaches(config.fail_on or "never")
     if config.quiet and is_level_reached and report.blindness:
         say(report.blindness)  # Even with --quiet: nothing else would explain the exit status.

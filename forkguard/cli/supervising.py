@@ -76,9 +76,9 @@ def run_job(
     if _has_fail_level(settings):
         import_module("forkguard.cli.summary")  # Now: the job may remove this installation.
     if settings.stall_after:
-        from forkguard.cli import stalling
+        from forkguard.cli import stall_monitor
 
-        result, printed_titles = stalling.supervise(exec_job, environment, settings, run)
+        result, printed_titles = stall_monitor.supervise(exec_job, environment, settings, run)
     else:
         result, printed_titles = supervisor.supervise(exec_job), set()
     _report_fatal_signal(result)

@@ -93,7 +93,9 @@ def all_forks(files: Sequence[RecordFile]) -> list[Fork]:
 
 
 def findings(files: Sequence[RecordFile], world_size: int | None) -> list[Finding]:
-    failures = _merge((event for file in files for event in file.mishaps), lambda e: e.problem)
+    failures = _merge(
+        (event for file in files for event in file.fork_failures), lambda e: e.problem
+    )
     happened = [_finding(fork, has_happened=True) for fork in failures]
     events = (event for file in files for event in file.events.values() if _is_finding(event))
     forks = _merge(events, lambda e: (e.problem, e.verdict, e.is_cured and e.action))

@@ -31,7 +31,7 @@ def _launchers(files: Sequence[RecordFile]) -> list[str]:
     """Return the launchers that started ranks. A script's `mpirun --version` does not count."""
     programs = {file: _program(file) for file in files if file.header}
     is_alone = LAUNCHER_PROGRAMS.issuperset(programs.values())
-    has_lost_child = any(file.unguarded and file.suspicion.has_rank for file in files)
+    has_lost_child = any(file.unguarded and file.hints.has_rank for file in files)
     return sorted(
         {
             program
@@ -66,7 +66,7 @@ def _notes_except_wrappers(files: Sequence[RecordFile]) -> list[RecordFile]:
         if not (note.header and note.unguarded):
             return False
         # After a spawn with a changed environment, the note has only the parent's pid.
-        has_own_pid = note.suspicion.is_by_exec or not note.unguarded.cause
+        has_own_pid = note.hints.is_by_exec or not note.unguarded.cause
         return has_own_pid and job_starts.get(note.header.identity[:2], 0) > note.header.time
 
     return [note for note in notes if not is_wrapper(note)]
@@ -83,8 +83,8 @@ def _unguarded_parts_of_job(files: Sequence[RecordFile], coverage: Coverage) -> 
     is_rank_self_assigned = launchers == {"torch"} and None in with_python
 
     def is_part_of_job(note: RecordFile) -> bool:
-        kind, is_rank, rank = note.suspicion.kind, note.suspicion.is_rank, _rank(note)
-        is_rank_like = kind == "python" and note.suspicion.has_rank
+        kind, is_rank, rank = note.hints.kind, note.hints.is_rank, _rank(note)
+        is_rank_like = kind == "python" and note.hints.has_rank
         if kind == "launcher" and not is_rank:
             # A static program passes LD_PRELOAD on, so a launcher that it starts is guarded.
             is_static = note.unguarded and note.unguarded.reason == _STATIC_REASON
@@ -103,7 +103,7 @@ def _unguarded_parts_of_job(files: Sequence[RecordFile], coverage: Coverage) -> 
 
 def _causes(notes: Sequence[RecordFile]) -> str:
     """A rank's script runs small tools too. Name those only if nothing else ran unguarded."""
-    likely = [note for note in notes if note.suspicion.is_rank or note.suspicion.kind != "tool"]
+    likely = [note for note in notes if note.hints.is_rank or note.hints.kind != "tool"]
     items = (note.unguarded for note in likely or notes if note.unguarded)
     return some_of(list(dict.fromkeys(i.cause or f"{i.program} {i.reason}" for i in items)))
 
@@ -118,9 +118,7 @@ def unseen_job(files: Sequence[RecordFile], coverage: Coverage) -> str | None:
     """Return a sentence on why the job, or some of its ranks, ran unguarded, or else None."""
     notes, launchers = _unguarded_parts_of_job(files, coverage), _launchers(files)
     lost = {rank for rank in map(_rank, notes) if rank is not None}
-    was_launched = any(
-        note.suspicion.is_rank or note.suspicion.kind == "launcher" for note in notes
-    )
+    was_launched = any(note.hints.is_rank or note.hints.kind == "launcher" for note in notes)
     if not (notes or (launchers and _is_world_incomplete(files, coverage))):
         return _lost_after_user_change(files)
 

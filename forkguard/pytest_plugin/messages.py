@@ -11,7 +11,7 @@ from forkguard._util.text import counted, printable, short_path, some_of
 from forkguard.config.settings import Settings
 from forkguard.diagnosis.model import Finding, Fork, Report
 from forkguard.records.sites import ForkEvent, Frame
-from forkguard.render import as_text, symbols
+from forkguard.render import report_text, symbols
 from forkguard.render.layout import advice_lines, frame_text, join, labelled
 
 _NO_TEST = "no finished test: a conftest file, a hook, or a worker that crashed"
@@ -47,8 +47,8 @@ def _stack(fork: Fork, is_repeat: bool) -> Iterator[str]:
 
 def _failure(finding: Finding, fork: Fork, is_repeat: bool) -> Iterator[str]:
     first = fork.first
-    yield as_text.heading(finding, fork)
-    yield from labelled("at", [as_text.blamed_line(fork)])
+    yield report_text.heading(finding, fork)
+    yield from labelled("at", [report_text.blamed_line(fork)])
     yield from labelled("through", [first.through])
     if first.pid != os.getpid():
         yield from labelled("in", [f"a process that pytest started: pid {first.pid}"])
@@ -68,19 +68,19 @@ def failure(findings: Sequence[Finding], repeats: Sequence[ForkEvent]) -> str:
 def _summary(report: Report, tests_by_finding: Mapping[str, Collection[str]]) -> Iterator[str]:
     for finding in report.findings:
         if finding.accepted:
-            yield as_text.accepted_line(finding)
+            yield report_text.accepted_line(finding)
         elif finding.fork:
             tests = list(tests_by_finding.get(key(finding), ()))
-            yield as_text.heading(finding, finding.fork)
-            yield from labelled("at", [as_text.blamed_line(finding.fork)])
+            yield report_text.heading(finding, finding.fork)
+            yield from labelled("at", [report_text.blamed_line(finding.fork)])
             yield from labelled("by", [some_of(tests) or _NO_TEST])
             if not tests:  # No test failure has shown the details.
                 yield from advice_lines(finding.advice)
                 yield from _stack(finding.fork, is_repeat=False)
         else:
             yield f"{finding.severity}: {finding.title} ({finding.problem})"
-    yield from as_text.notes(report)
-    yield as_text.conclusion(report)
+    yield from report_text.notes(report)
+    yield report_text.conclusion(report)
     yield f"Full report: forkguard report {shlex.quote(report.directory)}"
 
 

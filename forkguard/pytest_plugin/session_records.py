@@ -33,7 +33,7 @@ class _TrackedFile:
     def collect(self, new_records: NewRecords) -> None:
         new = RecordFile(self.file.path)
         new.header, new.run = self.file.header, self.file.run
-        new.mishaps, self.file.mishaps = self.file.mishaps, []
+        new.fork_failures, self.file.fork_failures = self.file.fork_failures, []
         new.restarts, self.file.restarts = self.file.restarts, []
         for site, event in self.file.events.items():
             known = self._counts.get(site, 0)
@@ -41,7 +41,7 @@ class _TrackedFile:
                 self._counts[site] = event.count
                 new.events[site] = event._replace(count=event.count - known)
                 new_records.repeats.extend([new.events[site]] if known else [])
-        if new.events or new.mishaps or new.restarts:
+        if new.events or new.fork_failures or new.restarts:
             new_records.files.append(new)
 
 

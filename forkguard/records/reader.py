@@ -61,7 +61,7 @@ class Header(NamedTuple):
     is_python: bool = False
 
 
-class Suspicion(NamedTuple):
+class JobHints(NamedTuple):
     """Hints that an unguarded program is the training job, and not a tool that the job runs."""
 
     kind: str = "tool"  # or python, or launcher: what its command or its script runs
@@ -106,7 +106,7 @@ class RecordFile:
         self._timeline_kinds = ("fabric", "assume", "death") if with_milestones else ()
         self.header: Header | None = None
         self.unguarded: Unguarded | None = None
-        self.suspicion = Suspicion()
+        self.hints = JobHints()
         self.has_job_library = False  # It has loaded MPI, a framework or a fabric.
         self.events: dict[int, ForkEvent] = {}
         self.replaced_pid: tuple[str, int] | None = (
@@ -114,7 +114,7 @@ class RecordFile:
         )
         self.world_size = self.unlisted_forks = 0
         self.has_lost_danger = False
-        self.mishaps: list[ForkEvent] = []
+        self.fork_failures: list[ForkEvent] = []
         self.restarts: list[ForkEvent] = []
         self.timeline_records: list[TimelineRecord] = []
         self.journal: Journal | None = None  # what a watchdog wrote
@@ -135,7 +135,7 @@ class RecordFile:
             self.events[required(record, "site", int)] = read_event(record)
             self.world_size = optional(record, "world_size", int) or 0
         elif kind == "mishap":
-            self.mishaps.append(read_fork_failure(record))
+            self.fork_failures.append(read_fork_failure(record))
         elif kind == "restart":
             self.restarts.append(read_event(record))
         elif kind in _WATCHDOG_KINDS:
@@ -174,7 +174,7 @@ class RecordFile:
             is_helper = bool(optional(record, "is_helper", bool))
             reason = required(record, "reason", str)
             self.unguarded = Unguarded(program, reason, is_helper, _cause(record, program))
-            self.suspicion = Suspicion(
+            self.hints = JobHints(
                 optional(record, "kind", str) or "tool",
                 bool(optional(record, "is_rank", bool)),
                 bool(optional(record, "has_rank", bool)),

@@ -6,8 +6,8 @@ from typing import Any
 
 from forkguard.diagnosis.host import verdicts
 from forkguard.diagnosis.host.model import DoctorReport, HostGroup, Probe
-from forkguard.render.as_json import SCHEMA, finding_fields
 from forkguard.render.layout import dumps
+from forkguard.render.report_json import SCHEMA, finding_fields
 from forkguard.render.shell import assignment
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from forkguard.diagnosis.logs.cause import Ending
 from forkguard.diagnosis.logs.explanation import Explanation, LogFinding
-from forkguard.render.as_json import SCHEMA, finding_fields
 from forkguard.render.explanation_text import cited
 from forkguard.render.layout import dumps
+from forkguard.render.report_json import SCHEMA, finding_fields
 
 
 def _finding(found: LogFinding, explanation: Explanation) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Callable
 
 from forkguard.diagnosis.model import Report
-from forkguard.render import as_json, as_text
+from forkguard.render import report_json, report_text
 from forkguard.render.outcome import Outcome
 
 Renderer = Callable[[Outcome], str]
@@ -17,7 +17,7 @@ Renderer = Callable[[Outcome], str]
 
 def _text(outcome: Outcome) -> str:
     if isinstance(outcome.result, Report):
-        return as_text.render(outcome.result, verbose=outcome.verbose)
+        return report_text.render(outcome.result, verbose=outcome.verbose)
     from forkguard.render import explanation_text  # `report` must not import the log reader.
 
     return explanation_text.render(outcome.result, verbose=outcome.verbose)
@@ -25,7 +25,7 @@ def _text(outcome: Outcome) -> str:
 
 def _json(outcome: Outcome) -> str:
     if isinstance(outcome.result, Report):
-        return as_json.render(outcome.result)
+        return report_json.render(outcome.result)
     from forkguard.render import explanation_json
 
     return explanation_json.render(outcome.result)

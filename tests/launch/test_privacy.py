@@ -190,9 +190,9 @@ def test_only_our_own_control_file_ends_a_job(sandbox, shared, uid, status):
     job = sandbox.start(FORKGUARD, *guard, PYTHON, "-c", waits)
     wait_until(lambda: list(shared.glob(".live/*/supervisor")) and list(shared.glob("*.jsonl")))
     (live,) = shared.glob(".live/*")
-    bell = shared / "bell"
-    bell.write_text("format: 1\nstall: 1\nphase: 2\nrank: 0\nwaited: 1000\nlaunch: 0\n")
-    change_owner(bell, uid).rename(live / "bell")
+    announcement = shared / "announcement"
+    announcement.write_text("format: 1\nstall: 1\nphase: 2\nrank: 0\nwaited: 1000\nlaunch: 0\n")
+    change_owner(announcement, uid).rename(live / "announcement")
     job.communicate("\n", timeout=60)
     assert job.returncode == status
 
@@ -244,7 +244,7 @@ def test_a_group_shares_a_project_directory(sandbox, public, as_user):
         job = ["run", "--watch", "--out", out, SYSTEM_PYTHON, "-c", FORKS]
         result = as_user(uid, *job, RANK=0, WORLD_SIZE=1)
         assert (result.stdout, result.stderr) == ("finished\n", "")
-    assert {path.stat().st_uid for path in out.glob(".live/*/bell")} == {OWNER, COLLEAGUE}
+    assert {path.stat().st_uid for path in out.glob(".live/*/announcement")} == {OWNER, COLLEAGUE}
     assert sandbox.report("--all", out)["forks"][0]["count"] == 2  # Root reads both.
 
 

@@ -25,7 +25,7 @@ from forkguard.diagnosis.logs.explanation import explain
 from forkguard.diagnosis.model import BaselineEntry
 from forkguard.records import reader
 from forkguard.records.sites import Frame
-from forkguard.render import as_json, as_text, explanation_json, explanation_text
+from forkguard.render import explanation_json, explanation_text, report_json, report_text
 from forkguard.render.formats import FORMATS
 
 pytestmark = pytest.mark.readers
@@ -200,7 +200,7 @@ def sample_explanation():
 def test_markdown_of_very_many_findings_fits_in_an_issue():
     report = sample_report(DATA / "samples/records-format-1")
     many = report._replace(findings=report.findings[:1] * 1000)
-    text = FORMATS["markdown"](as_text.outcome_of(many, "error"))
+    text = FORMATS["markdown"](report_text.outcome_of(many, "error"))
     assert len(text) < 65536
     assert "780 more" in text
 
@@ -252,16 +252,16 @@ def outcomes_containing(text):
         findings=(found._replace(finding=found.finding._replace(**common), quotes=quotes),),
     )
     for printed in (
-        as_text.render(report, verbose=True),
-        as_text.summarise(report),
-        as_json.render(report),
+        report_text.render(report, verbose=True),
+        report_text.summarise(report),
+        report_json.render(report),
         explanation_text.render(explanation),
         explanation_text.render(explanation._replace(logs=(text,), findings=())),
         explanation_json.render(explanation),
     ):
         assert not workflow_commands(printed)
     return frame, [
-        as_text.outcome_of(report, "warning", verbose=True),
+        report_text.outcome_of(report, "warning", verbose=True),
         explanation_text.outcome_of(explanation, "warning"),
     ]
 

@@ -12,7 +12,7 @@ from support import DATA, FORKGUARD, PYTHON, validate, where
 from forkguard._util.text import printable, ranks_phrase
 from forkguard.diagnosis import merge
 from forkguard.records import reader
-from forkguard.render import as_json, as_text
+from forkguard.render import report_json, report_text
 from forkguard.render.formats import FORMATS
 
 SAMPLE = DATA / "samples/records-format-1"
@@ -180,8 +180,8 @@ JSON_VALUES = st.recursive(
 def render_file(directory, content):
     (directory / "node7-1-1.jsonl").write_bytes(content)
     report = merge.merge(str(directory), reader.read_directory(str(directory)))
-    assert as_text.render(report, verbose=True).startswith("Records in ")
-    return json.loads(as_json.render(report))
+    assert report_text.render(report, verbose=True).startswith("Records in ")
+    return json.loads(report_json.render(report))
 
 
 @given(cut=st.integers(0, RANK_1.stat().st_size))

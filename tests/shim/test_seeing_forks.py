@@ -219,7 +219,7 @@ EXPORTS = {
     "forkguard_interface": "lets the package find the shim, and refuse another release's",
     "forkguard_settings": "gives the package the current settings",
     "forkguard_configure": "is behind install(), uninstall() and guard()",
-    "forkguard_accept": "is behind allow()",
+    "forkguard_allow": "is behind allow()",
     "forkguard_check": "is behind check()",
     "forkguard_sites": "is behind events() and UnsafeForkError",
     "forkguard_assume": "takes the profile of install(assume=...)",
@@ -227,8 +227,8 @@ EXPORTS = {
     "forkguard_flush": "writes the counts before the pytest plugin reads them",
     "forkguard_say": "prints the package's lines as the shim prints its own",
     "forkguard_spawn": "starts subprocess's child without a fork",
-    "forkguard_precaution_is_due": "tells install() whether to set FI_EFA_FORK_SAFE",
-    "forkguard_note_precaution": "records that it did",
+    "forkguard_needs_efa_fork_safe": "tells install() whether to set FI_EFA_FORK_SAFE",
+    "forkguard_note_efa_fork_safe": "records that it did",
     "forkguard_note_served": "records a worker that the fork server made",
     "forkguard_adopt_worker": "puts that worker into this rank's dump",
     "forkguard_changed_words": "finds the library objects that have changed, for the fork server",
@@ -237,7 +237,7 @@ EXPORTS = {
     "forkguard_join_group": "takes a framework's process group",
     "forkguard_enter": "marks the start of a framework's collective",
     "forkguard_leave": "marks its end",
-    "forkguard_portrait": "is behind `forkguard stacks`",
+    "forkguard_dump_threads": "is behind `forkguard stacks`",
     "forkguard_python": "is data, by which another process reads this one's Python stacks",
 }
 

@@ -302,7 +302,7 @@ def test_the_message_the_report_and_explain_give_the_same_fixes(sandbox, job, ho
 
 @pytest.fixture
 def doctor(sandbox, on, libraries):
-    """Leaves out the fake verbs library, which doctor's trials cannot use, and stubs MPI."""
+    """Leaves out the fake verbs library, which doctor's probes cannot use, and stubs MPI."""
     directory = sandbox.directory / "lib"
     directory.mkdir()
     (directory / CXI).symlink_to(libraries / CXI)

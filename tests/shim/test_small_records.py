@@ -198,7 +198,7 @@ def test_a_running_jobs_stalls_are_each_judged_a_few_times_and_counted_once(monk
     judged, judge = [], wording._finding
     monkeypatch.setattr(wording, "_finding", lambda *given: judged.append(1) or judge(*given))
 
-    growing = recorded.Growing()
+    growing = recorded.StallCache()
     for number in range(1, 101):
         for path in samples:
             for line in lines[path]:

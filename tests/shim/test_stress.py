@@ -85,7 +85,7 @@ def test_a_thread_dump_without_memory_shows_the_main_thread_and_counts_the_rest(
         for _ in range(5):
             threading.Thread(target=time.sleep, args=[600], daemon=True).start()
         text = ctypes.create_string_buffer(96 * 1024)
-        dump_threads = ctypes.CDLL(None).forkguard_portrait
+        dump_threads = ctypes.CDLL(None).forkguard_dump_threads
         for limit in (0, resource.RLIM_INFINITY):
             resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
             dump_threads(0, text, ctypes.c_size_t(len(text)))

@@ -199,7 +199,7 @@ def test_the_watchdog_names_a_call_of_mpi_that_never_returns(sandbox, emulate, c
 def test_a_running_thread_is_unwound(sandbox, emulate, cross, flags):
     job = sandbox.script("""
         native = ctypes.PyDLL(sys.argv[1])
-        native.report_spin(ctypes.CDLL(None).forkguard_portrait)
+        native.report_spin(ctypes.CDLL(None).forkguard_dump_threads)
         native.spin()  # blame
     """)
     result = emulate(

@@ -14,7 +14,7 @@ import ctypes, json, os, signal, subprocess, sys, threading, time
 shim = ctypes.CDLL({str(PACKAGE / "libforkguard.so")!r})
 def dump(pid=0):
     text = ctypes.create_string_buffer(96 * 1024)
-    size = shim.forkguard_portrait(pid, text, ctypes.c_size_t(len(text)))
+    size = shim.forkguard_dump_threads(pid, text, ctypes.c_size_t(len(text)))
     return json.loads(text.value) if size else None
 def dump_when(is_ready, pid=0):
     deadline = time.monotonic() + 90
@@ -147,7 +147,7 @@ def test_a_thread_that_spins_in_c_with_the_gil_is_sampled(sandbox, library):
     body = """
         # A native thread takes the dump, since no Python thread can get the GIL.
         native = ctypes.PyDLL(sys.argv[1])
-        native.report_spin(shim.forkguard_portrait)
+        native.report_spin(shim.forkguard_dump_threads)
         native.spin()  # blame
     """
     main = result_of(sandbox, body, library)["threads"][0]
@@ -300,7 +300,7 @@ def test_ending_threads_unloading_and_shutdown_are_harmless(sandbox, library, fo
     body = """
         import _ctypes
         native = ctypes.CDLL(sys.argv[1])
-        native.dump_forever(shim.forkguard_portrait)
+        native.dump_forever(shim.forkguard_dump_threads)
         def load_and_unload():
             _ctypes.dlclose(ctypes.CDLL(sys.argv[2])._handle)
         dumps = ctypes.c_long.in_dll(native, "rounds")

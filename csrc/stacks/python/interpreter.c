@@ -66,7 +66,7 @@ static bool read_version(struct fg_python *python, const char *banner)
     return true;
 }
 
-void fg_python_consider(const struct fg_object *object)
+void fg_python_note_loaded(const struct fg_object *object)
 {
     struct fg_dynamic dynamic;
     struct fg_extent extent;
@@ -111,12 +111,8 @@ void fg_python_forget(void)
 static bool contains(const char *directory, const char *name)
 {
     static char path[FG_PATH_SIZE];
-    struct fg_text text = FG_TEXT(path);
-    fg_text_add(&text, directory);
-    fg_text_add(&text, "/");
-    fg_text_add(&text, name);
-    struct stat status;
-    return fg_stat(path, &status);
+    FG_FORMAT(path, "%s/%s", directory, name);
+    return fg_exists(path);
 }
 
 void fg_python_check_start_directory(const char *relative_name)

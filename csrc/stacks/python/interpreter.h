@@ -37,7 +37,7 @@ const struct fg_python *fg_target_python(void);
 
 /* Checks whether the object is CPython. Call it with the lock held, from a constructor: only
  * there is the object sure to be relocated. */
-void fg_python_consider(const struct fg_object *object);
+void fg_python_note_loaded(const struct fg_object *object);
 
 void fg_python_forget(void);
 

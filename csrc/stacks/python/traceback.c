@@ -16,19 +16,9 @@ static void add_frame(struct fg_text *text)
 {
     fg_text_add(text, "File \"");
     fg_text_printable(text, frame.file);
-    fg_text_add(text, "\", line ");
-    fg_text_number(text, frame.line);
-    fg_text_add(text, ", in ");
+    fg_text_format(text, "\", line %d, in ", frame.line);
     fg_text_printable(text, frame.function);
     fg_text_add(text, "\n");
-}
-
-static void add_count(struct fg_text *text, int64_t count, const char *what)
-{
-    fg_text_add(text, "[");
-    fg_text_number(text, count);
-    fg_text_add(text, what);
-    fg_text_add(text, "]\n");
 }
 
 static bool is_same_package(struct fg_authorship one, struct fg_authorship other)
@@ -40,8 +30,7 @@ static bool is_same_package(struct fg_authorship one, struct fg_authorship other
 const char *fg_traceback(const struct fg_blame *blame)
 {
     const bool folds = !fg_settings_unfold_stacks();
-    const char *folded = fg_settings.is_preloaded ? " library frames: -v shows them"
-                                                  : " library frames: verbose=True shows them";
+    const char *option = fg_settings.is_preloaded ? "-v" : "verbose=True";
     const char *users_file = blame->where.file;
     const struct fg_authorship users_package = fg_path_authorship(users_file);
     struct fg_text text = FG_TEXT(buffer);
@@ -61,7 +50,7 @@ const char *fg_traceback(const struct fg_blame *blame)
         run_length = folds && lines && is_library ? run_length + 1 : 0;
         if (run_length > 1 && !outer) {
             text.length = run_start;
-            add_count(&text, run_length, folded);
+            fg_text_format(&text, "[%ld library frames: %s shows them]\n", run_length, option);
         } else if (outer || lines == (folds ? MAX_FOLDED_LINES : FG_MAX_PYTHON_FRAMES) ||
                    fg_text_room(&text) < 4 * strlen(frame.file) + SPARE_ROOM) {
             outer++;
@@ -73,7 +62,7 @@ const char *fg_traceback(const struct fg_blame *blame)
         }
     }
     if (outer)
-        add_count(&text, outer, outer == 1 ? " outer frame" : " outer frames");
+        fg_text_format(&text, "[%ld outer frame%s]\n", outer, outer == 1 ? "" : "s");
     const char *why_missing = lines ? NULL : fg_python_explain_missing_stack();
     if (why_missing) {
         fg_text_printable(&text, why_missing);

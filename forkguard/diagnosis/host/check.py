@@ -138,7 +138,7 @@ def check_host(python: str | None, timeout: float) -> HostCheck:
     return HostCheck(
         machine=host,
         python=installation.interpreter,
-        environment=variables.bearing_on_forks(environment),
+        environment=variables.affecting_forks(environment),
         probes=probes,
         remarks=variables.remarks(environment, _stack(host, probes)),
         cure=_find_cure(prober, host, probes, environment),

@@ -44,7 +44,7 @@ def _store(run: runs.Run, name: str, fields: str) -> None:
 
 
 def read_announcement(run: runs.Run) -> Announcement:
-    with contextlib.suppress(OSError), open(_open(run, "bell", os.O_RDONLY), "rb") as file:
+    with contextlib.suppress(OSError), open(_open(run, "announcement", os.O_RDONLY), "rb") as file:
         if trusted_paths.is_foreign(os.fstat(file.fileno()), run.directory):
             return Announcement()
         match = re.match(rb"format: 1\nstall: (\d+)\nphase: (\d)", file.read(_FILE_SIZE) or b"")

@@ -46,7 +46,7 @@ class Monitor:
         self._directory = DirectoryFollower(run)
         self._followers: list[FileFollower] = []
         self._followers_of_living: list[FileFollower] = []
-        self._stalls = recorded.Growing()
+        self._stalls = recorded.StallCache()
         self._death: _Death | None = None
         self._had_running_ranks = False
         self.reported_titles: set[str] = set()

@@ -69,10 +69,10 @@ def findings(files: Sequence[RecordFile]) -> list[Finding]:
     for file in files:
         by_run.setdefault(file.run, []).append(file)
     # Each run numbers its stalls from 1.
-    return [found for same in by_run.values() for found in Growing().findings(same)]
+    return [found for same in by_run.values() for found in StallCache().findings(same)]
 
 
-class Growing:
+class StallCache:
     """The stalls of one running job. A stall that is over is diagnosed once and then dropped from
     memory, so that the thousandth stall costs no more than the first."""
 

@@ -81,7 +81,7 @@ def dump_from_outside(
     author = {"pid": pid, "rank": header.rank, "world_size": header.world_size, "dump": 0}
     for target in (*children, pid):
         buffer = ctypes.create_string_buffer(_MAX_DUMP_BYTES)
-        shim.forkguard_portrait(target, buffer, ctypes.c_size_t(len(buffer)))
+        shim.forkguard_dump_threads(target, buffer, ctypes.c_size_t(len(buffer)))
         process = json.loads(buffer.value or b"{}")
         if process.get("pid") and target == pid:
             yield make_record("dump", **author, process=process, stall=stall)

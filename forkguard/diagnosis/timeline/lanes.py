@@ -82,7 +82,7 @@ def _events(file: RecordFile, stalls: _Stalls) -> Iterator[TimelineEvent]:
             yield _from_record(record)
     yield from (_from_fork(fork, "fork") for fork in file.events.values())
     yield from (_from_fork(restart, "restart") for restart in file.restarts)
-    for failure in file.mishaps:
+    for failure in file.fork_failures:
         text = _FAILURE_TEXTS.get(failure.problem or "", str(failure.problem))
         yield _at(failure.time, "death", "error", text)._replace(place=failure.where)
     if file.journal:

@@ -105,7 +105,7 @@ def _make_directory(directory: str) -> str | None:
     return reason
 
 
-def away_from_strangers(run: Run) -> tuple[Run, str | None]:
+def moved_if_untrusted(run: Run) -> tuple[Run, str | None]:
     """Move the run if another user controls its directory. Return it, and a warning if it moved."""
     try:
         reason = _make_directory(run.directory)

@@ -19,14 +19,14 @@ from forkguard.diagnosis.model import Finding, Report
 from forkguard.diagnosis.stalls.model import Stack
 from forkguard.diagnosis.timeline.model import Lane
 from forkguard.records.sites import Frame
-from forkguard.render import as_text, stall_text, symbols
+from forkguard.render import report_text, stall_text, symbols
 from forkguard.render.html import sources
 from forkguard.render.outcome import Outcome
 
 if TYPE_CHECKING:
     from forkguard.diagnosis.logs.explanation import Explanation
 
-_TEMPLATES = os.path.join(os.path.dirname(__file__), "../templates")
+_TEMPLATES = os.path.join(os.path.dirname(__file__), "templates")
 _LONGEST_TEXT = 2000
 _EVENTS_IN_LANE = 16
 _STRIP_CELLS = 128
@@ -141,9 +141,9 @@ def _report_page(report: Report) -> str:
         report=report,
         directory=short_path(report.directory),
         started=started,
-        conclusion=as_text.conclusion(report),
-        notes=[text for _, text in as_text.labelled_notes(report)],
-        extent=as_text.extent,
+        conclusion=report_text.conclusion(report),
+        notes=[text for _, text in report_text.labelled_notes(report)],
+        extent=report_text.extent,
         axis=_axis(report.timeline.lanes if report.timeline else ()),
     )
 

@@ -1,4 +1,4 @@
-"""look_at_waits LIBRARY PROGRAM...: prints portraits of our threads, and of each program."""
+"""look_at_waits LIBRARY PROGRAM...: prints thread dumps of our threads, and of each program."""
 
 import ctypes
 import json
@@ -12,11 +12,11 @@ import time
 FUTEX, FUTEX_WAIT_PRIVATE = 98, 128  # on aarch64
 
 
-def portrait_with(waits, pid=0, running=None):
+def dump_with(waits, pid=0, running=None):
     text = ctypes.create_string_buffer(96 * 1024)
     deadline = time.monotonic() + 60
     while True:
-        ctypes.CDLL(None).forkguard_portrait(pid, text, ctypes.c_size_t(len(text)))
+        ctypes.CDLL(None).forkguard_dump_threads(pid, text, ctypes.c_size_t(len(text)))
         threads = json.loads(text.value)["threads"]
         kinds = sorted(t["wait"]["kind"] for t in threads if t["wait"] and t["native_stack"])
         if kinds == waits and (not running or f'"{running}"'.encode() in text.value):
@@ -32,7 +32,7 @@ def nap():
 seen = {}
 for program in sys.argv[2:]:
     child = subprocess.Popen([program])
-    seen[os.path.basename(program)] = portrait_with(["lock", "other"], child.pid)
+    seen[os.path.basename(program)] = dump_with(["lock", "other"], child.pid)
 
 empty, word, library = os.pipe()[0], ctypes.c_int(), ctypes.CDLL(sys.argv[1])
 for target, *arguments in [
@@ -46,6 +46,6 @@ for target, *arguments in [
     (ctypes.CDLL(None).syscall, FUTEX, ctypes.byref(word), FUTEX_WAIT_PRIVATE, 0, None),
 ]:
     threading.Thread(target=target, args=arguments, daemon=True).start()
-seen["python"] = portrait_with(["child", "lock", "other", "poll", "read", "sleep"], running="spin")
+seen["python"] = dump_with(["child", "lock", "other", "poll", "read", "sleep"], running="spin")
 print(json.dumps(seen), flush=True)
 os._exit(0)

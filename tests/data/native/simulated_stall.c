@@ -61,7 +61,7 @@ struct fg_held fg_enter(void)
     return (struct fg_held){0};
 }
 
-void fg_unlock(struct fg_held held)
+void fg_unlock(const struct fg_held *held)
 {
     (void)held;
 }
