@@ -9,6 +9,8 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from forkguard._util import files
+
 
 class Status(NamedTuple):
     state: str
@@ -18,11 +20,7 @@ class Status(NamedTuple):
 
 
 def read(pid: int | str, file_name: str) -> bytes:
-    try:
-        with open(f"/proc/{pid}/{file_name}", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
+    return files.read(f"/proc/{pid}/{file_name}")
 
 
 def status(pid: int | str) -> Status | None:

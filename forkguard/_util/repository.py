@@ -7,6 +7,8 @@ import os
 import re
 from typing import Iterator
 
+from forkguard._util import files
+
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python3\.\d+t?)/")
 
 
@@ -27,10 +29,7 @@ def find_upwards(marker: str, directory: str) -> str | None:
 
 def _roots(path: str) -> Iterator[str | None]:
     """Yield the directories that may be the repository's root, the most likely first."""
-    try:
-        here = os.getcwd()
-    except OSError:
-        here = "/"
+    here = files.current_directory()
     yield find_upwards(".git", here)
     yield from (os.environ.get(name) for name in ("GITHUB_WORKSPACE", "CI_PROJECT_DIR"))
     if len(path) < 1024 and "\0" not in path:

@@ -6,6 +6,8 @@ import os
 import re
 from typing import Iterable
 
+from forkguard._util import files
+
 _MAX_LISTED_RANGES = 12
 
 # Control characters, undecodable bytes, line separators and changes of writing direction.
@@ -57,10 +59,7 @@ def signal_name(number: int) -> str:
 
 def short_path(path: str) -> str:
     """Return the path relative to the current directory, if it is inside that directory."""
-    try:
-        here = os.path.join(os.getcwd(), "")
-    except OSError:
-        return path
+    here = os.path.join(files.current_directory(), "")
     return path[len(here) :] if here != "/" and path.startswith(here) else path
 
 

@@ -1,7 +1,5 @@
 """Forks that corrupt registered memory, crash the child, or fail for lack of memory."""
 
-from __future__ import annotations
-
 from forkguard.catalogue.common import (
     ASSUMED,
     AVOID_THE_FORK,

@@ -1,7 +1,5 @@
 """A rank that joins its job twice."""
 
-from __future__ import annotations
-
 from forkguard.catalogue.terms import Problem, fix, headline, no_help, why
 
 _LINES = (

@@ -32,6 +32,7 @@ _MISSPELT = re.compile(
 class Stack(NamedTuple):
     """What doctor has found on a host."""
 
+    environment: Environment
     libfabrics: tuple[Release, ...] = ()
     rdma_cores: tuple[Release, ...] = ()
     open_mpi: Release | None = None
@@ -39,7 +40,7 @@ class Stack(NamedTuple):
     has_efa: bool = False
     has_slingshot: bool = False
     has_huge_pages: bool = False
-    copy_on_fork: bool | None = None
+    copy_on_fork: bool = False  # False if it is unknown, too
     problems: frozenset[str] = frozenset()
     problems_under_mpi: frozenset[str] = frozenset()
     possible_problems: frozenset[str] = frozenset()  # with those of an unknown verdict
@@ -62,7 +63,7 @@ class _Rule(NamedTuple):
     effect: str
     names: tuple[str, ...]
     why: str
-    holds: Callable[[str, Environment, Stack], bool]  # given the variable's value
+    holds: Callable[[Stack, str], bool]  # given the variable's value
 
 
 _useless, _harmful = partial(_Rule, "useless"), partial(_Rule, "harmful")
@@ -86,7 +87,7 @@ def _aborts_without_efa(stack: Stack) -> bool:
 
 
 def _marks_pages_needlessly(stack: Stack) -> bool:
-    return bool(stack.copy_on_fork) and any(release < (51,) for release in stack.rdma_cores)
+    return stack.copy_on_fork and any(release < (51,) for release in stack.rdma_cores)
 
 
 def _libfabric_reads_its_variables(stack: Stack, start: Release = (1, 13)) -> bool:
@@ -105,117 +106,117 @@ _RULES = (
     _useless(
         (*_VERBS_VARIABLES, "RDMAV_HUGEPAGES_SAFE", "FI_EFA_FORK_SAFE"),
         "Slingshot's library reads only CXI_FORK_SAFE and CXI_FORK_SAFE_HP",
-        lambda _, __, stack: _has_only_slingshot(stack),
+        lambda stack, _: _has_only_slingshot(stack),
     ),
     _harmful(
         _VERBS_VARIABLES,
         "libfabric reads any value as on and rdma-core 40+ reads 0 as off: "
         "the abort can be silenced with nothing protected",
-        lambda value, _, __: value == "0",
+        lambda _, value: value == "0",
     ),
     _harmful(
         _VERBS_VARIABLES,
         "with EFA and MPI it makes libfabric 1.11.1 to 1.12.1 abort at start",
-        lambda _, __, stack: stack.has_efa and stack.has_libfabric((1, 11, 1), (1, 13)),
+        lambda stack, _: stack.has_efa and stack.has_libfabric((1, 11, 1), (1, 13)),
     ),
     _harmful(
         _VERBS_VARIABLES,
         "this kernel does not need it, and before rdma-core 51 it still takes pages from children",
-        lambda _, __, stack: _marks_pages_needlessly(stack),
+        lambda stack, _: _marks_pages_needlessly(stack),
     ),
     _useless(
         _VERBS_VARIABLES,
         "this kernel copies pinned pages by itself",
-        lambda _, __, stack: (
-            bool(stack.copy_on_fork) and not stack.has_libfabric(before=(1, 13, 1))
-        ),
+        lambda stack, _: stack.copy_on_fork and not stack.has_libfabric(before=(1, 13, 1)),
     ),
     _harmful(
         _VERBS_VARIABLES,
         "without RDMAV_HUGEPAGES_SAFE=1, registering part of a huge page fails",
-        lambda _, environment, stack: (
+        lambda stack, _: (
             stack.has_rdma
             and stack.has_huge_pages
             and not stack.has_efa
-            and "RDMAV_HUGEPAGES_SAFE" not in environment
+            and "RDMAV_HUGEPAGES_SAFE" not in stack.environment
         ),
     ),
     _harmful(
         ("RDMAV_HUGEPAGES_SAFE",),
         "together with fork support, it keeps libfabric 1.13+ from using EFA",
-        lambda _, environment, stack: (
+        lambda stack, _: (
             stack.has_efa
             and _libfabric_reads_its_variables(stack)
-            and _asks_for_fork_support(environment)
+            and _asks_for_fork_support(stack.environment)
         ),
     ),
     _useless(
         ("FI_EFA_FORK_SAFE",),
         "libfabric reads it only from 1.13",
-        lambda _, __, stack: stack.has_only_libfabric_before((1, 13)),
+        lambda stack, _: stack.has_only_libfabric_before((1, 13)),
     ),
     _useless(
         ("FI_EFA_FORK_SAFE",),
         "libfabric 1.13.1+ does not read it on a kernel with copy-on-fork",
-        lambda _, __, stack: stack.has_libfabric() and not _libfabric_reads_its_variables(stack),
+        lambda stack, _: stack.has_libfabric() and not _libfabric_reads_its_variables(stack),
     ),
     _useless(
         ("FI_EFA_USE_HUGE_PAGE",),
         "libfabric reads it only from 1.19",
-        lambda _, __, stack: stack.has_only_libfabric_before((1, 19)),
+        lambda stack, _: stack.has_only_libfabric_before((1, 19)),
     ),
     _harmful(
         ("FI_EFA_USE_HUGE_PAGE",),
         "with a fork-safe variable and no copy-on-fork, it makes libfabric abort at start",
-        lambda value, environment, stack: (
+        lambda stack, value: (
             not _is_off(value)
             and stack.has_efa
             and _libfabric_reads_its_variables(stack, (1, 19))
-            and _asks_for_fork_support(environment)
+            and _asks_for_fork_support(stack.environment)
         ),
     ),
     _harmful(
         ("CXI_FORK_SAFE",),
         "this kernel does not need it, and any value still takes pages from children here",
-        lambda _, __, stack: (
-            stack.has_slingshot and bool(stack.copy_on_fork) and "child-segfault" in stack.problems
+        lambda stack, _: (
+            stack.has_slingshot and stack.copy_on_fork and "child-segfault" in stack.problems
         ),
     ),
     _useless(
         ("CXI_FORK_SAFE", "CXI_FORK_SAFE_HP"),
         "this kernel copies pinned pages by itself",
-        lambda _, __, stack: stack.has_slingshot and bool(stack.copy_on_fork),
+        lambda stack, _: stack.has_slingshot and stack.copy_on_fork,
     ),
     _harmful(
         ("CXI_FORK_SAFE",),
         "without CXI_FORK_SAFE_HP=1, registering part of a huge page fails",
-        lambda _, environment, stack: (
-            stack.has_slingshot and stack.has_huge_pages and "CXI_FORK_SAFE_HP" not in environment
+        lambda stack, _: (
+            stack.has_slingshot
+            and stack.has_huge_pages
+            and "CXI_FORK_SAFE_HP" not in stack.environment
         ),
     ),
     _useless(
         ("FI_PROVIDER",),
         "libfabric 1.11.0 and 1.11.1 arm their handler whichever provider is chosen",
-        lambda value, _, stack: _aborts_without_efa(stack) and not _selects(value, "efa"),
+        lambda stack, value: _aborts_without_efa(stack) and not _selects(value, "efa"),
     ),
     _useless(
         ("OMPI_MCA_mtl",),
         "alone it does not stop the abort: Open MPI's ofi BTL starts libfabric too",
-        lambda value, environment, stack: (
+        lambda stack, value: (
             "efa-fork-abort" in stack.problems_under_mpi
             and not _selects(value, "ofi")
-            and not shuts_out_libfabric(environment)
+            and not shuts_out_libfabric(stack.environment)
         ),
     ),
     _useless(
         ("OMPI_MCA_mpi_warn_on_fork",),
         "it hides Open MPI's own warning, and does nothing about libfabric's abort",
-        lambda _, __, stack: "efa-fork-abort" in stack.problems,
+        lambda stack, _: "efa-fork-abort" in stack.problems,
     ),
     _useless(
         ("OMPI_MCA_mpi_warn_on_fork",),
         "Open MPI 5 never prints that warning",
-        lambda _, __, stack: (stack.open_mpi or ()) >= (5,),
+        lambda stack, _: (stack.open_mpi or ()) >= (5,),
     ),
 )
 
@@ -225,10 +226,10 @@ def affecting_forks(environment: Environment) -> dict[str, str]:
     return {name: environment[name] for name in sorted(names)}
 
 
-def remarks(environment: Environment, stack: Stack) -> tuple[Remark, ...]:
+def remarks(stack: Stack) -> tuple[Remark, ...]:
     found = []
-    for name, value in affecting_forks(environment).items():
-        rules = (r for r in _RULES if name in r.names and r.holds(value, environment, stack))
+    for name, value in affecting_forks(stack.environment).items():
+        rules = (r for r in _RULES if name in r.names and r.holds(stack, value))
         rule = next(rules, None)
         if rule:
             found.append(Remark(name, value, rule.effect, rule.why))
@@ -304,10 +305,7 @@ REMEDIES = (
     ),
     Remedy(
         _open_mpi_aborts,
-        lambda environment: (
-            _without(environment, "btl", "ofi"),
-            _without(environment, "mtl", "ofi"),
-        ),
+        lambda environment: tuple(_without(environment, each, "ofi") for each in ("btl", "mtl")),
         "Without its ofi components, Open MPI may be slower on an RDMA network.",
     ),
     Remedy(
@@ -316,7 +314,7 @@ REMEDIES = (
         "Set RDMAV_FORK_SAFE only on hosts with no RDMA device: on others, children may crash.",
     ),
     Remedy(
-        lambda stack: "child-segfault" in stack.problems and bool(stack.copy_on_fork),
+        lambda stack: "child-segfault" in stack.problems and stack.copy_on_fork,
         _setting(RDMAV_FORK_SAFE=None, IBV_FORK_SAFE=None),
     ),
     Remedy(
@@ -326,19 +324,20 @@ REMEDIES = (
     ),
     Remedy(
         lambda stack: (
-            "child-segfault" in stack.problems and stack.has_slingshot and bool(stack.copy_on_fork)
+            "child-segfault" in stack.problems and stack.has_slingshot and stack.copy_on_fork
         ),
         _setting(CXI_FORK_SAFE=None, CXI_FORK_SAFE_HP=None),
     ),
     Remedy(
-        lambda stack: "child-segfault" in stack.problems_under_mpi and bool(stack.copy_on_fork),
+        lambda stack: "child-segfault" in stack.problems_under_mpi and stack.copy_on_fork,
         _setting(UCX_IB_FORK_INIT="n"),
         _UCX_WARNS,
     ),
     Remedy(
         lambda stack: (
             "child-segfault" in stack.problems_under_mpi
-            and bool(stack.copy_on_fork and stack.open_mpi)
+            and stack.copy_on_fork
+            and bool(stack.open_mpi)
         ),
         lambda environment: (
             Change("UCX_IB_FORK_INIT", "n"),

@@ -54,9 +54,7 @@ def main(arguments: list[str]) -> int:
     names = ("fail_on", "verbose", "baseline", "allow")
     config = settings.resolve({name: getattr(options, name) for name in names}, as_flags=True)
     is_html = options.format == "html"
-    directory, files, run = selection.read(
-        options.directory, config.out, every_run=options.all, with_milestones=is_html
-    )
+    directory, files, run = selection.read(options.directory, config.out, every_run=options.all)
     report = merge.merge(directory, files, run=run, every_run=options.all, with_timeline=is_html)
     if options.write_baseline is not None:
         config = config._replace(baseline=os.path.abspath(options.write_baseline))

@@ -34,15 +34,15 @@ def _last_default_run(job: str | None) -> str:
     raise InputError(f"no run is recorded in {runs.default_root()}: name the directory of one")
 
 
-def _read(directory: str, run_ids: list[str], with_milestones: bool) -> list[RecordFile]:
+def _read(directory: str, run_ids: list[str]) -> list[RecordFile]:
     moved = runs.moved_from(directory)
     if moved:
         raise InputError(f"another user controls {directory!r}, so your run is in {moved}")
     with terminal.showing_progress():
-        files = reader.read_directory(directory, with_milestones, only_runs=run_ids)
+        files = reader.read_directory(directory, only_runs=run_ids)
         # If only other runs have records here, the report says that it saw nothing of this one.
         if run_ids and not files:
-            files = reader.read_directory(directory, with_milestones)
+            files = reader.read_directory(directory)
     if not files:
         raise InputError(f"there are no records in {directory!r}: no guarded process wrote there")
     if not any(file.header or file.events or file.has_lost_danger for file in files):
@@ -51,9 +51,7 @@ def _read(directory: str, run_ids: list[str], with_milestones: bool) -> list[Rec
     return files
 
 
-def read(
-    named: str | None, out: str | None, *, every_run: bool = False, with_milestones: bool = False
-) -> Selection:
+def read(named: str | None, out: str | None, *, every_run: bool = False) -> Selection:
     """Read the named directory, or else `out`, or else the last default run.
 
     Other jobs may write there too. So the run is the one that `forkguard env` began for this shell,
@@ -64,7 +62,7 @@ def read(
     run = runs.inherited_id() if named is None and out and not every_run else None
     is_chosen_by_job = not (run or every_run)
     job_runs = runs.ids_of_job(directory, job) if job and is_chosen_by_job else []
-    files = _read(directory, [run] if run else job_runs, with_milestones)
+    files = _read(directory, [run] if run else job_runs)
     if job_runs:
         files = merge.of_runs(files, job_runs)
         # If the newest run recorded nothing, the run before it must not be reported in its place.

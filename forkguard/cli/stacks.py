@@ -42,14 +42,10 @@ def main(arguments: list[str]) -> int:
     run = runs.locate(run_id or next((file.run for file in files if file.run), ""), directory)
     taken = snapshot.take(run, files, _TIMEOUT_SECONDS)
     if not taken.stacks:
-        raise InputError(
-            " ".join(
-                [f"no running process of the run in {directory!r} could be reached.", *taken.notes]
-            )
-        )
-    is_json = options.format == "json"
-    write(
-        sys.stdout,
-        stall_json.render(taken) if is_json else stall_text.render(taken, verbose=chosen.verbose),
-    )
+        cause = f"no running process of the run in {directory!r} could be reached."
+        raise InputError(" ".join([cause, *taken.notes]))
+    if options.format == "json":
+        write(sys.stdout, stall_json.render(taken))
+    else:
+        write(sys.stdout, stall_text.render(taken, verbose=chosen.verbose))
     return 0

@@ -9,7 +9,7 @@ import stat
 import sys
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 
-from forkguard._util import trusted_paths
+from forkguard._util import files, trusted_paths
 from forkguard.config.documents import nearest, parse_error, read_file
 from forkguard.errors import SettingError
 
@@ -220,10 +220,7 @@ def _our_table(path: str, data: bytes) -> object:
 
 
 def _project_source() -> _Source | None:
-    try:
-        directory = os.getcwd()
-    except OSError:
-        return None
+    directory = files.current_directory()
     while True:
         path, data = os.path.join(directory, "pyproject.toml"), None
         with contextlib.suppress(OSError, SettingError):

@@ -23,9 +23,7 @@ class Fork(NamedTuple):
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
     total: int
-    total_is_exact: (
-        bool  # False if a process was killed, or still runs, with forks not yet counted.
-    )
+    total_is_exact: bool  # False if a process was killed, or still runs.
     first: ForkEvent
 
 

@@ -11,6 +11,7 @@ import struct
 import sys
 from typing import Mapping, NamedTuple, NoReturn
 
+from forkguard._util import files
 from forkguard.errors import CommandError
 
 CANNOT_EXECUTE, NOT_FOUND = 126, 127
@@ -26,9 +27,7 @@ class Command(NamedTuple):
 
 
 def read_head(path: str) -> bytes:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.read(1 << 14)
-    return b""  # A program may be executable and yet unreadable.
+    return files.read(path, 1 << 14)  # A program may be executable and yet unreadable.
 
 
 def _interpreter(head: bytes) -> str | None:

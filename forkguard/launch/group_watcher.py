@@ -14,6 +14,7 @@ import signal
 from typing import Iterator, NoReturn
 
 from forkguard._util import processes
+from forkguard._util.files import list_directory
 from forkguard.launch import job_control
 
 # The kernel signals a group's members one after another.
@@ -26,11 +27,7 @@ _SUPERVISOR_STOPS, _SUPERVISOR_CONTINUES = b"\xfe", b"\xff"
 
 def _close_all_but(*kept: int) -> None:
     """Close the job's descriptors here, so that a reader sees EOF when the job closes them."""
-    try:
-        inherited = [int(name) for name in os.listdir("/proc/self/fd")]
-    except OSError:
-        return
-    for descriptor in set(inherited) - set(kept):
+    for descriptor in set(map(int, list_directory("/proc/self/fd"))) - set(kept):
         with contextlib.suppress(OSError):
             if descriptor > 2:
                 os.close(descriptor)

@@ -106,9 +106,8 @@ def supervise(exec_job: Callable[[], int], poll: Callable[[int], None] | None = 
     job's pid several times a second.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)
-    sigchld_handler = signal.signal(
-        signal.SIGCHLD, signal.SIG_DFL
-    )  # SIG_IGN would discard the status.
+    # SIG_IGN would discard the job's status.
+    sigchld_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def start() -> int:
         signal.signal(signal.SIGCHLD, sigchld_handler)

@@ -12,7 +12,7 @@ import os
 import sys
 from time import monotonic, sleep
 
-from forkguard._util import ranks
+from forkguard._util import files, ranks
 from forkguard._util.text import ranks_phrase
 from forkguard.records import runs
 
@@ -48,11 +48,8 @@ class RankSync:
                 file.write(str(self._position))
 
     def _has_caught_up(self, rank: int) -> bool:
-        try:
-            with open(f"{self._directory}/{rank}") as file:
-                return int(file.read()) >= self._position
-        except (OSError, ValueError):
-            return False
+        position = files.read(f"{self._directory}/{rank}")
+        return position.isdigit() and int(position) >= self._position
 
     def _move_to(self, position: int, must_wait: bool) -> None:
         if self._size < 2 or self.exit_reason:

@@ -11,8 +11,9 @@ from os import lstat  # Bound now, because a test under the pytest plugin may mo
 from typing import TYPE_CHECKING, BinaryIO, Collection, Iterable, Iterator, NamedTuple
 
 from forkguard._util import progress, trusted_paths
+from forkguard._util.files import read
 from forkguard.errors import InputError
-from forkguard.records.runs import Run, names, user_directories
+from forkguard.records.runs import Run, layout, names, user_directories
 from forkguard.records.sites import (
     ForkEvent,
     Frame,
@@ -28,12 +29,14 @@ if TYPE_CHECKING:
     from forkguard.records.dumps import Journal
 
 _WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit")
-NEWEST_FORMAT = 1
+_TIMELINE_KINDS = ("fabric", "assume", "death")
+_MOST_TIMELINE_RECORDS = 1024  # The shim writes at most 64 of each kind.
 LONGEST_LINE = 1 << 20  # The shim writes at most 96 KiB.
 _LARGEST_FILE = 256 << 20
 _MOST_LINES = 1_000_000  # The shim writes at most about a third of this.
 _MOST_DAMAGED_LINES = 10_000
 _MOST_ENTRIES = 2_000_000
+_EMPTY = "it is empty; the disk may have been full"
 
 
 class Unguarded(NamedTuple):
@@ -71,7 +74,7 @@ class JobHints(NamedTuple):
 
 
 class TimelineRecord(NamedTuple):
-    """An event for the HTML timeline. Other formats do not keep these, to save memory."""
+    """An event for the HTML timeline."""
 
     time: float
     kind: str  # loaded, armed, assumed or death
@@ -101,17 +104,14 @@ def _cause(record: Record, program: str) -> str:
 
 
 class RecordFile:
-    def __init__(self, path: str, with_milestones: bool = False) -> None:
+    def __init__(self, path: str) -> None:
         self.path, self.name = path, os.path.basename(path)
-        self._timeline_kinds = ("fabric", "assume", "death") if with_milestones else ()
         self.header: Header | None = None
         self.unguarded: Unguarded | None = None
         self.hints = JobHints()
         self.has_job_library = False  # It has loaded MPI, a framework or a fabric.
         self.events: dict[int, ForkEvent] = {}
-        self.replaced_pid: tuple[str, int] | None = (
-            None  # host and pid, if it replaced a guarded one
-        )
+        self.replaced_pid: tuple[str, int] | None = None  # host and pid of what it replaced
         self.world_size = self.unlisted_forks = 0
         self.has_lost_danger = False
         self.fork_failures: list[ForkEvent] = []
@@ -153,7 +153,7 @@ class RecordFile:
             self._add_count(record)
         elif kind == "setting":
             self.settings.add(f"{required(record, 'name', str)}={required(record, 'value', str)}")
-        if kind in self._timeline_kinds:
+        if kind in _TIMELINE_KINDS and len(self.timeline_records) < _MOST_TIMELINE_RECORDS:
             self.timeline_records.append(_timeline_record(record, kind))
 
     def _add_to_journal(self, record: Record) -> None:
@@ -165,7 +165,7 @@ class RecordFile:
 
     def _add_header(self, record: Record, kind: str) -> None:
         version = required(record, "format", int)
-        if version > NEWEST_FORMAT:
+        if version > layout.RECORD_FORMAT:
             self.obstacle = f"it has format {version}, which needs a newer forkguard"
             return
         host, pid = required(record, "host", str), required(record, "pid", int)
@@ -245,8 +245,8 @@ def _read_lines(file: BinaryIO, result: RecordFile) -> str | None:
     return None
 
 
-def read_file(path: str, with_milestones: bool = False) -> RecordFile:
-    result = RecordFile(path, with_milestones)
+def read_file(path: str) -> RecordFile:
+    result = RecordFile(path)
     try:
         with open(path, "rb", opener=open_nonblocking) as file:
             status = os.fstat(file.fileno())
@@ -256,24 +256,11 @@ def read_file(path: str, with_milestones: bool = False) -> RecordFile:
             result.obstacle, result.is_past_limit = limit, True
     except OSError as error:
         result.obstacle = error.strerror
-    if not (
-        result.header or result.run or result.events or result.damaged_lines or result.obstacle
-    ):
+    has_content = result.header or result.run or result.events or result.damaged_lines
+    if not (has_content or result.obstacle):
         is_empty = is_file and status.st_size == 0
-        result.obstacle = (
-            "it is empty; the disk may have been full"
-            if is_empty
-            else "it is not a forkguard record file"
-        )
+        result.obstacle = _EMPTY if is_empty else "it is not a forkguard record file"
     return result
-
-
-def _looks_like_records(path: str) -> bool:
-    try:
-        with open(path, "rb") as file:
-            return b'"time_us"' in file.read(256)
-    except OSError:
-        return False
 
 
 def is_untrusted(path: str) -> bool:
@@ -300,7 +287,7 @@ def _read_counter(path: str) -> RecordFile:
     return result
 
 
-def _read_user_directory(path: str, marker: names.Name, with_milestones: bool) -> list[RecordFile]:
+def _read_user_directory(path: str, marker: names.Name) -> list[RecordFile]:
     """Follow a .moved marker to the records that a process wrote after it changed its user."""
     directory = user_directories.path_of(marker)
     if user_directories.is_here(marker):
@@ -308,14 +295,14 @@ def _read_user_directory(path: str, marker: names.Name, with_milestones: bool) -
             listed = [
                 n.text for n in names.of_run(directory, marker.run or "", 0) if n.user is None
             ]
-            return _read_files(directory, listed, with_milestones)
+            return _read_files(directory, listed)
     missing = RecordFile(path)
     missing.run = marker.run
     missing.obstacle = f"it stands for {directory} on {marker.host}, which is not here"
     return [missing]
 
 
-def _read_files(directory: str, listed: Iterable[str], with_milestones: bool) -> list[RecordFile]:
+def _read_files(directory: str, listed: Iterable[str]) -> list[RecordFile]:
     is_world_writable = os.stat(directory).st_mode & stat.S_IWOTH
     files: dict[str, RecordFile] = {}
     file_names = sorted(listed)
@@ -330,8 +317,8 @@ def _read_files(directory: str, listed: Iterable[str], with_milestones: bool) ->
                 files[path] = RecordFile(path)
                 files[path].obstacle = "it is another user's, in a world-writable directory"
         # Check the content of other .jsonl files: they may be the job's own, or renamed records.
-        elif extension == ".jsonl" and (name or _looks_like_records(path)):
-            file = read_file(path, with_milestones)
+        elif extension == ".jsonl" and (name or b'"time_us"' in read(path, 256)):
+            file = read_file(path)
             if not file.obstacle or os.path.exists(path):  # Some are deleted at exit.
                 files[stem] = file
         elif extension == ".lost":
@@ -339,7 +326,7 @@ def _read_files(directory: str, listed: Iterable[str], with_milestones: bool) ->
         elif extension == ".count":
             files[path] = _read_counter(path)
         elif name and name.user is not None:
-            files.update((f.path, f) for f in _read_user_directory(path, name, with_milestones))
+            files.update((f.path, f) for f in _read_user_directory(path, name))
     return list(files.values())
 
 
@@ -351,9 +338,7 @@ def _reading(directory: str) -> Iterator[None]:
         raise InputError(f"cannot read records in {directory!r}: {error.strerror}") from None
 
 
-def read_directory(
-    directory: str, with_milestones: bool = False, only_runs: Collection[str] = ()
-) -> list[RecordFile]:
+def read_directory(directory: str, only_runs: Collection[str] = ()) -> list[RecordFile]:
     """With `only_runs`, skip the files whose names show them to be of other runs."""
     with _reading(directory), os.scandir(directory) as entries:
         listed = [entry.name for entry in itertools.islice(entries, _MOST_ENTRIES)]
@@ -361,11 +346,11 @@ def read_directory(
             raise OSError(None, f"it has more than {_MOST_ENTRIES:,} entries")
         if only_runs:
             listed = [text for text in listed if names.run_in(text) in (None, *only_runs)]
-        return _read_files(directory, listed, with_milestones)
+        return _read_files(directory, listed)
 
 
-def read_run(run: Run, with_milestones: bool = False) -> list[RecordFile]:
+def read_run(run: Run) -> list[RecordFile]:
     """Read one run's files without opening those of other runs."""
     with _reading(run.directory):
         listed = [name.text for name in names.of_run(run.directory, run.id, run.joined)]
-        return _read_files(run.directory, listed, with_milestones)
+        return _read_files(run.directory, listed)

@@ -6,8 +6,8 @@ from typing import Any
 
 from forkguard.diagnosis.host import verdicts
 from forkguard.diagnosis.host.model import DoctorReport, HostGroup, Probe
-from forkguard.render.layout import dumps
-from forkguard.render.report_json import SCHEMA, finding_fields
+from forkguard.render.layout import SCHEMA, dumps
+from forkguard.render.report_json import finding_fields
 from forkguard.render.shell import assignment
 
 
@@ -41,10 +41,10 @@ def _group(group: HostGroup) -> dict[str, Any]:
             {"name": device.name, "driver": device.driver, "usable": device.is_usable}
             for device in machine.devices
         ],
-        "python": python._asdict(),
+        "python": python,
         "libraries": [_probe(probe) for probe in probes],
         "environment": environment,
-        "variables": [remark._asdict() for remark in remarks],
+        "variables": remarks,
         "exports": [assignment(*change) for change in cure.changes] if cure else [],
         "verdict_with_exports": cure.verdict if cure else None,
         "cautions": cure.cautions if cure else (),
@@ -62,7 +62,7 @@ def render(report: DoctorReport) -> str:
         "findings": [
             {**finding_fields(finding), "hosts": hosts} for finding, hosts in report.findings
         ],
-        "variables": [remark._asdict() for remark in dict.fromkeys(remarks)],
+        "variables": list(dict.fromkeys(remarks)),
         "exports": groups[0]["exports"] if has_common_cure else [],
         "hosts": groups,
         "missing_ranks": report.missing_ranks,

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from forkguard.diagnosis.logs.cause import Ending
 from forkguard.diagnosis.logs.explanation import Explanation, LogFinding
 from forkguard.render.explanation_text import cited
-from forkguard.render.layout import dumps
-from forkguard.render.report_json import SCHEMA, finding_fields
+from forkguard.render.layout import SCHEMA, dumps
+from forkguard.render.report_json import finding_fields
 
 
 def _finding(found: LogFinding, explanation: Explanation) -> dict[str, Any]:
@@ -21,16 +20,8 @@ def _finding(found: LogFinding, explanation: Explanation) -> dict[str, Any]:
         "role": found.role,
         "count_is_exact": explanation.counts_are_exact,
         "reported_by": found.reporters,
-        "quotes": [quote._asdict() for quote in found.quotes],
+        "quotes": found.quotes,
         "next": found.next_step or None,
-    }
-
-
-def _ending(ending: Ending) -> dict[str, Any]:
-    return {
-        **ending._asdict(),
-        "where": ending.where._asdict() if ending.where else None,
-        "quote": ending.quote._asdict() if ending.quote else None,
     }
 
 
@@ -39,7 +30,7 @@ def render(explanation: Explanation) -> str:
         "schema": SCHEMA,
         "logs": explanation.logs,
         "unread": [{"file": file, "cause": cause} for file, cause in explanation.unread],
-        "ended_by": _ending(explanation.ending) if explanation.ending else None,
+        "ended_by": explanation.ending,
         "findings": [_finding(found, explanation) for found in explanation.findings],
         "notes": explanation.notes,
     }

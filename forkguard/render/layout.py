@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from typing import Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 from forkguard._util.text import printable, short_path, without_ci_commands
 from forkguard.catalogue import Advice
 from forkguard.records.sites import Frame
+
+SCHEMA = 1  # of every command's JSON
 
 
 def _line(text: str) -> str:
@@ -21,9 +23,17 @@ def join(lines: Iterable[str]) -> str:
     return "".join(f"{_line(line)}\n" for line in lines)
 
 
+def _with_objects(value: Any) -> Any:
+    """json would write a NamedTuple as a list."""
+    value = value._asdict() if hasattr(value, "_asdict") else value
+    if isinstance(value, dict):
+        return {key: _with_objects(item) for key, item in value.items()}
+    return [_with_objects(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
 def dumps(document: object) -> str:
     """Return JSON, escaped so that a CI runner finds no command in it."""
-    return without_ci_commands(json.dumps(document, indent=2), "\\u005b") + "\n"
+    return without_ci_commands(json.dumps(_with_objects(document), indent=2), "\\u005b") + "\n"
 
 
 def labelled(label: str, texts: Sequence[str], width: int = 9) -> Iterator[str]:

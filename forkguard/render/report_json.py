@@ -6,14 +6,12 @@ from typing import Any
 
 from forkguard.diagnosis.model import Finding, Fork, Report
 from forkguard.render import stall_json
-from forkguard.render.layout import dumps
-
-SCHEMA = 1
+from forkguard.render.layout import SCHEMA, dumps
 
 
 def _fork(fork: Fork) -> dict[str, Any]:
     return {
-        "where": fork.where._asdict() if fork.where else None,
+        "where": fork.where,
         "verdict": fork.first.verdict,
         "action": fork.first.action,
         "ranks": fork.ranks,
@@ -31,7 +29,7 @@ def finding_fields(finding: Finding) -> dict[str, Any]:
         "problem": finding.problem,
         "severity": finding.severity,
         "title": finding.title,
-        "where": finding.where._asdict() if finding.where else None,
+        "where": finding.where,
         "ranks": finding.ranks,
         "count": finding.total,
         "evidence": finding.advice.why,
@@ -50,28 +48,24 @@ def _finding(finding: Finding) -> dict[str, Any]:
     return {
         **finding_fields(finding),
         **_fork(finding.fork),
-        "python_stack": [frame._asdict() for frame in first.python_stack],
-        "native_stack": [frame._asdict() for frame in first.native_stack],
+        "python_stack": first.python_stack,
+        "native_stack": first.native_stack,
         "fabric": first.assessment.fabric,
     }
 
 
 def render(report: Report) -> str:
-    coverage = report.coverage
     document = {
         "schema": SCHEMA,
         "run": {"id": report.run, "directory": report.directory, "started": report.started},
         "findings": [_finding(finding) for finding in report.findings],
         "forks": [_fork(fork) for fork in report.forks],
         "settings": report.settings,
-        "coverage": {
-            **coverage._asdict(),
-            "unguarded": [program._asdict() for program in coverage.unguarded],
-        },
+        "coverage": report.coverage,
         "assumed": report.assumed
         and {"profile": report.assumed, "processes_at_hazard": report.hazard_processes},
         "blind": report.blindness,
-        "stale": [entry._asdict() for entry in report.stale],
+        "stale": report.stale,
         "notes": report.notes,
     }
     return dumps(document)

@@ -189,8 +189,8 @@ def test_variables_that_do_not_help_are_named(sandbox, efa):
     ],
 )
 def test_remarks_for_efa_hosts_follow_the_release(settings, stack, expected):
-    on_efa = variables.Stack(has_rdma=True, has_efa=True, **stack)
-    remarks = variables.remarks(dict.fromkeys(settings.split(), "1"), on_efa)
+    on_efa = variables.Stack(dict.fromkeys(settings.split(), "1"), has_rdma=True, has_efa=True)
+    remarks = variables.remarks(on_efa._replace(**stack))
     assert len(remarks) == len(expected)
     assert all(words in remark.why for words, remark in zip(expected, remarks))
 

@@ -74,6 +74,7 @@ def test_a_profile_reads_the_variables_as_the_libraries_do(sandbox, fields, env,
     ids=str,
 )
 def test_doctors_remarks_follow_the_libraries(name, value, stack, effect):
-    on_efa = variables.Stack(((2, 2, 0),), ((44, 0),), has_rdma=True, has_efa=True)
-    remarks = variables.remarks({"FI_EFA_FORK_SAFE": "1", name: value}, on_efa._replace(**stack))
+    environment = {"FI_EFA_FORK_SAFE": "1", name: value}
+    on_efa = variables.Stack(environment, ((2, 2, 0),), ((44, 0),), has_rdma=True, has_efa=True)
+    remarks = variables.remarks(on_efa._replace(**stack))
     assert {remark.name: remark.effect for remark in remarks}.get(name) == effect

@@ -69,7 +69,9 @@ def _release(version: str | None) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version or "")[:3]))
 
 
-def _stack(host: Machine, probes: Sequence[Probe]) -> variables.Stack:
+def _stack(
+    host: Machine, probes: Sequence[Probe], environment: Mapping[str, str]
+) -> variables.Stack:
     """Summarise the probes for the catalogue's rules about variables."""
 
     def releases(name: str) -> tuple[tuple[int, ...], ...]:
@@ -79,6 +81,7 @@ def _stack(host: Machine, probes: Sequence[Probe]) -> variables.Stack:
     not_safe = verdicts.not_safe(probes)
     harmful = [probe for probe in not_safe if verdicts.verdict_of(probe) != "unknown"]
     return variables.Stack(
+        environment,
         libfabrics=releases("libfabric"),
         rdma_cores=releases("libibverbs"),
         open_mpi=next((_release(probe.version) for probe in probes if probe.is_open_mpi), None),
@@ -86,7 +89,7 @@ def _stack(host: Machine, probes: Sequence[Probe]) -> variables.Stack:
         has_efa=host.has_efa,
         has_slingshot=bool(host.slingshot_nodes),
         has_huge_pages=host.has_huge_pages,
-        copy_on_fork=verdicts.copy_on_fork(probes),
+        copy_on_fork=bool(verdicts.copy_on_fork(probes)),
         problems=frozenset(map(verdicts.problem_of, harmful)),
         problems_under_mpi=frozenset(
             verdicts.problem_of(probe) for probe in harmful if probe.library.name == "mpi"
@@ -109,7 +112,7 @@ def _find_cure(
     kept: dict[str, str | None] = {}
     cautions = []
     for remedy in variables.REMEDIES:
-        if not remedy.applies(_stack(host, probes)):
+        if not remedy.applies(_stack(host, probes, environment)):
             continue
         changes = [c for c in remedy.changes(environment) if environment.get(c.name) != c.value]
         if not changes:
@@ -140,7 +143,7 @@ def check_host(python: str | None, timeout: float) -> HostCheck:
         python=installation.interpreter,
         environment=variables.affecting_forks(environment),
         probes=probes,
-        remarks=variables.remarks(environment, _stack(host, probes)),
+        remarks=variables.remarks(_stack(host, probes, environment)),
         cure=_find_cure(prober, host, probes, environment),
         has_nccl=host.has_verbs and libraries.has_nccl(installation, environment),
     )

@@ -18,12 +18,12 @@ import errno
 import json
 import os
 import time
-from hashlib import sha256
 from typing import Callable, NamedTuple
 
 from forkguard._util import ranks, trusted_paths
+from forkguard._util.files import list_directory
+from forkguard._util.text import digest
 from forkguard.diagnosis.host import environment
-from forkguard.diagnosis.host.machine import list_directory
 from forkguard.diagnosis.host.model import HostCheck, RankResult, host_check_from_json
 from forkguard.records.runs import layout
 
@@ -36,10 +36,6 @@ class Gathered(NamedTuple):
     results: list[RankResult]  # Empty if another rank prints them.
     world_size: int | None = None
     error: str | None = None  # why the shared directory could not be used
-
-
-def _digest(value: object) -> str:
-    return sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def _back_off(started: float) -> None:
@@ -59,7 +55,7 @@ class _Rendezvous:
         self._root = os.path.join(os.path.dirname(layout.default_root()), "doctor")
         job = ranks.unique_job_identity() or ranks.recurring_job_identity()
         token = os.urandom(4).hex()
-        self._directory = os.path.join(self._root, _digest(job))
+        self._directory = os.path.join(self._root, digest(job))
         self._renamed = f"{self._directory}.{token}"
         self._registration = f"{self._directory}/rank.{rank}.{config}.{token}"
         self._claim = f"{self._directory}/claim.{config}"
@@ -172,7 +168,7 @@ def gather(check_host: Callable[[], HostCheck], python: str | None, timeout: flo
 
     if rank is None or size == 1:
         return Gathered([check()], size)
-    config = _digest([host, python, environment.fabric_variables(os.environ)])
+    config = digest(ascii([host, python, environment.fabric_variables(os.environ)]))
     with contextlib.closing(_Rendezvous(rank, size, config, timeout)) as rendezvous:
         own = None
         try:

@@ -10,7 +10,7 @@ import shutil
 import sys
 from typing import Mapping, NamedTuple, Sequence
 
-from forkguard.diagnosis.host.machine import list_directory
+from forkguard._util.files import list_directory
 from forkguard.diagnosis.host.model import Interpreter
 from forkguard.diagnosis.host.probe_process import ProbeProcess
 from forkguard.errors import InputError

@@ -10,9 +10,10 @@ import shutil
 import sys
 from typing import Iterable, Iterator, Mapping, Sequence
 
+from forkguard._util import files
+from forkguard._util.files import list_directory
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.host.interpreter import Installation
-from forkguard.diagnosis.host.machine import list_directory
 from forkguard.diagnosis.host.model import Library
 
 _OPEN_MPI = ("libmpi.so.40", "libmpi.so.20")
@@ -29,13 +30,9 @@ _DEFAULT_DIRECTORIES = ("/lib64", "/usr/lib64", "/lib", "/usr/lib")
 
 def _elf_kind(path: str) -> bytes | None:
     """Return the ELF class and machine: b"" if the file is not ELF, None if it is unreadable."""
-    if not os.path.isfile(path):
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return None
-    try:
-        with open(path, "rb") as file:
-            header = file.read(20)
-    except OSError:
-        return None
+    header = files.read(path, 20)
     return header[4:5] + header[18:20] if header.startswith(b"\x7fELF") else b""
 
 
@@ -53,11 +50,8 @@ def _in_directories(directories: Iterable[str], names: Sequence[str]) -> Iterato
 @functools.lru_cache(maxsize=None)
 def _ld_so_cache() -> list[str]:
     """Return the paths in the cache. Every version of its format stores them as C strings."""
-    try:
-        with open("/etc/ld.so.cache", "rb") as file:
-            return [os.fsdecode(text) for text in file.read().split(b"\0") if text[:1] == b"/"]
-    except OSError:
-        return []
+    texts = files.read("/etc/ld.so.cache").split(b"\0")
+    return [os.fsdecode(text) for text in texts if text[:1] == b"/"]
 
 
 def _in_system(names: Sequence[str]) -> Iterator[str]:

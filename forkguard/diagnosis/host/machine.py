@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from forkguard._util import files
+from forkguard._util.files import list_directory
 from forkguard.diagnosis.host.model import Device, Machine
 
 _DEVICES = "/sys/class/infiniband"
@@ -12,20 +14,8 @@ _NODES = "/dev/infiniband"
 _SLINGSHOT_DEVICES = "/sys/class/cxi"
 
 
-def list_directory(directory: str) -> list[str]:
-    """Return the sorted names, or none if the directory cannot be read."""
-    try:
-        return sorted(os.listdir(directory))
-    except OSError:
-        return []
-
-
 def _read(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            return file.read().strip()
-    except OSError:
-        return ""
+    return files.read(path).decode(errors="replace").strip()
 
 
 def _driver(directory: str) -> str | None:

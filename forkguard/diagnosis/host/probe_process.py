@@ -12,6 +12,7 @@ import tempfile
 import time
 from typing import Any, Callable, Mapping, NamedTuple, NoReturn
 
+from forkguard._util.files import list_directory
 from forkguard._util.text import signal_name
 
 # Passes its keyword arguments to the parent at once, so that a later crash does not lose them.
@@ -51,10 +52,7 @@ def _isolate_descriptors(output: str) -> None:
     sink = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     os.dup2(sink, 1)
     os.dup2(sink, 2)
-    try:
-        highest = max(map(int, os.listdir("/proc/self/fd")))
-    except OSError:
-        highest = 1023
+    highest = max(map(int, list_directory("/proc/self/fd")), default=1023)
     os.closerange(3, highest + 1)
 
 

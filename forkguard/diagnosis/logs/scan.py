@@ -8,6 +8,7 @@ import re
 from typing import Iterable, Iterator, Sequence
 
 from forkguard._util.text import some_of
+from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.logs.matches import Match, Matches
 from forkguard.diagnosis.logs.own import data_lines, messages
 from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
@@ -34,10 +35,8 @@ _CARRIED_PER_RANK, _MAX_CARRIED = 24, 50_000
 
 def _carried_over(previous: Sequence[Line], excerpt: Excerpt) -> list[Line]:
     """Keep each rank's last lines. With many ranks, one message is longer than the overlap."""
-    by_rank: dict[int | None, list[Line]] = {}
-    for line in previous[-_MAX_CARRIED:] if excerpt.repeats_up_to else ():
-        if line.number < excerpt.first_line:
-            by_rank.setdefault(line.rank, []).append(line)
+    recent = previous[-_MAX_CARRIED:] if excerpt.repeats_up_to else ()
+    by_rank = group_by((x for x in recent if x.number < excerpt.first_line), lambda x: x.rank)
     return [line for own in by_rank.values() for line in own[-_CARRIED_PER_RANK:]]
 
 

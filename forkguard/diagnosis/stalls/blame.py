@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Hashable, Iterator, NamedTuple
 
+from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.stalls.episodes import Episode
 from forkguard.records.dumps import Call, Dump, Membership
 
@@ -41,11 +42,8 @@ def _call_key(call: Call) -> Hashable:
 
 
 def _group_by_call(calls: dict[int, Call]) -> list[RanksInCall]:
-    ranks: dict[Hashable, list[int]] = {}
-    for rank, call in sorted(calls.items()):
-        ranks.setdefault(_call_key(shown(call)), []).append(rank)
     entries = []
-    for members in ranks.values():
+    for members in group_by(sorted(calls), lambda rank: _call_key(shown(calls[rank]))).values():
         call = shown(calls[members[0]])
         call = call._replace(peer=None) if members[1:] else call
         entries.append(RanksInCall(call, tuple(members)))

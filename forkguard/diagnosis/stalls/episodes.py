@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator, NamedTuple
 
+from forkguard.diagnosis.grouping import group_by
 from forkguard.records.dumps import Dump, Event, Journal
 
 
@@ -72,9 +73,7 @@ def episode_of(dumps: list[Dump], events: list[Event]) -> Episode:
 
 def numbered(journal: Journal) -> Iterator[tuple[int, Episode]]:
     """Yield each stall with its number, which is the same on all ranks that share a directory."""
-    events: dict[int, list[Event]] = {}
-    for event in journal.events:
-        events.setdefault(event.stall, []).append(event)
+    events = group_by(journal.events, lambda event: event.stall)
     stall_of_ask = {event.ask: event.stall for event in journal.events if event.ask}
     dumps: dict[int, list[Dump]] = {}
     last_stall_of: dict[tuple[str, int], int] = {}
@@ -90,7 +89,3 @@ def numbered(journal: Journal) -> Iterator[tuple[int, Episode]]:
         is_superseded = any(last_stall_of.get(event.author[:2], 0) > stall for event in own[:1])
         if records.outcome != "open" or not is_superseded:
             yield stall, records
-
-
-def from_records(journal: Journal) -> Iterator[Episode]:
-    return (records for _, records in numbered(journal))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Iterator, Sequence
 
 from forkguard._util import processes
+from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import episodes, wording
 from forkguard.diagnosis.stalls.states import History
@@ -65,9 +66,7 @@ def _history(files: Sequence[RecordFile], journal: Journal) -> History:
 
 
 def findings(files: Sequence[RecordFile]) -> list[Finding]:
-    by_run: dict[str | None, list[RecordFile]] = {}
-    for file in files:
-        by_run.setdefault(file.run, []).append(file)
+    by_run = group_by(files, lambda file: file.run)
     # Each run numbers its stalls from 1.
     return [found for same in by_run.values() for found in StallCache().findings(same)]
 

@@ -8,6 +8,7 @@ from typing import Hashable, Iterable, Iterator
 from forkguard._util.text import counted, duration, ranks_phrase, short_path, signal_name
 from forkguard.catalogue import Advice
 from forkguard.catalogue import stall as catalogue
+from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import blame, stacks, states
 from forkguard.diagnosis.stalls.blame import Blame, RanksInCall
@@ -64,10 +65,11 @@ def _missing_ranks(blamed: Blame, records: Episode, history: History) -> list[Mi
     # A restarted rank is in another call because of the restart, so that is its cause.
     restarted = [r for entry in blamed.mismatched for r in entry.ranks if r in history.restarts]
     is_cleared = records.outcome == "cleared"
-    alike: dict[Hashable, list[MissingRanks]] = {}
-    for rank in (*blamed.missing, *restarted):
-        found = states.of_rank(rank, records.dumps.get(rank), history, is_cleared=is_cleared)
-        alike.setdefault((found.state, found.cause, found.where), []).append(found)
+    found = (
+        states.of_rank(rank, records.dumps.get(rank), history, is_cleared=is_cleared)
+        for rank in (*blamed.missing, *restarted)
+    )
+    alike = group_by(found, lambda entry: (entry.state, entry.cause, entry.where))
     missing = [same[0]._replace(ranks=tuple(m.ranks[0] for m in same)) for same in alike.values()]
     for entry in blamed.mismatched:
         ranks = tuple(rank for rank in entry.ranks if rank not in history.restarts)

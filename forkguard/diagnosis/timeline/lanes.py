@@ -150,7 +150,7 @@ def _other_stacks(
     journal: Journal, findings: Sequence[Finding]
 ) -> Iterator[tuple[float, tuple[Stack, ...]]]:
     stalls = {finding.stall.began: finding.stall for finding in findings if finding.stall}
-    for episode in episodes.from_records(journal) if stalls else ():
+    for _, episode in episodes.numbered(journal) if stalls else ():
         if episode.began in stalls:
             shown = {rank for stack in stalls[episode.began].stacks for rank in stack.ranks}
             others = (dump for rank, dump in episode.dumps.items() if rank not in shown)

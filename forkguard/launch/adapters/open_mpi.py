@@ -61,7 +61,7 @@ def remove_outer_agents(environment: Environment) -> None:
 def may_be_started_by(command: Command) -> bool:
     """Whether the command may start mpirun. If not, it gets none of Open MPI's variables."""
     paths = [command.path, *command.words[1:_MAX_SCRIPT_POSITION]]
-    heads = [read_head(path) for path in paths if os.path.isfile(path)]
+    heads = map(read_head, paths)
     texts = [*map(os.fsencode, command.words), *(head for head in heads if b"\0" not in head)]
     return any(re.search(_LAUNCHER_OR_SHELL_SCRIPT, text) for text in texts)
 

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from typing import Iterable, Mapping
+
+from forkguard._util import files
 
 _PREFIXES = ("OMPI_MCA_", "PRTE_MCA_")
 
 
 def _read(path: str) -> dict[str, str]:
     found = {}
-    is_file = os.path.isfile(path)
-    with contextlib.suppress(OSError), open(path if is_file else os.devnull, "rb") as file:
-        for line in map(os.fsdecode, file):
-            words = line.split()
-            if words[:1] in (["-mca"], ["--mca"]) and len(words) > 2:
-                found[words[1]] = " ".join(words[2:]).strip("\"'")
-            elif "=" in line:
-                name, _, value = line.partition("=")
-                found[name.strip()] = value.strip()
+    for line in os.fsdecode(files.read(path)).split("\n"):
+        words = line.split()
+        if words[:1] in (["-mca"], ["--mca"]) and len(words) > 2:
+            found[words[1]] = " ".join(words[2:]).strip("\"'")
+        elif "=" in line:
+            name, _, value = line.partition("=")
+            found[name.strip()] = value.strip()
     return found
 
 
@@ -49,8 +48,8 @@ def in_effect(
     direct = {k.split("_", 2)[2]: v for k, v in environment.items() if k.startswith(_PREFIXES)}
     direct.update(given)
     named = direct.get("mca_base_param_files") or direct.get("mca_param_files")
-    files = named.replace(",", ":").split(":") if named else _default_files(launcher, environment)
+    paths = named.replace(",", ":").split(":") if named else _default_files(launcher, environment)
     from_files: dict[str, str] = {}
-    for path in (*tuning_files, *files):
+    for path in (*tuning_files, *paths):
         from_files = {**_read(path), **from_files}
     return {**from_files, **direct}

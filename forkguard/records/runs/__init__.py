@@ -9,6 +9,7 @@ import time
 from typing import NamedTuple
 
 from forkguard._util import ranks, trusted_paths
+from forkguard._util.files import list_directory
 from forkguard._util.text import digest
 from forkguard.records.runs import layout, liveness, names, pruning, user_directories
 from forkguard.records.runs.layout import default_root as default_root
@@ -208,9 +209,6 @@ def default_runs() -> list[str]:
 def ids_of_job(directory: str, job: str) -> list[str]:
     """Return the runs that a batch job has begun in a directory, newest first."""
     prefix = _job_marker(job, "")
-    try:
-        markers = [name for name in os.listdir(directory) if name.startswith(prefix)]
-    except OSError:
-        return []
+    markers = [name for name in list_directory(directory) if name.startswith(prefix)]
     markers.sort(key=lambda name: layout.modified(os.path.join(directory, name)), reverse=True)
     return [name[len(prefix) :] for name in markers]

@@ -10,7 +10,7 @@ import os
 import re
 from typing import Iterable
 
-from forkguard._util import processes
+from forkguard._util import files, processes
 from forkguard.records.runs import layout
 from forkguard.records.runs.names import Name
 
@@ -38,10 +38,7 @@ def add_owner(directory: str, pid: int) -> None:
 
 def has_living_owner(directory: str) -> bool | None:
     """Return None if that cannot be known from here."""
-    try:
-        names = os.listdir(os.path.join(directory, layout.OWNERS))
-    except OSError:
-        return None
+    names = files.list_directory(os.path.join(directory, layout.OWNERS))
     here, owners = _namespace_of(os.getpid()), (name.rsplit("-", 2) for name in names)
     local = [owner[1:] for owner in owners if owner[0] == here and "".join(owner[1:]).isdecimal()]
     if any(processes.is_alive(int(pid), int(start_ticks)) for pid, start_ticks in local):
@@ -53,11 +50,7 @@ def _is_writer_alive(path: str, pid: int) -> bool:
     status = processes.status(pid)
     if not status or status.state in "ZX":
         return False
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            started = re.search(rb'"start_ticks":(\d+)', file.read(1024) or b"")
-    except OSError:
-        return False
+    started = re.search(rb'"start_ticks":(\d+)', files.read(path, 1024))
     return not started or int(started[1]) == status.start_ticks  # Else the pid was reused.
 
 

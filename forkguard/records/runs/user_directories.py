@@ -11,6 +11,7 @@ import stat
 from typing import Iterable
 
 from forkguard._util import processes, trusted_paths
+from forkguard._util.files import list_directory
 from forkguard.records.runs import layout, liveness, names
 from forkguard.records.runs.names import Name
 
@@ -22,10 +23,7 @@ def path_of(marker: Name) -> str:
 def may_exist(run_id: str) -> bool:
     """A cheap check that saves listing the run's directory, which may hold many old files."""
     prefix = f"forkguard-{names.in_name(run_id)}-"
-    try:
-        return os.geteuid() == 0 and any(name.startswith(prefix) for name in os.listdir("/tmp"))
-    except OSError:
-        return False
+    return os.geteuid() == 0 and any(name.startswith(prefix) for name in list_directory("/tmp"))
 
 
 def is_here(marker: Name) -> bool:

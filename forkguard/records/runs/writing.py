@@ -7,15 +7,13 @@ import os
 import time
 from typing import Iterable
 
-from forkguard.records.runs import Run, names
-
-RECORD_FORMAT = 1
+from forkguard.records.runs import Run, layout, names
 
 
 def make_record(kind: str, **fields: object) -> dict[str, object]:
     now = time.time_ns() // 1000
     writer = {"host": os.uname().nodename, "pid": os.getpid()}
-    return {"type": kind, "time_us": now, "format": RECORD_FORMAT, **writer, **fields}
+    return {"type": kind, "time_us": now, "format": layout.RECORD_FORMAT, **writer, **fields}
 
 
 def write_records(run: Run, records: Iterable[dict[str, object]]) -> None:

@@ -12,6 +12,7 @@ from forkguard._job.workers.base import c_api
 from forkguard._job.workers.base.introspection import native_base
 from forkguard._job.workers.base.packages import package_of
 from forkguard._job.workers.process import fabric_stubs, per_process
+from forkguard._util.files import list_directory
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _get_namespace = vars(types.ModuleType)["__dict__"].__get__
@@ -29,12 +30,8 @@ def is_python_file(path: object) -> bool:
 @functools.lru_cache(maxsize=None)
 def _holds_installed_packages(directory: str) -> bool:
     """As after `pip install --target`."""
-    try:
-        return directory != sys.path[0] and any(
-            name.endswith(".dist-info") for name in os.listdir(directory)
-        )
-    except OSError:
-        return False
+    names = list_directory(directory) if directory != sys.path[0] else []
+    return any(name.endswith(".dist-info") for name in names)
 
 
 @functools.lru_cache(maxsize=None)

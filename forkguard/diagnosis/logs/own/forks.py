@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
+from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.logs.candidates import Candidate
 from forkguard.diagnosis.logs.matches import Match, Matches, conditions_of, from_same_rank, total
 from forkguard.diagnosis.logs.own.messages import FORK_MESSAGE, FORK_SUMMARY
@@ -53,9 +54,7 @@ def find(matches: Matches) -> Iterator[Candidate]:
     # The summary repeats the ranks' messages, but may be all that was kept.
     reported = {match.detail for match in messages}
     messages += [match for match in matches.of(FORK_SUMMARY) if match.detail not in reported]
-    groups: dict[object, list[Match]] = {}
-    for match in messages:
-        groups.setdefault((match.detail, match.where, match.conditions), []).append(match)
+    groups = group_by(messages, lambda match: (match.detail, match.where, match.conditions))
     return (_candidate(matches, group) for group in groups.values())
 
 

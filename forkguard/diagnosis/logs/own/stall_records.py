@@ -15,7 +15,7 @@ from forkguard.diagnosis.logs.own.data_lines import DataLines
 from forkguard.diagnosis.stalls.blame import shown
 from forkguard.diagnosis.stalls.episodes import Episode, episode_of
 from forkguard.records.dumps import Author, Call, Dump, Event, Journal, Process, Thread
-from forkguard.records.reader import NEWEST_FORMAT
+from forkguard.records.runs.layout import RECORD_FORMAT
 from forkguard.records.sites import required
 
 _MAX_CLEARED = 64
@@ -50,7 +50,7 @@ def _entries(data: DataLines) -> Iterator[Entry]:
         for printed in sorted(records, key=lambda printed: printed.line):
             record, entry = printed.parse(), Entry(printed.file, printed.line, process)
             try:
-                if required(record, "format", int) > NEWEST_FORMAT:
+                if required(record, "format", int) > RECORD_FORMAT:
                     raise ValueError("it needs a newer forkguard")
                 journal.add(record)
             except ValueError:

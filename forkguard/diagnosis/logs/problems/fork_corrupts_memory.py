@@ -1,7 +1,5 @@
 """A fork that may corrupt registered memory. Only forkguard's own message shows it."""
 
-from __future__ import annotations
-
 from forkguard.catalogue.terms import why
 from forkguard.diagnosis.logs.candidates import SURVIVED, LogProblem
 

@@ -1,0 +1,30 @@
+"""For files and directories whose absence is no error. Code inside the job uses these too."""
+
+from __future__ import annotations
+
+import os
+
+
+def read(path: str, size: int = -1) -> bytes:
+    """Return b"" unless it is a readable regular file: a pipe or a device could block."""
+    try:
+        with open(path if os.path.isfile(path) else os.devnull, "rb") as file:
+            return file.read(size)
+    except OSError:
+        return b""
+
+
+def list_directory(path: str) -> list[str]:
+    """Return the sorted names, or none if the directory cannot be read."""
+    try:
+        return sorted(os.listdir(path))
+    except OSError:
+        return []
+
+
+def current_directory() -> str:
+    """Return "/" if it has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return "/"
