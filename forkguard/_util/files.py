@@ -1,4 +1,4 @@
-"""For files and directories whose absence is no error. Code inside the job uses these too."""
+"""Small file operations. Code inside the job uses these too."""
 
 from __future__ import annotations
 
@@ -12,6 +12,22 @@ def read(path: str, size: int = -1) -> bytes:
             return file.read(size)
     except OSError:
         return b""
+
+
+def replace(path: str, data: bytes, mode: int | None = None) -> None:
+    """Write a new file and rename it, so that a failure leaves the old one intact."""
+    draft = f"{path}.{os.urandom(4).hex()}.new"
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if mode is not None:
+            os.chmod(draft, mode)
+        os.replace(draft, path)
+    finally:
+        if os.path.exists(draft):
+            os.unlink(draft)
 
 
 def list_directory(path: str) -> list[str]:

@@ -1,7 +1,8 @@
-"""Names a source file the same way in every checkout of its repository."""
+"""Reads a source file, and names it the same way in every checkout of its repository."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -10,6 +11,15 @@ from typing import Iterator
 from forkguard._util import files
 
 _INSTALLED = re.compile(r".*/(?:site-packages|dist-packages|lib(?:64)?/python3\.\d+t?)/")
+
+
+def read_source(path: str, max_size: int) -> str:
+    """Return "" for a larger file, and for a pipe or a device: opening one has side effects."""
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path) and os.path.getsize(path) <= max_size:
+            with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+                return file.read(max_size)
+    return ""
 
 
 def installed_name(path: str) -> str | None:

@@ -2,15 +2,7 @@
 
 from __future__ import annotations
 
-from forkguard.catalogue.common import (
-    ASSUMED,
-    AVOID_THE_FORK,
-    NOT_REDIRECTED,
-    REDIRECT,
-    efa_fork_safe,
-    option,
-    origin,
-)
+from forkguard.catalogue import common
 from forkguard.catalogue.terms import Line, Problem, fix, headline, no_help, risky, why
 
 
@@ -38,10 +30,10 @@ _LINES = (
     *_headlines("stopping the job at a fork that would abort it", "aborted"),
     *_headlines("this fork would abort the job on the cluster", "assumed"),
     *_headlines("this fork will abort the job"),
-    ASSUMED,
+    common.ASSUMED,
     why("{libfabric} has armed a handler that aborts on any fork.", unless="undecided"),
     why("{libfabric} may have a fork handler that could not be examined.", "undecided"),
-    *origin("it"),
+    *common.origin("it"),
     why("The handler was armed at {started_at}."),
     why("No RDMA device is open in this process.", "false-alarm no-device"),
     why("This kernel copies pinned pages at a fork.", "false-alarm copy-on-fork"),
@@ -54,16 +46,16 @@ _LINES = (
         "Verbs fork support is on too, so without the abort a child would lack some pages.",
         "marked",
     ),
-    *NOT_REDIRECTED,
-    *option("mode", "fix", "lets the unchanged job finish", "skippable", "fix-mode cured"),
-    *REDIRECT,
-    *efa_fork_safe("from-1.13"),
+    *common.NOT_REDIRECTED,
+    *common.option("mode", "fix", "lets the unchanged job finish", "skippable", "fix-mode cured"),
+    *common.REDIRECT,
+    *common.efa_fork_safe("from-1.13"),
     fix(
         "export OMPI_MCA_btl=^ofi,openib,uct to keep Open MPI from starting libfabric",
         "open-mpi no-device before-1.13",
         "assumed",
     ),
-    *AVOID_THE_FORK,
+    *common.AVOID_THE_FORK,
     fix(
         "upgrade libfabric: from 1.11.2 it does not abort on hosts without EFA",
         "before-1.13 no-device",

@@ -1,15 +1,6 @@
 """Forks that corrupt registered memory, crash the child, or fail for lack of memory."""
 
-from forkguard.catalogue.common import (
-    ASSUMED,
-    AVOID_THE_FORK,
-    NOT_REDIRECTED,
-    REDIRECT,
-    USE_SERVER,
-    efa_fork_safe,
-    except_where,
-    origin,
-)
+from forkguard.catalogue import common
 from forkguard.catalogue.terms import Problem, fix, headline, no_help, risky, why
 
 _UNCERTAINTIES = (
@@ -41,7 +32,7 @@ _CORRUPTS_MEMORY = (
     headline("stopping the job at a fork that may corrupt registered memory", "aborted"),
     headline("this fork may corrupt registered memory on the cluster", "assumed"),
     headline("this fork may corrupt registered memory"),
-    ASSUMED,
+    common.ASSUMED,
     why(
         "The fabric registers memory there, and the kernel has no copy-on-fork.",
         "assumed",
@@ -75,9 +66,9 @@ _CORRUPTS_MEMORY = (
         "slingshot undecided",
     ),
     why("The open RDMA devices could not be listed from /proc/self/fd.", "devices-hidden"),
-    *origin("libibverbs"),
-    *NOT_REDIRECTED,
-    *REDIRECT,
+    *common.origin("libibverbs"),
+    *common.NOT_REDIRECTED,
+    *common.REDIRECT,
     _INSTALL_EARLIER,
     fix(
         "a kernel with copy-on-fork: Linux 5.13 or newer, or one with the backport",
@@ -88,8 +79,8 @@ _CORRUPTS_MEMORY = (
         "out-of-tree-rdma",
     ),
     fix("keep registered buffers out of huge pages", "copies-ordinary-pages"),
-    *efa_fork_safe("efa from-1.13"),
-    *AVOID_THE_FORK,
+    *common.efa_fork_safe("efa from-1.13"),
+    *common.AVOID_THE_FORK,
     risky(
         "RDMAV_FORK_SAFE=1 protects the parent, but workers may then crash",
         unless="slingshot out-of-tree-rdma",
@@ -130,7 +121,7 @@ _CHILD_SEGFAULT = (
     headline("stopping the job at a fork whose child may crash", "aborted"),
     headline("the child of this fork may crash on the cluster", "assumed"),
     headline("the child of this fork may crash"),
-    ASSUMED,
+    common.ASSUMED,
     why("It got SIGSEGV at {address}, on a page that its parent had registered for RDMA."),
     why("Verbs fork support is on, so children do not inherit registered pages.", "marked"),
     why(
@@ -156,8 +147,8 @@ _CHILD_SEGFAULT = (
     ),
     *_UNCERTAINTIES,
     why("NCCL is loaded. If all those pages are NCCL's, this is harmless.", "marked marked-unseen"),
-    *origin("libibverbs"),
-    *NOT_REDIRECTED,
+    *common.origin("libibverbs"),
+    *common.NOT_REDIRECTED,
     fix(
         "give each host buffer that you register with NCCL whole pages; do not use it in children",
         "only-nccl-pages crashed",
@@ -182,7 +173,7 @@ _CHILD_SEGFAULT = (
         "marked-by-variable marked-by-efa marked-by-nccl marked-unseen",
     ),
     _INSTALL_EARLIER,
-    *REDIRECT,
+    *common.REDIRECT,
     fix(
         "a kernel with copy-on-fork (Linux 5.13 or newer), and then no fork-safe variable",
         unless="copy-on-fork marked-by-nccl",
@@ -190,7 +181,7 @@ _CHILD_SEGFAULT = (
     fix(
         "Linux 5.13 or newer together with rdma-core 51 or newer", "marked-by-nccl", "copy-on-fork"
     ),
-    *except_where("only-nccl-pages", AVOID_THE_FORK),
+    *common.except_where("only-nccl-pages", common.AVOID_THE_FORK),
     no_help(
         "a newer kernel alone: before rdma-core 51, children lack the pages on any kernel",
         "marked-by-variable",
@@ -225,8 +216,8 @@ _FORK_ENOMEM = (
     ),
     fix("reserve more huge pages (sysctl vm.nr_hugepages)", unless="overcommit"),
     fix("sysctl vm.overcommit_memory=1, more swap, or a smaller parent", unless="huge-pages-short"),
-    *USE_SERVER,
-    *AVOID_THE_FORK,
+    *common.USE_SERVER,
+    *common.AVOID_THE_FORK,
     no_help("more ordinary memory, or vm.overcommit_memory", "huge-pages-short"),
     no_help("more huge pages", "overcommit"),
 )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from typing import Any, Collection, Mapping
 
+from forkguard._util import files
 from forkguard.errors import SettingError
 
 _MAX_FILE_SIZE = 1 << 20
@@ -79,23 +79,13 @@ def check_keys(
 
 
 def write_json(path: str, document: Mapping[str, object]) -> None:
-    """Replace the file atomically, so that a failure leaves the old one intact."""
     import json
 
     target = os.path.realpath(path)
-    draft = f"{target}.{os.urandom(4).hex()}.new"
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise SettingError(f"{path}: cannot write there: it is no file")
     try:
-        if os.path.exists(target) and not os.path.isfile(target):
-            raise SettingError(f"{path}: cannot write there: it is no file")
-        with open(draft, "x", encoding="ascii") as file:
-            file.write(json.dumps(document, indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            os.chmod(draft, os.stat(target).st_mode & 0o777)
-        os.replace(draft, target)
+        mode = os.stat(target).st_mode & 0o777 if os.path.exists(target) else None
+        files.replace(target, f"{json.dumps(document, indent=2)}\n".encode(), mode)
     except OSError as error:
         raise SettingError(f"{path}: cannot write there: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import sys
-import tempfile
 from importlib import metadata
 from pathlib import Path, PurePath
 from typing import Iterable
@@ -15,7 +13,7 @@ import psutil
 
 import forkguard
 from forkguard import installation
-from forkguard._util import launchers
+from forkguard._util import files, launchers
 from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard.errors import InputError
 
@@ -46,14 +44,14 @@ def _tree(root: Path, pattern: str, prefix: str) -> dict[str, Path]:
 def _psutil_files(replacement: Path) -> dict[str, Path]:
     """Return psutil's Python files and licence, and a replacement for each of its C extensions."""
     root = Path(psutil.__file__).parent
-    files = {**_tree(root, "*.py", "lib/psutil"), **_tree(root, "LICENSE", "lib/psutil")}
+    copied = {**_tree(root, "*.py", "lib/psutil"), **_tree(root, "LICENSE", "lib/psutil")}
     for extension in root.glob("*.so"):
-        files[f"lib/psutil/{extension.name.partition('.')[0]}.py"] = replacement
+        copied[f"lib/psutil/{extension.name.partition('.')[0]}.py"] = replacement
     for distribution in metadata.distributions(name="psutil", path=[str(root.parent)]):
         for file in distribution.files or ():
             if file.name == "LICENSE":
-                files["lib/psutil/LICENSE"] = Path(file.locate())
-    return files
+                copied["lib/psutil/LICENSE"] = Path(file.locate())
+    return copied
 
 
 def _launchers_for_shell() -> str:
@@ -115,15 +113,7 @@ def _earlier_files(directory: Path) -> list[str]:
 def _replace(path: Path, data: bytes, mode: int = 0o644) -> None:
     """Replace by renaming: a running job has the shim mapped, and overwriting would crash it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.chmod(draft, mode)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
+    files.replace(str(path), data, mode)
 
 
 def _write_manifest(directory: Path, names: set[str]) -> None:
@@ -142,8 +132,7 @@ def write(target: str) -> None:
         for name, data in contents.items():
             _replace(directory / name, data, 0o755 if name in _PROGRAMS else 0o644)
         for name in earlier - set(contents):
-            with contextlib.suppress(FileNotFoundError):
-                (directory / name).unlink()
+            (directory / name).unlink(missing_ok=True)
         _write_manifest(directory, set(contents))
     finally:
         os.umask(umask)

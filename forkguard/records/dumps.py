@@ -7,17 +7,8 @@ import os
 from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 
 from forkguard._util.ranks import MAX_WORLD_SIZE
-from forkguard.records import native_lines
-from forkguard.records.sites import (
-    Frame,
-    NativeFrame,
-    Record,
-    optional,
-    read_frame,
-    read_native_frame,
-    read_source,
-    required,
-)
+from forkguard.records import native_lines, sites
+from forkguard.records.sites import Frame, NativeFrame, Record, optional, required
 
 _T = TypeVar("_T")
 _ACTIVITIES = ("idle", "spinning", "sleeping", "computing", "transferring", "calling")
@@ -135,7 +126,7 @@ def _list(record: Record, key: str) -> list[Any]:
 
 def _where(record: Record) -> Frame | None:
     where = optional(record, "where", dict)
-    return _intern(read_frame(where)) if where else None
+    return _intern(sites.read_frame(where)) if where else None
 
 
 def _native_line(stack: Sequence[NativeFrame], time: float) -> Frame | None:
@@ -145,8 +136,8 @@ def _native_line(stack: Sequence[NativeFrame], time: float) -> Frame | None:
 
 
 def _thread(record: Record) -> Thread:
-    python_stack = _intern(tuple(map(read_frame, _list(record, "python_stack"))))
-    native_stack = _intern(tuple(map(read_native_frame, _list(record, "native_stack"))))
+    python_stack = _intern(tuple(map(sites.read_frame, _list(record, "python_stack"))))
+    native_stack = _intern(tuple(map(sites.read_native_frame, _list(record, "native_stack"))))
     wait = optional(record, "wait", dict) or {}
     return Thread(
         id=required(record, "id", int),
@@ -154,7 +145,7 @@ def _thread(record: Record) -> Thread:
         state=optional(record, "state", str) or "?",
         alike=optional(record, "count", int) or 1,
         where=_where(record),
-        source=read_source(record),
+        source=sites.read_source(record),
         python_stack=python_stack,
         native_stack=native_stack,
         wait=optional(wait, "kind", str),
@@ -189,8 +180,10 @@ def _call(record: Record, time: float) -> Call:
             number=optional(record, "number", int),
             peer=optional(record, "peer", int),
             label=optional(record, "label", str),
-            where=_native_line([read_native_frame(caller)], time) if caller else _where(record),
-            source=read_source(record),
+            where=_native_line([sites.read_native_frame(caller)], time)
+            if caller
+            else _where(record),
+            source=sites.read_source(record),
         )
     )
 

@@ -13,17 +13,9 @@ from typing import TYPE_CHECKING, BinaryIO, Collection, Iterable, Iterator, Name
 from forkguard._util import progress, trusted_paths
 from forkguard._util.files import read
 from forkguard.errors import InputError
+from forkguard.records import sites
 from forkguard.records.runs import Run, layout, names, user_directories
-from forkguard.records.sites import (
-    ForkEvent,
-    Frame,
-    Record,
-    optional,
-    read_event,
-    read_fork_failure,
-    read_frame,
-    required,
-)
+from forkguard.records.sites import ForkEvent, Frame, Record, optional, required
 
 if TYPE_CHECKING:
     from forkguard.records.dumps import Journal
@@ -94,7 +86,7 @@ def _timeline_record(record: Record, kind: str) -> TimelineRecord:
     library = f"{required(record, 'name', str)} {optional(record, 'version', str) or ''}".strip()
     where = None if record.get("before_install") else optional(record, "where", dict)
     return TimelineRecord(
-        time, required(record, "event", str), library, read_frame(where) if where else None
+        time, required(record, "event", str), library, sites.read_frame(where) if where else None
     )
 
 
@@ -132,12 +124,12 @@ class RecordFile:
         if kind in ("process", "unguarded"):
             self._add_header(record, kind)
         elif kind == "fork":
-            self.events[required(record, "site", int)] = read_event(record)
+            self.events[required(record, "site", int)] = sites.read_event(record)
             self.world_size = optional(record, "world_size", int) or 0
         elif kind == "mishap":
-            self.fork_failures.append(read_fork_failure(record))
+            self.fork_failures.append(sites.read_fork_failure(record))
         elif kind == "restart":
-            self.restarts.append(read_event(record))
+            self.restarts.append(sites.read_event(record))
         elif kind in _WATCHDOG_KINDS:
             self._add_to_journal(record)
         elif kind == "assume":

@@ -99,11 +99,7 @@ def read_frame(record: object) -> Frame:
     file = required(record, "file", str)
     if len(file) > _LONGEST_PATH:
         raise ValueError("file is too long for a path")
-    return Frame(
-        file,
-        required(record, "line", int),
-        required(record, "function", str),
-    )
+    return Frame(file, required(record, "line", int), required(record, "function", str))
 
 
 def read_source(record: object) -> str | None:

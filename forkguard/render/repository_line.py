@@ -15,13 +15,7 @@ _LARGEST_FILE = 16 << 20  # The shim quotes no line of a larger one.
 
 
 def _has_line(path: str, number: int, source: str) -> bool:
-    try:
-        if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_FILE:
-            return False
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            line = next(itertools.islice(file, number - 1, None), "")
-    except (OSError, ValueError):
-        return False
+    line = "".join(repository.read_source(path, _LARGEST_FILE).split("\n")[number - 1 : number])
     return elided(line).strip().startswith(source.rstrip("."))  # Records truncate long lines.
 
 

@@ -6,15 +6,8 @@ import functools
 import re
 from typing import Any, Mapping
 
-from forkguard._job.collectives.recorder import (
-    START,
-    UNKNOWN_GROUP,
-    Call,
-    Group,
-    always,
-    pinned,
-    track,
-)
+from forkguard._job.collectives import recorder
+from forkguard._job.collectives.recorder import START, UNKNOWN_GROUP, Call, Group
 
 _OPERATION = "(?:grouped_)?(?:allreduce|allgather|broadcast|alltoall|reducescatter)|join|barrier"
 _MAX_PENDING = 1 << 16
@@ -30,11 +23,11 @@ class _ProcessSets:
         if not self.exist:
             return
         for function, call in [
-            ("init", Call(pinned("hvd.init"), START)),
-            ("_add_process_set_impl", Call(pinned("add_process_set"))),
-            ("_remove_process_set_impl", Call(pinned("remove_process_set"))),
+            ("init", Call(recorder.pinned("hvd.init"), START)),
+            ("_add_process_set_impl", Call(recorder.pinned("add_process_set"))),
+            ("_remove_process_set_impl", Call(recorder.pinned("remove_process_set"))),
         ]:
-            track(basics, function, always(call), self._refresh)
+            recorder.track(basics, function, recorder.always(call), self._refresh)
         if basics.is_initialized():
             self._refresh()
 
@@ -58,7 +51,7 @@ class _ProcessSets:
 def hook_torch(mpi_ops: Any) -> None:
     library, sets = mpi_ops.mpi_lib, _ProcessSets(mpi_ops._basics)
     pending: dict[int, tuple[bytes, tuple[Any, ...]]] = {}
-    unknown = pinned("synchronize"), ()
+    unknown = recorder.pinned("synchronize"), ()
 
     def remember_launches(name: str, operation: bytes) -> None:
         launch = getattr(library, name)
@@ -88,8 +81,8 @@ def hook_torch(mpi_ops: Any) -> None:
     for name in dir(library):
         match = re.match(f"horovod_torch_({_OPERATION})(?:_async|$)", name)
         if match:
-            remember_launches(name, pinned(match[1]))
-    track(library, "horovod_torch_wait_and_clear", describe_wait)
+            remember_launches(name, recorder.pinned(match[1]))
+    recorder.track(library, "horovod_torch_wait_and_clear", describe_wait)
 
 
 def hook_tensorflow(mpi_ops: Any) -> None:
@@ -102,4 +95,6 @@ def hook_tensorflow(mpi_ops: Any) -> None:
     for name in dir(mpi_ops.MPI_LIB):
         match = re.match(f"horovod_({_OPERATION})", name)
         if match:
-            track(mpi_ops.MPI_LIB, name, functools.partial(describe, pinned(match[1])))
+            recorder.track(
+                mpi_ops.MPI_LIB, name, functools.partial(describe, recorder.pinned(match[1]))
+            )

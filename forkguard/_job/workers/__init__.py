@@ -18,6 +18,7 @@ import sys
 
 from forkguard._job import imports
 from forkguard._job.workers.base.packages import MULTIPROCESSING
+from forkguard._util import files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,11 +42,7 @@ def is_enabled() -> bool:
 
 
 def is_fabric_loaded() -> bool:
-    try:
-        with open("/proc/self/maps", errors="replace") as file:
-            maps = file.read()
-    except OSError:
-        return False
+    maps = os.fsdecode(files.read("/proc/self/maps"))
     return any(f"/{name}" in maps for name in _FABRIC_LIBRARIES)
 
 

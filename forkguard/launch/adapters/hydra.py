@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-from forkguard.launch.adapters.common import (
-    Launch,
-    find_options,
-    join_contexts,
-    split_contexts,
-    with_shim,
-)
+from forkguard.launch.adapters import common
+from forkguard.launch.adapters.common import Launch
 
 _SETTERS = ("genv", "env")
 _LISTS = ("genvlist", "envlist")
@@ -22,12 +17,12 @@ _VALUE_COUNTS = {
 
 
 def arguments(launch: Launch) -> list[str]:
-    parts = split_contexts(launch.arguments)
+    parts = common.split_contexts(launch.arguments)
     is_filtered = launch.environment.get("HYDRA_ENV", "all") != "all"
     listed: set[str] = set()
     set_globally: set[str] = set()
     for words in parts:
-        for position, name in find_options(words, _VALUE_COUNTS):
+        for position, name in common.find_options(words, _VALUE_COUNTS):
             is_filtered |= name in _FILTERS
             if "=" in words[position]:
                 listed.update(words[position].partition("=")[2].split(","))
@@ -37,7 +32,7 @@ def arguments(launch: Launch) -> list[str]:
                 if "=" in words[position + 1]:  # Split NAME=value: _VALUE_COUNTS expects two.
                     words[position + 1 : position + 2] = words[position + 1].split("=", 1)
                 variable, value = words[position + 1 : position + 3]
-                assignment = with_shim(f"{variable}={value}", launch.guard)
+                assignment = common.with_shim(f"{variable}={value}", launch.guard)
                 words[position + 2] = assignment.partition("=")[2]
                 set_globally.update([variable] if name == "genv" else [])
 
@@ -46,4 +41,4 @@ def arguments(launch: Launch) -> list[str]:
         if variable not in set_globally:
             value = launch.environment[variable] if variable in listed else our_value
             added += ["-genv", variable, value]
-    return added + join_contexts(parts)
+    return added + common.join_contexts(parts)

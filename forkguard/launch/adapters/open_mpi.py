@@ -9,17 +9,9 @@ from __future__ import annotations
 import os
 import re
 
+from forkguard.launch.adapters import common
 from forkguard.launch.adapters import open_mpi_parameters as parameters
-from forkguard.launch.adapters.common import (
-    Environment,
-    Guard,
-    Launch,
-    extended_list,
-    find_options,
-    join_contexts,
-    split_contexts,
-    with_shim,
-)
+from forkguard.launch.adapters.common import Environment, Guard, Launch
 from forkguard.launch.command import Command, read_head, which
 
 _ENV_LIST = "mca_base_env_list"
@@ -109,18 +101,18 @@ def _preload_by_agent(launch: Launch, names: set[str], in_effect: dict[str, str]
 def _exports_missing_from(words: list[str], ours: list[str]) -> list[str]:
     exported = {
         words[position + 1].partition("=")[0]
-        for position, _ in find_options(words, _VALUE_COUNTS)
+        for position, _ in common.find_options(words, _VALUE_COUNTS)
         if words[position] == "-x"
     }
     return [word for name in ours if name not in exported for word in ("-x", name)]
 
 
 def arguments(launch: Launch) -> list[str]:
-    parts = split_contexts(launch.arguments)
+    parts = common.split_contexts(launch.arguments)
     found = [
         (words, position + 1, name)
         for words in parts
-        for position, name in find_options(words, _VALUE_COUNTS)
+        for position, name in common.find_options(words, _VALUE_COUNTS)
         if "=" not in words[position]
     ]
     if any(name == "app" for _, _, name in found):  # An app file ignores our options.
@@ -135,21 +127,21 @@ def arguments(launch: Launch) -> list[str]:
     ]
     in_effect = parameters.in_effect(launch.path, launch.environment, given, tuning)
     ours = list(launch.guard({}))
-    names = {name for words in parts for _, name in find_options(words, _VALUE_COUNTS)}
+    names = {name for words in parts for _, name in common.find_options(words, _VALUE_COUNTS)}
     if _preload_by_agent(launch, names, in_effect):
         ours.remove("LD_PRELOAD")
 
     def extended(text: str) -> str:
         delimiter = in_effect.get(f"{_ENV_LIST}_delimiter", "")[:1] or ";"
-        return extended_list(text, delimiter, launch.guard, ours)
+        return common.extended_list(text, delimiter, launch.guard, ours)
 
     for words, at, name in found:
         if name == "x":
-            words[at] = with_shim(words[at], launch.guard)
+            words[at] = common.with_shim(words[at], launch.guard)
         elif name in _MCA_OPTIONS and words[at] == _ENV_LIST:
             words[at + 1] = extended(words[at + 1])
     if _ENV_LIST not in in_effect:
-        return join_contexts([_exports_missing_from(words, ours) + words for words in parts])
+        return common.join_contexts([_exports_missing_from(words, ours) + words for words in parts])
     if _ENV_LIST not in given:
         launch.environment[f"OMPI_MCA_{_ENV_LIST}"] = extended(in_effect[_ENV_LIST])
-    return join_contexts(parts)
+    return common.join_contexts(parts)

@@ -2,17 +2,8 @@
 
 from __future__ import annotations
 
-from forkguard.launch.adapters.common import (
-    Environment,
-    Guard,
-    Launch,
-    edit_value,
-    extended_list,
-    find_options,
-    join_contexts,
-    split_contexts,
-    with_shim,
-)
+from forkguard.launch.adapters import common
+from forkguard.launch.adapters.common import Environment, Guard, Launch
 
 _EXPORT_VARIABLES = ("SLURM_EXPORT_ENV", "SRUN_EXPORT_ENV")
 
@@ -34,8 +25,8 @@ def _extend_export(text: str, environment: Environment, guard: Guard) -> str:
             for name, value in guard({}).items()
         )
     if "ALL" in keywords:
-        return ",".join(with_shim(item, guard) for item in items)
-    return extended_list(text, ",", guard, guard({}))
+        return ",".join(common.with_shim(item, guard) for item in items)
+    return common.extended_list(text, ",", guard, guard({}))
 
 
 def extend_export_variables(environment: Environment, guard: Guard) -> None:
@@ -49,9 +40,9 @@ def arguments(launch: Launch) -> list[str]:
     def extend(text: str) -> str:
         return _extend_export(text, launch.environment, launch.guard)
 
-    parts = split_contexts(launch.arguments)
+    parts = common.split_contexts(launch.arguments)
     for words in parts:
-        for position, name in find_options(words, _VALUE_COUNTS):
+        for position, name in common.find_options(words, _VALUE_COUNTS):
             if name == "export":
-                edit_value(words, position, extend)
-    return join_contexts(parts)
+                common.edit_value(words, position, extend)
+    return common.join_contexts(parts)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import os
-import stat
 import textwrap
 from typing import NamedTuple
 
@@ -35,15 +34,10 @@ def _lines_of(file: str) -> tuple[str, ...]:
     try:
         path = os.path.realpath(file)
         project = repository.find_upwards(".git", os.getcwd()) or os.getcwd()
-        if not (path.endswith(_SUFFIXES) and path.startswith(f"{project}/")):
-            return ()
-        status = os.stat(path)  # Check first: opening a FIFO or a device has side effects.
-        if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
-            return ()
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as opened:
-            text = opened.read(_LARGEST_FILE)
     except (OSError, ValueError):
         return ()
+    is_allowed = path.endswith(_SUFFIXES) and path.startswith(f"{project}/")
+    text = repository.read_source(path, _LARGEST_FILE) if is_allowed else ""
     return tuple(elided(text).rstrip("\n").split("\n"))
 
 

@@ -19,6 +19,7 @@ from forkguard._job.workers.base import c_api, cpython
 from forkguard._job.workers.base.packages import MULTIPROCESSING
 from forkguard._job.workers.base.placeholder import Placeholder
 from forkguard._job.workers.process import modules, per_process
+from forkguard._util import files
 
 _KNOWN_MODULES = ("sys", "gc", "_socket", "_decimal", "torch._C", "cv2", "pyarrow.lib")
 _SETTER = re.compile(r"\b_?set(\w+)")
@@ -131,11 +132,8 @@ _IRREGULAR = (
 
 @functools.lru_cache(maxsize=None)
 def _setters_in_source(path: str) -> frozenset[str]:
-    try:
-        with open(path, errors="replace") as file:
-            return frozenset(match[0] for match in _SETTER.finditer(file.read()))
-    except OSError:
-        return frozenset()
+    source = files.read(path).decode(errors="replace")
+    return frozenset(match[0] for match in _SETTER.finditer(source))
 
 
 def _is_native(function: object) -> bool:
