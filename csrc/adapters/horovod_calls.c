@@ -74,12 +74,12 @@ static void shut_down(const struct fg_diversion *row, uintptr_t caller)
 
 static void shut_down_first(void)
 {
-    shut_down(&shutdown_rows[0], (uintptr_t)__builtin_return_address(0));
+    shut_down(&shutdown_rows[0], FG_CALL_SITE);
 }
 
 static void shut_down_second(void)
 {
-    shut_down(&shutdown_rows[1], (uintptr_t)__builtin_return_address(0));
+    shut_down(&shutdown_rows[1], FG_CALL_SITE);
 }
 
 static void attach(const struct fg_object *object)

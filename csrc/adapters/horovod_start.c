@@ -14,8 +14,6 @@
     X(2, horovod_init_multi_comm)                                                                  \
     X(3, horovod_init_multi_comm)
 
-typedef uintptr_t word;
-
 static struct fg_diversion rows[4];
 
 static bool has_gloo_launcher(void)
@@ -72,7 +70,8 @@ static void raise_on_return(void)
 }
 
 /* Returns an int, which is what ctypes reads: a bool would leave the upper bits undefined. */
-static int start(const struct fg_diversion *row, word a, word b, word c, word d, word e)
+static int start(const struct fg_diversion *row, fg_word a, fg_word b, fg_word c, fg_word d,
+                 fg_word e)
 {
     if (!fg_restart_review_start(rendezvous(), row->name)) {
         if (!returns_result(row))
@@ -80,7 +79,7 @@ static int start(const struct fg_diversion *row, word a, word b, word c, word d,
         return false;
     }
     /* Not a bool: old releases return nothing, and the compiler would assume 0 or 1. */
-    uint8_t (*real)(word, word, word, word, word) = row->real;
+    uint8_t (*real)(fg_word, fg_word, fg_word, fg_word, fg_word) = row->real;
     fg_watchdog_start();
     const struct fg_call call = {.name = "hvd.init", .kind = FG_START, .peer = -1};
     struct fg_call_slot *slot = fg_call_enter(call, 0, (uintptr_t)__builtin_frame_address(0));
@@ -92,7 +91,7 @@ static int start(const struct fg_diversion *row, word a, word b, word c, word d,
 }
 
 #define AS_WRAPPER(index, name)                                                                    \
-    static int name##_##index(word a, word b, word c, word d, word e)                              \
+    static int name##_##index(fg_word a, fg_word b, fg_word c, fg_word d, fg_word e)               \
     {                                                                                              \
         return start(&rows[index], a, b, c, d, e);                                                 \
     }

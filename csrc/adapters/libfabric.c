@@ -4,11 +4,9 @@
 #include "adapters/mpi_start.h"
 #include "verdict/assumption.h"
 
-typedef uintptr_t word;
-
 static struct fg_diversion row;
 
-static int get_info(word a, word b, word c, word d, word e, word f)
+static int get_info(fg_word a, fg_word b, fg_word c, fg_word d, fg_word e, fg_word f)
 {
     const int result = ((typeof(&get_info))row.real)(a, b, c, d, e, f);
     if (!fg_mpi_is_starting()) /* In that case the message should name MPI_Init. */

@@ -87,19 +87,19 @@ struct signature {
 
 /* Every argument of these functions is an integer or a pointer, and none has more than twelve.
  * Passing on more arguments than the caller gave is harmless. */
-typedef uintptr_t word;
 #define PARAMETERS                                                                                 \
-    word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k, word l
+    fg_word a, fg_word b, fg_word c, fg_word d, fg_word e, fg_word f, fg_word g, fg_word h,        \
+        fg_word i, fg_word j, fg_word k, fg_word l
 #define ARGUMENTS a, b, c, d, e, f, g, h, i, j, k, l
 
 static inline
     __attribute__((always_inline)) int track_call(const struct signature signature,
                                                   const struct fg_diversion *row, PARAMETERS)
 {
-    const word arguments[] = {0, ARGUMENTS};
-    const word communicator = signature.communicator == FREED ? fg_mpi_handle_at(a)
-                              : signature.communicator > 0    ? arguments[signature.communicator]
-                                                              : 0;
+    const fg_word arguments[] = {0, ARGUMENTS};
+    const fg_word communicator = signature.communicator == FREED ? fg_mpi_handle_at(a)
+                                 : signature.communicator > 0    ? arguments[signature.communicator]
+                                                                 : 0;
     /* Do not query a communicator first seen as it is freed: MPI_Finalize may be running. */
     const bool is_too_late = signature.communicator == FREED && !fg_group_of(communicator);
     struct fg_group *group =
@@ -113,8 +113,8 @@ static inline
         .number = is_known && signature.kind == FG_COLLECTIVE ? ++group->calls : 0,
         .peer = peer >= 0 ? group->first_peer + peer : -1,
     };
-    struct fg_call_slot *slot = fg_call_enter(call, (uintptr_t)__builtin_return_address(0),
-                                              (uintptr_t)__builtin_frame_address(0));
+    struct fg_call_slot *slot =
+        fg_call_enter(call, FG_CALL_SITE, (uintptr_t)__builtin_frame_address(0));
     const int result = ((int (*)(PARAMETERS))row->real)(ARGUMENTS);
     fg_call_leave(slot, result != 0);
     if (signature.communicator == FREED && result == 0)

@@ -8,8 +8,6 @@
 #include "stalls/watchdog.h"
 #include "verdict/assumption.h"
 
-#define CALLER ((uintptr_t)__builtin_return_address(0))
-
 static struct fg_diversion rows[2];
 static bool is_starting;
 
@@ -66,12 +64,12 @@ static int start(const struct fg_diversion *row, uintptr_t caller, int *count, c
 
 static int mpi_init(int *count, char ***arguments)
 {
-    return start(&rows[0], CALLER, count, arguments, 0, NULL);
+    return start(&rows[0], FG_CALL_SITE, count, arguments, 0, NULL);
 }
 
 static int mpi_init_thread(int *count, char ***arguments, int required, int *provided)
 {
-    return start(&rows[1], CALLER, count, arguments, required, provided);
+    return start(&rows[1], FG_CALL_SITE, count, arguments, required, provided);
 }
 
 static struct fg_diversion rows[] = {

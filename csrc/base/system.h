@@ -22,8 +22,12 @@
 #define FG_RUN_BY_CHILD __attribute__((section(".text.hot")))
 #define FG_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define FG_SIGNAL_BIT(number) (UINT64_C(1) << ((number) - 1))
+#define FG_CALL_SITE ((uintptr_t)__builtin_return_address(0))
 #define FG_PATH_SIZE 4096
 #define FG_NAME_SIZE 128
+
+/* An integer or pointer argument that a wrapper passes on without reading it. */
+typedef uintptr_t fg_word;
 
 pid_t fg_pid(void);
 pid_t fg_tid(void);

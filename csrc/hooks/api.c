@@ -39,7 +39,6 @@ FG_EXPORT size_t forkguard_settings(char *into, size_t size)
     FG_SCOPED const struct fg_held held = fg_enter();
     struct fg_text *json = fg_record_begin("settings");
     fg_json_bool(json, "enabled", fg_settings.is_enabled);
-    fg_json_bool(json, "watching", fg_is_watching());
     fg_json_bool(json, "interposed", fg_settings.is_interposed);
     fg_json_bool(json, "verbose", fg_settings.is_verbose);
     fg_json_bool(json, "watch", fg_settings.is_watched);

@@ -58,7 +58,7 @@ static bool store_outcome(const struct fg_decision *decision)
     return !thread.outcome;
 }
 
-bool fg_fork_begin(const char *name, void *caller, struct fg_fork_state *outer)
+bool fg_fork_begin(const char *name, uintptr_t caller, struct fg_fork_state *outer)
 {
     const bool is_plain_fork = strcmp(name, "fork") == 0;
     *outer = thread.fork;
@@ -67,8 +67,8 @@ bool fg_fork_begin(const char *name, void *caller, struct fg_fork_state *outer)
         return true;
     }
 
-    const struct fg_decision decision = review(
-        (struct fg_attempt){.name = name, .caller = (uintptr_t)caller, .purpose = take_purpose()});
+    const struct fg_decision decision =
+        review((struct fg_attempt){.name = name, .caller = caller, .purpose = take_purpose()});
     if (!store_outcome(&decision)) {
         errno = EPERM; /* Not EAGAIN, which callers retry. */
         return false;

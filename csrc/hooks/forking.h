@@ -17,7 +17,7 @@ struct fg_fork_state {
 };
 
 /* False, with errno set, if the fork is refused. Else pass "outer" to fg_fork_end afterwards. */
-bool fg_fork_begin(const char *name, void *caller, struct fg_fork_state *outer);
+bool fg_fork_begin(const char *name, uintptr_t caller, struct fg_fork_state *outer);
 void fg_fork_end(const struct fg_fork_state *outer, pid_t child);
 
 /* For the Python hooks: says what this thread's next fork is for. */

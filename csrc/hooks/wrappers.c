@@ -12,16 +12,12 @@
 #include "loader/real.h"
 #include "stalls/watchdog.h"
 
-#define CALLER __builtin_return_address(0)
-
-typedef uintptr_t word;
-
 /* Each of these functions takes up to four arguments, and ignores the rest. */
-static FG_RUN_BY_CHILD pid_t guarded_fork(enum fg_wrapped function, void *caller, word a, word b,
-                                          word c, word d)
+static FG_RUN_BY_CHILD pid_t guarded_fork(enum fg_wrapped function, uintptr_t caller, fg_word a,
+                                          fg_word b, fg_word c, fg_word d)
 {
     fg_start();
-    pid_t (*real)(word, word, word, word) = fg_real(function);
+    pid_t (*real)(fg_word, fg_word, fg_word, fg_word) = fg_real(function);
     struct fg_fork_state outer;
     if (!real)
         errno = ENOSYS;
@@ -36,19 +32,20 @@ static FG_RUN_BY_CHILD pid_t guarded_fork(enum fg_wrapped function, void *caller
 
 FG_EXPORT FG_RUN_BY_CHILD pid_t fork(void)
 {
-    return guarded_fork(FG_REAL_FORK, CALLER, 0, 0, 0, 0);
+    return guarded_fork(FG_REAL_FORK, FG_CALL_SITE, 0, 0, 0, 0);
 }
 
 FG_EXPORT pid_t __fork(void) __attribute__((alias("fork"), nothrow));
 
-FG_EXPORT pid_t forkpty(word master, word name, word terminal, word size)
+FG_EXPORT pid_t forkpty(fg_word master, fg_word name, fg_word terminal, fg_word size)
 {
-    return guarded_fork(FG_REAL_FORKPTY, CALLER, master, name, terminal, size);
+    return guarded_fork(FG_REAL_FORKPTY, FG_CALL_SITE, master, name, terminal, size);
 }
 
 FG_EXPORT int daemon(int keep_directory, int keep_streams)
 {
-    return guarded_fork(FG_REAL_DAEMON, CALLER, (word)keep_directory, (word)keep_streams, 0, 0);
+    return guarded_fork(FG_REAL_DAEMON, FG_CALL_SITE, (fg_word)keep_directory,
+                        (fg_word)keep_streams, 0, 0);
 }
 
 FG_EXPORT int __register_atfork(fg_handler prepare, fg_handler parent, fg_handler child,

@@ -154,7 +154,7 @@ def install(
 
     if state.mode != "log":
         import_module("forkguard._job.hooks")  # Import it now: later, no descriptor may be free.
-    if state.mode != "log" and not shim.is_interposed():
+    if state.mode != "log" and not state.interposed:
         _warn_once("forkguard cannot patch libc here: forks are logged, but cannot be stopped")
     shim.configure(state._replace(enabled=True))
     if state.mode == "fix" and shim.needs_efa_fork_safe():

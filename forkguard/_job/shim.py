@@ -21,6 +21,7 @@ class State(NamedTuple):
     out: str | None
     run: str | None
     verbose: bool
+    interposed: bool  # whether the wrappers are in place
 
 
 class Watch(NamedTuple):
@@ -46,9 +47,6 @@ class Shim:
     def state(self) -> State:
         settings = self._call_for_json("forkguard_settings")[0]
         return State(*(settings[name] for name in State._fields))
-
-    def is_interposed(self) -> bool:
-        return bool(self._call_for_json("forkguard_settings")[0]["interposed"])
 
     def configure(self, state: State) -> None:
         texts = [os.fsencode(text or "") for text in (state.mode, state.out, state.run)]

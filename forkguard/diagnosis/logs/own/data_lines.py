@@ -1,4 +1,4 @@
-"""Reassembles the records that csrc/stalls/stall_message.c prints as `data` lines.
+"""Reassembles the records that csrc/stalls/report.c prints as `data` lines.
 
 A line holds ID:PART/PARTS:BASE64; and the last 8 digits of the id are the record's CRC-32.
 """
