@@ -60,7 +60,8 @@ def test_every_flag_script_and_setting_exists(page, tmp_path, monkeypatch):
         known = import_module(f"forkguard.cli.{name}").make_parser()._option_string_actions
         own = re.split(r" (?:-- |mpirun|mpiexec|srun|torchrun|horovodrun|python|bash)", rest)[0]
         assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", own)) <= set(known), shlex.quote(rest)
-    for path in re.findall(r"(?<![\w/])(?:scripts|examples|csrc|tests|forkguard)/[\w./-]*\w", text):
+    paths = re.findall(r"(?<![\w/])(?:scripts|examples|csrc|tests|forkguard)/[\w./-]*\w", text)
+    for path in set(paths) - {"forkguard/v1"}:  # the name of a SARIF fingerprint
         assert (REPOSITORY / path).exists(), path
     for source in blocks(page, "python"):
         compile(source, page.name, "exec")
@@ -71,7 +72,7 @@ def test_every_flag_script_and_setting_exists(page, tmp_path, monkeypatch):
         assert settings.resolve({}, as_flags=True) != settings.Settings()
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, REPOSITORY / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
