@@ -168,6 +168,14 @@ def test_pytest_finds_the_plugin_of_the_wheel(sandbox, home, built, fake_libfabr
     assert "efa-fork-abort" in result.stdout
 
 
+def test_explain_works_in_the_oldest_python(sandbox, home, built):
+    root = install_in_venv(home / "oldest", built.wheel, python("3.8"), PATH="/nonexistent")
+    log = sandbox.write("job.log", f"{LIBRARY_TEXT}\n")
+    result = sandbox.run(root / "bin/forkguard", "explain", log)
+    assert (result.returncode, result.stderr) == (1, "")
+    assert "efa-fork-abort" in result.stdout
+
+
 @pytest.mark.parametrize("version", [v for v in PYTHON_VERSIONS if v != "3.13t"])
 def test_no_dependency_needs_a_compiler_on_glibc_2_17(built, tmp_path, version):
     pip = [python(version), "-m", "pip", "install", "-q", "--dry-run", "-I", "--report", "-"]
