@@ -37,34 +37,23 @@ bool fg_dynamic_read(const struct fg_object *object, bool stable, struct fg_dyna
     Elf64_Dyn entry;
     for (uintptr_t at = object->dynamic; next_entry(&at, &entry, stable);) {
         const uintptr_t address = absolute(object->base, &entry);
-        switch (entry.d_tag) {
-        case DT_SYMTAB:
+        const Elf64_Sxword tag = entry.d_tag;
+        if (tag == DT_SYMTAB)
             dynamic->symbols = address;
-            break;
-        case DT_STRTAB:
+        else if (tag == DT_STRTAB)
             dynamic->strings = address;
-            break;
-        case DT_VERSYM:
+        else if (tag == DT_VERSYM)
             dynamic->versions = address;
-            break;
-        case DT_GNU_HASH:
+        else if (tag == DT_GNU_HASH)
             dynamic->gnu_hash = address;
-            break;
-        case DT_HASH:
+        else if (tag == DT_HASH)
             dynamic->sysv_hash = address;
-            break;
-        case DT_RELA:
-        case DT_JMPREL:
-            dynamic->relocations[entry.d_tag == DT_JMPREL].start = address;
-            break;
-        case DT_RELASZ:
-        case DT_PLTRELSZ:
-            dynamic->relocations[entry.d_tag == DT_PLTRELSZ].size = entry.d_un.d_val;
-            break;
-        case DT_RELACOUNT:
+        else if (tag == DT_RELA || tag == DT_JMPREL)
+            dynamic->relocations[tag == DT_JMPREL].start = address;
+        else if (tag == DT_RELASZ || tag == DT_PLTRELSZ)
+            dynamic->relocations[tag == DT_PLTRELSZ].size = entry.d_un.d_val;
+        else if (tag == DT_RELACOUNT)
             relative_size = entry.d_un.d_val * sizeof(Elf64_Rela);
-            break;
-        }
     }
     /* Skip the relative relocations, which come first and name no symbol. Python has very many. */
     if (relative_size <= dynamic->relocations[0].size) {

@@ -5,14 +5,8 @@ from __future__ import annotations
 from typing import Collection, Sequence
 
 from forkguard._util.text import counted
-from forkguard.diagnosis import fork_findings, unseen
-from forkguard.diagnosis.coverage import (
-    coverage_notes,
-    coverage_of,
-    headers_of,
-    ranks_of,
-    without_outer_tasks,
-)
+from forkguard.diagnosis import coverage, fork_findings, unseen
+from forkguard.diagnosis.coverage import headers_of, ranks_of
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.model import Finding, Report
 from forkguard.records.reader import RecordFile
@@ -31,7 +25,7 @@ def _latest_run(files: Sequence[RecordFile]) -> set[str | None]:
     seen_ranks: set[int] = set()
     sizes: set[int | None] = set()
     for run, members in reversed(by_run.items()):
-        inner = without_outer_tasks(members)
+        inner = coverage.without_outer_tasks(members)
         ranks = ranks_of(inner)
         sizes |= {header.world_size for header in headers_of(inner) if header.rank is not None}
         if chosen and (not ranks or not seen_ranks or ranks & seen_ranks or len(sizes) > 1):
@@ -85,8 +79,8 @@ def merge(
     files = files if every_run else of_runs(files, runs)
     earliest = min(headers_of(files), key=lambda header: header.time, default=None)
 
-    coverage = coverage_of(files)
-    notes = coverage_notes(files, coverage)
+    covered = coverage.coverage_of(files)
+    notes = coverage.coverage_notes(files, covered)
     if all_runs - runs and not run:
         left_out = counted(len(all_runs - runs), "earlier run")
         notes.append(f"Left out {left_out} in this directory; --all includes them.")
@@ -94,14 +88,14 @@ def merge(
         directory=directory,
         run=earliest.run if earliest else run,
         started=earliest.time if earliest else None,
-        findings=_findings(files, coverage.world_size),
+        findings=_findings(files, covered.world_size),
         forks=tuple(fork_findings.all_forks(files)),
         settings=tuple(sorted({setting for file in files for setting in file.settings})),
-        coverage=coverage,
+        coverage=covered,
         notes=tuple(notes),
         assumed=next((file.assumed for file in files if file.assumed), None),
         hazard_processes=sum(file.has_reached_hazard for file in files),
-        unseen_job=unseen.unseen_job(files, coverage),
+        unseen_job=unseen.unseen_job(files, covered),
     )
     if not with_timeline:
         return report

@@ -50,6 +50,11 @@ def test_logs_of_the_first_release_in_any_wording(tmp_path, name):
     assert first_finding(tmp_path, reworded) == EXPECTED[name]
 
 
+def test_a_refusal_that_a_job_caught_under_the_first_release_did_not_end_it(tmp_path):
+    messages = "".join(re.findall(r"forkguard\[.*\n", sample("raise-mode")))
+    assert first_finding(tmp_path, messages) == ("efa-fork-abort", "other", "error", (0, 1), 16)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_data_lines_survive_every_form(tmp_path, form):
     text = "".join(re.findall(r"forkguard\[.*\n", sample("stall-on-two-hosts")))

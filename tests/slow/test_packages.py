@@ -9,6 +9,7 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 from support import (
+    DATA,
     JOBS,
     LIBRARY_TEXT,
     PYTHON,
@@ -170,7 +171,7 @@ def test_pytest_finds_the_plugin_of_the_wheel(sandbox, home, built, fake_libfabr
 
 def test_explain_works_in_the_oldest_python(sandbox, home, built):
     root = install_in_venv(home / "oldest", built.wheel, python("3.8"), PATH="/nonexistent")
-    log = sandbox.write("job.log", f"{LIBRARY_TEXT}\n")
+    log = DATA / "logs/efa-abort-mpirun-tagged.log"
     result = sandbox.run(root / "bin/forkguard", "explain", log)
     assert (result.returncode, result.stderr) == (1, "")
     assert "efa-fork-abort" in result.stdout

@@ -32,6 +32,8 @@ _TAG = re.compile(
     \) (?P<words>(?:,\s[a-z-]+)*)""",
     re.X,
 )
+# In the logs of 0.1.0, a rank's message has no outcome, but its headline starts with one.
+_OUTCOMES_IN_FORMAT_1 = {"refused": {"refused"}, "stopping": {"aborted"}}
 _RANKS = re.compile(r"ranks?\s(\d[\d,\s-]*)")
 _COUNT = re.compile(r"(\d[\d,]{0,19})\s(?:fork|restart|time)")
 _SEVERITY = re.compile(r"\s*(error|warning):\s")
@@ -83,6 +85,7 @@ def _find(text: RankText) -> Iterator[Match]:
             yield match
             continue
         words = {*re.findall(r"[a-z-]+", tag["words"]), *["cured"] * bool(cure)}
+        words = words or _OUTCOMES_IN_FORMAT_1.get(headline.strip().partition(" ")[0], set())
         ranks, count = _RANKS.search(tag["facts"] or ""), _COUNT.search(tag["facts"] or "")
         title_start = cure or severity
         if tag["problem"] != "stall":
