@@ -66,5 +66,5 @@ def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section("left out of the quick suite; scripts/test runs them")
     for name, (what, _) in stacks.STACKS.items():
         state = "present" if stacks.is_present(name) else "absent"
-        count = f", {counts[name]} tests" if name in counts else ""
+        count = f", tests: {counts[name]}" if name in counts else ""
         terminalreporter.line(f"{state:8} {what} (-m {name}{count})")
