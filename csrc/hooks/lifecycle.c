@@ -26,7 +26,7 @@
 #include "verdict/dontfork.h"
 
 static bool is_resolved, is_started, is_watching, is_lead;
-static bool has_loaded_fabric; /* Without one, exit need not touch the pages of those tables. */
+static bool has_loaded_fabric; /* If not, exit skips the fabric's tables and their page faults. */
 static pid_t rank_leader;
 
 /* The loader appends to its list, so if the last object is the same, nothing new was loaded. */

@@ -18,7 +18,7 @@
 
 #define SHIM_NAME "libforkguard.so"
 #define RECORD_SIZE 1536
-#define MAX_SEGMENTS 8 /* PT_INTERP comes before the loadable ones. */
+#define MAX_SEGMENTS 8 /* Enough to find PT_INTERP, which precedes every PT_LOAD. */
 
 /* Functions with a buffer are not inlined: a crash handler calls exec on a small stack. */
 

@@ -5,7 +5,7 @@
 #include "output/records.h"
 #include "output/unlisted.h"
 
-/* The last slots are reserved for dangerous sites, and the very last for shared ones. */
+/* Safe sites leave room for dangerous ones. Past either limit, sites of one kind share a slot. */
 #define MAX_SAFE_SITES 1024
 #define MAX_OWN_SITES 1280
 #define MAX_SITES (MAX_OWN_SITES + 64)
@@ -34,7 +34,7 @@ struct fg_site *fg_site_for(uint64_t key, uint64_t kind, bool is_dangerous, bool
         site = find(key = kind);
     if (site)
         return site;
-    if (site_count == MAX_SITES) /* There are fewer kinds than spare sites. */
+    if (site_count == MAX_SITES) /* Not expected: there are fewer than 64 kinds. */
         return &sites[MAX_SITES - 1];
     sites[site_count] = (struct fg_site){.key = key, .is_dangerous = is_dangerous};
     return &sites[site_count++];

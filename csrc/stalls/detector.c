@@ -36,7 +36,7 @@ static void begin_own_stall(struct fg_detector *detector)
     announce(detector, stall, FG_STALLED);
 }
 
-/* "without_wait" is the outcome of a stall that a library's warning began. */
+/* "without_wait" is the outcome if the stall came from a library's warning, not a call. */
 static void end_own_stall_if_over(struct fg_detector *detector, enum fg_outcome without_wait)
 {
     const int64_t stall = detector->own.number;

@@ -7,8 +7,8 @@
 /* The extra time for a rank that has begun a dump: that can be slow on a loaded host. */
 #define MAX_DUMP_MS 10000
 #define MAX_POLL_INTERVAL_MS 1500
-#define LIMITS_FOR_SPINNING 3
-#define LIMITS_FOR_WORK 10
+#define SPINNING_FACTOR 3 /* Both are multiples of --stall-after. */
+#define WORKING_FACTOR 10
 #define MAX_BUSY_UNPROMPTED_DUMPS 8
 
 /* The more ranks share one file server, the less often each of them polls it. */
@@ -21,7 +21,7 @@ int64_t fg_grace_period_ms(enum fg_activity activity, int64_t limit_ms)
 {
     if (activity >= FG_TRANSFERRING)
         return INT64_MAX;
-    const int limits = activity > FG_SPINNING ? LIMITS_FOR_WORK : LIMITS_FOR_SPINNING;
+    const int limits = activity > FG_SPINNING ? WORKING_FACTOR : SPINNING_FACTOR;
     return activity <= FG_IDLE ? 0 : limits * limit_ms;
 }
 
@@ -209,14 +209,14 @@ bool fg_rules_has_resumed(struct fg_detector *detector)
     return has_resumed;
 }
 
-/* Wait longer where a missing rank has no way to say that it is only slow. */
+/* Wait longer if a slow rank cannot report it: the files are gone, or the job is starting. */
 static int64_t kill_after_ms(const struct fg_detector *detector, bool are_files_deleted)
 {
     if (are_files_deleted)
-        return LIMITS_FOR_WORK * detector->limit_ms;
+        return WORKING_FACTOR * detector->limit_ms;
     const bool is_starting =
         fg_rules_is_waiting(detector) && detector->waits.current.call.kind == FG_START;
-    return (is_starting ? LIMITS_FOR_SPINNING : 1) * detector->limit_ms;
+    return (is_starting ? SPINNING_FACTOR : 1) * detector->limit_ms;
 }
 
 bool fg_rules_should_kill(struct fg_detector *detector, int64_t busy_stamp, bool are_files_deleted)

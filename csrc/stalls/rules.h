@@ -42,7 +42,7 @@ struct fg_detector {
         int64_t next_ms, longest_quiet_ms;
         int busy_count;
         bool is_current; /* The rank has made no call since its last unprompted dump. */
-    } unprompted;
+    } unprompted;        /* the dumps that a rank takes by itself, when it has long made no call */
 };
 
 /* What a rank does about its own activity. */

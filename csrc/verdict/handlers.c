@@ -13,7 +13,7 @@ static bool has_untracked, missed_early_ones;
 static const struct fg_registration *own_handlers FG_WRITTEN_AT_FORK(2);
 static bool (*should_run_handler)(int index) FG_WRITTEN_AT_FORK(2);
 
-/* Every owner's registrations, for the record. */
+/* The fork handlers of all libraries, as the record file lists them. */
 static struct listed {
     struct fg_registration registration;
     bool is_fabric;

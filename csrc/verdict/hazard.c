@@ -141,7 +141,7 @@ bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard)
 bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard)
 {
     for (int index = 0; hazard->aborting >> index; index++) {
-        /* Its parent and child handlers would still run, and undo work that was never done. */
+        /* Only the prepare handler is skipped, so the other two would undo work never done. */
         const struct fg_registration *registration = &fg_fabric_handler(index)->registration;
         if ((hazard->aborting & 1u << index) && (registration->parent || registration->child))
             return false;

@@ -50,7 +50,7 @@ static enum fg_action decide(const struct fg_hazard *hazard, const struct fg_att
         return FG_LOGGED;
     if (mode == FG_MODE_FIX && hazard->verdict == FG_CHILD_MAY_CRASH &&
         hazard->fork_support.conditions & FG_IF_MARKED_BY_EFA)
-        return FG_LOGGED; /* Mode fix sets that variable itself, and the parent's data is safe. */
+        return FG_LOGGED; /* fix sets FI_EFA_FORK_SAFE itself, and the parent's data is safe. */
     if (mode == FG_MODE_ABORT)
         return FG_ABORTED;
     const bool refuses = mode == FG_MODE_RAISE || mode == FG_MODE_FIX;

@@ -104,7 +104,7 @@ def guarded(
 ) -> dict[str, str]:
     """Return the environment with our variables added.
 
-    The summary lists the safe forks. So with one, -v only makes the job print whole stacks.
+    With a summary, which lists the safe forks, -v only makes the job print whole stacks.
     """
     shim = os.path.join(_preloadable_package_directory(), installation.SHIM_NAME)
     return {

@@ -5,12 +5,15 @@ import gzip
 import json
 import lzma
 import os
+import pkgutil
 import random
 import re
 
 import pytest
 from explain.test_explain_forms import zstd
 from support import DATA, FORKGUARD, JOBS, PYTHON, place, validate, where
+
+from forkguard.diagnosis.logs import problems
 
 LOGS = DATA / "logs"
 EXPECTED = json.loads((LOGS / "expected.json").read_text())
@@ -31,7 +34,12 @@ def real_log(sandbox, efa, job, guard=()):
     return explained(sandbox, "-", stdin_text=result.stderr + result.stdout)
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+def test_every_module_of_problems_is_named_after_one():
+    modules = {module.name.replace("_", "-") for module in pkgutil.iter_modules(problems.__path__)}
+    assert modules <= problems.LOG_PROBLEMS.keys()
+
+
+@pytest.mark.parametrize("name", sorted({*EXPECTED, *(log.name for log in LOGS.glob("*.log"))}))
 def test_sample_logs(sandbox, name):
     findings = explained(sandbox, LOGS / name)["findings"]
     assert [finding["problem"] for finding in findings] == EXPECTED[name]["problems"]

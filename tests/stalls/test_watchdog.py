@@ -11,6 +11,7 @@ from support import (
     IMPORTABLE,
     JOBS,
     PYTHON,
+    PYTHON_VERSIONS,
     python,
     slurm,
     stall_guard,
@@ -44,7 +45,7 @@ def test_shells_get_no_thread(sandbox):
 
 
 @pytest.mark.pythons
-@pytest.mark.parametrize("version", ["3.12", "3.15"])
+@pytest.mark.parametrize("version", ["3.12", PYTHON_VERSIONS[-1]])
 @pytest.mark.parametrize("own_threads", [0, 1])
 def test_pythons_warning_at_fork_is_unchanged(sandbox, version, own_threads):
     job = sandbox.script(f"""

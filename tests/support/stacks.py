@@ -17,7 +17,7 @@ STACKS = {
     "mpi": ("Open MPI and mpi4py", lambda: _programs("mpirun", "mpicc") and find_spec("mpi4py")),
     "rdma": ("the system's libfabric and libibverbs", lambda: _can_load("fabric", "ibverbs")),
     "torch": ("PyTorch and NumPy", lambda: find_spec("torch") and find_spec("numpy")),
-    "efa": ("libfabric 1.11.0 and Open MPI 4.1.0", lambda: _built("efa-stack")),
+    "efa": ("libfabric 1.11.0 and its Open MPI", lambda: _built("efa-stack") and is_present("mpi")),
     "horovod": ("Horovod and MPICH", lambda: _built("horovod-stack/.complete")),
     "pythons": ("other releases of Python", lambda: _built("python-*")),
     "glibcs": ("old releases of glibc", lambda: _built("glibc-*")),

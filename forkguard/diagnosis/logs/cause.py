@@ -32,12 +32,12 @@ class Ending(NamedTuple):
 
 def final_exceptions(matches: Matches) -> list[Match]:
     """Return each rank's last exception, unless that rank continued or had only lost a peer."""
-    witnesses = {match.rank for match in matches.of(*launchers.PEER_LOST)} - {None}
+    lost_a_peer = {match.rank for match in matches.of(*launchers.PEER_LOST)} - {None}
     ordered = sorted(matches.of(tracebacks.EXCEPTION), key=lambda match: match.last_line)
     return [
         match
         for rank, match in list({match.rank: match for match in ordered}.items())[:_MAX_EXCEPTIONS]
-        if rank not in witnesses and not job_continued(matches, [match], [rank])
+        if rank not in lost_a_peer and not job_continued(matches, [match], [rank])
     ]
 
 
@@ -63,12 +63,12 @@ def _other_ending(matches: Matches) -> Ending | None:
         if not job_continued(matches, [match], [match.rank]):
             ranks = launchers.writers(matches, [match])
             return Ending(None, "SIGSEGV in a worker", ranks, quote=match.quote)
-    # An exception may have been caught. It counts if nothing follows, or if a rank is then missed.
-    is_missed = matches.has(
+    # An exception may have been caught. It counts if nothing follows, or a rank goes missing.
+    has_missing_rank = matches.has(
         *launchers.PEER_LOST, stall.WARNING, stall.MISSING_LIST, stall.READY_LIST
     )
     for match in exceptions:
-        if is_missed or not job_continued(matches, [match], None):
+        if has_missing_rank or not job_continued(matches, [match], None):
             return _by_exception(match)
     return None
 

@@ -11,7 +11,7 @@ from forkguard._util import trusted_paths
 RECORD_FORMAT = 1
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12}")
 
-TURNS = ".turns"  # A directory: see _claim_turn in __init__.py.
+TURNS = ".turns"  # A directory that numbers successive jobs with the same identity.
 LIVE = ".live"  # See csrc/output/live_directory.h.
 
 # The markers are empty files, so they have no format version.

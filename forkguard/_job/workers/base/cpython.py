@@ -109,13 +109,13 @@ def _check_objects() -> bool:
     instance, function = Sample(), Sample.method
     had_dict, attributes = function_has_dict(function), vars(instance)
     vars(function)
-    trials: list[tuple[Any, Any]] = [
+    samples: list[tuple[Any, Any]] = [
         ({"a": 1}, lambda it: it.update(a=2)),
         (collections.OrderedDict(a=1, b=2), lambda it: it.move_to_end("a")),
         ({1}, lambda it: it.symmetric_difference_update({1, 9})),
         ([1, 2], list.reverse),
     ]
-    for container, change in trials:
+    for container, change in samples:
         if ranges := container_ranges(container, type(container)):
             if not all(c_api.is_mapped(at) and bytes_at(at, len(it)) == it for at, it in ranges):
                 return False

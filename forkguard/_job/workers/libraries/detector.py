@@ -50,7 +50,7 @@ class Detector:
     def __init__(self) -> None:
         self._records = array.array("L")  # See csrc/hooks/changed_words.c.
         self._groups: dict[object, list[_Group]] = {itertools.chain: [], gc.get_referents: []}
-        self._dicts: list[object] = []  # Kept alive, in case their owner gets another.
+        self._dicts: list[object] = []  # Kept alive, so that their addresses are not reused.
         self._abstract_classes: dict[int, tuple[type, frozenset[type]]] = {}
         self._abc_token = abc.get_cache_token()
 
@@ -106,7 +106,7 @@ class Detector:
         """Yield the number of each changed object at least once, and of a few that are not."""
         compare = c_api.function("forkguard_changed_words", ctypes.c_size_t, *[POINTER] * 3)
         address, length = self._records.buffer_info()
-        numbers = (ctypes.c_size_t * (length // 4))()  # A number needs at least four words.
+        numbers = (ctypes.c_size_t * (length // 4))()  # Each record has four words or more.
         yield from numbers[: compare(address, length, numbers)]
         for group in itertools.chain(*self._groups.values()):
             if group.has_changed():

@@ -31,7 +31,7 @@ from forkguard._job.workers.pickling.reduction import PROTOCOL, CannotCopy, Redu
 from forkguard._job.workers.process import fabric_stubs, per_process
 from forkguard._job.workers.process.modules import ModuleTracker, namespace
 
-_LONG = 100  # Items.
+_MANY_ITEMS = 100
 _CALLED_BY_UNPICKLER = {"__setstate__", "__new__", "__hash__", "__eq__", "__setitem__"}
 _CTYPES_BASES = ("Structure", "Union", "Array", "_SimpleCData", "_Pointer", "_CFuncPtr")
 
@@ -134,7 +134,7 @@ class Pickler(pickle.Pickler):
                 self.keyed_by_id[key] = value
         elif kind is bytearray or kind is array.array:
             self.memory.resizable[key] = value
-        is_long = (kind is list or kind is dict) and len(value) > _LONG
+        is_long = (kind is list or kind is dict) and len(value) > _MANY_ITEMS
         if is_long or key in self._named or kind in (set, frozenset, pickle.PickleBuffer):
             if key not in self._reduced:
                 self._reduced[key] = _Reduced(value, self._reduce_builtin(value, kind))

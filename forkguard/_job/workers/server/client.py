@@ -36,7 +36,7 @@ _SAFE_TO_FORK_DURING_IMPORT = ("mpi4py", "horovod", "forkguard")
 
 
 def _can_fork_server() -> bool:
-    """A fork has the rank's libraries already, but must hold no fabric and no partial import."""
+    """Forking the server saves imports, but is unsafe under a fabric or during an import."""
     if workers.is_fabric_loaded() and shim.load().check().verdict != "safe":
         return False
     return "mpi4py.MPI" not in sys.modules and all(
@@ -91,7 +91,7 @@ def _move_above_standard_streams(end: channel.Socket) -> int:
 
 class Connection:
     def __init__(self) -> None:
-        shim.load()  # Once for both processes.
+        shim.load()  # Before the fork, so that the server inherits it.
         self.descriptor, theirs = map(_move_above_standard_streams, channel.pair())
         self.is_dead = False  # A dying server's socket accepts requests for a moment longer.
         self.snapshot = Snapshot()
@@ -172,7 +172,7 @@ def _disconnect() -> None:
 
 
 def _connect_with_libraries() -> Connection:
-    """A server that is given up here keeps running, for the workers that it has."""
+    """Replace a server that an import broke. The old one keeps running for its workers."""
     global _connection
     while True:
         connection = _connection = _connection or Connection()
@@ -180,7 +180,7 @@ def _connect_with_libraries() -> Connection:
             package = connection.match_libraries()
         except ConnectionError:
             raise
-        except BaseException:  # Part of its description is lost.
+        except BaseException:  # The server's reply was only partly read.
             _connection = None
             raise
         if package is None:

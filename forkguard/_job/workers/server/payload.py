@@ -32,7 +32,7 @@ _UNREACHED = (
 
 
 class _SpawningPopen:
-    """multiprocessing pickles its queues and keys only while it has such an object."""
+    """A stand-in Popen: multiprocessing pickles queues and keys only while one is set."""
 
     def duplicate_for_child(self, descriptor: int) -> int:
         return descriptor  # The worker has it under the same number.
@@ -131,7 +131,7 @@ class _Writer:
         self._write_edits(edit for edit in edits if not edit.has_weak_items())
         self._write_process_state()
         self._write_reached_globals()
-        # A later message on a queue or pipe can name any function or class, but not a DataLoader's.
+        # Later messages can name any function or class, so send all. A DataLoader's do not.
         if pickler.has_connection and not is_data_loader_worker(process):
             reachable.add_values(_is_function_or_class)
             if "dill" in sys.modules:
