@@ -153,7 +153,7 @@ def install(
         state = state._replace(verbose=chosen.verbose)
 
     if state.mode != "log":
-        import_module("forkguard._job.hooks")  # Import it now: later, no descriptor may be free.
+        import_module("forkguard._job.hooks")  # At the fork, no descriptor may be free.
     if state.mode != "log" and not state.interposed:
         _warn_once("forkguard cannot patch libc here: forks are logged, but cannot be stopped")
     shim.configure(state._replace(enabled=True))

@@ -74,7 +74,7 @@ def run_job(
             return error.status
 
     if _has_fail_level(settings):
-        import_module("forkguard.cli.summary")  # Now: the job may remove this installation.
+        import_module("forkguard.cli.summary")  # The job may uninstall forkguard.
     if settings.stall_after:
         from forkguard.cli import stall_monitor
 

@@ -45,7 +45,7 @@ def _fits_ld_preload(path: str) -> bool:
 def _make_link(directory: str, package: str) -> str:
     if not trusted_paths.objection(directory):
         os.makedirs(directory, 0o700, exist_ok=True)
-    if trusted_paths.objection(directory):  # The owner of a parent could swap it.
+    if trusted_paths.objection(directory):  # Another user could replace it.
         raise PermissionError(directory)
     status = os.lstat(directory)
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:

@@ -14,7 +14,7 @@ _MAX_PENDING = 1 << 16
 
 
 class _ProcessSets:
-    """Registered as they are created: a rank that hangs before using a set is still a member."""
+    """Registers each set at its creation, so a rank that hangs before using it is a member."""
 
     def __init__(self, basics: Any) -> None:
         self._basics = basics

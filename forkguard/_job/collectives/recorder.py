@@ -92,5 +92,5 @@ def track(
     # pybind11 treats a Python method as an override, and would call it again from C++ forever,
     # unless the running frame has the method's name and the object as its first argument.
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-    wrapper.__dict__["autograph_info__"] = None  # Keeps TensorFlow from rewriting it.
+    wrapper.__dict__["autograph_info__"] = None  # Turns TensorFlow's AutoGraph off.
     setattr(owner, name, functools.wraps(function)(wrapper))

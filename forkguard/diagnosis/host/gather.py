@@ -98,7 +98,7 @@ class _Rendezvous:
         return True
 
     def publish(self, own: RankResult) -> None:
-        os.stat(self._registration)  # Raises if the other ranks have timed out and gone on.
+        os.stat(self._registration)  # Raises if the other ranks have given up waiting.
         with open(self._draft, "w") as file:
             json.dump([own.host, own.check], file)
         os.rename(self._draft, self._result)

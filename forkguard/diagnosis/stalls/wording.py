@@ -119,7 +119,7 @@ def _waits(blamed: Blame, records: Episode) -> Iterator[str]:
     for entry in blamed.waiting[:_MAX_LISTED]:
         is_first = entry is blamed.waiting[0]
         own_wait = max(records.dumps[rank].waited for rank in entry.ranks)
-        seconds = records.waited if is_first else own_wait  # 0 if a log has lost the figure
+        seconds = records.waited if is_first else own_wait  # 0 if the log lacks it
         length = f", for {duration(seconds)}" if seconds else ""
         yield _sentence(wording, entry.ranks, call=_call(entry.call), length=length)
     rest = sum(len(entry.ranks) for entry in blamed.waiting[_MAX_LISTED:])

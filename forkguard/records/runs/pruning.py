@@ -77,7 +77,7 @@ class _OldRun:
         os.rmdir(self._directory)
 
     def detect_end(self) -> None:
-        """Check whether the run is over. Only a supervising `forkguard run` marks that itself."""
+        """Check whether the run is over. It has an end marker only if `forkguard run` wrote one."""
         is_owned = liveness.has_living_owner(self._directory)
         have_owners_exited = is_owned is False and not self._modified(layout.OPEN_ENDED)
         is_old = _days_since(layout.modified(self._directory)) > ABANDONED_DAYS

@@ -98,7 +98,7 @@ _NULL, _FUNCTION_DICT_OFFSET = bytes(WORD), types.FunctionType.__dictoffset__
 
 
 def function_has_dict(function: object) -> bool:
-    """vars() would create one for each of a library's many functions."""
+    """Avoids vars(), which would create a __dict__ for every function of a library."""
     return bytes_at(id(function) + _FUNCTION_DICT_OFFSET, WORD) != _NULL
 
 

@@ -36,7 +36,7 @@ class StickyError(NotCarriedError):
             arguments = self.args
 
             def raise_at_next_line(*_: object) -> Any:
-                raise StickyError(*arguments)  # Python then turns tracing off.
+                raise StickyError(*arguments)  # Raising also ends the tracing.
 
             catcher.f_trace = raise_at_next_line
             sys.settrace(lambda *_: None)
@@ -48,7 +48,7 @@ StickyError.__module__ = NotCarriedError.__module__
 
 
 class Placeholder:
-    """Harmless to hold. Any use raises, except reading one of the `known` attributes."""
+    """Stands for an object that was not copied. Any use raises, except reading `known` names."""
 
     __slots__ = ("__weakref__", "_forkguard_known", "_forkguard_message")
 

@@ -45,7 +45,7 @@ class _Group:
 
 
 class Detector:
-    """The caller keeps each object alive, and its old contents too, so no address is reused."""
+    """Finds changed objects. The caller keeps them and their old contents alive."""
 
     def __init__(self) -> None:
         self._records = array.array("L")  # See csrc/hooks/changed_words.c.

@@ -81,7 +81,7 @@ def _describe(value: Any, snapshot: Snapshot, *, in_rank: bool = False) -> objec
 
 
 class Describer:
-    """The server's side."""
+    """In the server: describes its objects for the rank's Matcher."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -121,7 +121,7 @@ def _with_occurrence(labels: Iterable[object]) -> list[tuple[object, int]]:
 
 
 class Matcher:
-    """The rank's side."""
+    """In the rank: pairs its objects with those that the server has described."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -168,7 +168,7 @@ class Matcher:
         return self._items_match(description[1:], parts(value), container)
 
     def _all_match(self, described: Sequence[Any], values: Sequence[Any]) -> bool:
-        """It goes on after a mismatch, to pair as much as it can."""
+        """Unlike all(), continue after a mismatch, to pair as many objects as possible."""
         return all(list(map(self._matches, described, values))) and len(described) == len(values)
 
     def _label(self, description: Any) -> object:
@@ -238,5 +238,5 @@ class Matcher:
                 if not modules.is_named(module, name) and not per_process.includes(name):
                     snapshot.unimportable.add(name)
             while queue := self._queue or self._late_queue:
-                with contextlib.suppress(Exception):  # No odd object may stop the job.
+                with contextlib.suppress(Exception):  # A library's object may raise anything.
                     self._compare(queue.popleft())

@@ -86,7 +86,7 @@ def _is_watched(value: Any, module: str | None) -> bool:
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """So many new containers would set off several full collections."""
+    """Pause the collector: a snapshot makes enough containers for several full collections."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -143,7 +143,7 @@ class Snapshot:
         self.contents[number] = found
         if is_new:
             self._detector.watch(number, value)
-        # These never change, and so many would slow down each of the job's collections.
+        # Untracked containers do not slow down the job's garbage collections.
         c_api.gc_untrack(id(found))
         if type(found.get(ITEMS)) is tuple:
             c_api.gc_untrack(id(found[ITEMS]))
@@ -170,7 +170,7 @@ class Snapshot:
                 return False
             else:
                 is_watched = _is_watched(value, module)
-        except Exception:  # No odd object may stop the job.
+        except Exception:  # A library's object may raise anything.
             return False
         self.add(number := len(self.objects), value)
         if is_watched:
@@ -218,7 +218,7 @@ class Snapshot:
             number = self._unread.pop()
             try:
                 self._visit_and_store(number, self.read(number))
-            except Exception:  # No odd object may stop the job.
+            except Exception:  # A library's object may raise anything.
                 self.always_compared.discard(number)
             else:
                 stored.add(number)

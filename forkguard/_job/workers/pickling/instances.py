@@ -165,7 +165,7 @@ def attributes_beside_hooks(
         return introspection.all_attributes(value)
     if type(value).__module__ not in user_modules or any(map(is_multiprocessing, hooks)):
         return {}
-    # The job's hooks decide the native handles, and the flags that say whether those are open.
+    # The job's pickle hooks supply the native handles, and the flags that go with them.
     return {
         name: it
         for name, it in introspection.all_attributes(value).items()

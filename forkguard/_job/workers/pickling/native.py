@@ -39,7 +39,7 @@ def _reduce_cell(cell: Any) -> Reduction:
 
 
 def _new_weak_reference(target: object) -> object:
-    return weakref.ref(set() if target is None else target)  # The set dies at once.
+    return weakref.ref(set() if target is None else target)  # A dead reference.
 
 
 def _reduce_weak_reference(reference: Any) -> Reduction:

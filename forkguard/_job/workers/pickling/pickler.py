@@ -62,7 +62,7 @@ def _reduce_method(method: Any) -> Any:
     owner = method.__self__
     if type(method) is types.MethodType:
         return types.MethodType, (method.__func__, owner)
-    # Pickle refuses a native function that the job has replaced. A worker looks it up before that.
+    # Pickle refuses a native function that the job has patched. A worker finds it before patching.
     if isinstance(owner, types.ModuleType) and sys.modules.get(owner.__name__) is owner:
         return _look_up, (owner.__name__, method.__name__)
     if owner is None or isinstance(owner, types.ModuleType):

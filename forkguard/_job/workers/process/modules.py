@@ -29,7 +29,7 @@ def is_python_file(path: object) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _holds_installed_packages(directory: str) -> bool:
-    """As after `pip install --target`."""
+    """Whether this is a directory that `pip install --target` has filled."""
     names = list_directory(directory) if directory != sys.path[0] else []
     return any(name.endswith(".dist-info") for name in names)
 
@@ -89,7 +89,7 @@ def _is_written_in_python(name: str, members: dict[str, Any]) -> bool:
 
 
 class ModuleTracker:
-    """Follows sys.modules, and sorts each entry once."""
+    """Classifies each entry of sys.modules once, as the user's or a library's."""
 
     def __init__(self) -> None:
         self.user: dict[str, dict[str, Any]] = {}  # The namespaces of user modules, by name.

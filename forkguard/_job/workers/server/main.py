@@ -44,7 +44,7 @@ def fork_without_warning() -> int:
 
 
 def _release_descriptors(control: int) -> None:
-    """Point them at /dev/null: that closes the rank's pipes, and no new file gets their numbers."""
+    """Point descriptors at /dev/null. This closes the rank's pipes, and reserves the numbers."""
     null = os.open(os.devnull, os.O_RDWR)
     for number in {0, 1, 2, *descriptors.list_open()} - {control, null}:
         os.dup2(null, number, inheritable=False)

@@ -182,7 +182,7 @@ def _holds_text(value: object) -> bool:
 
 
 def _hash_refusing_text(value: object) -> int:
-    """Replaces hash() where strings hash differently from the rank. __hash__ may use any number."""
+    """Replaces hash() if the worker's hash seed is not the rank's. A __hash__ may still call it."""
     if _holds_text(value) and sys._getframe(1).f_code.co_name != "__hash__":
         remedy = 'Set PYTHONHASHSEED, or call forkguard.install(workers="server") earlier'
         why = "the server is a new Python, with another hash seed"

@@ -27,7 +27,7 @@ _PARTS = (
     ),
 )
 _LAST_LINE = Signature("Your job will now abort")
-# The wording shows libfabric's release, and with it which conditions hold.
+# libfabric's wording shows its release, and so which of the catalogue's conditions hold.
 _RELEASES = {
     Signature(phrase, near="FORK_SAFE|EFA"): (release, conditions.split())
     for phrase, release, conditions in (

@@ -39,7 +39,7 @@ def _automaton(phrases: tuple[str, ...]) -> AhoCorasick:
 
 
 class ExcerptFinder:
-    """For one log. A message is parsed with the lines around it, and a clue with its own line."""
+    """Finds one log's excerpts: the lines around a message, and only the line of a clue."""
 
     def __init__(self, messages: Collection[str], clues: Collection[str]) -> None:
         self._messages = frozenset(messages)
