@@ -1,9 +1,7 @@
 """Damages a sample while keeping enough of its structure to get past the first checks."""
 
-import contextlib
 import json
 import re
-import signal
 import struct
 
 NUMBERS = [
@@ -79,15 +77,6 @@ def _replacement(rng, old):
     return rng.choice([None, {}])
 
 
-@contextlib.contextmanager
-def _off_the_clock():
-    """The limit on a case's CPU time is for forkguard. Damaging a huge input can take longer."""
-    left, _ = signal.setitimer(signal.ITIMER_PROF, 0)
-    yield
-    signal.setitimer(signal.ITIMER_PROF, left)
-
-
-@_off_the_clock()
 def change_json(rng, document, keys=(), *, everywhere=False):
     """Change one value in place. A key is chosen first, so that long stacks do not dominate."""
     by_key = {}
@@ -115,7 +104,6 @@ def change_bytes(rng, data):
     )
 
 
-@_off_the_clock()
 def change_text(rng, data, others):
     lines = data.split(b"\n")
     at = rng.randrange(len(lines))

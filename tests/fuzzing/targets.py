@@ -151,9 +151,10 @@ def records(rng, directory):
 def as_printed(record):
     """Encode a record as data lines. Damage it first, since the checksum rejects later changes."""
     data = json.dumps(record).encode()
+    checksum = zlib.crc32(data)
     parts = re.findall(".{1,800}", base64.b64encode(data).decode())
     return "".join(
-        f"forkguard[0]:   data     {zlib.crc32(data):016x}:{number}/{len(parts)}:{part};\n"
+        f"forkguard[0]:   data     {checksum:016x}:{number}/{len(parts)}:{part};\n"
         for number, part in enumerate(parts, 1)
     ).encode()
 
