@@ -110,10 +110,11 @@ def add_other_users_of_verbs(machine, forker):
     pingpong = ["fi_pingpong", "-p", "verbs", "-e", "msg", "-d", "rxe0"]
     for setting in ("", FORK_SAFE):
         # The server registers memory once a client comes, and nothing shows when it listens.
-        client = f"timeout -s KILL 15 {shlex.join(pingpong)} 192.0.2.1"
-        machine.shell(f"(while [ ! -e served ]; do sleep 1; {client}; done) >/dev/null 2>&1 &")
+        # The client has no short time limit: on a busy host, its end would kill the server.
+        clients = f"while sleep 1; do {shlex.join(pingpong)} 192.0.2.1; done"
+        machine.shell(f"timeout -s KILL 120 sh -c {shlex.quote(clients)} >/dev/null 2>&1 &")
         machine.add(("libfabric", setting), *preload, *pingpong, settings=[setting])
-        machine.shell("touch served; wait; rm served")
+        machine.shell("kill -KILL -- -$!; wait")
     perftest = ["ucx_perftest", "-l", "-t", "ucp_put_bw", "-n", "100000000"]
     for support in "yn":
         settings = [f"UCX_IB_FORK_INIT={support}", "UCX_TLS=rc_verbs,ud_verbs"]
