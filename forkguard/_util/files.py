@@ -14,14 +14,15 @@ def read(path: str, size: int = -1) -> bytes:
         return b""
 
 
-def replace(path: str, data: bytes, mode: int | None = None) -> None:
+def replace(path: str, data: bytes, mode: int | None, *, fsync: bool) -> None:
     """Write a new file and rename it, so that a failure leaves the old one intact."""
     draft = f"{path}.{os.urandom(4).hex()}.new"
     try:
         with open(draft, "xb") as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            if fsync:
+                file.flush()
+                os.fsync(file.fileno())
         if mode is not None:
             os.chmod(draft, mode)
         os.replace(draft, path)

@@ -86,6 +86,6 @@ def write_json(path: str, document: Mapping[str, object]) -> None:
         raise SettingError(f"{path}: cannot write there: it is no file")
     try:
         mode = os.stat(target).st_mode & 0o777 if os.path.exists(target) else None
-        files.replace(target, f"{json.dumps(document, indent=2)}\n".encode(), mode)
+        files.replace(target, f"{json.dumps(document, indent=2)}\n".encode(), mode, fsync=True)
     except OSError as error:
         raise SettingError(f"{path}: cannot write there: {error.strerror}") from None

@@ -113,7 +113,7 @@ def _earlier_files(directory: Path) -> list[str]:
 def _replace(path: Path, data: bytes, mode: int = 0o644) -> None:
     """Replace by renaming: a running job has the shim mapped, and overwriting would crash it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    files.replace(str(path), data, mode)
+    files.replace(str(path), data, mode, fsync=False)  # There are hundreds, and all are copies.
 
 
 def _write_manifest(directory: Path, names: set[str]) -> None:

@@ -15,8 +15,10 @@ _LARGEST_FILE = 16 << 20  # The shim quotes no line of a larger one.
 
 
 def _has_line(path: str, number: int, source: str) -> bool:
-    line = "".join(repository.read_source(path, _LARGEST_FILE).split("\n")[number - 1 : number])
-    return elided(line).strip().startswith(source.rstrip("."))  # Records truncate long lines.
+    lines = repository.read_source(path, _LARGEST_FILE).split("\n")
+    line = lines[number - 1] if 0 < number <= len(lines) else ""
+    # Records truncate long lines.
+    return bool(line) and elided(line).strip().startswith(source.rstrip("."))
 
 
 def _find_original(where: Frame, source: str | None) -> str | None:

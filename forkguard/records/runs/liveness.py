@@ -48,7 +48,7 @@ def has_living_owner(directory: str) -> bool | None:
 
 def _is_writer_alive(path: str, pid: int) -> bool:
     status = processes.status(pid)
-    if not status or status.state in "ZX":
+    if not status or status.state in "ZX" or not os.access(path, os.R_OK):
         return False
     started = re.search(rb'"start_ticks":(\d+)', files.read(path, 1024))
     return not started or int(started[1]) == status.start_ticks  # Else the pid was reused.
