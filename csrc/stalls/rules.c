@@ -21,8 +21,8 @@ int64_t fg_grace_period_ms(enum fg_activity activity, int64_t limit_ms)
 {
     if (activity >= FG_TRANSFERRING)
         return INT64_MAX;
-    const int limits = activity > FG_SPINNING ? WORKING_FACTOR : SPINNING_FACTOR;
-    return activity <= FG_IDLE ? 0 : limits * limit_ms;
+    const int factor = activity > FG_SPINNING ? WORKING_FACTOR : SPINNING_FACTOR;
+    return activity <= FG_IDLE ? 0 : factor * limit_ms;
 }
 
 int64_t fg_rules_advance(struct fg_detector *detector, int64_t now_ms)

@@ -172,6 +172,7 @@ def read_process(record: Record, time: float) -> Process:
 
 def _call(record: Record, time: float) -> Call:
     caller = optional(record, "caller", dict)
+    where = _native_line([sites.read_native_frame(caller)], time) if caller else _where(record)
     return _intern(
         Call(
             name=required(record, "name", str),
@@ -180,9 +181,7 @@ def _call(record: Record, time: float) -> Call:
             number=optional(record, "number", int),
             peer=optional(record, "peer", int),
             label=optional(record, "label", str),
-            where=_native_line([sites.read_native_frame(caller)], time)
-            if caller
-            else _where(record),
+            where=where,
             source=sites.read_source(record),
         )
     )

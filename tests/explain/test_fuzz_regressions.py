@@ -28,8 +28,8 @@ def test_a_value_that_is_copied_unchecked_leaves_the_json_valid(sandbox, value):
 
 def test_a_path_of_many_parts_takes_no_quadratic_time(sandbox):
     old, new = '"/home/me/pool_job.py"', f'"{"/a" * 100_000}"'
-    damaged = sum(old in line for line in FORKING_RANK.read_text().splitlines())
-    assert report_with(sandbox, old, new, "--allow", "pkg")["coverage"]["damaged_lines"] == damaged
+    # The path is in the fork's record, and in three records of the fabric.
+    assert report_with(sandbox, old, new, "--allow", "pkg")["coverage"]["damaged_lines"] == 4
 
 
 def test_a_run_whose_id_is_invalid_unicode(sandbox):

@@ -379,8 +379,8 @@ def why_unsupported() -> str | None:
     if sys.implementation.name != "cpython" or sys.version_info[:2] > NEWEST:
         return "it supports CPython up to {}.{}, not {}.{}".format(*NEWEST, *sys.version_info[:2])
     find_registries()
-    for check in (_check_sets, _check_objects, _check_caches, _check_files):
+    checks = _check_sets, _check_objects, _check_caches, _check_files
+    for name, check in zip(("sets", "objects", "caches", "files"), checks):
         if not check():
-            name = check.__name__.rpartition("_")[2]
             return f"this build of Python has an unknown memory layout for {name}"
     return None
