@@ -20,9 +20,10 @@ LAYERS = {
     "loader": ["base"],
     "stacks": ["loader"],
     "output": ["stacks"],
-    "verdict": ["output"],
+    "threads": ["output"],
+    "verdict": ["threads"],
     "cures": ["verdict"],
-    "stalls": ["output"],
+    "stalls": ["threads"],
     "adapters": ["cures", "stalls"],
     "hooks": ["adapters"],
     "command": [],  # a program of its own

@@ -6,6 +6,7 @@
 
 /* What a set of hooks is for. They are installed only while that feature is on. */
 enum fg_feature {
+    FG_FOR_FORKS, /* always on */
     FG_FOR_RESTARTS, /* always on */
     FG_FOR_STALLS,   /* --stall-after */
     FG_FOR_ASSUME    /* --assume */
@@ -18,10 +19,12 @@ struct fg_adapter {
     size_t row_count;
     /* The rest is optional. "attach" runs before the rows are diverted, and may run again for the
      * same object. The others run without the lock: see the functions below. */
-    void (*attach)(const struct fg_object *object);
+    void (*attach)(const struct fg_object *object, const struct fg_object *before_new);
     void (*after_attach)(void);
     void (*catch_up)(void);
     bool (*is_running)(void);
+    void (*before_fork)(void);
+    void (*in_child)(void);
 };
 
 /* Installs the hooks of each object after "before_new". Hold the lock. */
@@ -31,6 +34,10 @@ void fg_adapters_after_attach(void);
 
 /* For libraries that were started before their hooks were in place. Do not hold the lock. */
 void fg_adapters_catch_up(enum fg_feature feature);
+
+/* For an armed fork: before it, and in its child. Do not hold the lock. */
+void fg_adapters_before_fork(void);
+void fg_adapters_in_child(void);
 
 /* Whether this process has ever loaded a library through which it can join a job. */
 bool fg_adapters_can_join_job(void);

@@ -82,8 +82,9 @@ static void shut_down_second(void)
     shut_down(&shutdown_rows[1], FG_CALL_SITE);
 }
 
-static void attach(const struct fg_object *object)
+static void attach(const struct fg_object *object, const struct fg_object *before_new)
 {
+    (void)before_new;
     shutdown_rows[0].name = shutdown_rows[1].name = "horovod_shutdown";
     shutdown_rows[0].wrapper = shut_down_first;
     shutdown_rows[1].wrapper = shut_down_second;

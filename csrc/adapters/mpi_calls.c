@@ -145,8 +145,9 @@ EACH_WITH_COUNTS(AS_WRAPPERS)
 EACH_WITHOUT_COUNTS(AS_WRAPPER)
 
 /* A PMPI profiler defines some of these names too. It loads first, so it gets those rows. */
-static void fill_rows(const struct fg_object *object)
+static void fill_rows(const struct fg_object *object, const struct fg_object *before_new)
 {
+    (void)before_new;
     (void)object;
     /* Filled at run time: a static table of addresses would need relocating in every process. */
 #define FILL(symbol, ...)                                                                          \

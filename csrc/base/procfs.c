@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#define EXITING 0x4 /* PF_EXITING */
 #define FORKED_WITHOUT_EXEC 0x40 /* PF_FORKNOEXEC */
 
 struct fg_proc_path fg_proc_path(pid_t pid, pid_t thread, const char *name)
@@ -47,6 +48,7 @@ bool fg_task_read(pid_t pid, pid_t thread, struct fg_task *task)
         .state = end[2],
         .parent = (pid_t)field(end, 4),
         .is_forked = field(end, 9) & FORKED_WITHOUT_EXEC,
+        .is_exiting = field(end, 9) & EXITING,
         .has_terminal = field(end, 7) != 0,
         .cpu_ticks = field(end, 14) + field(end, 15),
         .thread_count = (int)field(end, 20),

@@ -9,6 +9,7 @@ struct fg_task {
     char name[17];
     char state;     /* R, S, D, T, t or Z */
     bool is_forked; /* It has not called exec. */
+    bool is_exiting;
     bool has_terminal;
     pid_t parent;
     int thread_count;

@@ -25,9 +25,21 @@
 #define FG_CALL_SITE ((uintptr_t)__builtin_return_address(0))
 #define FG_PATH_SIZE 4096
 #define FG_NAME_SIZE 128
+#define FG_WATCHDOG_NAME "forkguard" /* of its thread */
 
 /* An integer or pointer argument that a wrapper passes on without reading it. */
 typedef uintptr_t fg_word;
+
+static inline uintptr_t fg_thread_pointer(void)
+{
+    uintptr_t pointer;
+#if defined(__x86_64__)
+    __asm__("mov %%fs:0, %0" : "=r"(pointer));
+#else
+    __asm__("mrs %0, tpidr_el0" : "=r"(pointer));
+#endif
+    return pointer;
+}
 
 pid_t fg_pid(void);
 pid_t fg_tid(void);

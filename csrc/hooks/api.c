@@ -15,6 +15,8 @@
 #include "output/sites.h"
 #include "output/unlisted.h"
 #include "stacks/thread_dump.h"
+#include "threads/deadlock.h"
+#include "threads/observer.h"
 #include "verdict/allow.h"
 #include "verdict/assumption.h"
 #include "verdict/evidence.h"
@@ -24,7 +26,7 @@
  * different releases. */
 FG_EXPORT int forkguard_interface(void)
 {
-    return 2;
+    return 3;
 }
 
 /* Returns the size needed, which may exceed the buffer's. */
@@ -72,9 +74,12 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
         fg_records_create_file(false);
         fg_assumption_record();
         fg_python_hooks_install();
+        if (!fg_settings.is_preloaded) /* Locks that are taken from here on then name a holder. */
+            fg_census_take(false);
     }
     fg_unlock(&held);
     if (fg_settings.is_enabled) {
+        fg_adapters_catch_up(FG_FOR_FORKS);
         fg_adapters_catch_up(FG_FOR_RESTARTS);
         fg_restart_rewrite_markers();
     }
@@ -100,9 +105,11 @@ FG_EXPORT size_t forkguard_check(char *into, size_t size)
 {
     static struct fg_facts facts;
     struct fg_hazard hazard;
+    fg_adapters_catch_up(FG_FOR_FORKS);
     FG_SCOPED const struct fg_held held = fg_enter();
     fg_hazard_assess(&hazard, true);
     fg_assumption_apply(&hazard);
+    hazard.census = fg_census_take(true);
     fg_evidence_collect(&hazard, NULL, &facts);
     struct fg_text *json = fg_record_begin("check");
     fg_hazard_write(&hazard, json);
@@ -132,10 +139,30 @@ FG_EXPORT size_t forkguard_dump_threads(int pid, char *into, size_t size)
     FG_SCOPED const struct fg_held held = fg_enter();
     struct fg_text json = FG_TEXT(whole);
     fg_json_open(&json, NULL, '{');
+    fg_deadlock_write_cause(pid, &json);
     if (!fg_thread_dump_write(pid, FG_FULL, 0, &json))
         return 0;
     fg_json_close(&json, '}');
     return reply(&json, into, size);
+}
+
+static void (*on_deadlock_record)(const char *line);
+
+static bool end_and_pass_on(struct fg_text *record)
+{
+    fg_record_end(record);
+    on_deadlock_record(record->data);
+    return true;
+}
+
+/* For `forkguard run`, which is not guarded, and writes and prints the records itself. */
+FG_EXPORT void forkguard_look_for_deadlocks(const char *out, const char *run,
+                                            void (*on_record)(const char *line))
+{
+    fg_copy(fg_settings.out, sizeof fg_settings.out, out);
+    fg_copy(fg_settings.run, sizeof fg_settings.run, run);
+    on_deadlock_record = on_record;
+    fg_deadlocks_look(end_and_pass_on, false);
 }
 
 FG_EXPORT int forkguard_spawn(const struct fg_spawn_request *request)

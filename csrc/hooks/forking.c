@@ -3,13 +3,17 @@
 #include <errno.h>
 #include <string.h>
 
+#include "adapters/adapters.h"
 #include "base/lock.h"
+#include "base/settings.h"
+#include "cures/child_variables.h"
 #include "cures/sigterm.h"
 #include "hooks/crash.h"
 #include "hooks/fork_failure.h"
 #include "hooks/python_hooks.h"
 #include "stalls/call_tracker.h"
 #include "stalls/children.h"
+#include "threads/inheritance.h"
 #include "verdict/allow.h"
 #include "verdict/devices.h"
 
@@ -42,11 +46,14 @@ static enum fg_purpose take_purpose(void)
 
 static void apply_decision(const struct fg_decision *decision)
 {
-    thread.fork.is_reviewed = true;
+    thread.fork.is_reviewed = !decision->is_postponed;
+    thread.fork.is_armed = decision->is_armed && !decision->is_postponed;
     thread.fork.reviewed = decision->reviewed;
     thread.fork.skipped = decision->skipped;
     thread.fork.child_lacks_pages = decision->child_lacks_pages;
     thread.fork.site = (int16_t)decision->site;
+    if (thread.fork.is_armed)
+        fg_adapters_before_fork();
 }
 
 /* False if the fork must not go ahead. */
@@ -67,13 +74,14 @@ bool fg_fork_begin(const char *name, uintptr_t caller, struct fg_fork_state *out
         return true;
     }
 
-    const struct fg_decision decision =
-        review((struct fg_attempt){.name = name, .caller = caller, .purpose = take_purpose()});
+    const enum fg_purpose purpose = take_purpose();
+    const struct fg_decision decision = review((struct fg_attempt){
+        .name = name, .caller = caller, .purpose = purpose, .may_postpone = true});
     if (!store_outcome(&decision)) {
         errno = EPERM; /* Not EAGAIN, which callers retry. */
         return false;
     }
-    thread.fork = (struct fg_fork_state){.is_wrapped = true, .expects_inner_fork = !is_plain_fork};
+    thread.fork = (struct fg_fork_state){.is_wrapped = true, .expects_inner_fork = !is_plain_fork, .purpose = (uint8_t)purpose, .name = name, .caller = caller};
     apply_decision(&decision);
     return true;
 }
@@ -90,7 +98,7 @@ FG_RUN_BY_CHILD void fg_fork_end(const struct fg_fork_state *outer, pid_t child)
 static void review_from_handler(void)
 {
     const struct fg_decision decision =
-        review((struct fg_attempt){.name = "fork", .is_too_late = true});
+        review((struct fg_attempt){.name = thread.fork.name ?: "fork", .caller = thread.fork.caller, .purpose = thread.fork.purpose, .is_too_late = true});
     apply_decision(&decision);
 }
 
@@ -114,9 +122,18 @@ static FG_RUN_BY_CHILD void in_parent(void)
         thread.fork = (struct fg_fork_state){0};
 }
 
+static FG_RUN_BY_CHILD void inherit_runtimes(void)
+{
+    fg_inheritance_begin(fg_site_numbered(thread.fork.site));
+    fg_adapters_in_child();
+    if (fg_settings.mode == FG_MODE_FIX)
+        fg_child_variables_apply();
+}
+
 static FG_RUN_BY_CHILD void in_child(void)
 {
     fg_lock_forget_holder();
+    fg_own_thread_id_forget();
     fg_calls_forget();
     if (thread.fork.child_lacks_pages)
         fg_distrust_memory();
@@ -125,6 +142,8 @@ static FG_RUN_BY_CHILD void in_child(void)
         fg_sigterm_restore();
         fg_devices_disconnect();
     }
+    if (thread.fork.is_armed)
+        inherit_runtimes();
     fg_allow_reset_in_child();
     in_parent();
 }

@@ -12,8 +12,13 @@ struct fg_fork_state {
     bool is_wrapped;
     bool expects_inner_fork; /* Old forkpty and daemon call fork through us again. */
     bool child_lacks_pages;
+    bool is_armed;
     fg_handler_set reviewed, skipped;
     int16_t site;
+    /* The attempt, for a review that was postponed until the fork handlers have run. */
+    uint8_t purpose;
+    const char *name;
+    uintptr_t caller;
 };
 
 /* False, with errno set, if the fork is refused. Else pass "outer" to fg_fork_end afterwards. */

@@ -4,11 +4,13 @@
 #include <string.h>
 
 #include "adapters/adapters.h"
+#include "adapters/cuda.h"
 #include "adapters/job_library.h"
 #include "base/own_command.h"
 #include "base/process.h"
 #include "base/settings.h"
 #include "cures/efa_fork_safe.h"
+#include "hooks/exit.h"
 #include "hooks/forking.h"
 #include "hooks/python_hooks.h"
 #include "hooks/python_path.h"
@@ -57,7 +59,7 @@ static bool find_new_objects(struct fg_object *before_new, uintptr_t *last)
 static void install_python_hooks_if_useful(void)
 {
     if (has_loaded_fabric || fg_adapters_can_join_job() || fg_settings.profile_name ||
-        fg_settings.is_watched)
+        fg_settings.is_watched || fg_cuda_is_loaded())
         fg_python_hooks_install();
 }
 
@@ -163,6 +165,8 @@ void fg_start(void)
 static __attribute__((constructor)) void before_main(void)
 {
     fg_start();
+    if (is_watching)
+        fg_exit_watch();
     if (fg_settings.is_enabled && fg_settings.mode == FG_MODE_FIX)
         fg_efa_fork_safe_apply();
     if (fg_settings.is_watched && (fg_python.start || fg_lookup("PMPI_Init", true)))

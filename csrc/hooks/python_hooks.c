@@ -2,9 +2,12 @@
 
 #include <string.h>
 
+#include "adapters/cuda.h"
 #include "base/lock.h"
 #include "base/settings.h"
 #include "hooks/forking.h"
+#include "hooks/python_methods.h"
+#include "hooks/torch_cuda.h"
 #include "loader/dynamic.h"
 #include "stacks/python/interpreter.h"
 #include "stalls/watchdog.h"
@@ -14,19 +17,6 @@
 #define FIRST_MINOR_TO_VFORK 10
 #define FIRST_MINOR_TO_COUNT_THREADS 12 /* os.fork then warns if the process has other threads. */
 #define MAX_ARGUMENTS 32
-
-/* PyMethodDef and its flags, from the stable ABI. */
-struct method {
-    uintptr_t name, function;
-    int flags;
-    uintptr_t docstring;
-};
-enum {
-    METH_VARARGS = 0x1,
-    METH_NOARGS = 0x4,
-    METH_FASTCALL = 0x80,
-    METH_FASTCALL_KEYWORDS = 0x82
-};
 
 /* All of these need the GIL, which a method's caller holds. */
 static struct {
@@ -108,6 +98,7 @@ static void *finish_in_python(void *hooks, int outcome, void *const *arguments, 
 
 static void *call_fork(void *(*function)(void *, void *), void *module)
 {
+    fg_torch_cuda_hook();
     const bool is_watchdog_paused =
         fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS && fg_watchdog_pause();
     void *result = function(module, NULL);
@@ -227,7 +218,7 @@ static void *fork_exec_with_array(void *module, void *const *arguments, ssize_t 
 }
 
 /* A Python newer than the table gets spawning only if its docstring shows the same parameters. */
-static bool has_known_parameters(const struct method *fork_exec)
+static bool has_known_parameters(const struct fg_method *fork_exec)
 {
     static char docstring[512];
     fg_peek_string(docstring, fork_exec->docstring, sizeof docstring);
@@ -240,19 +231,19 @@ static bool has_known_parameters(const struct method *fork_exec)
            fg_starts_with(parameters + strlen(known), ",/)");
 }
 
-static void wrap_method(struct method *method, const char *name)
+static void wrap_method(struct fg_method *method, const char *name)
 {
     static const struct {
         const char *name;
         int flags;
         void *wrapper, *real;
     } hooks[] = {
-        {"fork", METH_NOARGS, os_fork, &real.fork},
-        {"forkpty", METH_NOARGS, os_forkpty, &real.forkpty},
-        {"execv", METH_FASTCALL, os_execv, &real.execv},
-        {"execve", METH_FASTCALL_KEYWORDS, os_execve, &real.execve},
-        {"fork_exec", METH_VARARGS, fork_exec_with_tuple, &real.fork_exec_with_tuple},
-        {"fork_exec", METH_FASTCALL, fork_exec_with_array, &real.fork_exec_with_array},
+        {"fork", FG_METH_NOARGS, os_fork, &real.fork},
+        {"forkpty", FG_METH_NOARGS, os_forkpty, &real.forkpty},
+        {"execv", FG_METH_FASTCALL, os_execv, &real.execv},
+        {"execve", FG_METH_FASTCALL_KEYWORDS, os_execve, &real.execve},
+        {"fork_exec", FG_METH_VARARGS, fork_exec_with_tuple, &real.fork_exec_with_tuple},
+        {"fork_exec", FG_METH_FASTCALL, fork_exec_with_array, &real.fork_exec_with_array},
     };
     if (fg_python.minor > fg_python_newest_minor() && strcmp(name, "fork_exec") == 0)
         fg_python.has_unknown_fork_exec = !has_known_parameters(method);
@@ -272,12 +263,12 @@ static void wrap_methods_of(const struct fg_extent *extent)
     const uintptr_t writable =
         extent->relro_end > extent->data_start ? extent->relro_end : extent->data_start;
     for (uintptr_t at = (writable + 7) & ~(uintptr_t)7;
-         at + sizeof(struct method) <= extent->data_end; at += 8) {
-        struct method *method = (struct method *)at;
+         at + sizeof(struct fg_method) <= extent->data_end; at += 8) {
+        struct fg_method *method = (struct fg_method *)at;
         const int flags = method->flags;
         char name[12];
-        if ((flags == METH_VARARGS || flags == METH_NOARGS || flags == METH_FASTCALL ||
-             flags == METH_FASTCALL_KEYWORDS) &&
+        if ((flags == FG_METH_VARARGS || flags == FG_METH_NOARGS || flags == FG_METH_FASTCALL ||
+             flags == FG_METH_FASTCALL_KEYWORDS) &&
             method->function >= extent->start && method->function < extent->data_start &&
             method->name >= extent->start && method->name < extent->data_start &&
             fg_peek_string(name, method->name, sizeof name))
@@ -316,7 +307,7 @@ void fg_python_hooks_install(void)
     struct fg_extent python;
     /* If frames cannot be read, only the wrappers can tell a subprocess call from os.fork. */
     const bool is_needed =
-        !fg_python.layout || fg_settings.profile_name ||
+        !fg_python.layout || fg_settings.profile_name || fg_cuda_is_loaded() ||
         (fg_settings.mode != FG_MODE_LOG && fg_settings.mode != FG_MODE_ABORT) ||
         (fg_settings.is_watched && fg_python.minor >= FIRST_MINOR_TO_COUNT_THREADS);
     if (is_installed || !is_needed || !is_usable_python() ||

@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "hooks/lifecycle.h"
 #include "stalls/call_tracker.h"
+#include "stalls/deadlock_watch.h"
 #include "stalls/groups.h"
 #include "stalls/libc_calls.h"
 #include "stalls/watchdog.h"
@@ -19,6 +20,11 @@ FG_EXPORT void forkguard_watch(int is_watched, int64_t stall_after_ms, int kills
         fg_libc_calls_divert();
     }
     fg_watch_late();
+}
+
+FG_EXPORT void forkguard_signal_deadlocks(int number)
+{
+    fg_deadlock_watch_set_signal(number);
 }
 
 FG_EXPORT void forkguard_learn_rank(int rank, int world_size)

@@ -1,16 +1,19 @@
-/* Wrappers for libc's fork, fork handler, exit and signal functions.
+/* Wrappers for libc's fork, fork handler, thread, exit and signal functions.
  *
  * Not vfork, whose child would return through the wrapper's frame, and which runs no handlers.
  * Not dlopen, which would lose its caller's RUNPATH. */
 #include <errno.h>
 
+#include "base/settings.h"
 #include "cures/sigterm.h"
 #include "hooks/crash.h"
+#include "hooks/exit.h"
 #include "hooks/forking.h"
 #include "hooks/lifecycle.h"
 #include "hooks/python_hooks.h"
 #include "loader/real.h"
 #include "stalls/watchdog.h"
+#include "threads/creation.h"
 
 /* Each of these functions takes up to four arguments, and ignores the rest. */
 static FG_RUN_BY_CHILD pid_t guarded_fork(enum fg_wrapped function, uintptr_t caller, fg_word a,
@@ -75,6 +78,18 @@ FG_EXPORT int pthread_atfork(fg_handler prepare, fg_handler parent, fg_handler c
     return __register_atfork(prepare, parent, child, NULL);
 }
 
+FG_EXPORT int pthread_create(uintptr_t *pthread, const void *attributes, fg_thread_routine *routine,
+                             void *argument)
+{
+    fg_start();
+    fg_thread_creator *real = fg_real(FG_REAL_PTHREAD_CREATE);
+    if (!real)
+        return EAGAIN;
+    return fg_settings.is_enabled && fg_is_memory_trusted()
+               ? fg_thread_create(real, FG_CALL_SITE, pthread, attributes, routine, argument)
+               : real(pthread, attributes, routine, argument);
+}
+
 /* Every library calls this as it is unloaded, and libc then drops the library's fork handlers. */
 FG_EXPORT void __cxa_finalize(void *library)
 {
@@ -89,6 +104,7 @@ FG_EXPORT void __cxa_finalize(void *library)
 FG_EXPORT FG_RUN_BY_CHILD void _exit(int status)
 {
     fg_watchdog_note_exit(status);
+    fg_exit_note(status);
     fg_process_ending();
     void (*real)(int) = fg_real(FG_REAL_EXIT);
     if (real)

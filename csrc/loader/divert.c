@@ -11,7 +11,7 @@ struct work {
     bool has_diverted;
 };
 
-static bool is_in_use(const struct fg_diversion *row)
+bool fg_diversion_is_in_use(const struct fg_diversion *row)
 {
     uintptr_t value;
     return row->entry && fg_peek(&value, row->entry, sizeof value) && value == row->value;
@@ -51,7 +51,7 @@ void fg_divert(const struct fg_object *object, const struct fg_object *before_ca
     if (!fg_dynamic_read(object, true, &dynamic) || !fg_object_extent(object, &work.library))
         return;
     for (work.row = rows; work.row < rows + count; work.row++) {
-        if (!is_in_use(work.row))
+        if (!fg_diversion_is_in_use(work.row))
             fg_dynamic_each_definition(&dynamic, work.row->name, redirect, &work);
     }
     for (struct fg_object caller = *before_callers;

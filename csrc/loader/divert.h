@@ -14,6 +14,9 @@ struct fg_diversion {
     uintptr_t entry, value;
 };
 
+/* False if the row is not hooked, or its library has been unloaded. */
+bool fg_diversion_is_in_use(const struct fg_diversion *row);
+
 /* Hooks each row's function in a stable object, unless another object already uses that row. To
  * hook one name in several libraries, give it several rows. GOT slots that are already bound are
  * patched too, in the objects after "before_callers". */

@@ -7,9 +7,11 @@
 #if defined(__x86_64__)
 #define IS_ADDRESS_SLOT(type)                                                                      \
     ((type) == R_X86_64_JUMP_SLOT || (type) == R_X86_64_GLOB_DAT || (type) == R_X86_64_64)
+#define TLS_OFFSET_SLOT R_X86_64_TPOFF64
 #elif defined(__aarch64__)
 #define IS_ADDRESS_SLOT(type)                                                                      \
     ((type) == R_AARCH64_JUMP_SLOT || (type) == R_AARCH64_GLOB_DAT || (type) == R_AARCH64_ABS64)
+#define TLS_OFFSET_SLOT 1030 /* Its name differs between releases of elf.h. */
 #else
 #error "forkguard supports x86-64 and aarch64"
 #endif
@@ -237,6 +239,20 @@ static void keep_if_wanted(const struct fg_object *object, uintptr_t slot, const
     struct wanted_slot *wanted = context;
     if (!wanted->address && strcmp(name, wanted->name) == 0)
         wanted->address = slot;
+}
+
+size_t fg_object_tls_offsets(const struct fg_object *object, intptr_t *offsets, size_t room)
+{
+    struct fg_dynamic dynamic;
+    if (!fg_dynamic_read(object, true, &dynamic) || !dynamic.relocations[0].start)
+        return 0;
+    const Elf64_Rela *entries = (const Elf64_Rela *)dynamic.relocations[0].start;
+    size_t count = 0;
+    for (size_t i = 0; i < dynamic.relocations[0].size / sizeof *entries && count < room; i++) {
+        if (ELF64_R_TYPE(entries[i].r_info) == TLS_OFFSET_SLOT)
+            offsets[count++] = *(const intptr_t *)(object->base + entries[i].r_offset);
+    }
+    return count;
 }
 
 uintptr_t fg_object_import_slot(const struct fg_object *object, const char *name)

@@ -37,5 +37,8 @@ bool fg_object_needs(const struct fg_object *object, const char *library_prefix)
 typedef void (*fg_slot_visitor)(const struct fg_object *object, uintptr_t slot, const char *name,
                                 void *context);
 void fg_object_each_slot(const struct fg_object *object, fg_slot_visitor visit, void *context);
+/* Where a stable object's thread-local variables are, from fg_thread_pointer. Only those of the
+ * initial-exec model. Returns how many it stored. */
+size_t fg_object_tls_offsets(const struct fg_object *object, intptr_t *offsets, size_t room);
 /* The GOT slot through which a stable object calls a function, or 0. */
 uintptr_t fg_object_import_slot(const struct fg_object *object, const char *name);

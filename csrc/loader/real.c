@@ -1,6 +1,7 @@
 #include "loader/real.h"
 
 #include <errno.h>
+#include <stdlib.h>
 
 #include "base/text.h"
 #include "loader/dynamic.h"
@@ -76,6 +77,13 @@ int fg_real_sigaction(int number, const struct sigaction *action, struct sigacti
     if (!real)
         errno = ENOSYS;
     return real ? real(number, action, old) : -1;
+}
+
+void fg_abort_without_handler(void)
+{
+    const struct sigaction by_default = {.sa_handler = SIG_DFL};
+    fg_real_sigaction(SIGABRT, &by_default, NULL);
+    abort();
 }
 
 uintptr_t fg_real_libc_address(void)

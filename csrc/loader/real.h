@@ -13,6 +13,7 @@
     X(DAEMON, daemon)                                                                              \
     X(REGISTER_ATFORK, __register_atfork)                                                          \
     X(PTHREAD_ATFORK, pthread_atfork)                                                              \
+    X(PTHREAD_CREATE, pthread_create) \
     X(CXA_FINALIZE, __cxa_finalize)                                                                \
     X(EXIT, _exit)                                                                                 \
     X(SIGACTION, sigaction)                                                                        \
@@ -52,6 +53,10 @@ void *fg_real(enum fg_wrapped function);
 
 /* Inside the shim, a plain call of sigaction would reach our own wrapper. */
 int fg_real_sigaction(int number, const struct sigaction *action, struct sigaction *old);
+
+/* The job's SIGABRT handler would bury our message in a backtrace, or turn the abort into an
+ * ordinary exit, as libinfinipath's does. */
+_Noreturn void fg_abort_without_handler(void);
 
 /* An address inside libc.so itself. */
 uintptr_t fg_real_libc_address(void);

@@ -3,8 +3,12 @@
 #include <sys/mman.h>
 
 #define SHARED_KEYS 64
+#define MAX_REPEATED_RECORDS 256
 
-static uint64_t *shared;
+static struct {
+    uint64_t keys[SHARED_KEYS];
+    uint64_t record_count;
+} *shared;
 
 bool fg_dedup_is_new(uint64_t key)
 {
@@ -21,12 +25,18 @@ bool fg_dedup_is_new(uint64_t key)
 void fg_dedup_share(void)
 {
     if (!shared)
-        shared = (void *)syscall(SYS_mmap, NULL, SHARED_KEYS * sizeof *shared,
+        shared = (void *)syscall(SYS_mmap, NULL, sizeof *shared,
                                  PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+}
+
+bool fg_dedup_has_room_in_tree(void)
+{
+    return !shared || shared == MAP_FAILED ||
+           __atomic_add_fetch(&shared->record_count, 1, __ATOMIC_RELAXED) <= MAX_REPEATED_RECORDS;
 }
 
 bool fg_dedup_is_new_in_tree(uint64_t key)
 {
     return !shared || shared == MAP_FAILED ||
-           __atomic_exchange_n(&shared[key % SHARED_KEYS], key, __ATOMIC_RELAXED) != key;
+           __atomic_exchange_n(&shared->keys[key % SHARED_KEYS], key, __ATOMIC_RELAXED) != key;
 }

@@ -58,11 +58,11 @@ static bool is_any_set(const char *settings)
 }
 
 static bool applies(const struct fg_line *line, enum fg_problem problem,
-                    const struct fg_site_details *details)
+                    const struct fg_facts *facts)
 {
-    const struct fg_facts *facts = &details->facts;
     if (line->problem != problem || (facts->conditions & line->when) != line->when ||
-        (facts->conditions & line->unless))
+        (facts->conditions & line->unless) ||
+        (line->runtime && strcmp(fg_wording + line->runtime, facts->values[FG_VALUE_RUNTIME]) != 0))
         return false;
     for (const char *at = strchr(fg_wording + line->text, FG_PLACEHOLDER); at;
          at = strchr(at + 2, FG_PLACEHOLDER)) {
@@ -82,25 +82,33 @@ static void add_filled(struct fg_text *text, const char *wording, const struct f
     }
 }
 
-void fg_message_add_identity(struct fg_text *text, const char *problem)
+static void add_identity_of(struct fg_text *text, const char *problem, int rank, pid_t pid)
 {
     fg_text_format(text, " (%s; ", problem);
-    if (fg_process.place.rank >= 0)
-        fg_text_format(text, "rank %d, ", fg_process.place.rank);
+    if (rank >= 0)
+        fg_text_format(text, "rank %d, ", rank);
     fg_text_printable(text, fg_process.host);
-    fg_text_format(text, ", pid %d)", fg_process.pid);
+    fg_text_format(text, ", pid %d)", pid);
+}
+
+void fg_message_add_identity(struct fg_text *text, const char *problem)
+{
+    add_identity_of(text, problem, fg_process.place.rank, fg_process.pid);
 }
 
 static void add_headline(struct fg_text *text, enum fg_problem problem,
                          const struct fg_site_details *details)
 {
     for (const struct fg_line *line = fg_lines; line->problem; line++) {
-        if (!line->label && applies(line, problem, details)) {
+        if (!line->label && applies(line, problem, &details->facts)) {
             add_filled(text, fg_wording + line->text, &details->facts);
             break;
         }
     }
-    fg_message_add_identity(text, fg_problem_names[problem]);
+    if (details->child.pid)
+        add_identity_of(text, fg_problem_names[problem], details->child.rank, details->child.pid);
+    else
+        fg_message_add_identity(text, fg_problem_names[problem]);
 
     /* `explain` reads the outcome from these words, so that the headline can be reworded. */
     static const uint64_t outcomes[] = {FG_IF_CURED,   FG_IF_REFUSED,   FG_IF_ABORTED,
@@ -111,16 +119,16 @@ static void add_headline(struct fg_text *text, enum fg_problem problem,
     }
 }
 
-static void add_advice(struct fg_text *text, enum fg_problem problem,
-                       const struct fg_site_details *details)
+void fg_message_add_advice(struct fg_text *text, enum fg_problem problem,
+                           const struct fg_facts *facts)
 {
     uint32_t previous_label = 0;
     for (const struct fg_line *line = fg_lines; line->problem; line++) {
-        if (!line->label || !applies(line, problem, details) ||
+        if (!line->label || !applies(line, problem, facts) ||
             (line->tried && !is_any_set(fg_wording + line->tried)))
             continue;
         fg_message_next_line(text, line->label == previous_label ? "" : fg_wording + line->label);
-        add_filled(text, fg_wording + line->text, &details->facts);
+        add_filled(text, fg_wording + line->text, facts);
         previous_label = line->label;
     }
 }
@@ -194,20 +202,27 @@ static bool is_fatal(enum fg_problem problem, uint64_t conditions)
            (is_happening && (problem == FG_EFA_FORK_ABORT || problem == FG_EXEC_AFTER_MPI_INIT));
 }
 
+static void add_place(struct fg_text *text, const char *label, const char *at, const char *source)
+{
+    fg_message_next_line(text, label);
+    fg_text_printable(text, at);
+    if (source[0]) {
+        fg_text_add(text, "    ");
+        fg_text_printable(text, source);
+    }
+}
+
 void fg_message_diagnosis(enum fg_problem problem, const struct fg_site_details *details)
 {
     struct fg_text text = fg_message_begin(NULL);
     add_headline(&text, problem, details);
-    fg_message_next_line(&text, "at");
-    fg_text_printable(&text, details->at);
-    if (details->source[0]) {
-        fg_text_add(&text, "    ");
-        fg_text_printable(&text, details->source);
-    }
+    add_place(&text, "at", details->at, details->source);
     fg_message_next_line(&text, "through");
     fg_text_printable(&text, details->route.text);
     add_stack(&text, details);
-    add_advice(&text, problem, details);
+    if (details->child.pid)
+        add_place(&text, "child", details->child.at, details->child.source);
+    fg_message_add_advice(&text, problem, &details->facts);
     fg_message_add_records_line(&text);
     send(&text, is_fatal(problem, details->facts.conditions));
 }
@@ -230,13 +245,13 @@ void fg_message_line(const char *line)
     fg_message_send(&text);
 }
 
-void fg_message_safe(const struct fg_site_details *details)
+struct fg_text fg_message_begin_harmless(const char *verdict, const struct fg_site_details *details)
 {
     struct fg_text text = fg_message_begin(NULL);
-    fg_text_add(&text, "safe fork at ");
+    fg_text_format(&text, "%s fork at ", verdict);
     fg_text_printable(&text, details->at);
     fg_text_add(&text, ", through ");
     fg_text_printable(&text, details->route.text);
     add_stack(&text, details);
-    fg_message_send(&text);
+    return text;
 }

@@ -11,6 +11,11 @@ struct fg_site_details {
     char source[120];      /* the text of the user's line */
     char at[512];          /* "train.py:31 in main" */
     const char *traceback; /* from fg_traceback; empty for a fork that prints no message */
+    struct {
+        pid_t pid; /* 0 unless the message is about what a child did after the fork */
+        int rank;
+        char source[120], at[512];
+    } child;
 };
 
 void fg_message_diagnosis(enum fg_problem problem, const struct fg_site_details *details);
@@ -18,8 +23,10 @@ void fg_message_diagnosis(enum fg_problem problem, const struct fg_site_details 
 /* One line saying which cure was applied, and why; with -v, the stack too. */
 void fg_message_cure(enum fg_problem problem, const struct fg_site_details *details);
 
-/* One line and the stack, for -v. */
-void fg_message_safe(const struct fg_site_details *details);
+/* One line and the stack, for -v. The caller may add advice, and sends it. */
+struct fg_text fg_message_begin_harmless(const char *verdict, const struct fg_site_details *details);
+void fg_message_add_advice(struct fg_text *text, enum fg_problem problem,
+                           const struct fg_facts *facts);
 
 /* One line about something other than a fork. */
 void fg_message_line(const char *line);

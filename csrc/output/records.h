@@ -28,6 +28,8 @@ void fg_record_end(struct fg_text *json);
 struct fg_text *fg_record_begin(const char *type);
 /* Ends the record and appends it to the file. False if it was not written. */
 bool fg_record_commit(struct fg_text *json);
+/* Ends a record and writes it somewhere, like fg_record_commit. */
+typedef bool fg_record_sink(struct fg_text *record);
 bool fg_records_append(const char *line, size_t length);
 
 /* This process is the guarded command itself, so its ancestors are not recorded. */

@@ -181,6 +181,7 @@ static void add_python_steps(const struct fg_blame *blame, struct steps *steps,
                                     strcmp(frame.function, "spawnv_passfds") == 0;
         route->via_data_loader |= strcmp(name, "torch DataLoader") == 0;
         route->via_workers |= fg_ends_with(frame.file, "/popen_fork.py");
+        route->via_process_pool |= fg_ends_with(frame.file, "/concurrent/futures/process.py");
         add_step(steps, name);
     }
 }

@@ -22,7 +22,7 @@ void fg_blame_find_where(uintptr_t thread, struct fg_frame *where);
 struct fg_native_stack *fg_blame_native_stack(struct fg_blame *blame);
 
 struct fg_route {
-    bool via_data_loader, via_workers, via_subprocess;
+    bool via_data_loader, via_workers, via_process_pool, via_subprocess;
     char text[256]; /* "torch DataLoader > multiprocessing > os.fork" */
 };
 

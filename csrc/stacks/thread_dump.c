@@ -44,7 +44,7 @@ static struct fg_thread_snapshot snapshot;
 
 static bool is_watchdog(const struct fg_task *task)
 {
-    return strcmp(task->name, "forkguard") == 0;
+    return strcmp(task->name, FG_WATCHDOG_NAME) == 0;
 }
 
 static struct thread *find(pid_t id)
@@ -214,13 +214,9 @@ static void resolve_location(const struct thread *thread, size_t max_native_fram
     fg_blame_find_where(thread->python, &blame.where);
     fg_source_line(&blame.where, snapshot.source, sizeof snapshot.source);
 
-    blame.native.depth = 0;
-    struct fg_extent extent;
-    for (size_t i = 0; i < thread->trace.depth && i < max_native_frames &&
-                       fg_object_at(thread->trace.addresses[i], &extent);
-         i++)
-        blame.native.frames[blame.native.depth++] =
-            (struct fg_native_frame){thread->trace.addresses[i], extent.object};
+    const size_t depth = thread->trace.depth;
+    fg_native_resolve(thread->trace.addresses, depth < max_native_frames ? depth : max_native_frames,
+                      &blame.native);
     fg_native_name(&blame.native);
 }
 

@@ -31,6 +31,16 @@ bool fg_blocked_read(pid_t pid, pid_t thread, struct fg_blocked *blocked)
     return blocked->stack_pointer != 0;
 }
 
+bool fg_blocked_is_poll(const struct fg_blocked *blocked)
+{
+    const int64_t call = blocked->call;
+#ifdef SYS_poll
+    if (call == SYS_poll || call == SYS_epoll_wait)
+        return true;
+#endif
+    return call == SYS_ppoll || call == SYS_epoll_pwait || call == EPOLL_PWAIT2_CALL;
+}
+
 /* Reads a timespec or a timeval as milliseconds, rounded up. -1 if it is absent or invalid. */
 static int64_t milliseconds_at(uintptr_t address, int64_t parts_per_millisecond)
 {

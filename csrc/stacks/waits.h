@@ -33,6 +33,9 @@ struct fg_blocked {
 /* False if the thread is running, gone, or may not be inspected. A pid of 0 is this process. */
 bool fg_blocked_read(pid_t pid, pid_t thread, struct fg_blocked *blocked);
 
+/* Whether the thread waits for any of several descriptors. */
+bool fg_blocked_is_poll(const struct fg_blocked *blocked);
+
 /* The process must be the open target. */
 struct fg_wait fg_wait_of(pid_t pid, const struct fg_blocked *blocked);
 void fg_wait_write(const struct fg_wait *wait, struct fg_text *json);

@@ -5,7 +5,6 @@
 
 #include "base/process.h"
 #include "base/settings.h"
-#include "loader/dynamic.h"
 #include "output/enter.h"
 #include "output/records.h"
 #include "output/sites.h"
@@ -60,16 +59,10 @@ static pid_t wrap_waitpid(pid_t pid, int *status, int options)
 void fg_children_watch(void)
 {
     static bool is_tried;
-    struct fg_extent python;
-    if (is_tried || !fg_python.start || !fg_is_memory_trusted())
+    if (is_tried || !fg_python.start)
         return;
     is_tried = true;
-    const uintptr_t slot = fg_object_at(fg_python.start, &python)
-                               ? fg_object_import_slot(&python.object, "waitpid")
-                               : 0;
-    real_waitpid = slot ? (void *)fg_lookup("waitpid", false) : NULL;
-    if (real_waitpid)
-        fg_object_overwrite(&python.object, slot, (uintptr_t)wrap_waitpid);
+    fg_python_rebind("waitpid", wrap_waitpid, (void **)&real_waitpid);
 }
 
 FG_RUN_BY_CHILD void fg_children_note_fork(pid_t child, int site)

@@ -2,10 +2,10 @@
 
 #include "base/process.h"
 #include "base/procfs.h"
-#include "output/records.h"
 #include "stalls/children.h"
 #include "stalls/groups.h"
 #include "stalls/watchdog.h"
+#include "threads/deadlock.h"
 
 #define MAX_CHILDREN 128
 #define MAX_BRIEF_CHILDREN 16
@@ -29,6 +29,8 @@ struct fg_text *fg_watchdog_record_begin(const char *type)
 static bool write_threads(pid_t pid, enum fg_detail detail, pid_t thread, struct fg_text *json)
 {
     fg_json_open(json, "process", '{');
+    if (pid)
+        fg_deadlock_write_cause(pid, json);
     const bool exists = fg_thread_dump_write(pid, detail, thread, json);
     fg_json_close(json, '}');
     return exists;

@@ -1,6 +1,7 @@
 /* Builds the records of a dump: where this process and its descendants are now. Hold the lock. */
 #pragma once
 
+#include "output/records.h"
 #include "stacks/thread_dump.h"
 #include "stalls/rules.h"
 
@@ -16,9 +17,6 @@ struct fg_dump {
     enum fg_activity activity; /* of a process that is not waiting */
     bool is_overdue;
 };
-
-/* Ends the record and writes it, like fg_record_commit. */
-typedef bool fg_record_sink(struct fg_text *record);
 
 /* FG_FULL starts a new dump. FG_BRIEF repeats the last one in a short form, for standard error. */
 void fg_dump_write(const struct fg_dump *dump, enum fg_detail detail, fg_record_sink *sink);

@@ -14,12 +14,15 @@
 #include "base/seccomp.h"
 #include "base/settings.h"
 #include "loader/dynamic.h"
+#include "loader/real.h"
 #include "output/enter.h"
 #include "output/message.h"
 #include "stalls/children.h"
 #include "stalls/control_files.h"
+#include "stalls/deadlock_watch.h"
 #include "stalls/detector.h"
 #include "stalls/private_descriptors.h"
+#include "threads/creation.h"
 
 #define STALLED_STATUS 124 /* as timeout(1) */
 #define MAX_ANCESTORS 32
@@ -62,7 +65,7 @@ static bool is_last_thread(void)
 
 static void name_thread(void)
 {
-    static const char name[] = "forkguard";
+    static const char name[] = FG_WATCHDOG_NAME;
     const int fd = fg_open(fg_proc_path(0, fg_tid(), "comm").text, O_WRONLY);
     if (fd >= 0) {
         fg_write(fd, name, sizeof name - 1);
@@ -73,6 +76,7 @@ static void name_thread(void)
 static void tick(void)
 {
     fg_private_descriptors_release_closed();
+    fg_deadlock_watch_tick();
     watchdog.due_ms = fg_detector_tick(&watchdog.detector) + fg_uptime_ms();
 }
 
@@ -103,13 +107,10 @@ static bool may_create_thread(void)
     return fg_seccomp_allows(FG_CALL_CLONE3) || !fg_lookup("_Fork", false);
 }
 
-/* pthread_create is looked up, not linked: it moved to libc under a new symbol version. */
 static void create_thread(void)
 {
     const int caller_errno = errno;
-    static int (*create)(uintptr_t *pthread, void *attributes, void *(*run)(void *),
-                         void *argument);
-    create = create ?: (void *)fg_lookup("pthread_create", false);
+    fg_thread_creator *create = fg_real(FG_REAL_PTHREAD_CREATE);
     watchdog.must_exit = watchdog.thread = 0;
     const uint64_t job_signals = ~FG_SIGNAL_BIT(SETXID_SIGNAL);
     uint64_t job_mask;

@@ -73,6 +73,7 @@ static void add_route(struct fg_facts *facts, const struct fg_route *route)
 {
     fg_facts_set(facts, FG_IF_DATA_LOADER, route->via_data_loader);
     fg_facts_set(facts, FG_IF_WORKERS, route->via_workers);
+    fg_facts_set(facts, FG_IF_PROCESS_POOL, route->via_process_pool);
     fg_facts_set(facts, FG_IF_SUBPROCESS, route->via_subprocess);
     fg_facts_set(facts, FG_IF_BEFORE_PYTHON_3_10, fg_python.start && fg_python.minor < 10);
     fg_facts_set(facts, FG_IF_BEFORE_PYTHON_3_8, fg_python.start && fg_python.minor < 8);

@@ -150,7 +150,7 @@ bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard)
            (hazard->is_marked == FG_NO || hazard->fork_support.conditions & FG_IF_ONLY_NCCL_PAGES);
 }
 
-void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json)
+const char *fg_hazard_verdict_name(const struct fg_hazard *hazard)
 {
     static const char names[][16] = {
         [FG_SAFE] = "safe",
@@ -159,8 +159,16 @@ void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json)
         [FG_UNSAFE] = "unsafe",
         [FG_CHILD_MAY_CRASH] = "child-may-crash",
     };
-    fg_json_string(json, "verdict", names[hazard->verdict]);
+    const bool may_hang = hazard->verdict == FG_SAFE && hazard->census && hazard->census->is_armed;
+    return may_hang ? fg_problem_names[FG_CHILD_MAY_HANG] : names[hazard->verdict];
+}
+
+void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json)
+{
+    fg_json_string(json, "verdict", fg_hazard_verdict_name(hazard));
     fg_json_string(json, "problem", fg_problem_names[hazard->problem]);
+    if (hazard->census)
+        fg_census_write(hazard->census, json);
     fg_json_open(json, "fabric", '{');
     fg_fabric_write_libraries(json);
     fg_handlers_write(json);

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "catalogue.h"
+#include "threads/census.h"
 #include "verdict/devices.h"
 #include "verdict/handlers.h"
 
 enum fg_verdict {
-    FG_SAFE,
+    FG_SAFE, /* for the fabric. It is called child-may-hang if the census is armed. */
     FG_UNKNOWN,
     FG_WILL_ABORT,
     FG_UNSAFE,
@@ -23,6 +24,7 @@ struct fg_hazard {
     enum fg_answer is_marked; /* Children do not inherit some pages. */
     struct fg_fork_support fork_support;
     bool is_assumed; /* All this comes from a profile, and not from this machine. */
+    const struct fg_census *census; /* NULL for a restart */
 };
 
 /* A probe costs one clone, once. Without it, a handler's behaviour is inferred from its release. */
@@ -34,5 +36,7 @@ bool fg_hazard_is_false_alarm(const struct fg_hazard *hazard);
 /* Without its aborting handlers, the fork would be safe, or lack only NCCL's pages. */
 bool fg_hazard_can_be_skipped(const struct fg_hazard *hazard);
 
-/* Writes the verdict, the problem and the fabric's state. */
+const char *fg_hazard_verdict_name(const struct fg_hazard *hazard);
+
+/* Writes the verdict, the problem, the lost threads and the fabric's state. */
 void fg_hazard_write(const struct fg_hazard *hazard, struct fg_text *json);

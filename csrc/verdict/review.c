@@ -1,8 +1,5 @@
 #include "verdict/review.h"
 
-#include <signal.h>
-#include <stdlib.h>
-
 #include "base/process.h"
 #include "base/procfs.h"
 #include "base/settings.h"
@@ -78,6 +75,14 @@ static uint64_t hash_place(uint64_t hash, struct fg_blame *blame, uintptr_t addr
     return hash;
 }
 
+static void print_harmless(const struct fg_hazard *hazard, const struct fg_site_details *details)
+{
+    struct fg_text text = fg_message_begin_harmless(fg_hazard_verdict_name(hazard), details);
+    for (int start = -1; fg_census_next(hazard->census, &start);)
+        fg_message_add_advice(&text, FG_CHILD_MAY_HANG, fg_census_facts(hazard->census, start));
+    fg_message_send(&text);
+}
+
 static void print_message(const struct fg_hazard *hazard, const struct fg_site_details *details,
                           enum fg_action action, uint64_t place)
 {
@@ -88,7 +93,7 @@ static void print_message(const struct fg_hazard *hazard, const struct fg_site_d
     if (is_silent || !fg_dedup_is_new(place))
         return;
     if (is_safe)
-        fg_message_safe(details);
+        print_harmless(hazard, details);
     else if (details->facts.conditions & FG_IF_CURED)
         fg_message_cure(hazard->problem, details);
     else
@@ -153,8 +158,8 @@ static struct fg_site *record(const struct fg_hazard *hazard, const struct fg_at
                               enum fg_action action)
 {
     struct fg_blame *blame = fg_blame_now();
-    const uint64_t kind =
-        fg_hash_number(FG_HASH_START, hazard->verdict | hazard->problem << 8 | action << 16);
+    const uint64_t kind = fg_hash_string(
+        fg_hash_number(FG_HASH_START, hazard->problem | action << 8), fg_hazard_verdict_name(hazard));
     const uint64_t place = hash_place(kind, blame, UINTPTR_MAX);
     bool is_shared;
     struct fg_site *site = fg_site_for(fg_hash_number(place, call->caller), kind,
@@ -186,15 +191,6 @@ static struct fg_site *record(const struct fg_hazard *hazard, const struct fg_at
     return site;
 }
 
-/* The job's SIGABRT handler would bury the message in a backtrace, or turn the abort into an
- * ordinary exit, as libinfinipath's does. */
-static _Noreturn void abort_without_handler(void)
-{
-    const struct sigaction by_default = {.sa_handler = SIG_DFL};
-    fg_real_sigaction(SIGABRT, &by_default, NULL);
-    abort();
-}
-
 static void assess_restart(const struct fg_facts *facts, struct fg_hazard *hazard)
 {
     *hazard = (struct fg_hazard){
@@ -220,6 +216,15 @@ struct fg_decision fg_review(const struct fg_attempt *call)
     if (!call->restart && !call->is_spawn_on_cluster)
         fg_assumption_apply(&hazard);
     decision.reviewed = hazard.armed;
+    hazard.census = call->restart ? NULL : fg_census_take(false);
+    decision.is_armed = hazard.census && hazard.census->is_armed;
+    /* A library's fork handler may stop its threads, and they are then not lost. */
+    decision.is_postponed =
+        call->may_postpone && hazard.verdict == FG_SAFE && hazard.census->has_native_threads;
+    if (decision.is_postponed) {
+        fg_unlock(&held);
+        return decision;
+    }
     decision.action = decide(&hazard, call);
     decision.skipped = decision.action == FG_SKIPPED ? hazard.aborting : 0;
     decision.is_dangerous = hazard.verdict != FG_SAFE;
@@ -230,6 +235,6 @@ struct fg_decision fg_review(const struct fg_attempt *call)
     fg_unlock(&held);
 
     if (decision.action == FG_ABORTED)
-        abort_without_handler();
+        fg_abort_without_handler();
     return decision;
 }

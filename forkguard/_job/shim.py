@@ -12,7 +12,7 @@ from forkguard import installation
 from forkguard.errors import ForkguardError
 from forkguard.records.sites import Assessment, ForkEvent, read_assessment, read_event
 
-INTERFACE = 2
+INTERFACE = 3
 
 
 class State(NamedTuple):
@@ -59,6 +59,10 @@ class Shim:
     def watch(self, wanted: Watch) -> None:
         milliseconds = ctypes.c_int64(round(wanted.stall_after * 1000))
         self._library.forkguard_watch(wanted.watch, milliseconds, wanted.kill_on_stall)
+
+    def signal_deadlocks(self, number: int) -> None:
+        """Have the watchdog send this signal to the main thread after a deadlock. 0 stops that."""
+        self._library.forkguard_signal_deadlocks(number)
 
     def adopt_worker(self, pid: int) -> None:
         """Make the watchdog treat a worker of the fork server as this process's child."""

@@ -10,13 +10,18 @@ from __future__ import annotations
 import re
 from typing import Collection, Mapping, Sequence
 
-from forkguard.catalogue import efa_abort, from_logs, memory, restart
+from forkguard.catalogue import efa_abort, from_logs, memory, restart, threads
 from forkguard.catalogue.terms import Advice, Line
 
-__all__ = ["PROBLEMS", "SHIM_PROBLEMS", "Advice", "advise"]
+__all__ = ["PROBLEMS", "SHIM_LINES", "SHIM_PROBLEMS", "Advice", "advise"]
 
-SHIM_PROBLEMS = {**efa_abort.PROBLEMS, **memory.PROBLEMS, **restart.PROBLEMS}
+SHIM_PROBLEMS = {**efa_abort.PROBLEMS, **memory.PROBLEMS, **restart.PROBLEMS, **threads.PROBLEMS}
 PROBLEMS = {**SHIM_PROBLEMS, **from_logs.PROBLEMS}
+# child-may-hang is no problem, but its evidence is worded in the same way.
+SHIM_LINES = {
+    **{name: problem.lines for name, problem in SHIM_PROBLEMS.items()},
+    threads.MAY_HANG: threads.MAY_HANG_LINES,
+}
 
 _BLANK = re.compile(r"\{(\w+)\}")
 
@@ -27,8 +32,9 @@ def advise(
     """Choose and fill in the lines that fit one situation. `extra` go before the problem's own."""
     chosen = [
         line
-        for line in (*extra, *(PROBLEMS[problem].lines if problem in PROBLEMS else ()))
-        if all(name in conditions for name in line.when.split())
+        for line in (*extra, *SHIM_LINES.get(problem, ()))
+        if line.runtime in ("", values.get("runtime"))
+        and all(name in conditions for name in line.when.split())
         and not any(name in conditions for name in line.unless.split())
         and all(values.get(name) for name in _BLANK.findall(line.text))
     ]

@@ -38,6 +38,7 @@ OUTCOMES = {
 DETAILS = {
     "forked_at": "{child} was forked at {forked_at}.",
     "last_call": "[Its|Their] last finished call was {last_call}.",
+    "deadlock": "{deadlock}",
 }
 
 _RAISE_LIMIT = ("if this wait is expected, raise --stall-after above it",)
@@ -90,15 +91,11 @@ CAUSES = {
         ("find what should have ended the child's wait", *_RAISE_LIMIT),
         ("forked_at",),
     ),
-    "inherited-lock": Cause(
+    "fork-deadlock": Cause(
         "{ranks} never got there: [it is|they are]{at}, waiting for {child}, "
-        "which is blocked on a lock{child_at}.",
-        (
-            "if another thread held that lock at the fork, nobody in the child can release it: "
-            "fork before that thread starts",
-            "or give the child a new lock with os.register_at_fork(after_in_child=...)",
-        ),
-        ("forked_at",),
+        "which waits{child_at} for threads that only its parent has.",
+        (),  # They are the deadlock's own.
+        ("forked_at", "deadlock"),
         _NO_TIMEOUT,
     ),
     "child-died": Cause(

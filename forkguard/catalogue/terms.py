@@ -62,6 +62,9 @@ CONDITIONS = {
     "gloo": "Horovod uses its gloo controller.",
     "elastic": "Horovod is elastic.",
     "before-python-3.8": "The job's Python is too old for forkguard's Python code.",
+    "process-pool": "A ProcessPoolExecutor forks.",
+    "one-thread": "The runtime started one thread there.",
+    "holder-guessed": "Which of the lost threads held the lock is not known.",
 }
 
 # The placeholders that the shim can fill, each with an example.
@@ -80,6 +83,10 @@ VALUES = {
     "shortage": "3 GiB is needed and 1 GiB is available",
     "joined_at": "train.py:6",
     "rank_pid": "4121",
+    "runtime": "polars",
+    "threads": "8 threads",
+    "thread": "The thread upload",
+    "armed": "at data.py:7",
 }
 
 
@@ -93,6 +100,7 @@ class Line(NamedTuple):
     # The shim prints a "no help" line only if the job has one of these settings: "NAME" with any
     # value but 0, or "NAME=PART" with PART in its value. A report always prints it.
     tried: tuple[str, ...] = ()
+    runtime: str = ""  # If set, the line is shown only where {runtime} has this value.
 
 
 headline = partial(Line, "headline")

@@ -7,6 +7,7 @@ import sys
 from typing import Callable, Iterator
 
 from forkguard.cli.common import say, write
+from forkguard.cli.deadlock_monitor import DeadlockMonitor
 from forkguard.config.settings import Settings
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import control_files
@@ -16,6 +17,7 @@ from forkguard.records import runs
 from forkguard.render import stall_text
 
 _STALLED_STATUS = 124  # as timeout(1)
+_POLL_SECONDS = 0.2
 
 
 def supervise(
@@ -29,6 +31,7 @@ def supervise(
     if chosen.kill_on_stall:
         environment.update(termination.JOB_MARKER)
     monitor = Monitor(run, chosen.stall_after, chosen.kill_on_stall, report)
+    deadlocks = DeadlockMonitor(chosen, run)
     has_warned = False
 
     @contextlib.contextmanager
@@ -43,6 +46,7 @@ def supervise(
             has_warned = True
 
     def poll(job: int) -> None:
+        deadlocks.poll(job)
         with errors_as_warnings():
             monitor.poll(job)
         if monitor.must_end_job:
@@ -51,7 +55,7 @@ def supervise(
                 termination.terminate_job(job, are_ranks_exiting=phase == control_files.KILLING)
 
     with control_files.supervising(run):
-        ended = supervisor.supervise(become_job, poll)
+        ended = supervisor.supervise(become_job, poll, _POLL_SECONDS)
     with errors_as_warnings():
         monitor.read_announcement()  # The ranks may have ended the job since the last poll.
     if monitor.must_end_job:

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from forkguard.cli.common import say
+from forkguard.cli.deadlock_monitor import LOOK_SECONDS, DeadlockMonitor
 from forkguard.config.settings import Settings
 from forkguard.errors import CommandError
 from forkguard.launch import command as commands
@@ -80,7 +81,8 @@ def run_job(
 
         result, printed_titles = stall_monitor.supervise(exec_job, environment, settings, run)
     else:
-        result, printed_titles = supervisor.supervise(exec_job), set()
+        poll = DeadlockMonitor(settings, run).poll
+        result, printed_titles = supervisor.supervise(exec_job, poll, LOOK_SECONDS), set()
     _report_fatal_signal(result)
     has_passed = _summarise_and_check(run, settings, result.status != 0, printed_titles)
     supervisor.exit_as(result._replace(status=result.status or int(not has_passed)))

@@ -32,10 +32,10 @@ def _rule_matches(rule: str, frame: Frame) -> bool:
 
 
 def _rule_for(finding: Finding, rules: Sequence[str]) -> str | None:
-    """Match the blamed line and what it calls. Matching its callers would accept too much."""
+    """Match the blamed line, what it calls, and its child's line. Callers would accept too much."""
     stack = finding.fork.first.python_stack if finding.fork else ()
     inner = stack[: stack.index(finding.where)] if finding.where in stack else ()
-    frames = (*inner, *filter(None, [finding.where]))
+    frames = (*inner, *filter(None, [finding.where, finding.trip and finding.trip.tripped_at]))
     return next(
         (rule for rule in rules if any(_rule_matches(rule, frame) for frame in frames)), None
     )

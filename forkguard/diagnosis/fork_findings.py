@@ -27,7 +27,7 @@ def _location(event: ForkEvent) -> Frame | None:
     return native_lines.locate(event.native_stack, event.time)
 
 
-def _merge(events: Iterable[ForkEvent], outcome: Callable[[ForkEvent], Hashable]) -> list[Fork]:
+def merge_events(events: Iterable[ForkEvent], outcome: Callable[[ForkEvent], Hashable]) -> list[Fork]:
     """Return one Fork for each location and outcome, the earliest first."""
     in_order = sorted(events, key=lambda event: event.time)
     groups = group_by(in_order, lambda event: (_location(event) or event.through, outcome(event)))
@@ -78,7 +78,7 @@ def _restart_findings(files: Sequence[RecordFile], world_size: int | None) -> li
         return finding._replace(severity="warning", title=advice.headline, advice=advice)
 
     reported = (event for event in events if event.action != "allowed")
-    return [finding_of(fork) for fork in _merge(reported, lambda e: (e.verdict, e.action))]
+    return [finding_of(fork) for fork in merge_events(reported, lambda e: (e.verdict, e.action))]
 
 
 def _is_finding(event: ForkEvent) -> bool:
@@ -89,16 +89,16 @@ def _is_finding(event: ForkEvent) -> bool:
 
 def all_forks(files: Sequence[RecordFile]) -> list[Fork]:
     events = (event for file in files for event in file.events.values())
-    return _merge(events, lambda event: (event.verdict, event.action))
+    return merge_events(events, lambda event: (event.verdict, event.action))
 
 
 def findings(files: Sequence[RecordFile], world_size: int | None) -> list[Finding]:
-    failures = _merge(
+    failures = merge_events(
         (event for file in files for event in file.fork_failures), lambda e: e.problem
     )
     happened = [_finding(fork, has_happened=True) for fork in failures]
     events = (event for file in files for event in file.events.values() if _is_finding(event))
-    forks = _merge(events, lambda e: (e.problem, e.verdict, e.is_cured and e.action))
+    forks = merge_events(events, lambda e: (e.problem, e.verdict, e.is_cured and e.action))
     # Do not also warn that a child may crash at a line where one did crash.
     known = {(finding.problem, finding.where) for finding in happened}
     predicted = [_finding(fork) for fork in forks if (fork.first.problem, fork.where) not in known]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Collection, Sequence
 
 from forkguard._util.text import counted
-from forkguard.diagnosis import coverage, fork_findings, unseen
+from forkguard.diagnosis import coverage, fork_findings, trip_findings, unseen
 from forkguard.diagnosis.coverage import headers_of, ranks_of
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.model import Finding, Report
@@ -57,7 +57,8 @@ def of_runs(files: Sequence[RecordFile], runs: Collection[str | None]) -> list[R
 
 
 def _findings(files: Sequence[RecordFile], world_size: int | None) -> tuple[Finding, ...]:
-    findings = fork_findings.findings(files, world_size)
+    findings = trip_findings.findings(trip_findings.standing(files))
+    findings += fork_findings.findings(files, world_size)
     if any(file.journal for file in files):
         from forkguard.diagnosis.stalls import recorded  # Slow to import, and seldom needed.
 

@@ -11,6 +11,7 @@ from forkguard.records.sites import ForkEvent, Frame
 if TYPE_CHECKING:
     from forkguard.diagnosis.stalls.model import Stall
     from forkguard.diagnosis.timeline.model import Timeline
+    from forkguard.records.trips import Trip
 
 ERROR_VERDICTS = ("will-abort", "unsafe")
 _SEVERITIES_REACHING = {"error": ("error",), "warning": ("error", "warning"), "never": ()}
@@ -38,6 +39,7 @@ class Finding(NamedTuple):
     fork: Fork | None = None  # None for a stall, and for a finding from a log or from doctor.
     stall: Stall | None = None
     accepted: str | None = None  # what accepts it: "the baseline" or "the rule pkg.data"
+    trip: Trip | None = None  # what the first of the fork's children did
 
     @property
     def source(self) -> str | None:

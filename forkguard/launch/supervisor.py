@@ -21,7 +21,6 @@ from forkguard.launch.group_watcher import GroupWatcher
 
 _CATCHABLE = {int(number) for number in signal.valid_signals()} - {signal.SIGKILL, signal.SIGSTOP}
 _INTERRUPTS = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP}
-_POLL_SECONDS = 0.2
 
 
 class Ending(NamedTuple):
@@ -36,9 +35,7 @@ def _decode_status(status: int) -> Ending:
     return Ending(os.WEXITSTATUS(status))
 
 
-def _next_signal(seconds: float | None) -> signal.struct_siginfo | None:
-    if seconds is None:
-        return signal.sigwaitinfo(_CATCHABLE)
+def _next_signal(seconds: float) -> signal.struct_siginfo | None:
     deadline = time.monotonic() + seconds
     received = signal.sigtimedwait(_CATCHABLE, seconds)
     # If this process was stopped past the deadline, sigtimedwait returns uninitialised memory.
@@ -99,11 +96,11 @@ def _fork(function: Callable[[], int]) -> int:
     return child
 
 
-def supervise(exec_job: Callable[[], int], poll: Callable[[int], None] | None = None) -> Ending:
+def supervise(exec_job: Callable[[], int], poll: Callable[[int], None], seconds: float) -> Ending:
     """Call `exec_job` in a child and wait for it. Signals stay blocked from here on.
 
     `exec_job` does not return, except with the status to exit with. `poll` is called with the
-    job's pid several times a second.
+    job's pid after each signal, and after `seconds` without one.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CATCHABLE)
     # SIG_IGN would discard the job's status.
@@ -120,9 +117,8 @@ def supervise(exec_job: Callable[[], int], poll: Callable[[int], None] | None = 
     watcher = GroupWatcher(job)
     while not _has_exited(job, watcher):
         _stop_if_job_stopped(job, watcher)
-        if poll:
-            poll(job)
-        received = _next_signal(_POLL_SECONDS if poll else None)
+        poll(job)
+        received = _next_signal(seconds)
         if received:
             _forward_signal(received, job, watcher)
     # The job is reaped last, so that its pid cannot be reused while the watcher knows it.

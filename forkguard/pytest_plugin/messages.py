@@ -49,6 +49,7 @@ def _failure(finding: Finding, fork: Fork, is_repeat: bool) -> Iterator[str]:
     first = fork.first
     yield report_text.heading(finding, fork)
     yield from labelled("at", [report_text.blamed_line(fork)])
+    yield from report_text.child_line(finding)
     yield from labelled("through", [first.through])
     if first.pid != os.getpid():
         yield from labelled("in", [f"a process that pytest started: pid {first.pid}"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Generator, Sequence
+from typing import Any, Generator, Iterator, Sequence
 
 import pytest
 
@@ -12,13 +12,14 @@ from forkguard._job import api
 from forkguard._util.text import printable
 from forkguard.catalogue import restart
 from forkguard.config.settings import Settings
-from forkguard.diagnosis import acceptance
+from forkguard.diagnosis import acceptance, trip_findings
 from forkguard.diagnosis.model import Finding, Report, reaches
 from forkguard.errors import ForkguardError
 from forkguard.pytest_plugin import MARKER, messages
 from forkguard.pytest_plugin.rank_sync import RankSync
 from forkguard.pytest_plugin.session_records import NewRecords, SessionRecords
 from forkguard.records.sites import ForkEvent
+from forkguard.records.trips import Trip
 
 _Wrapper = Generator[None, Any, None]
 _ALLOWED = "FORKGUARD_ALLOWED_TEST"  # Read by the shim, in every thread and child.
@@ -74,6 +75,15 @@ class SessionPlugin:
         is_dangerous = not first.is_cured and first.verdict != "unknown"
         return reaches([finding], "warning" if is_dangerous else "error")
 
+    def failing_trips(self) -> Iterator[Trip]:
+        """Yield the children of the current test that will fail it."""
+        self._read_records()
+        for trip in trip_findings.standing(self._pending.files):
+            report = self._records.report_on([])
+            report = report._replace(findings=tuple(trip_findings.findings([trip])))
+            if any(map(self._is_failing, acceptance.accept(report, self._chosen).findings)):
+                yield trip
+
     def _take_pending(self) -> NewRecords:
         self._read_records()
         new, self._pending = self._pending, NewRecords([], [])
@@ -84,6 +94,8 @@ class SessionPlugin:
         new = self._take_pending()
         if not new.files:
             return
+        if report.failed:  # A child's error from CUDA is a finding only if something then fails.
+            self._records.note_failed_test(new.files)
         try:
             findings = acceptance.accept(self._records.report_on(new.files), self._chosen).findings
         except Exception:  # A fixture may have mocked open(). Try again after its teardown.

@@ -18,6 +18,7 @@ from forkguard.diagnosis import baseline
 from forkguard.errors import ForkguardError
 from forkguard.launch import environment
 from forkguard.pytest_plugin import SESSION_PLUGIN, options, pytest_forks
+from forkguard.pytest_plugin.deadlocks import DeadlockStopper
 from forkguard.pytest_plugin.plugin import SessionPlugin
 from forkguard.pytest_plugin.rank_sync import RankSync
 from forkguard.pytest_plugin.session_records import SessionRecords
@@ -45,7 +46,7 @@ def _guard_children(chosen: Settings, run: runs.Run, tag: str) -> set[str]:
 
 
 @contextlib.contextmanager
-def _guarding(chosen: Settings) -> Iterator[SessionPlugin]:
+def _guarding(chosen: Settings) -> Iterator[tuple[SessionPlugin, DeadlockStopper]]:
     obstacle = installation.obstacle()
     if obstacle:
         raise ForkguardError(f"forkguard cannot guard anything here: {obstacle}")
@@ -68,8 +69,9 @@ def _guarding(chosen: Settings) -> Iterator[SessionPlugin]:
         tag = f"{os.environ.get(_TAG, '')}/{os.urandom(4).hex()}"
         changed |= _guard_children(chosen, run, tag)
         plugin = SessionPlugin(chosen, SessionRecords(shim, run, tag), RankSync(run))
-        with contextlib.closing(plugin):
-            yield plugin
+        stopper = DeadlockStopper(plugin.failing_trips)
+        with contextlib.closing(plugin), stopper.watching(shim):
+            yield plugin, stopper
     finally:
         _set_variables({name: outer_variables.get(name) for name in changed})
         if not outer_state.enabled:
@@ -86,7 +88,9 @@ def start(config: pytest.Config, flags: argparse.Namespace) -> None:
         if not chosen:
             return
         pytest_forks.prime_platform_cache(has_junit_report=bool(getattr(flags, "xmlpath", None)))
-        config.pluginmanager.register(cleanup.enter_context(_guarding(chosen)), SESSION_PLUGIN)
+        plugin, stopper = cleanup.enter_context(_guarding(chosen))
+        config.pluginmanager.register(plugin, SESSION_PLUGIN)
+        config.pluginmanager.register(stopper)
         if chosen.assume:
             config.pluginmanager.register(pytest_forks.XdistStartup())
     except ForkguardError as error:

@@ -35,13 +35,16 @@ class _TrackedFile:
         new.header, new.run = self.file.header, self.file.run
         new.fork_failures, self.file.fork_failures = self.file.fork_failures, []
         new.restarts, self.file.restarts = self.file.restarts, []
+        new.trips, self.file.trips = self.file.trips, []
+        new.withdrawals, self.file.withdrawals = self.file.withdrawals, {}
+        new.statuses, self.file.statuses = self.file.statuses, {}
         for site, event in self.file.events.items():
             known = self._counts.get(site, 0)
             if event.count > known:
                 self._counts[site] = event.count
                 new.events[site] = event._replace(count=event.count - known)
                 new_records.repeats.extend([new.events[site]] if known else [])
-        if new.events or new.fork_failures or new.restarts:
+        if any((new.events, new.fork_failures, new.restarts, new.trips, new.withdrawals, new.statuses)):
             new_records.files.append(new)
 
 
@@ -102,6 +105,11 @@ class SessionRecords:
             self._shim.configure(self._state)
         elif state.out != self._state.out:
             self._shim.configure(state._replace(out=self._state.out))
+
+    def note_failed_test(self, files: list[RecordFile]) -> None:
+        """A failed test is to its children what a failed parent is."""
+        if any(file.trips for file in files):
+            files[0].statuses[self._host, self._pid] = 1
 
     def report_on(self, files: list[RecordFile]) -> Report:
         return merge.merge(self.run.directory, files, every_run=True)

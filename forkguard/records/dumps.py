@@ -7,6 +7,8 @@ import os
 from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 
 from forkguard._util.ranks import MAX_WORLD_SIZE
+from forkguard.catalogue import Advice, advise
+from forkguard.catalogue.threads import DEADLOCK
 from forkguard.records import native_lines, sites
 from forkguard.records.sites import Frame, NativeFrame, Record, optional, required
 
@@ -38,6 +40,7 @@ class Process(NamedTuple):
     threads: tuple[Thread, ...]  # the main one first
     forked_at: str | None = None
     through: str | None = None
+    deadlock: Advice | None = None  # if it waits for threads that its fork left behind
 
 
 class Call(NamedTuple):
@@ -125,8 +128,7 @@ def _list(record: Record, key: str) -> list[Any]:
 
 
 def _where(record: Record) -> Frame | None:
-    where = optional(record, "where", dict)
-    return _intern(sites.read_frame(where)) if where else None
+    return _intern(sites.read_where(record))
 
 
 def _native_line(stack: Sequence[NativeFrame], time: float) -> Frame | None:
@@ -158,6 +160,7 @@ def read_process(record: Record, time: float) -> Process:
     if threads and not any(thread.python_stack for thread in threads):
         where = threads[0].where or _native_line(threads[0].native_stack, time)
         threads[0] = threads[0]._replace(where=where)
+    deadlock = optional(record, "deadlock", dict)
     return Process(
         pid=required(record, "pid", int),
         parent_pid=optional(record, "parent_pid", int),
@@ -167,6 +170,7 @@ def read_process(record: Record, time: float) -> Process:
         wait_status=optional(record, "wait_status", int),
         obstacle=optional(record, "obstacle", str),
         threads=tuple(threads),
+        deadlock=advise(DEADLOCK, *sites.read_facts(deadlock)) if deadlock else None,
     )
 
 

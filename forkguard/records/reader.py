@@ -19,6 +19,7 @@ from forkguard.records.sites import ForkEvent, Frame, Record, optional, required
 
 if TYPE_CHECKING:
     from forkguard.records.dumps import Journal
+    from forkguard.records.trips import Trip
 
 _WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit")
 _TIMELINE_KINDS = ("fabric", "assume", "death")
@@ -108,6 +109,9 @@ class RecordFile:
         self.has_lost_danger = False
         self.fork_failures: list[ForkEvent] = []
         self.restarts: list[ForkEvent] = []
+        self.trips: list[Trip] = []
+        self.withdrawals: dict[int, float] = {}  # when each child moved again, by Trip.child
+        self.statuses: dict[tuple[str, int], int] = {}  # exit statuses, by host and pid
         self.timeline_records: list[TimelineRecord] = []
         self.journal: Journal | None = None  # what a watchdog wrote
         self.run: str | None = None
@@ -130,6 +134,15 @@ class RecordFile:
             self.fork_failures.append(sites.read_fork_failure(record))
         elif kind == "restart":
             self.restarts.append(sites.read_event(record))
+        elif kind == "trip":
+            from forkguard.records import trips  # Seldom needed.
+
+            self.trips.append(trips.read(record))
+        elif kind == "withdrawn":
+            self.withdrawals[required(record, "child", int)] = required(record, "time_us", int) / 1e6
+        elif kind == "end":
+            process = required(record, "host", str), required(record, "pid", int)
+            self.statuses[process] = required(record, "status", int)
         elif kind in _WATCHDOG_KINDS:
             self._add_to_journal(record)
         elif kind == "assume":

@@ -6,6 +6,7 @@ from typing import Any, Mapping, NamedTuple, TypeVar
 
 from forkguard._util.masking.source import elided
 from forkguard.catalogue import Advice, advise
+from forkguard.catalogue.threads import MAY_HANG
 
 Record = Mapping[str, Any]
 _T = TypeVar("_T")
@@ -28,6 +29,17 @@ class NativeFrame(NamedTuple):
     offset: int
 
 
+class LostThreads(NamedTuple):
+    """Threads that one runtime started at one line, and that a forked child does not get."""
+
+    runtime: str
+    count: int  # type: ignore[assignment]  # 0 for CUDA, which a child cannot use in any case
+    target: str | None  # the function that a Python thread of the job's own runs
+    where: Frame | None
+    time: float | None  # None if they were not seen to start
+    is_python: bool
+
+
 class Assessment(NamedTuple):
     """What a fork would do."""
 
@@ -37,6 +49,12 @@ class Assessment(NamedTuple):
     fabric: Record  # libraries, handlers and devices, as in the record schema
     conditions: tuple[str, ...]  # the catalogue's conditions that hold, which select the advice
     values: Mapping[str, str]  # for the placeholders in the advice
+    lost_threads: tuple[LostThreads, ...] = ()
+
+    @property
+    def fabric_verdict(self) -> str:
+        """The verdict if the child uses nothing that has lost threads."""
+        return "safe" if self.verdict == MAY_HANG else self.verdict
 
     @property
     def evidence(self) -> tuple[str, ...]:
@@ -78,7 +96,7 @@ class ForkEvent(NamedTuple):
 
     @property
     def is_cured(self) -> bool:
-        return self.action in ("spawned", "skipped", "served")
+        return self.action in ("spawned", "skipped", "served", "renewed")
 
 
 def required(record: object, key: str, kind: type[_T]) -> _T:
@@ -126,16 +144,43 @@ def _is_valid_json(value: object, depth: int = 0) -> bool:
     return not isinstance(value, float) or value - value == 0  # Neither NaN nor infinite.
 
 
+def read_facts(record: object) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Return the conditions and the values that select and fill in the catalogue's lines."""
+    values = required(record, "values", dict)
+    conditions = tuple(required(record, "conditions", list))
+    return conditions, {name: required(values, name, str) for name in values}
+
+
+def read_where(record: object) -> Frame | None:
+    where = optional(record, "where", dict)
+    return read_frame(where) if where else None
+
+
+def _read_lost_threads(record: object) -> LostThreads:
+    started = optional(record, "started_us", int)
+    return LostThreads(
+        runtime=required(read_facts(record)[1], "runtime", str),
+        count=required(record, "count", int),
+        target=optional(record, "target", str),
+        where=read_where(record),
+        time=None if started is None else started / 1e6,
+        is_python=required(record, "python", bool),
+    )
+
+
 def read_assessment(record: Record) -> Assessment:
     problem = optional(record, "problem", str)
-    conditions = tuple(required(record, "conditions", list))
-    raw_values = required(record, "values", dict)
-    values = {name: required(raw_values, name, str) for name in raw_values}
+    conditions, values = read_facts(record)
+    lost = optional(record, "lost_threads", list) or ()
     verdict, fabric = required(record, "verdict", str), required(record, "fabric", dict)
     if not _is_valid_json(fabric):
         raise ValueError("fabric is nested too deeply, or holds an infinite number")
     advice = advise(problem or "", conditions, values)
-    return Assessment(verdict, problem, advice, fabric, conditions, values)
+    if verdict == MAY_HANG and not problem:
+        lines = (line for each in lost for line in advise(MAY_HANG, *read_facts(each)).why)
+        advice = advice._replace(why=tuple(dict.fromkeys(lines)))
+    lost_threads = tuple(map(_read_lost_threads, lost))
+    return Assessment(verdict, problem, advice, fabric, conditions, values, lost_threads)
 
 
 def read_event(record: Record) -> ForkEvent:
@@ -162,6 +207,6 @@ def read_event(record: Record) -> ForkEvent:
 
 
 def read_fork_failure(record: Record) -> ForkEvent:
-    """Read a `mishap` record as the fork that failed, with the failure's problem and advice."""
+    """Read a `mishap` or `trip` record as the fork that failed, with the failure's problem and advice."""
     own = ("problem", "conditions", "values", "pid", "time_us")
     return read_event({**required(record, "fork", dict), **{key: record.get(key) for key in own}})

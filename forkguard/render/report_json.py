@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from forkguard.diagnosis.model import Finding, Fork, Report
+from forkguard.records.trips import Trip
 from forkguard.render import stall_json
 from forkguard.render.layout import SCHEMA, dumps
 
@@ -20,6 +21,17 @@ def _fork(fork: Fork) -> dict[str, Any]:
         "hosts": fork.hosts,
         "source": fork.first.source,
         "through": fork.first.through,
+        "lost_threads": fork.first.assessment.lost_threads,
+    }
+
+
+def _trip(trip: Trip) -> dict[str, Any]:
+    return {
+        "runtime": trip.runtime,
+        "armed_at": trip.armed_at,
+        "tripped_at": trip.tripped_at,
+        "child_python_stack": trip.python_stack,
+        "child_native_stack": trip.native_stack,
     }
 
 
@@ -51,6 +63,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "python_stack": first.python_stack,
         "native_stack": first.native_stack,
         "fabric": first.assessment.fabric,
+        **(_trip(finding.trip) if finding.trip else {}),
     }
 
 
@@ -59,7 +72,7 @@ def render(report: Report) -> str:
         "schema": SCHEMA,
         "run": {"id": report.run, "directory": report.directory, "started": report.started},
         "findings": [_finding(finding) for finding in report.findings],
-        "forks": [_fork(fork) for fork in report.forks],
+        "forks": [{**_fork(f), "evidence": f.first.assessment.evidence} for f in report.forks],
         "settings": report.settings,
         "coverage": report.coverage,
         "assumed": report.assumed

@@ -37,9 +37,18 @@ def _action_suffix(fork: Fork) -> str:
     return "" if fork.first.action == "logged" else f", {fork.first.action}"
 
 
+def child_line(finding: Finding) -> Iterator[str]:
+    trip = finding.trip
+    if trip and trip.tripped_at:
+        yield from labelled("child", [place_text(trip.tripped_at, trip.source)])
+
+
 def heading(finding: Finding, fork: Fork) -> str:
     action = "" if fork.first.is_cured else _action_suffix(fork)  # The title names a cure.
-    return f"{finding.severity}: {finding.title} ({finding.problem}; {extent(fork)}){action}"
+    tag = f"{finding.problem}; {extent(fork)}"
+    if finding.trip and fork.total == 1 and fork.ranks:
+        tag = f"{finding.problem}; {ranks_phrase(fork.ranks)}"
+    return f"{finding.severity}: {finding.title} ({tag}){action}"
 
 
 def _fix_label(fork: Fork) -> str:
@@ -51,6 +60,7 @@ def _fork_finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
     first = fork.first
     yield heading(finding, fork)
     yield from labelled("at", [blamed_line(fork)])
+    yield from child_line(finding)
     yield from labelled("through", [first.through])
     yield from labelled("first", [f"on {first.host}, pid {first.pid}, {_timestamp(first.time)}"])
     yield from advice_lines(finding.advice, _fix_label(fork))
@@ -58,6 +68,10 @@ def _fork_finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
         yield from labelled("stack", traceback_lines(first.python_stack))
     if verbose or not fork.where:
         yield from labelled("native", [symbols.describe(frame) for frame in first.native_stack])
+    trip = finding.trip
+    if trip and (verbose or not trip.tripped_at):
+        yield from labelled("in child", traceback_lines(trip.python_stack))
+        yield from labelled("native", [symbols.describe(frame) for frame in trip.native_stack])
 
 
 def _finding(finding: Finding, verbose: bool) -> Iterator[str]:
@@ -72,7 +86,8 @@ def _fork_list(forks: Sequence[Fork], verbose: bool) -> Iterator[str]:
         place = blamed_line(fork) if fork.where else fork.first.through
         yield f"{fork.first.verdict}{_action_suffix(fork)}: {place}"
         yield f"  {extent(fork)}" + (f"; through {fork.first.through}" if fork.where else "")
-        if verbose and fork.first.verdict == "safe":  # Other stacks are in the findings.
+        if verbose and not fork.first.problem:  # Other forks have theirs in the findings.
+            yield from labelled("why", fork.first.assessment.evidence)
             yield from labelled("stack", traceback_lines(fork.first.python_stack))
 
 
@@ -177,10 +192,17 @@ def outcome_of(report: Report, fail_on: str, *, verbose: bool = False) -> Outcom
 def _brief_finding(finding: Finding, fork: Fork) -> Iterator[str]:
     yield heading(finding, fork)
     yield from labelled("at", [blamed_line(fork)])
+    yield from child_line(finding)
     if not fork.where:
         yield from labelled("through", [fork.first.through])
     yield from labelled("why", finding.advice.why[:1])
     yield from labelled(_fix_label(fork), finding.advice.fixes[:1])
+
+
+def live_report(finding: Finding) -> str:
+    """Render a fork's finding for the job's standard error, while the job runs."""
+    assert finding.fork
+    return join(f"forkguard: {line}" for line in _brief_finding(finding, finding.fork))
 
 
 def _summary(report: Report, verbose: bool, printed: Collection[str]) -> Iterator[str]:

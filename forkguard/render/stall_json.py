@@ -10,7 +10,9 @@ from forkguard.render.layout import SCHEMA, dumps
 
 def _stack(stack: Stack) -> dict[str, Any]:
     processes = [{"host": host, "pid": pid} for host, pid in stack.processes]
-    return {**stack._asdict(), "processes": processes}
+    cause = stack.deadlock
+    deadlock = cause and {"title": cause.headline, "evidence": cause.why, "fixes": cause.fixes}
+    return {**stack._asdict(), "processes": processes, "deadlock": deadlock}
 
 
 def stall_fields(stall: Stall) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Iterator, Sequence
 
 from forkguard._util import repository
 from forkguard._util.text import counted, ranks_phrase
+from forkguard.catalogue.threads import DEADLOCK
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls.model import Snapshot, Stack, Stall
 from forkguard.render import symbols
@@ -63,7 +64,7 @@ def _native_line(stack: Stack) -> list[str]:
     return [" < ".join(names)] if names else []
 
 
-def _stack(stack: Stack, verbose: bool) -> Iterator[str]:
+def _stack(stack: Stack, verbose: bool, with_cause: bool) -> Iterator[str]:
     yield f"{whose(stack)}: {stack.doing}"
     if stack.where and stack.where not in stack.python_stack:
         yield from labelled("at", [place_text(stack.where, stack.source)])
@@ -73,14 +74,18 @@ def _stack(stack: Stack, verbose: bool) -> Iterator[str]:
     else:
         yield from labelled("python", _python_lines(stack))
         yield from labelled("native", _native_line(stack))
+    if stack.deadlock and with_cause:
+        yield from labelled("cause", [f"{stack.deadlock.headline} ({DEADLOCK})"])
+        yield from labelled("why", stack.deadlock.why)
+        yield from labelled("fix", stack.deadlock.fixes[:1])
     if stack.obstacle and not stack.python_stack:
         yield from labelled("no stack", [stack.obstacle])
 
 
-def _stacks(stacks: Sequence[Stack], max_shown: int, verbose: bool) -> Iterator[str]:
+def _stacks(stacks: Sequence[Stack], max_shown: int, verbose: bool, *, with_causes: bool = False) -> Iterator[str]:
     shown = stacks if verbose else [s for s in stacks if s.python_stack or not s.thread][:max_shown]
     for stack in shown:
-        yield from _stack(stack, verbose)
+        yield from _stack(stack, verbose, with_causes)
     if len(shown) < len(stacks):
         yield f"-v shows {counted(len(stacks) - len(shown), 'more stack')}."
 
@@ -130,7 +135,7 @@ def render(snapshot: Snapshot, *, verbose: bool) -> str:
         [
             f"{counted(len(processes), 'process')}{ranks}, recorded in {snapshot.directory}",
             "",
-            *_stacks(snapshot.stacks, _STACKS_IN_SNAPSHOT, verbose),
+            *_stacks(snapshot.stacks, _STACKS_IN_SNAPSHOT, verbose, with_causes=True),
             *(f"note: {note}" for note in snapshot.notes),
         ]
     )

@@ -57,6 +57,7 @@ static _Unwind_Reason_Code add_frame(struct _Unwind_Context *context, void *argu
     int is_exact;
     const uintptr_t next_instruction = _Unwind_GetIPInfo(context, &is_exact);
     const uintptr_t address = is_exact ? next_instruction : next_instruction - 1;
+    stack->is_in_signal_handler |= is_exact;
 
     /* Stop at JIT code: libgcc would try to decode it, and might read unmapped memory. */
     struct fg_extent extent;
@@ -69,8 +70,16 @@ static _Unwind_Reason_Code add_frame(struct _Unwind_Context *context, void *argu
 
 void fg_native_capture(struct fg_native_stack *stack)
 {
-    stack->depth = 0;
+    stack->depth = stack->is_in_signal_handler = 0;
     _Unwind_Backtrace(add_frame, stack);
+}
+
+void fg_native_resolve(const uintptr_t *addresses, size_t count, struct fg_native_stack *stack)
+{
+    struct fg_extent extent;
+    for (stack->depth = 0; stack->depth < count && fg_object_at(addresses[stack->depth], &extent);
+         stack->depth++)
+        stack->frames[stack->depth] = (struct fg_native_frame){addresses[stack->depth], extent.object};
 }
 
 void fg_native_name(struct fg_native_stack *stack)
@@ -94,16 +103,22 @@ void fg_native_name(struct fg_native_stack *stack)
     }
 }
 
+bool fg_is_language_library(const struct fg_object *object)
+{
+    static const char prefixes[][16] = {"libc.so",    "libc-",   "ld-",       "libdl",
+                                          "libpthread", "libutil", "libstdc++", "libc++", "libabsl", "libboost_thread"};
+    const char *name = fg_object_name(object);
+    for (size_t i = 0; i < FG_COUNT(prefixes); i++) {
+        if (fg_starts_with(name, prefixes[i]))
+            return true;
+    }
+    return false;
+}
+
 int fg_native_first_own_frame(const struct fg_native_stack *stack)
 {
-    static const char *const runtime[] = {"libc.so",    "libc-",   "ld-",       "libdl",
-                                          "libpthread", "libutil", "libstdc++", "libc++"};
     for (size_t i = 0; i < stack->depth; i++) {
-        const char *name = fg_object_name(&stack->frames[i].object);
-        bool is_runtime = false;
-        for (size_t k = 0; k < FG_COUNT(runtime); k++)
-            is_runtime |= fg_starts_with(name, runtime[k]);
-        if (!is_runtime)
+        if (!fg_is_language_library(&stack->frames[i].object))
             return (int)i;
     }
     return -1;

@@ -141,3 +141,14 @@ const char *fg_package_directory(void)
     }
     return directory[0] ? directory : "/nonexistent/";
 }
+
+void fg_python_rebind(const char *name, void *wrapper, void **real)
+{
+    struct fg_extent python;
+    const uintptr_t slot = fg_is_memory_trusted() && fg_object_at(fg_python.start, &python)
+                               ? fg_object_import_slot(&python.object, name)
+                               : 0;
+    *real = slot ? (void *)fg_lookup(name, false) : NULL;
+    if (*real)
+        fg_object_overwrite(&python.object, slot, (uintptr_t)wrapper);
+}

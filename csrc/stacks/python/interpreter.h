@@ -41,6 +41,10 @@ void fg_python_note_loaded(const struct fg_object *object);
 
 void fg_python_forget(void);
 
+/* Sends the interpreter's own calls of a libc function to the wrapper, if it makes any. Hold the
+ * lock, and call it once for each name. */
+void fg_python_rebind(const char *name, void *wrapper, void **real);
+
 /* The directory that relative file names start from. Up to 3.8, __main__'s name is relative. */
 const char *fg_python_start_directory(void);
 void fg_python_check_start_directory(const char *relative_name);

@@ -105,7 +105,7 @@ def _allow_only_safe_fork(reason: str) -> None:
     from forkguard.errors import NotCarriedError
 
     problem = f"the fork server cannot run on this Python ({reason})"
-    if shim.load().check().verdict not in ("safe", "unknown"):
+    if shim.load().check().fabric_verdict not in ("safe", "unknown"):
         raise NotCarriedError(
             f"{problem}, and a fork is dangerous here. Upgrade forkguard, use another Python, "
             "or start the workers before the fabric."

@@ -28,7 +28,7 @@ def _send_verdict(probe: Probe, send: Send) -> None:
         if library["path"] == os.path.realpath(probe.library.path) and library["version"]:
             send(version=library["version"])
     send(
-        predicted=assessment.verdict,
+        predicted=assessment.fabric_verdict,
         problem=assessment.problem,
         conditions=assessment.conditions,
         values=assessment.values,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from forkguard.catalogue import Advice
 from forkguard.records.sites import Frame, NativeFrame
 
 if TYPE_CHECKING:  # Every report imports this module, and most have no stall.
@@ -26,6 +27,7 @@ class Stack(NamedTuple):
     python_stack: tuple[Frame, ...] = ()
     native_stack: tuple[NativeFrame, ...] = ()
     obstacle: str | None = None  # why a stack is missing
+    deadlock: Advice | None = None  # for a child that waits for threads which it does not have
 
 
 class Stall(NamedTuple):

@@ -17,7 +17,7 @@ from forkguard.diagnosis.stalls.recorded import is_alive_here
 from forkguard.records import runs
 from forkguard.records.reader import RecordFile
 from forkguard.records.runs import names
-from forkguard.records.runs.writing import make_record, write_records
+from forkguard.records.runs.writing import make_record, write_observations
 from forkguard.records.tail import DirectoryFollower, FileFollower
 
 # Seconds after an announcement: when most ranks have dumped, and when we stop waiting for the rest.
@@ -73,10 +73,6 @@ class Monitor:
                 self.reported_titles.add(finding.title)
                 self._report(finding)
 
-    def _write(self, records: list[dict[str, object]]) -> None:
-        """The "observer" header keeps this process from being counted as part of the job."""
-        write_records(self._run, [make_record("observer", run=self._run.id), *records])
-
     def _dump_silent_ranks(self) -> None:
         """A rank that is stopped, or is still a shell, has no watchdog that could dump it."""
         files, stall = self._read_files(), self._announcement.stall
@@ -90,7 +86,7 @@ class Monitor:
                 children = table.descendants([header.identity[1]])
                 records += snapshot.dump_from_outside(header, children, stall=stall)
         if records:
-            self._write(records)
+            write_observations(self._run, records)
 
     def _read_stall(self, now: float) -> None:
         findings, phase = self._read_findings(), self._announcement.phase
@@ -155,7 +151,7 @@ class Monitor:
                 author, exits = journal.watchers[-1], list(journal.exits.values())
                 if author.rank is not None and (not exits or exits[0].status):
                     # The likeliest first cause: a dangerous fork, or else a failing exit status.
-                    is_safe = all(event.verdict == "safe" for event in file.events.values())
+                    is_safe = not any(event.problem for event in file.events.values())
                     deaths.append((is_safe, not exits, author.rank, author.world_size or 0))
         if deaths and not self._death:
             table = ProcessTable()
@@ -208,7 +204,7 @@ class Monitor:
             ask=request,
             waited_ms=int((time.monotonic() - death.noticed_at) * 1000),
         )
-        self._write([event])
+        write_observations(self._run, [event])
         self._report_new(self._read_findings())
         self.must_end_job |= self._kills
 

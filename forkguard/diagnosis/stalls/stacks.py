@@ -58,6 +58,7 @@ def _stacks_of(dump: Dump) -> Iterator[tuple[Hashable, Stack]]:
             yield base[2:], base
             continue
         for position, thread in enumerate(process.threads):
+            deadlock = None if position else process.deadlock
             waiting = None if is_child or position else dump.waiting
             is_waiting = waiting and (waiting.where == thread.where or not thread.where)
             stack = base._replace(
@@ -69,6 +70,7 @@ def _stacks_of(dump: Dump) -> Iterator[tuple[Hashable, Stack]]:
                 python_stack=thread.python_stack,
                 native_stack=thread.native_stack,
                 obstacle=process.obstacle,
+                deadlock=deadlock,
             )
             yield (stack.role, stack.program, position > 0, _merge_key(thread)), stack
 

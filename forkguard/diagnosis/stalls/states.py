@@ -54,16 +54,11 @@ def _awaited_child(dump: Dump) -> Process | None:
     if not any(child.pid == awaited for child in living):
         awaited = None
     candidates = [child for child in living if child.pid == awaited] if awaited else []
+    candidates = candidates or [child for child in living if child.deadlock]
     candidates = candidates or [child for child in living if _is_in_job_code(child.threads[0])]
     if not candidates and dump.main and dump.main.wait in ("child", "read"):
         candidates = [child for child in living if not child.threads[0].python_stack]
-    candidates.sort(key=lambda child: not _has_inherited_lock(child))
     return candidates[0] if candidates else None
-
-
-def _has_inherited_lock(child: Process) -> bool:
-    """The thread that holds the lock does not exist in a forked child, so it is never released."""
-    return child.is_forked and bool(child.threads) and child.threads[0].wait == "lock"
 
 
 def _dead_child(dump: Dump) -> Death | None:
@@ -88,8 +83,8 @@ def _of_dump(ranks: tuple[int], dump: Dump, is_cleared: bool) -> MissingRanks:
     if is_busy:
         return found._replace(cause="endless-spin" if dump.activity == "spinning" else "endless")
     child, death = _awaited_child(dump), _dead_child(dump)
-    if child and (not death or death.signal == signal.SIGTERM or _has_inherited_lock(child)):
-        cause = "inherited-lock" if _has_inherited_lock(child) else "child-blocked"
+    if child and (not death or death.signal == signal.SIGTERM or child.deadlock):
+        cause = "fork-deadlock" if child.deadlock else "child-blocked"
         return found._replace(cause=cause, child=child)
     if death:
         return found._replace(cause="child-died", death=death)

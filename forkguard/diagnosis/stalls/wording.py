@@ -38,7 +38,7 @@ def _inflect(text: str, ranks: tuple[int, ...]) -> str:
 
 def _sentence(wording: str, ranks: tuple[int, ...], **values: str) -> str:
     text = _inflect(wording, ranks).format(ranks=ranks_phrase(ranks), **values)
-    return text[0].upper() + text[1:]
+    return text if wording == catalogue.DETAILS["deadlock"] else text[0].upper() + text[1:]
 
 
 def _of_mismatch(entry: RanksInCall, blamed: Blame, records: Episode) -> MissingRanks:
@@ -98,6 +98,7 @@ def _placeholders(entry: MissingRanks, records: Episode) -> dict[str, str]:
         values["child_at"] = _at(child.threads[0].where)
         values["child_doing"] = stacks.doing(child.threads[0])
         values["forked_at"] = child.forked_at or ""
+        values["deadlock"] = " ".join(child.deadlock.why) if child.deadlock else ""
     if death:
         values["child"] = f"worker {death.pid}"
         values["signal"] = signal_name(death.signal)
@@ -146,7 +147,9 @@ def _advice(blamed: Blame, missing: list[MissingRanks], records: Episode) -> Adv
     titles = catalogue.CLEARED_TITLES if records.outcome == "cleared" else catalogue.TITLES
     title = _inflect(titles[state], ranks).format(ranks=ranks_phrase(ranks))
     why += catalogue.OUTCOMES.get(records.outcome, ())
-    return Advice(title, tuple(why), cause.fixes, (), cause.no_help)
+    child = missing[0].child if missing else None
+    fixes = child.deadlock.fixes if child and child.deadlock else cause.fixes
+    return Advice(title, tuple(why), fixes, (), cause.no_help)
 
 
 def _finding(records: Episode, history: History) -> Finding:

@@ -6,6 +6,7 @@ import os
 from typing import Iterable, Iterator, Mapping, Sequence
 
 from forkguard._util.text import signal_name
+from forkguard.diagnosis import trip_findings
 from forkguard.diagnosis.coverage import without_outer_tasks
 from forkguard.diagnosis.fork_findings import severity_of
 from forkguard.diagnosis.grouping import group_by
@@ -17,7 +18,8 @@ from forkguard.diagnosis.timeline import process_tree
 from forkguard.diagnosis.timeline.model import Lane, Timeline, TimelineEvent
 from forkguard.records.dumps import Author, Journal
 from forkguard.records.reader import RecordFile, TimelineRecord
-from forkguard.records.sites import ForkEvent
+from forkguard.records.sites import ForkEvent, Frame
+from forkguard.records.trips import Trip
 
 _Stalls = Mapping[Author, TimelineEvent]
 _FAILURE_TEXTS = {
@@ -53,6 +55,19 @@ def _from_fork(fork: ForkEvent, kind: str) -> TimelineEvent:
     return event._replace(place=place, total=fork.count, total_is_exact=fork.count_is_exact)
 
 
+def _runtime_start(runtime: str, where: Frame | None, time: float | None) -> Iterator[TimelineEvent]:
+    if time is not None:
+        what = "a Python thread" if runtime in ("threading", "lock", "import") else runtime
+        yield _at(time, "runtime", "none", f"{what} starts")._replace(place=where, total=0)
+
+
+def _from_trip(trip: Trip) -> Iterator[TimelineEvent]:
+    yield from _runtime_start(trip.runtime, trip.armed_at, trip.armed_time)
+    text = trip.fork.assessment.advice.headline
+    event = _at(trip.fork.time, "death", trip_findings.severity_of(trip), text)
+    yield event._replace(place=trip.tripped_at)
+
+
 def _stall_events(
     journal: Journal, findings: Sequence[Finding]
 ) -> Iterator[tuple[Author, TimelineEvent]]:
@@ -80,7 +95,10 @@ def _events(file: RecordFile, stalls: _Stalls) -> Iterator[TimelineEvent]:
     for record in file.timeline_records:
         if record.kind != "assumed" or record.place:
             yield _from_record(record)
-    yield from (_from_fork(fork, "fork") for fork in file.events.values())
+    for fork in file.events.values():
+        yield _from_fork(fork, "fork")
+        for lost in fork.assessment.lost_threads:
+            yield from _runtime_start(lost.runtime, lost.where, lost.time)
     yield from (_from_fork(restart, "restart") for restart in file.restarts)
     for failure in file.fork_failures:
         text = _FAILURE_TEXTS.get(failure.problem or "", str(failure.problem))
@@ -107,13 +125,17 @@ def _merge_events(
     )
 
 
-def _lane(rank: int | None, host: str, files: Sequence[RecordFile], stalls: _Stalls) -> Lane:
+def _lane(rank: int | None, host: str, files: Sequence[RecordFile], stalls: _Stalls, trips: Sequence[Trip]) -> Lane:
     headers = [file.header for file in files if file.header]
     origin = min(header.time for header in headers)
+    # An observer may have written a trip, so it belongs to the lane of the process that forked.
+    processes = {header.identity[:2] for header in headers}
+    own_trips = (trip for trip in trips if (trip.fork.host, trip.parent_pid) in processes)
+    sources = (*(_events(file, stalls) for file in files), *map(_from_trip, own_trips))
     events = (
         event._replace(start=max(0, event.start - origin), end=max(0, event.end - origin))
-        for file in files
-        for event in _events(file, stalls)
+        for source in sources
+        for event in source
     )
     return Lane(
         ranks=() if rank is None else (rank,),
@@ -173,5 +195,6 @@ def build_timeline(files: Sequence[RecordFile], findings: Sequence[Finding]) -> 
         other_stacks.update(_other_stacks(journal, findings))
         stalls = dict(_stall_events(journal, findings))
         by_clock = group_by(members, lambda f: (ranks.get(f), f.header and f.header.identity[0]))
-        lanes += [_lane(rank, host, own, stalls) for (rank, host), own in by_clock.items() if host]
+        trips = trip_findings.standing(members)
+        lanes += [_lane(rank, host, own, stalls, trips) for (rank, host), own in by_clock.items() if host]
     return Timeline(_merge_lanes(lanes), process_tree.build_tree(files, ranks), other_stacks)

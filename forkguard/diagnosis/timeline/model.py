@@ -11,7 +11,7 @@ from forkguard.records.sites import Frame
 class TimelineEvent(NamedTuple):
     """Something that the ranks of a lane did. Times count from each rank's own start."""
 
-    kind: str  # fabric, hazard, fork, restart, death, stall or exit
+    kind: str  # fabric, runtime, hazard, fork, restart, death, stall or exit
     severity: str  # error, warning or none
     text: str
     place: Frame | str | None

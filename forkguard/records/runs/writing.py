@@ -16,6 +16,11 @@ def make_record(kind: str, **fields: object) -> dict[str, object]:
     return {"type": kind, "time_us": now, "format": layout.RECORD_FORMAT, **writer, **fields}
 
 
+def write_observations(run: Run, records: Iterable[dict[str, object]]) -> None:
+    """The "observer" header keeps this process from being counted as part of the job."""
+    write_records(run, [make_record("observer", run=run.id), *records])
+
+
 def write_records(run: Run, records: Iterable[dict[str, object]]) -> None:
     """Write them to a new file in the run's directory."""
     host, now = os.uname().nodename.replace("/", "_"), time.time_ns() // 1000

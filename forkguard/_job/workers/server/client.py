@@ -36,8 +36,12 @@ _SAFE_TO_FORK_DURING_IMPORT = ("mpi4py", "horovod", "forkguard")
 
 
 def _can_fork_server() -> bool:
-    """Forking the server saves imports, but is unsafe under a fabric or during an import."""
-    if workers.is_fabric_loaded() and shim.load().check().verdict != "safe":
+    """Forking the server saves imports, but is unsafe under a fabric or during an import, and
+    after a native runtime has started its threads."""
+    now = shim.load().check()
+    if workers.is_fabric_loaded() and now.fabric_verdict != "safe":
+        return False
+    if not all(threads.is_python for threads in now.lost_threads):
         return False
     return "mpi4py.MPI" not in sys.modules and all(
         package_of(name) in _SAFE_TO_FORK_DURING_IMPORT

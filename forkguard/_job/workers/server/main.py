@@ -98,7 +98,7 @@ class _Server:
             for name in names:
                 with contextlib.suppress(BaseException):  # A worker that needs it shows the error.
                     importlib.import_module(name)
-            if shim.load().check().verdict not in ("safe", "unknown"):
+            if shim.load().check().fabric_verdict not in ("safe", "unknown"):
                 self._fabric_package = package
                 return
         reply(IMPORTING, "")

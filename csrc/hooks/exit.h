@@ -1,0 +1,8 @@
+/* What is recorded of a process's exit status. */
+#pragma once
+
+/* Makes exit() call fg_exit_note. Call once. */
+void fg_exit_watch(void);
+
+/* Safe in the child of a vfork. */
+void fg_exit_note(int status);

@@ -1,0 +1,76 @@
+"""Stops a test that waits for a deadlocked child.
+
+Ending the child would not be enough: a pool replaces it, and waits for its task for ever. So the
+watchdog signals the main thread, which raises.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from typing import TYPE_CHECKING, Callable, Generator, Iterable, Iterator
+
+import pytest
+
+from forkguard._util import processes
+from forkguard.catalogue.threads import DEADLOCK
+from forkguard.diagnosis.trip_findings import severity_of
+from forkguard.records.trips import Trip
+
+if TYPE_CHECKING:
+    from forkguard._job.shim import Shim
+
+
+def _is_doomed(trip: Trip) -> bool:
+    may_go_on = trip.fork.is_cured or (trip.has_timeout and severity_of(trip) != "error")
+    return trip.fork.problem == DEADLOCK and not may_go_on
+
+
+def _is_descendant(pid: int) -> bool:
+    while status := processes.status(pid):
+        if (pid := status.parent) == os.getpid():
+            return True
+    return False
+
+
+class DeadlockStopper:
+    def __init__(self, failing_trips: Callable[[], Iterable[Trip]]) -> None:
+        self._failing_trips = failing_trips
+        self._may_raise = False  # pytest catches an exception only around the tests' own code.
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, object, None]:
+        self._may_raise = True
+        yield
+        self._may_raise = False
+
+    pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
+    pytest_make_collect_report = pytest_runtest_call
+
+    def _on_signal(self, *_: object) -> None:
+        doomed = list(filter(_is_doomed, self._failing_trips())) if self._may_raise else []
+        if not doomed:
+            return
+        self._may_raise = False
+        for fork in (trip.fork for trip in doomed):
+            # multiprocessing would wait for the child as Python exits.
+            if processes.is_here(fork.host) and _is_descendant(fork.pid):
+                with contextlib.suppress(OSError):
+                    os.kill(fork.pid, signal.SIGKILL)
+        pytest.fail("forkguard stopped this test, whose child is deadlocked", pytrace=False)
+
+    @contextlib.contextmanager
+    def watching(self, shim: Shim) -> Iterator[None]:
+        number, before = signal.SIGRTMAX - 3, shim.watching()
+        is_main = threading.current_thread() is threading.main_thread()
+        with contextlib.ExitStack() as stack:
+            if is_main and signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+                shim.signal_deadlocks(number)
+                stack.callback(shim.signal_deadlocks, 0)
+            if not before.watch:
+                shim.watch(before._replace(watch=True))
+                stack.callback(shim.watch, before)
+            yield
