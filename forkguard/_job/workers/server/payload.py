@@ -21,7 +21,7 @@ from forkguard._job.workers.libraries import changes, native_settings
 from forkguard._job.workers.libraries.snapshot import Snapshot, gc_paused
 from forkguard._job.workers.pickling import id_keys, memory, reduction
 from forkguard._job.workers.pickling.pickler import Pickler, Unpickler
-from forkguard._job.workers.process import attributes, fabric_stubs, fork_hooks
+from forkguard._job.workers.process import attributes, cuda_tensors, fabric_stubs, fork_hooks
 from forkguard.errors import NotCarriedError
 
 _MFD_CLOEXEC = 1
@@ -118,6 +118,8 @@ class _Writer:
         handlers = {number: _signal.getsignal(number) for number in _signal.valid_signals()}
         self._deferred_call("a signal handler", _set_signal_handlers, handlers)
         self._deferred_call("a native setting", native_settings.restore, *self._settings)
+        if cuda_tensors.has_rank_started_cuda():
+            self._deferred_call("the sending of GPU tensors", cuda_tensors.send_by_value)
         self._call("a fork hook", fork_hooks.restore, *fork_hooks.capture())
 
     def write(self, process: Any) -> None:
