@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import statistics
 import subprocess
@@ -9,7 +10,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
-from typing import Callable, Mapping, NamedTuple, Sequence
+from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
 
 REPOSITORY = Path(__file__).parents[2]
 FORKGUARD = str(Path(sys.executable).with_name("forkguard"))
@@ -36,6 +37,17 @@ class Row(NamedTuple):
 
 def other_python(version: str) -> str:
     return f"{os.environ['RIG_CACHE']}/python-{version}/bin/python"
+
+
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
+    """Waking another core takes longer, and varies more, than a fork's overhead."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(cores)])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def _duration(seconds: float) -> str:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 from typing import Iterator
 
-from benchmarks.harness import FORKGUARD, OPEN_MPI, QUIETLY, REPOSITORY, Bench, Row, ratio
+from benchmarks.harness import FORKGUARD, OPEN_MPI, QUIETLY, REPOSITORY, Bench, Row, on_one_core, ratio
 
 FORK_AND_WAIT = """
     import os, statistics, sys, time
@@ -115,14 +114,11 @@ def rows(bench: Bench) -> Iterator[Row]:
     def plain() -> float:
         return forks(300)
 
-    # Waking another core takes longer, and varies more, than all that is measured here.
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [max(cores)])
     guarded_forks = functools.partial(forks, 300, environment=guarded)
-    yield ratio("fork + wait in Python, on one core", guarded_forks, plain, 50)
-    for name, prefix in alternatives.items():
-        yield ratio(f"... under {name}", functools.partial(forks, 20, *prefix), plain, 3)
-    os.sched_setaffinity(0, cores)
+    with on_one_core():
+        yield ratio("fork + wait in Python, on one core", guarded_forks, plain, 50)
+        for name, prefix in alternatives.items():
+            yield ratio(f"... under {name}", functools.partial(forks, 20, *prefix), plain, 3)
     yield ratio("fork + wait in Python, on any core", guarded_forks, plain, 30)
 
     start = [sys.executable, "-c", "pass"]

@@ -61,7 +61,7 @@ def test_data_lines_survive_every_form(tmp_path, form):
     explanation = explained(tmp_path / "job.log", FORMS[form](text))
     finding = explanation.findings[0].finding
     assert (finding.ranks, finding.where.line) == ((1,), 30)
-    assert finding.stall.missing[0].cause == "inherited-lock"
+    assert finding.stall.missing[0].cause == "child-blocked"
 
 
 @pytest.mark.parametrize("lost", ["0", "1", "2", "012"])

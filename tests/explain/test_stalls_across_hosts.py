@@ -60,7 +60,7 @@ def assert_blames_the_lock(document, rank=1):
     stall = stall_of(document["findings"])
     assert (stall["ranks"], where(stall), stall["role"]) == ([rank], place(LOCK_JOB), "cause")
     assert [(party["state"], party["cause"]) for party in stall["missing"]] == [
-        ("stuck", "inherited-lock")
+        ("stuck", "fork-deadlock")
     ]
     assert [stack["role"] for stack in stall["stacks"]] == ["rank", "child"]
     assert stall["stacks"][1]["where"]["function"] == "write_checkpoint"

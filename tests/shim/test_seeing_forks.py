@@ -198,6 +198,7 @@ EXPORTS = {
     "daemon": "forks inside libc, bypassing our fork",
     "__register_atfork": "shows which library registers a handler, and lets us skip it",
     "pthread_atfork": "does the same for binaries linked against an old glibc",
+    "pthread_create": "shows whose each thread is, and which line started it",
     "__cxa_finalize": "shows that a library, and so its handler, is unloaded",
     "__gmon_start__": "shows that a library is loaded, without wrapping dlopen",
     "__asan_default_options": "keeps ASan from refusing to start behind a preloaded library",
@@ -238,6 +239,9 @@ EXPORTS = {
     "forkguard_enter": "marks the start of a framework's collective",
     "forkguard_leave": "marks its end",
     "forkguard_dump_threads": "is behind `forkguard stacks`",
+    "forkguard_look_for_deadlocks": "is how `forkguard run` finds deadlocked children",
+    "forkguard_signal_deadlocks": "lets the pytest plugin stop a test that waits for one",
+    "forkguard_inheritance": "is data, by which another process reads what this child lacks",
     "forkguard_python": "is data, by which another process reads this one's Python stacks",
 }
 
@@ -251,7 +255,7 @@ def test_the_shim_takes_nothing_from_libc_that_allocates_locks_or_is_new():
     imported = dict(name.split("@") for name in dynamic_symbols("--undefined-only"))
     assert {name for name in imported if not re.match("mem|str[^dt]", name)} <= {
         *("__environ", "environ", "__errno_location", "_r_debug", "__stack_chk_fail"),
-        *("abort", "clone", "getauxval", "__getauxval", "getenv", "syscall", "vfork"),
+        *("abort", "clone", "getauxval", "__getauxval", "getenv", "pthread_self", "syscall", "vfork"),
         *("setenv", "on_exit"),  # only as a program, a library or MPI starts
     }
     assert max(int(version.split(".")[1]) for version in imported.values()) <= 17

@@ -12,6 +12,7 @@ from support.stacks import need
 # The longest first. They mostly sleep, so many run side by side.
 SUITES = [
     "test_multiprocessing_fork",
+    "test_concurrent_futures",
     "test_signal",
     "test_subprocess",
     "test_threading",
@@ -46,6 +47,7 @@ def outcomes_of(python, suite, mode, cases=()):
             sandbox.close()
         assert result.returncode == 0, result.stderr[-2000:]
         assert bool(list(sandbox.out.glob("*.jsonl"))) == bool(guard)
+        assert "fork-deadlock" not in result.stderr
         return json.loads((sandbox.directory / "outcomes.json").read_text())
 
 

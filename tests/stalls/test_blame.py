@@ -79,7 +79,7 @@ def test_stored_stall_still_opens(sandbox):
             validate(json.loads(line), "record")
     stall = stall_of(sandbox.report(sample)["findings"])
     assert (stall["ranks"], stall["where"]["line"]) == ([1], 30)
-    assert stall["missing"][0]["cause"] == "inherited-lock"
+    assert stall["missing"][0]["cause"] == "child-blocked"
 
 
 def test_large_world_in_many_places_fits_a_screen_and_keeps_text_harmless(sandbox):

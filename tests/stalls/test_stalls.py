@@ -67,9 +67,9 @@ def test_worker_deadlocked_on_an_inherited_lock(sandbox, framework):
     (child,) = [stack for stack in stall["stacks"] if stack["role"] == "child"]
     assert child["where"]["function"] == "write_checkpoint"
     assert child["native_stack"]
-    assert (
-        f"waiting for worker {child['processes'][0]['pid']}, which is blocked on a lock" in stderr
-    )
+    assert stall["missing"][0]["cause"] == "fork-deadlock"
+    assert f"waiting for worker {child['processes'][0]['pid']}, which waits at" in stderr
+    assert "held the lock at the fork" in stderr
     assert f"was forked at {job}:{line_of(job, 'writer.start')}" in stderr
 
 

@@ -94,6 +94,18 @@ def horovod_stack():
     return [REPOSITORY / "scripts/horovod-stack", "--"]
 
 
+def ml_stack():
+    """Put before a command, this runs it with the libraries whose threads a fork loses."""
+    cached("ml-stack/.complete")
+    return [REPOSITORY / "scripts/ml-stack", "--"]
+
+
+def cuda_stack():
+    """Put before a command, this runs it with PyTorch for CUDA, on stand-ins for the driver."""
+    uses("cuda")
+    return [REPOSITORY / "scripts/nccl-stack", "--"]
+
+
 def two_hosts(*unshared):
     """Put after a stack and before a command, this runs it on node1, with node2 behind ssh."""
     uses("namespaces")

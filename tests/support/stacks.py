@@ -19,6 +19,8 @@ STACKS = {
     "torch": ("PyTorch and NumPy", lambda: find_spec("torch") and find_spec("numpy")),
     "efa": ("libfabric 1.11.0 and its Open MPI", lambda: _built("efa-stack") and is_present("mpi")),
     "horovod": ("Horovod and MPICH", lambda: _built("horovod-stack/.complete")),
+    "ml": ("polars, JAX, tokenizers and gRPC", lambda: _built("ml-stack/.complete")),
+    "cuda": ("PyTorch for CUDA, on stand-ins", lambda: _built("nccl-stack/.complete")),
     "pythons": ("other releases of Python", lambda: _built("python-*")),
     "glibcs": ("old releases of glibc", lambda: _built("glibc-*")),
     "libfabrics": ("other releases of libfabric", lambda: _built("libfabric-*")),
@@ -36,6 +38,7 @@ STACKS = {
 _CACHED = {
     "efa": "efa",
     "horovod": "horovod",
+    "ml": "ml",
     "python": "pythons",
     "pytest": "pythons",
     "cffi": "pythons",

@@ -12,7 +12,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "RES_OPTIONS": "attempts:0",  # torch's store looks up each peer's name. Send no DNS query.
 }
-_TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--standalone"]
+TORCHRUN = ["-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--standalone"]
 
 
 def on(framework, *values):
@@ -25,7 +25,7 @@ def launch(framework, ranks):
     if framework == "horovod":
         return horovod_stack(), ["mpiexec", "-n", ranks, "python"]
     if framework == "torch":
-        return [], [*_TORCHRUN, "--nproc-per-node", ranks]
+        return [], [PYTHON, *TORCHRUN, "--nproc-per-node", ranks]
     return [], ["mpirun", "-n", ranks, PYTHON]
 
 
