@@ -5,14 +5,16 @@
 
 extern const struct fg_adapter fg_mpi_start, fg_mpi_calls, fg_horovod_start, fg_horovod_calls,
     fg_libfabric_start, fg_openmp, fg_cuda;
-static const struct fg_adapter *const adapters[] = {&fg_mpi_start, &fg_mpi_calls, &fg_horovod_start,
-                                                    &fg_horovod_calls, &fg_libfabric_start, &fg_openmp, &fg_cuda};
+static const struct fg_adapter *const adapters[] = {
+    &fg_mpi_start,       &fg_mpi_calls, &fg_horovod_start, &fg_horovod_calls,
+    &fg_libfabric_start, &fg_openmp,    &fg_cuda};
 
 static bool is_attached[FG_COUNT(adapters)], can_join_job;
 
 static bool is_on(enum fg_feature feature)
 {
-    return feature == FG_FOR_FORKS || feature == FG_FOR_RESTARTS || (feature == FG_FOR_STALLS && fg_settings.stall_after_ms) ||
+    return feature == FG_FOR_FORKS || feature == FG_FOR_RESTARTS ||
+           (feature == FG_FOR_STALLS && fg_settings.stall_after_ms) ||
            (feature == FG_FOR_ASSUME && fg_settings.profile_name);
 }
 

@@ -6,7 +6,7 @@
 
 /* What a set of hooks is for. They are installed only while that feature is on. */
 enum fg_feature {
-    FG_FOR_FORKS, /* always on */
+    FG_FOR_FORKS,    /* always on */
     FG_FOR_RESTARTS, /* always on */
     FG_FOR_STALLS,   /* --stall-after */
     FG_FOR_ASSUME    /* --assume */

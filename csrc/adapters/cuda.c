@@ -100,8 +100,9 @@ static void catch_up(void)
 
 static void before_fork(void)
 {
-    void *memory = shared ?: (void *)syscall(SYS_mmap, NULL, sizeof *shared, PROT_READ | PROT_WRITE,
-                                             MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    void *memory = shared
+                       ?: (void *)syscall(SYS_mmap, NULL, sizeof *shared, PROT_READ | PROT_WRITE,
+                                          MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (!shared && memory != MAP_FAILED)
         shared = memory;
 }
@@ -111,4 +112,5 @@ bool fg_cuda_is_loaded(void)
     return row.real;
 }
 
-const struct fg_adapter fg_cuda = {"cuInit", FG_FOR_FORKS, &row, 1, .catch_up = catch_up, .before_fork = before_fork};
+const struct fg_adapter fg_cuda = {"cuInit", FG_FOR_FORKS,         &row,
+                                   1,        .catch_up = catch_up, .before_fork = before_fork};

@@ -1,8 +1,8 @@
 /* Catches a child that opens a parallel region on a pool of GNU OpenMP's that it inherited.
  *
  * A pool belongs to the thread that opened its first region, so only the forking thread's matters.
- * libgomp keeps a pointer to it in thread-local storage. If that is cleared, the next region makes a
- * new pool, which is the cure of --mode fix. The region then runs on as many threads as it asked
+ * libgomp keeps a pointer to it in thread-local storage. If that is cleared, the next region makes
+ * a new pool, which is the cure of --mode fix. The region then runs on as many threads as it asked
  * for, so code that divides its work by that number still gets the right values. */
 #include "adapters/adapters.h"
 #include "base/settings.h"
@@ -142,14 +142,18 @@ static __attribute__((noinline)) void check_region(int index, unsigned asked)
     }
     if (ask(copy, "omp_get_dynamic")) /* libgomp may choose one thread. An observer can tell. */
         return;
-    report(copy, child, mode == FG_MODE_RAISE ? FG_IF_REFUSED : mode == FG_MODE_ABORT ? FG_IF_ABORTED : 0);
+    report(copy, child,
+           mode == FG_MODE_RAISE   ? FG_IF_REFUSED
+           : mode == FG_MODE_ABORT ? FG_IF_ABORTED
+                                   : 0);
     if (mode == FG_MODE_ABORT)
         fg_abort_without_handler();
     if (mode == FG_MODE_RAISE) /* No exception can pass through the region's caller. */
         syscall(SYS_exit_group, 1);
 }
 
-#define PARAMETERS fg_word a, fg_word b, fg_word c, fg_word d, fg_word e, fg_word f, fg_word g, fg_word h
+#define PARAMETERS                                                                                 \
+    fg_word a, fg_word b, fg_word c, fg_word d, fg_word e, fg_word f, fg_word g, fg_word h
 #define AS_WRAPPER(copy, row, name)                                                                \
     static fg_word name##_##copy(PARAMETERS)                                                       \
     {                                                                                              \
@@ -160,7 +164,7 @@ static __attribute__((noinline)) fg_word enter_region(PARAMETERS, int copy, int 
 {
     if (dead_pools)
         check_region(copy, (unsigned)c);
-    return ((fg_word(*)(PARAMETERS))copies[copy].rows[row].real)(a, b, c, d, e, f, g, h);
+    return ((fg_word (*)(PARAMETERS))copies[copy].rows[row].real)(a, b, c, d, e, f, g, h);
 }
 
 #define WRAPPERS_OF(copy) EACH_ENTRY(AS_WRAPPER, copy)

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#define EXITING 0x4 /* PF_EXITING */
+#define EXITING 0x4              /* PF_EXITING */
 #define FORKED_WITHOUT_EXEC 0x40 /* PF_FORKNOEXEC */
 
 struct fg_proc_path fg_proc_path(pid_t pid, pid_t thread, const char *name)

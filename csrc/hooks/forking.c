@@ -81,7 +81,11 @@ bool fg_fork_begin(const char *name, uintptr_t caller, struct fg_fork_state *out
         errno = EPERM; /* Not EAGAIN, which callers retry. */
         return false;
     }
-    thread.fork = (struct fg_fork_state){.is_wrapped = true, .expects_inner_fork = !is_plain_fork, .purpose = (uint8_t)purpose, .name = name, .caller = caller};
+    thread.fork = (struct fg_fork_state){.is_wrapped = true,
+                                         .expects_inner_fork = !is_plain_fork,
+                                         .purpose = (uint8_t)purpose,
+                                         .name = name,
+                                         .caller = caller};
     apply_decision(&decision);
     return true;
 }
@@ -98,7 +102,10 @@ FG_RUN_BY_CHILD void fg_fork_end(const struct fg_fork_state *outer, pid_t child)
 static void review_from_handler(void)
 {
     const struct fg_decision decision =
-        review((struct fg_attempt){.name = thread.fork.name ?: "fork", .caller = thread.fork.caller, .purpose = thread.fork.purpose, .is_too_late = true});
+        review((struct fg_attempt){.name = thread.fork.name ?: "fork",
+                                   .caller = thread.fork.caller,
+                                   .purpose = thread.fork.purpose,
+                                   .is_too_late = true});
     apply_decision(&decision);
 }
 

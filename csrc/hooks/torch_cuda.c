@@ -60,7 +60,8 @@ void fg_torch_cuda_hook(void)
     if (real_is_in_bad_fork || !fg_cuda_is_loaded() || !fg_python.layout)
         return;
     struct fg_method *method = find_method();
-    if (method && method->flags == FG_METH_NOARGS && method->function != (uintptr_t)is_in_bad_fork) {
+    if (method && method->flags == FG_METH_NOARGS &&
+        method->function != (uintptr_t)is_in_bad_fork) {
         real_is_in_bad_fork = (void *)method->function;
         __atomic_store_n(&method->function, (uintptr_t)is_in_bad_fork, __ATOMIC_RELEASE);
     }

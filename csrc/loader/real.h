@@ -13,7 +13,7 @@
     X(DAEMON, daemon)                                                                              \
     X(REGISTER_ATFORK, __register_atfork)                                                          \
     X(PTHREAD_ATFORK, pthread_atfork)                                                              \
-    X(PTHREAD_CREATE, pthread_create) \
+    X(PTHREAD_CREATE, pthread_create)                                                              \
     X(CXA_FINALIZE, __cxa_finalize)                                                                \
     X(EXIT, _exit)                                                                                 \
     X(SIGACTION, sigaction)                                                                        \

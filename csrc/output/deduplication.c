@@ -25,8 +25,8 @@ bool fg_dedup_is_new(uint64_t key)
 void fg_dedup_share(void)
 {
     if (!shared)
-        shared = (void *)syscall(SYS_mmap, NULL, sizeof *shared,
-                                 PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        shared = (void *)syscall(SYS_mmap, NULL, sizeof *shared, PROT_READ | PROT_WRITE,
+                                 MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 }
 
 bool fg_dedup_has_room_in_tree(void)

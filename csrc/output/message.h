@@ -24,7 +24,8 @@ void fg_message_diagnosis(enum fg_problem problem, const struct fg_site_details 
 void fg_message_cure(enum fg_problem problem, const struct fg_site_details *details);
 
 /* One line and the stack, for -v. The caller may add advice, and sends it. */
-struct fg_text fg_message_begin_harmless(const char *verdict, const struct fg_site_details *details);
+struct fg_text fg_message_begin_harmless(const char *verdict,
+                                         const struct fg_site_details *details);
 void fg_message_add_advice(struct fg_text *text, enum fg_problem problem,
                            const struct fg_facts *facts);
 

@@ -215,8 +215,8 @@ static void resolve_location(const struct thread *thread, size_t max_native_fram
     fg_source_line(&blame.where, snapshot.source, sizeof snapshot.source);
 
     const size_t depth = thread->trace.depth;
-    fg_native_resolve(thread->trace.addresses, depth < max_native_frames ? depth : max_native_frames,
-                      &blame.native);
+    fg_native_resolve(thread->trace.addresses,
+                      depth < max_native_frames ? depth : max_native_frames, &blame.native);
     fg_native_name(&blame.native);
 }
 

@@ -60,7 +60,8 @@ static uintptr_t python_state_of(uintptr_t pthread)
     return 0;
 }
 
-/* A native thread has a state too while it calls into Python, but then it has no frames for long. */
+/* A native thread has a state too while it calls into Python, but then it has no frames for long.
+ */
 static uintptr_t python_pthread_of(pid_t id)
 {
     for (size_t i = 0; i < python_thread_count; i++) {
@@ -103,7 +104,8 @@ static uint16_t find_native_start(pid_t id, const char *name)
 
 static bool is_listed(pid_t id)
 {
-    EACH_THREAD(thread) {
+    EACH_THREAD(thread)
+    {
         /* One that has just ended by our count may still be among the kernel's. */
         if (thread->process == fg_process.pid && thread->id == id)
             return true;
@@ -122,8 +124,9 @@ static bool adopt_if_new(int id, void *unused)
     const uintptr_t pthread = python_pthread_of(id);
     if (pthread)
         fg_locks_track_holders();
-    struct fg_thread *thread = fg_thread_claim(
-        pthread ? fg_start_unseen(NULL, "", id == fg_process.pid) : find_native_start(id, task.name));
+    struct fg_thread *thread =
+        fg_thread_claim(pthread ? fg_start_unseen(NULL, "", id == fg_process.pid)
+                                : find_native_start(id, task.name));
     if (thread) {
         thread->id = id;
         thread->pthread = pthread;
@@ -174,7 +177,8 @@ static void update(struct fg_thread *thread)
 
 static bool is_any_starting(void)
 {
-    EACH_THREAD(thread) {
+    EACH_THREAD(thread)
+    {
         if (thread->state != FG_THREAD_ENDED && thread->process == fg_process.pid && !thread->id)
             return true;
     }
@@ -191,7 +195,8 @@ static void recount(void)
         fg_each_numbered_entry("/proc/self/task", adopt_if_new, NULL);
 
     census = (struct fg_census){.is_armed = fg_threads->threadless_start};
-    EACH_THREAD(thread) {
+    EACH_THREAD(thread)
+    {
         if (__atomic_load_n(&thread->state, __ATOMIC_ACQUIRE) == FG_THREAD_LIVE)
             update(thread);
         const struct fg_start *start = &fg_threads->starts[thread->start];
@@ -257,7 +262,8 @@ void fg_census_write(const struct fg_census *taken, struct fg_text *json)
 void fg_census_add_threadless(uintptr_t address, bool is_now)
 {
     struct fg_extent library;
-    if (!fg_thread_table_create() || fg_threads->threadless_start || !fg_object_at(address, &library))
+    if (!fg_thread_table_create() || fg_threads->threadless_start ||
+        !fg_object_at(address, &library))
         return;
     fg_threads->threadless_start =
         is_now ? fg_start_here(address, 0) : fg_start_unseen(&library.object, "", false);

@@ -54,7 +54,8 @@ static bool note_if_active(int thread, void *is_any_active)
 static bool is_any_other_thread_active(void)
 {
     bool is_any_active = false;
-    fg_each_numbered_entry(fg_proc_path(suspect.pid, 0, "task").text, note_if_active, &is_any_active);
+    fg_each_numbered_entry(fg_proc_path(suspect.pid, 0, "task").text, note_if_active,
+                           &is_any_active);
     return is_any_active;
 }
 
@@ -65,7 +66,8 @@ static bool has_active_threads(const char *runtime)
     for (size_t i = 0; i < table->thread_count; i++) {
         const struct fg_thread *thread = &table->threads[i];
         if (thread->state == FG_THREAD_LIVE && thread->process == trip.child->pid &&
-            thread->id != suspect.id && strcmp(table->starts[thread->start].runtime, runtime) == 0 &&
+            thread->id != suspect.id &&
+            strcmp(table->starts[thread->start].runtime, runtime) == 0 &&
             !waits_for_another_thread(thread->id))
             return true;
     }
@@ -207,7 +209,8 @@ static bool find_cause(void)
 static bool has_lost_polling_runtime(void)
 {
     for (const struct fg_runtime *runtime = fg_runtimes; runtime->name; runtime++) {
-        if (runtime->polls && fg_inheritance_find_start(trip.child, fg_wording + runtime->name) >= 0)
+        if (runtime->polls &&
+            fg_inheritance_find_start(trip.child, fg_wording + runtime->name) >= 0)
             return true;
     }
     return false;

@@ -30,10 +30,10 @@ static bool copy_table(struct fg_thread_table *copy, const struct fg_thread_tabl
     if (!fg_peek(copy, (uintptr_t)table, offsetof(struct fg_thread_table, threads)) ||
         copy->thread_count > FG_MAX_THREADS || copy->start_count > FG_MAX_STARTS)
         return false;
-    bool is_whole = fg_peek(copy->threads, (uintptr_t)table->threads,
-                            copy->thread_count * sizeof *copy->threads) &&
-                    fg_peek(copy->starts, (uintptr_t)table->starts,
-                            copy->start_count * sizeof *copy->starts);
+    bool is_whole =
+        fg_peek(copy->threads, (uintptr_t)table->threads,
+                copy->thread_count * sizeof *copy->threads) &&
+        fg_peek(copy->starts, (uintptr_t)table->starts, copy->start_count * sizeof *copy->starts);
     for (size_t i = 0; i < copy->thread_count; i++)
         is_whole &= copy->threads[i].start < copy->start_count;
     return is_whole;

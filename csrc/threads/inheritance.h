@@ -6,7 +6,7 @@
 #include "threads/table.h"
 
 struct fg_inheritance {
-    size_t layout; /* differs between releases that cannot read each other's */
+    size_t layout;     /* differs between releases that cannot read each other's */
     pid_t pid, parent; /* as the child sees them; 0 unless it is such a child */
     int rank;
     int64_t forked_ms;
@@ -23,7 +23,8 @@ void fg_inheritance_begin(const struct fg_site *site);
 /* This process's, or NULL. Needs no lock, and is safe in the child of a vfork. */
 const struct fg_inheritance *fg_inheritance_own(void);
 
-/* The open target's, with a copy of its table, or NULL. Valid until the next call. Hold the lock. */
+/* The open target's, with a copy of its table, or NULL. Valid until the next call. Hold the lock.
+ */
 const struct fg_inheritance *fg_inheritance_of_target(void);
 
 /* How many lost threads each start has. Hold the lock; valid until the next call. */

@@ -64,7 +64,8 @@ const struct fg_thread *fg_lock_lost_holder(const struct fg_inheritance *child,
     const uintptr_t pthread =
         reentrant ? fg_word_at(reentrant + fg_target_python()->layout->object_size + 8, false) : 0;
     const bool is_mutex = (int)wait->arguments[2] == MUTEX_IS_CONTENDED;
-    const bool is_semaphore = !(int)wait->arguments[2] && futex - wait->stack_pointer > MAX_FRAME_BYTES;
+    const bool is_semaphore =
+        !(int)wait->arguments[2] && futex - wait->stack_pointer > MAX_FRAME_BYTES;
     const pid_t id = is_mutex ? fg_int_at(futex + offsetof(pthread_mutex_t, __data.__owner), false)
                      : is_semaphore ? fg_int_at(futex + HOLDER_OFFSET, false)
                                     : 0;

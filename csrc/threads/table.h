@@ -29,7 +29,7 @@ enum fg_thread_state {
 
 struct fg_thread {
     uint8_t state;
-    bool is_exempt; /* The latest fork did not lose it: it made that fork, or it was ending. */
+    bool is_exempt;   /* The latest fork did not lose it: it made that fork, or it was ending. */
     uint8_t attempts; /* at finding its library or its target */
     uint16_t start;
     pid_t process;

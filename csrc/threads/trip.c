@@ -22,7 +22,8 @@ const struct fg_site_details *fg_trip_describe(const struct fg_trip *trip)
     if (!fg_peek(&details, (uintptr_t)trip->child->details, sizeof details))
         details = (struct fg_site_details){0};
     details.traceback = "";
-    details.facts = (struct fg_facts){(details.facts.conditions & FORK_CONDITIONS) | trip->conditions, {{0}}};
+    details.facts =
+        (struct fg_facts){(details.facts.conditions & FORK_CONDITIONS) | trip->conditions, {{0}}};
     fg_start_add_facts(&trip->child->table->starts[trip->start], trip->threads, &details.facts);
     if (trip->runtime)
         fg_facts_set_value(&details.facts, FG_VALUE_RUNTIME, trip->runtime);
@@ -114,7 +115,8 @@ bool fg_deadlock_claim(const struct fg_inheritance *child)
     if (claim < 0)
         return !path || errno != EEXIST;
     fg_close(claim);
-    const int counter = fg_open(fg_live_path(COUNT_FILE), O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW);
+    const int counter =
+        fg_open(fg_live_path(COUNT_FILE), O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW);
     if (counter >= 0) {
         fg_write(counter, "\n", 1);
         fg_close(counter);

@@ -23,7 +23,7 @@ struct fg_hazard {
     struct fg_devices devices;
     enum fg_answer is_marked; /* Children do not inherit some pages. */
     struct fg_fork_support fork_support;
-    bool is_assumed; /* All this comes from a profile, and not from this machine. */
+    bool is_assumed;                /* All this comes from a profile, and not from this machine. */
     const struct fg_census *census; /* NULL for a restart */
 };
 

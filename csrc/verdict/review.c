@@ -158,8 +158,9 @@ static struct fg_site *record(const struct fg_hazard *hazard, const struct fg_at
                               enum fg_action action)
 {
     struct fg_blame *blame = fg_blame_now();
-    const uint64_t kind = fg_hash_string(
-        fg_hash_number(FG_HASH_START, hazard->problem | action << 8), fg_hazard_verdict_name(hazard));
+    const uint64_t kind =
+        fg_hash_string(fg_hash_number(FG_HASH_START, hazard->problem | action << 8),
+                       fg_hazard_verdict_name(hazard));
     const uint64_t place = hash_place(kind, blame, UINTPTR_MAX);
     bool is_shared;
     struct fg_site *site = fg_site_for(fg_hash_number(place, call->caller), kind,

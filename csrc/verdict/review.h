@@ -30,7 +30,7 @@ struct fg_attempt {
     enum fg_purpose purpose;
     bool is_spawn_on_cluster; /* The assumed Python would not fork here. */
     bool may_postpone; /* It can be reviewed again, after the other fork handlers have run. */
-    bool is_too_late;         /* Handlers are running already, so the fork cannot be refused. */
+    bool is_too_late;  /* Handlers are running already, so the fork cannot be refused. */
     const struct fg_facts *restart; /* set for an exec or a second start, and NULL for a fork */
 };
 
@@ -42,7 +42,7 @@ struct fg_decision {
     bool child_lacks_pages;
     bool is_dangerous;
     bool is_new_site;
-    bool is_armed; /* The child will lack threads, or a runtime. */
+    bool is_armed;     /* The child will lack threads, or a runtime. */
     bool is_postponed; /* Nothing was recorded, and the fork goes ahead. */
 };
 

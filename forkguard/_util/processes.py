@@ -7,7 +7,7 @@ does not expose. Everything else uses process_table.py.
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from typing import Iterator, NamedTuple
 
 from forkguard._util import files
 
@@ -32,6 +32,15 @@ def status(pid: int | str) -> Status | None:
 
 def is_here(host: str) -> bool:
     return host == os.uname().nodename
+
+
+def ancestors(pid: int) -> Iterator[int]:
+    while now := status(pid):
+        yield (pid := now.parent)
+
+
+def is_descendant(host: str, pid: int) -> bool:
+    return is_here(host) and os.getpid() in ancestors(pid)
 
 
 def is_alive(pid: int, start_ticks: int | None) -> bool:

@@ -1,4 +1,4 @@
-"""Children that use a runtime which their parent had started. runtimes/ has each one's own lines."""
+"""Children that use a runtime which their parent had started. runtimes/ has each one's lines."""
 
 from __future__ import annotations
 
@@ -44,8 +44,12 @@ MAY_HANG_LINES = (
 
 _DEADLOCK_LINES = (
     headline("gave a forked child its own {runtime} threads, so that it does not hang", "cured"),
-    headline("ended a forked child that would wait for threads that only its parent has", "refused"),
-    headline("ended a forked child that would wait for threads that only its parent has", "aborted"),
+    headline(
+        "ended a forked child that would wait for threads that only its parent has", "refused"
+    ),
+    headline(
+        "ended a forked child that would wait for threads that only its parent has", "aborted"
+    ),
     headline(
         "a forked child probably waits for threads of {runtime} that only its parent has",
         "undecided",

@@ -27,7 +27,9 @@ def _location(event: ForkEvent) -> Frame | None:
     return native_lines.locate(event.native_stack, event.time)
 
 
-def merge_events(events: Iterable[ForkEvent], outcome: Callable[[ForkEvent], Hashable]) -> list[Fork]:
+def merge_events(
+    events: Iterable[ForkEvent], outcome: Callable[[ForkEvent], Hashable]
+) -> list[Fork]:
     """Return one Fork for each location and outcome, the earliest first."""
     in_order = sorted(events, key=lambda event: event.time)
     groups = group_by(in_order, lambda event: (_location(event) or event.through, outcome(event)))

@@ -48,7 +48,10 @@ def findings(trips: Iterable[Trip]) -> list[Finding]:
     found = []
     for same in group_by(trips, lambda t: (t.fork.problem, t.runtime, t.fork.action)).values():
         for fork in merge_events((trip.fork for trip in same), lambda _: None):
-            trip, advice = next(t for t in same if t.fork is fork.first), fork.first.assessment.advice
+            trip, advice = (
+                next(t for t in same if t.fork is fork.first),
+                fork.first.assessment.advice,
+            )
             heading = fork.first.problem or "", severity_of(trip), advice.headline
             found.append(
                 Finding(*heading, advice, fork.ranks, fork.total, fork.where, fork, trip=trip)

@@ -28,11 +28,12 @@ def _is_doomed(trip: Trip) -> bool:
     return trip.fork.problem == DEADLOCK and not may_go_on
 
 
-def _is_descendant(pid: int) -> bool:
-    while status := processes.status(pid):
-        if (pid := status.parent) == os.getpid():
-            return True
-    return False
+def end_doomed_children(trips: Iterable[Trip]) -> None:
+    """Otherwise multiprocessing waits for them as Python exits, and they keep its output open."""
+    for fork in (trip.fork for trip in trips if _is_doomed(trip)):
+        if processes.is_descendant(fork.host, fork.pid):
+            with contextlib.suppress(OSError):
+                os.kill(fork.pid, signal.SIGKILL)
 
 
 class DeadlockStopper:
@@ -54,11 +55,7 @@ class DeadlockStopper:
         if not doomed:
             return
         self._may_raise = False
-        for fork in (trip.fork for trip in doomed):
-            # multiprocessing would wait for the child as Python exits.
-            if processes.is_here(fork.host) and _is_descendant(fork.pid):
-                with contextlib.suppress(OSError):
-                    os.kill(fork.pid, signal.SIGKILL)
+        end_doomed_children(doomed)
         pytest.fail("forkguard stopped this test, whose child is deadlocked", pytrace=False)
 
     @contextlib.contextmanager

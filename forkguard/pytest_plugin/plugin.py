@@ -16,6 +16,7 @@ from forkguard.diagnosis import acceptance, trip_findings
 from forkguard.diagnosis.model import Finding, Report, reaches
 from forkguard.errors import ForkguardError
 from forkguard.pytest_plugin import MARKER, messages
+from forkguard.pytest_plugin.deadlocks import end_doomed_children
 from forkguard.pytest_plugin.rank_sync import RankSync
 from forkguard.pytest_plugin.session_records import NewRecords, SessionRecords
 from forkguard.records.sites import ForkEvent
@@ -75,14 +76,17 @@ class SessionPlugin:
         is_dangerous = not first.is_cured and first.verdict != "unknown"
         return reaches([finding], "warning" if is_dangerous else "error")
 
-    def failing_trips(self) -> Iterator[Trip]:
-        """Yield the children of the current test that will fail it."""
-        self._read_records()
-        for trip in trip_findings.standing(self._pending.files):
+    def _failing_trips_of(self, new: NewRecords) -> Iterator[Trip]:
+        for trip in trip_findings.standing(new.files):
             report = self._records.report_on([])
             report = report._replace(findings=tuple(trip_findings.findings([trip])))
             if any(map(self._is_failing, acceptance.accept(report, self._chosen).findings)):
                 yield trip
+
+    def failing_trips(self) -> Iterator[Trip]:
+        """Yield the children of the current test that will fail it."""
+        self._read_records()
+        return self._failing_trips_of(self._pending)
 
     def _take_pending(self) -> NewRecords:
         self._read_records()
@@ -105,6 +109,7 @@ class SessionPlugin:
         failing = list(filter(self._is_failing, findings))
         if not failing:
             return
+        end_doomed_children(self._failing_trips_of(new))
         text = messages.failure(failing, new.repeats)
         if report.failed and hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection("forkguard", text)  # type: ignore[union-attr]
@@ -194,4 +199,5 @@ class SessionPlugin:
 
     def close(self) -> None:
         self._read_records()  # If a conftest file failed, no hook has read them.
+        end_doomed_children(self._failing_trips_of(self._pending))
         self._rank_sync.close()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Container, NamedTuple
 
+from forkguard._util import processes
 from forkguard.diagnosis import coverage, merge
 from forkguard.diagnosis.model import Report
 from forkguard.errors import InputError
@@ -23,6 +24,20 @@ _stat = os.stat  # Bound now: records are read while a test may have os.stat moc
 class NewRecords(NamedTuple):
     files: list[RecordFile]  # Each holds only what is new.
     repeats: list[ForkEvent]  # Forks from a known line: their stacks are from its first fork.
+
+
+def _take_own_trips(foreign: RecordFile, parents: Container[tuple[str, int]]) -> list[RecordFile]:
+    """An outer `run`, or xdist's controller, may be the one to see that our child is deadlocked."""
+    own = RecordFile(foreign.path)
+    own.run, own.withdrawals = foreign.run, foreign.withdrawals
+    own.trips = [
+        trip
+        for trip in foreign.trips
+        if (trip.fork.host, trip.parent_pid) in parents
+        or processes.is_descendant(trip.fork.host, trip.fork.pid)
+    ]
+    foreign.trips, foreign.withdrawals = [], {}
+    return [own] if own.trips or own.withdrawals else []
 
 
 class _TrackedFile:
@@ -44,7 +59,9 @@ class _TrackedFile:
                 self._counts[site] = event.count
                 new.events[site] = event._replace(count=event.count - known)
                 new_records.repeats.extend([new.events[site]] if known else [])
-        if any((new.events, new.fork_failures, new.restarts, new.trips, new.withdrawals, new.statuses)):
+        if any(
+            (new.events, new.fork_failures, new.restarts, new.trips, new.withdrawals, new.statuses)
+        ):
             new_records.files.append(new)
 
 
@@ -53,6 +70,7 @@ class SessionRecords:
         self.run = run
         self._shim, self._tag = shim, tag
         self._host, self._pid = os.uname().nodename, os.getpid()
+        self._ancestors = {(self._host, pid) for pid in processes.ancestors(self._pid)}
         self._state = shim.state()
         self._directories = {run.directory: DirectoryFollower(run)}
         self._files: list[_TrackedFile] = []
@@ -89,9 +107,12 @@ class SessionRecords:
             if has_grown := tracked.source.has_grown():
                 tracked.source.read()
             header = tracked.file.header
-            if header and header.tag != self._tag and not self._is_this_process(header):
-                continue
-            if has_grown:
+            if not header or not (header.tag == self._tag or self._is_this_process(header)):
+                new_records.files.extend(_take_own_trips(tracked.file, [(self._host, self._pid)]))
+                # Only an ancestor's watchdog can have more to say about our children.
+                if header and header.identity[:2] not in self._ancestors:
+                    continue
+            elif has_grown:
                 tracked.collect(new_records)
             if not has_ended:
                 still_tracked.append(tracked)
@@ -123,11 +144,14 @@ class SessionRecords:
     def session_report(self) -> Report:
         """Report on this session and its xdist workers, without the run's other processes."""
         self._find_new_files()
-        files: list[RecordFile] = []
+        of_run: list[RecordFile] = []
         for directory in self._directories:
             with contextlib.suppress(InputError):  # The report then says that it has no records.
-                of_run = reader.read_run(self.run._replace(directory=directory))
-                files += filter(self._belongs_to_session, of_run)
+                of_run += reader.read_run(self.run._replace(directory=directory))
+        files = list(filter(self._belongs_to_session, of_run))
+        parents = {header.identity[:2] for header in coverage.headers_of(files)}
+        for file in of_run:
+            files += [] if self._belongs_to_session(file) else _take_own_trips(file, parents)
         report = self.report_on(files)
         if not any(
             h.rank is not None and self._is_this_process(h) for h in coverage.headers_of(files)

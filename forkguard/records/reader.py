@@ -139,7 +139,9 @@ class RecordFile:
 
             self.trips.append(trips.read(record))
         elif kind == "withdrawn":
-            self.withdrawals[required(record, "child", int)] = required(record, "time_us", int) / 1e6
+            self.withdrawals[required(record, "child", int)] = (
+                required(record, "time_us", int) / 1e6
+            )
         elif kind == "end":
             process = required(record, "host", str), required(record, "pid", int)
             self.statuses[process] = required(record, "status", int)

@@ -207,6 +207,6 @@ def read_event(record: Record) -> ForkEvent:
 
 
 def read_fork_failure(record: Record) -> ForkEvent:
-    """Read a `mishap` or `trip` record as the fork that failed, with the failure's problem and advice."""
+    """Read a `mishap` or `trip` record as its fork, with the failure's problem and advice."""
     own = ("problem", "conditions", "values", "pid", "time_us")
     return read_event({**required(record, "fork", dict), **{key: record.get(key) for key in own}})

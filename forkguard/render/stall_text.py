@@ -82,7 +82,9 @@ def _stack(stack: Stack, verbose: bool, with_cause: bool) -> Iterator[str]:
         yield from labelled("no stack", [stack.obstacle])
 
 
-def _stacks(stacks: Sequence[Stack], max_shown: int, verbose: bool, *, with_causes: bool = False) -> Iterator[str]:
+def _stacks(
+    stacks: Sequence[Stack], max_shown: int, verbose: bool, *, with_causes: bool = False
+) -> Iterator[str]:
     shown = stacks if verbose else [s for s in stacks if s.python_stack or not s.thread][:max_shown]
     for stack in shown:
         yield from _stack(stack, verbose, with_causes)

@@ -9,7 +9,16 @@ import sys
 from pathlib import Path
 from typing import Iterator
 
-from benchmarks.harness import FORKGUARD, OPEN_MPI, QUIETLY, REPOSITORY, Bench, Row, on_one_core, ratio
+from benchmarks.harness import (
+    FORKGUARD,
+    OPEN_MPI,
+    QUIETLY,
+    REPOSITORY,
+    Bench,
+    Row,
+    on_one_core,
+    ratio,
+)
 
 FORK_AND_WAIT = """
     import os, statistics, sys, time

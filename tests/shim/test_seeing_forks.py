@@ -255,7 +255,16 @@ def test_the_shim_takes_nothing_from_libc_that_allocates_locks_or_is_new():
     imported = dict(name.split("@") for name in dynamic_symbols("--undefined-only"))
     assert {name for name in imported if not re.match("mem|str[^dt]", name)} <= {
         *("__environ", "environ", "__errno_location", "_r_debug", "__stack_chk_fail"),
-        *("abort", "clone", "getauxval", "__getauxval", "getenv", "pthread_self", "syscall", "vfork"),
+        *(
+            "abort",
+            "clone",
+            "getauxval",
+            "__getauxval",
+            "getenv",
+            "pthread_self",
+            "syscall",
+            "vfork",
+        ),
         *("setenv", "on_exit"),  # only as a program, a library or MPI starts
     }
     assert max(int(version.split(".")[1]) for version in imported.values()) <= 17

@@ -48,11 +48,16 @@ def test_the_finding_has_the_line_that_started_cuda(sandbox, start):
 def test_an_import_that_starts_cuda_is_named(sandbox):
     sandbox.write("site-packages/kernels.py", "import torch; HAS_GPU = torch.cuda.is_available()")
     job = loader(sandbox, 'sys.path.append("site-packages"); import kernels')
-    assert f"started in the import at job.py:{line_of(job, '# armed')}." in guard(sandbox, job).stderr
+    assert (
+        f"started in the import at job.py:{line_of(job, '# armed')}." in guard(sandbox, job).stderr
+    )
 
 
 def test_a_late_install_still_finds_it(sandbox):
-    job = loader(sandbox, f"torch.ones(1).cuda(); import forkguard; forkguard.install(out={str(sandbox.out)!r})")
+    job = loader(
+        sandbox,
+        f"torch.ones(1).cuda(); import forkguard; forkguard.install(out={str(sandbox.out)!r})",
+    )
     result = sandbox.run(*cuda_stack(), "python", job, env=IMPORTABLE)
     assert "(cuda-after-fork" in result.stderr
     assert where(sandbox.finding()) == (str(job), line_of(job, "# loader"))

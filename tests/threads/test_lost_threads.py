@@ -70,7 +70,12 @@ def test_verbose_output_says_what_the_child_must_not_use(sandbox):
     summary = sandbox.run(FORKGUARD, "run", "-v", PYTHON, job).stderr
     assert "child-may-hang: job.py:" in summary
     assert said in summary
-    sandbox.write("job.py", job.read_text().replace("import", "import forkguard; forkguard.install(verbose=True); import", 1))
+    sandbox.write(
+        "job.py",
+        job.read_text().replace(
+            "import", "import forkguard; forkguard.install(verbose=True); import", 1
+        ),
+    )
     live = sandbox.run(PYTHON, job).stderr
     assert "child-may-hang fork at job.py:" in live
     assert said in live
@@ -103,12 +108,17 @@ def test_a_fork_by_another_thread_loses_the_main_one_and_so_does_its_childs_fork
         thread.join()
     """
     sandbox.guard(PYTHON, write_job(sandbox, "job", body))
-    assert [[each["values"]["thread"] for each in fork["lost_threads"]] for fork in sandbox.records("fork")] == [["The main thread"]] * 2
+    assert [
+        [each["values"]["thread"] for each in fork["lost_threads"]]
+        for fork in sandbox.records("fork")
+    ] == [["The main thread"]] * 2
 
 
 @pytest.mark.cxx
 def test_a_std_thread_belongs_to_the_library_that_made_it(sandbox, pool_library):
-    job = write_job(sandbox, "job", "\n    ctypes.CDLL(sys.argv[1]).pool_request(0)  # armed" + FORK)
+    job = write_job(
+        sandbox, "job", "\n    ctypes.CDLL(sys.argv[1]).pool_request(0)  # armed" + FORK
+    )
     sandbox.guard(PYTHON, job, pool_library())
     assert lost(only_fork(sandbox)) == [("libpool.so", None, 1, line_of(job, "# armed"))]
 
@@ -136,7 +146,10 @@ def test_check_finds_the_threads_from_before_it_without_install(sandbox, pool_li
         ["libpool.so", 1, None, None],
         ["threading", 1, "upload", None],
     ]
-    assert "libpool.so started 1 thread before the fork. The child must not use libpool.so." in evidence
+    assert (
+        "libpool.so started 1 thread before the fork. The child must not use libpool.so."
+        in evidence
+    )
 
 
 def test_a_thread_from_before_install_stops_counting_when_it_ends(sandbox):

@@ -17,7 +17,9 @@ JOB = """
     in_child(work)
 """
 DOOMED = JOB % ("", "library.sum_by_shares(3)")
-ON_A_NEW_THREAD = "concurrent.futures.ThreadPoolExecutor().submit(library.sum_by_shares, 3).result()"
+ON_A_NEW_THREAD = (
+    "concurrent.futures.ThreadPoolExecutor().submit(library.sum_by_shares, 3).result()"
+)
 
 
 @pytest.fixture
@@ -62,7 +64,9 @@ def test_fix_keeps_the_team_whole_however_forkguard_was_started(sandbox, library
 
 
 def test_a_grandchild_inherits_the_dead_pool(sandbox, library):
-    job = write_job(sandbox, "job", JOB % ("", "os.fork() and os.wait()[1] or library.sum_by_shares(3)"))
+    job = write_job(
+        sandbox, "job", JOB % ("", "os.fork() and os.wait()[1] or library.sum_by_shares(3)")
+    )
     result = sandbox.guard(PYTHON, job, library, mode="fix")
     assert result.stdout.split() == ["6", "6"]
 
@@ -77,8 +81,16 @@ def test_a_grandchild_inherits_the_dead_pool(sandbox, library):
         ("library.omp_pause_resource_all(1)", "library.sum_by_shares(3)", "6"),
     ],
 )
-def test_a_child_that_does_not_need_the_pool_is_left_alone(sandbox, library, before, in_child, printed):
-    result = sandbox.guard(PYTHON, "-Wignore", write_job(sandbox, "job", JOB % (before, in_child)), library, mode="raise")
+def test_a_child_that_does_not_need_the_pool_is_left_alone(
+    sandbox, library, before, in_child, printed
+):
+    result = sandbox.guard(
+        PYTHON,
+        "-Wignore",
+        write_job(sandbox, "job", JOB % (before, in_child)),
+        library,
+        mode="raise",
+    )
     assert (result.returncode, result.stdout, result.stderr) == (0, f"{printed}\n", "")
 
 
@@ -92,7 +104,9 @@ def test_a_pool_of_another_thread_is_harmless(sandbox, library, install):
         in_child(lambda: library.sum_by_shares(3))
     """
     job = write_job(sandbox, "job", body)
-    result = sandbox.run(*([] if install else sandbox.guarded("raise")), PYTHON, "-Wignore", job, library)
+    result = sandbox.run(
+        *([] if install else sandbox.guarded("raise")), PYTHON, "-Wignore", job, library
+    )
     assert (has_ended_well(job), result.stderr) == (True, "")
 
 
@@ -103,7 +117,11 @@ def test_each_copy_of_libgomp_has_its_own_pool(sandbox, library):
         copy = shutil.copy(source, sandbox.directory / name)
         copy.write_bytes(copy.read_bytes().replace(b"libgomp.so.1\0", b"libgomq.so.1\0"))
     before = "other = ctypes.CDLL('./libother.so', os.RTLD_DEEPBIND)"
-    job = write_job(sandbox, "job", JOB % (before, "other.sum_by_shares(3), flush=True); library.sum_by_shares(3"))
+    job = write_job(
+        sandbox,
+        "job",
+        JOB % (before, "other.sum_by_shares(3), flush=True); library.sum_by_shares(3"),
+    )
     result = sandbox.guard(PYTHON, job, library, mode="raise", env={"LD_LIBRARY_PATH": "."})
     assert result.stdout == "6\n"
     assert sandbox.finding()["runtime"] == "OpenMP"

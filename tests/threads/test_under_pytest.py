@@ -14,10 +14,10 @@ OPENMP = """
     def test_openmp():
         library = ctypes.CDLL(os.environ["REGIONS"])
         library.sum_by_shares(2)
-        if os.fork() == 0:
+        if (child := os.fork()) == 0:
             library.sum_by_shares(2)  # in test_openmp
             os._exit(0)
-        os.wait()
+        os.waitpid(child, 0)
 """
 SUITE = """
     import subprocess
@@ -35,7 +35,7 @@ SUITE = """
 
     def test_healthy():
         with fork.Pool(1) as workers:
-            assert workers.apply(abs, [-1]) == 1
+            workers.apply(time.sleep, [12 * ("PYTEST_XDIST_WORKER" in os.environ)])
 
     def test_process():
         lock = held_by_a_thread(threading.Lock())
@@ -54,10 +54,10 @@ PROGRAM = """
 def run_pytest(sandbox, build):
     library = build("openmp.c", "libregions.so", "-shared", "-fPIC", "-fopenmp")
 
-    def run(*words, before=(), **options):
+    def run(*words, before=(), timeout=70):
         """Return the status, and the text of each test that failed."""
         words = *before, *PYTEST, "--junitxml=results.xml", *words
-        status = sandbox.run(*words, env={"REGIONS": library}, **options).returncode
+        status = sandbox.run(*words, timeout=timeout, env={"REGIONS": library}).returncode
         cases = ElementTree.parse(sandbox.directory / "results.xml").iter("testcase")
         return status, {case.get("name"): child.text for case in cases for child in case}
 
@@ -70,15 +70,33 @@ def test_without_the_flag_the_session_hangs(sandbox, run_pytest):
         run_pytest(timeout=4)
 
 
-@pytest.mark.parametrize("options", [["--forkguard=log"], ["--forkguard", "-n2"]])
-def test_each_doomed_test_fails_with_the_childs_line_and_the_others_pass(sandbox, run_pytest, options):
-    suite, program = write_job(sandbox, "test_it", SUITE + OPENMP), write_job(sandbox, "program", PROGRAM)
-    status, failures = run_pytest(*options)
-    assert (status, set(failures)) == (1, {"test_pool", "test_process", "test_program", "test_openmp"})
+@pytest.mark.parametrize(
+    ("option", "is_under_run"), [("-n0", False), ("-n4", False), ("-n4", True)]
+)
+def test_each_doomed_test_fails_with_the_childs_line_and_the_others_pass(
+    sandbox, run_pytest, option, is_under_run
+):
+    suite, program = (
+        write_job(sandbox, "test_it", SUITE + OPENMP),
+        write_job(sandbox, "program", PROGRAM),
+    )
+    status, failures = run_pytest(
+        "--forkguard", option, before=sandbox.guarded() if is_under_run else ()
+    )
+    assert (status, set(failures)) == (
+        1,
+        {"test_pool", "test_process", "test_program", "test_openmp"},
+    )
     for name, text in failures.items():
         file = program if name == "test_program" else suite
         assert "fork-deadlock" in text
         assert f"child    {file.name}:{line_of(file, f'# in {name}')} in " in text
+
+
+def test_a_doomed_child_that_its_test_gave_up_on_does_not_hold_up_the_exit(sandbox, run_pytest):
+    write_job(sandbox, "test_it", OPENMP.replace("os.waitpid(child, 0)", "time.sleep(0.5)"))
+    status, failures = run_pytest("--forkguard=log", "-s", timeout=30)
+    assert (status, list(failures)) == (1, ["test_openmp"])
 
 
 def test_fix_lets_the_test_pass(sandbox, run_pytest):

@@ -79,7 +79,8 @@ void fg_native_resolve(const uintptr_t *addresses, size_t count, struct fg_nativ
     struct fg_extent extent;
     for (stack->depth = 0; stack->depth < count && fg_object_at(addresses[stack->depth], &extent);
          stack->depth++)
-        stack->frames[stack->depth] = (struct fg_native_frame){addresses[stack->depth], extent.object};
+        stack->frames[stack->depth] =
+            (struct fg_native_frame){addresses[stack->depth], extent.object};
 }
 
 void fg_native_name(struct fg_native_stack *stack)
@@ -105,8 +106,9 @@ void fg_native_name(struct fg_native_stack *stack)
 
 bool fg_is_language_library(const struct fg_object *object)
 {
-    static const char prefixes[][16] = {"libc.so",    "libc-",   "ld-",       "libdl",
-                                          "libpthread", "libutil", "libstdc++", "libc++", "libabsl", "libboost_thread"};
+    static const char prefixes[][16] = {"libc.so",    "libc-",          "ld-",       "libdl",
+                                        "libpthread", "libutil",        "libstdc++", "libc++",
+                                        "libabsl",    "libboost_thread"};
     const char *name = fg_object_name(object);
     for (size_t i = 0; i < FG_COUNT(prefixes); i++) {
         if (fg_starts_with(name, prefixes[i]))

@@ -13,7 +13,7 @@ struct fg_native_frame {
 
 struct fg_native_stack {
     size_t depth;
-    bool is_in_signal_handler; /* set by fg_native_capture only */
+    bool is_in_signal_handler;                           /* set by fg_native_capture only */
     struct fg_native_frame frames[FG_MAX_NATIVE_FRAMES]; /* innermost first, without the shim's */
     char symbols[FG_MAX_NATIVE_FRAMES][FG_NAME_SIZE];
 };

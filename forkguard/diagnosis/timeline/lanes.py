@@ -55,7 +55,9 @@ def _from_fork(fork: ForkEvent, kind: str) -> TimelineEvent:
     return event._replace(place=place, total=fork.count, total_is_exact=fork.count_is_exact)
 
 
-def _runtime_start(runtime: str, where: Frame | None, time: float | None) -> Iterator[TimelineEvent]:
+def _runtime_start(
+    runtime: str, where: Frame | None, time: float | None
+) -> Iterator[TimelineEvent]:
     if time is not None:
         what = "a Python thread" if runtime in ("threading", "lock", "import") else runtime
         yield _at(time, "runtime", "none", f"{what} starts")._replace(place=where, total=0)
@@ -125,7 +127,9 @@ def _merge_events(
     )
 
 
-def _lane(rank: int | None, host: str, files: Sequence[RecordFile], stalls: _Stalls, trips: Sequence[Trip]) -> Lane:
+def _lane(
+    rank: int | None, host: str, files: Sequence[RecordFile], stalls: _Stalls, trips: Sequence[Trip]
+) -> Lane:
     headers = [file.header for file in files if file.header]
     origin = min(header.time for header in headers)
     # An observer may have written a trip, so it belongs to the lane of the process that forked.
@@ -196,5 +200,7 @@ def build_timeline(files: Sequence[RecordFile], findings: Sequence[Finding]) -> 
         stalls = dict(_stall_events(journal, findings))
         by_clock = group_by(members, lambda f: (ranks.get(f), f.header and f.header.identity[0]))
         trips = trip_findings.standing(members)
-        lanes += [_lane(rank, host, own, stalls, trips) for (rank, host), own in by_clock.items() if host]
+        lanes += [
+            _lane(rank, host, own, stalls, trips) for (rank, host), own in by_clock.items() if host
+        ]
     return Timeline(_merge_lanes(lanes), process_tree.build_tree(files, ranks), other_stacks)

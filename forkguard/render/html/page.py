@@ -90,7 +90,10 @@ def _stacks(finding: Finding, report: Report | None = None) -> Iterator[tuple[st
         yield who, Stack(fork.ranks, (), "rank", "", None, 1, first.through, *lines)
         if trip := finding.trip:
             lines = (trip.tripped_at, trip.source, trip.python_stack, trip.native_stack)
-            yield f"its child, pid {first.pid}", Stack(fork.ranks, (), "child", "", None, 1, "", *lines)
+            yield (
+                f"its child, pid {first.pid}",
+                Stack(fork.ranks, (), "child", "", None, 1, "", *lines),
+            )
     elif finding.stall:
         timeline = report.timeline if report else None
         others = timeline.other_stacks.get(finding.stall.began, ()) if timeline else ()

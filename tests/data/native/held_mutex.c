@@ -21,7 +21,7 @@ int main(void)
     sem_init(&is_held, 0, 0);
     pthread_create(&thread, NULL, hold, NULL); /* armed */
     sem_wait(&is_held);
-    if (fork() == 0) /* blame */
+    if (fork() == 0)                       /* blame */
         _exit(pthread_mutex_lock(&mutex)); /* tripped */
     return wait(NULL) < 0;
 }

@@ -1,4 +1,5 @@
-/* Parallel regions of several kinds. As a program, it runs one, forks, and runs one in the child. */
+/* Parallel regions of several kinds. As a program, it runs one, forks, and runs one in the child.
+ */
 #include <omp.h>
 #include <sys/wait.h>
 #include <unistd.h>

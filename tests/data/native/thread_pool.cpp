@@ -7,7 +7,8 @@
 #include <mutex>
 #include <thread>
 
-namespace {
+namespace
+{
 struct Pool {
     std::mutex mutex;
     std::condition_variable asked, answered;

@@ -39,7 +39,8 @@ _COUNT = re.compile(r"(\d[\d,]{0,19})\s(?:fork|restart|time)")
 _SEVERITY = re.compile(r"\s*(error|warning):\s")
 _PLACE = re.compile(r"\s*(\S.{0,1000}?):(\d{1,9})\sin\s([\w<>.]+)(:\s)?")
 _LABELLED = re.compile(
-    r"(?: *(?P<label>at|child|why|fix|for good|risky|no help|next|records) +|(?P<more> {10})| {2}) *(.*)"
+    r"(?: *(?P<label>at|child|why|fix|for good|risky|no help|next|records) +"
+    r"|(?P<more> {10})| {2}) *(.*)"
 )
 
 
