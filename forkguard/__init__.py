@@ -14,6 +14,7 @@ __all__ = [
     "ForkEvent",
     "ForkguardError",
     "Frame",
+    "LostThreads",
     "NotCarriedError",
     "SettingError",
     "UnsafeForkError",
@@ -29,7 +30,7 @@ __all__ = [
 TYPE_CHECKING = False  # Importing typing would slow the start of every guarded Python.
 if TYPE_CHECKING:
     from forkguard._job.api import allow, check, events, guard, install, mark_hazard, uninstall
-    from forkguard.records.sites import Assessment, ForkEvent, Frame
+    from forkguard.records.sites import Assessment, ForkEvent, Frame, LostThreads
 else:
 
     def __getattr__(name: str) -> object:

@@ -24,7 +24,7 @@ def _items(lines: Iterable[Line]) -> list[str]:
     """List each text once, with the conditions under which forkguard prints it."""
     conditions: dict[str, set[str]] = {}
     for line in lines:
-        when = set(line.when.split())
+        when = set(line.when.split()) | {line.runtime} - {""}
         if "installed" not in when:  # The same advice, worded for install().
             conditions[line.text] = conditions.get(line.text, when) & when
     return [

@@ -34,13 +34,16 @@ def is_here(host: str) -> bool:
     return host == os.uname().nodename
 
 
-def ancestors(pid: int) -> Iterator[int]:
-    while now := status(pid):
-        yield (pid := now.parent)
+def lineage(pid: int) -> Iterator[tuple[int, int]]:
+    """Yield the pid and start time of this process, and then of each ancestor."""
+    while pid > 0:
+        now = status(pid)
+        yield pid, now.start_ticks if now else 0
+        pid = now.parent if now else 0
 
 
 def is_descendant(host: str, pid: int) -> bool:
-    return is_here(host) and os.getpid() in ancestors(pid)
+    return is_here(host) and pid != os.getpid() and os.getpid() in dict(lineage(pid))
 
 
 def is_alive(pid: int, start_ticks: int | None) -> bool:

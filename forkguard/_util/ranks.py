@@ -7,7 +7,6 @@ rules for Slurm and torchrun. tests/launch/test_ranks.py gives all three the sam
 from __future__ import annotations
 
 import os
-from typing import Iterator
 
 from forkguard._util import processes
 from forkguard._util.launchers import LAUNCHERS, RENDEZVOUS_ID, SCHEDULERS, WITH_RANK, Launcher
@@ -86,18 +85,9 @@ def _joined_values(variables: tuple[str, ...]) -> str:
     return ".".join(filter(None, map(os.environ.get, variables)))
 
 
-def _ancestors() -> Iterator[tuple[int, int]]:
-    """Yield each ancestor's pid and start time, the parent first."""
-    pid = os.getppid()
-    while pid > 0:
-        status = processes.status(pid)
-        yield pid, status.start_ticks if status else 0
-        pid = status.parent if status else 0
-
-
 def _hydra_control_port() -> str | None:
     """MPICH sets no job id, but all of a job's proxies connect to the same host and port."""
-    for pid, _ in _ancestors():
+    for pid, _ in processes.lineage(os.getppid()):
         words = os.fsdecode(processes.read(pid, "cmdline")).split("\0")
         if "--control-port" in words[:-1]:
             return words[words.index("--control-port") + 1]
@@ -129,7 +119,7 @@ def recurring_job_identity() -> str:
     names = (launcher.rank for launcher in WITH_RANK if launcher.rank in os.environ)
     assignments = {os.fsencode(f"{name}={os.environ[name]}") for name in names}
     ancestor = (0, 0)
-    for ancestor in _ancestors():
+    for ancestor in processes.lineage(os.getppid()):
         if not assignments <= set(processes.read(ancestor[0], "environ").split(b"\0")):
             break
     return f"{os.uname().nodename} {ancestor}"

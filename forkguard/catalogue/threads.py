@@ -56,9 +56,9 @@ _DEADLOCK_LINES = (
     ),
     headline("a forked child waits for threads that only its parent has"),
     *_of_each(lambda runtime: runtime.why),
-    *(line._replace(when=f"{line.when} undecided") for line in NOT_COPIED),
     *_of_each(lambda runtime: runtime.first_fixes),
-    *_SPAWN,
+    *_of_each(lambda runtime: _SPAWN if runtime.does_spawn_help else ()),
+    *(line._replace(when=f"{line.when} undecided") for line in (*NOT_COPIED, *_SPAWN)),
     *_of_each(lambda runtime: runtime.last_fixes),
 )
 

@@ -70,7 +70,7 @@ class SessionRecords:
         self.run = run
         self._shim, self._tag = shim, tag
         self._host, self._pid = os.uname().nodename, os.getpid()
-        self._ancestors = {(self._host, pid) for pid in processes.ancestors(self._pid)}
+        self._ancestors = {(self._host, pid) for pid, _ in processes.lineage(os.getppid())}
         self._state = shim.state()
         self._directories = {run.directory: DirectoryFollower(run)}
         self._files: list[_TrackedFile] = []

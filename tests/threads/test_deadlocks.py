@@ -221,6 +221,14 @@ forkguard:   fix      create the ThreadPoolExecutor in the child, and do not use
 """ in hung.output  # noqa: E501  # fmt: skip
 
 
+def test_the_fork_server_is_advised_only_where_it_cures(hung, sandbox):
+    for name, is_cured in ("lock", True), ("executor", False):
+        job = write_job(sandbox, name, DOOMED[name][0])
+        sandbox.run(*sandbox.guarded_with("--workers=server"), PYTHON, job)
+        assert has_ended_well(job) == is_cured
+        assert ("--workers server" in str(hung.findings[str(hung.jobs[name])]["fixes"])) == is_cured
+
+
 def test_stacks_gives_the_same_cause(hung):
     document = stacks_of(hung.sandbox)
     validate(document, "stacks")

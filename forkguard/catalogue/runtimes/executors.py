@@ -11,6 +11,7 @@ def _pool(name: str, starts_in: str, waits_in: str) -> Runtime:
         waits_in=(waits_in,),
         warning=f"A {name} started {{threads}} {{armed}}. The child must not use it.",
         first_fixes=(fix(f"create the {name} in the child, and do not use the parent's there"),),
+        does_spawn_help=False,
     )
 
 

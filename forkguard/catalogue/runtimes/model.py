@@ -32,4 +32,5 @@ class Runtime(NamedTuple):
     warning: str = f"{STARTED} The child must not use {{runtime}}."  # for child-may-hang
     why: tuple[Line, ...] = NOT_COPIED
     first_fixes: tuple[Line, ...] = ()  # before the advice to spawn
+    does_spawn_help: bool = True  # False if its objects cannot reach a spawned or served worker
     last_fixes: tuple[Line, ...] = ()
