@@ -11,7 +11,9 @@ def failures(sandbox, *guard, words=()):
     assert "fork-deadlock" not in result.stdout + result.stderr
     cases = list(ElementTree.parse(sandbox.directory / "results.xml").iter("testcase"))
     assert len(cases) > 1000
-    return {case.get("name") for case in cases if {"failure", "error"} & {part.tag for part in case}}
+    return {
+        case.get("name") for case in cases if {"failure", "error"} & {part.tag for part in case}
+    }
 
 
 def test_its_suite_has_no_finding_and_no_new_failure(sandbox):

@@ -1,4 +1,4 @@
-"""Stored records of three children: one deadlocked, one that moved again, and one that used CUDA."""
+"""Stored records of three children: one deadlocked, one moved again, and one used CUDA."""
 
 import shutil
 
