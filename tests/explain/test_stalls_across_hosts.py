@@ -183,7 +183,7 @@ def test_the_stall_that_run_prints_is_read_without_data_lines(sandbox):
         stall = stall_of(explained_text(sandbox, text)["findings"])
         assert (stall["ranks"], stall["role"], stall["count"]) == ([1], "cause", 1)
         assert (stall["where"]["line"], stall["severity"]) == (place(LOCK_JOB)[1], "error")
-        assert "os.register_at_fork" in stall["fixes"][1]
+        assert "a new lock in a fork handler" in stall["fixes"][0]
     cleared = "forkguard: warning: rank 1 was slow, and the stall cleared (stall; rank 1)\n"
     findings = explained_text(sandbox, before_the_summary + cleared)["findings"]
     # On a loaded machine, the ranks' start is a stall of its own.

@@ -124,8 +124,8 @@ def test_copy_on_fork_is_trusted_only_from_an_in_tree_driver(job, host, env, exp
     ("host", "steps", "expected"),
     [
         (OLD, f"{UCX}:open fork thread", "safe ran, unknown ran"),
-        (OLD, f"{UCX}:ask {UCX}:open thread", "safe ran"),
-        (NEW, f"{UCX}:open thread", "safe ran"),
+        (OLD, f"{UCX}:ask {UCX}:open thread", "child-may-hang ran"),
+        (NEW, f"{UCX}:open thread", "child-may-hang ran"),
     ],
     ids=str,
 )
