@@ -45,7 +45,8 @@ def cure(sandbox, efa, *command, launcher=()):
     assert result.returncode == 0
     assert LIBRARY_TEXT not in result.stderr
     forks = sandbox.report()["forks"]
-    assert all(fork["verdict"] == "safe" for fork in forks if fork["action"] != "served")
+    verdicts = {fork["verdict"] for fork in forks if fork["action"] != "served"}
+    assert verdicts <= {"safe", "child-may-hang"}  # mpirun has threads as it forks the ranks.
     return result
 
 
