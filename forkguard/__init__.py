@@ -21,6 +21,7 @@ __all__ = [
     "allow",
     "check",
     "events",
+    "expect_wait",
     "guard",
     "install",
     "mark_hazard",
@@ -29,7 +30,16 @@ __all__ = [
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every guarded Python.
 if TYPE_CHECKING:
-    from forkguard._job.api import allow, check, events, guard, install, mark_hazard, uninstall
+    from forkguard._job.api import (
+        allow,
+        check,
+        events,
+        expect_wait,
+        guard,
+        install,
+        mark_hazard,
+        uninstall,
+    )
     from forkguard.records.sites import Assessment, ForkEvent, Frame, LostThreads
 else:
 

@@ -13,7 +13,7 @@ enum fg_feature {
 };
 
 struct fg_adapter {
-    char symbol[28]; /* An object that defines this symbol gets the hooks. */
+    char symbol[40]; /* An object that defines this symbol gets the hooks. */
     enum fg_feature feature;
     struct fg_diversion *rows;
     size_t row_count;

@@ -21,7 +21,7 @@ static struct fg_diversion row;
 static struct last_trip {
     pid_t parent;
     struct fg_site_details details;
-} *shared;
+} *shared FG_WRITTEN_AT_FORK(2);
 
 static pid_t tripped_pid;
 static bool has_started;

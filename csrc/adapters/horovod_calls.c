@@ -64,22 +64,22 @@ static void *wrap_insert(void *stream, const char *text, long length)
     return real_insert(stream, text, length);
 }
 
-static void shut_down(const struct fg_diversion *row, uintptr_t caller)
+static void shut_down(const struct fg_diversion *row, struct fg_caller caller)
 {
     const struct fg_call call = {.name = "hvd.shutdown", .kind = FG_SHUTDOWN, .peer = -1};
-    struct fg_call_slot *slot = fg_call_enter(call, caller, (uintptr_t)&call);
+    struct fg_call_slot *slot = fg_call_begin(call, caller);
     ((void (*)(void))row->real)();
-    fg_call_leave(slot, false);
+    fg_call_end(slot, false);
 }
 
 static void shut_down_first(void)
 {
-    shut_down(&shutdown_rows[0], FG_CALL_SITE);
+    shut_down(&shutdown_rows[0], FG_CALLER);
 }
 
 static void shut_down_second(void)
 {
-    shut_down(&shutdown_rows[1], FG_CALL_SITE);
+    shut_down(&shutdown_rows[1], FG_CALLER);
 }
 
 static void attach(const struct fg_object *object, const struct fg_object *before_new)

@@ -1,9 +1,9 @@
 /* Hooks the C functions behind hvd.init(), in every guarded process. */
 #include "adapters/adapters.h"
-#include "adapters/mpi_start.h"
+#include "adapters/mpi/start.h"
 #include "loader/dynamic.h"
 #include "output/enter.h"
-#include "stalls/call_tracker.h"
+#include "stalls/calls/tracker.h"
 #include "stalls/watchdog.h"
 #include "verdict/assumption.h"
 
@@ -82,11 +82,11 @@ static int start(const struct fg_diversion *row, fg_word a, fg_word b, fg_word c
     uint8_t (*real)(fg_word, fg_word, fg_word, fg_word, fg_word) = row->real;
     fg_watchdog_start();
     const struct fg_call call = {.name = "hvd.init", .kind = FG_START, .peer = -1};
-    struct fg_call_slot *slot = fg_call_enter(call, 0, (uintptr_t)__builtin_frame_address(0));
+    struct fg_call_slot *slot = fg_call_begin(call, FG_CALLER);
     const bool has_started = real(a, b, c, d, e) || !returns_result(row);
     if (has_started)
         fg_assumption_begin_hazard("hvd.init");
-    fg_call_leave(slot, !has_started);
+    fg_call_end(slot, !has_started);
     return has_started;
 }
 

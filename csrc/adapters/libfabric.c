@@ -1,7 +1,7 @@
 /* Hooks fi_getinfo under --assume, for a job that starts libfabric without MPI. The libfabric on
  * this machine may be harmless where the cluster's is not. */
 #include "adapters/adapters.h"
-#include "adapters/mpi_start.h"
+#include "adapters/mpi/start.h"
 #include "verdict/assumption.h"
 
 static struct fg_diversion row;

@@ -51,6 +51,7 @@ bool fg_task_read(pid_t pid, pid_t thread, struct fg_task *task)
         .is_exiting = field(end, 9) & EXITING,
         .has_terminal = field(end, 7) != 0,
         .cpu_ticks = field(end, 14) + field(end, 15),
+        .reaped_ticks = field(end, 16) + field(end, 17),
         .thread_count = (int)field(end, 20),
         .start_ticks = field(end, 22),
         .wait_status = (int)field(end, 52),

@@ -162,6 +162,13 @@ struct fg_rank fg_rank_read(void)
     return (struct fg_rank){rank_from(launcher), number_from(launchers[launcher].size)};
 }
 
+struct fg_rank fg_rank_from_lightning(void)
+{
+    const struct fg_rank place = {number_from("LOCAL_RANK"), number_from("WORLD_SIZE")};
+    const bool is_known = number_from("NODE_RANK") == 0 && place.rank < place.world_size;
+    return is_known ? place : (struct fg_rank){-1, -1};
+}
+
 bool fg_rank_is_in(char *const *environment)
 {
     for (; environment && *environment; environment++) {
@@ -179,11 +186,21 @@ bool fg_rank_is_in(char *const *environment)
     return false;
 }
 
+#define ATTEMPT "TORCHELASTIC_RESTART_COUNT"
+
 int64_t fg_rank_launch(void)
 {
     const int launcher = innermost_launcher();
     const char *id = launcher < 0 ? NULL : fg_getenv(launchers[launcher].launch_id);
-    return id ? (int64_t)(fg_hash_string(FG_HASH_START, id) >> 32) : 0;
+    const char *attempt = fg_getenv(ATTEMPT) ?: "";
+    return id ? (int64_t)(fg_hash_string(fg_hash_string(FG_HASH_START, id), attempt) >> 32) : 0;
+}
+
+bool fg_rank_is_restarted(void)
+{
+    return fg_env_is_true("HOROVOD_ELASTIC") ||
+           fg_parse_number(fg_getenv(ATTEMPT) ?: "0", NULL) <
+               fg_parse_number(fg_getenv("TORCHELASTIC_MAX_RESTARTS") ?: "0", NULL);
 }
 
 static const char *launcher_name(int launcher)

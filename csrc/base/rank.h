@@ -10,11 +10,18 @@ struct fg_rank {
 
 struct fg_rank fg_rank_read(void);
 
+/* Lightning starts the other ranks from the first, and sets no RANK. Known only on node 0. */
+struct fg_rank fg_rank_from_lightning(void);
+
 /* Whether a program that gets this environment is a rank. Safe in the child of a vfork. */
 bool fg_rank_is_in(char *const *environment);
 
-/* A number that differs between the launches of one run, such as Slurm steps. 0 if unknown. */
+/* A number that differs between the launches of one run, such as Slurm steps or torchrun's
+ * attempts. 0 if unknown. */
 int64_t fg_rank_launch(void);
+
+/* Whether the launcher will start the ranks again if they fail. */
+bool fg_rank_is_restarted(void);
 
 /* Adds "launchers": each one whose rank variable is set, the innermost first. */
 void fg_rank_write_launchers(struct fg_text *json);

@@ -1,7 +1,9 @@
 #include "base/seccomp.h"
 
+#include <linux/netlink.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include "base/text.h"
@@ -41,6 +43,13 @@ static void make_calls(unsigned calls)
         syscall(SYS_timer_settime, -1, 0, NULL, NULL);
         syscall(SYS_timer_delete, -1);
     }
+    if (calls & 1u << FG_CALL_NETLINK) {
+        syscall(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
+        syscall(SYS_sendto, -1, NULL, 0, 0, NULL, 0);
+        syscall(SYS_recvfrom, -1, NULL, 0, MSG_DONTWAIT, NULL, NULL);
+    }
+    if (calls & 1u << FG_CALL_EXECVE)
+        syscall(SYS_execve, "", (char *[]){NULL}, (char *[]){NULL});
 }
 
 /* Also true if the clone fails: the usual filter is a container's, which never kills. */

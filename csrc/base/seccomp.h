@@ -21,6 +21,8 @@ enum fg_optional_call {
     FG_CALL_CLOSE_RANGE,
     FG_CALL_UNSHARE,
     FG_CALL_TIMERS,
+    FG_CALL_NETLINK,
+    FG_CALL_EXECVE,
     FG_OPTIONAL_CALL_COUNT
 };
 

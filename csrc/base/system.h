@@ -16,7 +16,7 @@
 /* Initial-exec, because the other TLS models may call malloc at a thread's first access. */
 #define FG_THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
 /* After a fork the kernel copies each page that the parent writes, which is most of our overhead.
- * This puts the variables that every fork writes on one page, in the given order. */
+ * This puts the variables that every fork writes, or every child reads, on one page, in order. */
 #define FG_WRITTEN_AT_FORK(order) __attribute__((section(".bss.fork" #order)))
 /* A child takes a page fault for each part of our code that it runs, so this keeps it together. */
 #define FG_RUN_BY_CHILD __attribute__((section(".text.hot")))

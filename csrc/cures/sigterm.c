@@ -1,6 +1,6 @@
 #include "cures/sigterm.h"
 
-#include "loader/real.h"
+#include "loader/hidden_handlers.h"
 #include "verdict/fabric.h"
 
 static struct sigaction replaced;
@@ -13,7 +13,7 @@ static bool is_fabric_handler(const struct sigaction *action)
 void fg_sigterm_note_change(const struct sigaction *new_action)
 {
     struct sigaction current;
-    if (is_fabric_handler(new_action) && fg_real_sigaction(SIGTERM, NULL, &current) == 0 &&
+    if (is_fabric_handler(new_action) && fg_visible_sigaction(SIGTERM, NULL, &current) == 0 &&
         !is_fabric_handler(&current))
         replaced = current;
 }
@@ -21,6 +21,6 @@ void fg_sigterm_note_change(const struct sigaction *new_action)
 void fg_sigterm_restore(void)
 {
     struct sigaction current;
-    if (fg_real_sigaction(SIGTERM, NULL, &current) == 0 && is_fabric_handler(&current))
-        fg_real_sigaction(SIGTERM, &replaced, NULL);
+    if (fg_visible_sigaction(SIGTERM, NULL, &current) == 0 && is_fabric_handler(&current))
+        fg_visible_sigaction(SIGTERM, &replaced, NULL);
 }

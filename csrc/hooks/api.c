@@ -26,7 +26,7 @@
  * different releases. */
 FG_EXPORT int forkguard_interface(void)
 {
-    return 3;
+    return 4;
 }
 
 /* Returns the size needed, which may exceed the buffer's. */

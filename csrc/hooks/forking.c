@@ -11,7 +11,7 @@
 #include "hooks/crash.h"
 #include "hooks/fork_failure.h"
 #include "hooks/python_hooks.h"
-#include "stalls/call_tracker.h"
+#include "stalls/calls/tracker.h"
 #include "stalls/children.h"
 #include "threads/inheritance.h"
 #include "verdict/allow.h"

@@ -169,7 +169,11 @@ static __attribute__((constructor)) void before_main(void)
         fg_exit_watch();
     if (fg_settings.is_enabled && fg_settings.mode == FG_MODE_FIX)
         fg_efa_fork_safe_apply();
-    if (fg_settings.is_watched && (fg_python.start || fg_lookup("PMPI_Init", true)))
+    if (fg_settings.stall_after_ms && fg_python.start) {
+        const struct fg_rank place = fg_rank_from_lightning();
+        fg_watchdog_set_rank_if_unknown(place.rank, place.world_size);
+    }
+    if (fg_settings.is_watched && (fg_python.start || fg_lookup("PMPI_Init", true) || fg_lookup("ncclAllReduce", true)))
         fg_watchdog_start_with_program(is_lead);
 }
 

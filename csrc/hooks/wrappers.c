@@ -6,7 +6,7 @@
 
 #include "base/settings.h"
 #include "cures/sigterm.h"
-#include "hooks/crash.h"
+#include "loader/hidden_handlers.h"
 #include "hooks/exit.h"
 #include "hooks/forking.h"
 #include "hooks/lifecycle.h"
@@ -118,19 +118,19 @@ FG_EXPORT int sigaction(int number, const struct sigaction *action, struct sigac
     fg_start();
     if (number == SIGTERM && action)
         fg_sigterm_note_change(action);
-    return fg_crash_sigaction(number, action, old);
+    return fg_visible_sigaction(number, action, old);
 }
 
 FG_EXPORT sighandler_t signal(int number, sighandler_t handler)
 {
     fg_start();
-    if (!fg_crash_is_watching(number)) {
+    if (!fg_has_hidden_handler(number)) {
         sighandler_t (*real)(int, sighandler_t) = fg_real(FG_REAL_SIGNAL);
         return real ? real(number, handler) : SIG_ERR;
     }
     const struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
     struct sigaction old;
-    return fg_crash_sigaction(number, &action, &old) == 0 ? old.sa_handler : SIG_ERR;
+    return fg_visible_sigaction(number, &action, &old) == 0 ? old.sa_handler : SIG_ERR;
 }
 
 /* Every library's start-up code calls this profiling hook if it is defined. That is how we see a

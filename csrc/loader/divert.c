@@ -32,7 +32,7 @@ static void redirect(uintptr_t entry, const Elf64_Sym *symbol, bool is_default, 
     work->has_diverted |= fg_object_overwrite(object, row->entry, row->value);
 }
 
-/* The name must match too: MPI calls the same address as PMPI_*, and those calls stay unhooked. */
+/* The name must match too: MPI_* and PMPI_* have the same addresses, and different wrappers. */
 static void rebind(const struct fg_object *caller, uintptr_t slot, const char *name, void *context)
 {
     const struct work *work = context;
@@ -51,7 +51,7 @@ void fg_divert(const struct fg_object *object, const struct fg_object *before_ca
     if (!fg_dynamic_read(object, true, &dynamic) || !fg_object_extent(object, &work.library))
         return;
     for (work.row = rows; work.row < rows + count; work.row++) {
-        if (!fg_diversion_is_in_use(work.row))
+        if (work.row->name && !fg_diversion_is_in_use(work.row))
             fg_dynamic_each_definition(&dynamic, work.row->name, redirect, &work);
     }
     for (struct fg_object caller = *before_callers;

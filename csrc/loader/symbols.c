@@ -11,6 +11,8 @@
 #define MAX_SYMTAB_SIZE (4u << 20)
 #define MAX_SECTIONS 128
 
+bool fg_reads_large_symtabs;
+
 /* Read in pieces rather than mapped, so that the tables never count towards the job's memory. */
 static union {
     Elf64_Sym symbols[512];
@@ -44,7 +46,7 @@ static bool find_table(int fd, const struct fg_object *object, Elf64_Shdr *table
     const Elf64_Shdr *best = NULL;
     for (const Elf64_Shdr *section = scratch.sections; section < scratch.sections + count;
          section++) {
-        if ((section->sh_type == SHT_SYMTAB && section->sh_size <= MAX_SYMTAB_SIZE) ||
+        if ((section->sh_type == SHT_SYMTAB && (section->sh_size <= MAX_SYMTAB_SIZE || fg_reads_large_symtabs)) ||
             (section->sh_type == SHT_DYNSYM && !best))
             best = section;
     }

@@ -11,3 +11,6 @@ struct fg_symbol_query {
 /* Hold the lock. */
 void fg_symbols_name(const struct fg_object *object, const struct fg_symbol_query *queries,
                      size_t count);
+
+/* Set it only while no fork waits for the answer. */
+extern bool fg_reads_large_symtabs;

@@ -10,13 +10,14 @@
 #include "stacks/blame.h"
 #include "stacks/native/sampler.h"
 #include "stacks/native/unwinder.h"
+#include "stacks/python/authorship.h"
 #include "stacks/python/interpreter.h"
 #include "stacks/python/source_line.h"
 #include "stacks/python/threads.h"
 
 #define MAX_THREADS 2048
 #define BRIEF_PYTHON_FRAMES 12
-#define BRIEF_NATIVE_FRAMES 8
+#define BRIEF_NATIVE_FRAMES 12
 #define ATTEMPTS 5
 #define MAX_PAUSES 20
 
@@ -38,6 +39,8 @@ struct thread {
 static struct thread leading_threads[2], *threads = leading_threads;
 static size_t thread_count;
 static int pauses_left;
+
+struct fg_known_caller fg_known_caller;
 
 static struct fg_blame blame;
 static struct fg_thread_snapshot snapshot;
@@ -105,12 +108,17 @@ static void set_python_thread(uintptr_t python, pid_t id)
         thread->python = python;
 }
 
+static bool is_known(pid_t pid, const struct thread *thread)
+{
+    return !pid && thread->id == fg_known_caller.thread;
+}
+
 static void sample_running_threads(void)
 {
     pid_t running[FG_MAX_SAMPLES];
     size_t count = 0;
     for (size_t i = 0; i < thread_count && count < FG_COUNT(running); i++) {
-        if (threads[i].task.state == 'R' && threads[i].id != fg_tid())
+        if (threads[i].task.state == 'R' && threads[i].id != fg_tid() && !is_known(0, &threads[i]))
             running[count++] = threads[i].id;
     }
     fg_samples_take(running, count);
@@ -167,13 +175,25 @@ static void observe_native(pid_t pid, struct thread *thread, bool with_stack)
     }
 }
 
+static void observe_from(const struct fg_known_caller *known, struct thread *thread)
+{
+    struct fg_registers registers = fg_registers_at(known->stack_pointer, known->return_address);
+    registers.is_in_call = true;
+    thread->wait = FG_NO_WAIT;
+    fg_unwind(&registers, NULL, &thread->trace);
+}
+
 static void observe_all(pid_t pid, bool with_native)
 {
     if (with_native && !pid)
         sample_running_threads();
     pauses_left = MAX_PAUSES;
-    for (size_t i = 0; i < thread_count; i++)
-        observe_native(pid, &threads[i], with_native);
+    for (size_t i = 0; i < thread_count; i++) {
+        if (is_known(pid, &threads[i]))
+            observe_from(&fg_known_caller, &threads[i]);
+        else
+            observe_native(pid, &threads[i], with_native);
+    }
     /* Do this last, so that a new thread that was seen waiting also has its Python frames. */
     fg_python_each_thread(set_python_thread);
 }
@@ -331,9 +351,33 @@ const struct fg_thread_snapshot *fg_thread_snapshot_take(pid_t pid, pid_t thread
     fg_frame_copy(&snapshot.where, &blame.where);
     struct fg_text place = FG_TEXT(snapshot.place);
     fg_blame_describe(&blame, &place);
-    snapshot.python_position = fg_python_stack_hash(threads[0].python, false);
-    snapshot.wait = threads[0].wait;
     snapshot.native = blame.native;
     fg_target_close();
     return &snapshot;
+}
+
+static uintptr_t python_thread_of(pid_t id)
+{
+    thread_count = 0;
+    add(id, &(struct fg_task){0});
+    fg_python_each_thread(set_python_thread);
+    return threads[0].python;
+}
+
+uint64_t fg_thread_python_position(pid_t thread)
+{
+    return fg_python_stack_hash(python_thread_of(thread), false);
+}
+
+bool fg_thread_runs_users_code(pid_t thread)
+{
+    struct fg_task task;
+    if (!fg_python.start)
+        return fg_task_read(0, thread, &task);
+    struct fg_python_walk walk = fg_python_walk(python_thread_of(thread));
+    while (fg_python_step(&walk, &blame.where)) {
+        if (fg_path_authorship(blame.where.file).author == FG_BY_USER)
+            return true;
+    }
+    return false;
 }

@@ -21,10 +21,19 @@ struct fg_thread_snapshot {
     struct fg_frame where;
     char source[120];
     char place[512];          /* from fg_blame_describe */
-    uint64_t python_position; /* a hash of the frames and their instructions; 0 without Python */
-    struct fg_wait wait;
     struct fg_native_stack native; /* empty unless with_native */
 };
+
+/* A thread of this process that is inside a wrapper or a signal handler of ours. While this is set,
+ * its native stack starts at the caller: that part holds still, and is the job's own. */
+extern struct fg_known_caller {
+    pid_t thread;
+    uintptr_t return_address, stack_pointer;
+} fg_known_caller;
+
+/* These two are for threads of this process, and cost far less than a snapshot. */
+uint64_t fg_thread_python_position(pid_t thread);
+bool fg_thread_runs_users_code(pid_t thread);
 
 /* Thread 0 is the main one. NULL if it is gone. Valid until the next dump or snapshot. */
 const struct fg_thread_snapshot *fg_thread_snapshot_take(pid_t pid, pid_t thread, bool with_native);

@@ -1,177 +1,187 @@
 #include "stalls/activity.h"
 
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
+#include <fcntl.h>
+#include <sys/param.h>
 
-#include "base/procfs.h"
 #include "base/settings.h"
-#include "output/enter.h"
+#include "base/peek.h"
 #include "stacks/thread_dump.h"
+#include "stalls/children.h"
+#include "stalls/library_threads.h"
+#include "stalls/own_thread.h"
 #include "stalls/rules.h"
+#include "stalls/sockets.h"
 
 #define MAX_TASKS 1024
-#define BUSY_TICKS 5 /* A tenth of a core per window. Heartbeats and timed waits use less. */
-#define BULK_BYTES (64 * 1024)
-/* The kernel's encoding of a thread's CPUCLOCK_SCHED. */
-#define THREAD_CPU_CLOCK(thread) ((clockid_t)(~(unsigned)(thread) << 3 | 6))
+#define MS_PER_TICK 10
+#define FEWEST_BUSY_TICKS 3
+#define BUSY_SHARE 10 /* A tenth of a core. Heartbeats and timed waits use less. */
+#define DATA_BYTES_PER_MS 64
+#define FEWEST_DATA_BYTES (32 * 1024)
 
-struct tasks {
-    size_t count;
-    pid_t ids[MAX_TASKS];
+struct io {
+    int64_t bytes, calls, storage_bytes;
 };
-static struct tasks before_start, library_threads, scratch;
 
-struct counters {
-    int64_t own_ticks, children_ticks, moved_bytes, main_written, main_cpu_ns;
+static struct sample {
+    int64_t time_ms, ticks, caller_ns, socket_bytes;
+    struct io io;
+    uint64_t left_out; /* a hash of the threads whose time is not counted */
+    uint64_t gpu_syncs, position, resting_position;
+    enum fg_wait_kind caller_wait;
+    bool is_caller_running, is_caller_in_sleep, is_child_in_sleep, is_any_in_sleep;
     bool is_in_disk_wait; /* A large write or an fsync shows in no counter until it ends. */
-};
+} previous;
 
-static struct {
-    int64_t began_ms; /* 0: no window is open */
-    struct counters first;
-    uint64_t position;
-    int samples, running_samples;
-    bool has_moved;
-} window;
-
-static bool contains(const struct tasks *tasks, pid_t id)
-{
-    for (size_t i = 0; i < tasks->count; i++) {
-        if (tasks->ids[i] == id)
-            return true;
-    }
-    return false;
-}
-
-void fg_activity_before_start(void)
-{
-    FG_SCOPED const struct fg_held held = fg_enter();
-    before_start.count = fg_threads_list(0, before_start.ids, MAX_TASKS);
-}
-
-void fg_activity_after_start(void)
-{
-    FG_SCOPED const struct fg_held held = fg_enter();
-    scratch.count = fg_threads_list(0, scratch.ids, MAX_TASKS);
-    for (size_t i = 0; i < scratch.count && library_threads.count < MAX_TASKS; i++) {
-        if (!contains(&before_start, scratch.ids[i]))
-            library_threads.ids[library_threads.count++] = scratch.ids[i];
-    }
-}
-
-int64_t fg_main_thread_cpu_ns(void)
-{
-    struct timespec used = {0};
-    syscall(SYS_clock_gettime, THREAD_CPU_CLOCK(fg_pid()), &used);
-    return used.tv_sec * 1000000000 + used.tv_nsec;
-}
-
-/* All zeros if the task is gone. */
-static struct fg_task read_task(pid_t pid, pid_t thread)
-{
-    struct fg_task task;
-    return fg_task_read(pid, thread, &task) ? task : (struct fg_task){0};
-}
-
-static int64_t bytes_of(pid_t pid, pid_t thread, bool counts_reads)
+static void add_io(struct io *io, pid_t pid, pid_t thread, int sign)
 {
     char counts[256];
     if (!fg_read_file(fg_proc_path(pid, thread, "io").text, counts, sizeof counts))
-        return 0;
-    return fg_labelled_number(counts, "wchar:") +
-           (counts_reads ? fg_labelled_number(counts, "rchar:") : 0);
+        return;
+    io->bytes += sign * (fg_labelled_number(counts, "rchar:") + fg_labelled_number(counts, "wchar:"));
+    io->calls += sign * (fg_labelled_number(counts, "syscr:") + fg_labelled_number(counts, "syscw:"));
+    io->storage_bytes += sign * fg_labelled_number(counts, "read_bytes:"); /* through mmap too */
 }
 
-static struct counters read_counters(void)
+static struct fg_wait wait_of(pid_t pid, pid_t thread)
 {
-    struct counters now = {
-        .own_ticks = read_task(0, 0).cpu_ticks,
-        .moved_bytes = bytes_of(0, 0, true),
-        .main_written = bytes_of(0, fg_pid(), false),
-        .main_cpu_ns = fg_main_thread_cpu_ns(),
-    };
-    scratch.count = fg_threads_list(0, scratch.ids, MAX_TASKS);
-    for (const pid_t *thread = scratch.ids; thread < scratch.ids + scratch.count; thread++) {
-        const struct fg_task task = read_task(0, *thread);
-        now.is_in_disk_wait |= task.state == 'D';
-        if (*thread == fg_tid() || contains(&library_threads, *thread)) {
-            now.own_ticks -= task.cpu_ticks;
-            now.moved_bytes -= bytes_of(0, *thread, true);
-        }
+    struct fg_blocked blocked;
+    return fg_blocked_read(pid, thread, &blocked) ? fg_wait_of(pid, &blocked) : FG_NO_WAIT;
+}
+
+static bool ends_soon(struct fg_wait wait)
+{
+    return wait.kind == FG_WAIT_SLEEP && wait.timeout_ms >= 0 &&
+           wait.timeout_ms <= FG_LIMITS_FOR_WORK * fg_settings.stall_after_ms;
+}
+
+/* Libraries have helper threads that sleep in a loop for ever, as Lightning's observer does. */
+static bool is_long(struct fg_wait sleep)
+{
+    return sleep.timeout_ms >= fg_settings.stall_after_ms * 3 / 4;
+}
+
+static void add_own_thread(struct sample *sample, const struct fg_waits *waits, pid_t thread)
+{
+    struct fg_task task;
+    if (!fg_task_read(0, thread, &task))
+        return;
+    if (fg_is_own_thread(&task))
+        add_io(&sample->io, 0, thread, -1);
+    else
+        sample->is_in_disk_wait |= task.state == 'D';
+    if (fg_is_own_thread(&task) || fg_is_library_thread(thread) || fg_waits_include(waits, thread)) {
+        sample->ticks -= task.cpu_ticks;
+        sample->left_out += fg_hash_number(FG_HASH_START, (uint64_t)thread);
+        return;
     }
-    scratch.count = fg_descendants_list(0, scratch.ids, MAX_TASKS);
-    for (const pid_t *child = scratch.ids; child < scratch.ids + scratch.count; child++) {
-        const struct fg_task task = read_task(*child, 0);
-        now.is_in_disk_wait |= task.state == 'D';
-        now.children_ticks += task.cpu_ticks;
-        now.moved_bytes += bytes_of(*child, 0, true);
+    const struct fg_wait wait = wait_of(0, thread);
+    sample->is_any_in_sleep |= ends_soon(wait) && (thread == waits->caller || is_long(wait) || fg_thread_runs_users_code(thread));
+    if (thread == waits->caller) {
+        sample->is_caller_running = task.state == 'R';
+        sample->is_caller_in_sleep = ends_soon(wait);
+        sample->caller_wait = wait.kind;
     }
-    return now;
 }
 
-static bool is_short_sleep(const struct fg_thread_snapshot *snapshot)
+static void add_process(struct sample *sample, pid_t pid)
 {
-    return snapshot->wait.kind == FG_WAIT_SLEEP && snapshot->wait.timeout_ms >= 0 &&
-           snapshot->wait.timeout_ms <= fg_grace_period_ms(FG_SLEEPING, fg_settings.stall_after_ms);
+    struct fg_task task;
+    if (fg_task_read(pid, 0, &task))
+        sample->ticks += task.cpu_ticks + task.reaped_ticks;
+    add_io(&sample->io, pid, 0, 1);
 }
 
-static enum fg_activity classify(const struct fg_thread_snapshot *snapshot)
+static void add_child_threads(struct sample *sample, pid_t child, pid_t *threads)
 {
-    const struct counters first = window.first, last = read_counters();
+    const size_t count = fg_threads_list(child, threads, MAX_TASKS);
+    fg_peek_redirect(fg_open(fg_proc_path(child, 0, "mem").text, O_RDONLY));
+    for (size_t i = 0; i < count; i++) {
+        struct fg_task task;
+        sample->is_in_disk_wait |= fg_task_read(child, threads[i], &task) && task.state == 'D';
+        const struct fg_wait wait = wait_of(child, threads[i]);
+        const bool is_in_sleep = ends_soon(wait) && (threads[i] == child || is_long(wait));
+        sample->is_any_in_sleep |= is_in_sleep;
+        sample->is_child_in_sleep |= is_in_sleep && threads[i] == child;
+    }
+    fg_peek_close();
+}
+
+static struct sample take(struct fg_activity *activity, const struct fg_waits *waits)
+{
+    static pid_t processes[MAX_TASKS], threads[MAX_TASKS];
+    struct sample sample = {.caller_ns = fg_thread_cpu_ns(waits->caller),
+                            .gpu_syncs = fg_untracked_progress.gpu_syncs,
+                            .position = waits->position};
+    /* The process first: the watchdog's own reads must not be counted before they are taken off. */
+    add_process(&sample, 0);
+    add_own_thread(&sample, waits, fg_tid());
+    const size_t thread_count = fg_threads_list(0, threads, MAX_TASKS);
+    for (size_t i = 0; i < thread_count; i++) {
+        if (threads[i] != fg_tid())
+            add_own_thread(&sample, waits, threads[i]);
+    }
+    const size_t count = 1 + fg_children_list_unwatched(processes + 1, MAX_TASKS - 1,
+                                                        &activity->has_watched_descendants);
+    for (size_t i = 1; i < count; i++) {
+        add_process(&sample, processes[i]);
+        add_child_threads(&sample, processes[i], threads);
+    }
+    sample.socket_bytes = fg_sockets_moved_bytes(processes, count);
+    return sample;
+}
+
+static bool has_moved_data(const struct sample *now)
+{
+    const int64_t bytes = now->io.bytes - previous.io.bytes;
+    const bool is_bulk = bytes >= (now->io.calls - previous.io.calls) * FG_SMALLEST_DATA_PIECE;
+    const int64_t most = MAX(MAX(is_bulk ? bytes : 0, now->socket_bytes),
+                             now->io.storage_bytes - previous.io.storage_bytes);
+    return most >= MAX(FEWEST_DATA_BYTES, DATA_BYTES_PER_MS * (now->time_ms - previous.time_ms));
+}
+
+static bool has_used_cpu(const struct sample *now)
+{
+    const int64_t least = (now->time_ms - previous.time_ms) / MS_PER_TICK / BUSY_SHARE;
+    return now->left_out == previous.left_out &&
+           now->ticks - previous.ticks >= MAX(least, FEWEST_BUSY_TICKS);
+}
+
+static void compare(struct fg_activity *activity, const struct sample *now)
+{
+    const bool has_caller_woken = now->caller_ns != previous.caller_ns;
     /* On a loaded host a busy thread gets little CPU, but it is runnable at every sample. */
-    const bool is_running = window.running_samples + 1 >= window.samples && window.running_samples;
-    if (last.moved_bytes - first.moved_bytes >= BULK_BYTES)
-        return FG_TRANSFERRING;
-    if (last.children_ticks - first.children_ticks >= BUSY_TICKS ||
-        last.main_written != first.main_written)
-        return FG_COMPUTING;
-    if (is_running)
-        return window.has_moved || !window.position ? FG_COMPUTING : FG_SPINNING;
-    if (last.own_ticks - first.own_ticks >= BUSY_TICKS ||
-        (first.is_in_disk_wait && last.is_in_disk_wait))
-        return FG_COMPUTING;
-    const bool has_slept_throughout = last.main_cpu_ns == first.main_cpu_ns;
-    /* /proc counts no bytes for send and recv, but a transfer keeps waking the thread. */
-    if (!has_slept_throughout && snapshot &&
-        (snapshot->wait.kind == FG_WAIT_READ || snapshot->wait.kind == FG_WAIT_WRITE))
-        return FG_COMPUTING;
-    return has_slept_throughout && snapshot && is_short_sleep(snapshot) ? FG_SLEEPING : FG_IDLE;
+    const bool is_running = now->is_caller_running && previous.is_caller_running;
+    /* A pipe or a Unix socket may have no counter, but a transfer keeps waking the thread. */
+    const bool is_trickling =
+        has_caller_woken && (now->caller_wait == FG_WAIT_READ || now->caller_wait == FG_WAIT_WRITE);
+    if (has_moved_data(now))
+        activity->data_ms = now->time_ms;
+    if (is_running && now->position && now->position == previous.position)
+        activity->spinning_ms = now->time_ms;
+    else if (is_running || has_used_cpu(now) || is_trickling ||
+             now->gpu_syncs != previous.gpu_syncs ||
+             (now->is_in_disk_wait && previous.is_in_disk_wait))
+        activity->computing_ms = now->time_ms;
+    const bool waits_for_child = now->caller_wait != FG_WAIT_NONE && now->is_child_in_sleep;
+    if (!has_caller_woken && (now->is_caller_in_sleep || waits_for_child))
+        activity->long_sleep_ms = now->time_ms;
+    if (now->is_any_in_sleep)
+        activity->sleep_ms = now->time_ms;
 }
 
-enum fg_activity fg_activity_sample(int64_t now_ms, int64_t last_call_ms)
+void fg_activity_sample(struct fg_activity *activity, const struct fg_waits *waits, int64_t now_ms,
+                        bool is_first)
 {
-    FG_SCOPED const struct fg_held held = fg_enter();
-    const struct fg_thread_snapshot *snapshot = fg_thread_snapshot_take(0, fg_pid(), false);
-    const uint64_t position = snapshot ? snapshot->python_position : 0;
-    if (!window.began_ms)
-        window =
-            (typeof(window)){.began_ms = now_ms, .first = read_counters(), .position = position};
-    window.samples++;
-    window.running_samples += read_task(0, fg_pid()).state == 'R';
-    window.has_moved |= position != window.position;
-    enum fg_activity activity = FG_STILL_MEASURING;
-    if (now_ms - window.began_ms >= FG_ACTIVITY_WINDOW_MS) {
-        activity = last_call_ms > window.began_ms ? FG_CALLING : classify(snapshot);
-        window.began_ms = 0;
+    struct sample now = take(activity, waits);
+    now.time_ms = activity->sampled_ms = now_ms;
+    /* A loop that polls is sometimes seen at another line, but seldom twice in a row. */
+    now.resting_position =
+        is_first || now.position == previous.position ? now.position : previous.resting_position;
+    if (!is_first) {
+        compare(activity, &now);
+        if (now.resting_position != previous.resting_position)
+            activity->moved_ms = now_ms;
     }
-    return activity;
-}
-
-void fg_activity_reset(void)
-{
-    window.began_ms = 0;
-}
-
-const char *fg_activity_name(enum fg_activity activity)
-{
-    static const char *const names[] = {
-        [FG_IDLE] = "idle",
-        [FG_SPINNING] = "spinning",
-        [FG_SLEEPING] = "sleeping",
-        [FG_COMPUTING] = "computing",
-        [FG_TRANSFERRING] = "transferring",
-        [FG_CALLING] = "calling",
-    };
-    return names[activity];
+    previous = now;
 }

@@ -1,30 +1,21 @@
-/* Measures whether this process and its descendants are doing any work. */
+/* Measures whether any thread of this process, or of its descendants, is doing work. The watchdog
+ * samples only while the process makes no calls. Hold the lock. */
 #pragma once
 
-#include "base/system.h"
+#include "stalls/wait_timer.h"
 
-/* Ordered from the least progress to the most. */
-enum fg_activity {
-    FG_STILL_MEASURING,
-    FG_IDLE,
-    FG_SPINNING, /* using CPU inside a single native call from Python */
-    FG_SLEEPING, /* in one sleep that ends soon */
-    FG_COMPUTING,
-    FG_TRANSFERRING, /* reading or writing in bulk */
-    FG_CALLING       /* entering and leaving collectives */
+/* When each was last seen, or 0. */
+struct fg_activity {
+    int64_t data_ms;       /* reading or writing in bulk */
+    int64_t computing_ms;  /* also on a GPU, or waiting for a disk */
+    int64_t spinning_ms;   /* using CPU inside a single native call from Python */
+    int64_t long_sleep_ms; /* The thread that makes the calls, or its child, is in one sleep. */
+    int64_t sleep_ms;      /* Any thread is in a sleep. Both count only sleeps that end soon. */
+    int64_t moved_ms;      /* The thread that makes the calls has come to rest at another line. */
+    int64_t sampled_ms;
+    bool has_watched_descendants; /* They speak for themselves, so they are not measured. */
 };
 
-#define FG_ACTIVITY_WINDOW_MS 500
-#define FG_ACTIVITY_INTERVAL_MS 100
-
-/* Call once per interval. Returns FG_STILL_MEASURING until the end of each window. */
-enum fg_activity fg_activity_sample(int64_t now_ms, int64_t last_call_ms);
-void fg_activity_reset(void);
-const char *fg_activity_name(enum fg_activity activity);
-/* The main thread's CPU time, which does not change until the thread is woken. */
-int64_t fg_main_thread_cpu_ns(void);
-
-/* Threads that start between these two calls belong to MPI or Horovod. They poll even in a hung
- * job, so their work is not counted. */
-void fg_activity_before_start(void);
-void fg_activity_after_start(void);
+/* Compares with the previous sample, unless "is_first". */
+void fg_activity_sample(struct fg_activity *activity, const struct fg_waits *waits, int64_t now_ms,
+                        bool is_first);

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "output/live_directory.h"
 #include "output/trusted_paths.h"
+#include "stalls/host_cache.h"
 #include "stalls/watchdog.h"
 
 #define ANNOUNCEMENT_FILE "announcement"
@@ -18,7 +19,7 @@
 static char directory[FG_PATH_SIZE + 128];
 /* The job steps of a batch job share these files. A stall in one must not kill another. */
 static int64_t launch;
-static bool were_created;
+static int64_t changes_seen;
 
 static const char *path_of(const char *name, int64_t number)
 {
@@ -27,21 +28,22 @@ static const char *path_of(const char *name, int64_t number)
     return directory[0] ? path : "";
 }
 
-/* Each launch has its own stamps, but a request for stacks goes to all of them. */
-static const char *stamp_path(const char *name)
+/* A name that ends in a dash gets the launch's number. The others are common to all launches. */
+static const char *stamp_path(enum fg_stamp stamp)
 {
-    return path_of(name, strcmp(name, FG_REQUEST_FILE) == 0 ? -1 : launch);
+    static const char names[][12] = {
+        [FG_CHANGES_STAMP] = "changes", [FG_REQUEST_STAMP] = "ask",
+        [FG_IDLE_STAMP] = "idle",       [FG_DATA_STAMP] = "data-",
+        [FG_WORK_STAMP] = "work-",      [FG_HEARTBEAT_STAMP] = "heartbeat-",
+        [FG_EXPECTED_STAMP] = "expected-",
+    };
+    return path_of(names[stamp], fg_ends_with(names[stamp], "-") ? launch : -1);
 }
 
-/* "lines" may have one %ld, for the number. */
-static bool store(const char *path, int flags, const char *lines, int64_t number)
+static bool store_lines(const char *path, int flags, char content[FILE_SIZE + 1])
 {
-    char content[FILE_SIZE + 1];
-    struct fg_text text = FG_TEXT(content);
-    fg_text_add(&text, FORMAT_LINE);
-    fg_text_format(&text, lines, number);
-    while (fg_text_room(&text))
-        fg_text_add(&text, "\n");
+    const size_t length = strlen(content);
+    memset(content + length, '\n', FILE_SIZE - length);
     const int fd = fg_open(path, O_WRONLY | O_CREAT | O_NOFOLLOW | flags);
     if (fd < 0)
         return false;
@@ -49,6 +51,13 @@ static bool store(const char *path, int flags, const char *lines, int64_t number
     fg_close(fd);
     return true;
 }
+
+#define STORE(path, flags, ...)                                                                    \
+    ({                                                                                             \
+        char content[FILE_SIZE + 1];                                                               \
+        FG_FORMAT(content, FORMAT_LINE __VA_ARGS__);                                               \
+        store_lines(path, flags, content);                                                         \
+    })
 
 static const char *load(const char *path)
 {
@@ -70,16 +79,31 @@ void fg_control_files_create(void)
     const char *live = fg_live_path("");
     fg_copy(directory, sizeof directory, live ? live : "");
     launch = fg_rank_launch();
-    static const char *const polled[] = {FG_REQUEST_FILE, FG_BUSY_FILE, FG_HEARTBEAT_FILE};
-    for (size_t i = 0; i < FG_COUNT(polled); i++)
-        store(stamp_path(polled[i]), O_EXCL, "", 0);
-    store(path_of(ANNOUNCEMENT_FILE, -1), O_EXCL, "", 0);
-    were_created |= fg_exists(path_of(ANNOUNCEMENT_FILE, -1));
+    /* The last one exists only if all do, so most processes make one request. */
+    if (!fg_exists(stamp_path(FG_STAMP_COUNT - 1))) {
+        STORE(path_of(ANNOUNCEMENT_FILE, -1), O_EXCL, "");
+        for (enum fg_stamp stamp = 0; stamp < FG_STAMP_COUNT; stamp++)
+            STORE(stamp_path(stamp), O_EXCL, "");
+    }
+    fg_host_cache_open(directory);
+    changes_seen = -1;
 }
 
-bool fg_control_files_are_deleted(void)
+int64_t fg_control_files_launch(void)
 {
-    return were_created && !fg_exists(stamp_path(FG_BUSY_FILE));
+    return launch;
+}
+
+static int64_t read_changes(void)
+{
+    return fg_stamp_read(FG_CHANGES_STAMP);
+}
+
+bool fg_control_files_have_changed(void)
+{
+    const int64_t before = changes_seen;
+    changes_seen = fg_host_cache_read(read_changes);
+    return changes_seen != before;
 }
 
 void fg_announcement_read(struct fg_announcement *announcement)
@@ -88,26 +112,29 @@ void fg_announcement_read(struct fg_announcement *announcement)
     const int64_t stall = fg_labelled_number(content, "stall:");
     const int64_t phase = fg_labelled_number(content, "phase:");
     if (fg_labelled_number(content, "launch:") == launch && stall >= announcement->stall &&
-        phase >= FG_NO_STALL && phase <= FG_KILLING)
-        *announcement = (struct fg_announcement){
-            stall, phase, (int)fg_labelled_number(content, "rank:"),
-            fg_labelled_number(content, "waited:"), fg_labelled_number(content, "group:")};
+        phase >= FG_NO_STALL && phase <= FG_RESTARTING)
+        *announcement = (struct fg_announcement){stall,
+                                                 phase,
+                                                 (int)fg_labelled_number(content, "rank:"),
+                                                 fg_labelled_number(content, "waited:"),
+                                                 fg_labelled_number(content, "group:"),
+                                                 fg_labelled_number(content, "merged:") == 1};
 }
 
 void fg_announcement_write(const struct fg_announcement *announcement)
 {
-    char lines[FILE_SIZE];
-    FG_FORMAT(lines, "stall: %ld\nphase: %d\nrank: %d\nwaited: %ld\nlaunch: %ld\ngroup: %ld",
-              announcement->stall, announcement->phase, announcement->rank, announcement->waited_ms,
-              launch, announcement->group);
-    store(path_of(ANNOUNCEMENT_FILE, -1), 0, lines, 0);
+    STORE(path_of(ANNOUNCEMENT_FILE, -1), 0,
+          "stall: %ld\nphase: %d\nrank: %d\nwaited: %ld\nlaunch: %ld\ngroup: %ld\nmerged: %d",
+          announcement->stall, announcement->phase, announcement->rank, announcement->waited_ms,
+          launch, announcement->group, announcement->is_merged);
+    fg_stamp_update(FG_CHANGES_STAMP);
 }
 
 bool fg_stall_number_claim(int64_t *stall)
 {
     for (;; ++*stall) {
         const char *path = path_of("stall-", *stall);
-        if (store(path, O_EXCL, "launch: %ld", launch) || errno != EEXIST)
+        if (STORE(path, O_EXCL, "launch: %ld", launch) || errno != EEXIST)
             return true;
         const int64_t owner = fg_labelled_number(load(path), "launch:");
         if (owner == launch || owner < 0)
@@ -115,15 +142,42 @@ bool fg_stall_number_claim(int64_t *stall)
     }
 }
 
-int64_t fg_stamp_read(const char *name)
+bool fg_stop_claim(void)
 {
-    return fg_labelled_number(load(stamp_path(name)), "stamp:");
+    return STORE(path_of("stop-", launch), O_EXCL, "");
 }
 
-void fg_stamp_update(const char *name, bool is_dumping)
+int64_t fg_stamp_read(enum fg_stamp stamp)
 {
-    const int64_t stamp = fg_now_microseconds() * 2 + is_dumping;
-    store(stamp_path(name), 0, "stamp: %ld", stamp);
+    return fg_labelled_number(load(stamp_path(stamp)), "stamp:");
+}
+
+int64_t fg_stamp_update(enum fg_stamp stamp)
+{
+    const int64_t value = fg_now_microseconds();
+    STORE(stamp_path(stamp), 0, "stamp: %ld", value);
+    return value;
+}
+
+static const char *answer_path(int rank)
+{
+    char name[32];
+    FG_FORMAT(name, "answer-%ld-", launch);
+    return path_of(name, rank);
+}
+
+void fg_answer_write(int rank, const struct fg_answer_to_stall *answer)
+{
+    STORE(answer_path(rank), 0, "stall: %ld\ncalls: %ld\nbalance: %u\ngpu: %d", answer->stall,
+          answer->gpu_calls, answer->gpu_balance, answer->is_on_gpu);
+}
+
+struct fg_answer_to_stall fg_answer_read(int rank)
+{
+    const char *content = load(answer_path(rank));
+    return (struct fg_answer_to_stall){
+        fg_labelled_number(content, "stall:"), fg_labelled_number(content, "calls:"),
+        (uint32_t)fg_labelled_number(content, "balance:"), fg_labelled_number(content, "gpu:") == 1};
 }
 
 static const char *registry_path(int rank)
@@ -133,7 +187,9 @@ static const char *registry_path(int rank)
 
 void fg_registry_add(int rank)
 {
-    store(registry_path(rank), 0, "pid: %ld", fg_pid());
+    STORE(registry_path(rank), 0, "pid: %d", fg_pid());
+    if (rank >= 0) /* An earlier program of this rank may have said that it has exited. */
+        syscall(SYS_unlinkat, AT_FDCWD, answer_path(rank), 0);
 }
 
 pid_t fg_registry_pid(int rank)

@@ -4,6 +4,8 @@
 #include "base/settings.h"
 #include "output/message.h"
 #include "output/records.h"
+#include "stacks/python/source_line.h"
+#include "stalls/children.h"
 #include "stalls/watchdog.h"
 
 #define MAX_PRINTED_CHILDREN 4
@@ -85,13 +87,13 @@ static void add_headline(struct fg_text *text, const struct fg_dump *dump)
         return;
     }
     const int64_t quiet_ms = detector->now_ms - detector->waits.quiet_since_ms;
-    if (dump->reason == FG_UNPROMPTED)
+    if (dump->reason != FG_FOR_STALL)
         fg_text_format(text, "no collective call for %ld s", SECONDS(quiet_ms));
     else if (detector->warning->first_ms)
         fg_text_format(text, "%s reports missing ranks", detector->warning->library);
     else
         fg_text_format(text, "rank %d is waiting for other ranks", detector->announcement.rank);
-    fg_text_format(text, "; this rank is %s", fg_activity_name(dump->activity));
+    fg_text_format(text, "; this rank is %s", fg_doing_name(dump->response.doing));
     if (dump->reason == FG_FOR_STALL)
         add_tag(text, "missing");
 }
@@ -101,7 +103,7 @@ static void add_children(struct fg_text *text)
     pid_t children[64];
     uint64_t printed[MAX_PRINTED_CHILDREN];
     size_t printed_count = 0;
-    const size_t count = fg_descendants_list(0, children, FG_COUNT(children));
+    const size_t count = fg_children_list_unwatched(children, FG_COUNT(children), &(bool){false});
     for (size_t i = 0; i < count && printed_count < MAX_PRINTED_CHILDREN; i++) {
         const struct fg_thread_snapshot *snapshot =
             fg_thread_snapshot_take(children[i], children[i], false);
@@ -120,11 +122,11 @@ static void add_children(struct fg_text *text)
     }
 }
 
-static void print_dump(const struct fg_dump *dump)
+void fg_report_print(const struct fg_dump *dump)
 {
     struct fg_text text = fg_message_begin(NULL);
     add_headline(&text, dump);
-    const pid_t thread = fg_rules_waiting_thread(dump->detector) ?: fg_pid();
+    const pid_t thread = fg_dump_thread(dump);
     const struct fg_thread_snapshot *snapshot = fg_thread_snapshot_take(0, thread, false);
     if (snapshot && !snapshot->where.file[0])
         snapshot = fg_thread_snapshot_take(0, thread, true);
@@ -147,19 +149,17 @@ static void print_dump(const struct fg_dump *dump)
     fg_dump_write(dump, FG_BRIEF, end_and_print);
 }
 
-static bool must_print(void)
+bool fg_report_must_print(const struct fg_detector *detector)
 {
-    return !fg_has_supervisor() || !fg_registry_is_complete() || fg_records_failure();
+    return !detector->announcement.is_merged || fg_records_failure();
 }
 
 void fg_report_dump(const struct fg_dump *dump)
 {
     fg_dump_write(dump, FG_FULL, fg_record_commit);
-    if (dump->reason != FG_FOR_REQUEST && dump->activity != FG_STILL_MEASURING && must_print())
-        print_dump(dump);
 }
 
-void fg_report_event(int64_t stall, enum fg_outcome outcome, int64_t waited_ms)
+void fg_report_event(const struct fg_detector *detector, int64_t stall, enum fg_outcome outcome, int64_t waited_ms)
 {
     static const struct {
         char name[8], headline[48];
@@ -174,21 +174,48 @@ void fg_report_event(int64_t stall, enum fg_outcome outcome, int64_t waited_ms)
     fg_json_string(json, "event", events[outcome].name);
     fg_json_number(json, "waited_ms", waited_ms);
     fg_record_commit(json);
-    if (!must_print())
-        return;
-    if (events[outcome].headline[0]) {
+    const bool must_print = fg_report_must_print(detector);
+    if (events[outcome].headline[0] && (must_print || !fg_has_supervisor())) {
         struct fg_text text = fg_message_begin(NULL);
         fg_text_add(&text, events[outcome].headline);
         add_tag(&text, events[outcome].name);
         fg_message_send(&text);
     }
-    print_data_lines(json);
+    if (must_print)
+        print_data_lines(json);
 }
 
 void fg_report_resumed(void)
 {
     fg_message_line("this rank is making collective calls again");
     end_and_print(fg_watchdog_record_begin("resumed"));
+}
+
+void fg_report_progress(void)
+{
+    fg_record_commit(fg_watchdog_record_begin("progress"));
+}
+
+void fg_report_calls(void)
+{
+    if (!fg_calls_have_started())
+        return;
+    struct fg_text *json = fg_watchdog_record_begin("calls");
+    fg_dump_write_log(json);
+    fg_record_commit(json);
+}
+
+void fg_report_exception(const char *summary, const struct fg_frame *where)
+{
+    char source[120];
+    if (!fg_calls_have_started())
+        return;
+    fg_source_line(where, source, sizeof source);
+    struct fg_text *json = fg_watchdog_record_begin("exception");
+    fg_json_string(json, "summary", summary);
+    fg_frame_write(where, "where", json);
+    fg_json_string(json, "source", source);
+    fg_record_commit(json);
 }
 
 void fg_report_start(void)
@@ -202,6 +229,6 @@ void fg_report_exit(int status)
 {
     struct fg_text *json = fg_watchdog_record_begin("exit");
     fg_json_number(json, "status", status & 0xff);
-    fg_calls_write_finished(json);
+    fg_dump_write_log(json);
     fg_record_commit(json);
 }

@@ -1,33 +1,44 @@
 /* Times this process's waits for other ranks. */
 #pragma once
 
-#include "stalls/call_tracker.h"
+#include "stalls/calls/tracker.h"
+
+/* A shorter stay in a call is no wait. */
+#define FG_SHORTEST_WAIT_MS 500
 
 struct fg_call_wait {
     struct fg_call call;
-    const struct fg_call_slot *slot; /* NULL for a wait in torch's native code */
+    const struct fg_call_slot *slot; /* NULL for a wait that only the native stack shows */
     uint64_t id;                     /* differs from the next wait's; 0 if there is no wait */
+    uint64_t sequence;               /* the slot's */
+    pid_t thread;
     int64_t since_ms;
 };
 
 struct fg_waits {
     struct fg_call_wait current;
     bool has_made_calls;
+    bool is_on_gpu;          /* The current wait is inside CUDA, where work cannot be seen. */
+    pid_t caller;            /* the thread that makes the job's calls, or else the main one */
+    uint64_t position;       /* a hash of where that is in Python; 0 for none */
     int64_t quiet_since_ms;  /* when a call was last entered or left */
     int64_t asleep_since_ms; /* when the main thread last ran */
 
     /* Private to wait_timer.c. */
-    struct {
-        uint64_t sequence;
-        int64_t since_ms;
+    struct fg_slot_timer {
+        uint64_t sequence, polls;
+        int64_t since_ms, polling_since_ms, polled_ms, polling_ns, cpu_ns;
     } slots[FG_MAX_CALL_SLOTS];
-    int64_t main_cpu_ns;
-    bool is_sleep_examined;
-    const char *native_call; /* that the main thread sleeps in; NULL if it waits for no rank */
+    struct fg_untracked_progress untracked;
+    int64_t updated_ms, main_cpu_ns, caller_cpu_ns, still_since_ms, next_look_ms;
+    bool is_caller_chosen;
+    struct fg_call_wait native;
 };
 
-/* For the watchdog, at every tick. Time spent suspended counts towards no wait. */
+/* For the watchdog, at every tick. Time spent suspended counts towards no wait. Hold the lock. */
 void fg_waits_update(struct fg_waits *waits, int64_t now_ms, int64_t suspended_ms);
+/* Whether the thread is in a wait, where spinning is no work. */
+bool fg_waits_include(const struct fg_waits *waits, pid_t thread);
 
 /* Of a wait, or of the stall that it caused. */
 enum fg_outcome {
@@ -36,7 +47,10 @@ enum fg_outcome {
     FG_FAILED, /* The call ended in an error, for example because a peer died. */
     FG_KILLED
 };
-enum fg_outcome fg_wait_outcome(const struct fg_call_wait *wait);
+enum fg_outcome fg_wait_outcome(const struct fg_waits *waits, const struct fg_call_wait *wait);
+
+/* It does not change until the thread is woken. */
+int64_t fg_thread_cpu_ns(pid_t thread);
 
 /* A library's own stall warnings, filled in by its adapter. They are the only sign of a stall in
  * code that makes no tracked call, such as a TensorFlow graph. Hold the lock. */

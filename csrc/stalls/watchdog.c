@@ -1,7 +1,6 @@
 #include "stalls/watchdog.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <linux/futex.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -11,23 +10,22 @@
 
 #include "base/process.h"
 #include "base/procfs.h"
-#include "base/seccomp.h"
 #include "base/settings.h"
-#include "loader/dynamic.h"
-#include "loader/real.h"
+#include "loader/hidden_handlers.h"
 #include "output/enter.h"
 #include "output/message.h"
 #include "stalls/children.h"
 #include "stalls/control_files.h"
 #include "stalls/deadlock_watch.h"
 #include "stalls/detector.h"
+#include "stalls/host_cache.h"
+#include "stalls/own_thread.h"
 #include "stalls/private_descriptors.h"
-#include "threads/creation.h"
+#include "stalls/report.h"
 
 #define STALLED_STATUS 124 /* as timeout(1) */
 #define MAX_ANCESTORS 32
-/* Used by glibc: setuid and similar calls wait until every thread has handled it. */
-#define SETXID_SIGNAL 33
+#define LONGEST_STOP_DELAY_MS 800 /* Open MPI sends SIGKILL a second after SIGTERM. */
 #define YIELDS_BEFORE_SLEEPING 100
 #define MAX_EXIT_CHECKS 20000
 
@@ -35,7 +33,10 @@ static struct {
     pid_t pid;    /* of the watched process; a child inherits this struct, but not the thread */
     pid_t thread; /* a futex; 0 until the thread has set itself up */
     uintptr_t pthread;        /* 0 while the thread is not running */
-    int must_exit;            /* a futex */
+    int wakes;                /* a futex, raised for each of the next two */
+    bool must_exit;
+    pid_t stopped_thread; /* a futex: the thread that is handling SIGTERM, until we have dumped */
+    struct fg_known_caller handler;
     pid_t main_thread_exited; /* the pid, once the main thread has called pthread_exit */
     int64_t due_ms;
     struct fg_rank framework_rank; /* a world size of 0 if no framework has set it */
@@ -53,6 +54,7 @@ void fg_watchdog_exit_rank(void)
     const int launcher = fg_private_launcher_socket();
     if (launcher >= 0 && !fg_registry_is_complete())
         fg_write(launcher, abort_request, sizeof abort_request - 1);
+    fg_host_cache_unlink();
     syscall(SYS_exit_group, STALLED_STATUS);
 }
 
@@ -63,71 +65,92 @@ static bool is_last_thread(void)
     return fg_task_read(0, fg_pid(), &process) && process.state == 'Z' && process.thread_count <= 2;
 }
 
-static void name_thread(void)
-{
-    static const char name[] = FG_WATCHDOG_NAME;
-    const int fd = fg_open(fg_proc_path(0, fg_tid(), "comm").text, O_WRONLY);
-    if (fd >= 0) {
-        fg_write(fd, name, sizeof name - 1);
-        fg_close(fd);
-    }
-}
-
 static void tick(void)
 {
     fg_private_descriptors_release_closed();
     fg_deadlock_watch_tick();
-    watchdog.due_ms = fg_detector_tick(&watchdog.detector) + fg_uptime_ms();
+    FG_SCOPED const struct fg_held held = fg_enter();
+    fg_detector_tick(&watchdog.detector);
+    watchdog.due_ms = fg_uptime_ms() + FG_TICK_MS;
+}
+
+static void dump_for_stop(void)
+{
+    const struct fg_held held = fg_enter();
+    fg_known_caller = watchdog.handler;
+    fg_detector_stop(&watchdog.detector);
+    fg_known_caller.thread = 0;
+    fg_host_cache_unlink();
+    fg_unlock(&held);
+    __atomic_store_n(&watchdog.stopped_thread, 0, __ATOMIC_RELEASE);
+    syscall(SYS_futex, &watchdog.stopped_thread, FUTEX_WAKE_PRIVATE, INT32_MAX);
+}
+
+static void wake(void)
+{
+    __atomic_add_fetch(&watchdog.wakes, 1, __ATOMIC_RELEASE);
+    syscall(SYS_futex, &watchdog.wakes, FUTEX_WAKE_PRIVATE, 1);
 }
 
 static void *run_thread(void *unused)
 {
     (void)unused;
     fg_private_descriptors_take(watchdog.main_thread_exited == watchdog.pid);
-    name_thread();
+    fg_own_thread_set_name();
     __atomic_store_n(&watchdog.thread, fg_tid(), __ATOMIC_RELEASE);
     syscall(SYS_futex, &watchdog.thread, FUTEX_WAKE_PRIVATE, 1);
-    do {
+    for (;;) {
+        const int wakes = __atomic_load_n(&watchdog.wakes, __ATOMIC_ACQUIRE);
         const int64_t left_ms = watchdog.due_ms - fg_uptime_ms();
         const struct timespec pause = {left_ms / 1000, left_ms % 1000 * 1000000};
-        if (left_ms > 0)
-            syscall(SYS_futex, &watchdog.must_exit, FUTEX_WAIT_PRIVATE, 0, &pause);
-        else if (is_last_thread())
-            break;
+        if (watchdog.stopped_thread)
+            dump_for_stop();
+        else if (watchdog.must_exit || (left_ms <= 0 && is_last_thread()))
+            return NULL;
+        else if (left_ms > 0)
+            syscall(SYS_futex, &watchdog.wakes, FUTEX_WAIT_PRIVATE, wakes, &pause);
         else
             tick();
-    } while (!__atomic_load_n(&watchdog.must_exit, __ATOMIC_ACQUIRE));
-    return NULL;
-}
-
-/* glibc creates threads with clone3 since 2.34, the release that added _Fork. */
-static bool may_create_thread(void)
-{
-    fg_seccomp_probe();
-    return fg_seccomp_allows(FG_CALL_CLONE3) || !fg_lookup("_Fork", false);
+    }
 }
 
 static void create_thread(void)
 {
     const int caller_errno = errno;
-    fg_thread_creator *create = fg_real(FG_REAL_PTHREAD_CREATE);
-    watchdog.must_exit = watchdog.thread = 0;
-    const uint64_t job_signals = ~FG_SIGNAL_BIT(SETXID_SIGNAL);
-    uint64_t job_mask;
-    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &job_signals, &job_mask, sizeof job_mask);
-    const bool is_running =
-        create && may_create_thread() && create(&watchdog.pthread, NULL, run_thread, NULL) == 0;
+    watchdog.must_exit = false;
+    watchdog.thread = 0;
     /* The job must not change its descriptors or its seccomp filter while the thread sets up. */
-    if (is_running)
-        syscall(SYS_futex, &watchdog.thread, FUTEX_WAIT_PRIVATE, 0,
-                &(struct timespec){.tv_sec = 2});
-    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &job_mask, NULL, sizeof job_mask);
-    if (!is_running) {
-        watchdog.pthread = 0;
+    if (fg_own_thread_create(&watchdog.pthread, run_thread)) {
+        const int64_t deadline_ms = fg_uptime_ms() + 2000;
+        while (!__atomic_load_n(&watchdog.thread, __ATOMIC_ACQUIRE) && fg_uptime_ms() < deadline_ms)
+            syscall(SYS_futex, &watchdog.thread, FUTEX_WAIT_PRIVATE, 0, &(struct timespec){.tv_sec = 2});
+    } else {
         FG_SCOPED const struct fg_held held = fg_enter();
         fg_message_line("cannot start a thread, so this process is not watched for stalls");
     }
     errno = caller_errno;
+}
+
+/* gloo aborts a rank whose call does not match, so its log is written then too. */
+static void on_signal(int number, const siginfo_t *info)
+{
+    (void)info;
+    if (watchdog.pid != fg_pid() || !watchdog.pthread || fg_lock_is_held_here())
+        return;
+    if (number == SIGABRT) {
+        FG_SCOPED const struct fg_held held = fg_enter();
+        fg_report_calls();
+        return;
+    }
+    const pid_t thread = fg_tid();
+    const int64_t deadline_ms = fg_uptime_ms() + LONGEST_STOP_DELAY_MS;
+    watchdog.handler = (struct fg_known_caller){thread, FG_CALLER.address, FG_CALLER.frame};
+    __atomic_store_n(&watchdog.stopped_thread, thread, __ATOMIC_RELEASE);
+    wake();
+    for (int64_t left_ms; __atomic_load_n(&watchdog.stopped_thread, __ATOMIC_ACQUIRE) == thread &&
+                          (left_ms = deadline_ms - fg_uptime_ms()) > 0;)
+        syscall(SYS_futex, &watchdog.stopped_thread, FUTEX_WAIT_PRIVATE, thread,
+                &(struct timespec){.tv_nsec = left_ms * 1000000});
 }
 
 static void record_exit(int status, void *unused)
@@ -177,6 +200,10 @@ void fg_watchdog_start_with_program(bool is_lead)
     if (!has_exit_handler)
         has_exit_handler = on_exit(record_exit, NULL) == 0;
     create_thread();
+    if (fg_settings.stall_after_ms && watchdog.pthread) {
+        fg_hidden_handler_add(SIGTERM, on_signal);
+        fg_hidden_handler_add(SIGABRT, on_signal);
+    }
 }
 
 void fg_watchdog_start(void)
@@ -206,12 +233,9 @@ static bool join_thread(void)
     if (!pthread)
         return false;
     const int caller_errno = errno;
-    static int (*join)(uintptr_t pthread, void **result);
-    join = join ?: (void *)fg_lookup("pthread_join", false);
-    __atomic_store_n(&watchdog.must_exit, 1, __ATOMIC_RELEASE);
-    syscall(SYS_futex, &watchdog.must_exit, FUTEX_WAKE_PRIVATE, 1);
-    if (join)
-        join(pthread, NULL);
+    watchdog.must_exit = true;
+    wake();
+    fg_own_thread_join(pthread);
     await_thread_exit();
     errno = caller_errno;
     return true;
@@ -256,8 +280,16 @@ void fg_watchdog_set_rank(int rank, int world_size)
     /* Keep the larger world: a second framework may number only a part of the job. */
     if (world_size > watchdog.framework_rank.world_size || watchdog.pid != fg_process.pid)
         fg_process.place = watchdog.framework_rank = (struct fg_rank){rank, world_size};
-    if (watchdog.pid == fg_process.pid && fg_watchdog_rank().rank != before.rank)
+    if (watchdog.pid == fg_process.pid && fg_watchdog_rank().rank != before.rank) {
         fg_registry_add(rank);
+        fg_report_start();
+    }
+}
+
+void fg_watchdog_set_rank_if_unknown(int rank, int world_size)
+{
+    if (fg_process.place.rank < 0 && rank >= 0)
+        fg_watchdog_set_rank(rank, world_size);
 }
 
 struct fg_rank fg_watchdog_rank(void)
@@ -271,4 +303,6 @@ FG_RUN_BY_CHILD void fg_watchdog_note_exit(int status)
         return;
     FG_SCOPED const struct fg_held held = fg_enter();
     fg_detector_end(&watchdog.detector, status);
+    if (fg_calls_have_started() || fg_registry_pid(fg_watchdog_rank().rank) == held.pid)
+        fg_host_cache_unlink();
 }

@@ -1,4 +1,4 @@
-/* forkguard's only thread, which exists under --watch or --stall-after. It needs no GIL, blocks the
+/* The watchdog's thread, which exists under --watch or --stall-after. It needs no GIL, blocks the
  * job's signals and has its own descriptor table. Call these without the lock, except as noted. */
 #pragma once
 
@@ -25,6 +25,7 @@ void fg_watchdog_on_main_thread_exit(void);
 
 /* A framework's rank overrides the launcher's, because torch's own spawn sets no variable. */
 void fg_watchdog_set_rank(int rank, int world_size);
+void fg_watchdog_set_rank_if_unknown(int rank, int world_size);
 /* Hold the lock. */
 struct fg_rank fg_watchdog_rank(void);
 

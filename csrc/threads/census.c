@@ -5,6 +5,7 @@
 
 #include "base/process.h"
 #include "base/procfs.h"
+#include "loader/dynamic.h"
 #include "stacks/memory.h"
 #include "stacks/native/unwinder.h"
 #include "stacks/python/interpreter.h"
@@ -208,8 +209,18 @@ static void recount(void)
     }
 }
 
+/* glibc has known this since 2.32, which spares most forks a look at /proc. */
+static bool has_never_had_threads(void)
+{
+    static const char unknown, *is_single;
+    is_single = is_single ?: (const char *)fg_lookup("__libc_single_threaded", false) ?: &unknown;
+    return *is_single;
+}
+
 const struct fg_census *fg_census_take(bool is_forced)
 {
+    if (!fg_threads && !is_forced && has_never_had_threads())
+        return &census;
     struct stat tasks;
     const uint64_t links = fg_stat("/proc/self/task", &tasks) ? tasks.st_nlink : 0;
     if (!fg_threads && (links <= LINKS_OF_ONE_THREAD || !fg_thread_table_create()))

@@ -9,7 +9,7 @@
 
 #define LAYOUT (sizeof(struct fg_thread_table) << 16 | sizeof(struct fg_site_details))
 
-FG_EXPORT struct fg_inheritance forkguard_inheritance;
+FG_EXPORT struct fg_inheritance forkguard_inheritance FG_WRITTEN_AT_FORK(2);
 
 FG_RUN_BY_CHILD void fg_inheritance_begin(const struct fg_site *site)
 {

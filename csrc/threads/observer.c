@@ -174,3 +174,12 @@ void fg_deadlocks_look(fg_record_sink *sink, bool prints)
         look_at_process(memory->descendants[i]);
     follow_up();
 }
+
+bool fg_deadlocks_stand(void)
+{
+    for (size_t i = 0; memory && i < memory->wait_count; i++) {
+        if (memory->waits[i].state == REPORTED)
+            return true;
+    }
+    return false;
+}

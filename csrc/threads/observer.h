@@ -10,3 +10,6 @@
 /* A deadlock is reported at the third look that sees it. Its record goes to the sink, as does the
  * one that withdraws it. */
 void fg_deadlocks_look(fg_record_sink *sink, bool prints);
+
+/* Whether the last look left a deadlock standing. */
+bool fg_deadlocks_stand(void);

@@ -301,6 +301,24 @@ def allow() -> Scope:
     return Scope(_allowing)
 
 
+@contextlib.contextmanager
+def _expecting_wait() -> Iterator[None]:
+    shim = _loaded_shim()
+    if not shim:
+        yield
+        return
+    shim.expect_wait(+1)
+    try:
+        yield
+    finally:
+        shim.expect_wait(-1)
+
+
+def expect_wait() -> Scope:
+    """Lift --stall-after on every rank, for as long as any rank is in this block or function."""
+    return Scope(_expecting_wait)
+
+
 def mark_hazard() -> None:
     """Under --assume, apply the profile to this process's forks from here on. Else do nothing.
 

@@ -12,7 +12,7 @@ from forkguard import installation
 from forkguard.errors import ForkguardError
 from forkguard.records.sites import Assessment, ForkEvent, read_assessment, read_event
 
-INTERFACE = 3
+INTERFACE = 4
 
 
 class State(NamedTuple):
@@ -63,6 +63,9 @@ class Shim:
     def signal_deadlocks(self, number: int) -> None:
         """Have the watchdog send this signal to the main thread after a deadlock. 0 stops that."""
         self._library.forkguard_signal_deadlocks(number)
+
+    def expect_wait(self, change: int) -> None:
+        self._library.forkguard_expect_wait(change)
 
     def adopt_worker(self, pid: int) -> None:
         """Make the watchdog treat a worker of the fork server as this process's child."""

@@ -6,6 +6,7 @@ does not expose. Everything else uses process_table.py.
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Iterator, NamedTuple
 
@@ -32,6 +33,14 @@ def status(pid: int | str) -> Status | None:
 
 def is_here(host: str) -> bool:
     return host == os.uname().nodename
+
+
+@functools.lru_cache(maxsize=None)
+def pid_namespace() -> int | None:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return None
 
 
 def lineage(pid: int) -> Iterator[tuple[int, int]]:

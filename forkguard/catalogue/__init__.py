@@ -10,13 +10,13 @@ from __future__ import annotations
 import re
 from typing import Collection, Mapping, Sequence
 
-from forkguard.catalogue import efa_abort, from_logs, memory, restart, threads
+from forkguard.catalogue import calls, efa_abort, from_logs, memory, restart, threads
 from forkguard.catalogue.terms import Advice, Line
 
 __all__ = ["PROBLEMS", "SHIM_LINES", "SHIM_PROBLEMS", "Advice", "advise"]
 
 SHIM_PROBLEMS = {**efa_abort.PROBLEMS, **memory.PROBLEMS, **restart.PROBLEMS, **threads.PROBLEMS}
-PROBLEMS = {**SHIM_PROBLEMS, **from_logs.PROBLEMS}
+PROBLEMS = {**SHIM_PROBLEMS, **from_logs.PROBLEMS, **calls.PROBLEMS}
 # child-may-hang is no problem, but its evidence is worded in the same way.
 SHIM_LINES = {
     **{name: problem.lines for name, problem in SHIM_PROBLEMS.items()},

@@ -11,6 +11,7 @@ from forkguard.cli.deadlock_monitor import DeadlockMonitor
 from forkguard.config.settings import Settings
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import control_files
+from forkguard.diagnosis.stalls.deaths import DeathWatch
 from forkguard.diagnosis.stalls.monitor import Monitor
 from forkguard.launch import supervisor, termination
 from forkguard.records import runs
@@ -30,7 +31,9 @@ def supervise(
 
     if chosen.kill_on_stall:
         environment.update(termination.JOB_MARKER)
-    monitor = Monitor(run, chosen.stall_after, chosen.kill_on_stall, report)
+    monitor = Monitor(run, report)
+    deaths = DeathWatch(monitor, chosen.stall_after, chosen.kill_on_stall)
+    stale = control_files.read_announcement(run)  # left by an earlier job of this run
     deadlocks = DeadlockMonitor(chosen, run)
     has_warned = False
 
@@ -45,20 +48,30 @@ def supervise(
                 say(f"cannot monitor the job for stalls: {str(error) or type(error).__name__}")
             has_warned = True
 
+    def are_ranks_exiting() -> bool:
+        """For good: a launcher that starts them again is left alone."""
+        return chosen.kill_on_stall and monitor.announcement.phase == control_files.KILLING
+
+    def follow_ranks() -> None:
+        announcement = control_files.read_announcement(run)
+        if announcement.stall and announcement != stale and not are_ranks_exiting():
+            monitor.follow(announcement)
+
     def poll(job: int) -> None:
         deadlocks.poll(job)
         with errors_as_warnings():
-            monitor.poll(job)
-        if monitor.must_end_job:
+            follow_ranks()
+            monitor.follow_idleness()
+            deaths.poll(job)
+        if are_ranks_exiting() or deaths.must_end_job:
             with errors_as_warnings():
-                phase = control_files.read_announcement(run).phase
-                termination.terminate_job(job, are_ranks_exiting=phase == control_files.KILLING)
+                termination.terminate_job(job, are_ranks_exiting=are_ranks_exiting())
 
     with control_files.supervising(run):
         ended = supervisor.supervise(become_job, poll, _POLL_SECONDS)
     with errors_as_warnings():
-        monitor.read_announcement()  # The ranks may have ended the job since the last poll.
-    if monitor.must_end_job:
+        follow_ranks()  # The ranks may have ended the job since the last poll.
+    if are_ranks_exiting() or deaths.must_end_job:
         ended = supervisor.Ending(_STALLED_STATUS)
         with errors_as_warnings():
             termination.terminate_job(None, are_ranks_exiting=False)

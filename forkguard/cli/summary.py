@@ -8,7 +8,7 @@ from forkguard.cli.common import say, write
 from forkguard.config import settings
 from forkguard.diagnosis import merge
 from forkguard.errors import InputError
-from forkguard.records import reader, runs
+from forkguard.records import kept_lines, reader, runs
 
 
 def summarise(
@@ -21,6 +21,7 @@ def summarise(
         files = []
         say(str(error))
     report = merge.merge(run.directory, files, run=run.id)
+    kept_lines.save(run)
     if config.baseline or config.allow:
         from forkguard.diagnosis import acceptance
 

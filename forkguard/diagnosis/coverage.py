@@ -17,6 +17,7 @@ def headers_of(files: Iterable[RecordFile]) -> list[Header]:
 def ranks_of(files: Sequence[RecordFile]) -> set[int]:
     ranks = {header.rank for header in headers_of(files)}
     ranks |= {event.rank for file in files for event in file.events.values()}
+    ranks |= {one.rank for file in files if file.journal for one in file.journal.watchers}
     return {rank for rank in ranks if rank is not None}
 
 
@@ -65,6 +66,7 @@ def coverage_of(files: Sequence[RecordFile]) -> Coverage:
     guarded = guarded_files(files)
     inner = without_outer_tasks(files)
     sizes = [header.world_size or 0 for header in headers_of(inner)]
+    sizes += [one.world_size or 0 for f in inner if f.journal for one in f.journal.watchers]
     size = max(sizes + [file.world_size for file in inner], default=0)
     seen = ranks_of(list(set(guarded).intersection(inner)))
     return Coverage(

@@ -9,6 +9,7 @@ from forkguard.records.reader import Unguarded
 from forkguard.records.sites import ForkEvent, Frame
 
 if TYPE_CHECKING:
+    from forkguard.diagnosis.calls.divergence import Comparison
     from forkguard.diagnosis.stalls.model import Stall
     from forkguard.diagnosis.timeline.model import Timeline
     from forkguard.records.trips import Trip
@@ -40,11 +41,13 @@ class Finding(NamedTuple):
     stall: Stall | None = None
     accepted: str | None = None  # what accepts it: "the baseline" or "the rule pkg.data"
     trip: Trip | None = None  # what the first of the fork's children did
+    line: str | None = None  # the text at `where`, unless there is a fork
+    comparison: Comparison | None = None  # the ranks' calls around their first divergence
 
     @property
     def source(self) -> str | None:
         """The text of the blamed line."""
-        return self.fork.first.source if self.fork else self.stall.source if self.stall else None
+        return self.fork.first.source if self.fork else self.line
 
     @property
     def assumed(self) -> str | None:

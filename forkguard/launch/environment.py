@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import sys
 from typing import Mapping
 
 from forkguard import installation
@@ -16,6 +17,7 @@ from forkguard.errors import ForkguardError
 from forkguard.records import runs
 
 _UNFOLD = "FORKGUARD_UNFOLD"  # Makes the shim print every frame of a stack.
+_REPORTER = "FORKGUARD_REPORTER"  # the Python that prints a merged report inside a launcher
 # With a number appended, this holds a NAME=value that the shell of a bundle's wrapper dropped.
 _DROPPED_PREFIX = "FORKGUARD_DROPPED_"
 
@@ -121,6 +123,7 @@ def guarded(
         "FORKGUARD_KILL_ON_STALL": str(int(settings.kill_on_stall)),
         "FORKGUARD_WATCH": str(int(settings.watch)),
         "FORKGUARD_LINEAGE": launchers.EMPTY_LINEAGE,
+        **({_REPORTER: sys.executable} if settings.stall_after else {}),
         **_ci_variables(settings),
     }
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import os
-from typing import Any, Callable, NamedTuple, Sequence, TypeVar
+from typing import NamedTuple, Optional, Tuple
 
 from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard.catalogue import Advice, advise
 from forkguard.catalogue.threads import DEADLOCK
 from forkguard.records import native_lines, sites
+from forkguard.records.calls import Call, Log, Reader, intern, listed, read_call
 from forkguard.records.sites import Frame, NativeFrame, Record, optional, required
 
-_T = TypeVar("_T")
 _ACTIVITIES = ("idle", "spinning", "sleeping", "computing", "transferring", "calling")
+ProcessKey = Tuple[str, int, Optional[int]]
 
 
 class Thread(NamedTuple):
@@ -27,6 +26,7 @@ class Thread(NamedTuple):
     native_stack: tuple[NativeFrame, ...]
     wait: str | None  # child, lock, shared-lock, sleep, read, write, poll or other
     awaited_pid: int | None
+    source_stack: tuple[Frame, ...] = ()  # the native frames that have a line in the user's code
 
 
 class Process(NamedTuple):
@@ -41,23 +41,6 @@ class Process(NamedTuple):
     forked_at: str | None = None
     through: str | None = None
     deadlock: Advice | None = None  # if it waits for threads that its fork left behind
-
-
-class Call(NamedTuple):
-    name: str
-    kind: str = "collective"  # or message, start, shutdown
-    group: int | None = None  # None is taken to mean every rank
-    number: int | None = None
-    peer: int | None = None
-    label: str | None = None
-    where: Frame | None = None
-    source: str | None = None
-
-
-class Membership(NamedTuple):
-    size: int
-    rank: int
-    calls: int
 
 
 class Death(NamedTuple):
@@ -76,6 +59,13 @@ class Author(NamedTuple):
     world_size: int | None
     takes_part: bool  # It has begun to initialise MPI, Horovod or torch.distributed.
     time: float  # by its own host's clock
+    launch: int | None = None  # differs between the job steps of a run, and torchrun's attempts
+    pid_namespace: int | None = None
+
+    @property
+    def process(self) -> ProcessKey:
+        """Ranks in containers of their own may share a host name and a pid."""
+        return self.host, self.pid, self.pid_namespace
 
 
 class Dump(NamedTuple):
@@ -88,8 +78,10 @@ class Dump(NamedTuple):
     is_overdue: bool = False
     waiting: Call | None = None
     waited: float = 0.0
-    left: tuple[Call, ...] = ()  # the last finished calls, newest first
-    groups: tuple[tuple[int, Membership], ...] = ()
+    awaited: tuple[Call, ...] = ()  # the unfinished requests of that wait, or the call itself
+    log: Log = Log()
+    reason: str | None = None  # "idle" or "stop", for a dump that belongs to no announced stall
+    thread: int | None = None  # the one that makes the calls
     deaths: tuple[Death, ...] = ()
     horovod_missing: str | None = None
     process: Process | None = None
@@ -97,13 +89,21 @@ class Dump(NamedTuple):
 
     @property
     def main(self) -> Thread | None:
-        return self.process.threads[0] if self.process and self.process.threads else None
+        """The thread whose line is the rank's: the one that makes its calls."""
+        threads = self.process.threads if self.process else ()
+        return next((one for one in threads if one.id == self.thread), next(iter(threads), None))
 
 
 class Exit(NamedTuple):
     author: Author
     status: int
-    left: tuple[Call, ...]
+    log: Log
+
+
+class Raised(NamedTuple):
+    summary: str
+    where: Frame | None
+    source: str | None
 
 
 class Event(NamedTuple):
@@ -115,31 +115,17 @@ class Event(NamedTuple):
     missing: tuple[int, ...]  # dead ranks, in an event that `run` wrote
 
 
-# Thousands of ranks have the same stack, so keep one copy of each equal value.
-_intern: Callable[[_T], _T] = functools.lru_cache(maxsize=4096)(lambda value: value)
-
-
 def _seconds(record: Record, key: str) -> float:
     return (optional(record, key, int) or 0) / 1000
 
 
-def _list(record: Record, key: str) -> list[Any]:
-    return optional(record, key, list) or []
-
-
 def _where(record: Record) -> Frame | None:
-    return _intern(sites.read_where(record))
-
-
-def _native_line(stack: Sequence[NativeFrame], time: float) -> Frame | None:
-    """Return no line for the interpreter's frames: its C source is not the user's."""
-    is_python = any("python" in os.path.basename(frame.library) for frame in stack)
-    return None if is_python else native_lines.locate(stack, time)
+    return intern(sites.read_where(record))
 
 
 def _thread(record: Record) -> Thread:
-    python_stack = _intern(tuple(map(sites.read_frame, _list(record, "python_stack"))))
-    native_stack = _intern(tuple(map(sites.read_native_frame, _list(record, "native_stack"))))
+    python_stack = intern(tuple(map(sites.read_frame, listed(record, "python_stack"))))
+    native_stack = intern(tuple(map(sites.read_native_frame, listed(record, "native_stack"))))
     wait = optional(record, "wait", dict) or {}
     return Thread(
         id=required(record, "id", int),
@@ -155,11 +141,20 @@ def _thread(record: Record) -> Thread:
     )
 
 
+def _is_python(library: str) -> bool:
+    return "python" in library.rpartition("/")[2]
+
+
+def _with_lines(thread: Thread, time: float) -> Thread:
+    lines = intern(tuple(native_lines.of_stack(thread.native_stack, time)))
+    return thread._replace(where=thread.where or next(iter(lines), None), source_stack=lines)
+
+
 def read_process(record: Record, time: float) -> Process:
-    threads = [_thread(thread) for thread in _list(record, "threads")]
-    if threads and not any(thread.python_stack for thread in threads):
-        where = threads[0].where or _native_line(threads[0].native_stack, time)
-        threads[0] = threads[0]._replace(where=where)
+    threads = [_thread(thread) for thread in listed(record, "threads")]
+    libraries = (frame.library for thread in threads for frame in thread.native_stack)
+    if not any(thread.python_stack for thread in threads) and not any(map(_is_python, libraries)):
+        threads = [_with_lines(thread, time) for thread in threads]
     deadlock = optional(record, "deadlock", dict)
     return Process(
         pid=required(record, "pid", int),
@@ -172,28 +167,6 @@ def read_process(record: Record, time: float) -> Process:
         threads=tuple(threads),
         deadlock=advise(DEADLOCK, *sites.read_facts(deadlock)) if deadlock else None,
     )
-
-
-def _call(record: Record, time: float) -> Call:
-    caller = optional(record, "caller", dict)
-    where = _native_line([sites.read_native_frame(caller)], time) if caller else _where(record)
-    return _intern(
-        Call(
-            name=required(record, "name", str),
-            kind=required(record, "kind", str),
-            group=optional(record, "group", int),
-            number=optional(record, "number", int),
-            peer=optional(record, "peer", int),
-            label=optional(record, "label", str),
-            where=where,
-            source=sites.read_source(record),
-        )
-    )
-
-
-def _membership(record: Record) -> tuple[int, Membership]:
-    numbers = (required(record, key, int) for key in Membership._fields)
-    return required(record, "id", int), Membership(*numbers)
 
 
 def _death(record: Record) -> Death:
@@ -210,6 +183,8 @@ def _author(record: Record) -> Author:
         world_size=size if size and size <= MAX_WORLD_SIZE else None,
         takes_part=bool(optional(record, "takes_part", bool)),
         time=required(record, "time_us", int) / 1e6,
+        launch=optional(record, "launch", int),
+        pid_namespace=optional(record, "pid_namespace", int),
     )
 
 
@@ -220,23 +195,35 @@ class Journal:
         self.watchers: list[Author] = []
         self.dumps: list[Dump] = []
         self.events: list[Event] = []
-        self.exits: dict[tuple[str, int], Exit] = {}
-        self._children: dict[tuple[str, int, int], list[Process]] = {}
+        # These four have the latest of each process.
+        self.exits: dict[ProcessKey, Exit] = {}
+        self.exceptions: dict[ProcessKey, Raised] = {}
+        self.logs: dict[ProcessKey, tuple[Author, Log]] = {}
+        self.idle: dict[ProcessKey, Dump] = {}  # unless it has made progress since
+        self._children: dict[tuple[ProcessKey, int], list[Process]] = {}
 
     def add(self, record: Record) -> None:
         """Raises ValueError for a damaged record."""
         kind, author = required(record, "type", str), _author(record)
+        process = author.process
         if kind == "watch":
             self.watchers.append(author)
-            self.exits.pop(author[:2], None)
+            self.exits.pop(process, None)
         elif kind == "exit":
-            left = tuple(_call(call, author.time) for call in _list(record, "left"))
-            self.exits[author[:2]] = Exit(author, required(record, "status", int), left)
+            log = self._read_log(Reader(record, author.time), author)
+            self.exits[process] = Exit(author, required(record, "status", int), log)
+        elif kind == "calls":
+            self._read_log(Reader(record, author.time), author)
+        elif kind == "exception":
+            place = sites.read_where(record), sites.read_source(record)
+            self.exceptions[process] = Raised(required(record, "summary", str), *place)
+        elif kind == "progress":
+            self.idle.pop(process, None)
         elif kind == "stall":
             stall, event = required(record, "stall", int), required(record, "event", str)
             waited, ask = _seconds(record, "waited_ms"), optional(record, "ask", int)
             missing = tuple(
-                required({"rank": rank}, "rank", int) for rank in _list(record, "missing")
+                required({"rank": rank}, "rank", int) for rank in listed(record, "missing")
             )
             self.events.append(Event(author, stall, event, waited, ask, missing))
         elif kind == "child":
@@ -244,15 +231,30 @@ class Journal:
                 forked_at=optional(record, "forked_at", str),
                 through=optional(record, "through", str),
             )
-            key = (*author[:2], required(record, "dump", int))
+            key = (author.process, required(record, "dump", int))
             self._children.setdefault(key, []).append(child)
         elif kind == "dump":
-            self.dumps.append(self._dump(record, author))
+            dump = self._dump(record, author)
+            if dump.reason == "idle":
+                self.idle[process] = dump
+            else:
+                self.dumps.append(dump)
+
+    def _read_log(self, reader: Reader, author: Author) -> Log:
+        log = reader.log()
+        if log.calls:
+            self.logs[author.process] = author, log
+        return log
 
     def _dump(self, record: Record, author: Author) -> Dump:
-        waiting, process = optional(record, "waiting", dict), optional(record, "process", dict)
+        wait, process = optional(record, "waiting", dict), optional(record, "process", dict)
+        reader = Reader(record, author.time)
+        waiting, awaited = read_call(wait, author.time) if wait else None, reader.rows("awaited")
+        if waiting and awaited and awaited[-1][:2] == waiting[:2]:  # The wait has the exact line.
+            live = {"where": waiting.where, "source": waiting.source, "label": waiting.label}
+            waiting = intern(awaited[-1]._replace(**live))  # type: ignore[arg-type]
         activity = optional(record, "activity", str)
-        children = self._children.pop((*author[:2], required(record, "dump", int)), ())
+        children = self._children.pop((author.process, required(record, "dump", int)), ())
         return Dump(
             author=author,
             stall=optional(record, "stall", int),
@@ -261,11 +263,13 @@ class Journal:
             quiet=_seconds(record, "quiet_ms"),
             activity=activity if activity in _ACTIVITIES else None,
             is_overdue=bool(optional(record, "overdue", bool)),
-            waiting=_call(waiting, author.time) if waiting else None,
-            waited=_seconds(waiting or {}, "waited_ms"),
-            left=tuple(_call(call, author.time) for call in _list(record, "left")),
-            groups=tuple(map(_membership, _list(record, "groups"))),
-            deaths=tuple(map(_death, _list(record, "deaths"))),
+            waiting=waiting,
+            waited=_seconds(wait or {}, "waited_ms"),
+            awaited=(waiting,) if waiting and waiting.group else awaited,
+            log=self._read_log(reader, author),
+            reason=optional(record, "reason", str),
+            thread=optional(record, "thread", int),
+            deaths=tuple(map(_death, listed(record, "deaths"))),
             horovod_missing=optional(record, "horovod_missing", str),
             process=read_process(process, author.time) if process else None,
             children=tuple(children),
@@ -273,8 +277,12 @@ class Journal:
 
     def extend(self, other: Journal) -> None:
         for author in other.watchers:
-            self.exits.pop(author[:2], None)
+            self.exits.pop(author.process, None)
+            self.idle.pop(author.process, None)
         self.watchers += other.watchers
         self.dumps += other.dumps
         self.events += other.events
         self.exits.update(other.exits)
+        self.exceptions.update(other.exceptions)
+        self.logs.update(other.logs)
+        self.idle.update(other.idle)

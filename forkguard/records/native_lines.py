@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import time
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
+from forkguard.records import kept_lines
 from forkguard.records.sites import Frame, NativeFrame
 
 _SYSTEM_DIRECTORIES = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/include/")
@@ -44,30 +46,33 @@ def _is_small_enough(elf: Any) -> bool:
     return sum(sizes) <= _LARGEST_DEBUG_INFO
 
 
-@functools.lru_cache(maxsize=None)
-def _line_at(path: str, offset: int) -> tuple[str, int] | None:
+@functools.lru_cache(maxsize=2)
+def _debug_information(path: str, _built: float) -> Any:
     from elftools.elf.elffile import ELFFile
 
     with open(path, "rb") as file:
         elf = ELFFile(file)
-        if not _is_small_enough(elf):
-            return None
-        deadline = time.process_time() + _SECONDS_FOR_A_SEARCH
-        dwarf: Any = elf.get_dwarf_info(relocate_dwarf_sections=False)
-        ranges = dwarf.get_aranges()
-        start = ranges.cu_offset_at_addr(offset) if ranges else None
-        for unit in dwarf.iter_CUs() if start is None else [dwarf.get_CU_at(start)]:
-            program = dwarf.line_program_for_CU(unit)
-            if time.process_time() > deadline:
-                break
-            if program and program["unit_length"] > _LARGEST_LINE_PROGRAM:
-                continue
-            rows = (
-                [entry.state for entry in program.get_entries() if entry.state] if program else []
-            )
-            for row, following in zip(rows, rows[1:]):
-                if not row.end_sequence and row.address <= offset < following.address:
-                    return _file_name(unit, program, row.file), row.line
+        return elf.get_dwarf_info(relocate_dwarf_sections=False) if _is_small_enough(elf) else None
+
+
+@functools.lru_cache(maxsize=None)
+def _line_at(path: str, built: float, offset: int) -> tuple[str, int] | None:
+    dwarf = _debug_information(path, built) if _mentions_line_table(path) else None
+    if not dwarf:
+        return None
+    deadline = time.process_time() + _SECONDS_FOR_A_SEARCH
+    ranges = dwarf.get_aranges()
+    start = ranges.cu_offset_at_addr(offset) if ranges else None
+    for unit in dwarf.iter_CUs() if start is None else [dwarf.get_CU_at(start)]:
+        program = dwarf.line_program_for_CU(unit)
+        if time.process_time() > deadline:
+            break
+        if program and program["unit_length"] > _LARGEST_LINE_PROGRAM:
+            continue
+        rows = [entry.state for entry in program.get_entries() if entry.state] if program else []
+        for row, following in zip(rows, rows[1:]):
+            if not row.end_sequence and row.address <= offset < following.address:
+                return _file_name(unit, program, row.file), row.line
     return None
 
 
@@ -75,21 +80,29 @@ def _is_part_of_python(path: str) -> bool:
     return os.path.basename(path).startswith(("python", "libpython")) or "/lib-dynload/" in path
 
 
-def locate(stack: Sequence[NativeFrame], seen_at: float) -> Frame | None:
-    """Return the innermost native frame that has a source line in the user's code, if any."""
-    for frame in stack[:_FRAMES_TRIED]:
-        path = frame.library
-        if _is_part_of_python(path):  # The frames from here outwards are the interpreter's.
+def _line_of(frame: NativeFrame, seen_at: float) -> tuple[str, int] | None:
+    path = frame.library
+    try:
+        built = os.path.getmtime(path) if os.path.isfile(path) else math.inf
+        if built > seen_at:
+            return kept_lines.find(frame, seen_at)
+        found = _line_at(path, built, frame.offset)
+    except Exception:  # pyelftools can raise anything on a bad file, and the line is optional.
+        return None
+    if found:
+        kept_lines.add(frame, built, found)
+    return found
+
+
+def of_stack(stack: Sequence[NativeFrame], seen_at: float) -> Iterator[Frame]:
+    """Yield the frames that have a source line in the user's code, the innermost first."""
+    for frame in stack:
+        if _is_part_of_python(frame.library):  # The frames from here outwards are the interpreter's.
             break
-        try:
-            if path.startswith(_SYSTEM_DIRECTORIES) or not os.path.isfile(path):
-                continue
-            was_rebuilt = os.path.getmtime(path) > seen_at
-            if was_rebuilt or not _mentions_line_table(path):
-                continue
-            found = _line_at(path, frame.offset)
-        except Exception:  # pyelftools can raise anything on a bad file, and the line is optional.
-            continue
+        found = not frame.library.startswith(_SYSTEM_DIRECTORIES) and _line_of(frame, seen_at)
         if found and 0 <= found[1] < 2**31 and not found[0].startswith(_SYSTEM_DIRECTORIES):
-            return Frame(found[0], found[1], frame.symbol or "?")
-    return None
+            yield Frame(found[0], found[1], frame.symbol or "?")
+
+
+def locate(stack: Sequence[NativeFrame], seen_at: float) -> Frame | None:
+    return next(of_stack(stack[:_FRAMES_TRIED], seen_at), None)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, BinaryIO, Collection, Iterable, Iterator, Name
 from forkguard._util import progress, trusted_paths
 from forkguard._util.files import read
 from forkguard.errors import InputError
-from forkguard.records import sites
+from forkguard.records import kept_lines, sites
 from forkguard.records.runs import Run, layout, names, user_directories
 from forkguard.records.sites import ForkEvent, Frame, Record, optional, required
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from forkguard.records.dumps import Journal
     from forkguard.records.trips import Trip
 
-_WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit")
+_WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit", "calls", "exception", "progress")
 _TIMELINE_KINDS = ("fabric", "assume", "death")
 _MOST_TIMELINE_RECORDS = 1024  # The shim writes at most 64 of each kind.
 LONGEST_LINE = 1 << 20  # The shim writes at most 96 KiB.
@@ -313,6 +313,9 @@ def _read_files(directory: str, listed: Iterable[str]) -> list[RecordFile]:
     is_world_writable = os.stat(directory).st_mode & stat.S_IWOTH
     files: dict[str, RecordFile] = {}
     file_names = sorted(listed)
+    for path in (os.path.join(directory, text) for text in file_names if text.endswith(".lines")):
+        if not is_untrusted(path):
+            kept_lines.load(path)
     for done, text in enumerate(file_names):
         progress.tell(directory, done, len(file_names))
         name, path = names.parse(text), os.path.join(directory, text)

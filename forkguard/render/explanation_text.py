@@ -44,7 +44,7 @@ def _finding(found: LogFinding, explanation: Explanation, verbose: bool) -> Iter
     finding = found.finding
     yield f"{finding.severity}: {finding.title} ({'; '.join(facts_of(found, explanation))})"
     if finding.where and finding.stall:
-        yield from labelled("at", [place_text(finding.where, finding.stall.source)])
+        yield from labelled("at", [place_text(finding.where, finding.source)])
     elif finding.where:
         yield from labelled("at", [str(finding.where)])
     if finding.problem == "mpi-peer-lost" and found.reporters:

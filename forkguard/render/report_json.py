@@ -49,6 +49,8 @@ def finding_fields(finding: Finding) -> dict[str, Any]:
         "no_help": finding.advice.no_help,
         "assumed": finding.assumed,
         "accepted": finding.accepted,
+        **({"source": finding.line} if finding.stall or finding.comparison else {}),
+        **({"divergence": stall_json.divergence(finding.comparison)} if finding.comparison else {}),
         **(stall_json.stall_fields(finding.stall) if finding.stall else {}),
     }
 

@@ -75,10 +75,9 @@ def _fork_finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
 
 
 def _finding(finding: Finding, verbose: bool) -> Iterator[str]:
-    if finding.stall:
-        yield from stall_text.finding_lines(finding, finding.stall, verbose=verbose)
-    elif finding.fork:
-        yield from _fork_finding(finding, finding.fork, verbose)
+    if finding.fork:
+        return _fork_finding(finding, finding.fork, verbose)
+    return stall_text.finding_lines(finding, verbose=verbose)
 
 
 def _fork_list(forks: Sequence[Fork], verbose: bool) -> Iterator[str]:
@@ -118,7 +117,7 @@ def conclusion(report: Report) -> str:
     forks = counted(
         sum(fork.total for fork in report.forks) + report.coverage.unlisted_forks, "fork"
     )
-    if any(finding.problem in (restart.PROBLEM, "stall") for finding in report.findings):
+    if any(finding.problem == restart.PROBLEM or not finding.fork for finding in report.findings):
         return f"{findings} in {_seen(report.coverage)}."
     return f"{findings} among {forks} in {_seen(report.coverage)}."
 
@@ -210,11 +209,12 @@ def _summary(report: Report, verbose: bool, printed: Collection[str]) -> Iterato
     for finding in report.findings[:_FINDINGS_IN_SUMMARY]:
         if finding.accepted:
             yield accepted_line(finding)
-        elif finding.stall:
-            is_new = finding.title not in printed and finding.stall.outcome != "cleared"
-            yield from stall_text.finding_lines(finding, finding.stall, with_stacks=is_new)
         elif finding.fork:
             yield from _brief_finding(finding, finding.fork)
+        else:
+            has_cleared = finding.stall and finding.stall.outcome == "cleared"
+            is_new = finding.title not in printed and not has_cleared
+            yield from stall_text.finding_lines(finding, with_stacks=is_new)
     if len(report.findings) > _FINDINGS_IN_SUMMARY:
         yield f"and {len(report.findings) - _FINDINGS_IN_SUMMARY} more"
     if verbose:

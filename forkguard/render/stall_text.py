@@ -15,7 +15,7 @@ from forkguard.render import symbols
 from forkguard.render.layout import advice_lines, frame_text, join, labelled, place_text
 
 _STACKS_IN_FINDING, _STACKS_IN_SNAPSHOT = 3, 12
-_INNER_FRAMES, _OUTER_FRAMES, _NATIVE_FRAMES = 2, 2, 5
+_INNER_FRAMES, _OUTER_FRAMES, _NATIVE_FRAMES, _SOURCE_FRAMES = 2, 2, 5, 8
 _INTERPRETER_CALL_FRAMES = re.compile(
     r"cfunction_|method_vectorcall|_?Py(?:Object|Vectorcall|CFunction)_|(?:_ZZ?N8)?pybind11"
 )
@@ -66,7 +66,10 @@ def _native_line(stack: Stack) -> list[str]:
 
 def _stack(stack: Stack, verbose: bool, with_cause: bool) -> Iterator[str]:
     yield f"{whose(stack)}: {stack.doing}"
-    if stack.where and stack.where not in stack.python_stack:
+    if stack.source_stack:
+        frames = stack.source_stack if verbose else stack.source_stack[:_SOURCE_FRAMES]
+        yield from labelled("source", [frame_text(frame) for frame in frames])
+    elif stack.where and stack.where not in stack.python_stack:
         yield from labelled("at", [place_text(stack.where, stack.source)])
     if verbose:
         yield from labelled("python", [frame_text(frame) for frame in stack.python_stack])
@@ -82,34 +85,42 @@ def _stack(stack: Stack, verbose: bool, with_cause: bool) -> Iterator[str]:
         yield from labelled("no stack", [stack.obstacle])
 
 
+def _is_helper(stack: Stack) -> bool:
+    """Whether it is a library's thread, with no line of the user's."""
+    is_users = stack.where and not repository.installed_name(stack.where.file)
+    return bool(stack.thread) and not is_users
+
+
 def _stacks(
     stacks: Sequence[Stack], max_shown: int, verbose: bool, *, with_causes: bool = False
 ) -> Iterator[str]:
-    shown = stacks if verbose else [s for s in stacks if s.python_stack or not s.thread][:max_shown]
+    shown = stacks if verbose else [s for s in stacks if not _is_helper(s)][:max_shown]
     for stack in shown:
         yield from _stack(stack, verbose, with_causes)
     if len(shown) < len(stacks):
         yield f"-v shows {counted(len(stacks) - len(shown), 'more stack')}."
 
 
-def heading(finding: Finding, stall: Stall) -> str:
+def heading(finding: Finding) -> str:
     """`forkguard explain` reads the tag and the words after it, so the title can be reworded."""
     times = [f"{finding.total:,} times"] if finding.total > 1 else []
     tag = [finding.problem, *([ranks_phrase(finding.ranks)] if finding.ranks else []), *times]
-    facts = {stall.outcome, *(entry.state for entry in stall.missing)}
+    stall = finding.stall
+    facts = {stall.outcome, *(entry.state for entry in stall.missing)} if stall else ()
     words = "".join(f", {word}" for word in ("dead", "exited-early", "ended") if word in facts)
     return f"{finding.severity}: {finding.title} ({'; '.join(tag)}){words}"
 
 
 def finding_lines(
-    finding: Finding, stall: Stall, *, verbose: bool = False, with_stacks: bool = True
+    finding: Finding, *, verbose: bool = False, with_stacks: bool = True
 ) -> Iterator[str]:
-    yield heading(finding, stall)
+    """For a stall, or another finding about the ranks' calls."""
+    yield heading(finding)
     if finding.where:
-        yield from labelled("at", [place_text(finding.where, stall.source)])
+        yield from labelled("at", [place_text(finding.where, finding.source)])
     yield from advice_lines(finding.advice)
-    if with_stacks:
-        yield from stack_lines(stall, verbose=verbose)
+    if with_stacks and finding.stall:
+        yield from stack_lines(finding.stall, verbose=verbose)
 
 
 def stack_lines(stall: Stall, *, verbose: bool) -> Iterator[str]:
@@ -123,8 +134,8 @@ def live_report(finding: Finding, *, verbose: bool) -> str:
     if stall.outcome == "open" and {entry.state for entry in stall.missing} == {"slow"}:
         finding = finding._replace(severity="warning")  # A slow rank usually arrives in the end.
     if stall.outcome == "cleared":
-        return join([f"forkguard: {heading(finding, stall)}"])
-    return join(f"forkguard: {line}" for line in finding_lines(finding, stall, verbose=verbose))
+        return join([f"forkguard: {heading(finding)}"])
+    return join(f"forkguard: {line}" for line in finding_lines(finding, verbose=verbose))
 
 
 def render(snapshot: Snapshot, *, verbose: bool) -> str:

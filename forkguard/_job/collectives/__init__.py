@@ -1,4 +1,4 @@
-"""Under --stall-after, tells the shim when Horovod or torch.distributed waits for other ranks.
+"""Under --stall-after, tells the shim of the calls that Horovod, torch.distributed and JAX make.
 
 The hooks wrap the extension modules' own functions, below anything that a job imports by name or
 that a compiler traces. Every Python process of the job imports this file, so each module of hooks
@@ -6,6 +6,9 @@ is imported only when its framework is.
 """
 
 from __future__ import annotations
+
+import atexit
+import sys
 
 from forkguard._job import imports
 
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 _HOOKS = {
     "horovod.torch.mpi_ops": ("horovod", "hook_torch"),
     "horovod.tensorflow.mpi_ops": ("horovod", "hook_tensorflow"),
+    "jax._src.distributed": ("jax", "hook"),
     "torch.distributed.distributed_c10d": ("torch_distributed", "hook"),
 }
 _is_enabled = False
@@ -26,16 +30,30 @@ def _hook_with(file: str, function: str) -> Callable[[Any], None]:
         try:
             getattr(__import__(f"{__name__}.{file}", fromlist=[function]), function)(module)
         except Exception as error:  # An unknown release of the framework must still run.
-            import sys
-
             print(f"forkguard: cannot track calls in {module.__name__}: {error!r}", file=sys.stderr)
 
     return patch
+
+
+def _record_exception() -> None:
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, Exception):
+        try:  # noqa: SIM105  # Importing contextlib would slow the start.
+            __import__(f"{__name__}.exceptions", fromlist=["record"]).record(error)
+        except Exception:
+            pass
+
+
+def watch_exit() -> None:
+    """Call again after a library has registered an exit handler that may wait for other ranks."""
+    atexit.unregister(_record_exception)
+    atexit.register(_record_exception)
 
 
 def enable() -> None:
     global _is_enabled
     if not _is_enabled:
         _is_enabled = True
+        watch_exit()
         for name, hook in _HOOKS.items():
             imports.after(name, _hook_with(*hook))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
-from forkguard._job.collectives import recorder
+from forkguard._job.collectives import recorder, watch_exit
 from forkguard._job.collectives.recorder import START, UNKNOWN_GROUP, Call, Group
 
 _OPERATION = "(?:grouped_)?(?:allreduce|allgather|broadcast|alltoall|reducescatter)|join|barrier"
@@ -31,12 +31,14 @@ class _ProcessSets:
         if basics.is_initialized():
             self._refresh()
 
-    def _refresh(self, *_result: object) -> None:
+    def _refresh(self) -> None:
         """Register every set again, because Horovod reuses the ids of removed ones."""
+        recorder.set_rank("horovod", -1, 0)
+        watch_exit()
         for group in self._groups.values():
             group.leave()
         self._groups = {
-            set_id: Group(f"horovod {set_id}", ranks, self._basics.rank())
+            set_id: Group(f"horovod {set_id}", ranks, self._basics.rank(), f"set {set_id}")
             for set_id, ranks in self._basics._get_process_set_ids_and_ranks().items()
         }
 
@@ -66,7 +68,7 @@ def hook_torch(mpi_ops: Any) -> None:
 
         setattr(library, name, wrapper)
 
-    def describe_wait(handles: tuple[Any, ...], _keywords: object) -> Call:
+    def describe_wait(handles: Sequence[Any], _keywords: object) -> Call:
         operation, arguments = pending.pop(handles[0], unknown)
         label = None
         for argument in arguments:

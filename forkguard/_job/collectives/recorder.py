@@ -1,4 +1,4 @@
-"""Wraps a function so that the shim tracks each call to it (csrc/hooks/stall_api.c)."""
+"""Wraps a function so that the shim logs each call to it (csrc/hooks/stall_api.c)."""
 
 from __future__ import annotations
 
@@ -7,20 +7,26 @@ import functools
 import zlib
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
-COLLECTIVE, MESSAGE, START, SHUTDOWN = range(4)  # as in csrc/stalls/call_tracker.h
-UNKNOWN_GROUP = 2  # as in csrc/stalls/groups.h
+COLLECTIVE, START, SHUTDOWN, SEND, RECEIVE = range(5)  # as in csrc/stalls/calls/log.h
+UNKNOWN_GROUP = 2  # as in csrc/stalls/calls/groups.h
 
 _NOTHING = object()
-_shim = ctypes.PyDLL(None)
-_enter, _leave = _shim.forkguard_enter, _shim.forkguard_leave
+shim = ctypes.PyDLL(None)
+_enter, _wait, _leave = shim.forkguard_enter, shim.forkguard_wait, shim.forkguard_leave
+
+Describer = Callable[[Sequence[Any], Mapping[str, Any]], "Call"]
 
 
 class Call(NamedTuple):
-    name: bytes  # from pinned()
+    name: bytes  # from pinned(), like the type
     kind: int = COLLECTIVE
     group: int = 0
     number: int = 0
-    peer: int = -1
+    peer: int = -1  # or the root
+    tag: int = -1
+    type: bytes | None = None  # None unless every rank must pass this type and count
+    count_high: int = 0
+    count_low: int = 0
     label: bytes | None = None
 
 
@@ -28,65 +34,66 @@ class Call(NamedTuple):
 def pinned(name: str) -> bytes:
     """Return bytes that are never freed: the shim keeps the pointer after Python shuts down."""
     encoded = name.encode()
-    _shim.Py_IncRef(ctypes.py_object(encoded))
+    shim.Py_IncRef(ctypes.py_object(encoded))
     return encoded
 
 
 class Group:
-    """A set of ranks, with an id that every member computes alike."""
+    """A set of ranks, with an id that every member computes alike from the key."""
 
-    def __init__(self, name: object, ranks: Sequence[int], own_rank: int) -> None:
+    def __init__(
+        self, key: str, ranks: Sequence[int], own_rank: int, name: str = "", backend: str = ""
+    ) -> None:
         self.id, self.calls = UNKNOWN_GROUP, 0
         if own_rank in ranks:
-            self.id = zlib.crc32(repr((name, sorted(ranks))).encode()) >> 1 | 1
-            _shim.forkguard_join_group(self.id, len(ranks), ranks.index(own_rank))
+            self.id = zlib.crc32(repr((key, backend, sorted(ranks))).encode()) >> 1 | 1
+            texts = name.encode(), backend.encode() or None, key.encode()
+            shim.forkguard_join_group(self.id, len(ranks), ranks.index(own_rank), *texts)
 
     def leave(self) -> None:
-        _shim.forkguard_join_group(self.id, 0, 0)
+        shim.forkguard_leave_group(self.id)
 
-    def next_call(self, name: bytes, kind: int = COLLECTIVE) -> Call:
+    def next_number(self) -> int:
         self.calls += 1
-        return Call(name, kind, self.id, self.calls & 0x7FFFFFFF)
+        return self.calls & 0x7FFFFFFF
 
 
-def set_rank(rank: int, world_size: int) -> None:
+def set_rank(framework: str, rank: int, world_size: int) -> None:
+    shim.forkguard_set_framework(pinned(framework))
     if 0 <= rank < world_size and world_size > 1:
-        _shim.forkguard_learn_rank(rank, world_size)
+        shim.forkguard_learn_rank(rank, world_size)
 
 
-def always(call: Call) -> Callable[..., Call]:
+def always(call: Call) -> Describer:
     return lambda *_: call
 
 
-def track(
+def _handle(work: object) -> int:
+    return id(work) >> 4 & 0x7FFFFFFF or 1
+
+
+def _wrap(
     owner: object,
     name: str,
-    describe: Callable[[tuple[Any, ...], Mapping[str, Any]], Call],
-    on_result: Callable[[Call, Any], None] | None = None,
-) -> None:
-    """Wrap the owner's function, if it exists. `on_result` gets the result of each call."""
+    enter: Callable[[Sequence[Any], Mapping[str, Any]], int],
+    handle_of: Callable[[Any], int],
+) -> Callable[..., Any] | None:
     function = getattr(owner, name, None)
     if function is None:
-        return
+        return None
 
     def wrapper(first: Any = _NOTHING, /, *rest: Any, **keywords: Any) -> Any:
         arguments = rest if first is _NOTHING else (first, *rest)
         try:
-            call = describe(arguments, keywords)
-            slot = _enter(*call)
+            slot = enter(arguments, keywords)
         except Exception:  # Let the function raise its own error for bad arguments.
-            return function(*arguments, **keywords)
-        has_failed = True
+            slot = 0
         try:
             result = function(*arguments, **keywords)
-            has_failed = False
-        finally:
-            _leave(slot, has_failed)
-        if on_result:
-            try:  # noqa: SIM105  # contextlib would double the cost of a call.
-                on_result(call, result)
-            except Exception:
-                pass
+        except BaseException:
+            _leave(slot, True, 0)
+            raise
+        _leave(slot, False, handle_of(result))
         return result
 
     # pybind11 treats a Python method as an override, and would call it again from C++ forever,
@@ -94,3 +101,37 @@ def track(
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     wrapper.__dict__["autograph_info__"] = None  # Turns TensorFlow's AutoGraph off.
     setattr(owner, name, functools.wraps(function)(wrapper))
+    return wrapper
+
+
+# Each of these wraps the owner's function if it exists, and returns the wrapper.
+
+
+def track(
+    owner: object, name: str, describe: Describer, after: Callable[[], None] | None = None
+) -> Callable[..., Any] | None:
+    """For a call that has finished when it returns."""
+
+    def finish(_result: object) -> int:
+        try:  # noqa: SIM105  # contextlib would double the cost of a call.
+            after and after()
+        except Exception:
+            pass
+        return 0
+
+    return _wrap(owner, name, lambda *given: _enter(*describe(*given)), finish)
+
+
+def track_launch(owner: object, name: str, describe: Describer) -> Callable[..., Any] | None:
+    """For a call that returns an object to wait on, or None if there is no need to."""
+    return _wrap(
+        owner,
+        name,
+        lambda arguments, keywords: _enter(*describe(arguments, keywords)),
+        lambda work: 0 if work is None else _handle(work),
+    )
+
+
+def track_wait(owner: object, name: str) -> Callable[..., Any] | None:
+    """For that object's method."""
+    return _wrap(owner, name, lambda arguments, _: _wait(_handle(arguments[0])), lambda _: 0)

@@ -1,106 +1,58 @@
-"""Finds the ranks that the others are waiting for, in time linear in the number of ranks."""
+"""Finds the ranks that are to blame for a stall, in time linear in the number of ranks.
+
+The first rule that finds any decides:
+
+1. an awaited rank that waits for nobody;
+2. a receive that fits no message sent to it, when its sender can send no other;
+3. a cycle of messages;
+4. the minority at the first divergence;
+5. ranks that have finished while others wait, or those others if they are fewer;
+6. any other cycle: its minority, or else all of it.
+"""
 
 from __future__ import annotations
 
 import re
-from typing import Hashable, Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple
 
+from forkguard.diagnosis.calls import causes
+from forkguard.diagnosis.calls.divergence import Comparison, Divergence, RanksInCall, Table, operation
+from forkguard.diagnosis.calls.groups import Groups
+from forkguard.diagnosis.calls.messages import Sent
+from forkguard.diagnosis.calls.wording import shown
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.stalls.episodes import Episode
-from forkguard.records.dumps import Call, Dump, Membership
+from forkguard.diagnosis.stalls.states import History
+from forkguard.diagnosis.stalls.wait_graph import WaitGraph, call_key
+from forkguard.records.calls import Call
+from forkguard.records.dumps import Dump
 
-# mpi4py implements these as sends, receives and a broadcast, on a private communicator.
-_PICKLED = re.compile(r"\.(allreduce|reduce|scan|exscan)\(")
-_UNKNOWN_GROUP = 2  # as in csrc/stalls/groups.h
 _HOROVOD_LINE = re.compile(r"^(\d{1,7})!?: \[([^,\]\n]*)", re.M)
 
 
-class RanksInCall(NamedTuple):
-    call: Call
+class Fault(NamedTuple):
+    """Ranks that are to blame for a call which they have made."""
+
     ranks: tuple[int, ...]
+    call: Call
+    cause: str  # a key of catalogue.stall.CAUSES
+    sent: Sent | None = None  # the message that its receive does not fit
+
+
+class Verdict(NamedTuple):
+    missing: tuple[int, ...] = ()  # waited for, and in no call that could end the wait
+    faults: tuple[Fault, ...] = ()
+    divergence: Divergence | None = None
+    cycle: tuple[int, ...] = ()
 
 
 class Blame(NamedTuple):
-    waiting: tuple[RanksInCall, ...]  # the largest first
-    missing: tuple[int, ...]  # waited for, and in no call
-    mismatched: tuple[RanksInCall, ...]  # waited for, and in another call
-    knows_members: bool = True  # of every group that ranks wait in
-
-
-def shown(call: Call) -> Call:
-    """Return the call as the job's source has it, rather than mpi4py's internal one."""
-    pickled = _PICKLED.search(call.source or "") if call.name.startswith("MPI_") else None
-    return Call(pickled[1], where=call.where, source=call.source) if pickled else call
-
-
-def _call_key(call: Call) -> Hashable:
-    if call.kind in ("start", "shutdown"):
-        return call.kind, call.name == "new_group"
-    if call.kind == "message":
-        return call.name, call.group, call.where
-    return call.name, call.group, call.number, call.label
-
-
-def _group_by_call(calls: dict[int, Call]) -> list[RanksInCall]:
-    entries = []
-    for members in group_by(sorted(calls), lambda rank: _call_key(shown(calls[rank]))).values():
-        call = shown(calls[members[0]])
-        call = call._replace(peer=None) if members[1:] else call
-        entries.append(RanksInCall(call, tuple(members)))
-    return sorted(entries, key=lambda entry: -len(entry.ranks))
-
-
-class _Groups:
-    def __init__(self, records: Episode) -> None:
-        self._world = frozenset(range(records.world_size))
-        self._members: dict[int, dict[int, Membership]] = {}
-        self._world_rank: dict[tuple[int, int], int] = {}
-        for rank, dump in records.dumps.items():
-            for group, membership in dump.groups:
-                self._members.setdefault(group, {})[rank] = membership
-                self._world_rank[group, membership.rank] = rank
-        # These ranks have listed no groups, so they may be members of any.
-        self._unlisted = self._world - {rank for rank, dump in records.dumps.items() if dump.groups}
-
-    def members(self, group: int | None) -> frozenset[int]:
-        known = self._members.get(group or 0)
-        if not known:
-            return self._world
-        size = next(iter(known.values())).size
-        if size >= len(self._world):
-            return self._world
-        return frozenset(known) | (self._unlisted if len(known) < size else frozenset())
-
-    def is_complete(self, group: int | None) -> bool:
-        known = self._members.get(group or 0, {})
-        size = min(len(self._world), next((member.size for member in known.values()), 0))
-        return group != _UNKNOWN_GROUP and len(self.members(group)) >= size
-
-    def have_passed(self, call: Call) -> set[int]:
-        """Return the ranks that entered this call. A broadcast's root can leave it early."""
-        members = self._members.get(call.group or 0, {}) if call.number else {}
-        return {rank for rank, member in members.items() if member.calls >= (call.number or 0)}
-
-    def peer(self, call: Call) -> int | None:
-        if call.peer is None or call.group is None:
-            return None
-        return self._world_rank.get((call.group, call.peer))
-
-
-def _awaited(calls: dict[int, Call], groups: _Groups) -> set[int]:
-    awaited: set[int] = set()
-    without_peer: dict[tuple[int | None, int | None], Call] = {}
-    for call in calls.values():
-        peer = groups.peer(call)
-        if peer is None:
-            without_peer[call.group, call.number] = call
-        else:
-            awaited.add(peer)
-    for call in without_peer.values():
-        members = groups.members(call.group)
-        behind = members - groups.have_passed(call)
-        awaited |= behind or members
-    return awaited
+    verdict: Verdict
+    waiting: tuple[RanksInCall, ...]  # every waiting rank; the largest set first
+    groups: Groups
+    graph: WaitGraph
+    comparison: Comparison | None
+    knows_members: bool  # of every group that ranks wait in
 
 
 def _horovod_missing(dumps: dict[int, Dump]) -> dict[int, str]:
@@ -109,7 +61,7 @@ def _horovod_missing(dumps: dict[int, Dump]) -> dict[int, str]:
     return {int(rank): name for text in texts for rank, name in _HOROVOD_LINE.findall(text)}
 
 
-def _calls(records: Episode) -> Iterator[tuple[int, Call]]:
+def _waits(records: Episode) -> Iterator[tuple[int, Call]]:
     missing = _horovod_missing(records.dumps)
     are_all_missing = len(missing) >= records.world_size
     for rank, dump in records.dumps.items():
@@ -123,34 +75,154 @@ def _calls(records: Episode) -> Iterator[tuple[int, Call]]:
             yield rank, Call("a graph", label=next(others, None), where=where, source=source)
 
 
-def _mismatched(entries: list[RanksInCall]) -> list[RanksInCall]:
-    """Every rank is waiting, so return those that are in the wrong call."""
-    for kind in ("shutdown", "start"):
-        outliers = [e for e in entries if e.call.kind == kind and e.call.name != "new_group"]
-        if outliers and len(outliers) < len(entries):
-            return outliers
-    if len(entries) == 1:  # Each may wait for a message from the next.
-        return entries if entries[0].call.kind == "message" else []
-    has_majority = len(entries[0].ranks) > len(entries[1].ranks)
-    return entries[1:] if has_majority else entries
+def _posted(entry: RanksInCall) -> Call:
+    """Return the call that the ranks wait for, if its line is known."""
+    return entry.awaited if entry.awaited and entry.awaited.where else entry.call
 
 
-def assign(records: Episode) -> Blame:
-    calls = dict(_calls(records))
-    entries = _group_by_call(calls)
-    warned = {rank for rank in _horovod_missing(records.dumps) if rank < records.world_size}
-    groups = _Groups(records)
-    awaited = warned or _awaited(calls, groups)
-    missing = awaited - set(calls)
-    missing = set(records.dead_ranks) or missing
-    if records.outcome == "cleared":  # It may have cleared before every rank wrote a dump.
-        missing = missing & set(records.dumps) or (missing if len(missing) == 1 else set())
-    if missing or records.outcome == "cleared":
-        return Blame(tuple(entries), tuple(sorted(missing)), ())
-    if not all(map(groups.is_complete, {call.group for call in calls.values()})):
-        return Blame(tuple(entries), (), (), knows_members=False)
-    involved = [entry for entry in entries if not awaited.isdisjoint(entry.ranks)]
-    mismatched = _mismatched(involved or entries) if entries else []
-    blamed = {entry.ranks[0] for entry in mismatched}
-    waiting = tuple(entry for entry in entries if entry.ranks[0] not in blamed)
-    return Blame(waiting, (), tuple(mismatched))
+class _Case:
+    def __init__(self, records: Episode, history: History) -> None:
+        self._records = records
+        exits = {rank: end for rank, end in history.exits.items() if rank not in records.dumps}
+        logs = {rank: end.log for rank, end in exits.items()}
+        logs.update((rank, dump.log) for rank, dump in records.dumps.items())
+        self.groups, self.table = Groups(logs, records.world_size), Table(logs)
+        self._divergences = self.table.first_divergences()
+        self.waits = dict(_waits(records))
+        requests = {rank: dump.awaited for rank, dump in records.dumps.items()}
+        self.graph = WaitGraph(self.waits, requests, self.groups, self._divergences)
+
+        leaving = {rank for rank, call in self.waits.items() if call.kind == "shutdown"}
+        ended = {rank for rank, end in exits.items() if not end.status}
+        # A rank that has raised or restarted is in another call because of that.
+        self._failed = history.exceptions.keys() & leaving | history.restarts.keys()
+        self._finished = (leaving | ended) - self._failed
+        # Ranks that shut down wait for all others, which says nothing while any other rank waits.
+        self._waiters = self.waits.keys() - leaving or leaving
+        self._awaited = self.graph.awaited(self._waiters)
+
+    def by_call(self, ranks: Iterable[int]) -> list[RanksInCall]:
+        def key(rank: int) -> object:
+            return call_key(self.waits[rank]), *map(call_key, self.graph.blocking[rank][:1])
+
+        entries = []
+        for same in group_by(sorted(ranks), key).values():
+            call, awaited = self.waits[same[0]], next(iter(self.graph.blocking[same[0]]), None)
+            awaited = None if awaited == call else awaited
+            entries.append(RanksInCall(call, tuple(same), awaited))
+        return sorted(entries, key=lambda entry: -len(entry.ranks))
+
+    def _missing(self) -> Verdict | None:
+        warned = {r for r in _horovod_missing(self._records.dumps) if r in self.groups.world}
+        held = {rank for rank in self.waits if self.graph.blocking[rank]} - self._failed
+        missing = set(self._records.dead_ranks) or (warned or self._awaited) - held - self._finished
+        if self._records.outcome == "cleared":  # It may have cleared before every rank's dump.
+            missing |= self._awaited & self._finished - self.waits.keys()
+            missing = missing & set(self._records.dumps) or (missing if len(missing) == 1 else set())
+            return Verdict(tuple(sorted(missing)))
+        return Verdict(tuple(sorted(missing))) if missing else None
+
+    def _misfit_receives(self) -> Verdict | None:
+        in_cycle = self._message_cycles()
+        faults = [
+            Fault((rank,), call, "unmatched-receive", sent)
+            for rank in sorted(self._waiters)
+            for call in self.graph.blocking[rank][:1]
+            if call.kind == "receive" and shown(call) == call
+            for sent in list(self.graph.messages.misfits(rank, call))[:1]
+            # Within a cycle, a message from outside it may be meant for later.
+            if rank not in in_cycle or sent.sender == self.groups.peer(call)
+        ]
+        alike = group_by(faults, lambda fault: fault.call.where).values()
+        merged = (same[0]._replace(ranks=tuple(f.ranks[0] for f in same)) for same in alike)
+        return Verdict(faults=tuple(merged)) if faults else None
+
+    def _message_cycles(self) -> set[int]:
+        blocking = self.graph.blocking
+        in_messages = (r for r in self._waiters if any(shown(c).is_message for c in blocking[r]))
+        return self.graph.deadlocked(in_messages)
+
+    def _of_cycle(self, faults: Iterable[Fault]) -> Verdict:
+        found = tuple(faults)
+        cycles = (self.graph.cycle_through(fault.ranks[0]) for fault in found[:4])
+        return Verdict(faults=found, cycle=next(filter(None, cycles), ()))
+
+    def _message_cycle(self) -> Verdict | None:
+        ranks = self._message_cycles()
+        if not self._awaited and all(shown(self.waits[r]).is_message for r in self._waiters):
+            ranks = self._waiters  # Each waits for a message from any other.
+        faults = [Fault(e.ranks, _posted(e), "message-cycle") for e in self.by_call(ranks)]
+        return self._of_cycle(faults) if faults else None
+
+    def _of_divergence(self, found: Divergence) -> Verdict:
+        sides = causes.blamed_sides(found, self.table)
+        earlier = self.table.first_lone_call(found.group, sides[0].ranks)
+        if earlier and earlier.number < found.number:
+            found, sides = earlier, earlier.sides[-1:]
+        faults = (Fault(s.ranks, s.call, causes.cause_of(s, found, self.table)) for s in sides)
+        return Verdict(faults=tuple(faults), divergence=found)
+
+    def _divergence(self) -> Verdict | None:
+        """Prefer a group in which a rank waits: calls can differ elsewhere without harm to this."""
+        blocking = (call for rank in self._waiters for call in self.graph.blocking[rank])
+        waited_in = [call.group for call in blocking if call.group in self._divergences]
+        group = next(iter(waited_in), None if self._awaited else next(iter(self._divergences), None))
+        return self._of_divergence(self._divergences[group]) if group else None
+
+    def _early_end(self) -> Verdict | None:
+        finished = self._awaited & self._finished
+        stranded = [rank for rank in self._waiters if rank not in self._finished]
+        if not finished or not stranded:
+            return None
+        entries = self.by_call(stranded)
+        call = entries[0].awaited or entries[0].call
+        ranks = entries[0].ranks if len(entries) == 1 else ()
+        lone = self.table.first_lone_call(call.group, ranks) if ranks else None
+        if lone:
+            return self._of_divergence(lone)
+        is_for_all = not shown(call).is_message and call.kind != "start"
+        if ranks and is_for_all and len(ranks) < len(finished):
+            return Verdict(faults=(Fault(ranks, call, "extra-call"),))
+        return Verdict(missing=tuple(sorted(finished)))
+
+    def _share(self, entry: RanksInCall) -> float:
+        call = shown(entry.awaited or entry.call)
+        if call.is_numbered:
+            return self.groups.share_that_entered(call)
+        return len(entry.ranks) / max(1, len(self.groups.members(call.group)))
+
+    def _cycle(self) -> Verdict | None:
+        entries = self.by_call(self.graph.deadlocked(self._waiters))
+        starting = [e for e in entries if e.call.kind == "start" and not e.call.number]
+        shares = [self._share(entry) for entry in entries[:64]]
+        fewest = [e for e, share in zip(entries, shares) if share == min(shares) and share < 1 / 2]
+        blamed = starting or fewest or entries
+
+        def cause(entry: RanksInCall) -> str:
+            own, *others = (shown(each.awaited or each.call) for each in (entry, *entries[:8]))
+            alike = (call for call in others if operation(call.name) == operation(own.name))
+            is_alike = any(call.group != own.group for call in alike)
+            return "different-communicator" if is_alike else "different-call"
+
+        if len(entries) < 2:
+            return None
+        faults = (Fault(e.ranks, _posted(e), cause(e)) for e in blamed)
+        return self._of_cycle(faults)
+
+    def knows_members(self) -> bool:
+        used = {call.group for calls in self.graph.blocking.values() for call in calls}
+        return all(map(self.groups.is_complete, used))
+
+    def verdict(self) -> Verdict:
+        rules = [self._missing, self._misfit_receives, self._divergence]
+        if self.knows_members():
+            rules[2:] = self._message_cycle, self._divergence, self._early_end, self._cycle
+        return next((found for rule in rules if (found := rule()) is not None), Verdict())
+
+
+def assign(records: Episode, history: History = History()) -> Blame:  # noqa: B008
+    case = _Case(records, history)
+    verdict = case.verdict()
+    comparison = verdict.divergence and case.table.around(verdict.divergence)
+    waiting = tuple(case.by_call(case.waits))
+    return Blame(verdict, waiting, case.groups, case.graph, comparison, case.knows_members())

@@ -13,7 +13,7 @@ from forkguard._util import trusted_paths
 from forkguard.records import runs
 from forkguard.records.runs.layout import LIVE
 
-NO_STALL, STALLED, KILLING = range(3)
+NO_STALL, STALLED, KILLING, RESTARTING = range(4)
 _FILE_SIZE = 128
 
 
@@ -43,20 +43,37 @@ def _store(run: runs.Run, name: str, fields: str) -> None:
         file.write(f"format: 1\n{fields}".ljust(_FILE_SIZE, "\n").encode())
 
 
+def _load(run: runs.Run, name: str) -> bytes:
+    with contextlib.suppress(OSError), open(_open(run, name, os.O_RDONLY), "rb") as file:
+        if not trusted_paths.is_foreign(os.fstat(file.fileno()), run.directory):
+            return file.read(_FILE_SIZE) or b""
+    return b""
+
+
 def read_announcement(run: runs.Run) -> Announcement:
-    with contextlib.suppress(OSError), open(_open(run, "announcement", os.O_RDONLY), "rb") as file:
-        if trusted_paths.is_foreign(os.fstat(file.fileno()), run.directory):
-            return Announcement()
-        match = re.match(rb"format: 1\nstall: (\d+)\nphase: (\d)", file.read(_FILE_SIZE) or b"")
-        if match:
-            return Announcement(int(match[1]), int(match[2]))
-    return Announcement()
+    match = re.match(rb"format: 1\nstall: (\d+)\nphase: (\d)", _load(run, "announcement"))
+    return Announcement(int(match[1]), int(match[2])) if match else Announcement()
+
+
+def read_idle_stamp(run: runs.Run) -> bytes:
+    """It changes whenever a process finds that it makes no progress."""
+    return _load(run, "idle").partition(b"stamp:")[2]
+
+
+def claim(run: runs.Run, name: str) -> bool:
+    """Only the first process of the run to ask gets True."""
+    try:
+        os.close(_open(run, name, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True
 
 
 def request_dumps(run: runs.Run) -> int:
     """Ask every watchdog for a dump, and return the id that the dumps will carry."""
     request = time.time_ns() // 1000
-    _store(run, "ask", f"stamp: {request}\n")
+    for name in ("ask", "changes"):
+        _store(run, name, f"stamp: {request}\n")
     return request
 
 

@@ -1,10 +1,11 @@
-"""Finds the stalls in a run's record files."""
+"""Finds the stalls, mismatches and stragglers in a run's record files."""
 
 from __future__ import annotations
 
 from typing import Iterator, Sequence
 
 from forkguard._util import processes
+from forkguard.diagnosis.calls import launches, mismatches, stragglers
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import episodes, wording
@@ -14,11 +15,15 @@ from forkguard.records.reader import RecordFile
 from forkguard.records.sites import ForkEvent
 
 
+def is_here(file: RecordFile) -> bool:
+    """Whether its pid means the same process to us."""
+    watchers = file.journal.watchers if file.journal else []
+    is_shared = all(one.pid_namespace in (None, processes.pid_namespace()) for one in watchers)
+    return bool(file.header and processes.is_here(file.header.identity[0]) and is_shared)
+
+
 def is_alive_here(file: RecordFile) -> bool:
-    if not file.header:
-        return False
-    host, pid, start_ticks = file.header.identity
-    return processes.is_here(host) and processes.is_alive(pid, start_ticks)
+    return bool(file.header and is_here(file) and processes.is_alive(*file.header.identity[1:]))
 
 
 def _oldest_first(files: Sequence[RecordFile]) -> list[RecordFile]:
@@ -47,16 +52,14 @@ def _history(files: Sequence[RecordFile], journal: Journal) -> History:
         for author in file.journal.watchers if file.journal else ():
             if author.rank is not None:
                 watched[author.rank] = file
-    exits = {
-        rank: file.header and journal.exits.get(file.header.identity[:2])
-        for rank, file in watched.items()
-    }
+    keys = {rank: file.journal.watchers[-1].process for rank, file in watched.items() if file.journal}
     restarts = (event for file in files for event in file.restarts)
     return History(
         watched=frozenset(watched),
         alive=frozenset(rank for rank, file in watched.items() if is_alive_here(file)),
-        exits={rank: exit_record for rank, exit_record in exits.items() if exit_record},
+        exits={rank: journal.exits[key] for rank, key in keys.items() if key in journal.exits},
         fatal_forks={rank: fork for rank, file in watched.items() for fork in _fatal_forks(file)},
+        exceptions={r: journal.exceptions[key] for r, key in keys.items() if key in journal.exceptions},
         restarts={
             event.rank: event
             for event in restarts
@@ -65,10 +68,21 @@ def _history(files: Sequence[RecordFile], journal: Journal) -> History:
     )
 
 
+def _of_run(files: Sequence[RecordFile]) -> Iterator[Finding]:
+    stalls = StallCache().findings(files)
+    yield from stalls
+    explained = {found.comparison.number for found in stalls if found.comparison}
+    slow = {rank for found in stalls if found.severity == "error" for rank in found.ranks}
+    for launch in launches.of_journal(journal_of(files)):
+        for found in mismatches.findings(launch):
+            if not (found.comparison and explained and found.comparison.number >= min(explained)):
+                yield found
+        yield from (found for found in stragglers.findings(launch) if slow.isdisjoint(found.ranks))
+
+
 def findings(files: Sequence[RecordFile]) -> list[Finding]:
-    by_run = group_by(files, lambda file: file.run)
-    # Each run numbers its stalls from 1.
-    return [found for same in by_run.values() for found in StallCache().findings(same)]
+    by_run = group_by(files, lambda file: file.run)  # Each run numbers its stalls from 1.
+    return [found for same in by_run.values() for found in _of_run(same)]
 
 
 class StallCache:
@@ -87,7 +101,7 @@ class StallCache:
     def findings(self, files: Sequence[RecordFile], newest: int = 0) -> list[Finding]:
         self._drop_from(files)
         journal = journal_of(files)
-        if not (journal.events or journal.dumps):
+        if not (journal.events or journal.dumps or journal.idle):
             return self._earlier
         history, current = _history(files, journal), dict(episodes.numbered(journal))
         numbers = {*(dump.stall for dump in journal.dumps), *(e.stall for e in journal.events)}

@@ -15,7 +15,7 @@ from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis.coverage import coverage_notes, coverage_of, without_outer_tasks
 from forkguard.diagnosis.stalls import control_files, stacks
 from forkguard.diagnosis.stalls.model import Snapshot
-from forkguard.diagnosis.stalls.recorded import is_alive_here
+from forkguard.diagnosis.stalls.recorded import is_alive_here, is_here
 from forkguard.records import runs
 from forkguard.records.dumps import Dump, Journal
 from forkguard.records.reader import Header, RecordFile
@@ -30,17 +30,21 @@ def _newest_of_each_process(files: Sequence[RecordFile]) -> dict[RecordFile, Hea
     """A process has several files if it has called exec."""
     pairs = [(file, file.header) for file in files if file.header and not file.unguarded]
     pairs.sort(key=lambda pair: pair[1].time)
-    return dict({header.identity: (file, header) for file, header in pairs}.values())
+
+    def key(file: RecordFile, header: Header) -> object:
+        return header.identity, None if is_here(file) else header.rank  # in a container each
+
+    return dict({key(*pair): pair for pair in pairs}.values())
 
 
 def _is_watched(file: RecordFile) -> bool:
     return bool(file.journal and file.journal.watchers)
 
 
-def _has_ended(file: RecordFile, header: Header) -> bool:
+def _has_ended(file: RecordFile) -> bool:
     """For a process on another host, only an exit record shows this."""
     has_exit_record = bool(file.journal and file.journal.exits)
-    return has_exit_record or (processes.is_here(header.identity[0]) and not is_alive_here(file))
+    return has_exit_record or (is_here(file) and not is_alive_here(file))
 
 
 def collect_dumps(
@@ -51,7 +55,7 @@ def collect_dumps(
     awaited = {
         FileFollower(file.path, from_end=True): header.run or run.id
         for file, header in newest.items()
-        if _is_watched(file) and not _has_ended(file, header)
+        if _is_watched(file) and not _has_ended(file)
     }
     requests = {
         run_id: control_files.request_dumps(run._replace(id=run_id))
@@ -128,7 +132,7 @@ def _notes(newest: dict[RecordFile, Header], dumps: list[Dump]) -> Iterator[str]
     for file, header in not_shown.items():
         if header.rank in watched_ranks and not _is_watched(file):
             continue
-        if processes.is_here(header.identity[0]) or (file.journal and file.journal.exits):
+        if is_here(file) or (file.journal and file.journal.exits):
             ended.append(header)
         else:
             (silent if _is_watched(file) else unwatched).append(header)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Hashable, Iterable, Iterator
+from typing import Hashable, Iterable, Iterator, Sequence
 
 from forkguard._util.text import signal_name
-from forkguard.diagnosis.stalls.blame import shown
+from forkguard.diagnosis.calls.wording import shown
 from forkguard.diagnosis.stalls.model import Stack
 from forkguard.records.dumps import Dump, Process, Thread
+from forkguard.records.sites import Frame
 
 _WAITS = {
     "child": "waiting for a child",
@@ -23,6 +24,16 @@ _STATES = {"R": "running", "D": "waiting for a disk or a device", "T": "stopped"
 
 def doing(thread: Thread) -> str:
     return _STATES.get(thread.state) or _WAITS.get(thread.wait or "", "blocked")
+
+
+def is_in_job_code(python_stack: Sequence[Frame], where: Frame | None) -> bool:
+    """Whether a worker is in the job's own code, rather than waiting for its next task."""
+    for frame in python_stack:
+        if frame == where:
+            return True
+        if frame.function == "_bootstrap":
+            break
+    return False
 
 
 def _without_threads(process: Process) -> str:
@@ -57,7 +68,8 @@ def _stacks_of(dump: Dump) -> Iterator[tuple[Hashable, Stack]]:
         if process.state == "Z" or not process.threads:
             yield base[2:], base
             continue
-        for position, thread in enumerate(process.threads):
+        first = process.threads[0] if is_child else dump.main
+        for position, thread in enumerate(sorted(process.threads, key=lambda one: one is not first)):
             deadlock = None if position else process.deadlock
             waiting = None if is_child or position else dump.waiting
             is_waiting = waiting and (waiting.where == thread.where or not thread.where)
@@ -71,8 +83,14 @@ def _stacks_of(dump: Dump) -> Iterator[tuple[Hashable, Stack]]:
                 native_stack=thread.native_stack,
                 obstacle=process.obstacle,
                 deadlock=deadlock,
+                source_stack=thread.source_stack,
             )
             yield (stack.role, stack.program, position > 0, _merge_key(thread)), stack
+
+
+def _is_spare(stack: Stack) -> bool:
+    """Whether it is a worker that waits for its next task."""
+    return stack.role == "child" and not is_in_job_code(stack.python_stack, stack.where)
 
 
 def merged(dumps: Iterable[Dump]) -> tuple[Stack, ...]:
@@ -90,5 +108,5 @@ def merged(dumps: Iterable[Dump]) -> tuple[Stack, ...]:
         for same in alike.values()
     ]
     roles = ("rank", "child", "other")
-    stacks.sort(key=lambda s: (bool(s.thread), roles.index(s.role), len(s.processes), s.ranks))
+    stacks.sort(key=lambda s: (bool(s.thread), roles.index(s.role), _is_spare(s), len(s.processes), s.ranks))
     return tuple(stacks)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import signal
 from typing import Mapping, NamedTuple
 
-from forkguard.records.dumps import Call, Death, Dump, Exit, Process, Thread
+from forkguard.diagnosis.calls.messages import Sent
+from forkguard.diagnosis.stalls.stacks import is_in_job_code
+from forkguard.records.calls import Call
+from forkguard.records.dumps import Death, Dump, Exit, Process, Raised
 from forkguard.records.sites import ForkEvent, Frame
 
 # A child's death is unrelated if it came more than this long before the rank's last call.
@@ -20,6 +23,7 @@ class History(NamedTuple):
     exits: Mapping[int, Exit] = {}
     fatal_forks: Mapping[int, ForkEvent] = {}
     restarts: Mapping[int, ForkEvent] = {}
+    exceptions: Mapping[int, Raised] = {}
 
 
 class MissingRanks(NamedTuple):
@@ -35,17 +39,9 @@ class MissingRanks(NamedTuple):
     death: Death | None = None
     fork: ForkEvent | None = None
     status: int | None = None
-    call: Call | None = None  # the mismatched call that they are in
-
-
-def _is_in_job_code(thread: Thread) -> bool:
-    """Whether a worker is in the job's own code, rather than waiting for its next task."""
-    for frame in thread.python_stack:
-        if frame == thread.where:
-            return True
-        if frame.function == "_bootstrap":
-            break
-    return False
+    call: Call | None = None  # the call that they are to blame for
+    sent: Sent | None = None
+    exception: str | None = None
 
 
 def _awaited_child(dump: Dump) -> Process | None:
@@ -55,7 +51,8 @@ def _awaited_child(dump: Dump) -> Process | None:
         awaited = None
     candidates = [child for child in living if child.pid == awaited] if awaited else []
     candidates = candidates or [child for child in living if child.deadlock]
-    candidates = candidates or [child for child in living if _is_in_job_code(child.threads[0])]
+    mains = ((child, child.threads[0]) for child in living)
+    candidates = candidates or [c for c, main in mains if is_in_job_code(main.python_stack, main.where)]
     if not candidates and dump.main and dump.main.wait in ("child", "read"):
         candidates = [child for child in living if not child.threads[0].python_stack]
     return candidates[0] if candidates else None
@@ -72,9 +69,20 @@ def _dead_child(dump: Dump) -> Death | None:
     return min(deaths, key=lambda d: (d.signal == signal.SIGTERM, d.seconds_ago), default=None)
 
 
-def _of_dump(ranks: tuple[int], dump: Dump, is_cleared: bool) -> MissingRanks:
+def _of_wait(found: MissingRanks, call: Call) -> MissingRanks:
+    """The rank is in a call, but in none that the others can end."""
+    if call.kind != "shutdown":
+        return found._replace(state="slow", cause="on-gpu", where=call.where, source=call.source)
+    at = call if call.where or not found.last_call else found.last_call
+    found = found._replace(where=at.where, source=at.source, call=call)
+    return found._replace(state="exited-early", cause="shutting-down")
+
+
+def of_dump(ranks: tuple[int, ...], dump: Dump, *, is_cleared: bool) -> MissingRanks:
     where, source = (dump.main.where, dump.main.source) if dump.main else (None, None)
-    found = MissingRanks(ranks, "stuck", "blocked", where, source, next(iter(dump.left), None))
+    found = MissingRanks(ranks, "stuck", "blocked", where, source, dump.log.last_finished)
+    if dump.waiting and not is_cleared:
+        return _of_wait(found, dump.waiting)
     if dump.process and dump.process.state in ("T", "t"):
         return found._replace(state="slow" if is_cleared else "stuck", cause="stopped")
     is_busy = dump.activity not in (None, "idle")
@@ -92,7 +100,7 @@ def _of_dump(ranks: tuple[int], dump: Dump, is_cleared: bool) -> MissingRanks:
 
 
 def _of_exit(ranks: tuple[int], record: Exit) -> MissingRanks:
-    last = next(iter(record.left), None)
+    last = record.log.last_finished
     state, cause = ("dead", "failed") if record.status else ("exited-early", "exited")
     where, source = (last.where, last.source) if last else (None, None)
     return MissingRanks(ranks, state, cause, where, source, last, status=record.status)
@@ -105,15 +113,19 @@ def _of_fork(ranks: tuple[int], state: str, cause: str, fork: ForkEvent) -> Miss
 def of_rank(rank: int, dump: Dump | None, history: History, *, is_cleared: bool) -> MissingRanks:
     ranks, fork = (rank,), history.fatal_forks.get(rank)
     if is_cleared:
-        return _of_dump(ranks, dump, True) if dump else MissingRanks(ranks, "slow", "brief")
+        return of_dump(ranks, dump, is_cleared=True) if dump else MissingRanks(ranks, "slow", "brief")
     if rank in history.restarts:
         return _of_fork(ranks, "stuck", "restarted", history.restarts[rank])
+    if rank in history.exceptions:
+        summary, where, source = history.exceptions[rank]
+        state = "exited-early" if dump else "dead"
+        return MissingRanks(ranks, state, "raised", where, source, exception=summary)
     if not dump and rank in history.alive:
         return MissingRanks(ranks, "unknown", "unanswered")
     if fork:  # A rank that still wrote a dump hangs in a handler of SIGABRT.
         return _of_fork(ranks, "stuck" if dump else "dead", "aborted-at-fork", fork)
     if dump:
-        return _of_dump(ranks, dump, False)
+        return of_dump(ranks, dump, is_cleared=False)
     if rank in history.exits:
         return _of_exit(ranks, history.exits[rank])
     if rank in history.watched:

@@ -2,79 +2,48 @@
 
 from __future__ import annotations
 
-import re
 from typing import Hashable, Iterable, Iterator
 
-from forkguard._util.text import counted, duration, ranks_phrase, short_path, signal_name
+from forkguard._util.text import counted, duration, ranks_phrase
 from forkguard.catalogue import Advice
 from forkguard.catalogue import stall as catalogue
+from forkguard.diagnosis.calls import wording as calls
+from forkguard.diagnosis.calls.divergence import RanksInCall
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.model import Finding
-from forkguard.diagnosis.stalls import blame, stacks, states
-from forkguard.diagnosis.stalls.blame import Blame, RanksInCall
+from forkguard.diagnosis.stalls import blame, idle, sentences, stacks, states
+from forkguard.diagnosis.stalls.blame import Blame, Fault
 from forkguard.diagnosis.stalls.episodes import Episode
-from forkguard.diagnosis.stalls.model import Stall
+from forkguard.diagnosis.stalls.model import Stall, WaitNode
 from forkguard.diagnosis.stalls.states import History, MissingRanks
-from forkguard.records.dumps import Call
-from forkguard.records.sites import Frame
+from forkguard.records.calls import Call
 
 _MAX_LISTED = 3
+_MAX_IN_CYCLE = 6
+_MAX_NODES = 12
 _BY_URGENCY = ("dead", "exited-early", "stuck", "different", "slow", "unknown")
 
 
-def _at(where: Frame | None) -> str:
-    return f" at {short_path(where.file)}:{where.line}" if where else ""
-
-
-def _call(call: Call) -> str:
-    label = f" ({call.label})" if call.label else ""
-    return f"{call.name}{label}{_at(call.where)}"
-
-
-def _inflect(text: str, ranks: tuple[int, ...]) -> str:
-    """Choose the singular or the plural in each "[is|are]"."""
-    return re.sub(r"\[(.*?)\|(.*?)\]", r"\1" if len(ranks) == 1 else r"\2", text)
-
-
-def _sentence(wording: str, ranks: tuple[int, ...], **values: str) -> str:
-    text = _inflect(wording, ranks).format(ranks=ranks_phrase(ranks), **values)
-    return text if wording == catalogue.DETAILS["deadlock"] else text[0].upper() + text[1:]
-
-
-def _of_mismatch(entry: RanksInCall, blamed: Blame, records: Episode) -> MissingRanks:
-    call, ranks = entry
-    if call.kind == "shutdown":
-        last = next(map(blame.shown, records.dumps[ranks[0]].left), None)
-        at = call if call.where or not last else last
-        found = MissingRanks(ranks, "exited-early", "shutting-down", at.where, at.source, last)
-        return found._replace(call=call)
-    others = (each for each in (*blamed.waiting, *blamed.mismatched) if ranks[0] not in each.ranks)
-    other = next(others, entry).call
-    state = cause = "different-collective"
-    if call.kind == other.kind == "message":
-        cause = "message-cycle"
-    elif call.group != other.group and call.group and other.group:
-        state = cause = "different-communicator"
-    elif call.name == other.name and call.number != other.number:
-        call = call._replace(label=f"the group's collective number {call.number}")
-    return MissingRanks(ranks, state, cause, call.where, call.source, call=call)
+def _of_fault(fault: Fault, records: Episode) -> MissingRanks:
+    call, dump = fault.call, records.dumps.get(fault.ranks[0])
+    # A call from C++ has no line, and many lines can share the site of one from Python.
+    is_live = dump and dump.waiting and (not call.where or dump.waiting[:4] == call[:4])
+    place = dump.waiting if dump and dump.waiting and is_live else call
+    state = fault.cause if fault.cause == "different-communicator" else "different-collective"
+    found = MissingRanks(fault.ranks, state, fault.cause, place.where, place.source)
+    return found._replace(call=call, sent=fault.sent)
 
 
 def _missing_ranks(blamed: Blame, records: Episode, history: History) -> list[MissingRanks]:
     """Return them with the most urgent first."""
-    # A restarted rank is in another call because of the restart, so that is its cause.
-    restarted = [r for entry in blamed.mismatched for r in entry.ranks if r in history.restarts]
     is_cleared = records.outcome == "cleared"
     found = (
         states.of_rank(rank, records.dumps.get(rank), history, is_cleared=is_cleared)
-        for rank in (*blamed.missing, *restarted)
+        for rank in blamed.verdict.missing
     )
     alike = group_by(found, lambda entry: (entry.state, entry.cause, entry.where))
     missing = [same[0]._replace(ranks=tuple(m.ranks[0] for m in same)) for same in alike.values()]
-    for entry in blamed.mismatched:
-        ranks = tuple(rank for rank in entry.ranks if rank not in history.restarts)
-        if ranks:
-            missing.append(_of_mismatch(entry._replace(ranks=ranks), blamed, records))
+    missing += [_of_fault(fault, records) for fault in blamed.verdict.faults]
 
     def urgency(entry: MissingRanks) -> int:
         return next(at for at, name in enumerate(_BY_URGENCY) if entry.state.startswith(name))
@@ -82,96 +51,138 @@ def _missing_ranks(blamed: Blame, records: Episode, history: History) -> list[Mi
     return sorted(missing, key=lambda entry: (urgency(entry), len(entry.ranks), entry.ranks))
 
 
-def _placeholders(entry: MissingRanks, records: Episode) -> dict[str, str]:
-    dump, child, death = records.dumps.get(entry.ranks[0]), entry.child, entry.death
-    values = {
-        "at": _at(entry.where),
-        "doing": stacks.doing(dump.main) if dump and dump.main else "blocked",
-        "call": _call(entry.call) if entry.call else "",
-        "last_call": _call(blame.shown(entry.last_call)) if entry.last_call else "",
-        "quiet": duration(dump.quiet) if dump else "",
-        "status": str(entry.status),
-        "problem": entry.fork.problem or "" if entry.fork else "",
-    }
-    if child:
-        values["child"] = f"worker {child.pid}" if child.is_forked else f"{child.name} {child.pid}"
-        values["child_at"] = _at(child.threads[0].where)
-        values["child_doing"] = stacks.doing(child.threads[0])
-        values["forked_at"] = child.forked_at or ""
-        values["deadlock"] = " ".join(child.deadlock.why) if child.deadlock else ""
-    if death:
-        values["child"] = f"worker {death.pid}"
-        values["signal"] = signal_name(death.signal)
-        values["forked_at"] = death.forked_at or ""
-    return values
+def _innocent(blamed: Blame, ranks: Iterable[int]) -> Iterator[RanksInCall]:
+    guilty = set(ranks)
+    for entry in blamed.waiting:
+        if own := tuple(rank for rank in entry.ranks if rank not in guilty):
+            yield entry._replace(call=calls.shown(entry.call), ranks=own)
 
 
-def _explanation(entry: MissingRanks, records: Episode) -> Iterator[str]:
-    values = _placeholders(entry, records)
-    cause = catalogue.CAUSES[entry.cause]
-    yield _sentence(cause.explanation, entry.ranks, **values)
-    for name, wording in catalogue.DETAILS.items():
-        if values.get(name) and name in cause.details:
-            yield _sentence(wording, entry.ranks, **values)
+def _wait_text(entry: RanksInCall, blamed: Blame) -> str:
+    def describe(call: Call) -> str:
+        return calls.describe(call, blamed.groups, ranks=len(entry.ranks))
+
+    awaited = entry.awaited and calls.shown(entry.awaited)
+    group = calls.on_subgroup(awaited or entry.call, blamed.groups)
+    if awaited and awaited.name == entry.call.name:
+        return describe(awaited if awaited.where else entry.call) + group
+    if not awaited or (entry.call.kind == "own-calls" and not awaited.where):
+        return describe(entry.call) + group
+    return f"{describe(entry.call)} for {describe(awaited)}{group}"
 
 
-def _waits(blamed: Blame, records: Episode) -> Iterator[str]:
-    wording = catalogue.WAITED if records.outcome == "cleared" else catalogue.WAITS
-    for entry in blamed.waiting[:_MAX_LISTED]:
-        is_first = entry is blamed.waiting[0]
+def _waits(waiting: list[RanksInCall], blamed: Blame, records: Episode) -> Iterator[str]:
+    text = catalogue.WAITED if records.outcome == "cleared" else catalogue.WAITS
+    for entry in waiting[:_MAX_LISTED]:
         own_wait = max(records.dumps[rank].waited for rank in entry.ranks)
-        seconds = records.waited if is_first else own_wait  # 0 if the log lacks it
-        length = f", for {duration(seconds)}" if seconds else ""
-        yield _sentence(wording, entry.ranks, call=_call(entry.call), length=length)
-    rest = sum(len(entry.ranks) for entry in blamed.waiting[_MAX_LISTED:])
-    if rest:
+        seconds = records.waited if entry is waiting[0] else own_wait  # 0 if the log lacks it
+        values = {
+            "ranks": ranks_phrase(entry.ranks),
+            "call": _wait_text(entry, blamed),
+            "length": f", for {duration(seconds)}" if seconds else "",
+        }
+        yield sentences.fill(text, len(entry.ranks), values)
+    if rest := sum(len(entry.ranks) for entry in waiting[_MAX_LISTED:]):
         yield f"Waiting in other calls: {counted(rest, 'more rank')}."
 
 
-def _advice(blamed: Blame, missing: list[MissingRanks], records: Episode) -> Advice:
-    why = list(_waits(blamed, records))
-    why += [line for entry in missing[:_MAX_LISTED] for line in _explanation(entry, records)]
-    rest = [rank for entry in missing[_MAX_LISTED:] for rank in entry.ranks]
-    if rest:
-        why.append(f"Also missing, at other lines: {ranks_phrase(rest)}.")
+def _cycle_text(cycle: tuple[int, ...]) -> str:
+    steps = [str(rank) for rank in cycle[:_MAX_IN_CYCLE]] + ["..."] * (len(cycle) > _MAX_IN_CYCLE)
+    return catalogue.CYCLE.format(steps=" > ".join([*steps, steps[0]]))
+
+
+def _state_without_blame(blamed: Blame, records: Episode) -> str:
+    waits = [entry.call for entry in blamed.waiting]
+    if records.outcome == "cleared":
+        return "brief"
+    if not blamed.knows_members:
+        return "members-unknown"
+    if any(call.kind == "start" for call in waits):
+        return "all-starting"
+    on_gpu = (call.kind == "gpu" or call.state == "unseen" for call in waits)
+    return "all-on-gpu" if any(on_gpu) else "all-present"
+
+
+def _advice(
+    blamed: Blame, waiting: list[RanksInCall], missing: list[MissingRanks], records: Episode
+) -> Advice:
+    verdict, is_cleared = blamed.verdict, records.outcome == "cleared"
+    why = list(_waits(waiting, blamed, records))
+    why += calls.of_divergence(verdict.divergence, blamed.groups) if verdict.divergence else []
+    for entry in missing[:_MAX_LISTED]:
+        values = sentences.placeholders(entry, records.dumps.get(entry.ranks[0]), blamed.groups)
+        why += sentences.of_cause(catalogue.CAUSES[entry.cause], len(entry.ranks), values)
+    if rest := [rank for entry in missing[_MAX_LISTED:] for rank in entry.ranks]:
+        why.append(f"Also to blame, at other lines: {ranks_phrase(rest)}.")
+    why += [_cycle_text(verdict.cycle)] if len(verdict.cycle) > 1 else []
     if missing:
         cause, state = catalogue.CAUSES[missing[0].cause], missing[0].state
         ranks = tuple(r for entry in missing if entry.state == state for r in entry.ranks)
     else:
-        is_cleared = records.outcome == "cleared"
-        is_start = any(entry.call.kind == "start" for entry in blamed.waiting)
-        state = "brief" if is_cleared else "all-starting" if is_start else "all-present"
-        state = state if blamed.knows_members else "members-unknown"
-        cause, ranks = catalogue.CAUSES["unplaced" if is_cleared else state], ()
+        state, ranks = _state_without_blame(blamed, records), ()
+        cause = catalogue.CAUSES["unplaced" if is_cleared else state]
         why.append(cause.explanation)
-    titles = catalogue.CLEARED_TITLES if records.outcome == "cleared" else catalogue.TITLES
-    title = _inflect(titles[state], ranks).format(ranks=ranks_phrase(ranks))
     why += catalogue.OUTCOMES.get(records.outcome, ())
+
+    first_call = next((entry.awaited or entry.call for entry in blamed.waiting), None)
+    library = calls.library_of(first_call, blamed.groups)
+    title = cause.title or (catalogue.CLEARED_TITLES if is_cleared else catalogue.TITLES)[state]
+    title = sentences.inflect(title, len(ranks))
+    title = title.format(ranks=ranks_phrase(ranks), group=calls.group_noun(library))
+    is_python = any(entry.call.source for entry in blamed.waiting)
     child = missing[0].child if missing else None
-    fixes = child.deadlock.fixes if child and child.deadlock else cause.fixes
+    fixes = cause.fixes_for(library, "python" if is_python else "")
+    fixes = child.deadlock.fixes if child and child.deadlock else fixes
     return Advice(title, tuple(why), fixes, (), cause.no_help)
 
 
+def _nodes(blamed: Blame, missing: list[MissingRanks]) -> tuple[WaitNode, ...]:
+    """Return the wait graph for drawing, with the ranks that are in one place merged."""
+    guilty = {rank for entry in missing for rank in entry.ranks}
+    cycle = blamed.verdict.cycle[:_MAX_IN_CYCLE]
+    parts = [
+        (tuple(same), calls.shown(entry.call).name, entry.call.where)
+        for entry in blamed.waiting
+        for same in group_by(entry.ranks, lambda r: (r in guilty, r in cycle and (r,))).values()
+    ]
+    waiting = {rank for ranks, _, _ in parts for rank in ranks}
+    outside = [(m.ranks, m.state, m.where) for m in missing if waiting.isdisjoint(m.ranks)]
+    parts = sorted([*outside, *parts], key=lambda part: part[0][0] not in guilty)[:_MAX_NODES]
+    nodes = []
+    for ranks, doing, where in parts:
+        awaited = blamed.graph.awaited(ranks)
+        targets = (at for at, (other, _, _) in enumerate(parts) if not awaited.isdisjoint(other))
+        nodes.append(WaitNode(ranks, doing, where, ranks[0] in guilty, tuple(targets)))
+    return tuple(nodes)
+
+
 def _finding(records: Episode, history: History) -> Finding:
-    blamed = blame.assign(records)
+    blamed = blame.assign(records, history)
+    if not (blamed.waiting or blamed.verdict.missing) and (records.dumps or records.unranked):
+        if records.outcome != "cleared":
+            return idle.finding(records)
     missing = _missing_ranks(blamed, records, history)
-    advice = _advice(blamed, missing, records)
     ranks = tuple(sorted(rank for entry in missing for rank in entry.ranks))
+    waiting = list(_innocent(blamed, ranks))
+    advice = _advice(blamed, waiting, missing, records)
     shown = [records.dumps[rank] for rank in ranks or records.dumps if rank in records.dumps]
     places = [(entry.where, entry.source) for entry in missing]
-    places = places or [(entry.call.where, entry.call.source) for entry in blamed.waiting]
+    places = places or [(entry.call.where, entry.call.source) for entry in waiting]
     where, source = next((place for place in places if place[0]), (None, None))
     stall = Stall(
         outcome=records.outcome,
         began=records.began,
         waited=records.waited,
-        source=source,
-        waiting=blamed.waiting,
+        waiting=tuple(waiting),
         missing=tuple(missing),
         stacks=stacks.merged(shown),
+        cycle=blamed.verdict.cycle,
+        nodes=_nodes(blamed, missing),
     )
-    severity = "warning" if records.outcome == "cleared" else "error"
-    return Finding("stall", severity, advice.headline, advice, ranks, 1, where, stall=stall)
+    is_slow_at_stop = records.outcome == "stopped" and {m.state for m in missing} == {"slow"}
+    severity = "warning" if records.outcome == "cleared" or is_slow_at_stop else "error"
+    heading = "stall", severity, advice.headline, advice
+    return Finding(*heading, ranks, 1, where, stall=stall, line=source, comparison=blamed.comparison)
 
 
 def _merge_repeats(findings: Iterable[Finding]) -> list[Finding]:

@@ -7,11 +7,12 @@ from typing import Iterable, Iterator, Mapping, Sequence
 
 from forkguard._util.text import signal_name
 from forkguard.diagnosis import trip_findings
+from forkguard.diagnosis.calls.wording import shown
 from forkguard.diagnosis.coverage import without_outer_tasks
 from forkguard.diagnosis.fork_findings import severity_of
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.model import Finding
-from forkguard.diagnosis.stalls import blame, episodes, stacks
+from forkguard.diagnosis.stalls import episodes, stacks
 from forkguard.diagnosis.stalls.model import Stack
 from forkguard.diagnosis.stalls.recorded import journal_of
 from forkguard.diagnosis.timeline import process_tree
@@ -75,18 +76,18 @@ def _stall_events(
 ) -> Iterator[tuple[Author, TimelineEvent]]:
     """Yield an event for each rank at each stall, with the author of the dump that shows it."""
     blamed = {rank for finding in findings if finding.stall for rank in finding.ranks}
-    last_report = {(one.stall, *one.author[:2]): one.author.time for one in journal.events}
+    last_report = {(one.stall, one.author.process): one.author.time for one in journal.events}
     for number, stall in episodes.numbered(journal):
         for rank, dump in stall.dumps.items():
             if dump.waiting:
-                call = blame.shown(dump.waiting)
+                call = shown(dump.waiting)
                 doing, where, seconds = f"waiting in {call.name}", call.where, dump.waited
             else:
                 doing = stacks.doing(dump.main) if dump.main else "in no call"
                 where, seconds = dump.main.where if dump.main else None, dump.quiet
             severity = "error" if rank in blamed and stall.outcome != "cleared" else "warning"
             start = dump.author.time - seconds
-            end = max(dump.author.time, last_report.get((number, *dump.author[:2]), 0))
+            end = max(dump.author.time, last_report.get((number, dump.author.process), 0))
             yield (
                 dump.author,
                 TimelineEvent("stall", severity, f"stall: {doing}", where, start, end),
@@ -106,7 +107,8 @@ def _events(file: RecordFile, stalls: _Stalls) -> Iterator[TimelineEvent]:
         text = _FAILURE_TEXTS.get(failure.problem or "", str(failure.problem))
         yield _at(failure.time, "death", "error", text)._replace(place=failure.where)
     if file.journal:
-        yield from (stalls[dump.author] for dump in file.journal.dumps if dump.author in stalls)
+        dumps = *file.journal.dumps, *file.journal.idle.values()
+        yield from (stalls[dump.author] for dump in dumps if dump.author in stalls)
         for ending in file.journal.exits.values():
             severity = "warning" if ending.status else "none"
             yield _at(ending.author.time, "exit", severity, f"exits with status {ending.status}")
@@ -178,8 +180,8 @@ def _other_stacks(
     stalls = {finding.stall.began: finding.stall for finding in findings if finding.stall}
     for _, episode in episodes.numbered(journal) if stalls else ():
         if episode.began in stalls:
-            shown = {rank for stack in stalls[episode.began].stacks for rank in stack.ranks}
-            others = (dump for rank, dump in episode.dumps.items() if rank not in shown)
+            listed = {rank for stack in stalls[episode.began].stacks for rank in stack.ranks}
+            others = (dump for rank, dump in episode.dumps.items() if rank not in listed)
             yield episode.began, stacks.merged(others)
 
 

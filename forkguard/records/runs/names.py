@@ -13,7 +13,7 @@ _NAME = re.compile(
     r"(?:(?P<run>[\w-]+)\+)?"
     r"(?:(?P<host>.*)-(?:(?P<pid>\d{1,9})-(?P<time>\d+)"
     r"|unlisted(?=\.count)|user(?P<user>\d+)(?=\.moved))"
-    r"|unguarded-[0-9a-f]{16})\.(?P<extension>jsonl|lost|count|moved)",
+    r"|unguarded-[0-9a-f]{16})\.(?P<extension>jsonl|lines|lost|count|moved)",
     re.ASCII,
 )
 

@@ -21,9 +21,12 @@ def write_observations(run: Run, records: Iterable[dict[str, object]]) -> None:
     write_records(run, [make_record("observer", run=run.id), *records])
 
 
-def write_records(run: Run, records: Iterable[dict[str, object]]) -> None:
+def write_records(
+    run: Run, records: Iterable[dict[str, object]], extension: str = "jsonl"
+) -> None:
     """Write them to a new file in the run's directory."""
     host, now = os.uname().nodename.replace("/", "_"), time.time_ns() // 1000
-    path = os.path.join(run.directory, f"{names.in_name(run.id)}+{host}-{os.getpid()}-{now}.jsonl")
+    name = f"{names.in_name(run.id)}+{host}-{os.getpid()}-{now}.{extension}"
+    path = os.path.join(run.directory, name)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
         file.write("".join(f"{json.dumps(record)}\n" for record in records))

@@ -14,13 +14,14 @@ import jinja2
 from forkguard import __version__
 from forkguard._util import repository
 from forkguard._util.text import counted, printable, ranks_phrase, short_path, some_of
+from forkguard.diagnosis.calls.wording import arguments
 from forkguard.diagnosis.fork_findings import severity_of
 from forkguard.diagnosis.model import Finding, Report
 from forkguard.diagnosis.stalls.model import Stack
 from forkguard.diagnosis.timeline.model import Lane
 from forkguard.records.sites import Frame
 from forkguard.render import report_text, stall_text, symbols
-from forkguard.render.html import sources
+from forkguard.render.html import sources, wait_graph
 from forkguard.render.outcome import Outcome
 
 if TYPE_CHECKING:
@@ -120,6 +121,8 @@ def _page(template: str, **values: Any) -> str:
     )
     environment.filters.update(
         abridged=_abridged,
+        arguments=arguments,
+        drawn=wait_graph.drawn,
         elapsed=_elapsed,
         counted=counted,
         is_installed=repository.installed_name,

@@ -9,7 +9,7 @@
 #include "base/settings.h"
 #include "output/enter.h"
 #include "stalls/detector.h"
-#include "stalls/groups.h"
+#include "stalls/calls/groups.h"
 #include "stalls/report.h"
 #include "stalls/watchdog.h"
 

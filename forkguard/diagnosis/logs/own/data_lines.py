@@ -13,14 +13,15 @@ from typing import NamedTuple, Sequence, Tuple
 
 from forkguard.diagnosis.logs.reader.lines import Line
 from forkguard.diagnosis.logs.reader.rank_text import RankText
-from forkguard.records.sites import Record, required
+from forkguard.records.dumps import ProcessKey
+from forkguard.records.sites import Record, optional, required
 
 PHRASE = "forkguard["
 
 # A word wrapper may move the part to the line after "data".
 _PART = re.compile(r"data\s{0,11}([0-9a-f]{16}):(\d{1,3})/(\d{1,3}):([A-Za-z0-9+/=]{1,800});")
 _JSON_ESCAPES = {"\\/": "/", "\\u003d": "=", "\\u003D": "=", "\\u002B": "+"}
-_Source = Tuple[str, int, str]  # the host, the pid and the type of a record
+_Source = Tuple[ProcessKey, str]  # with the type of a record
 _MAX_LINE = 1 << 10
 _MAX_INCOMPLETE, _MAX_IDS, _MAX_PROCESSES, _MAX_BYTES = 1 << 13, 1 << 17, 1 << 15, 64 << 20
 
@@ -39,7 +40,7 @@ class DataLines:
     """Never samples: one missing rank's record may stand among thousands of waiting ranks'."""
 
     def __init__(self) -> None:
-        self.by_process: dict[tuple[str, int], list[PrintedRecord]] = {}
+        self.by_process: dict[ProcessKey, list[PrintedRecord]] = {}
         self.last_lines: dict[_Source, int] = {}  # counting copies of a record too
         self.has_dropped = False
         self.unreadable = 0
@@ -98,8 +99,9 @@ class DataLines:
         self._sources[name] = None
         try:
             record = printed.parse()
-            process = required(record, "host", str), required(record, "pid", int)
-            source = *process, required(record, "type", str)
+            host, pid = required(record, "host", str), required(record, "pid", int)
+            process = host, pid, optional(record, "pid_namespace", int)
+            source = process, required(record, "type", str)
         except (ValueError, RecursionError):
             self.unreadable += 1
             return

@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections import Counter
 from typing import Iterator, NamedTuple, Sequence, Tuple
 
+from forkguard.diagnosis.calls.wording import shown
 from forkguard.diagnosis.logs.matches import Match, Matches
 from forkguard.diagnosis.logs.own import messages
 from forkguard.diagnosis.logs.own.data_lines import DataLines
-from forkguard.diagnosis.stalls.blame import shown
 from forkguard.diagnosis.stalls.episodes import Episode, episode_of
-from forkguard.records.dumps import Author, Call, Dump, Event, Journal, Process, Thread
+from forkguard.records.calls import Call
+from forkguard.records.dumps import Author, Dump, Event, Journal, Process, ProcessKey, Thread
 from forkguard.records.runs.layout import RECORD_FORMAT
 from forkguard.records.sites import required
 
@@ -30,7 +31,7 @@ class Entry(NamedTuple):
 
     file: str
     line: int
-    process: tuple[str, int]
+    process: ProcessKey
     dump: Dump | None = None
     event: Event | None = None
     stall: _StallId | None = None
@@ -56,6 +57,7 @@ def _entries(data: DataLines) -> Iterator[Entry]:
             except ValueError:
                 data.unreadable += 1
                 continue
+            journal.dumps += [journal.idle.popitem()[1]] if journal.idle else []
             if journal.dumps:
                 yield entry._replace(dump=journal.dumps.pop())
             elif journal.events:
@@ -96,14 +98,14 @@ def _from_tags(entries: Sequence[Entry], matches: Matches, data: DataLines) -> I
         author, is_hint = authors.get(match.rank), match.kind is messages.RANK_HINT
         outcome = match.conditions & {"cleared", "ended"}
         has_data = author and any(
-            data.last_lines.get((*author[:2], kind), 0) >= match.last_line
+            data.last_lines.get((author.process, kind), 0) >= match.last_line
             for kind in (["stall"] if outcome else ["dump", "resumed"])
         )
         has_resumed = is_hint and last_other.get(match.rank, 0) > match.last_line
         if match.rank is None or has_data or has_resumed:
             continue
         host, pid = (match.detail or "? 0").rsplit(" ", 1)
-        entry = Entry(match.quote.file, match.last_line, author[:2] if author else ("", match.rank))
+        entry = Entry(match.quote.file, match.last_line, author.process if author else ("", match.rank, None))
         author = author or Author(host, int(pid), match.rank, None, True, 0.0)
         if outcome:
             event = Event(author, 0, min(outcome), 0.0, None, ())
@@ -137,7 +139,7 @@ def _open_stall(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
     """Take each rank's last dump, unless that is from a stall that cleared."""
     cleared = {entry.stall: entry for entry in entries if entry.is_clearing}
     last_clearing = {entry.file: entry.line for entry in cleared.values()}
-    last: dict[tuple[str, int], Entry] = {}
+    last: dict[ProcessKey, Entry] = {}
     for entry in entries:
         # A rank can report a new wait just before it withdraws its hint.
         earlier = last.get(entry.process)
@@ -161,7 +163,7 @@ def _open_stall(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
 
 
 def _calls_made(entry: Entry) -> int:
-    return sum(member.calls for _, member in entry.dump.groups) if entry.dump else 0
+    return sum(member.calls for _, member in entry.dump.log.groups) if entry.dump else 0
 
 
 def _cleared_stalls(entries: Sequence[Entry], data: DataLines) -> Iterator[list[Entry]]:

@@ -1,9 +1,10 @@
-#include "stalls/groups.h"
+#include "stalls/calls/groups.h"
 
 #include <string.h>
 
 #include "base/system.h"
 #include "output/enter.h"
+#include "stalls/calls/sites.h"
 
 #define BUCKET_BITS 10
 #define ENTRIES_PER_MAPPING 1024
@@ -81,6 +82,15 @@ uint64_t fg_group_next_id(uint64_t first)
     return first + taken;
 }
 
+struct fg_group *fg_group_with_recorder_key(uint64_t key)
+{
+    for (struct entry *entry = newest; entry; entry = entry->older) {
+        if (entry->group.handle && entry->group.recorder_key == key)
+            return &entry->group;
+    }
+    return NULL;
+}
+
 int64_t fg_group_short_id(uint64_t id)
 {
     return id ? (int64_t)(id % (UINT64_C(1) << 48)) : -1;
@@ -93,6 +103,10 @@ static void write_group(const struct fg_group *group, struct fg_text *json)
     fg_json_number(json, "size", group->size);
     fg_json_number(json, "rank", group->rank);
     fg_json_number(json, "calls", group->calls);
+    fg_json_string(json, "name", group->name);
+    fg_json_number(json, "site", fg_call_site_refer(group->site));
+    if (group->is_inner)
+        fg_json_bool(json, "inner", true);
     fg_json_close(json, '}');
 }
 

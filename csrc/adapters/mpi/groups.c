@@ -1,19 +1,14 @@
-#include "adapters/mpi_groups.h"
+#include "adapters/mpi/groups.h"
 
-#include <string.h>
-
+#include "adapters/mpi/handles.h"
 #include "loader/dynamic.h"
 #include "stalls/watchdog.h"
 
-#define STANDARD_NULL 0x100
-#define STANDARD_WORLD 0x101
 #define RANKS_AT_ONCE 64
 
 typedef uintptr_t handle;
 
-/* Handles are ints in MPICH and its derivatives, and pointers elsewhere. */
 static struct {
-    handle mask, null, world;
     int (*initialized)(int *answer), (*finalized)(int *answer);
     int (*size)(handle communicator, int *size);
     int (*rank)(handle communicator, int *rank);
@@ -24,47 +19,9 @@ static struct {
     int (*translate)(handle from, int count, const int *ranks, handle to, int *translated);
     int (*free_group)(handle *group);
 } mpi;
+static bool is_ready;
 
-static bool find_library(struct fg_object *library)
-{
-    for (*library = (struct fg_object){0}; fg_object_next(library, false);) {
-        if (fg_object_lookup(library, "PMPI_Comm_size", false))
-            return true;
-    }
-    return false;
-}
-
-static bool has_standard_abi(const struct fg_object *library)
-{
-    char path[512];
-    fg_object_path(library, path, sizeof path);
-    return strstr(fg_basename(path), "abi");
-}
-
-bool fg_mpi_has_standard_abi(void)
-{
-    struct fg_object library;
-    return find_library(&library) && has_standard_abi(&library);
-}
-
-/* Returns MPI_COMM_WORLD, or 0 for an unknown MPI, which a wrong handle would abort. */
-static handle find_world(const struct fg_object *library)
-{
-    mpi.mask = UINTPTR_MAX;
-    if (has_standard_abi(library)) {
-        mpi.null = STANDARD_NULL;
-        /* Builds from before MPI 5 followed a draft, whose handles may differ. */
-        return fg_object_lookup(library, "PMPI_Abi_get_version", false) ? STANDARD_WORLD : 0;
-    }
-    if (fg_object_lookup(library, "ompi_mpi_comm_world", false)) {
-        /* Search all objects: with a copy relocation, the program's copy is the one in use. */
-        mpi.null = fg_lookup("ompi_mpi_comm_null", false);
-        return fg_lookup("ompi_mpi_comm_world", false);
-    }
-    mpi.mask = UINT32_MAX;
-    mpi.null = 0x04000000;
-    return fg_object_lookup(library, "MPIR_Dup_fn", false) ? 0x44000000 : 0;
-}
+struct fg_group fg_mpi_unknown_group = {.id = FG_UNKNOWN_GROUP};
 
 static struct fg_group describe(handle communicator, uint64_t id)
 {
@@ -77,24 +34,24 @@ static struct fg_group describe(handle communicator, uint64_t id)
 void fg_mpi_groups_begin(void)
 {
     struct fg_object library;
-    if (!find_library(&library))
+    if (is_ready || !fg_mpi_find_library(&library))
         return;
 #define FIND(field, name) (mpi.field = (void *)fg_object_lookup(&library, name, false))
     int started = 0, over = 1;
     if (!FIND(initialized, "PMPI_Initialized") || !FIND(finalized, "PMPI_Finalized") ||
         mpi.initialized(&started) != 0 || mpi.finalized(&over) != 0 || !started || over)
         return;
-    const handle world = find_world(&library);
-    if (!world || fg_group_of(world) || !FIND(size, "PMPI_Comm_size") ||
+    if (!fg_mpi_handles_learn(&library) || !FIND(size, "PMPI_Comm_size") ||
         !FIND(rank, "PMPI_Comm_rank") || !FIND(group, "PMPI_Comm_group") ||
         !FIND(test_inter, "PMPI_Comm_test_inter") || !FIND(remote_size, "PMPI_Comm_remote_size") ||
         !FIND(remote_group, "PMPI_Comm_remote_group") ||
         !FIND(translate, "PMPI_Group_translate_ranks") || !FIND(free_group, "PMPI_Group_free"))
         return;
 #undef FIND
-    const struct fg_group group = describe(world, FG_WORLD_GROUP);
+    struct fg_group group = describe(fg_mpi.world, FG_WORLD_GROUP);
+    fg_copy(group.name, sizeof group.name, "MPI_COMM_WORLD");
     fg_group_add(group);
-    mpi.world = world;
+    is_ready = true;
     if (group.size > 1)
         fg_watchdog_set_rank(group.rank, group.size);
 }
@@ -136,7 +93,7 @@ static void add_remote_group(struct fg_group *group, struct members *members)
 {
     int size = 0;
     mpi.remote_size(group->handle, &size);
-    const struct members remote = translate(mpi.remote_group, group->handle, size, mpi.world);
+    const struct members remote = translate(mpi.remote_group, group->handle, size, fg_mpi.world);
     if (remote.first < members->first) {
         group->rank += size;
         members->first = remote.first;
@@ -155,40 +112,32 @@ static struct fg_group *register_by_members(handle communicator)
     if (mpi.test_inter(communicator, &is_intercommunicator) != 0)
         return NULL;
     struct fg_group group = describe(communicator, FG_UNKNOWN_GROUP);
-    struct members members = translate(mpi.group, communicator, group.size, mpi.world);
+    struct members members = translate(mpi.group, communicator, group.size, fg_mpi.world);
     if (is_intercommunicator)
         add_remote_group(&group, &members);
-    if (members.first >= 0) /* Otherwise some belong to another launch, as after MPI_Comm_spawn. */
+    if (members.first >= 0) { /* Otherwise some belong to another launch, as after a spawn. */
         group.id = fg_group_next_id(members.hash);
+        fg_log_forget_group(group.id);
+    }
     return fg_group_add(group);
 }
 
 static __attribute__((noinline)) struct fg_group *register_new(uintptr_t communicator)
 {
-    static struct fg_group unknown = {.id = FG_UNKNOWN_GROUP};
     static bool has_looked;
-    if (communicator && !mpi.world && !has_looked) { /* MPI_Init was not intercepted. */
+    if (!is_ready && !has_looked) { /* MPI_Init was not intercepted. */
         has_looked = true;
         fg_mpi_groups_begin();
     }
-    communicator &= mpi.mask;
-    if (!mpi.world || !communicator || communicator == mpi.null)
-        return &unknown;
-    return fg_group_of(communicator) ?: register_by_members(communicator) ?: &unknown;
+    communicator = fg_mpi_handle(communicator, FG_MPI_COMMUNICATOR);
+    if (!is_ready || !communicator)
+        return &fg_mpi_unknown_group;
+    return fg_group_of(communicator) ?: register_by_members(communicator) ?: &fg_mpi_unknown_group;
 }
 
 struct fg_group *fg_mpi_group_of(uintptr_t communicator)
 {
-    return fg_group_of(communicator & mpi.mask) ?: register_new(communicator);
-}
-
-uintptr_t fg_mpi_handle_at(uintptr_t address)
-{
-    if (!mpi.world || !address)
-        return 0;
-    /* The address is safe to read: MPI dereferences it too. */
-    const handle found = mpi.mask == UINT32_MAX ? *(uint32_t *)address : *(handle *)address;
-    return found != mpi.null ? found : 0;
+    return fg_group_of(communicator & fg_mpi.mask) ?: register_new(communicator);
 }
 
 static uint64_t next_child_id(const struct fg_group *parent)
@@ -196,30 +145,25 @@ static uint64_t next_child_id(const struct fg_group *parent)
     return fg_hash_number(fg_hash_number(FG_HASH_START, parent->id), (uint64_t)parent->calls);
 }
 
-void fg_mpi_group_created(const struct fg_group *parent, uintptr_t created)
+struct fg_group *fg_mpi_group_created(const struct fg_group *parent, uintptr_t created)
 {
-    if (parent->handle && parent->id == FG_UNKNOWN_GROUP) {
-        fg_mpi_group_duplicated(parent, created);
-        return;
-    }
+    if (parent->handle && parent->id == FG_UNKNOWN_GROUP)
+        return fg_mpi_group_duplicated(parent, created);
     int is_intercommunicator = 0;
-    if (!created || mpi.test_inter(created, &is_intercommunicator) != 0)
-        return;
-    if (is_intercommunicator || parent->is_intercommunicator || !parent->handle) {
-        register_by_members(created);
-        return;
-    }
+    if (!created || !is_ready || mpi.test_inter(created, &is_intercommunicator) != 0)
+        return NULL;
+    if (is_intercommunicator || parent->is_intercommunicator || !parent->handle)
+        return register_by_members(created);
     /* One call can create several communicators. Their first members distinguish them. */
     const int first = translate(mpi.group, created, 1, parent->handle).first;
-    fg_group_add(describe(created, fg_hash_number(next_child_id(parent), (uint64_t)first)));
+    return fg_group_add(describe(created, fg_hash_number(next_child_id(parent), (uint64_t)first)));
 }
 
-void fg_mpi_group_duplicated(const struct fg_group *parent, uintptr_t created)
+struct fg_group *fg_mpi_group_duplicated(const struct fg_group *parent, uintptr_t created)
 {
     struct fg_group group = *parent;
     group.handle = created;
     group.id = parent->id == FG_UNKNOWN_GROUP ? FG_UNKNOWN_GROUP : next_child_id(parent);
-    group.calls = 0;
-    if (created)
-        fg_group_add(group);
+    group.calls = group.name[0] = 0;
+    return created ? fg_group_add(group) : NULL;
 }

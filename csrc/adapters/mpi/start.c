@@ -1,14 +1,15 @@
-#include "adapters/mpi_start.h"
+#include "adapters/mpi/start.h"
 
 #include "adapters/adapters.h"
-#include "adapters/mpi_groups.h"
+#include "adapters/mpi/groups.h"
+#include "adapters/mpi/handles.h"
 #include "base/settings.h"
 #include "loader/dynamic.h"
-#include "stalls/call_tracker.h"
+#include "stalls/calls/tracker.h"
 #include "stalls/watchdog.h"
 #include "verdict/assumption.h"
 
-static struct fg_diversion rows[2];
+static struct fg_diversion rows[4];
 static bool is_starting;
 
 static bool has_launcher(void)
@@ -42,19 +43,21 @@ static int err_other(void)
     return fg_mpi_has_standard_abi() || fg_lookup("ompi_mpi_comm_world", false) ? 16 : 15;
 }
 
-static int start(const struct fg_diversion *row, uintptr_t caller, int *count, char ***arguments,
-                 int required, int *provided)
+static int start(const struct fg_diversion *row, struct fg_caller caller, int *count,
+                 char ***arguments, int required, int *provided)
 {
-    if (!fg_restart_review_start(&fg_mpi_rendezvous, row->name))
-        return err_other();
     int (*real)(int *, char ***, int, int *) = row->real; /* MPI_Init ignores the last two. */
+    if (is_starting) /* One of these functions may call another. */
+        return real(count, arguments, required, provided);
+    if (!fg_restart_review_start(&fg_mpi_rendezvous, row->name + (row->name[0] == 'P')))
+        return err_other();
     fg_watchdog_start();
-    const struct fg_call call = {.name = "MPI_Init", .kind = FG_START, .peer = -1};
-    struct fg_call_slot *slot = fg_call_enter(call, caller, (uintptr_t)__builtin_frame_address(0));
+    struct fg_call_slot *slot =
+        fg_call_begin((struct fg_call){.name = "MPI_Init", .kind = FG_START, .peer = -1}, caller);
     is_starting = true;
     const int result = real(count, arguments, required, provided);
     is_starting = false;
-    fg_call_leave(slot, result != 0);
+    fg_call_end(slot, result != 0);
     if (result == 0)
         fg_assumption_begin_hazard("MPI_Init");
     if (fg_settings.stall_after_ms)
@@ -62,19 +65,22 @@ static int start(const struct fg_diversion *row, uintptr_t caller, int *count, c
     return result;
 }
 
-static int mpi_init(int *count, char ***arguments)
-{
-    return start(&rows[0], FG_CALL_SITE, count, arguments, 0, NULL);
-}
+#define WRAPPER(row)                                                                               \
+    static int start_##row(int *count, char ***arguments, int required, int *provided)             \
+    {                                                                                              \
+        return start(&rows[row], FG_CALLER, count, arguments, required, provided);                 \
+    }
+WRAPPER(0)
+WRAPPER(1)
+WRAPPER(2)
+WRAPPER(3)
 
-static int mpi_init_thread(int *count, char ***arguments, int required, int *provided)
-{
-    return start(&rows[1], FG_CALL_SITE, count, arguments, required, provided);
-}
-
+/* Fortran's bindings call the PMPI names. */
 static struct fg_diversion rows[] = {
-    {.name = "MPI_Init", .wrapper = mpi_init},
-    {.name = "MPI_Init_thread", .wrapper = mpi_init_thread},
+    {.name = "MPI_Init", .wrapper = start_0},
+    {.name = "MPI_Init_thread", .wrapper = start_1},
+    {.name = "PMPI_Init", .wrapper = start_2},
+    {.name = "PMPI_Init_thread", .wrapper = start_3},
 };
 
 static bool query_flag(const char *function)

@@ -1,0 +1,41 @@
+"""Prints one report for all ranks, where no `forkguard run` waits outside the launcher."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from forkguard.cli.common import write
+from forkguard.diagnosis.model import Finding
+from forkguard.diagnosis.stalls import control_files
+from forkguard.diagnosis.stalls.monitor import Monitor
+from forkguard.records import runs
+from forkguard.render import stall_text
+
+_POLL_SECONDS = 0.1
+_POLLS_AT_STOP = 8  # A rank takes no longer to dump: see csrc/stalls/watchdog.c.
+
+
+def main(directory: str, run_id: str, occasion: str) -> None:
+    """`occasion` is "stall", "idle" or "stop"."""
+    run = runs.Run(run_id, directory, is_default=False)
+
+    def report(finding: Finding) -> None:
+        stall = finding.stall
+        if not stall or stall.outcome in ("cleared", "ended"):  # The ranks print those.
+            return
+        if not stall.is_idle or control_files.claim(run, "idle-reported"):
+            verbose = "FORKGUARD_VERBOSE" in os.environ
+            write(sys.stderr, stall_text.live_report(finding, verbose=verbose))
+
+    monitor = Monitor(run, report)
+    if occasion == "stall":
+        while (now := control_files.read_announcement(run)).phase and not monitor.follow(now):
+            time.sleep(_POLL_SECONDS)
+        return
+    for _ in range(_POLLS_AT_STOP if occasion == "stop" else 0):
+        if monitor.has_every_dump(None):
+            break
+        time.sleep(_POLL_SECONDS)
+    monitor.report_new()
