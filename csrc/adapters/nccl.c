@@ -1,5 +1,5 @@
-/* The NCCL adapter for --stall-after. A call only enqueues work on the GPU, so the rank waits later,
- * inside CUDA: see stalls/native_waits.c. */
+/* The NCCL adapter for --stall-after. A call only enqueues work on the GPU, so the rank waits
+ * later, inside CUDA: see stalls/native_waits.c. */
 #include "adapters/adapters.h"
 #include "loader/dynamic.h"
 #include "output/enter.h"
@@ -57,9 +57,8 @@ static bool has_failed(int result)
 
 static const char *type_name(fg_word type)
 {
-    static const char names[][12] = {"int8",    "uint8",   "int32",   "uint32",
-                                     "int64",   "uint64",  "float16", "float32",
-                                     "float64", "bfloat16"};
+    static const char names[][12] = {"int8",   "uint8",   "int32",   "uint32",  "int64",
+                                     "uint64", "float16", "float32", "float64", "bfloat16"};
     return (unsigned)type < FG_COUNT(names) ? names[(unsigned)type] : NULL;
 }
 
@@ -217,7 +216,8 @@ static int wrap_CommInitRankScalable(uintptr_t *made, int size, int rank, int co
                                      struct unique_id *ids, void *config)
 {
     struct start start = begin_init(CommInitRankScalable, ids, size, rank, FG_CALLER);
-    return end_start(&start, made, REAL(CommInitRankScalable)(made, size, rank, count, ids, config));
+    return end_start(&start, made,
+                     REAL(CommInitRankScalable)(made, size, rank, count, ids, config));
 }
 
 /* Its id comes from the parent's, the number of this call, and the colour. */

@@ -7,7 +7,7 @@
 #include "stalls/calls/tracker.h"
 
 #define PARAMETERS fg_word a, fg_word b, fg_word c, fg_word d, fg_word e
-#define CALL(row) ((fg_word(*)(PARAMETERS))(row).real)(a, b, c, d, e)
+#define CALL(row) ((fg_word (*)(PARAMETERS))(row).real)(a, b, c, d, e)
 
 static struct fg_diversion cuda_rows[5], torch_rows[3];
 

@@ -114,7 +114,8 @@ static const char *value_of(struct entry entry, const char *key)
 static void copy_value(struct entry entry, const char *key, char *into, size_t size)
 {
     const char *value = value_of(entry, key);
-    fg_text_add_bytes(&(struct fg_text){memset(into, 0, size), size, 0}, value, strcspn(value, "\""));
+    fg_text_add_bytes(&(struct fg_text){memset(into, 0, size), size, 0}, value,
+                      strcspn(value, "\""));
 }
 
 static int64_t count_elements(struct entry entry)
@@ -139,7 +140,8 @@ static struct fg_group *group_of(const struct source *source, struct entry entry
 {
     char name[128];
     copy_value(entry, "\"process_group\":[\"", name, sizeof name);
-    struct fg_group *group = fg_group_with_recorder_key(fg_torch_recorder_key(source->backend, name));
+    struct fg_group *group =
+        fg_group_with_recorder_key(fg_torch_recorder_key(source->backend, name));
     char time_us[17]; /* Without its last three digits, the time fits the parser. */
     copy_value(entry, "\"time_created_ns\":", time_us, sizeof time_us);
     return group && fg_parse_number(time_us, NULL) >= group->created_us ? group : NULL;

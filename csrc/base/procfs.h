@@ -16,7 +16,7 @@ struct fg_task {
     int wait_status; /* of a zombie */
     int64_t cpu_ticks;
     int64_t reaped_ticks; /* of the children that it has waited for */
-    int64_t start_ticks; /* With the pid, it identifies a process uniquely. exec keeps both. */
+    int64_t start_ticks;  /* With the pid, it identifies a process uniquely. exec keeps both. */
 };
 
 struct fg_proc_path {

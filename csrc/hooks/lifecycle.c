@@ -173,7 +173,8 @@ static __attribute__((constructor)) void before_main(void)
         const struct fg_rank place = fg_rank_from_lightning();
         fg_watchdog_set_rank_if_unknown(place.rank, place.world_size);
     }
-    if (fg_settings.is_watched && (fg_python.start || fg_lookup("PMPI_Init", true) || fg_lookup("ncclAllReduce", true)))
+    if (fg_settings.is_watched &&
+        (fg_python.start || fg_lookup("PMPI_Init", true) || fg_lookup("ncclAllReduce", true)))
         fg_watchdog_start_with_program(is_lead);
 }
 

@@ -9,13 +9,13 @@
 #include "output/enter.h"
 #include "stacks/python/authorship.h"
 #include "stalls/calls/channels.h"
+#include "stalls/calls/groups.h"
 #include "stalls/calls/requests.h"
 #include "stalls/calls/sites.h"
-#include "stalls/detector.h"
-#include "stalls/report.h"
 #include "stalls/deadlock_watch.h"
-#include "stalls/calls/groups.h"
+#include "stalls/detector.h"
 #include "stalls/libc_calls.h"
+#include "stalls/report.h"
 #include "stalls/watchdog.h"
 
 FG_EXPORT void forkguard_watch(int is_watched, int64_t stall_after_ms, int kills_on_stall)
@@ -101,7 +101,9 @@ FG_EXPORT int forkguard_enter(const char *name, int kind, uint32_t group_id, int
     struct fg_group *group = group_id ? fg_group_of(handle_of(group_id)) : NULL;
     struct fg_call call = {.name = name,
                            .type = type,
-                           .group = group ? group->id : group_id ? FG_UNKNOWN_GROUP : 0,
+                           .group = group      ? group->id
+                                    : group_id ? FG_UNKNOWN_GROUP
+                                               : 0,
                            .number = number,
                            .count = (int64_t)count_high << 32 | count_low,
                            .peer = peer,
@@ -130,7 +132,8 @@ FG_EXPORT int forkguard_wait(uint32_t handle)
     const struct fg_call *call = fg_request_find(request_of(handle));
     const bool is_open = call && (call->state == FG_ENQUEUED || call->state == FG_END_UNSEEN);
     struct fg_call_slot *slot = fg_call_slot_for(FG_PYTHON_CALLER);
-    fg_call_enter(slot, is_open ? call : &(struct fg_call){"wait", .kind = FG_OWN_CALLS, .peer = -1},
+    fg_call_enter(slot,
+                  is_open ? call : &(struct fg_call){"wait", .kind = FG_OWN_CALLS, .peer = -1},
                   FG_PYTHON_CALLER);
     fg_request_keep(request_of(handle), &(struct fg_call){.state = FG_DONE});
     return number_of(slot);

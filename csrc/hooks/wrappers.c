@@ -6,11 +6,11 @@
 
 #include "base/settings.h"
 #include "cures/sigterm.h"
-#include "loader/hidden_handlers.h"
 #include "hooks/exit.h"
 #include "hooks/forking.h"
 #include "hooks/lifecycle.h"
 #include "hooks/python_hooks.h"
+#include "loader/hidden_handlers.h"
 #include "loader/real.h"
 #include "stalls/watchdog.h"
 #include "threads/creation.h"

@@ -5,7 +5,8 @@
 #include "base/system.h"
 #include "loader/real.h"
 
-static pid_t owner FG_WRITTEN_AT_FORK(2); /* A vfork child shares this memory, and must leave it alone. */
+static pid_t
+    owner FG_WRITTEN_AT_FORK(2); /* A vfork child shares this memory, and must leave it alone. */
 
 static struct handler {
     fg_signal_observer *observer;

@@ -46,7 +46,8 @@ static bool find_table(int fd, const struct fg_object *object, Elf64_Shdr *table
     const Elf64_Shdr *best = NULL;
     for (const Elf64_Shdr *section = scratch.sections; section < scratch.sections + count;
          section++) {
-        if ((section->sh_type == SHT_SYMTAB && (section->sh_size <= MAX_SYMTAB_SIZE || fg_reads_large_symtabs)) ||
+        if ((section->sh_type == SHT_SYMTAB &&
+             (section->sh_size <= MAX_SYMTAB_SIZE || fg_reads_large_symtabs)) ||
             (section->sh_type == SHT_DYNSYM && !best))
             best = section;
     }

@@ -20,7 +20,7 @@ bool fg_thread_dump_write(pid_t pid, enum fg_detail detail, pid_t thread_of_inte
 struct fg_thread_snapshot {
     struct fg_frame where;
     char source[120];
-    char place[512];          /* from fg_blame_describe */
+    char place[512];               /* from fg_blame_describe */
     struct fg_native_stack native; /* empty unless with_native */
 };
 

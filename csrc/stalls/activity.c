@@ -3,8 +3,8 @@
 #include <fcntl.h>
 #include <sys/param.h>
 
-#include "base/settings.h"
 #include "base/peek.h"
+#include "base/settings.h"
 #include "stacks/thread_dump.h"
 #include "stalls/children.h"
 #include "stalls/library_threads.h"
@@ -38,8 +38,10 @@ static void add_io(struct io *io, pid_t pid, pid_t thread, int sign)
     char counts[256];
     if (!fg_read_file(fg_proc_path(pid, thread, "io").text, counts, sizeof counts))
         return;
-    io->bytes += sign * (fg_labelled_number(counts, "rchar:") + fg_labelled_number(counts, "wchar:"));
-    io->calls += sign * (fg_labelled_number(counts, "syscr:") + fg_labelled_number(counts, "syscw:"));
+    io->bytes +=
+        sign * (fg_labelled_number(counts, "rchar:") + fg_labelled_number(counts, "wchar:"));
+    io->calls +=
+        sign * (fg_labelled_number(counts, "syscr:") + fg_labelled_number(counts, "syscw:"));
     io->storage_bytes += sign * fg_labelled_number(counts, "read_bytes:"); /* through mmap too */
 }
 
@@ -70,13 +72,15 @@ static void add_own_thread(struct sample *sample, const struct fg_waits *waits, 
         add_io(&sample->io, 0, thread, -1);
     else
         sample->is_in_disk_wait |= task.state == 'D';
-    if (fg_is_own_thread(&task) || fg_is_library_thread(thread) || fg_waits_include(waits, thread)) {
+    if (fg_is_own_thread(&task) || fg_is_library_thread(thread) ||
+        fg_waits_include(waits, thread)) {
         sample->ticks -= task.cpu_ticks;
         sample->left_out += fg_hash_number(FG_HASH_START, (uint64_t)thread);
         return;
     }
     const struct fg_wait wait = wait_of(0, thread);
-    sample->is_any_in_sleep |= ends_soon(wait) && (thread == waits->caller || is_long(wait) || fg_thread_runs_users_code(thread));
+    sample->is_any_in_sleep |= ends_soon(wait) && (thread == waits->caller || is_long(wait) ||
+                                                   fg_thread_runs_users_code(thread));
     if (thread == waits->caller) {
         sample->is_caller_running = task.state == 'R';
         sample->is_caller_in_sleep = ends_soon(wait);

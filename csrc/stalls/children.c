@@ -9,8 +9,8 @@
 #include "output/enter.h"
 #include "output/records.h"
 #include "output/sites.h"
-#include "stalls/own_thread.h"
 #include "stacks/python/interpreter.h"
+#include "stalls/own_thread.h"
 
 #define MAX_RECORDED_DEATHS 64
 
@@ -127,7 +127,8 @@ size_t fg_children_list_unwatched(pid_t *descendants, size_t room, bool *has_wat
         for (size_t k = 0; k < left_out_count; k++)
             search.is_found |= left_out[k] == task.parent;
         if (!search.is_found)
-            fg_each_numbered_entry(fg_proc_path(search.process, 0, "task").text, stop_at_own_thread, &search);
+            fg_each_numbered_entry(fg_proc_path(search.process, 0, "task").text, stop_at_own_thread,
+                                   &search);
         if (search.is_found)
             left_out[left_out_count++] = search.process;
         else

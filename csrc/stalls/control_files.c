@@ -32,9 +32,9 @@ static const char *path_of(const char *name, int64_t number)
 static const char *stamp_path(enum fg_stamp stamp)
 {
     static const char names[][12] = {
-        [FG_CHANGES_STAMP] = "changes", [FG_REQUEST_STAMP] = "ask",
-        [FG_IDLE_STAMP] = "idle",       [FG_DATA_STAMP] = "data-",
-        [FG_WORK_STAMP] = "work-",      [FG_HEARTBEAT_STAMP] = "heartbeat-",
+        [FG_CHANGES_STAMP] = "changes",    [FG_REQUEST_STAMP] = "ask",
+        [FG_IDLE_STAMP] = "idle",          [FG_DATA_STAMP] = "data-",
+        [FG_WORK_STAMP] = "work-",         [FG_HEARTBEAT_STAMP] = "heartbeat-",
         [FG_EXPECTED_STAMP] = "expected-",
     };
     return path_of(names[stamp], fg_ends_with(names[stamp], "-") ? launch : -1);
@@ -175,9 +175,10 @@ void fg_answer_write(int rank, const struct fg_answer_to_stall *answer)
 struct fg_answer_to_stall fg_answer_read(int rank)
 {
     const char *content = load(answer_path(rank));
-    return (struct fg_answer_to_stall){
-        fg_labelled_number(content, "stall:"), fg_labelled_number(content, "calls:"),
-        (uint32_t)fg_labelled_number(content, "balance:"), fg_labelled_number(content, "gpu:") == 1};
+    return (struct fg_answer_to_stall){fg_labelled_number(content, "stall:"),
+                                       fg_labelled_number(content, "calls:"),
+                                       (uint32_t)fg_labelled_number(content, "balance:"),
+                                       fg_labelled_number(content, "gpu:") == 1};
 }
 
 static const char *registry_path(int rank)

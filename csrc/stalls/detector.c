@@ -28,14 +28,16 @@ static void start_reporter(struct fg_detector *detector, const char *occasion)
         fg_reporter_start(occasion);
 }
 
-static void announce(struct fg_detector *detector, int64_t stall, enum fg_phase phase, bool is_merged)
+static void announce(struct fg_detector *detector, int64_t stall, enum fg_phase phase,
+                     bool is_merged)
 {
-    detector->announcement = (struct fg_announcement){stall,
-                                                      phase,
-                                                      fg_watchdog_rank().rank,
-                                                      detector->now_ms - detector->own.since_ms,
-                                                      fg_group_short_id(detector->own.wait.call.group),
-                                                      is_merged};
+    detector->announcement =
+        (struct fg_announcement){stall,
+                                 phase,
+                                 fg_watchdog_rank().rank,
+                                 detector->now_ms - detector->own.since_ms,
+                                 fg_group_short_id(detector->own.wait.call.group),
+                                 is_merged};
     fg_announcement_write(&detector->announcement);
 }
 
@@ -67,7 +69,8 @@ static void end_own_stall_if_over(struct fg_detector *detector, enum fg_outcome 
     if (!stall || detector->killed_at_ms)
         return;
     const struct fg_call_wait *wait = &detector->own.wait;
-    const enum fg_outcome outcome = wait->id ? fg_wait_outcome(&detector->waits, wait) : without_wait;
+    const enum fg_outcome outcome =
+        wait->id ? fg_wait_outcome(&detector->waits, wait) : without_wait;
     if (outcome == FG_STILL_WAITING)
         return;
     detector->own.number = detector->warning->first_ms = 0;
@@ -105,8 +108,9 @@ static void poll_control_files(struct fg_detector *detector)
     /* While a stall from before this process stands, only its heartbeat says if it is alive. */
     const bool has_stale_stall = detector->announcement.phase == FG_STALLED &&
                                  detector->announcement.stall == detector->stale_stall;
-    const int64_t interval_ms =
-        must_poll ? fg_rules_poll_interval_ms(detector) : has_stale_stall ? 1000 : INT64_MAX;
+    const int64_t interval_ms = must_poll         ? fg_rules_poll_interval_ms(detector)
+                                : has_stale_stall ? 1000
+                                                  : INT64_MAX;
     if (!fg_control_files_have_changed() && detector->now_ms - detector->last_poll_ms < interval_ms)
         return;
     detector->last_poll_ms = detector->now_ms;
@@ -138,7 +142,8 @@ static void update_inputs(struct fg_detector *detector)
     fg_waits_update(&detector->waits, detector->now_ms, suspended_ms);
     /* Until its wait was recognised, a thread that spins in it counted as working. */
     if (detector->waits.current.id != wait_before) {
-        const int64_t since_ms = detector->waits.current.id ? detector->waits.current.since_ms : INT64_MAX;
+        const int64_t since_ms =
+            detector->waits.current.id ? detector->waits.current.since_ms : INT64_MAX;
         detector->activity.spinning_ms = MIN(detector->activity.spinning_ms, since_ms);
     }
     if (fg_rules_is_sample_due(detector))
@@ -155,8 +160,9 @@ static void update_stall(struct fg_detector *detector)
 {
     publish_expected_wait(detector);
     poll_control_files(detector);
-    const bool has_reason = detector->warning->first_ms ||
-                            (detector->has_deadlocked_child && fg_rules_stalled_ms(detector) >= detector->limit_ms);
+    const bool has_reason =
+        detector->warning->first_ms ||
+        (detector->has_deadlocked_child && fg_rules_stalled_ms(detector) >= detector->limit_ms);
     end_own_stall_if_over(detector, has_reason ? FG_STILL_WAITING : FG_CLEARED);
     if (detector->limit_ms && fg_rules_is_limit_reached(detector))
         begin_own_stall(detector);
@@ -182,7 +188,8 @@ static void vote(struct fg_detector *detector)
 {
     const enum fg_vote vote = fg_rules_vote(detector);
     if (vote != FG_BLOCKED && fg_settings.kills_on_stall &&
-        detector->now_ms - detector->stall.voted_ms >= MAX(fg_rules_poll_interval_ms(detector), 2 * FG_TICK_MS)) {
+        detector->now_ms - detector->stall.voted_ms >=
+            MAX(fg_rules_poll_interval_ms(detector), 2 * FG_TICK_MS)) {
         detector->stall.voted_ms = detector->now_ms;
         fg_stamp_update(vote == FG_MOVES_DATA ? FG_DATA_STAMP : FG_WORK_STAMP);
     }
@@ -191,7 +198,8 @@ static void vote(struct fg_detector *detector)
 static void respond_to_stall(struct fg_detector *detector)
 {
     /* A launcher's own polling must not delay the kill of its ranks. */
-    if (detector->is_rank || (detector->announcement.rank < 0 && !detector->activity.has_watched_descendants))
+    if (detector->is_rank ||
+        (detector->announcement.rank < 0 && !detector->activity.has_watched_descendants))
         vote(detector);
     if (!detector->is_rank && !detector->own.number)
         return;
@@ -245,7 +253,8 @@ static void respond(struct fg_detector *detector)
 {
     if (detector->request >= 0 && detector->request != detector->answered_request) {
         detector->answered_request = detector->request;
-        fg_report_dump(&(struct fg_dump){detector, FG_FOR_REQUEST, {.doing = fg_rules_doing(detector, 0)}});
+        fg_report_dump(
+            &(struct fg_dump){detector, FG_FOR_REQUEST, {.doing = fg_rules_doing(detector, 0)}});
     }
     if (fg_rules_is_stalled(detector))
         respond_to_stall(detector);
@@ -270,7 +279,8 @@ static enum fg_vote strongest_vote(struct fg_detector *detector)
         MAX(fg_tally_of_stamps(tally, detector->now_ms, lifetime_ms), fg_rules_vote(detector));
     if (heard != FG_BLOCKED || !detector->own.number)
         return MAX(heard, FG_MAY_WORK);
-    for (int read = 0; read < ANSWERS_IN_A_TICK && tally->answers.count < detector->world_size; read++) {
+    for (int read = 0; read < ANSWERS_IN_A_TICK && tally->answers.count < detector->world_size;
+         read++) {
         const struct fg_answer_to_stall answer = fg_answer_read(tally->answers.count);
         if (answer.stall < detector->stall.number)
             break;
@@ -282,9 +292,11 @@ static enum fg_vote strongest_vote(struct fg_detector *detector)
 static void kill_job_if_due(struct fg_detector *detector, bool is_reporting)
 {
     const int64_t waited_ms = fg_rules_stalled_ms(detector);
-    const bool may_decide = detector->own.number || waited_ms >= (FG_LIMITS_FOR_WORK - 1) * detector->limit_ms;
+    const bool may_decide =
+        detector->own.number || waited_ms >= (FG_LIMITS_FOR_WORK - 1) * detector->limit_ms;
     if (!may_decide || !fg_rules_is_stalled(detector) || !detector->stall.has_dump ||
-        detector->killed_at_ms || !fg_may_kill(strongest_vote(detector), waited_ms, detector->limit_ms))
+        detector->killed_at_ms ||
+        !fg_may_kill(strongest_vote(detector), waited_ms, detector->limit_ms))
         return;
     const int64_t reported_ms = detector->stall.reported_ms;
     if (is_reporting && detector->now_ms - reported_ms < LONGEST_REPORT_MS)
@@ -292,8 +304,8 @@ static void kill_job_if_due(struct fg_detector *detector, bool is_reporting)
     fg_announcement_read(&detector->announcement);
     if (detector->announcement.phase != FG_STALLED)
         return;
-    announce(detector, detector->announcement.stall, fg_rank_is_restarted() ? FG_RESTARTING : FG_KILLING,
-             detector->announcement.is_merged);
+    announce(detector, detector->announcement.stall,
+             fg_rank_is_restarted() ? FG_RESTARTING : FG_KILLING, detector->announcement.is_merged);
     fg_report_event(detector, detector->stall.number, FG_KILLED, waited_ms);
 }
 
@@ -330,13 +342,15 @@ void fg_detector_stop(struct fg_detector *detector)
     if (!detector->is_rank || !detector->limit_ms || is_reported || detector->killed_at_ms)
         return;
     update_inputs(detector);
-    if (detector->baseline_ms > detector->waits.quiet_since_ms && detector->activity.sampled_ms < detector->now_ms - FG_TICK_MS)
+    if (detector->baseline_ms > detector->waits.quiet_since_ms &&
+        detector->activity.sampled_ms < detector->now_ms - FG_TICK_MS)
         sample_activity(detector);
     const struct fg_dump dump = {detector, FG_FOR_STOP, {.doing = fg_rules_doing(detector, 0)}};
     fg_report_dump(&dump);
     const bool has_stall = fg_rules_waited_ms(detector) >= FG_SHORTEST_STALL_AT_STOP_MS;
-    const bool is_stuck = dump.response.doing == FG_IDLE && !fg_rules_is_waiting(detector) &&
-                          detector->now_ms - detector->waits.quiet_since_ms >= FG_SHORTEST_STALL_AT_STOP_MS;
+    const bool is_stuck =
+        dump.response.doing == FG_IDLE && !fg_rules_is_waiting(detector) &&
+        detector->now_ms - detector->waits.quiet_since_ms >= FG_SHORTEST_STALL_AT_STOP_MS;
     if ((has_stall || (is_stuck && detector->waits.has_made_calls)) && !can_merge())
         fg_report_print(&dump);
     else if (has_stall && fg_stop_claim())
@@ -346,13 +360,14 @@ void fg_detector_stop(struct fg_detector *detector)
 void fg_detector_begin(struct fg_detector *detector)
 {
     const int64_t now_ms = fg_uptime_ms();
-    *detector = (struct fg_detector){.now_ms = now_ms,
-                                     .limit_ms = fg_settings.stall_after_ms,
-                                     .waits = {.caller = fg_pid(), .quiet_since_ms = now_ms, .asleep_since_ms = now_ms},
-                                     .warning = &fg_library_warning,
-                                     .last_tick_end_ms = now_ms,
-                                     .log_due_ms = now_ms + FIRST_LOG_MS,
-                                     .started_ms = now_ms};
+    *detector = (struct fg_detector){
+        .now_ms = now_ms,
+        .limit_ms = fg_settings.stall_after_ms,
+        .waits = {.caller = fg_pid(), .quiet_since_ms = now_ms, .asleep_since_ms = now_ms},
+        .warning = &fg_library_warning,
+        .last_tick_end_ms = now_ms,
+        .log_due_ms = now_ms + FIRST_LOG_MS,
+        .started_ms = now_ms};
     fg_announcement_read(&detector->announcement);
     detector->stale_stall = detector->announcement.stall;
     detector->heartbeat_at_start = fg_stamp_read(FG_HEARTBEAT_STAMP);
@@ -365,6 +380,7 @@ void fg_detector_end(struct fg_detector *detector, int status)
     detector->waits.native.id = 0;
     end_own_stall_if_over(detector, status || detector->warning->is_fatal ? FG_FAILED : FG_CLEARED);
     fg_report_exit(status);
-    if (fg_calls_have_started()) /* Else the rank may be a script, which runs other programs next. */
+    if (fg_calls_have_started()) /* Else the rank may be a script, which runs other programs next.
+                                  */
         write_answer(detector, answer_for(detector, FG_EVERY_STALL));
 }

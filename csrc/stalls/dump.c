@@ -75,8 +75,9 @@ pid_t fg_dump_thread(const struct fg_dump *dump)
 const char *fg_doing_name(enum fg_doing doing)
 {
     static const char names[][16] = {
-        [FG_IDLE] = "idle",           [FG_SLEEPING] = "sleeping", [FG_SPINNING] = "spinning",
-        [FG_COMPUTING] = "computing", [FG_CALLING] = "calling",   [FG_TRANSFERRING] = "transferring",
+        [FG_IDLE] = "idle",         [FG_SLEEPING] = "sleeping",
+        [FG_SPINNING] = "spinning", [FG_COMPUTING] = "computing",
+        [FG_CALLING] = "calling",   [FG_TRANSFERRING] = "transferring",
     };
     return names[doing];
 }
@@ -103,7 +104,8 @@ static void write_wait(const struct fg_dump *dump, struct fg_text *json)
     fg_json_string(json, "name", wait->call.name ?: "?");
     fg_json_string(json, "kind", fg_call_kind_name(wait->call.kind));
     /* Prefer the live stack: many callers can share one call site. */
-    const struct fg_thread_snapshot *snapshot = fg_thread_snapshot_take(0, fg_dump_thread(dump), false);
+    const struct fg_thread_snapshot *snapshot =
+        fg_thread_snapshot_take(0, fg_dump_thread(dump), false);
     if (snapshot && snapshot->where.file[0]) {
         fg_frame_write(&snapshot->where, "where", json);
         fg_json_string(json, "source", snapshot->source);
@@ -116,7 +118,8 @@ static void write_wait(const struct fg_dump *dump, struct fg_text *json)
     write_awaited(wait, json);
 }
 
-static void write_calls(enum fg_detail detail, int64_t awaited, int64_t announced, struct fg_text *json)
+static void write_calls(enum fg_detail detail, int64_t awaited, int64_t announced,
+                        struct fg_text *json)
 {
     fg_json_string(json, "framework", fg_framework);
     fg_groups_write(awaited, announced, json);
@@ -141,7 +144,10 @@ static void write_occasion(const struct fg_dump *dump, struct fg_text *json)
     fg_json_number(json, "dump", serial);
     fg_json_number(json, "stall", dump->reason == FG_FOR_STALL ? detector->stall.number : -1);
     fg_json_number(json, "ask", dump->reason == FG_FOR_REQUEST ? detector->request : -1);
-    fg_json_string(json, "reason", dump->reason == FG_FOR_IDLENESS ? "idle" : dump->reason == FG_FOR_STOP ? "stop" : NULL);
+    fg_json_string(json, "reason",
+                   dump->reason == FG_FOR_IDLENESS ? "idle"
+                   : dump->reason == FG_FOR_STOP   ? "stop"
+                                                   : NULL);
     fg_json_number(json, "limit_ms", detector->limit_ms ?: -1);
     fg_json_number(json, "quiet_ms", detector->now_ms - detector->waits.quiet_since_ms);
 }
@@ -153,8 +159,9 @@ void fg_dump_write(const struct fg_dump *dump, enum fg_detail detail, fg_record_
     /* Keep a waiting rank's dump short: there may be thousands, and the cause is elsewhere. */
     const bool is_short = is_waiting && dump->reason != FG_FOR_REQUEST;
     /* A healthy job that is told to stop should not be kept. */
-    const bool is_passing = dump->reason == FG_FOR_STOP &&
-                            detector->now_ms - detector->waits.quiet_since_ms < FG_SHORTEST_STALL_AT_STOP_MS / 2;
+    const bool is_passing =
+        dump->reason == FG_FOR_STOP &&
+        detector->now_ms - detector->waits.quiet_since_ms < FG_SHORTEST_STALL_AT_STOP_MS / 2;
     serial += detail == FG_FULL;
     if (!is_short && !is_passing)
         write_children(dump, detail, sink);
@@ -179,7 +186,8 @@ void fg_dump_write(const struct fg_dump *dump, enum fg_detail detail, fg_record_
     const struct fg_known_caller known_before = fg_known_caller;
     const struct fg_call_slot *slot = detector->waits.current.slot;
     if (is_short && slot && slot->sequence & 1 && slot->caller.address)
-        fg_known_caller = (struct fg_known_caller){slot->thread, slot->caller.address, slot->caller.frame};
+        fg_known_caller =
+            (struct fg_known_caller){slot->thread, slot->caller.address, slot->caller.frame};
     if (!is_passing && (detail == FG_FULL || !is_short))
         write_threads(0, is_short ? FG_BRIEF : detail, fg_dump_thread(dump), json);
     fg_known_caller = known_before;

@@ -38,8 +38,8 @@ static void map_file(void)
     if (fd >= 0 && fg_fstat(fd, &status) && S_ISREG(status.st_mode) &&
         status.st_uid == syscall(SYS_geteuid) &&
         (status.st_size || fg_write(fd, (char[sizeof own]){0}, sizeof own) == sizeof own)) {
-        void *memory = (void *)syscall(SYS_mmap, NULL, sizeof own, PROT_READ | PROT_WRITE,
-                                       MAP_SHARED, fd, 0);
+        void *memory =
+            (void *)syscall(SYS_mmap, NULL, sizeof own, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
         shared = memory == MAP_FAILED ? &own : memory;
     }
     if (fd >= 0)

@@ -51,12 +51,14 @@ static bool is_of_a_runtime_that_polls(pid_t id)
         const struct fg_thread *thread = &fg_threads->threads[i];
         const char *runtime = fg_threads->starts[thread->start].runtime;
         if (thread->state == FG_THREAD_LIVE && thread->id == id)
-            return fg_is_among("CUDA MPI ", runtime, strlen(runtime)) || fg_starts_with(runtime, "libnccl");
+            return fg_is_among("CUDA MPI ", runtime, strlen(runtime)) ||
+                   fg_starts_with(runtime, "libnccl");
     }
     return false;
 }
 
 bool fg_is_library_thread(pid_t thread)
 {
-    return is_of_a_runtime_that_polls(thread) || contains(&of_libraries, thread) || (open_starts && !contains(&before_start, thread));
+    return is_of_a_runtime_that_polls(thread) || contains(&of_libraries, thread) ||
+           (open_starts && !contains(&before_start, thread));
 }

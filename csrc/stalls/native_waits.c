@@ -38,7 +38,8 @@ static const struct pattern {
 static bool fits(const struct pattern *pattern, const struct fg_native_stack *stack)
 {
     for (size_t i = 0; i < stack->depth; i++) {
-        if (strstr(stack->symbols[i], pattern->first) && strstr(stack->symbols[i], pattern->second) &&
+        if (strstr(stack->symbols[i], pattern->first) &&
+            strstr(stack->symbols[i], pattern->second) &&
             fg_starts_with(fg_object_name(&stack->frames[i].object), pattern->library))
             return true;
     }

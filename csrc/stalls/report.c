@@ -159,7 +159,8 @@ void fg_report_dump(const struct fg_dump *dump)
     fg_dump_write(dump, FG_FULL, fg_record_commit);
 }
 
-void fg_report_event(const struct fg_detector *detector, int64_t stall, enum fg_outcome outcome, int64_t waited_ms)
+void fg_report_event(const struct fg_detector *detector, int64_t stall, enum fg_outcome outcome,
+                     int64_t waited_ms)
 {
     static const struct {
         char name[8], headline[48];

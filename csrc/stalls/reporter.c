@@ -59,7 +59,8 @@ static int keep(void *unused)
         syscall(SYS_dup3, command->console, STDERR_FILENO, 0);
     fg_close_range(0, STDERR_FILENO - 1);
     fg_close_range(STDERR_FILENO + 1, INT_MAX);
-    const pid_t child = clone(execute, command->stacks[1] + STACK_BYTES, CLONE_VM | CLONE_VFORK, NULL);
+    const pid_t child =
+        clone(execute, command->stacks[1] + STACK_BYTES, CLONE_VM | CLONE_VFORK, NULL);
     int status = 1;
     return child < 0 || syscall(SYS_wait4, child, &status, __WALL, NULL) < 0 || status != 0;
 }

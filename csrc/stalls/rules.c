@@ -64,7 +64,8 @@ bool fg_rules_must_poll(const struct fg_detector *detector)
 {
     const struct fg_call_wait *wait = &detector->waits.current;
     const int64_t since_ms = wait->id ? wait->since_ms : progress_ms(detector);
-    const bool is_held_up = detector->limit_ms && detector->now_ms - since_ms >= detector->limit_ms / 4;
+    const bool is_held_up =
+        detector->limit_ms && detector->now_ms - since_ms >= detector->limit_ms / 4;
     /* A process that stays idle has said so, and may idle for days. */
     const bool is_launcher = detector->activity.has_watched_descendants && !detector->is_rank;
     return fg_rules_is_stalled(detector) || detector->warning->first_ms ||
@@ -89,8 +90,8 @@ int64_t fg_rules_waited_ms(const struct fg_detector *detector)
 int64_t fg_rules_warned_ms(const struct fg_detector *detector)
 {
     const struct fg_library_warning *warning = detector->warning;
-    const bool has_stopped =
-        !warning->is_fatal && !is_within(detector, warning->last_ms, warning->period_ms + FG_RESPONSE_MS);
+    const bool has_stopped = !warning->is_fatal && !is_within(detector, warning->last_ms,
+                                                              warning->period_ms + FG_RESPONSE_MS);
     if (!warning->first_ms || has_stopped)
         return 0;
     return MIN(warning->last_ms - warning->first_ms + warning->period_ms + 1,
@@ -152,12 +153,13 @@ enum fg_vote fg_rules_vote(const struct fg_detector *detector)
     const struct fg_activity *activity = &detector->activity;
     const int64_t data_ms =
         MAX(MAX(activity->data_ms, detector->waits.quiet_since_ms), detector->expected_ms);
-    const int64_t work_ms = MAX(MAX(activity->computing_ms, activity->spinning_ms), activity->sleep_ms);
+    const int64_t work_ms =
+        MAX(MAX(activity->computing_ms, activity->spinning_ms), activity->sleep_ms);
     if (is_within(detector, data_ms, detector->limit_ms))
         return FG_MOVES_DATA;
-    const bool may_transfer = fg_rules_is_waiting(detector) && !detector->waits.is_on_gpu &&
-                              detector->waits.current.call.count / SLOWEST_ELEMENTS_PER_MS >
-                                  fg_rules_waited_ms(detector);
+    const bool may_transfer =
+        fg_rules_is_waiting(detector) && !detector->waits.is_on_gpu &&
+        detector->waits.current.call.count / SLOWEST_ELEMENTS_PER_MS > fg_rules_waited_ms(detector);
     const int64_t window_ms = MAX(detector->limit_ms, 3 * FG_TICK_MS);
     return is_within(detector, work_ms, window_ms) || may_transfer || !has_been_measured(detector)
                ? FG_MAY_WORK
@@ -166,9 +168,11 @@ enum fg_vote fg_rules_vote(const struct fg_detector *detector)
 
 bool fg_rules_is_limit_reached(const struct fg_detector *detector)
 {
-    const bool is_warned = fg_rules_warned_ms(detector) && !detector->warning->is_period_shortened &&
+    const bool is_warned = fg_rules_warned_ms(detector) &&
+                           !detector->warning->is_period_shortened &&
                            !is_within(detector, detector->expected_ms, detector->limit_ms);
-    return !detector->own.number && (fg_rules_stalled_ms(detector) >= detector->limit_ms || is_warned);
+    return !detector->own.number &&
+           (fg_rules_stalled_ms(detector) >= detector->limit_ms || is_warned);
 }
 
 bool fg_rules_is_announced(const struct fg_detector *detector)
@@ -199,7 +203,8 @@ void fg_rules_follow_announcement(struct fg_detector *detector)
 
 static bool is_overdue(const struct fg_detector *detector, enum fg_doing doing, int64_t late_ms)
 {
-    return doing > FG_IDLE && doing < FG_CALLING && late_ms >= FG_LIMITS_FOR_WORK * detector->limit_ms;
+    return doing > FG_IDLE && doing < FG_CALLING &&
+           late_ms >= FG_LIMITS_FOR_WORK * detector->limit_ms;
 }
 
 struct fg_response fg_rules_respond_to_stall(struct fg_detector *detector)

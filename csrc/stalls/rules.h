@@ -116,7 +116,8 @@ struct fg_response fg_rules_respond_unprompted(struct fg_detector *detector);
 /* True once, when the rank has made a call since its last unprompted dump. */
 bool fg_rules_has_resumed(struct fg_detector *detector);
 
-/* Each is true once: when the process has made no progress for the limit, and when it does again. */
+/* Each is true once: when the process has made no progress for the limit, and when it does again.
+ */
 bool fg_rules_has_become_idle(struct fg_detector *detector);
 bool fg_rules_has_left_idle(struct fg_detector *detector);
 

@@ -67,7 +67,8 @@ static int64_t moved_by(const struct nlmsghdr *message)
         entry->bytes = traffic.bytes_acked + traffic.bytes_received;
         entry->segments = traffic.segments_out + traffic.segments_in;
         const struct entry *old = bucket_of(before, entry->inode);
-        const uint64_t bytes = entry->bytes - old->bytes, segments = entry->segments - old->segments;
+        const uint64_t bytes = entry->bytes - old->bytes,
+                       segments = entry->segments - old->segments;
         return bytes >= segments * FG_SMALLEST_DATA_PIECE ? (int64_t)bytes : 0;
     }
     return 0;
@@ -85,8 +86,8 @@ static int64_t moved_in_family(int fd, uint8_t family)
     int64_t moved = 0;
     if (syscall(SYS_sendto, fd, &request, sizeof request, 0, NULL, 0) < 0)
         return 0;
-    for (ssize_t left; (left = syscall(SYS_recvfrom, fd, reply, sizeof reply, MSG_DONTWAIT, NULL,
-                                       NULL)) > 0;) {
+    for (ssize_t left;
+         (left = syscall(SYS_recvfrom, fd, reply, sizeof reply, MSG_DONTWAIT, NULL, NULL)) > 0;) {
         for (const struct nlmsghdr *message = (const struct nlmsghdr *)reply;
              NLMSG_OK(message, left); message = NLMSG_NEXT(message, left)) {
             if (message->nlmsg_type != SOCK_DIAG_BY_FAMILY)
@@ -109,9 +110,10 @@ int64_t fg_sockets_moved_bytes(const pid_t *processes, size_t count)
     for (size_t i = 0; i < count && now->count < BUCKETS / 2; i++)
         fg_each_numbered_entry(fg_proc_path(processes[i], 0, "fd").text, add_if_socket,
                                (void *)&processes[i]);
-    const int fd = now->count && fg_seccomp_allows(FG_CALL_NETLINK)
-                       ? (int)syscall(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG)
-                       : -1;
+    const int fd =
+        now->count && fg_seccomp_allows(FG_CALL_NETLINK)
+            ? (int)syscall(SYS_socket, AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG)
+            : -1;
     if (fd < 0)
         return 0;
     const int64_t moved = moved_in_family(fd, AF_INET) + moved_in_family(fd, AF_INET6);

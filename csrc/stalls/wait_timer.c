@@ -97,7 +97,8 @@ static void follow_caller(struct fg_waits *waits, int64_t now_ms)
         waits->caller = choose_caller(waits);
     const uint64_t position = is_quiet ? fg_thread_python_position(waits->caller) : 0;
     const int64_t cpu_ns = is_quiet ? fg_thread_cpu_ns(waits->caller) : 0;
-    const bool has_run = cpu_ns - waits->caller_cpu_ns > (now_ms - waits->updated_ms) * IDLE_NS_PER_MS;
+    const bool has_run =
+        cpu_ns - waits->caller_cpu_ns > (now_ms - waits->updated_ms) * IDLE_NS_PER_MS;
     if (!is_quiet || fg_untracked_progress.gpu_syncs != waits->untracked.gpu_syncs ||
         (waits->is_caller_chosen &&
          (position != waits->position || (has_run && !fg_gpu_calls.has_groups)))) {
@@ -134,8 +135,8 @@ static void choose_wait(struct fg_waits *waits)
         if (is_for_a_message(call.kind))
             since_ms = MAX(since_ms, waits->quiet_since_ms);
         if (!waits->current.id || (!is_listener && since_ms <= waits->current.since_ms))
-            waits->current = (struct fg_call_wait){call, slot, timer->sequence + 1,
-                                                   timer->sequence, slot->thread, since_ms};
+            waits->current = (struct fg_call_wait){
+                call, slot, timer->sequence + 1, timer->sequence, slot->thread, since_ms};
     }
 }
 
@@ -152,8 +153,9 @@ static void look_at_native_stack(struct fg_waits *waits, int64_t now_ms)
     if (!thread && !(waits->native.id && waits->position))
         waits->native = (struct fg_call_wait){0};
     if (thread && !waits->native.id)
-        waits->native = (struct fg_call_wait){call, .id = (uint64_t)now_ms, .thread = thread,
-                                              .since_ms = MAX(waits->still_since_ms, now_ms - limit_ms / 2)};
+        waits->native =
+            (struct fg_call_wait){call, .id = (uint64_t)now_ms, .thread = thread,
+                                  .since_ms = MAX(waits->still_since_ms, now_ms - limit_ms / 2)};
 }
 
 static bool is_on_gpu(const struct fg_call *call)

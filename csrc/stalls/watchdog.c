@@ -32,8 +32,8 @@
 static struct {
     pid_t pid;    /* of the watched process; a child inherits this struct, but not the thread */
     pid_t thread; /* a futex; 0 until the thread has set itself up */
-    uintptr_t pthread;        /* 0 while the thread is not running */
-    int wakes;                /* a futex, raised for each of the next two */
+    uintptr_t pthread; /* 0 while the thread is not running */
+    int wakes;         /* a futex, raised for each of the next two */
     bool must_exit;
     pid_t stopped_thread; /* a futex: the thread that is handling SIGTERM, until we have dumped */
     struct fg_known_caller handler;
@@ -123,7 +123,8 @@ static void create_thread(void)
     if (fg_own_thread_create(&watchdog.pthread, run_thread)) {
         const int64_t deadline_ms = fg_uptime_ms() + 2000;
         while (!__atomic_load_n(&watchdog.thread, __ATOMIC_ACQUIRE) && fg_uptime_ms() < deadline_ms)
-            syscall(SYS_futex, &watchdog.thread, FUTEX_WAIT_PRIVATE, 0, &(struct timespec){.tv_sec = 2});
+            syscall(SYS_futex, &watchdog.thread, FUTEX_WAIT_PRIVATE, 0,
+                    &(struct timespec){.tv_sec = 2});
     } else {
         FG_SCOPED const struct fg_held held = fg_enter();
         fg_message_line("cannot start a thread, so this process is not watched for stalls");

@@ -18,7 +18,9 @@ class Cause(NamedTuple):
     def fixes_for(self, *features: str) -> tuple[str, ...]:
         """A fix that starts with "torch python: " is only for jobs with all of those features."""
         parts = (re.fullmatch(_FEATURES, fix) for fix in self.fixes)
-        return tuple(part[2] for part in parts if part and set((part[1] or "").split()) <= {*features})
+        return tuple(
+            part[2] for part in parts if part and set((part[1] or "").split()) <= {*features}
+        )
 
 
 WAITS = "{ranks} [waits|wait] in {call}{length}."
@@ -283,7 +285,9 @@ CAUSES = {
 IDLE_CAUSES = {
     **{
         name: CAUSES[name]._replace(
-            explanation=CAUSES[name].explanation.replace(" never got there: [it is|they are]", " [is|are]"),
+            explanation=CAUSES[name].explanation.replace(
+                " never got there: [it is|they are]", " [is|are]"
+            ),
         )
         for name in ("blocked", "child-blocked", "child-died", "fork-deadlock")
     },

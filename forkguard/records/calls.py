@@ -91,7 +91,9 @@ def listed(record: object, key: str) -> list[Any]:
 def _site(record: object, time: float) -> _Site:
     caller = optional(record, "caller", dict)
     frames = [sites.read_native_frame(caller)] if caller else []
-    return intern((sites.read_where(record) or native_lines.locate(frames, time), sites.read_source(record)))
+    return intern(
+        (sites.read_where(record) or native_lines.locate(frames, time), sites.read_source(record))
+    )
 
 
 def read_call(record: Record, time: float) -> Call:
@@ -150,7 +152,10 @@ class Reader:
         record, groups = self._record, listed(self._record, "groups")
         # 0.1.0 lists only the last finished calls, the newest first.
         left = (read_call(call, self._time) for call in reversed(listed(record, "left")))
-        calls: Sequence[Call] = (*(call._replace(state="done") for call in left), *self.rows("calls"))
+        calls: Sequence[Call] = (
+            *(call._replace(state="done") for call in left),
+            *self.rows("calls"),
+        )
         firsts = self.rows("first_calls")
         inner = {required(group, "id", int) for group in groups if optional(group, "inner", bool)}
         recorded = self.rows("recorded_calls")

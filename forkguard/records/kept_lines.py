@@ -37,7 +37,9 @@ def save(run: Run) -> None:
     from forkguard.records.runs.writing import make_record, write_records
 
     records = [
-        make_record("line", library=library, offset=offset, built_us=int(built * 1e6), file=file, line=line)
+        make_record(
+            "line", library=library, offset=offset, built_us=int(built * 1e6), file=file, line=line
+        )
         for (library, offset), (built, (file, line)) in _unsaved.items()
     ]
     _unsaved.clear()

@@ -97,7 +97,9 @@ def _line_of(frame: NativeFrame, seen_at: float) -> tuple[str, int] | None:
 def of_stack(stack: Sequence[NativeFrame], seen_at: float) -> Iterator[Frame]:
     """Yield the frames that have a source line in the user's code, the innermost first."""
     for frame in stack:
-        if _is_part_of_python(frame.library):  # The frames from here outwards are the interpreter's.
+        if _is_part_of_python(
+            frame.library
+        ):  # The frames from here outwards are the interpreter's.
             break
         found = not frame.library.startswith(_SYSTEM_DIRECTORIES) and _line_of(frame, seen_at)
         if found and 0 <= found[1] < 2**31 and not found[0].startswith(_SYSTEM_DIRECTORIES):

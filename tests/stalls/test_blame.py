@@ -7,21 +7,44 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DATA, FORKGUARD, stall_of, validate
 
+from forkguard.diagnosis.calls import mismatches, stragglers
+from forkguard.diagnosis.calls.launches import Launch
 from forkguard.diagnosis.stalls import blame, episodes
 from forkguard.diagnosis.stalls.episodes import Episode
-from forkguard.records.dumps import Author, Call, Dump, Membership
+from forkguard.records.calls import Call, Log, Membership, Pace
+from forkguard.records.dumps import Author, Dump
+from forkguard.records.sites import Frame
 
 WORLD, PAIR = 1, 7
 
 
-def dump(rank, size, waiting=None, calls=4, others=()):
+def dump(rank, size, waiting=None, calls=4, others=(), log=None):
     groups = ((WORLD, Membership(size, rank, calls)), *others)
-    return Dump(Author("node", rank, rank, size, True, 0.0), 1, waiting=waiting, groups=groups)
+    log = Log(**{"calls": (waiting,) if waiting else (), **(log or {}), "groups": groups})
+    return Dump(Author("node", rank, rank, size, True, 0.0), 1, waiting=waiting, log=log)
 
 
 def assign(size, dumps):
     by_rank = {each.author.rank: each for each in dumps}
-    return blame.assign(Episode(by_rank, size, "open", 1.0, 0.0, frozenset()))
+    return blame.assign(Episode(by_rank, size, "open", 1.0, 0.0, frozenset())).verdict
+
+
+def faults(verdict):
+    return [(fault.ranks, fault.cause) for fault in verdict.faults]
+
+
+def collectives(*calls):
+    """Each call is given by the fields in which it differs from a plain all_reduce."""
+    plain = Call("all_reduce", group=WORLD, count=8, type="float32", state="enqueued")
+    plain = plain._replace(where=Frame("train.py", 10, "step"))
+    return tuple(plain._replace(number=at, **fields) for at, fields in enumerate(calls, 1))
+
+
+def on_gpu(*logs):
+    """Each rank has enqueued these calls, and waits for them inside CUDA."""
+    wait, size = Call("CUDA", "gpu"), len(logs)
+    dumps = [dump(r, size, wait, len(calls), log={"calls": calls}) for r, calls in enumerate(logs)]
+    return assign(size, dumps)
 
 
 @given(st.lists(st.sampled_from(["waits", "behind", "silent", "passed"]), min_size=1, max_size=40))
@@ -54,14 +77,93 @@ def test_peer_is_a_rank_of_its_communicator():
 
 
 def test_nobody_is_blamed_when_everybody_is_there():
-    blamed = assign(3, [dump(r, 3, Call("MPI_Bcast", group=WORLD, number=4)) for r in range(3)])
-    assert (blamed.missing, blamed.mismatched) == ((), ())
+    dumps = [dump(r, 3, Call("MPI_Bcast", group=WORLD, number=4)) for r in range(3)]
+    assert assign(3, dumps) == on_gpu(*[collectives({}, {})] * 3) == blame.Verdict()
 
 
 def test_two_ranks_that_differ_are_both_blamed():
     calls = [Call(name, group=WORLD, number=4) for name in ("MPI_Bcast", "MPI_Barrier")]
     blamed = assign(2, [dump(rank, 2, call) for rank, call in enumerate(calls)])
-    assert [entry.ranks for entry in blamed.mismatched] == [(0,), (1,)]
+    assert faults(blamed) == [((0,), "different-collective"), ((1,), "different-collective")]
+
+
+DIFFERENCES = {
+    "different-collective": {"name": "broadcast"},
+    "different-type": {"type": "int32"},
+    "different-count": {"count": 5},
+}
+
+
+@given(st.data(), st.integers(3, 12), st.integers(0, 5), st.sampled_from(sorted(DIFFERENCES)))
+def test_minority_at_the_first_divergence_is_blamed_whatever_follows(data, size, agreed, cause):
+    odd, later = (data.draw(st.integers(0, size - 1)) for _ in range(2))
+    logs = [
+        collectives(
+            *[{}] * agreed, DIFFERENCES[cause] if r == odd else {}, {"count": 3 + (r == later)}
+        )
+        for r in range(size)
+    ]
+    verdict = on_gpu(*logs)
+    assert (faults(verdict), verdict.divergence.number) == ([((odd,), cause)], agreed + 1)
+
+
+def test_same_calls_in_another_order():
+    usual, swapped = collectives({}, {"count": 5}), collectives({"count": 5}, {})
+    assert faults(on_gpu(usual, usual, swapped)) == [((2,), "different-order")]
+
+
+def test_rank_that_waits_for_its_own_gpu_and_is_behind_is_the_missing_one():
+    ahead, behind = collectives({"state": "done"}, {}), collectives({"state": "done"})
+    assert on_gpu(ahead, behind, ahead).missing == (1,)
+
+
+@given(st.permutations(range(7)), st.integers(2, 6))
+def test_cycle_of_messages_is_blamed_and_not_those_who_wait_for_it(order, length):
+    ring, rest = order[:length], order[length:]
+    peers = {**dict(zip(ring, [*ring[1:], ring[0]])), **dict.fromkeys(rest, ring[0])}
+    dumps = [dump(r, 7, Call("MPI_Recv", "receive", WORLD, 1, peer=p)) for r, p in peers.items()]
+    verdict = assign(7, dumps)
+    assert faults(verdict) == [(tuple(sorted(ring)), "message-cycle")]
+    assert [peers[rank] for rank in verdict.cycle] == [*verdict.cycle[1:], verdict.cycle[0]]
+
+
+def finished(logs):
+    size = len(logs)
+    members = (((WORLD, Membership(size, r, len(log.calls))),) for r, log in enumerate(logs))
+    by_rank = {r: log._replace(groups=own) for r, (log, own) in enumerate(zip(logs, members))}
+    return Launch(by_rank, size, frozenset(by_rank))
+
+
+def test_finished_ranks_whose_types_differ_are_a_mismatch():
+    usual, odd = Log(collectives({}, {})), Log(collectives({}, {"type": "int32"}))
+    (found,) = mismatches.findings(finished([usual, odd, usual]))
+    assert (found.problem, found.ranks, found.where.line) == ("collective-mismatch", (1,), 10)
+    assert list(mismatches.findings(finished([usual] * 3))) == []
+
+
+def test_ranks_whose_count_began_apart_are_not_compared():
+    early, late = Log(collectives({"count": 1}, {})), Log(collectives({}))
+    assert list(mismatches.findings(finished([early, late, early]))) == []
+
+
+@pytest.mark.parametrize(
+    ("late_rank", "elapsed", "expected"),
+    [
+        (lambda step: 1, 10, ["rank 1 cost the others 30% of"]),
+        (lambda step: step % 3, 10, []),
+        (lambda step: 1 if step < 3 else None, 10, []),
+        (lambda step: 1, 1000, []),
+    ],
+    ids=["always", "in turns", "seldom", "cheaply"],
+)
+def test_straggler_is_late_at_most_steps_and_costs_time(late_rank, elapsed, expected):
+    def waits(rank):
+        return tuple(0.0 if late_rank(step) in (rank, None) else 0.1 for step in range(30))
+
+    launch = finished([Log(pace=Pace(elapsed, 1, waits(rank))) for rank in range(3)])
+    texts = [found.advice.why[0] for found in stragglers.findings(launch)]
+    assert len(texts) == len(expected)
+    assert all(part in text for part, text in zip(expected, texts))
 
 
 @pytest.mark.parametrize("newest", [True, False])

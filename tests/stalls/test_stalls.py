@@ -5,12 +5,10 @@ import subprocess
 
 import pytest
 from support import (
-    DATA,
     FORKGUARD,
     HEALTHY_MPI,
     JOBS,
     PYTHON,
-    horovod_stack,
     line_of,
     place,
     processes_in_session,
@@ -18,30 +16,18 @@ from support import (
     stall_of,
     where,
 )
-from support.stacks import cached
-from support.stall_jobs import ENVIRONMENT, launch, on, stall_script
+from support.stall_jobs import ENVIRONMENT, causes, ended_stall, launch, on, stall_script, waiting
 
 STALLS = JOBS / "stalls.py"
 
 
 def hang(sandbox, framework, *words, ranks=2, env=None):
     stack, launcher = launch(framework, ranks)
-    guard = stall_guard(sandbox)
-    result = sandbox.run(*stack, *guard, *launcher, *words, env={**ENVIRONMENT, **(env or {})})
-    assert result.returncode == 124
-    stall = stall_of(sandbox.report()["findings"])
-    assert stall["severity"] == "error"
-    assert stall["outcome"] == "ended"
-    assert stall["title"] in result.stderr
-    return stall
+    return ended_stall(sandbox, *launcher, *words, stack=stack, env=env)
 
 
 def states(stall):
     return [(entry["ranks"], entry["state"]) for entry in stall["missing"]]
-
-
-def waiting(stall):
-    return [(entry["ranks"], entry["call"], where(entry)) for entry in stall["waiting"]]
 
 
 @pytest.mark.mpi
@@ -269,31 +255,6 @@ def test_rank_never_gets_to_shutdown(sandbox):
     assert stall["waiting"][0]["call"] == "MPI_Finalize"
 
 
-@pytest.mark.parametrize(
-    ("framework", "way", "call", "marker", "ranks"),
-    [
-        on("mpi", "pairs", "MPI_Allreduce", "in pairs", 4),
-        on("horovod", "pairs", "MPI_Allreduce", "in pairs", 4),
-        on("mpi", "message", "MPI_Wait", "for a message", 2),
-    ],
-)
-def test_c_program(sandbox, framework, way, call, marker, ranks):
-    source, program = DATA / "native/mpi_stall.c", sandbox.directory / "program"
-    if framework == "horovod":
-        root, stack = cached("horovod-stack"), horovod_stack()
-        compiler = ["cc", f"-I{root}/include", source, f"{root}/lib/libmpi.so"]
-        compiler += [f"-Wl,-rpath,{root}/lib,--allow-shlib-undefined"]
-    else:
-        stack, compiler = [], ["mpicc", source]
-    assert sandbox.run(*compiler, "-g", "-o", program).returncode == 0
-    command = ["mpiexec", "-n", ranks, program, way]
-    assert sandbox.run(*stack, *stall_guard(sandbox), *command, env=ENVIRONMENT).returncode == 124
-    stall = stall_of(sandbox.report()["findings"])
-    # Ranks 2 and 3 are idle too, but on another communicator, where nobody waits for them.
-    assert (stall["ranks"], where(stall)) == ([1], place(source))
-    assert waiting(stall) == [([0], call, place(source, marker))]
-
-
 @pytest.mark.torch
 def test_distributed_data_parallel_waits_for_a_stuck_loader(sandbox):
     job = stall_script(
@@ -344,20 +305,40 @@ def test_ranks_that_torch_spawned(sandbox):
     assert (result.returncode, stall["ranks"], where(stall)) == (124, [1], place(job))
 
 
-@pytest.mark.mpi
-def test_inside_the_launcher_each_rank_prints_its_part_and_exits_124(sandbox):
-    command = [*stall_guard(sandbox), PYTHON, STALLS, "mpi", "blocked"]
-    result = sandbox.run("mpirun", "-n", 2, *command, env=ENVIRONMENT)
+def inside_the_launcher(sandbox, **variables):
+    command = [*stall_guard(sandbox), "env", *map("=".join, variables.items()), PYTHON, STALLS]
+    result = sandbox.run("mpirun", "-n", 2, *command, "mpi", "blocked", env=ENVIRONMENT)
     assert result.returncode == 124
+    assert f"stalls.py:{line_of(STALLS, 'blocked here')} in blocked" in result.stderr
+    stall = stall_of(sandbox.report()["findings"])
+    assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "blocked here"))
+    return result.stderr
+
+
+@pytest.mark.mpi
+def test_inside_the_launcher_one_process_prints_one_report_without_a_fork(sandbox):
+    log = inside_the_launcher(sandbox)
+    assert log.count("rank 1 is stuck, and the others wait") == 1
+    assert " data " not in log
+    assert sandbox.report()["forks"] == []
+
+
+@pytest.mark.mpi
+def test_if_the_reporter_fails_each_rank_prints_its_part(sandbox):
+    log = inside_the_launcher(sandbox, FORKGUARD_REPORTER="/bin/false")
     for line in (
         r"0]: has waited \d+ s for other ranks in MPI_Allreduce \(stall; rank 0, .*\), waiting",
         r"1]: rank 0 is waiting for other ranks; this rank is idle \(stall; rank 1, .*\), missing",
         r"0]: ending the job because of --kill-on-stall \(stall; rank 0, .*\), ended",
     ):
-        assert re.search(rf"^forkguard\[{line}$", result.stderr, re.M)
-    assert f"stalls.py:{line_of(STALLS, 'blocked here')} in blocked" in result.stderr
-    stall = stall_of(sandbox.report()["findings"])
-    assert (stall["ranks"], where(stall)) == ([1], place(STALLS, "blocked here"))
+        assert re.search(rf"^forkguard\[{line}$", log, re.M)
+
+
+@pytest.mark.mpi
+def test_rank_that_raised_is_given_with_its_exception(sandbox):
+    stall = hang(sandbox, "mpi", STALLS, "mpi", "raises")
+    assert (causes(stall), where(stall)) == ([([1], "raised")], place(STALLS, "raises here"))
+    assert "KeyError: 'label'" in stall["evidence"][1]
 
 
 @pytest.mark.mpi

@@ -14,7 +14,10 @@ CACHE = Path(os.environ.get("RIG_CACHE") or Path.home() / ".cache/forkguard-rigs
 
 # Each marker, with what it stands for and how to tell that it is here.
 STACKS = {
-    "mpi": ("Open MPI and mpi4py", lambda: _programs("mpirun", "mpicc") and find_spec("mpi4py")),
+    "mpi": (
+        "Open MPI, gfortran and mpi4py",
+        lambda: _programs("mpirun", "mpicc", "gfortran") and find_spec("mpi4py"),
+    ),
     "rdma": ("the system's libfabric and libibverbs", lambda: _can_load("fabric", "ibverbs")),
     "torch": ("PyTorch and NumPy", lambda: find_spec("torch") and find_spec("numpy")),
     "efa": ("libfabric 1.11.0 and its Open MPI", lambda: _built("efa-stack") and is_present("mpi")),

@@ -4,7 +4,8 @@ import textwrap
 
 import pytest
 
-from support import HEALTHY_MPI, JOBS, PYTHON, horovod_stack
+from support import DATA, HEALTHY_MPI, JOBS, PYTHON, horovod_stack, stall_guard, stall_of, where
+from support.stacks import cached
 
 ENVIRONMENT = {
     **HEALTHY_MPI,
@@ -33,3 +34,42 @@ def stall_script(sandbox, body):
     """Write a job that has no limit until it calls stall_limit.apply()."""
     sandbox.write("stall_limit.py", (JOBS / "stall_limit.py").read_text())
     return sandbox.script(f"import stall_limit\n{textwrap.dedent(body)}")
+
+
+def compile_mpi(sandbox, library, source, *flags, name="program"):
+    """Build a C or Fortran file for "mpi", which is Open MPI, or for the MPICH of "horovod"."""
+    is_fortran = source.endswith("90")
+    source, program = DATA / "native" / source, sandbox.directory / name
+    if library == "horovod":
+        root = cached("horovod-stack")
+        compiler = ["gfortran" if is_fortran else "cc", f"-I{root}/include", source]
+        compiler += [f"{root}/lib/libmpifort.so"] * is_fortran + [f"{root}/lib/libmpi.so"]
+        compiler += [f"-Wl,-rpath,{root}/lib,--allow-shlib-undefined"]
+    else:
+        compiler = ["mpifort" if is_fortran else "mpicc", source]
+    assert sandbox.run(*compiler, "-g", "-rdynamic", *flags, "-o", program).returncode == 0
+    return program
+
+
+def ended_stall(sandbox, *command, stack=(), limit=1, env=None):
+    """Run a job that --kill-on-stall has to end, and return its stall."""
+    guard = stall_guard(sandbox, limit=limit)
+    result = sandbox.run(*stack, *guard, *command, env={**ENVIRONMENT, **(env or {})})
+    assert result.returncode == 124
+    stall = stall_of(sandbox.report()["findings"])
+    assert (stall["severity"], stall["outcome"]) == ("error", "ended")
+    assert stall["title"] in result.stderr
+    assert " data " not in result.stderr
+    return stall
+
+
+def text_of(finding):
+    return " ".join([finding["title"], *finding["evidence"], *finding["fixes"]])
+
+
+def causes(stall):
+    return [(entry["ranks"], entry["cause"]) for entry in stall["missing"]]
+
+
+def waiting(stall):
+    return [(entry["ranks"], entry["call"], where(entry)) for entry in stall["waiting"]]

@@ -83,7 +83,7 @@
     X(Comm_free, .group = 1, .frees_group = true)                                                  \
     X(Comm_idup, .group = 1, .created = 2, .is_duplicate = true, .request = 3)                     \
     X(Comm_idup_with_info, .group = 1, .created = 3, .is_duplicate = true, .request = 4)           \
-    X(Comm_set_name, DOES(NAME, FG_MESSAGE), .group = 1)                                          \
+    X(Comm_set_name, DOES(NAME, FG_MESSAGE), .group = 1)                                           \
     X(Comm_split, .group = 1, .created = 4)                                                        \
     X(Comm_split_type, .group = 1, .created = 5)                                                   \
     X(Dist_graph_create, .group = 1, .created = 9)                                                 \
@@ -114,24 +114,24 @@
     X(Win_start, .kind = FG_MESSAGE, WINDOW(3))                                                    \
     X(Win_complete, .kind = FG_MESSAGE, WINDOW(1))                                                 \
     X(Win_wait, .kind = FG_MESSAGE, WINDOW(1))                                                     \
-    X(Win_lock, DOES(LOCK, FG_LOCK), WINDOW(4), .peer = 2)                                        \
-    X(Win_lock_all, DOES(LOCK, FG_LOCK), WINDOW(2))                                               \
-    X(Win_flush, DOES(FLUSH, FG_LOCK), WINDOW(2), .peer = 1)                                      \
-    X(Win_flush_all, DOES(FLUSH, FG_LOCK), WINDOW(1))                                             \
-    X(Win_unlock, DOES(UNLOCK, FG_LOCK), WINDOW(2), .peer = 1)                                    \
-    X(Win_unlock_all, DOES(UNLOCK, FG_LOCK), WINDOW(1))                                           \
-    X(Probe, DOES(PROBE, FG_RECEIVE), .peer = 1, .tag = 2, .group = 3)                            \
-    X(Iprobe, DOES(PROBE, FG_RECEIVE), .peer = 1, .tag = 2, .group = 3, .flag = 4)                \
+    X(Win_lock, DOES(LOCK, FG_LOCK), WINDOW(4), .peer = 2)                                         \
+    X(Win_lock_all, DOES(LOCK, FG_LOCK), WINDOW(2))                                                \
+    X(Win_flush, DOES(FLUSH, FG_LOCK), WINDOW(2), .peer = 1)                                       \
+    X(Win_flush_all, DOES(FLUSH, FG_LOCK), WINDOW(1))                                              \
+    X(Win_unlock, DOES(UNLOCK, FG_LOCK), WINDOW(2), .peer = 1)                                     \
+    X(Win_unlock_all, DOES(UNLOCK, FG_LOCK), WINDOW(1))                                            \
+    X(Probe, DOES(PROBE, FG_RECEIVE), .peer = 1, .tag = 2, .group = 3)                             \
+    X(Iprobe, DOES(PROBE, FG_RECEIVE), .peer = 1, .tag = 2, .group = 3, .flag = 4)                 \
     X(Mprobe, .kind = FG_RECEIVE, .peer = 1, .tag = 2, .group = 3)                                 \
     X(Improbe, .kind = FG_RECEIVE, .peer = 1, .tag = 2, .group = 3, .flag = 4)                     \
-    X(Start, DOES(RESTART, FG_MESSAGE), .request = 1)                                             \
-    X(Startall, DOES(RESTART, FG_MESSAGE), .request_count = 1, .request = 2)                      \
-    X(Request_free, DOES(DISCARD, FG_MESSAGE), .request = 1)                                      \
-    X(Wait, DOES(COMPLETE, FG_MESSAGE), .request = 1, .completes_all = true)                      \
+    X(Start, DOES(RESTART, FG_MESSAGE), .request = 1)                                              \
+    X(Startall, DOES(RESTART, FG_MESSAGE), .request_count = 1, .request = 2)                       \
+    X(Request_free, DOES(DISCARD, FG_MESSAGE), .request = 1)                                       \
+    X(Wait, DOES(COMPLETE, FG_MESSAGE), .request = 1, .completes_all = true)                       \
     X(Waitall, REQUESTS, .completes_all = true)                                                    \
     X(Waitany, REQUESTS)                                                                           \
     X(Waitsome, REQUESTS)                                                                          \
-    X(Test, DOES(COMPLETE, FG_MESSAGE), .request = 1, .flag = 2, .completes_all = true)           \
+    X(Test, DOES(COMPLETE, FG_MESSAGE), .request = 1, .flag = 2, .completes_all = true)            \
     X(Testall, REQUESTS, .flag = 3, .completes_all = true)                                         \
     X(Testany, REQUESTS, .flag = 4)                                                                \
     X(Testsome, REQUESTS, .flag = 3)                                                               \
@@ -188,5 +188,6 @@ static void fill_rows(const struct fg_object *object, const struct fg_object *be
     EACH_WITHOUT_COUNTS(FILL_TWO)
 }
 
-const struct fg_adapter fg_mpi_calls = {
-    "MPI_Finalize", FG_FOR_STALLS, rows, FG_COUNT(rows), fill_rows, .catch_up = fg_mpi_groups_begin};
+const struct fg_adapter fg_mpi_calls = {"MPI_Finalize", FG_FOR_STALLS,
+                                        rows,           FG_COUNT(rows),
+                                        fill_rows,      .catch_up = fg_mpi_groups_begin};

@@ -11,22 +11,14 @@ static const struct {
     char name[8], open_mpi_symbol[28];
     uint32_t mpich_handle;
 } types[] = {
-    {"float64", "ompi_mpi_double", 0x4c00080b},
-    {"int32", "ompi_mpi_int", 0x4c000405},
-    {"float32", "ompi_mpi_float", 0x4c00040a},
-    {"int64", "ompi_mpi_long", 0x4c000807},
-    {"float64", "ompi_mpi_dblprec", 0x4c00081f},
-    {"int32", "ompi_mpi_integer", 0x4c00041b},
-    {"float32", "ompi_mpi_real", 0x4c00041c},
-    {"int64", "ompi_mpi_long_long_int", 0x4c000809},
-    {"int32", "ompi_mpi_int32_t", 0x4c000439},
-    {"int64", "ompi_mpi_int64_t", 0x4c00083a},
-    {"int32", "ompi_mpi_integer4", 0x4c000430},
-    {"int64", "ompi_mpi_integer8", 0x4c000831},
-    {"float32", "ompi_mpi_real4", 0x4c000427},
-    {"float64", "ompi_mpi_real8", 0x4c000829},
-    {"uint32", "ompi_mpi_unsigned", 0x4c000406},
-    {"uint64", "ompi_mpi_unsigned_long", 0x4c000808},
+    {"float64", "ompi_mpi_double", 0x4c00080b},  {"int32", "ompi_mpi_int", 0x4c000405},
+    {"float32", "ompi_mpi_float", 0x4c00040a},   {"int64", "ompi_mpi_long", 0x4c000807},
+    {"float64", "ompi_mpi_dblprec", 0x4c00081f}, {"int32", "ompi_mpi_integer", 0x4c00041b},
+    {"float32", "ompi_mpi_real", 0x4c00041c},    {"int64", "ompi_mpi_long_long_int", 0x4c000809},
+    {"int32", "ompi_mpi_int32_t", 0x4c000439},   {"int64", "ompi_mpi_int64_t", 0x4c00083a},
+    {"int32", "ompi_mpi_integer4", 0x4c000430},  {"int64", "ompi_mpi_integer8", 0x4c000831},
+    {"float32", "ompi_mpi_real4", 0x4c000427},   {"float64", "ompi_mpi_real8", 0x4c000829},
+    {"uint32", "ompi_mpi_unsigned", 0x4c000406}, {"uint64", "ompi_mpi_unsigned_long", 0x4c000808},
 };
 static uintptr_t type_handles[FG_COUNT(types)];
 
@@ -80,7 +72,8 @@ bool fg_mpi_handles_learn(const struct fg_object *library)
 uintptr_t fg_mpi_handle(uintptr_t argument, enum fg_mpi_handle kind)
 {
     /* A file's handle is a pointer in every MPI. */
-    const uintptr_t handle = kind == FG_MPI_FILE && fg_mpi.world ? argument : argument & fg_mpi.mask;
+    const uintptr_t handle =
+        kind == FG_MPI_FILE && fg_mpi.world ? argument : argument & fg_mpi.mask;
     return handle == fg_mpi.null ? 0 : handle;
 }
 

@@ -189,7 +189,8 @@ static int complete(const struct fg_mpi_call *call, struct fg_call_slot *slot,
     slot->request_count = count;
 
     const int result = call_real(call);
-    const bool are_all_over = function->completes_all && (!function->flag || has_found(call, result));
+    const bool are_all_over =
+        function->completes_all && (!function->flag || has_found(call, result));
     bool is_any_over = false;
     for (size_t i = 0; i < count; i++) {
         const bool is_freed = request_at(call, i) != slot->requests[i];
@@ -268,7 +269,8 @@ int fg_mpi_track(const struct fg_mpi_call *call)
     const struct fg_group *freed = function->frees_group ? fg_group_of(group_handle(call)) : NULL;
     const uint64_t freed_handle = freed ? freed->handle : 0, freed_id = freed ? freed->id : 0;
     int result;
-    if (fg_call_is_nested(call->caller) || fg_extent_contains(&fg_mpi.library, call->caller.address)) {
+    if (fg_call_is_nested(call->caller) ||
+        fg_extent_contains(&fg_mpi.library, call->caller.address)) {
         result = call_real(call);
     } else {
         struct fg_call_slot *slot = fg_call_slot_for(call->caller);

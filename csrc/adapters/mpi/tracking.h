@@ -11,14 +11,14 @@
         fg_word i, fg_word j, fg_word k, fg_word l
 
 enum fg_mpi_action {
-    FG_MPI_CALL,      /* It waits until it is done, or else returns a request. */
-    FG_MPI_PROBE,     /* It waits for a message, and leaves it in place. */
-    FG_MPI_EXCHANGE,  /* It sends and receives. */
-    FG_MPI_PREPARE,   /* It returns a persistent request, */
-    FG_MPI_RESTART,   /* which this starts. */
-    FG_MPI_COMPLETE,  /* It waits for requests, or tests them. */
-    FG_MPI_DISCARD,   /* It frees a request. */
-    FG_MPI_LOCK,      /* These three are a passive epoch on a window. */
+    FG_MPI_CALL,     /* It waits until it is done, or else returns a request. */
+    FG_MPI_PROBE,    /* It waits for a message, and leaves it in place. */
+    FG_MPI_EXCHANGE, /* It sends and receives. */
+    FG_MPI_PREPARE,  /* It returns a persistent request, */
+    FG_MPI_RESTART,  /* which this starts. */
+    FG_MPI_COMPLETE, /* It waits for requests, or tests them. */
+    FG_MPI_DISCARD,  /* It frees a request. */
+    FG_MPI_LOCK,     /* These three are a passive epoch on a window. */
     FG_MPI_FLUSH,
     FG_MPI_UNLOCK,
     FG_MPI_NAME

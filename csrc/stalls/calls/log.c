@@ -22,7 +22,8 @@ void fg_log_create(void)
     memory = memory ?: fg_map(sizeof *memory);
 }
 
-/* A mismatch that does not hang is soon out of the ring, but it is usually the first of its kind. */
+/* A mismatch that does not hang is soon out of the ring, but it is usually the first of its kind.
+ */
 static void keep_if_first(const struct fg_call *call)
 {
     const uint64_t parts = (uintptr_t)call->name * 31 + (uintptr_t)call->type * 1021 + call->group;
@@ -65,10 +66,14 @@ void fg_log_note_gpu_sync(void)
 const char *fg_call_kind_name(enum fg_call_kind kind)
 {
     static const char names[][12] = {
-        [FG_COLLECTIVE] = "collective", [FG_START] = "start",
-        [FG_SHUTDOWN] = "shutdown",     [FG_SEND] = "send",
-        [FG_RECEIVE] = "receive",       [FG_LOCK] = "lock",
-        [FG_MESSAGE] = "message",       [FG_OWN_CALLS] = "own-calls",
+        [FG_COLLECTIVE] = "collective",
+        [FG_START] = "start",
+        [FG_SHUTDOWN] = "shutdown",
+        [FG_SEND] = "send",
+        [FG_RECEIVE] = "receive",
+        [FG_LOCK] = "lock",
+        [FG_MESSAGE] = "message",
+        [FG_OWN_CALLS] = "own-calls",
         [FG_GPU] = "gpu",
     };
     return names[kind % FG_COUNT(names)];

@@ -27,9 +27,14 @@ class Messages:
         self._groups, self._logs = groups, groups.logs
 
     def has_counterpart(self, rank: int, call: Call) -> bool:
-        """Whether the peer has posted at least as many messages on this channel. Tags may differ."""
+        """Whether the peer has posted as many messages on this channel. Tags may differ."""
         peer = self._groups.peer(call)
-        if peer is None or peer not in self._logs or not call.number or call.kind not in ("send", "receive"):
+        if (
+            peer is None
+            or peer not in self._logs
+            or not call.number
+            or call.kind not in ("send", "receive")
+        ):
             return False
         own = self._groups.index(call.group, rank)
         posted = _count(self._logs[peer], call.group, own, received=call.kind == "send")

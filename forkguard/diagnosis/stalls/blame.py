@@ -16,7 +16,13 @@ import re
 from typing import Iterable, Iterator, NamedTuple
 
 from forkguard.diagnosis.calls import causes
-from forkguard.diagnosis.calls.divergence import Comparison, Divergence, RanksInCall, Table, operation
+from forkguard.diagnosis.calls.divergence import (
+    Comparison,
+    Divergence,
+    RanksInCall,
+    Table,
+    operation,
+)
 from forkguard.diagnosis.calls.groups import Groups
 from forkguard.diagnosis.calls.messages import Sent
 from forkguard.diagnosis.calls.wording import shown
@@ -118,7 +124,9 @@ class _Case:
         missing = set(self._records.dead_ranks) or (warned or self._awaited) - held - self._finished
         if self._records.outcome == "cleared":  # It may have cleared before every rank's dump.
             missing |= self._awaited & self._finished - self.waits.keys()
-            missing = missing & set(self._records.dumps) or (missing if len(missing) == 1 else set())
+            missing = missing & set(self._records.dumps) or (
+                missing if len(missing) == 1 else set()
+            )
             return Verdict(tuple(sorted(missing)))
         return Verdict(tuple(sorted(missing))) if missing else None
 
@@ -166,7 +174,9 @@ class _Case:
         """Prefer a group in which a rank waits: calls can differ elsewhere without harm to this."""
         blocking = (call for rank in self._waiters for call in self.graph.blocking[rank])
         waited_in = [call.group for call in blocking if call.group in self._divergences]
-        group = next(iter(waited_in), None if self._awaited else next(iter(self._divergences), None))
+        group = next(
+            iter(waited_in), None if self._awaited else next(iter(self._divergences), None)
+        )
         return self._of_divergence(self._divergences[group]) if group else None
 
     def _early_end(self) -> Verdict | None:

@@ -114,7 +114,9 @@ def _announced(journal: Journal) -> Iterator[tuple[int, Episode]]:
         stall = stall_of_ask.get(dump.ask or 0) if dump.stall is None else dump.stall
         if stall is not None:
             dumps.setdefault(stall, []).append(dump)
-            last_stall_of[dump.author.process] = max(stall, last_stall_of.get(dump.author.process, 0))
+            last_stall_of[dump.author.process] = max(
+                stall, last_stall_of.get(dump.author.process, 0)
+            )
     for stall in sorted({*events, *dumps}):
         own = events.get(stall, [])
         records = episode_of(dumps.get(stall, []), own)

@@ -42,7 +42,13 @@ def _places(dumps: Sequence[Dump]) -> Iterator[tuple[MissingRanks, list[Dump]]]:
 def _explanation(entry: MissingRanks, dumps: list[Dump]) -> Iterator[str]:
     process = dumps[0].process
     who = f"{process.name} {process.pid}" if process else "a process"
-    who = ranks_phrase(entry.ranks) if entry.ranks else counted(len(dumps), "process") if dumps[1:] else who
+    who = (
+        ranks_phrase(entry.ranks)
+        if entry.ranks
+        else counted(len(dumps), "process")
+        if dumps[1:]
+        else who
+    )
     values = {**sentences.placeholders(entry, dumps[0], None), "ranks": who}
     return sentences.of_cause(catalogue.IDLE_CAUSES[entry.cause], len(dumps), values)
 
@@ -61,13 +67,21 @@ def finding(records: Episode) -> Finding:
     advice = Advice(
         catalogue.TITLES["rendezvous" if first.cause == "rendezvous" else "no-progress"],
         tuple(why),
-        deadlock.fixes if deadlock else cause.fixes_for("python" if first.where and first.source else ""),
+        deadlock.fixes
+        if deadlock
+        else cause.fixes_for("python" if first.where and first.source else ""),
         (),
         cause.no_help,
     )
     blamed = [entry for entry, _ in places if not deadlock or entry.cause == first.cause]
     stall = Stall(
-        records.outcome, records.began, records.waited, (), tuple(blamed), stacks.merged(dumps), is_idle=True
+        records.outcome,
+        records.began,
+        records.waited,
+        (),
+        tuple(blamed),
+        stacks.merged(dumps),
+        is_idle=True,
     )
     ranks = tuple(sorted(rank for entry in blamed for rank in entry.ranks))
     severity = "error" if deadlock and records.outcome != "cleared" else "warning"

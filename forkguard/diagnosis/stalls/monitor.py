@@ -49,7 +49,9 @@ class Monitor:
         kept_lines.save(self.run)
         for finding in findings:
             is_idle = bool(finding.stall and finding.stall.is_idle)
-            if (finding.title, finding.total) in self._reported or (is_idle and self._has_reported_idle):
+            if (finding.title, finding.total) in self._reported or (
+                is_idle and self._has_reported_idle
+            ):
                 continue
             self._has_reported_idle |= is_idle
             self._reported[finding.title, finding.total] = finding

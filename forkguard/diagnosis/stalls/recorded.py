@@ -52,14 +52,18 @@ def _history(files: Sequence[RecordFile], journal: Journal) -> History:
         for author in file.journal.watchers if file.journal else ():
             if author.rank is not None:
                 watched[author.rank] = file
-    keys = {rank: file.journal.watchers[-1].process for rank, file in watched.items() if file.journal}
+    keys = {
+        rank: file.journal.watchers[-1].process for rank, file in watched.items() if file.journal
+    }
     restarts = (event for file in files for event in file.restarts)
     return History(
         watched=frozenset(watched),
         alive=frozenset(rank for rank, file in watched.items() if is_alive_here(file)),
         exits={rank: journal.exits[key] for rank, key in keys.items() if key in journal.exits},
         fatal_forks={rank: fork for rank, file in watched.items() for fork in _fatal_forks(file)},
-        exceptions={r: journal.exceptions[key] for r, key in keys.items() if key in journal.exceptions},
+        exceptions={
+            r: journal.exceptions[key] for r, key in keys.items() if key in journal.exceptions
+        },
         restarts={
             event.rank: event
             for event in restarts

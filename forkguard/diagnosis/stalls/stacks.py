@@ -69,7 +69,9 @@ def _stacks_of(dump: Dump) -> Iterator[tuple[Hashable, Stack]]:
             yield base[2:], base
             continue
         first = process.threads[0] if is_child else dump.main
-        for position, thread in enumerate(sorted(process.threads, key=lambda one: one is not first)):
+        for position, thread in enumerate(
+            sorted(process.threads, key=lambda one: one is not first)
+        ):
             deadlock = None if position else process.deadlock
             waiting = None if is_child or position else dump.waiting
             is_waiting = waiting and (waiting.where == thread.where or not thread.where)
@@ -108,5 +110,7 @@ def merged(dumps: Iterable[Dump]) -> tuple[Stack, ...]:
         for same in alike.values()
     ]
     roles = ("rank", "child", "other")
-    stacks.sort(key=lambda s: (bool(s.thread), roles.index(s.role), _is_spare(s), len(s.processes), s.ranks))
+    stacks.sort(
+        key=lambda s: (bool(s.thread), roles.index(s.role), _is_spare(s), len(s.processes), s.ranks)
+    )
     return tuple(stacks)

@@ -52,7 +52,9 @@ def _awaited_child(dump: Dump) -> Process | None:
     candidates = [child for child in living if child.pid == awaited] if awaited else []
     candidates = candidates or [child for child in living if child.deadlock]
     mains = ((child, child.threads[0]) for child in living)
-    candidates = candidates or [c for c, main in mains if is_in_job_code(main.python_stack, main.where)]
+    candidates = candidates or [
+        c for c, main in mains if is_in_job_code(main.python_stack, main.where)
+    ]
     if not candidates and dump.main and dump.main.wait in ("child", "read"):
         candidates = [child for child in living if not child.threads[0].python_stack]
     return candidates[0] if candidates else None
@@ -113,7 +115,9 @@ def _of_fork(ranks: tuple[int], state: str, cause: str, fork: ForkEvent) -> Miss
 def of_rank(rank: int, dump: Dump | None, history: History, *, is_cleared: bool) -> MissingRanks:
     ranks, fork = (rank,), history.fatal_forks.get(rank)
     if is_cleared:
-        return of_dump(ranks, dump, is_cleared=True) if dump else MissingRanks(ranks, "slow", "brief")
+        return (
+            of_dump(ranks, dump, is_cleared=True) if dump else MissingRanks(ranks, "slow", "brief")
+        )
     if rank in history.restarts:
         return _of_fork(ranks, "stuck", "restarted", history.restarts[rank])
     if rank in history.exceptions:

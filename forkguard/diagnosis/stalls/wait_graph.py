@@ -44,7 +44,9 @@ class WaitGraph:
             if call.kind == "lock" and call.state == "enqueued" and not self._waits_in(rank, call)
         }
         # The calls that keep each rank. Empty for one that is only waiting for its own GPU.
-        self.blocking = {r: self._blocking(r, call, requests.get(r, ())) for r, call in waits.items()}
+        self.blocking = {
+            r: self._blocking(r, call, requests.get(r, ())) for r, call in waits.items()
+        }
         for rank, calls in self.blocking.items():
             self.edges[rank] = [node for call in calls for node in self._targets(rank, call)]
 
@@ -52,13 +54,19 @@ class WaitGraph:
         return any(call.kind == "lock" for call in self._waits.values())
 
     def _waits_in(self, rank: int, lock: Call) -> bool:
-        return rank in self._waits and self._waits[rank][:3] == lock[:3] and self._waits[rank].peer == lock.peer
+        return (
+            rank in self._waits
+            and self._waits[rank][:3] == lock[:3]
+            and self._waits[rank].peer == lock.peer
+        )
 
     def _is_unmatched(self, rank: int, call: Call) -> bool:
         if call.is_message:
             return not self.messages.has_counterpart(rank, call)
         found, number = self._divergences.get(call.group or 0), call.number or 0
-        return number > self._groups.fewest_entered(call.group) or bool(found and number >= found.number)
+        return number > self._groups.fewest_entered(call.group) or bool(
+            found and number >= found.number
+        )
 
     def _unfinished(self, rank: int) -> list[Call]:
         """Return the rank's first call that cannot finish in each group, and all such messages."""
@@ -106,7 +114,9 @@ class WaitGraph:
             holders = [
                 holder
                 for holder, group, target in self._lock_holders
-                if holder != rank and group == call.group and (target == call.peer or None in (target, call.peer))
+                if holder != rank
+                and group == call.group
+                and (target == call.peer or None in (target, call.peer))
             ]
             if holders:
                 return list(holders)

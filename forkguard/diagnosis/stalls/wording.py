@@ -158,9 +158,9 @@ def _nodes(blamed: Blame, missing: list[MissingRanks]) -> tuple[WaitNode, ...]:
 
 def _finding(records: Episode, history: History) -> Finding:
     blamed = blame.assign(records, history)
-    if not (blamed.waiting or blamed.verdict.missing) and (records.dumps or records.unranked):
-        if records.outcome != "cleared":
-            return idle.finding(records)
+    has_waiter = blamed.waiting or blamed.verdict.missing or records.outcome == "cleared"
+    if not has_waiter and (records.dumps or records.unranked):
+        return idle.finding(records)
     missing = _missing_ranks(blamed, records, history)
     ranks = tuple(sorted(rank for entry in missing for rank in entry.ranks))
     waiting = list(_innocent(blamed, ranks))
@@ -182,7 +182,9 @@ def _finding(records: Episode, history: History) -> Finding:
     is_slow_at_stop = records.outcome == "stopped" and {m.state for m in missing} == {"slow"}
     severity = "warning" if records.outcome == "cleared" or is_slow_at_stop else "error"
     heading = "stall", severity, advice.headline, advice
-    return Finding(*heading, ranks, 1, where, stall=stall, line=source, comparison=blamed.comparison)
+    return Finding(
+        *heading, ranks, 1, where, stall=stall, line=source, comparison=blamed.comparison
+    )
 
 
 def _merge_repeats(findings: Iterable[Finding]) -> list[Finding]:

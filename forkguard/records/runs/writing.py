@@ -21,9 +21,7 @@ def write_observations(run: Run, records: Iterable[dict[str, object]]) -> None:
     write_records(run, [make_record("observer", run=run.id), *records])
 
 
-def write_records(
-    run: Run, records: Iterable[dict[str, object]], extension: str = "jsonl"
-) -> None:
+def write_records(run: Run, records: Iterable[dict[str, object]], extension: str = "jsonl") -> None:
     """Write them to a new file in the run's directory."""
     host, now = os.uname().nodename.replace("/", "_"), time.time_ns() // 1000
     name = f"{names.in_name(run.id)}+{host}-{os.getpid()}-{now}.{extension}"

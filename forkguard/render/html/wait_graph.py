@@ -42,7 +42,9 @@ def _distances(nodes: Sequence[WaitNode]) -> list[int]:
 def _lines(node: WaitNode) -> tuple[str, ...]:
     place = f"{os.path.basename(node.where.file)}:{node.where.line}" if node.where else ""
     lines = ranks_phrase(node.ranks), node.doing, place
-    return tuple(f"{line[: _LONGEST_LINE - 3]}..." if line[_LONGEST_LINE:] else line for line in lines)
+    return tuple(
+        f"{line[: _LONGEST_LINE - 3]}..." if line[_LONGEST_LINE:] else line for line in lines
+    )
 
 
 def _arrow(start: Box, end: Box) -> str:

@@ -98,6 +98,10 @@ def vanish():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def raises():
+    raise KeyError("label")  # raises here
+
+
 def other_communicator():
     reduce(other_group)
 

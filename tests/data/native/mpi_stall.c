@@ -1,41 +1,176 @@
-/* Rank 1 of a C program never gets to the collective, or to the send, that the others wait for. */
+/* Ways for a C program to hang, with rank 1 as the odd one. Usage: mpi_stall WAY
+ * Comments mark the lines that a report should name. */
 
-#define _GNU_SOURCE
-#include <dlfcn.h>
+#include "short_limit.h"
+
 #include <mpi.h>
-#include <stdint.h>
-#include <string.h>
+#include <stdio.h>
 #include <unistd.h>
+
+#define WORLD MPI_COMM_WORLD
+
+static int rank, size, value, is_done, shared;
+static MPI_Comm pair;
+static MPI_Request requests[2];
+static MPI_File file;
+static MPI_Win window;
 
 static void load_batch(void)
 {
-    pause(); /* blame */
+    if (rank == 1)
+        pause(); /* blame */
 }
 
-/* As in jobs/stall_limit.py: on a loaded machine, set-up can take longer than the limit. */
-static void set_limit(int64_t ms)
+static void prepare_step(void)
 {
-    void (*watch)(int, int64_t, int) = dlsym(RTLD_DEFAULT, "forkguard_watch");
-    watch(1, ms, 1);
+    load_batch(); /* outer frame */
+}
+
+/* Ranks 2 and 3 are idle too, but on another communicator, where nobody waits for them. */
+void pairs(void)
+{
+    prepare_step();
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, pair); /* pairs waits */
+    pause();
+}
+
+void message(void)
+{
+    prepare_step();
+    MPI_Irecv(&value, 1, MPI_INT, 1, 0, WORLD, requests); /* message posts */
+    MPI_Wait(requests, MPI_STATUS_IGNORE);                /* message waits */
+}
+
+void persistent(void)
+{
+    MPI_Recv_init(&value, 1, MPI_INT, 1, 0, WORLD, requests);
+    prepare_step();
+    MPI_Start(requests);                   /* persistent posts */
+    MPI_Wait(requests, MPI_STATUS_IGNORE); /* persistent waits */
+}
+
+/* Rank 2 sends its message, and is idle as well. */
+void wait_all(void)
+{
+    prepare_step();
+    if (rank == 2) {
+        MPI_Send(&value, 1, MPI_INT, 0, 0, WORLD);
+        pause();
+    }
+    MPI_Irecv(&shared, 1, MPI_INT, 2, 0, WORLD, &requests[0]);
+    MPI_Irecv(&value, 1, MPI_INT, 1, 0, WORLD, &requests[1]); /* wait_all posts */
+    MPI_Waitall(2, requests, (MPI_Status[2]){0});             /* wait_all waits */
+}
+
+void test_loop(void)
+{
+    prepare_step();
+    MPI_Ibarrier(WORLD, requests); /* test_loop posts */
+    while (!is_done)
+        MPI_Test(requests, &is_done, MPI_STATUS_IGNORE); /* test_loop waits */
+}
+
+void probe_loop(void)
+{
+    prepare_step();
+    for (; !is_done; usleep(1000))
+        MPI_Iprobe(1, 0, WORLD, &is_done, MPI_STATUS_IGNORE); /* probe_loop waits */
+}
+
+void write_all(void)
+{
+    prepare_step();
+    MPI_File_write_ordered(file, &value, 1, MPI_INT, MPI_STATUS_IGNORE); /* write_all waits */
+}
+
+void fence(void)
+{
+    prepare_step();
+    MPI_Win_fence(0, window); /* fence waits */
+}
+
+/* Rank 0, whose memory it is, takes no part. */
+void lock(void)
+{
+    if (rank == 1) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
+        MPI_Put(&value, 1, MPI_INT, 0, 0, 1, MPI_INT, window);
+        MPI_Win_flush(0, window);
+    }
+    MPI_Barrier(WORLD);
+    prepare_step();
+    if (rank == 2) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
+        MPI_Put(&value, 1, MPI_INT, 0, 0, 1, MPI_INT, window);
+        MPI_Win_unlock(0, window);
+    }
+    MPI_Recv(&value, 1, MPI_INT, 2, 0, WORLD, MPI_STATUS_IGNORE);
+}
+
+void wrong_tag(void)
+{
+    if (rank == 0)
+        MPI_Send(&value, 1, MPI_INT, 1, 5, WORLD);
+    if (rank == 1)
+        MPI_Recv(&value, 1, MPI_INT, 0, 6, WORLD, MPI_STATUS_IGNORE); /* wrong_tag differs */
+}
+
+void wrong_root(void)
+{
+    static int values[1 << 18];
+    MPI_Bcast(values, 1 << 18, MPI_INT, rank == 1, WORLD); /* wrong_root differs */
+}
+
+void ring(void)
+{
+    MPI_Ssend(&value, 1, MPI_INT, (rank + 1) % size, 0, WORLD); /* ring differs */
+}
+
+/* These two finish. */
+
+void wrong_type(void)
+{
+    const MPI_Datatype type = rank == 1 ? MPI_FLOAT : MPI_INT;
+    value = 1;
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, type, MPI_SUM, WORLD); /* wrong_type differs */
+}
+
+void healthy(void)
+{
+    lift_limit();
+    value = rank + 1;
+    MPI_Iallreduce(&value, &shared, 1, MPI_INT, MPI_SUM, WORLD, requests);
+    while (!is_done)
+        MPI_Test(requests, &is_done, MPI_STATUS_IGNORE);
+    MPI_Win_fence(0, window);
+    MPI_Get(&value, 1, MPI_INT, 0, 0, 1, MPI_INT, window);
+    MPI_Win_fence(0, window);
+    MPI_File_write_ordered(file, &value, 1, MPI_INT, MPI_STATUS_IGNORE);
+    MPI_Sendrecv_replace(&value, 1, MPI_INT, (rank + 1) % size, 0, MPI_ANY_SOURCE, MPI_ANY_TAG,
+                         WORLD, MPI_STATUS_IGNORE);
+    printf("sum %d\n", value);
 }
 
 int main(int count, char **arguments)
 {
-    int rank, value = 0;
-    MPI_Comm pair;
-    MPI_Request request;
-    set_limit(3600000);
+    lift_limit();
     MPI_Init(&count, &arguments);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_split(MPI_COMM_WORLD, rank / 2, -rank, &pair);
-    set_limit(1000);
-    if (rank == 1)
-        load_batch();
-    if (strcmp(arguments[1], "pairs") == 0) {
-        MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, pair); /* in pairs */
-        pause();
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &size);
+    MPI_Comm_split(WORLD, rank / 2, -rank, &pair);
+    const int has_windows = !getenv("NO_WINDOWS");
+    if (has_windows) {
+        MPI_File_open(WORLD, "data", MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL, &file);
+        MPI_Win_create(&shared, sizeof shared, 1, MPI_INFO_NULL, WORLD, &window);
     }
-    MPI_Irecv(&value, 1, MPI_INT, 1, 0, MPI_COMM_WORLD, &request);
-    MPI_Wait(&request, MPI_STATUS_IGNORE); /* for a message */
+    MPI_Barrier(WORLD);
+    apply_limit();
+    ((void (*)(void))dlsym(RTLD_DEFAULT, arguments[1]))();
+    MPI_Barrier(WORLD);
+    lift_limit();
+    if (has_windows) {
+        MPI_Win_free(&window);
+        MPI_File_close(&file);
+    }
     return MPI_Finalize();
 }

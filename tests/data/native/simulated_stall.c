@@ -1,16 +1,17 @@
-/* Runs the real detector.c and rules.c for two ranks on a fake clock, with everything below them
- * faked. Rank 0 waits in a call from START_MS on, and rank 1 is missing. Variables in the
- * environment set the scenario. Each output line is: milliseconds since START_MS, rank, event. */
+/* Runs the real detector.c, rules.c and kill_rule.c for two ranks on a fake clock, with everything
+ * below them faked. Rank 0 waits in a call from START_MS on, and rank 1 is missing. Variables in
+ * the environment set the scenario. Each output line is: milliseconds since START_MS, rank, event.
+ */
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/settings.h"
-#include "output/enter.h"
+#include "stalls/calls/gpu.h"
 #include "stalls/detector.h"
-#include "stalls/calls/groups.h"
 #include "stalls/report.h"
+#include "stalls/reporter.h"
 #include "stalls/watchdog.h"
 
 #define START_MS 1000000
@@ -18,22 +19,23 @@
 
 typeof(fg_settings) fg_settings;
 struct fg_library_warning fg_library_warning;
+struct fg_gpu_calls fg_gpu_calls;
 
-static const char *const activities[] = {"measuring", "idle",         "spinning", "sleeping",
-                                         "computing", "transferring", "calling"};
+static const char *const doings[] = {"idle",      "sleeping", "spinning",
+                                     "computing", "calling",  "transferring"};
 
 static struct rank {
     struct fg_detector detector;
     struct fg_library_warning warning;
-    int64_t due_ms, window_began_ms;
+    int64_t due_ms, seen_changes;
 } ranks[2];
 static int rank;
 static int64_t now_ms = START_MS;
 
 static struct directory {
     struct fg_announcement announcement;
-    int64_t claimed_stall;
-    int64_t busy_stamps[2], heartbeats[2]; /* the newest, and the one before it */
+    int64_t claimed_stall, stamps[FG_STAMP_COUNT];
+    struct fg_answer_to_stall answers[2];
 } directories[2];
 
 static int64_t option(const char *name, int64_t fallback)
@@ -51,19 +53,11 @@ static void print(const char *event, const char *detail)
     printf("%ld %d %s%s\n", (long)(now_ms - START_MS), rank, event, detail);
 }
 
+/* The process. */
+
 int64_t fg_uptime_ms(void)
 {
     return now_ms;
-}
-
-struct fg_held fg_enter(void)
-{
-    return (struct fg_held){0};
-}
-
-void fg_unlock(const struct fg_held *held)
-{
-    (void)held;
 }
 
 struct fg_rank fg_watchdog_rank(void)
@@ -78,6 +72,11 @@ void fg_watchdog_exit_rank(void)
     exit(0);
 }
 
+bool fg_rank_is_restarted(void)
+{
+    return false;
+}
+
 int64_t fg_group_short_id(uint64_t id)
 {
     return (int64_t)id;
@@ -88,45 +87,59 @@ bool fg_calls_have_started(void)
     return true;
 }
 
+bool fg_deadlocks_stand(void)
+{
+    return rank == 1 && option("deadlocked_child", 0);
+}
+
+static bool is_in_cuda(void)
+{
+    return getenv(rank ? "gpu_calls_of_1" : "gpu_calls_of_0");
+}
+
 void fg_waits_update(struct fg_waits *waits, int64_t at_ms, int64_t suspended_ms)
 {
     const int64_t period_ms = option("calls_every", NEVER);
+    const bool is_waiter = rank == 0 && !option("nobody_waits", 0) && !getenv("warns_every");
     waits->quiet_since_ms += suspended_ms;
     waits->asleep_since_ms = at_ms;
-    waits->has_made_calls = !option("in_init", 0);
+    waits->has_made_calls = true;
     if (is_past("arrives_at") || (rank == 1 && at_ms - waits->quiet_since_ms >= period_ms))
         waits->quiet_since_ms = at_ms;
     waits->current = (struct fg_call_wait){0};
-    if (rank == 0 && !is_past("arrives_at") && !getenv("warns_every"))
-        waits->current = (struct fg_call_wait){.call.kind = option("in_init", 0) ? FG_START : 0,
-                                               .id = 1,
-                                               .since_ms = waits->quiet_since_ms};
+    waits->is_on_gpu = is_in_cuda();
+    if ((is_waiter || is_in_cuda()) && !is_past("arrives_at"))
+        waits->current = (struct fg_call_wait){
+            .call.count = option("elements", 1), .id = 1, .since_ms = waits->quiet_since_ms};
+    fg_gpu_calls.count = option(rank ? "gpu_calls_of_1" : "gpu_calls_of_0", 0);
+    fg_gpu_calls.balance = (uint32_t)(rank ? -fg_gpu_calls.count : fg_gpu_calls.count);
 }
 
-enum fg_outcome fg_wait_outcome(const struct fg_call_wait *wait)
+enum fg_outcome fg_wait_outcome(const struct fg_waits *waits, const struct fg_call_wait *wait)
 {
-    (void)wait;
+    (void)waits, (void)wait;
     return is_past("arrives_at") ? FG_CLEARED : FG_STILL_WAITING;
 }
 
-void fg_activity_reset(void)
+void fg_activity_sample(struct fg_activity *activity, const struct fg_waits *waits, int64_t at_ms,
+                        bool is_first)
 {
-    ranks[rank].window_began_ms = 0;
+    (void)waits;
+    const char *doing = getenv(rank ? "activity" : "waiters_activity") ?: "idle";
+    activity->sampled_ms = at_ms;
+    if (is_first || is_past("idle_from"))
+        return;
+    if (!strcmp(doing, "transferring"))
+        activity->data_ms = at_ms;
+    if (!strcmp(doing, "computing"))
+        activity->computing_ms = at_ms;
+    if (!strcmp(doing, "spinning"))
+        activity->spinning_ms = at_ms;
+    if (!strcmp(doing, "sleeping"))
+        activity->sleep_ms = activity->long_sleep_ms = at_ms;
 }
 
-enum fg_activity fg_activity_sample(int64_t at_ms, int64_t last_call_ms)
-{
-    (void)last_call_ms;
-    ranks[rank].window_began_ms = ranks[rank].window_began_ms ?: at_ms;
-    if (at_ms - ranks[rank].window_began_ms < FG_ACTIVITY_WINDOW_MS)
-        return FG_STILL_MEASURING;
-    fg_activity_reset();
-    for (size_t i = 0; rank == 1 && !is_past("idle_from") && i < FG_COUNT(activities); i++) {
-        if (strcmp(activities[i], getenv("activity") ?: "idle") == 0)
-            return i;
-    }
-    return FG_IDLE;
-}
+/* The control files. */
 
 static struct directory *directory(void)
 {
@@ -138,9 +151,27 @@ bool fg_registry_is_complete(void)
     return !option("unshared", 0);
 }
 
-bool fg_control_files_are_deleted(void)
+bool fg_has_supervisor(void)
 {
-    return option("deleted", 0);
+    return !getenv("reporter_takes");
+}
+
+int64_t fg_stamp_read(enum fg_stamp stamp)
+{
+    if (option("prints_reads", 0))
+        print("read", "");
+    return stamp == FG_REQUEST_STAMP ? -1 : directory()->stamps[stamp];
+}
+
+int64_t fg_stamp_update(enum fg_stamp stamp)
+{
+    return ++directory()->stamps[stamp];
+}
+
+bool fg_control_files_have_changed(void)
+{
+    const int64_t seen = ranks[rank].seen_changes;
+    return seen != (ranks[rank].seen_changes = directory()->stamps[FG_CHANGES_STAMP]);
 }
 
 void fg_announcement_read(struct fg_announcement *announcement)
@@ -152,6 +183,7 @@ void fg_announcement_read(struct fg_announcement *announcement)
 void fg_announcement_write(const struct fg_announcement *announcement)
 {
     directory()->announcement = *announcement;
+    fg_stamp_update(FG_CHANGES_STAMP);
 }
 
 bool fg_stall_number_claim(int64_t *stall)
@@ -161,26 +193,48 @@ bool fg_stall_number_claim(int64_t *stall)
     return is_free;
 }
 
-static int64_t *stamps_of(const char *name)
+bool fg_stop_claim(void)
 {
-    return strcmp(name, FG_BUSY_FILE) == 0 ? directory()->busy_stamps : directory()->heartbeats;
+    return true;
 }
 
-/* A slow dump runs ahead of the other rank's clock, which must not see a stamp from its future. */
-int64_t fg_stamp_read(const char *name)
+void fg_answer_write(int of_rank, const struct fg_answer_to_stall *answer)
 {
-    const int64_t *stamps = stamps_of(name);
-    return strcmp(name, FG_REQUEST_FILE) == 0 ? -1 : stamps[stamps[0] / 2 > now_ms];
+    directory()->answers[of_rank] = *answer;
 }
 
-void fg_stamp_update(const char *name, bool is_dumping)
+/* Every further rank of a large world answers as rank 1 does. */
+struct fg_answer_to_stall fg_answer_read(int of_rank)
 {
-    int64_t *stamps = stamps_of(name);
-    stamps[1] = stamps[0];
-    stamps[0] = now_ms * 2 + is_dumping;
+    return directory()->answers[of_rank > 0];
+}
+
+/* The output. */
+
+static int64_t reporter_ends_ms;
+
+bool fg_reporter_is_available(void)
+{
+    return true;
+}
+
+bool fg_reporter_start(const char *occasion)
+{
+    print("reporter-", occasion);
+    reporter_ends_ms = now_ms + option("reporter_takes", 0);
+    return true;
+}
+
+enum fg_reporter_state fg_reporter_poll(void)
+{
+    return now_ms < reporter_ends_ms ? FG_REPORTER_RUNS : FG_REPORTER_IDLE;
 }
 
 void fg_report_start(void)
+{
+}
+
+void fg_report_calls(void)
 {
 }
 
@@ -189,24 +243,42 @@ void fg_report_exit(int status)
     (void)status;
 }
 
+bool fg_report_must_print(const struct fg_detector *detector)
+{
+    (void)detector;
+    return false;
+}
+
+void fg_report_print(const struct fg_dump *dump)
+{
+    (void)dump;
+}
+
+void fg_report_progress(void)
+{
+    print("progress", "");
+}
+
 void fg_report_resumed(void)
 {
     print("resumed", "");
 }
 
-void fg_report_event(int64_t stall, enum fg_outcome outcome, int64_t waited_ms)
+void fg_report_event(const struct fg_detector *detector, int64_t stall, enum fg_outcome outcome,
+                     int64_t waited_ms)
 {
-    (void)stall, (void)waited_ms;
+    (void)detector, (void)stall, (void)waited_ms;
     print((const char *[]){"began", "cleared", "failed", "killed"}[outcome], "");
 }
 
 void fg_report_dump(const struct fg_dump *dump)
 {
-    now_ms += rank == 1 ? option("dump_takes", 0) : 0;
-    if (fg_rules_is_waiting(dump->detector))
+    if (dump->reason == FG_FOR_IDLENESS)
+        print("no-progress", "");
+    else if (fg_rules_is_waiting(dump->detector))
         print("waiting", "");
     else
-        print(activities[dump->activity], dump->is_overdue ? "-overdue" : "");
+        print(doings[dump->response.doing], dump->response.is_overdue ? "-overdue" : "");
 }
 
 /* As Horovod does on rank 0, where a TensorFlow graph hides the wait itself. */
@@ -242,7 +314,8 @@ int main(void)
         }
         if (rank == 0)
             warn_if_due(&own->warning);
-        const int64_t pause_ms = fg_detector_tick(&own->detector);
-        own->due_ms = now_ms + pause_ms;
+        fg_expected_waits = rank == 1 && getenv("expects_until") && !is_past("expects_until");
+        fg_detector_tick(&own->detector);
+        own->due_ms = rank == 1 && is_past("frozen_from") ? NEVER : now_ms + FG_TICK_MS;
     }
 }

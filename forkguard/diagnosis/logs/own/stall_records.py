@@ -105,7 +105,9 @@ def _from_tags(entries: Sequence[Entry], matches: Matches, data: DataLines) -> I
         if match.rank is None or has_data or has_resumed:
             continue
         host, pid = (match.detail or "? 0").rsplit(" ", 1)
-        entry = Entry(match.quote.file, match.last_line, author.process if author else ("", match.rank, None))
+        entry = Entry(
+            match.quote.file, match.last_line, author.process if author else ("", match.rank, None)
+        )
         author = author or Author(host, int(pid), match.rank, None, True, 0.0)
         if outcome:
             event = Event(author, 0, min(outcome), 0.0, None, ())
