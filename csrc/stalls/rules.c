@@ -201,10 +201,12 @@ void fg_rules_follow_announcement(struct fg_detector *detector)
                                                     .began_ms = now_ms - announcement->waited_ms};
 }
 
+/* A little before the kill, so that the last report shows it. */
 static bool is_overdue(const struct fg_detector *detector, enum fg_doing doing, int64_t late_ms)
 {
+    const int64_t early_ms = fg_rules_poll_interval_ms(detector) + FG_RESPONSE_MS;
     return doing > FG_IDLE && doing < FG_CALLING &&
-           late_ms >= FG_LIMITS_FOR_WORK * detector->limit_ms;
+           late_ms + early_ms >= FG_LIMITS_FOR_WORK * detector->limit_ms;
 }
 
 struct fg_response fg_rules_respond_to_stall(struct fg_detector *detector)

@@ -120,8 +120,10 @@ def test_slow_rank_is_dumped_once_and_the_stall_clears(simulate):
     ("activity", "last_dump"),
     [("idle", "idle"), ("spinning", "spinning-overdue"), ("computing", "computing-overdue")],
 )
-def test_missing_rank_has_dumped_its_final_state_before_it_exits(simulate, activity, last_dump):
-    assert names(simulate(activity=activity), 1)[-1] == last_dump
+def test_missing_rank_has_dumped_its_final_state_before_the_kill(simulate, activity, last_dump):
+    events = simulate(activity=activity)
+    assert names(events, 1)[-1] == last_dump
+    assert times(events, last_dump) < times(events, "killed")
 
 
 @pytest.mark.parametrize(("takes", "delay"), [(8_000, 8_000), (20 * LIMIT, 15_000)])

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 import pytest
 from support import DATA, FORKGUARD, line_of, place, stall_guard, stall_of, wait_until, where
@@ -133,7 +134,7 @@ def test_wrong_type_gives_a_wrong_sum_and_is_found(sandbox, library, program):
     found = sandbox.finding()
     assert (result.returncode, found["problem"], found["ranks"]) == (0, "collective-mismatch", [1])
     assert where(found) == place(SOURCE, "wrong_type differs")
-    assert [side["type"] for side in found["divergence"]["sides"]] == ["MPI_INT", "MPI_FLOAT"]
+    assert [side["type"] for side in found["divergence"]["sides"]] == ["int32", "float32"]
     assert found["title"] in result.stderr
 
 
@@ -142,12 +143,8 @@ def test_job_that_is_told_to_stop_leaves_its_report(sandbox, program, is_inside)
     guard, launcher = stall_guard(sandbox, limit=3600), ["mpirun", "-n", 2]
     command = [*launcher, *guard] if is_inside else [*guard, *launcher]
     job = sandbox.start(*command, program, "message", env=ENVIRONMENT)
-
-    def has_waited():
-        stacks = sandbox.run(FORKGUARD, "stacks", sandbox.out).stdout
-        return re.search(r"MPI_Wait.* ([3-9]|\d\d) s", stacks)
-
-    wait_until(has_waited)
+    wait_until(lambda: "in MPI_Wait" in sandbox.run(FORKGUARD, "stacks", sandbox.out).stdout)
+    time.sleep(2)  # A shorter wait is no stall.
     job.send_signal(signal.SIGTERM)
     stderr = job.communicate(timeout=30)[1]
     stall = stall_of(sandbox.report()["findings"])

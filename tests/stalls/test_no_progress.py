@@ -1,7 +1,7 @@
 """Jobs in which nobody waits for a rank, and waits that the job expects."""
 
 import pytest
-from support import PYTHON, place, stall_guard, stall_of, wait_until, where
+from support import PYTHON, line_of, place, stall_guard, stall_of, wait_until, where
 from support.hung_jobs import start_logged
 from support.stall_jobs import ENVIRONMENT, TORCHRUN, stall_script
 
@@ -19,7 +19,7 @@ def test_idle_process_is_a_warning_that_is_said_once_and_ends_nothing(sandbox):
     """)
     result = sandbox.run(*stall_guard(sandbox), PYTHON, job)
     assert (result.returncode, result.stderr.count(f"warning: {TITLE}")) == (0, 1)
-    assert "{}:{}".format(*place(job)) in result.stderr
+    assert f"job.py:{line_of(job)} in" in result.stderr
 
 
 @pytest.mark.long

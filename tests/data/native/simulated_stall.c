@@ -60,6 +60,11 @@ int64_t fg_uptime_ms(void)
     return now_ms;
 }
 
+pid_t fg_pid(void)
+{
+    return 100 + rank;
+}
+
 struct fg_rank fg_watchdog_rank(void)
 {
     return (struct fg_rank){rank, (int)option("world_size", 2)};
