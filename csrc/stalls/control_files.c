@@ -78,7 +78,11 @@ void fg_control_files_create(void)
 {
     const char *live = fg_live_path("");
     fg_copy(directory, sizeof directory, live ? live : "");
-    launch = fg_rank_launch();
+    /* A later MPI_Init without mpirun sets a launcher's variables, with a new id in each rank. */
+    static pid_t launch_owner;
+    if (launch_owner != fg_pid())
+        launch = fg_rank_launch();
+    launch_owner = fg_pid();
     /* The last one exists only if all do, so most processes make one request. */
     if (!fg_exists(stamp_path(FG_STAMP_COUNT - 1))) {
         STORE(path_of(ANNOUNCEMENT_FILE, -1), O_EXCL, "");

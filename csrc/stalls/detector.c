@@ -336,11 +336,11 @@ void fg_detector_tick(struct fg_detector *detector)
     detector->last_tick_end_ms = fg_uptime_ms();
 }
 
-void fg_detector_stop(struct fg_detector *detector)
+bool fg_detector_stop(struct fg_detector *detector)
 {
     const bool is_reported = fg_rules_is_stalled(detector) && detector->stall.has_dump;
     if (!detector->is_rank || !detector->limit_ms || is_reported || detector->killed_at_ms)
-        return;
+        return false;
     update_inputs(detector);
     if (detector->baseline_ms > detector->waits.quiet_since_ms &&
         detector->activity.sampled_ms < detector->now_ms - FG_TICK_MS)
@@ -348,13 +348,14 @@ void fg_detector_stop(struct fg_detector *detector)
     const struct fg_dump dump = {detector, FG_FOR_STOP, {.doing = fg_rules_doing(detector, 0)}};
     fg_report_dump(&dump);
     const bool has_stall = fg_rules_waited_ms(detector) >= FG_SHORTEST_STALL_AT_STOP_MS;
-    const bool is_stuck =
-        dump.response.doing == FG_IDLE && !fg_rules_is_waiting(detector) &&
+    const bool may_be_awaited =
+        detector->waits.has_made_calls && !fg_rules_is_waiting(detector) &&
         detector->now_ms - detector->waits.quiet_since_ms >= FG_SHORTEST_STALL_AT_STOP_MS;
-    if ((has_stall || (is_stuck && detector->waits.has_made_calls)) && !can_merge())
+    if ((has_stall || (may_be_awaited && dump.response.doing == FG_IDLE)) && !can_merge())
         fg_report_print(&dump);
     else if (has_stall && fg_stop_claim())
         start_reporter(detector, "stop");
+    return detector->world_size > 1 && (has_stall || may_be_awaited);
 }
 
 void fg_detector_begin(struct fg_detector *detector)

@@ -10,8 +10,9 @@ void fg_detector_begin(struct fg_detector *detector);
 void fg_detector_end(struct fg_detector *detector, int status);
 
 void fg_detector_tick(struct fg_detector *detector);
-/* The process has had SIGTERM, and may end as soon as this returns. */
-void fg_detector_stop(struct fg_detector *detector);
+/* The process has had SIGTERM. Returns whether it should stay for a moment: some launchers kill
+ * all ranks when the first one ends, which would cut off their dumps and the report. */
+bool fg_detector_stop(struct fg_detector *detector);
 
 /* How many blocks of expect_wait() are open. Needs no lock. */
 extern int fg_expected_waits;

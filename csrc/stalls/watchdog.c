@@ -36,6 +36,7 @@ static struct {
     int wakes;         /* a futex, raised for each of the next two */
     bool must_exit;
     pid_t stopped_thread; /* a futex: the thread that is handling SIGTERM, until we have dumped */
+    bool must_stay;       /* That thread is then held for the rest of LONGEST_STOP_DELAY_MS. */
     struct fg_known_caller handler;
     pid_t main_thread_exited; /* the pid, once the main thread has called pthread_exit */
     int64_t due_ms;
@@ -78,7 +79,7 @@ static void dump_for_stop(void)
 {
     const struct fg_held held = fg_enter();
     fg_known_caller = watchdog.handler;
-    fg_detector_stop(&watchdog.detector);
+    watchdog.must_stay = fg_detector_stop(&watchdog.detector);
     fg_known_caller.thread = 0;
     fg_host_cache_unlink();
     fg_unlock(&held);
@@ -148,10 +149,13 @@ static void on_signal(int number, const siginfo_t *info)
     watchdog.handler = (struct fg_known_caller){thread, FG_CALLER.address, FG_CALLER.frame};
     __atomic_store_n(&watchdog.stopped_thread, thread, __ATOMIC_RELEASE);
     wake();
-    for (int64_t left_ms; __atomic_load_n(&watchdog.stopped_thread, __ATOMIC_ACQUIRE) == thread &&
-                          (left_ms = deadline_ms - fg_uptime_ms()) > 0;)
-        syscall(SYS_futex, &watchdog.stopped_thread, FUTEX_WAIT_PRIVATE, thread,
+    for (int64_t left_ms; (left_ms = deadline_ms - fg_uptime_ms()) > 0;) {
+        const pid_t stopped = __atomic_load_n(&watchdog.stopped_thread, __ATOMIC_ACQUIRE);
+        if (stopped != thread && !watchdog.must_stay)
+            return;
+        syscall(SYS_futex, &watchdog.stopped_thread, FUTEX_WAIT_PRIVATE, stopped,
                 &(struct timespec){.tv_nsec = left_ms * 1000000});
+    }
 }
 
 static void record_exit(int status, void *unused)

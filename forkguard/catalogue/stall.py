@@ -41,6 +41,7 @@ TITLES = {
     "all-on-gpu": "every rank waits for the GPU, and their calls agree",
     "no-progress": "the job makes no progress",
     "rendezvous": "torchrun waits in its rendezvous, and has started no rank",
+    "cut-short": "ranks were waiting when the job was stopped",
     "members-unknown": "ranks wait in a group whose members are not all known",
 }
 CLEARED_TITLES = {
@@ -77,6 +78,7 @@ _NO_GRADIENTS = (
     "if a rank can skip part of the model, pass find_unused_parameters=True to DDP",
     "if a rank can skip backward(), as for a bad batch, make all ranks decide that together",
 )
+_BEFORE_THE_STOP = ("lower --stall-after, so that the report comes before the job is stopped",)
 _FIRST_FAILURE = ("read that rank's last output, and dmesg on its host for the OOM killer",)
 
 
@@ -266,6 +268,13 @@ CAUSES = {
     "members-unknown": Cause(
         "forkguard could not learn who else belongs to that group, so it blames no rank.",
         ("look below for a member that is not in the call",),
+    ),
+    "cut-short": Cause(
+        "Several ranks were killed before they could record where they were, so none is blamed.",
+        _BEFORE_THE_STOP,
+    ),
+    "no-dump-at-stop": Cause(
+        "{ranks} left no record of where [it was|they were].", _BEFORE_THE_STOP
     ),
     "unmeasured": Cause(
         "{ranks} had not got there: [it is|they are] {doing}{at}.",

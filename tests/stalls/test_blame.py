@@ -215,3 +215,13 @@ def test_activity_that_we_do_not_know_is_unmeasured(sandbox):
     for path in (DATA / "samples/records-format-1-stall").glob("*.jsonl"):
         (sandbox.out / path.name).write_text(path.read_text().replace('"idle"', '"dancing"'))
     assert stall_of(sandbox.report()["findings"])["ranks"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("size", "dumped", "missing"), [(2, [], (1,)), (4, [], ()), (4, [2], (2,))]
+)
+def test_rank_that_was_killed_before_its_dump_may_have_waited_too(size, dumped, missing):
+    dumps = {0: dump(0, size, Call("MPI_Bcast", group=WORLD, number=5), 5)}
+    dumps.update((rank, dump(rank, size)) for rank in dumped)
+    stopped = Episode(dumps, size, "stopped", 3.0, 0.0, frozenset())
+    assert blame.assign(stopped).verdict.missing == missing

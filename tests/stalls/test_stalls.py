@@ -16,7 +16,16 @@ from support import (
     stall_of,
     where,
 )
-from support.stall_jobs import ENVIRONMENT, causes, ended_stall, launch, on, stall_script, waiting
+from support.stall_jobs import (
+    ENVIRONMENT,
+    causes,
+    ended_stall,
+    has_data_lines,
+    launch,
+    on,
+    stall_script,
+    waiting,
+)
 
 STALLS = JOBS / "stalls.py"
 
@@ -319,7 +328,7 @@ def inside_the_launcher(sandbox, **variables):
 def test_inside_the_launcher_one_process_prints_one_report_without_a_fork(sandbox):
     log = inside_the_launcher(sandbox)
     assert log.count("rank 1 is stuck, and the others wait") == 1
-    assert " data " not in log
+    assert not has_data_lines(log)
     assert sandbox.report()["forks"] == []
 
 

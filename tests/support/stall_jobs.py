@@ -1,5 +1,6 @@
 """What the tests of stalls share to start real jobs."""
 
+import re
 import textwrap
 
 import pytest
@@ -51,6 +52,10 @@ def compile_mpi(sandbox, library, source, *flags, name="program"):
     return program
 
 
+def has_data_lines(log):
+    return bool(re.search(r"\]: +data ", log))
+
+
 def ended_stall(sandbox, *command, stack=(), limit=1, env=None):
     """Run a job that --kill-on-stall has to end, and return its stall."""
     guard = stall_guard(sandbox, limit=limit)
@@ -59,7 +64,7 @@ def ended_stall(sandbox, *command, stack=(), limit=1, env=None):
     stall = stall_of(sandbox.report()["findings"])
     assert (stall["severity"], stall["outcome"]) == ("error", "ended")
     assert stall["title"] in result.stderr
-    assert " data " not in result.stderr
+    assert not has_data_lines(result.stderr)
     return stall
 
 

@@ -100,6 +100,7 @@ class _Case:
 
         leaving = {rank for rank, call in self.waits.items() if call.kind == "shutdown"}
         ended = {rank for rank, end in exits.items() if not end.status}
+        self._ended_badly = exits.keys() - ended
         # A rank that has raised or restarted is in another call because of that.
         self._failed = history.exceptions.keys() & leaving | history.restarts.keys()
         self._finished = (leaving | ended) - self._failed
@@ -124,11 +125,15 @@ class _Case:
         missing = set(self._records.dead_ranks) or (warned or self._awaited) - held - self._finished
         if self._records.outcome == "cleared":  # It may have cleared before every rank's dump.
             missing |= self._awaited & self._finished - self.waits.keys()
-            missing = missing & set(self._records.dumps) or (
-                missing if len(missing) == 1 else set()
-            )
-            return Verdict(tuple(sorted(missing)))
+            return self._among_dumps(missing)
+        if self._records.outcome == "stopped" and missing:
+            return self._among_dumps(missing)
         return Verdict(tuple(sorted(missing))) if missing else None
+
+    def _among_dumps(self, missing: set[int]) -> Verdict:
+        """A rank that had no time for its dump may have been waiting too, unless it is alone."""
+        known = missing & {*self._records.dumps, *self._ended_badly}
+        return Verdict(tuple(sorted(known or (missing if len(missing) == 1 else ()))))
 
     def _misfit_receives(self) -> Verdict | None:
         in_cycle = self._message_cycles()

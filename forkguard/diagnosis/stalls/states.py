@@ -112,9 +112,9 @@ def _of_fork(ranks: tuple[int], state: str, cause: str, fork: ForkEvent) -> Miss
     return MissingRanks(ranks, state, cause, fork.where, fork.source, fork=fork)
 
 
-def of_rank(rank: int, dump: Dump | None, history: History, *, is_cleared: bool) -> MissingRanks:
+def of_rank(rank: int, dump: Dump | None, history: History, outcome: str) -> MissingRanks:
     ranks, fork = (rank,), history.fatal_forks.get(rank)
-    if is_cleared:
+    if outcome == "cleared":
         return (
             of_dump(ranks, dump, is_cleared=True) if dump else MissingRanks(ranks, "slow", "brief")
         )
@@ -133,5 +133,6 @@ def of_rank(rank: int, dump: Dump | None, history: History, *, is_cleared: bool)
     if rank in history.exits:
         return _of_exit(ranks, history.exits[rank])
     if rank in history.watched:
-        return MissingRanks(ranks, "dead", "vanished")
+        state = ("unknown", "no-dump-at-stop") if outcome == "stopped" else ("dead", "vanished")
+        return MissingRanks(ranks, *state)
     return MissingRanks(ranks, "unknown", "unwatched")

@@ -36,9 +36,8 @@ def _of_fault(fault: Fault, records: Episode) -> MissingRanks:
 
 def _missing_ranks(blamed: Blame, records: Episode, history: History) -> list[MissingRanks]:
     """Return them with the most urgent first."""
-    is_cleared = records.outcome == "cleared"
     found = (
-        states.of_rank(rank, records.dumps.get(rank), history, is_cleared=is_cleared)
+        states.of_rank(rank, records.dumps.get(rank), history, records.outcome)
         for rank in blamed.verdict.missing
     )
     alike = group_by(found, lambda entry: (entry.state, entry.cause, entry.where))
@@ -95,6 +94,8 @@ def _state_without_blame(blamed: Blame, records: Episode) -> str:
     waits = [entry.call for entry in blamed.waiting]
     if records.outcome == "cleared":
         return "brief"
+    if records.outcome == "stopped" and len(records.dumps) < records.world_size:
+        return "cut-short"
     if not blamed.knows_members:
         return "members-unknown"
     if any(call.kind == "start" for call in waits):

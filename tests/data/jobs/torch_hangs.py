@@ -20,7 +20,12 @@ is_odd = rank == 1
 device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
 if backend == "nccl":
     torch.cuda.set_device(device)
-dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
+options = {"device_id": device} if backend == "nccl" else {}
+if way == "restart":  # torchrun's store still holds the addresses of the first attempt.
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    options.update(store=store, rank=rank, world_size=int(os.environ["WORLD_SIZE"]))
+dist.init_process_group(backend, **options)
 values = torch.ones(64).to(device)
 
 
