@@ -1,4 +1,4 @@
-"""What --stall-after costs a healthy job, how soon it reports, and how its report scales."""
+"""How soon --stall-after reports, and how its report scales."""
 
 from __future__ import annotations
 
@@ -11,85 +11,14 @@ import time
 from pathlib import Path
 from typing import Iterator
 
-from benchmarks.harness import FORKGUARD, OPEN_MPI, REPOSITORY, Bench, Row, from_pairs, ratio
-
-HOROVOD_STACK = [str(REPOSITORY / "scripts/horovod-stack"), "--"]
-WATCHED = [FORKGUARD, "run", "--stall-after", "60", "--"]
-
-# Two runs of one job differ by more than the recorder costs. So one job takes both measures, turn
-# about: mpi4py's slot for the call is pointed at the recorder, and then at MPI itself.
-ALLREDUCE = """
-    import ctypes, json, struct, time
-    import numpy
-    from mpi4py import MPI
-
-    mpi = ctypes.CDLL("libmpi.so.40")
-    recorded, direct = (
-        ctypes.cast(function, ctypes.c_void_p).value
-        for function in (mpi.MPI_Allreduce, mpi.PMPI_Allreduce)
-    )
-    assert recorded != direct
-    world, given, got = MPI.COMM_WORLD, numpy.ones(1), numpy.zeros(1)
-    world.Allreduce(given, got)
-
-    memory, slots = open("/proc/self/mem", "r+b", 0), []
-    for line in open("/proc/self/maps"):
-        if line.rstrip().endswith(MPI.__file__):
-            start, end = (int(word, 16) for word in line.split()[0].split("-"))
-            words = struct.unpack(f"{(end - start) // 8}Q", ctypes.string_at(start, end - start))
-            slots += [start + 8 * at for at, word in enumerate(words) if word == recorded]
-    assert slots
-
-    def measure(target):
-        for slot in slots:
-            memory.seek(slot)
-            memory.write(struct.pack("Q", target))
-        world.Barrier()
-        started = time.perf_counter()
-        for _ in range(20000):
-            world.Allreduce(given, got)
-        return (time.perf_counter() - started) / 20000
-
-    pairs = [(measure(recorded), measure(direct)) for _ in range(100)]
-    if world.rank == 0:
-        print(json.dumps(pairs))
-"""
-
-# Likewise, the hooks are taken out and put back. Horovod's own MPI calls pass the recorder in both.
-TRAINING_STEP = """
-    import json, time, warnings
-    warnings.simplefilter("ignore")
-    import horovod.torch as hvd, torch
-
-    library = hvd.mpi_ops.mpi_lib
-    hooked = {name: value for name, value in vars(library).items() if hasattr(value, "__wrapped__")}
-    direct = {name: value.__wrapped__ for name, value in hooked.items()}
-    assert hooked
-
-    hvd.init()
-    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(8)))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-    optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
-    batch = torch.ones(64, 512)
-
-    def measure(functions):
-        vars(library).update(functions)
-        started = time.perf_counter()
-        optimizer.zero_grad()
-        model(batch).sum().backward()
-        optimizer.step()
-        return time.perf_counter() - started
-
-    pairs = [(measure(hooked), measure(direct)) for _ in range(400)]
-    if hvd.rank() == 0:
-        print(json.dumps(pairs[10:]))
-"""
+from benchmarks.harness import FORKGUARD, OPEN_MPI, Bench, Row, ratio
 
 HANG = """
     import threading, time
     from mpi4py import MPI
 
-    MPI.COMM_WORLD.Barrier()
+    for _ in range(32):
+        MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, bytearray(8), MPI.BOR)
     if MPI.COMM_WORLD.rank == 1:
         print(time.time(), flush=True)
         threading.Event().wait()
@@ -144,22 +73,14 @@ def _report_size(bench: Bench, directory: Path) -> Iterator[Row]:
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    job = ["mpirun", "-n", "2", sys.executable, bench.write("allreduce.py", ALLREDUCE)]
-    pairs = json.loads(bench.output([*OPEN_MPI, *WATCHED, *job]))
-    yield from_pairs("mpi4py's Allreduce of one number, on 2 ranks", pairs)
-
-    job = ["mpiexec", "-n", "2", "python", bench.write("step.py", TRAINING_STEP)]
-    pairs = json.loads(bench.output([*HOROVOD_STACK, *WATCHED, *job]))
-    yield from_pairs("a Horovod training step with 16 tensors, on 2 ranks", pairs)
-
     delays = [_lateness(bench, bench.directory / f"hung-{turn}") for turn in range(5)]
     low, middle, high = statistics.quantiles(delays, n=4)
     yield Row("from the limit to the report", f"{middle:.1f} s", f"{low:.1f} to {high:.1f}", "")
 
     large, small = bench.directory / "large", bench.directory / "small"
-    simulate(bench.directory / "hung-0", large, 10_000)
-    simulate(bench.directory / "hung-0", small, 1_000)
+    simulate(bench.directory / "hung-0", large, 100_000)
+    simulate(bench.directory / "hung-0", small, 10_000)
     report = [FORKGUARD, "report", "--fail-on", "never"]
     timed = [bench.timed([*report, str(directory)]) for directory in (large, small)]
-    yield ratio("`report` on 10,000 simulated ranks, to 1,000", timed[0], timed[1], 5)
+    yield ratio("`report` on 100,000 simulated ranks, to 10,000", timed[0], timed[1], 3)
     yield from _report_size(bench, large)

@@ -141,6 +141,12 @@ def test_finished_ranks_whose_types_differ_are_a_mismatch():
     assert list(mismatches.findings(finished([usual] * 3))) == []
 
 
+def test_nonblocking_call_that_changes_places_with_a_blocking_one_is_no_mismatch():
+    calls = {"name": "MPI_Iallreduce"}, {"name": "MPI_Barrier"}
+    logs = [Log(collectives(*calls)), Log(collectives(*reversed(calls)))]
+    assert list(mismatches.findings(finished(logs))) == []
+
+
 def test_ranks_whose_count_began_apart_are_not_compared():
     early, late = Log(collectives({"count": 1}, {})), Log(collectives({}))
     assert list(mismatches.findings(finished([early, late, early]))) == []

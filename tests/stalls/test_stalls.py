@@ -14,8 +14,10 @@ from support import (
     processes_in_session,
     stall_guard,
     stall_of,
+    wait_until,
     where,
 )
+from support.hung_jobs import start_logged
 from support.stall_jobs import (
     ENVIRONMENT,
     causes,
@@ -167,10 +169,11 @@ def test_job_hangs_in_no_call_after_a_rank_aborted_at_a_fork(sandbox, efa):
     """,
     )
     launcher = ["mpirun", "--mca", "orte_enable_recovery", 1, "-n", 2, PYTHON, job]
-    result = sandbox.run(*efa, *stall_guard(sandbox), *launcher)
-    assert result.returncode == 124
+    process, output = start_logged(sandbox, *efa, *stall_guard(sandbox), *launcher)
+    wait_until(lambda: "rank 1 died" in output())
     stall = stall_of(sandbox.report()["findings"])
     assert (states(stall), where(stall)) == ([([1], "dead")], place(job))
+    assert (stall["outcome"], process.poll()) == ("open", None)  # Rank 0 waits for nobody.
 
 
 @pytest.mark.mpi

@@ -28,9 +28,9 @@ def test_thread_and_mpi_wrappers_come_only_with_the_flag(sandbox):
     job = sandbox.script(f"""
         {THREADS}
         from mpi4py import MPI
-        mpi = ctypes.CDLL("libmpi.so.40")
-        addresses = [ctypes.cast(f, ctypes.c_void_p).value for f in (mpi.MPI_Bcast, mpi.PMPI_Bcast)]
-        print("recorded" if addresses[0] != addresses[1] else "direct")
+        found = (ctypes.c_char_p * 4)()
+        ctypes.CDLL(None).dladdr(ctypes.CDLL("libmpi.so.40").MPI_Bcast, found)
+        print("direct" if b"libmpi" in found[0] else "recorded")
     """)
     plain = sandbox.guard(PYTHON, job, env=HEALTHY_MPI).stdout
     watched = sandbox.run(*stall_guard(sandbox, limit=60), PYTHON, job, env=HEALTHY_MPI).stdout

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Iterator
 
 from forkguard._util.text import ranks_phrase
@@ -13,6 +14,8 @@ from forkguard.diagnosis.calls.groups import Groups
 from forkguard.diagnosis.calls.launches import Launch
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.model import Finding
+
+_NONBLOCKING = re.compile("MPI_(I(?!nit|ntercomm)|Comm_idup|File_i)")
 
 
 def _add_implied_calls(table: Table, groups: Groups) -> None:
@@ -42,6 +45,11 @@ def _are_numbered_alike(found: Divergence, launch: Launch, groups: Groups) -> bo
     return len({groups.entered(found.group, rank) for rank in ranks} - {0}) < 2
 
 
+def _were_matched_apart(found: Divergence) -> bool:
+    """MPI never matches a nonblocking collective with a blocking one, so no data got mixed up."""
+    return len({bool(_NONBLOCKING.match(side.call.name)) for side in found.sides}) > 1
+
+
 def _finding(found: Divergence, table: Table, groups: Groups) -> Finding:
     sides = causes.blamed_sides(found, table)
     ranks, call = tuple(sorted(rank for side in sides for rank in side.ranks)), sides[0].call
@@ -65,5 +73,5 @@ def findings(launch: Launch) -> Iterator[Finding]:
     groups, table = Groups(launch.logs, launch.world_size), Table(launch.logs)
     _add_implied_calls(table, groups)
     for found in table.first_divergences().values():
-        if _are_numbered_alike(found, launch, groups):
+        if _are_numbered_alike(found, launch, groups) and not _were_matched_apart(found):
             yield _finding(found, table, groups)
