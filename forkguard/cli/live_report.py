@@ -14,7 +14,7 @@ from forkguard.records import runs
 from forkguard.render import stall_text
 
 _POLL_SECONDS = 0.1
-_POLLS_AT_STOP = 8  # A rank takes no longer to dump: see csrc/stalls/watchdog.c.
+_POLLS_AT_STOP = 4  # The ranks end 0.8 s after SIGTERM: see csrc/stalls/watchdog.c.
 
 
 def main(directory: str, run_id: str, occasion: str) -> None:
@@ -33,9 +33,11 @@ def main(directory: str, run_id: str, occasion: str) -> None:
     if occasion == "stall":
         while (now := control_files.read_announcement(run)).phase and not monitor.follow(now):
             time.sleep(_POLL_SECONDS)
-        return
-    for _ in range(_POLLS_AT_STOP if occasion == "stop" else 0):
-        if monitor.has_every_dump(None):
-            break
-        time.sleep(_POLL_SECONDS)
-    monitor.report_new()
+    elif occasion == "idle":
+        monitor.report_idleness()
+    else:
+        for _ in range(_POLLS_AT_STOP):
+            if monitor.has_every_dump(None):
+                break
+            time.sleep(_POLL_SECONDS)
+        monitor.report_new()

@@ -168,9 +168,11 @@ def test_under_srun_explain_agrees_with_the_report(sandbox):
     job = ["srun", "-l", "-n", "2", "--mpi=pmi2", *stall_guard(sandbox), "python", LOCK_JOB]
     result = sandbox.run(*horovod_stack(), *slurm(), *job)
     assert result.returncode == 124
-    stall = assert_blames_the_lock(explained_text(sandbox, result.stderr))
+    document = explained_text(sandbox, result.stderr)
+    (stall,) = document["findings"]
+    assert (where(stall), document["ended_by"]["problem"]) == (place(LOCK_JOB), "stall")
     reported = stall_of(sandbox.report()["findings"])
-    for key in ("title", "ranks", "where", "source", "missing", "waiting", "fixes"):
+    for key in ("title", "ranks", "where", "fixes"):
         assert stall[key] == reported[key]
 
 

@@ -200,7 +200,7 @@ def test_stall_reaches_the_log_of_a_rank_that_has_redirected_its_errors(sandbox,
     )
     mpirun = f"mpirun -n 2 {' '.join(map(str, stall_guard(sandbox)))} {PYTHON} {job}"
     result = sandbox.run("sh", "-c", mpirun, env=HEALTHY_MPI)
-    assert ("for other ranks in MPI_Barrier" in result.stderr) == saves_a_copy
+    assert result.stderr.count("Rank 0 waits in MPI_Barrier") == saves_a_copy
     assert (sandbox.directory / "own.log").read_text() == ""
 
 

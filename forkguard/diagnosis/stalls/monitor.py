@@ -61,10 +61,15 @@ class Monitor:
     def report_new(self) -> None:
         self._report_new(self._read_findings())
 
+    def report_idleness(self) -> None:
+        """Leave out a stall that has just begun: its dumps may not be in yet."""
+        self._report_new([f for f in self._read_findings() if f.stall and f.stall.is_idle])
+
     def has_every_dump(self, stall: int | None) -> bool:
         """`stall` is its number, or None for the dumps that SIGTERM causes."""
         journal = recorded.journal_of(self.read_files())
-        authors = [d.author for d in journal.dumps if (d.stall == stall if stall else d.reason)]
+        dumps = (d for d in journal.dumps if (d.stall == stall if stall else d.reason == "stop"))
+        authors = [dump.author for dump in dumps]
         ended = (end.author for end in journal.exits.values() if end.author.takes_part)
         answered = {author.rank for author in (*authors, *ended)}
         size = max((author.world_size or 0 for author in authors), default=0)
@@ -129,5 +134,5 @@ class Monitor:
         stamp, self._next_idle_read = control_files.read_idle_stamp(self.run), now + 0.5
         if stamp != self._idle_stamp and self.announcement.phase != STALLED:
             self._idle_stamp = stamp
-            self.report_new()
+            self.report_idleness()
             self._next_idle_read += 10 * (time.monotonic() - now)

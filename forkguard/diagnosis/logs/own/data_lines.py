@@ -23,6 +23,7 @@ _PART = re.compile(r"data\s{0,11}([0-9a-f]{16}):(\d{1,3})/(\d{1,3}):([A-Za-z0-9+
 _JSON_ESCAPES = {"\\/": "/", "\\u003d": "=", "\\u003D": "=", "\\u002B": "+"}
 _Source = Tuple[ProcessKey, str]  # with the type of a record
 _MAX_LINE = 1 << 10
+_RECORDS_IN_DUMP = 5  # a process and the children that it prints
 _MAX_INCOMPLETE, _MAX_IDS, _MAX_PROCESSES, _MAX_BYTES = 1 << 13, 1 << 17, 1 << 15, 64 << 20
 
 
@@ -117,10 +118,14 @@ class DataLines:
         self._size += len(printed.data)
 
     def _drop_oldest(self) -> None:
-        """Trim the processes with most records, so that one that printed once keeps its record."""
-        while self._size > _MAX_BYTES * 3 // 4:
-            limit = max(map(len, self.by_process.values())) // 2
-            for records in self.by_process.values():
-                excess = max(0, len(records) - limit)
-                self._size -= sum(len(printed.data) for printed in records[:excess])
-                del records[:excess]
+        """A missing rank's last dump, with its children, is the last to go."""
+        every = list(self.by_process.values())
+        waiting = [own for own in every if own and own[-1].parse().get("waiting")]
+        for processes, fewest in (every, _RECORDS_IN_DUMP), (waiting, 0), (every, 0):
+            limit = max(map(len, processes), default=0)
+            while self._size > _MAX_BYTES * 3 // 4 and limit > fewest:
+                limit = max(fewest, limit // 2)
+                for records in processes:
+                    excess = max(0, len(records) - limit)
+                    self._size -= sum(len(printed.data) for printed in records[:excess])
+                    del records[:excess]
