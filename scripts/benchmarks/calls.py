@@ -15,9 +15,10 @@ from typing import Iterator, Sequence
 from benchmarks.harness import FORKGUARD, OPEN_MPI, REPOSITORY, Bench, Row, from_pairs
 
 HOROVOD_STACK = [str(REPOSITORY / "scripts/horovod-stack"), "--"]
-WATCHED = [FORKGUARD, "run", "--stall-after", "60", "--"]
+WATCHED = [FORKGUARD, "run", "-q", "--stall-after", "60", "--"]
 TORCHRUN = [
     *("env", "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "RES_OPTIONS=attempts:0"),
+    "TORCH_CPP_LOG_LEVEL=ERROR",
     *(sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", "--standalone"),
     "--nproc-per-node=2",
 ]
