@@ -24,6 +24,8 @@ SOURCES = sorted(str(path) for path in Path("csrc").rglob("*.c") if path != COMM
 # -Os: every process maps this code, and none of it runs for long.
 COMPILE_FLAGS = ["-std=gnu11", "-Os", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-fPIC"]
 COMPILE_FLAGS += ["-fvisibility=hidden", "-fasynchronous-unwind-tables"]
+# These run at every call of MPI's, and -Os copies their structs with slow string instructions.
+HOT_SOURCES = [name for name in SOURCES if "/calls/" in name or name.endswith("mpi/tracking.c")]
 
 LINK_FLAGS = [
     "-shared",
@@ -66,7 +68,9 @@ class BuildShim(build_ext):
         for generator in Path("csrc").glob("*_to_c.py"):
             runpy.run_path(str(generator))["write"](generated)
         includes = ["-iquotecsrc", f"-iquote{generated}"]
-        compile_c(target, *includes, *SOURCES, str(generated / "catalogue.c"), *LINK_FLAGS)
+        hot, rest = generated / "hot.o", [name for name in SOURCES if name not in HOT_SOURCES]
+        compile_c(hot, *includes, *HOT_SOURCES, "-O2", "-r", "-nostdlib")
+        compile_c(target, *includes, *rest, str(hot), str(generated / "catalogue.c"), *LINK_FLAGS)
 
 
 class InstallCommand(install_scripts):

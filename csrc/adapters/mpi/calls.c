@@ -162,11 +162,10 @@ static struct fg_diversion rows[FG_COUNT(functions) * VARIANTS];
 #define WRAPPER(symbol, name, variant)                                                             \
     static int wrap_##symbol(FG_MPI_PARAMETERS)                                                    \
     {                                                                                              \
-        return fg_mpi_track(&(struct fg_mpi_call){&functions[INDEX_##name],                        \
-                                                  rows[INDEX_##name * VARIANTS + (variant)].real,  \
-                                                  ((variant) & LARGE_COUNTS) != 0,                 \
-                                                  FG_CALLER,                                       \
-                                                  {0, a, b, c, d, e, f, g, h, i, j, k, l}});       \
+        fg_mpi_entry = (struct fg_mpi_entry){&functions[INDEX_##name],                             \
+                                             rows[INDEX_##name * VARIANTS + (variant)].real,       \
+                                             ((variant) & LARGE_COUNTS) != 0, FG_CALLER};          \
+        return fg_mpi_track(a, b, c, d, e, f, g, h, i, j, k, l);                                   \
     }
 #define AS_TWO_WRAPPERS(name, ...) TWO_VARIANTS(WRAPPER, name)
 #define AS_FOUR_WRAPPERS(name, ...) FOUR_VARIANTS(WRAPPER, name)

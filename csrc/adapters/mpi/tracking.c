@@ -8,7 +8,20 @@
 #include "stalls/calls/requests.h"
 #include "stalls/calls/sites.h"
 
-static int call_real(const struct fg_mpi_call *call)
+/* After MPI's system calls, the CPU mispredicts the return from each frame of ours. */
+#define WITHOUT_A_FRAME inline __attribute__((always_inline))
+
+FG_THREAD_LOCAL struct fg_mpi_entry fg_mpi_entry;
+
+struct fg_mpi_call {
+    const struct fg_mpi_function *function;
+    int (*real)(FG_MPI_PARAMETERS);
+    bool has_large_counts;
+    struct fg_caller caller;
+    fg_word arguments[13];
+};
+
+static WITHOUT_A_FRAME int call_real(const struct fg_mpi_call *call)
 {
     const fg_word *word = call->arguments;
     return call->real(word[1], word[2], word[3], word[4], word[5], word[6], word[7], word[8],
@@ -79,8 +92,8 @@ static uint64_t request_at(const struct fg_mpi_call *call, size_t index)
     return fg_mpi_request_at(call->arguments[call->function->request], index);
 }
 
-static int wait_in(const struct fg_mpi_call *call, struct fg_call_slot *slot,
-                   const struct fg_call *row)
+static WITHOUT_A_FRAME int wait_in(const struct fg_mpi_call *call, struct fg_call_slot *slot,
+                                   const struct fg_call *row)
 {
     fg_call_enter(slot, row, call->caller);
     const int result = call_real(call);
@@ -88,7 +101,8 @@ static int wait_in(const struct fg_mpi_call *call, struct fg_call_slot *slot,
     return result;
 }
 
-static int make_call(const struct fg_mpi_call *call, struct fg_call_slot *slot, struct fg_call *row)
+static WITHOUT_A_FRAME int make_call(const struct fg_mpi_call *call, struct fg_call_slot *slot,
+                                     struct fg_call *row)
 {
     post(slot, row, call->caller);
     const int result = wait_in(call, slot, row);
@@ -218,13 +232,14 @@ static int use_lock(const struct fg_mpi_call *call, struct fg_call_slot *slot, s
     return result;
 }
 
-static int act(const struct fg_mpi_call *call, struct fg_call_slot *slot, struct fg_group *group)
+static WITHOUT_A_FRAME int act(const struct fg_mpi_call *call, struct fg_call_slot *slot,
+                               struct fg_group *group)
 {
     const struct fg_mpi_function *function = call->function;
     struct fg_call row = describe(call, group);
     switch (function->action) {
     case FG_MPI_CALL:
-        return (function->flag ? poll_for_message : make_call)(call, slot, &row);
+        return function->flag ? poll_for_message(call, slot, &row) : make_call(call, slot, &row);
     case FG_MPI_PROBE:
         if (function->flag)
             return poll_for_message(call, slot, &row);
@@ -263,8 +278,14 @@ static void register_created(const struct fg_mpi_call *call, const struct fg_gro
         created->site = slot->call.site;
 }
 
-int fg_mpi_track(const struct fg_mpi_call *call)
+int fg_mpi_track(FG_MPI_PARAMETERS)
 {
+    const struct fg_mpi_entry *entry = &fg_mpi_entry;
+    const struct fg_mpi_call *call = &(struct fg_mpi_call){entry->function,
+                                                           entry->real,
+                                                           entry->has_large_counts,
+                                                           entry->caller,
+                                                           {0, a, b, c, d, e, f, g, h, i, j, k, l}};
     const struct fg_mpi_function *function = call->function;
     const struct fg_group *freed = function->frees_group ? fg_group_of(group_handle(call)) : NULL;
     const uint64_t freed_handle = freed ? freed->handle : 0, freed_id = freed ? freed->id : 0;

@@ -46,12 +46,12 @@ struct fg_mpi_function {
     uint8_t flag; /* The call is a poll, and stores here whether it found something. */
 };
 
-struct fg_mpi_call {
+/* A wrapper fills this in and jumps to fg_mpi_track, with the arguments left where they are. */
+extern FG_THREAD_LOCAL struct fg_mpi_entry {
     const struct fg_mpi_function *function;
     int (*real)(FG_MPI_PARAMETERS);
     bool has_large_counts;
     struct fg_caller caller;
-    fg_word arguments[13];
-};
+} fg_mpi_entry;
 
-int fg_mpi_track(const struct fg_mpi_call *call);
+int fg_mpi_track(FG_MPI_PARAMETERS);

@@ -44,8 +44,12 @@ void fg_log_add(struct fg_call *call)
 {
     if (!memory)
         return;
-    call->ticket = __atomic_add_fetch(&memory->newest, 1, __ATOMIC_RELAXED);
+    /* An atomic addition would be a fifth of the cost of a call, and most jobs need none. */
+    const bool has_one_caller = !fg_call_slots[1].thread;
+    call->ticket = has_one_caller ? ++memory->newest
+                                  : __atomic_add_fetch(&memory->newest, 1, __ATOMIC_RELAXED);
     memory->ring[call->ticket % RING_SIZE] = *call;
+    __builtin_prefetch(&memory->ring[(call->ticket + 2) % RING_SIZE], 1);
     if (call->kind == FG_COLLECTIVE && call->number && memory->first_count <= MAX_FIRSTS)
         keep_if_first(call);
 }

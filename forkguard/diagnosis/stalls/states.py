@@ -132,7 +132,8 @@ def of_rank(rank: int, dump: Dump | None, history: History, outcome: str) -> Mis
         return of_dump(ranks, dump, is_cleared=False)
     if rank in history.exits:
         return _of_exit(ranks, history.exits[rank])
+    if rank in history.watched and outcome == "stopped":
+        return MissingRanks(ranks, "unknown", "no-dump-at-stop")
     if rank in history.watched:
-        state = ("unknown", "no-dump-at-stop") if outcome == "stopped" else ("dead", "vanished")
-        return MissingRanks(ranks, *state)
+        return MissingRanks(ranks, "dead", "vanished")
     return MissingRanks(ranks, "unknown", "unwatched")
