@@ -69,15 +69,24 @@ def test_the_newest_clean_runs_stay_and_so_do_the_users_files(sandbox):
     assert [path.name for path in annotated.iterdir()] == ["notes.txt"]
 
 
-@pytest.mark.parametrize("sample", ["records-format-1", "records-format-1-stall"])
+@pytest.mark.parametrize("sample", ["", "-stall", "-calls"])
 def test_a_finding_is_removed_only_by_age(sandbox, sample):
-    recent, old = (old_run(sandbox, days, days, DATA / "samples" / sample) for days in (29, 31))
+    records = DATA / f"samples/records-format-1{sample}"
+    recent, old = (old_run(sandbox, days, days, records) for days in (29, 31))
     lost = old_run(sandbox, 1, 1)
     (lost / "other-2-2.lost").touch()
     age(lost, 1)
     add_newer_runs(sandbox)
     assert sandbox.report(recent)["findings"]
     assert (lost.exists(), old.exists()) == (True, False)
+
+
+def test_a_log_of_calls_may_hold_a_mismatch_and_stays(sandbox):
+    run = old_run(sandbox, 1, 1)
+    (run / "other-2-2.jsonl").write_text('{"type":"calls","first_calls":[]}\n')
+    age(run, 1)
+    add_newer_runs(sandbox)
+    assert run.exists()
 
 
 def test_a_run_that_may_be_active_elsewhere_stays_for_months(sandbox):

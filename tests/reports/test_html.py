@@ -203,6 +203,17 @@ def test_a_stall_shows_the_missing_rank_its_child_and_the_waiting_ranks(show, st
     assert_readable(page)
 
 
+def test_a_divergence_has_its_wait_graph_and_the_calls_side_by_side(show):
+    page = show("report", DATA / "samples/records-format-1-calls")
+    assert texts(page, ".waits .guilty .who") == ["rank 1"]
+    assert len(texts(page, ".waits .who")) == 3
+    assert page.locator(".waits > path").count() >= 2
+    assert texts(page, ".calls th") == ["Number", "ranks 0, 2", "rank 1"]
+    _, usual, odd = texts(page, ".calls .differs td")
+    assert ("root 0" in usual, "root 1" in odd, texts(page, ".calls .blamed")) == (True, True, [odd])
+    assert_readable(page)
+
+
 @pytest.mark.mpi
 def test_a_thousand_ranks_are_merged_whatever_their_clocks(show, sandbox, stalled):
     files = read(stalled)

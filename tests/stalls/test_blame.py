@@ -231,3 +231,15 @@ def test_rank_that_was_killed_before_its_dump_may_have_waited_too(size, dumped, 
     dumps.update((rank, dump(rank, size)) for rank in dumped)
     stopped = Episode(dumps, size, "stopped", 3.0, 0.0, frozenset())
     assert blame.assign(stopped).verdict.missing == missing
+
+
+def test_stored_calls_still_open_with_the_lines_of_a_program_that_is_gone(sandbox):
+    sample = DATA / "samples/records-format-1-calls"
+    for path in sample.iterdir():
+        for line in path.read_text().splitlines():
+            validate(json.loads(line), "record")
+    report = sandbox.report(sample)
+    (stall,) = report["findings"]
+    assert (stall["ranks"], stall["where"]["line"], report["notes"]) == ([1], 121, [])
+    sides = stall["divergence"]["sides"]
+    assert [(side["ranks"], side["root"]) for side in sides] == [([0, 2], 0), ([1], 1)]

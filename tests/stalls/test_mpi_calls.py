@@ -135,7 +135,8 @@ def test_wrong_type_gives_a_wrong_sum_and_is_found(sandbox, library, program):
     assert (result.returncode, found["problem"], found["ranks"]) == (0, "collective-mismatch", [1])
     assert where(found) == place(SOURCE, "wrong_type differs")
     assert [side["type"] for side in found["divergence"]["sides"]] == ["int32", "float32"]
-    assert found["title"] in result.stderr
+    explained = sandbox.run(FORKGUARD, "explain", "-", stdin_text=result.stderr)
+    assert (explained.returncode, found["title"] in explained.stdout) == (1, True)
 
 
 @pytest.mark.parametrize("is_inside", [False, True], ids=["outside", "inside"])

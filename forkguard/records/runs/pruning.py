@@ -23,8 +23,9 @@ KEPT_DAYS_OF_BATCH_JOB = 1  # The job's script may still ask for the report.
 # with KEPT_RUNS newer ones in the sample has at least as many in all.
 _MAX_EXAMINED = 256
 
-# This errs towards keeping: it also matches an accepted fork, and a stall that cleared.
-_FINDING = rb'"problem": ?"|"type": ?"(?:restart|stall)"|"stall": ?\d'
+# This errs towards keeping: it also matches an accepted fork, a stall that cleared, and any log of
+# calls, in which only a comparison of the ranks shows a finding.
+_FINDING = rb'"problem": ?"|"type": ?"(?:restart|stall)"|"stall": ?\d|"first_calls"'
 _MARKERS = (layout.STARTED, layout.ENDED, layout.OPEN_ENDED, layout.HAS_FINDING)
 
 
