@@ -120,9 +120,10 @@ WITH_AND_WITHOUT_PYTHON_HOOKS = """
 """
 
 FROM_TORCH = """
-    import json, time, torch, torch.distributed as dist
+    import atexit, json, time, torch, torch.distributed as dist
 
     dist.init_process_group("gloo")
+    atexit.register(dist.destroy_process_group)
     owners, rank, steps, value = [dist.ProcessGroup, dist.Work], dist.get_rank(), 50, torch.zeros(1)
 
     def originals(owner, name, hook):  # pybind11's functions do not bind by themselves.

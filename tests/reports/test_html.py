@@ -210,7 +210,11 @@ def test_a_divergence_has_its_wait_graph_and_the_calls_side_by_side(show):
     assert page.locator(".waits > path").count() >= 2
     assert texts(page, ".calls th") == ["Number", "ranks 0, 2", "rank 1"]
     _, usual, odd = texts(page, ".calls .differs td")
-    assert ("root 0" in usual, "root 1" in odd, texts(page, ".calls .blamed")) == (True, True, [odd])
+    assert ("root 0" in usual, "root 1" in odd, texts(page, ".calls .blamed")) == (
+        True,
+        True,
+        [odd],
+    )
     assert_readable(page)
 
 

@@ -1,20 +1,30 @@
-"""Wraps a function so that the shim logs each call to it (csrc/hooks/stall_api.c)."""
+"""Wraps a function so that the shim logs each call to it (csrc/hooks/call_api.c)."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import zlib
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence, Tuple
 
 COLLECTIVE, START, SHUTDOWN, SEND, RECEIVE = range(5)  # as in csrc/stalls/calls/log.h
 UNKNOWN_GROUP = 2  # as in csrc/stalls/calls/groups.h
 
 _NOTHING = object()
 shim = ctypes.PyDLL(None)
-_enter, _wait, _leave = shim.forkguard_enter, shim.forkguard_wait, shim.forkguard_leave
 
-Describer = Callable[[Sequence[Any], Mapping[str, Any]], "Call"]
+# It returns a Call, or a plain tuple of all its fields, which is quicker to make.
+Describer = Callable[[Sequence[Any], Mapping[str, Any]], Tuple[Any, ...]]
+
+
+def _built_in(index: int) -> Any:
+    method = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("forkguard_call_method", shim))
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    return signature(("PyCFunction_NewEx", shim))(method(index), None, None)
+
+
+_enter, _wait, _leave = map(_built_in, range(3))
 
 
 class Call(NamedTuple):
@@ -25,8 +35,7 @@ class Call(NamedTuple):
     peer: int = -1  # or the root
     tag: int = -1
     type: bytes | None = None  # None unless every rank must pass this type and count
-    count_high: int = 0
-    count_low: int = 0
+    count: int = 0  # type: ignore[assignment]
     label: bytes | None = None
 
 
@@ -55,7 +64,7 @@ class Group:
 
     def next_number(self) -> int:
         self.calls += 1
-        return self.calls & 0x7FFFFFFF
+        return self.calls
 
 
 def set_rank(framework: str, rank: int, world_size: int) -> None:
@@ -68,16 +77,14 @@ def always(call: Call) -> Describer:
     return lambda *_: call
 
 
-def _handle(work: object) -> int:
-    return id(work) >> 4 & 0x7FFFFFFF or 1
-
-
 def _wrap(
     owner: object,
     name: str,
-    enter: Callable[[Sequence[Any], Mapping[str, Any]], int],
-    handle_of: Callable[[Any], int],
+    describe: Describer | None,
+    after: Callable[[], None] | None = None,
+    returns_work: bool = False,
 ) -> Callable[..., Any] | None:
+    """Without `describe`, the function waits for its first argument."""
     function = getattr(owner, name, None)
     if function is None:
         return None
@@ -85,15 +92,18 @@ def _wrap(
     def wrapper(first: Any = _NOTHING, /, *rest: Any, **keywords: Any) -> Any:
         arguments = rest if first is _NOTHING else (first, *rest)
         try:
-            slot = enter(arguments, keywords)
+            slot = _enter(*describe(arguments, keywords)) if describe else _wait(first)
         except Exception:  # Let the function raise its own error for bad arguments.
             slot = 0
         try:
             result = function(*arguments, **keywords)
         except BaseException:
-            _leave(slot, True, 0)
+            _leave(slot, True, None)
             raise
-        _leave(slot, False, handle_of(result))
+        if after:
+            with contextlib.suppress(Exception):
+                after()
+        _leave(slot, False, result if returns_work else None)
         return result
 
     # pybind11 treats a Python method as an override, and would call it again from C++ forever,
@@ -111,27 +121,14 @@ def track(
     owner: object, name: str, describe: Describer, after: Callable[[], None] | None = None
 ) -> Callable[..., Any] | None:
     """For a call that has finished when it returns."""
-
-    def finish(_result: object) -> int:
-        try:  # noqa: SIM105  # contextlib would double the cost of a call.
-            after and after()
-        except Exception:
-            pass
-        return 0
-
-    return _wrap(owner, name, lambda *given: _enter(*describe(*given)), finish)
+    return _wrap(owner, name, describe, after)
 
 
 def track_launch(owner: object, name: str, describe: Describer) -> Callable[..., Any] | None:
     """For a call that returns an object to wait on, or None if there is no need to."""
-    return _wrap(
-        owner,
-        name,
-        lambda arguments, keywords: _enter(*describe(arguments, keywords)),
-        lambda work: 0 if work is None else _handle(work),
-    )
+    return _wrap(owner, name, describe, returns_work=True)
 
 
 def track_wait(owner: object, name: str) -> Callable[..., Any] | None:
     """For that object's method."""
-    return _wrap(owner, name, lambda arguments, _: _wait(_handle(arguments[0])), lambda _: 0)
+    return _wrap(owner, name, None)

@@ -56,7 +56,7 @@ class _Backend(Group):
     def number_in(self, source: Any) -> int:
         if self.is_numbered_by_torch:
             try:
-                return int(source._get_sequence_number_for_group() - self.messages + 1) & 0x7FFFFFFF
+                return int(source._get_sequence_number_for_group()) - self.messages + 1
             except Exception:
                 self.is_numbered_by_torch = False
         return self.next_number()
@@ -142,18 +142,18 @@ class _Hooks:
         name = function.lstrip("_")
         encoded, is_sized, has_root = pinned(name), not re.match(_UNSIZED, name), name in _ROOTED
 
-        def describe(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
+        def describe(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...]:
             arguments = (*arguments, *keywords.values()) if keywords else arguments
             backend, counter = self._find(arguments)
             if not backend:
                 return Call(encoded, group=self._unlisted_id(arguments[0]))
             root = getattr(arguments[-1], "rootRank", -1) if has_root else -1
-            heading = encoded, recorder.COLLECTIVE, backend.id, backend.number_in(counter), root, -1
             tensor = _agreed_tensor(name, arguments) if is_sized else None
-            if tensor is None:
-                return Call(*heading)
-            count = tensor.numel()
-            return Call(*heading, _type_name(tensor.dtype), count >> 32, count & 0xFFFFFFFF)
+            type_, size = (
+                (None, 0) if tensor is None else (_type_name(tensor.dtype), tensor.numel())
+            )
+            number = backend.number_in(counter)
+            return encoded, recorder.COLLECTIVE, backend.id, number, root, -1, type_, size, None
 
         return describe
 
