@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from forkguard._util.files import read
 from forkguard.records.runs import Run, layout
+from forkguard.records.runs.writing import make_record, write_records
 from forkguard.records.sites import NativeFrame, required
 
 _LARGEST_FILE = 16 << 20
@@ -34,8 +35,6 @@ def find(frame: NativeFrame, seen_at: float) -> tuple[str, int] | None:
 
 def save(run: Run) -> None:
     """Write the lines that this process has looked up since the last call."""
-    from forkguard.records.runs.writing import make_record, write_records
-
     records = [
         make_record(
             "line", library=library, offset=offset, built_us=int(built * 1e6), file=file, line=line

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Mapping, NamedTuple, TypeVar
 
 from forkguard._util.masking.source import elided
@@ -104,7 +105,8 @@ def required(record: object, key: str, kind: type[_T]) -> _T:
     value = record.get(key) if isinstance(record, dict) else None
     if not isinstance(value, kind) or (kind is int and not 0 <= value < 2**63):  # type: ignore[operator]
         raise ValueError(f"{key} is missing or not of type {kind.__name__}")
-    return value
+    # Thousands of ranks have the same names and paths.
+    return sys.intern(value) if type(value) is str else value  # type: ignore[return-value]
 
 
 def optional(record: object, key: str, kind: type[_T]) -> _T | None:

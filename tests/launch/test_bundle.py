@@ -140,7 +140,8 @@ def test_the_shell_script_sets_all_that_run_sets(sandbox, bundle):
     def environment(interpreter):
         env = {**theirs, "FORKGUARD_PYTHON": interpreter}
         lines = sandbox.run(bundle / "forkguard-run", *options, "env", env=env).stdout.splitlines()
-        return {line for line in lines if not line.startswith(("FORKGUARD_PY", "FORKGUARD_LIN"))}
+        of_python = "FORKGUARD_PY", "FORKGUARD_LINEAGE", "FORKGUARD_REPORTER"
+        return {line for line in lines if not line.startswith(of_python)}
 
     by_shell = environment("none")
     assert "FORKGUARD_MODE=fix" in by_shell
