@@ -175,6 +175,7 @@ DDP_STEP = """
         optimizer.step()
         if dist.get_rank() == 0:
             print(time.perf_counter() - started, flush=True)
+    time.sleep(0.1)  # torch aborts at exit if one of gloo's threads still holds a tensor.
     dist.destroy_process_group()
 """
 

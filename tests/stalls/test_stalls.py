@@ -17,7 +17,7 @@ from support import (
     wait_until,
     where,
 )
-from support.hung_jobs import start_logged
+from support.hung_jobs import start_logged, write_job
 from support.stall_jobs import (
     ENVIRONMENT,
     causes,
@@ -397,3 +397,10 @@ def test_worker_of_the_fork_server_counts_as_a_child(sandbox):
     (child,) = [stack for stack in stall["stacks"] if stack["role"] == "child"]
     assert where(child) == place(job, "the worker")
     assert f"waiting for worker {child['processes'][0]['pid']}" in stall["evidence"][1]
+
+
+@pytest.mark.long
+def test_process_that_waits_for_a_deadlocked_child_is_ended_with_no_rank(sandbox):
+    job = write_job(sandbox, "job", "in_child(held_by_a_thread(threading.Lock()).acquire)")
+    result = sandbox.run(*stall_guard(sandbox, limit=2), PYTHON, job)
+    assert (result.returncode, "fork-deadlock" in result.stderr) == (124, True)
