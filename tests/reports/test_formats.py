@@ -235,7 +235,7 @@ def outcomes_containing(text):
     )
     common = {"where": frame, "title": text, "advice": forked.advice._replace(why=(text, text))}
     forked = forked._replace(fork=forked.fork._replace(where=frame, first=first), **common)
-    stalled = stalled._replace(stall=stalled.stall._replace(source=text), **common)
+    stalled = stalled._replace(line=text, **common)
     report = report._replace(
         findings=(forked, stalled, forked._replace(accepted=f"the rule {text}")),
         notes=(text,),

@@ -6,6 +6,7 @@ import os
 import shutil
 
 import pytest
+from explain.test_stalls_across_hosts import on_two_hosts
 from support import (
     DATA,
     FORKGUARD,
@@ -110,10 +111,7 @@ def aborted(tmp_path_factory):
 @pytest.fixture(scope="module")
 def stalled(tmp_path_factory):
     with project(tmp_path_factory, "stall_mpi.py", "stall_limit.py") as box:
-        result = box.run(
-            *MPIRUN, *stall_guard(box, limit=2), PYTHON, "stall_mpi.py", env=HEALTHY_MPI
-        )
-        box.write("job.log", result.stderr)
+        box.run(*MPIRUN, *stall_guard(box, limit=2), PYTHON, "stall_mpi.py", env=HEALTHY_MPI)
     return box
 
 
@@ -390,8 +388,10 @@ def test_a_log_shows_findings_and_quotes(show, sandbox):
 
 
 @pytest.mark.mpi
-def test_a_log_of_a_stall_shows_its_stacks(show, stalled):
-    page = show("explain", stalled.directory / "job.log")
+@pytest.mark.namespaces
+def test_a_log_of_a_stall_shows_its_stacks(show, sandbox):
+    log = on_two_hosts(sandbox, "node1,node2", JOBS / "stall_mpi.py").stderr
+    page = show("explain", sandbox.write("job.log", log))
     assert any("child of rank 1" in heading for heading in texts(page, "#stacks h4"))
     assert "with cache_lock:" in texts(page, ".frames code")
 
