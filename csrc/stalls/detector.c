@@ -339,9 +339,11 @@ void fg_detector_tick(struct fg_detector *detector)
 bool fg_detector_stop(struct fg_detector *detector)
 {
     const bool is_reported = fg_rules_is_stalled(detector) && detector->stall.has_dump;
-    if (!detector->is_rank || !detector->limit_ms || is_reported || detector->killed_at_ms)
+    if (!detector->limit_ms || is_reported || detector->killed_at_ms)
         return false;
     update_inputs(detector);
+    if (!detector->is_rank)
+        return false;
     if (detector->baseline_ms > detector->waits.quiet_since_ms &&
         detector->activity.sampled_ms < detector->now_ms - FG_TICK_MS)
         sample_activity(detector);

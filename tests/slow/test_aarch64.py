@@ -150,7 +150,8 @@ def test_each_way_to_fork_is_seen_and_refused(sandbox, emulate, cross, fabric):
     )
     assert result.stdout == "[0, 0, 0, 0, 0]\n[1, 1, 1, 1, 1]\n"
     forks = sandbox.report()["forks"]
-    assert sum(fork["count"] for fork in forks if fork["verdict"] == "safe") == 5
+    counts = {fork["verdict"]: fork["count"] for fork in forks}
+    assert counts == {"safe": 4, "child-may-hang": 1, "will-abort": 5}  # One loses the main thread.
 
 
 # With large pages qemu takes libc's table of handlers for unmapped, so "install late" cannot run.

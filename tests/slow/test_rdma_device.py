@@ -208,9 +208,9 @@ def test_raise_and_abort_stop_the_fork_and_posix_spawn_is_left_alone(machine):
 @pytest.mark.parametrize(
     ("name", "verdict"),
     [
-        (("libfabric", ""), "safe"),
+        (("libfabric", ""), "child-may-hang"),  # Its memory is whole, but the library has threads.
         (("libfabric", FORK_SAFE), "child-may-crash"),
-        (("UCX", "n"), "safe"),
+        (("UCX", "n"), "child-may-hang"),
         (("UCX", "y"), "child-may-crash"),
     ],
     ids=str,
