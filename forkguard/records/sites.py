@@ -106,7 +106,7 @@ def required(record: object, key: str, kind: type[_T]) -> _T:
     if not isinstance(value, kind) or (kind is int and not 0 <= value < 2**63):  # type: ignore[operator]
         raise ValueError(f"{key} is missing or not of type {kind.__name__}")
     # Thousands of ranks have the same names and paths.
-    return sys.intern(value) if type(value) is str else value  # type: ignore[return-value]
+    return sys.intern(value) if kind is str else value  # type: ignore[call-overload]
 
 
 def optional(record: object, key: str, kind: type[_T]) -> _T | None:
