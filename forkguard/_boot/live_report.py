@@ -1,11 +1,16 @@
 """Run by a rank's watchdog, with python -I -S: see csrc/stalls/reporter.c."""
 
 import os
+import site
 import sys
+from importlib.util import find_spec
 
 sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__)))))
 
 try:
+    if not find_spec("psutil"):  # An editable install, or it was already installed elsewhere.
+        site.main()
+        site.addsitedir(site.getusersitepackages())
     from forkguard.cli.live_report import main
 
     main(*sys.argv[1:])
