@@ -14,23 +14,20 @@
 FG_THREAD_LOCAL struct fg_mpi_entry fg_mpi_entry;
 
 struct fg_mpi_call {
-    const struct fg_mpi_function *function;
-    int (*real)(FG_MPI_PARAMETERS);
-    bool has_large_counts;
-    struct fg_caller caller;
+    struct fg_mpi_entry entry; /* a copy, since MPI's own calls overwrite the thread's */
     fg_word arguments[13];
 };
 
 static WITHOUT_A_FRAME int call_real(const struct fg_mpi_call *call)
 {
     const fg_word *word = call->arguments;
-    return call->real(word[1], word[2], word[3], word[4], word[5], word[6], word[7], word[8],
-                      word[9], word[10], word[11], word[12]);
+    return call->entry.real(word[1], word[2], word[3], word[4], word[5], word[6], word[7], word[8],
+                            word[9], word[10], word[11], word[12]);
 }
 
 static uintptr_t group_handle(const struct fg_mpi_call *call)
 {
-    const struct fg_mpi_function *function = call->function;
+    const struct fg_mpi_function *function = call->entry.function;
     const fg_word argument = call->arguments[function->group];
     return function->frees_group ? fg_mpi_handle_at(argument, function->on)
                                  : fg_mpi_handle(argument, function->on);
@@ -38,7 +35,7 @@ static uintptr_t group_handle(const struct fg_mpi_call *call)
 
 static struct fg_group *group_of(const struct fg_mpi_call *call)
 {
-    const struct fg_mpi_function *function = call->function;
+    const struct fg_mpi_function *function = call->entry.function;
     if (!function->group)
         return function->has_unknown_members ? &fg_mpi_unknown_group : NULL;
     /* Do not query a communicator first seen as it is freed: MPI_Finalize may be running. */
@@ -56,7 +53,7 @@ static void set_peer(struct fg_call *row, const struct fg_group *group, int peer
 
 static struct fg_call describe(const struct fg_mpi_call *call, struct fg_group *group)
 {
-    const struct fg_mpi_function *function = call->function;
+    const struct fg_mpi_function *function = call->entry.function;
     const fg_word *arguments = call->arguments;
     struct fg_call row = {.name = function->name,
                           .kind = function->kind,
@@ -72,7 +69,7 @@ static struct fg_call describe(const struct fg_mpi_call *call, struct fg_group *
         set_peer(&row, group, (int)arguments[function->peer]);
     if (function->count) {
         const fg_word count = arguments[function->count];
-        row.count = call->has_large_counts ? (int64_t)count : (int)count;
+        row.count = call->entry.has_large_counts ? (int64_t)count : (int)count;
         row.type = fg_mpi_type_name(arguments[function->count + 1]);
     }
     return row;
@@ -89,13 +86,13 @@ static void post(struct fg_call_slot *slot, struct fg_call *row, struct fg_calle
 
 static uint64_t request_at(const struct fg_mpi_call *call, size_t index)
 {
-    return fg_mpi_request_at(call->arguments[call->function->request], index);
+    return fg_mpi_request_at(call->arguments[call->entry.function->request], index);
 }
 
 static WITHOUT_A_FRAME int wait_in(const struct fg_mpi_call *call, struct fg_call_slot *slot,
                                    const struct fg_call *row)
 {
-    fg_call_enter(slot, row, call->caller);
+    fg_call_enter(slot, row, call->entry.caller);
     const int result = call_real(call);
     fg_call_leave(slot, result != 0);
     return result;
@@ -104,9 +101,9 @@ static WITHOUT_A_FRAME int wait_in(const struct fg_mpi_call *call, struct fg_cal
 static WITHOUT_A_FRAME int make_call(const struct fg_mpi_call *call, struct fg_call_slot *slot,
                                      struct fg_call *row)
 {
-    post(slot, row, call->caller);
+    post(slot, row, call->entry.caller);
     const int result = wait_in(call, slot, row);
-    if (call->function->request && result == 0)
+    if (call->entry.function->request && result == 0)
         fg_request_keep(request_at(call, 0), row);
     else
         fg_log_finish(row->ticket, result != 0);
@@ -115,19 +112,19 @@ static WITHOUT_A_FRAME int make_call(const struct fg_mpi_call *call, struct fg_c
 
 static bool has_found(const struct fg_mpi_call *call, int result)
 {
-    return result == 0 && *(const int *)call->arguments[call->function->flag];
+    return result == 0 && *(const int *)call->arguments[call->entry.function->flag];
 }
 
 static int poll_for_message(const struct fg_mpi_call *call, struct fg_call_slot *slot,
                             struct fg_call *row)
 {
     fg_channel_number(row, false);
-    fg_poll_begin(slot, row, call->caller);
+    fg_poll_begin(slot, row, call->entry.caller);
     const int result = call_real(call);
-    const bool is_taken = call->function->action != FG_MPI_PROBE && has_found(call, result);
+    const bool is_taken = call->entry.function->action != FG_MPI_PROBE && has_found(call, result);
     fg_poll_end(slot, is_taken);
     if (is_taken) {
-        post(slot, row, call->caller);
+        post(slot, row, call->entry.caller);
         fg_log_finish(row->ticket, false);
     }
     return result;
@@ -137,15 +134,16 @@ static int exchange(const struct fg_mpi_call *call, struct fg_call_slot *slot,
                     const struct fg_group *group, struct fg_call *receive)
 {
     struct fg_call send = {receive->name, .kind = FG_SEND, .group = group->id,
-                           .tag = (int)call->arguments[call->function->send_tag]};
-    set_peer(&send, group, (int)call->arguments[call->function->send_peer]);
-    post(slot, &send, call->caller);
-    if (call->function->request || !slot) {
+                           .tag = (int)call->arguments[call->entry.function->send_tag]};
+    set_peer(&send, group, (int)call->arguments[call->entry.function->send_peer]);
+    post(slot, &send, call->entry.caller);
+    if (call->entry.function->request || !slot) {
         fg_log_finish(send.ticket, false);
         return make_call(call, slot, receive);
     }
-    post(slot, receive, call->caller);
-    fg_call_enter(slot, &(struct fg_call){send.name, .kind = FG_MESSAGE, .peer = -1}, call->caller);
+    post(slot, receive, call->entry.caller);
+    fg_call_enter(slot, &(struct fg_call){send.name, .kind = FG_MESSAGE, .peer = -1},
+                  call->entry.caller);
     /* Two addresses of this thread's stand in for requests. */
     fg_request_keep(slot->requests[0] = (uintptr_t)&slot->requests[0], &send);
     fg_request_keep(slot->requests[1] = (uintptr_t)&slot->requests[1], receive);
@@ -170,8 +168,8 @@ static int prepare(const struct fg_mpi_call *call, struct fg_call *row)
 
 static size_t request_count(const struct fg_mpi_call *call)
 {
-    const int position = call->function->request_count;
-    if (!call->arguments[call->function->request])
+    const int position = call->entry.function->request_count;
+    if (!call->arguments[call->entry.function->request])
         return 0;
     return position ? (size_t)MAX(0, (int)call->arguments[position]) : 1;
 }
@@ -184,22 +182,22 @@ static int restart(const struct fg_mpi_call *call, struct fg_call_slot *slot)
             continue;
         struct fg_call row = *prepared;
         row.state = FG_ENQUEUED;
-        post(slot, &row, call->caller);
+        post(slot, &row, call->entry.caller);
         fg_request_keep(request_at(call, i), &row);
     }
-    return wait_in(call, slot, &(struct fg_call){call->function->name, .kind = FG_MESSAGE});
+    return wait_in(call, slot, &(struct fg_call){call->entry.function->name, .kind = FG_MESSAGE});
 }
 
 static int complete(const struct fg_mpi_call *call, struct fg_call_slot *slot,
                     const struct fg_call *row)
 {
-    const struct fg_mpi_function *function = call->function;
+    const struct fg_mpi_function *function = call->entry.function;
     const size_t all = request_count(call), count = MIN(all, FG_MAX_AWAITED);
     for (size_t i = count; i < all; i++)
         fg_request_finish(request_at(call, i), false);
     for (size_t i = 0; i < count; i++)
         slot->requests[i] = request_at(call, i);
-    (function->flag ? fg_poll_begin : fg_call_enter)(slot, row, call->caller);
+    (function->flag ? fg_poll_begin : fg_call_enter)(slot, row, call->entry.caller);
     slot->request_count = count;
 
     const int result = call_real(call);
@@ -222,12 +220,12 @@ static int complete(const struct fg_mpi_call *call, struct fg_call_slot *slot,
 static int use_lock(const struct fg_mpi_call *call, struct fg_call_slot *slot, struct fg_call *row)
 {
     const uint64_t handle = fg_hash_number(row->group, (uint64_t)row->peer);
-    if (call->function->action == FG_MPI_LOCK) {
-        post(slot, row, call->caller);
+    if (call->entry.function->action == FG_MPI_LOCK) {
+        post(slot, row, call->entry.caller);
         fg_request_keep(handle, row);
     }
     const int result = wait_in(call, slot, row);
-    if (call->function->action == FG_MPI_UNLOCK || result != 0)
+    if (call->entry.function->action == FG_MPI_UNLOCK || result != 0)
         fg_request_finish(handle, result != 0);
     return result;
 }
@@ -235,7 +233,7 @@ static int use_lock(const struct fg_mpi_call *call, struct fg_call_slot *slot, s
 static WITHOUT_A_FRAME int act(const struct fg_mpi_call *call, struct fg_call_slot *slot,
                                struct fg_group *group)
 {
-    const struct fg_mpi_function *function = call->function;
+    const struct fg_mpi_function *function = call->entry.function;
     struct fg_call row = describe(call, group);
     switch (function->action) {
     case FG_MPI_CALL:
@@ -269,7 +267,7 @@ static WITHOUT_A_FRAME int act(const struct fg_mpi_call *call, struct fg_call_sl
 static void register_created(const struct fg_mpi_call *call, const struct fg_group *parent,
                              const struct fg_call_slot *slot)
 {
-    const struct fg_mpi_function *function = call->function;
+    const struct fg_mpi_function *function = call->entry.function;
     const uintptr_t handle = fg_mpi_handle_at(call->arguments[function->created], function->makes);
     struct fg_group *created = function->is_duplicate || function->makes
                                    ? fg_mpi_group_duplicated(parent, handle)
@@ -280,21 +278,17 @@ static void register_created(const struct fg_mpi_call *call, const struct fg_gro
 
 int fg_mpi_track(FG_MPI_PARAMETERS)
 {
-    const struct fg_mpi_entry *entry = &fg_mpi_entry;
-    const struct fg_mpi_call *call = &(struct fg_mpi_call){entry->function,
-                                                           entry->real,
-                                                           entry->has_large_counts,
-                                                           entry->caller,
-                                                           {0, a, b, c, d, e, f, g, h, i, j, k, l}};
-    const struct fg_mpi_function *function = call->function;
+    const struct fg_mpi_call *call =
+        &(struct fg_mpi_call){fg_mpi_entry, {0, a, b, c, d, e, f, g, h, i, j, k, l}};
+    const struct fg_mpi_function *function = call->entry.function;
     const struct fg_group *freed = function->frees_group ? fg_group_of(group_handle(call)) : NULL;
     const uint64_t freed_handle = freed ? freed->handle : 0, freed_id = freed ? freed->id : 0;
     int result;
-    if (fg_call_is_nested(call->caller) ||
-        fg_extent_contains(&fg_mpi.library, call->caller.address)) {
+    if (fg_call_is_nested(call->entry.caller) ||
+        fg_extent_contains(&fg_mpi.library, call->entry.caller.address)) {
         result = call_real(call);
     } else {
-        struct fg_call_slot *slot = fg_call_slot_for(call->caller);
+        struct fg_call_slot *slot = fg_call_slot_for(call->entry.caller);
         struct fg_group *group = group_of(call);
         result = act(call, slot, group);
         if (function->created && result == 0)

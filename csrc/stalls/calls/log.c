@@ -44,7 +44,7 @@ void fg_log_add(struct fg_call *call)
 {
     if (!memory)
         return;
-    /* An atomic addition would be a fifth of the cost of a call, and most jobs need none. */
+    /* An atomic addition waits for the stores of the last call, and most jobs need none. */
     const bool has_one_caller = !fg_call_slots[1].thread;
     call->ticket = has_one_caller ? ++memory->newest
                                   : __atomic_add_fetch(&memory->newest, 1, __ATOMIC_RELAXED);
