@@ -11,8 +11,9 @@ from forkguard.diagnosis.calls import mismatches, stragglers
 from forkguard.diagnosis.calls.launches import Launch
 from forkguard.diagnosis.stalls import blame, episodes
 from forkguard.diagnosis.stalls.episodes import Episode
+from forkguard.diagnosis.stalls.states import History
 from forkguard.records.calls import Call, Log, Membership, Pace
-from forkguard.records.dumps import Author, Dump
+from forkguard.records.dumps import Author, Dump, Exit
 from forkguard.records.sites import Frame
 
 WORLD, PAIR = 1, 7
@@ -231,6 +232,14 @@ def test_rank_that_was_killed_before_its_dump_may_have_waited_too(size, dumped, 
     dumps.update((rank, dump(rank, size)) for rank in dumped)
     stopped = Episode(dumps, size, "stopped", 3.0, 0.0, frozenset())
     assert blame.assign(stopped).verdict.missing == missing
+
+
+@pytest.mark.parametrize(("outcome", "missing"), [("cleared", ()), ("stopped", (2,))])
+def test_failed_exit_explains_a_stopped_stall_and_no_cleared_one(outcome, missing):
+    dumps = {0: dump(0, 4, Call("MPI_Bcast", group=WORLD, number=5), 5)}
+    history = History(exits={2: Exit(dump(2, 4).author, 1, Log())})
+    records = Episode(dumps, 4, outcome, 3.0, 0.0, frozenset())
+    assert blame.assign(records, history).verdict.missing == missing
 
 
 def test_stored_calls_still_open_with_the_lines_of_a_program_that_is_gone(sandbox):

@@ -86,6 +86,12 @@ def _posted(entry: RanksInCall) -> Call:
     return entry.awaited if entry.awaited and entry.awaited.where else entry.call
 
 
+def _among_known(missing: set[int], known: Iterable[int]) -> Verdict:
+    """A rank that had no time for its dump may have been waiting too, unless it is alone."""
+    ranks = missing.intersection(known) or (missing if len(missing) == 1 else ())
+    return Verdict(tuple(sorted(ranks)))
+
+
 class _Case:
     def __init__(self, records: Episode, history: History) -> None:
         self._records = records
@@ -125,15 +131,10 @@ class _Case:
         missing = set(self._records.dead_ranks) or (warned or self._awaited) - held - self._finished
         if self._records.outcome == "cleared":  # It may have cleared before every rank's dump.
             missing |= self._awaited & self._finished - self.waits.keys()
-            return self._among_dumps(missing)
+            return _among_known(missing, self._records.dumps)
         if self._records.outcome == "stopped" and missing:
-            return self._among_dumps(missing)
+            return _among_known(missing, {*self._records.dumps, *self._ended_badly})
         return Verdict(tuple(sorted(missing))) if missing else None
-
-    def _among_dumps(self, missing: set[int]) -> Verdict:
-        """A rank that had no time for its dump may have been waiting too, unless it is alone."""
-        known = missing & {*self._records.dumps, *self._ended_badly}
-        return Verdict(tuple(sorted(known or (missing if len(missing) == 1 else ()))))
 
     def _misfit_receives(self) -> Verdict | None:
         in_cycle = self._message_cycles()
