@@ -65,7 +65,8 @@ def _runtime_start(
 
 
 def _from_trip(trip: Trip) -> Iterator[TimelineEvent]:
-    yield from _runtime_start(trip.runtime, trip.armed_at, trip.armed_time)
+    for start in _runtime_start(trip.runtime, trip.armed_at, trip.armed_time):
+        yield start._replace(is_cause=True)
     text = trip.fork.assessment.advice.headline
     event = _at(trip.fork.time, "death", trip_findings.severity_of(trip), text)
     yield event._replace(place=trip.tripped_at)
@@ -124,6 +125,7 @@ def _merge_events(
             end=max(event.end for event in same) if across_ranks else same[0].end,
             total=sum(event.total for event in same),
             total_is_exact=all(event.total_is_exact for event in same),
+            is_cause=any(event.is_cause for event in same),
         )
         for same in groups.values()
     )

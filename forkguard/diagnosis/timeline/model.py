@@ -19,6 +19,7 @@ class TimelineEvent(NamedTuple):
     end: float  # the first occurrence in the latest rank
     total: int = 1
     total_is_exact: bool = True
+    is_cause: bool = False  # Harmless in itself, but a finding goes back to it.
 
     @property
     def key(self) -> tuple[object, ...]:

@@ -59,8 +59,10 @@ def _elapsed(seconds: float) -> str:
 
 
 def _abridged(lane: Lane) -> Lane:
-    """Keep errors and warnings first, and drop safe forks before other events."""
-    by_priority = sorted(lane.events, key=lambda e: (e.severity == "none", e.kind == "fork"))
+    """Keep errors and warnings first, then their causes. Safe forks are dropped first."""
+    by_priority = sorted(
+        lane.events, key=lambda e: (e.severity == "none", not e.is_cause, e.kind == "fork")
+    )
     kept = sorted(by_priority[:_EVENTS_IN_LANE], key=lambda event: event.start)
     return lane._replace(events=tuple(kept))
 
