@@ -10,6 +10,7 @@ from typing import Iterable
 from forkguard._util.masking.source import HARMLESS_WORDS
 from forkguard.catalogue import SHIM_LINES
 from forkguard.catalogue.efa_abort import EFA_FORK_SAFE_NOTICE
+from forkguard.catalogue.exception_phrases import EXCEPTION_PHRASES
 from forkguard.catalogue.frameworks import FRAMEWORKS
 from forkguard.catalogue.runtimes import RUNTIMES
 from forkguard.catalogue.runtimes.model import Runtime
@@ -106,6 +107,7 @@ extern const struct fg_runtime fg_runtimes[];
 typedef char fg_catalogue_name[{max(map(len, [*SHIM_LINES, *VALUES, *CONDITIONS])) + 1}];
 extern const fg_catalogue_name fg_problem_names[], fg_value_names[], fg_condition_names[];
 extern const char fg_harmless_words[], fg_frameworks[]; /* A space follows each word. */
+extern const char fg_exception_phrases[]; /* A NUL follows each. An empty one ends the list. */
 """)
     wording = bytearray(1)
     rows = "".join(line_row(name, line, wording) for name in problems for line in problems[name])
@@ -118,6 +120,7 @@ const fg_catalogue_name fg_value_names[] = {{{", ".join(map(literal, VALUES))}}}
 const fg_catalogue_name fg_condition_names[] = {{{", ".join(map(literal, CONDITIONS))}}};
 const char fg_harmless_words[] = {literal(words(HARMLESS_WORDS))};
 const char fg_frameworks[] = {literal(words(FRAMEWORKS))};
+const char fg_exception_phrases[] = {literal(chr(0).join([*EXCEPTION_PHRASES, ""]))};
 const char fg_wording[] = {literal(wording.decode())};
 const struct fg_line fg_lines[] = {{
 {rows}    {{0}},

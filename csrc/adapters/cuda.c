@@ -48,23 +48,17 @@ void fg_cuda_note_refusal(void)
         fg_record_commit(fg_trip_record(&trip, &shared->details));
 }
 
-FG_RUN_BY_CHILD void fg_cuda_note_exit(int status)
+FG_RUN_BY_CHILD bool fg_cuda_note_exit(int status)
 {
     if (!shared || !shared->parent || !fg_settings.is_enabled || fg_lock_is_held_here())
-        return;
+        return false;
     const pid_t pid = fg_pid();
     if (pid != tripped_pid && pid != shared->parent)
-        return;
+        return false;
     FG_SCOPED const struct fg_held held = fg_enter();
-    if (status || fg_dedup_has_room_in_tree()) {
-        struct fg_text *json = fg_record_begin("end");
-        fg_json_string(json, "host", fg_process.host);
-        fg_json_number(json, "pid", pid);
-        fg_json_number(json, "status", status & 0xff);
-        fg_record_commit(json);
-    }
     if (status)
         fg_trip_print(FG_CUDA_AFTER_FORK, &shared->details);
+    return status || fg_dedup_has_room_in_tree();
 }
 
 static void note_start(bool is_now)

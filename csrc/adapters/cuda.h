@@ -11,5 +11,6 @@ bool fg_cuda_is_loaded(void);
  * Do not hold the lock. */
 void fg_cuda_note_refusal(void);
 
-/* Safe in the child of a vfork. */
-void fg_cuda_note_exit(int status);
+/* True if this child's or parent's status decides whether the refusal is a finding. Safe in the
+ * child of a vfork. */
+bool fg_cuda_note_exit(int status);

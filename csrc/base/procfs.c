@@ -37,6 +37,12 @@ static int64_t field(const char *name_end, int wanted)
     return at ? fg_parse_number(at + 1, NULL) : -1;
 }
 
+int64_t fg_pid_namespace(void)
+{
+    struct stat namespace;
+    return fg_stat("/proc/self/ns/pid", &namespace) ? (int64_t)namespace.st_ino : -1;
+}
+
 bool fg_task_read(pid_t pid, pid_t thread, struct fg_task *task)
 {
     char line[1024];

@@ -26,6 +26,8 @@ struct fg_proc_path {
 struct fg_proc_path fg_proc_path(pid_t pid, pid_t thread, const char *name);
 struct fg_proc_path fg_proc_fd_path(pid_t pid, int fd);
 bool fg_descriptor_path(int fd, char *buffer, size_t size);
+/* This process's, or -1. */
+int64_t fg_pid_namespace(void);
 bool fg_task_read(pid_t pid, pid_t thread, struct fg_task *task);
 /* These return how many they stored. Parents come before their children. */
 size_t fg_threads_list(pid_t pid, pid_t *threads, size_t room);

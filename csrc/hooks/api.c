@@ -2,9 +2,11 @@
 #include <string.h>
 
 #include "adapters/adapters.h"
+#include "base/process.h"
 #include "base/settings.h"
 #include "cures/efa_fork_safe.h"
 #include "cures/spawn.h"
+#include "endings/exceptions.h"
 #include "hooks/forking.h"
 #include "hooks/lifecycle.h"
 #include "hooks/python_hooks.h"
@@ -26,7 +28,7 @@
  * different releases. */
 FG_EXPORT int forkguard_interface(void)
 {
-    return 4;
+    return 5;
 }
 
 /* Returns the size needed, which may exceed the buffer's. */
@@ -58,7 +60,10 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
 {
     const struct fg_held held = fg_enter();
     fg_sites_flush();
-    if (strcmp(out, fg_settings.out) != 0)
+    const bool is_moving = strcmp(out, fg_settings.out) != 0;
+    if (fg_settings.is_enabled && (is_moving || !is_enabled) && fg_records_are_of_rank())
+        fg_record_commit(fg_record_begin("left")); /* Otherwise it would seem to be killed. */
+    if (is_moving)
         fg_sites_move_to_new_file();
     fg_settings_set_mode(mode);
     fg_copy(fg_settings.out, sizeof fg_settings.out, out);
@@ -69,6 +74,8 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
         if (!fg_settings.is_preloaded) {
             fg_console_remember();
             fg_handlers_adopt();
+            if (fg_process.place.rank >= 0 && !fg_process.is_forked)
+                fg_records_mark_rank();
         }
         fg_unlisted_exempt();
         fg_records_create_file(false);
@@ -82,6 +89,7 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
         fg_adapters_catch_up(FG_FOR_FORKS);
         fg_adapters_catch_up(FG_FOR_RESTARTS);
         fg_restart_rewrite_markers();
+        fg_exceptions_watch_late();
     }
 }
 

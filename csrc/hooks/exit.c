@@ -3,8 +3,15 @@
 #include <stdlib.h>
 
 #include "adapters/cuda.h"
+#include "adapters/job_library.h"
+#include "base/process.h"
+#include "base/settings.h"
+#include "endings/exceptions.h"
+#include "endings/reaping.h"
 #include "output/enter.h"
+#include "output/records.h"
 #include "stacks/native/stack.h"
+#include "stacks/python/interpreter.h"
 #include "threads/observer.h"
 #include "threads/trip.h"
 
@@ -22,13 +29,35 @@ static void withdraw_deadlock(const struct fg_inheritance *child)
         fg_record_commit(record);
 }
 
+/* A plain tool may have sandboxed itself so that an open would kill it. Its parent sees its end. */
+static bool is_end_of_interest(void)
+{
+    const bool is_in_job = fg_process.place.rank >= 0 && !fg_process.is_forked &&
+                           (fg_has_job_library() || (fg_python.start && fg_records_are_of_rank()));
+    return fg_settings.is_enabled && fg_records_are_kept() && !fg_lock_is_held_here() &&
+           (is_in_job || fg_has_reaped());
+}
+
+static void record_end(int status)
+{
+    FG_SCOPED const struct fg_held held = fg_enter();
+    struct fg_text *json = fg_record_begin("end");
+    fg_json_string(json, "host", fg_process.host);
+    fg_json_number(json, "pid", fg_process.pid);
+    fg_json_number(json, "status", status & 0xff);
+    fg_json_bool(json, "is_chosen", fg_has_chosen_to_exit());
+    fg_json_number(json, "children_ended_well", fg_reaping_count_successes());
+    fg_record_commit(json);
+}
+
 FG_RUN_BY_CHILD void fg_exit_note(int status)
 {
     const struct fg_inheritance *child = fg_inheritance_own();
     if (child && !status && fg_uptime_ms() - child->forked_ms > FG_LOOK_INTERVAL_MS &&
         !fg_lock_is_held_here())
         withdraw_deadlock(child);
-    fg_cuda_note_exit(status);
+    if (fg_cuda_note_exit(status) || (fg_pid() == fg_process.pid && is_end_of_interest()))
+        record_end(status);
 }
 
 static void on_exit_with(int status, void *unused)

@@ -8,11 +8,11 @@
 #include "base/settings.h"
 #include "cures/child_variables.h"
 #include "cures/sigterm.h"
+#include "endings/reaping.h"
 #include "hooks/crash.h"
 #include "hooks/fork_failure.h"
 #include "hooks/python_hooks.h"
 #include "stalls/calls/tracker.h"
-#include "stalls/children.h"
 #include "threads/inheritance.h"
 #include "verdict/allow.h"
 #include "verdict/devices.h"
@@ -28,11 +28,10 @@ static struct fg_decision review(struct fg_attempt call)
 {
     call.is_spawn_on_cluster = thread.is_spawn_on_cluster;
     const struct fg_decision decision = fg_review(&call);
-    if (decision.is_new_site) {
+    /* Verbs may be linked into a library that we do not know. */
+    if (decision.is_new_site && decision.is_dangerous) {
         FG_SCOPED const struct fg_held held = fg_lock();
-        if (decision.is_dangerous) /* Verbs may be linked into a library that we do not know. */
-            fg_python_hooks_install();
-        fg_children_watch();
+        fg_python_hooks_install();
     }
     return decision;
 }
@@ -92,7 +91,7 @@ bool fg_fork_begin(const char *name, uintptr_t caller, struct fg_fork_state *out
 
 FG_RUN_BY_CHILD void fg_fork_end(const struct fg_fork_state *outer, pid_t child)
 {
-    fg_children_note_fork(child, thread.fork.site);
+    fg_reaping_note_fork(child, thread.fork.site);
     const bool is_inner = outer->is_wrapped && outer->site == thread.fork.site;
     if (child < 0 && errno == ENOMEM && !is_inner)
         fg_fork_failure_no_memory(thread.fork.site);

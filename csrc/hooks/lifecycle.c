@@ -119,6 +119,8 @@ static void detect_role(void)
     }
     if (is_first)
         fg_records_mark_command();
+    if (fg_process.place.rank >= 0)
+        fg_records_mark_rank();
 }
 
 static void start_watching(void)

@@ -4,11 +4,9 @@
 #include "base/settings.h"
 #include "hooks/lifecycle.h"
 #include "output/enter.h"
-#include "stacks/python/authorship.h"
 #include "stalls/deadlock_watch.h"
 #include "stalls/detector.h"
 #include "stalls/libc_calls.h"
-#include "stalls/report.h"
 #include "stalls/watchdog.h"
 
 FG_EXPORT void forkguard_watch(int is_watched, int64_t stall_after_ms, int kills_on_stall)
@@ -45,19 +43,4 @@ FG_EXPORT void forkguard_adopt_worker(pid_t worker)
 FG_EXPORT void forkguard_expect_wait(int change)
 {
     __atomic_add_fetch(&fg_expected_waits, change, __ATOMIC_RELAXED);
-}
-
-/* Records the exception that ends the main thread. False if the file is not the user's. */
-FG_EXPORT int forkguard_note_exception(const char *summary, const char *file, int line,
-                                       const char *function, int takes_any_file)
-{
-    static struct fg_frame where;
-    FG_SCOPED const struct fg_held held = fg_enter();
-    if (!takes_any_file && fg_path_authorship(file).author != FG_BY_USER)
-        return false;
-    where.line = line;
-    fg_copy(where.file, sizeof where.file, file);
-    fg_copy(where.function, sizeof where.function, function);
-    fg_report_exception(summary, &where);
-    return true;
 }

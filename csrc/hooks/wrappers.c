@@ -6,6 +6,7 @@
 
 #include "base/settings.h"
 #include "cures/sigterm.h"
+#include "endings/exceptions.h"
 #include "hooks/exit.h"
 #include "hooks/forking.h"
 #include "hooks/lifecycle.h"
@@ -118,6 +119,8 @@ FG_EXPORT int sigaction(int number, const struct sigaction *action, struct sigac
     fg_start();
     if (number == SIGTERM && action)
         fg_sigterm_note_change(action);
+    if (action)
+        fg_exceptions_note_sigaction(number, action, FG_CALL_SITE);
     return fg_visible_sigaction(number, action, old);
 }
 

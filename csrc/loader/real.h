@@ -16,6 +16,13 @@
     X(PTHREAD_CREATE, pthread_create)                                                              \
     X(CXA_FINALIZE, __cxa_finalize)                                                                \
     X(EXIT, _exit)                                                                                 \
+    X(WAIT, wait)                                                                                  \
+    X(WAITPID, waitpid)                                                                            \
+    X(WAIT3, wait3)                                                                                \
+    X(WAIT4, wait4)                                                                                \
+    X(WAITID, waitid)                                                                              \
+    X(KILL, kill)                                                                                  \
+    X(KILLPG, killpg)                                                                              \
     X(SIGACTION, sigaction)                                                                        \
     X(SIGNAL, signal)                                                                              \
     X(SETUID, setuid)                                                                              \

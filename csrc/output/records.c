@@ -25,6 +25,7 @@ static struct {
 } file;
 
 static pid_t command; /* the first process of the run; its ancestors are not part of the job */
+static pid_t rank;
 
 void fg_record_open(struct fg_text *json, const char *type)
 {
@@ -184,6 +185,9 @@ static __attribute__((noinline)) void write_process(struct fg_text *json)
     fg_json_string(json, "mode", fg_mode_name(fg_settings.mode));
     fg_json_string(json, "assume", fg_settings.profile_name);
     fg_json_string(json, "tag", fg_getenv("FORKGUARD_TAG"));
+    fg_json_bool(json, "is_rank", fg_records_are_of_rank());
+    if (fg_records_are_of_rank())
+        fg_json_number(json, "pid_namespace", fg_pid_namespace());
     fg_json_bool(json, "preloaded", fg_settings.is_preloaded);
 }
 
@@ -249,10 +253,25 @@ void fg_records_mark_command(void)
     command = fg_process.pid;
 }
 
+void fg_records_mark_rank(void)
+{
+    rank = fg_process.pid;
+}
+
+bool fg_records_are_of_rank(void)
+{
+    return rank == fg_process.pid;
+}
+
 void fg_records_create_file(bool is_temporary)
 {
     file.is_temporary = is_temporary && !file.created;
     file.is_temporary &= append("", 0);
+}
+
+bool fg_records_are_kept(void)
+{
+    return file.created && !file.is_temporary;
 }
 
 FG_RUN_BY_CHILD bool fg_records_are_temporary(void)

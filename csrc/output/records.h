@@ -34,12 +34,17 @@ bool fg_records_append(const char *line, size_t length);
 
 /* This process is the guarded command itself, so its ancestors are not recorded. */
 void fg_records_mark_command(void);
+/* This process is the first of its rank, so a reader expects a record of its end. */
+void fg_records_mark_rank(void);
+/* Needs no lock. */
+bool fg_records_are_of_rank(void);
 
 /* Creates the file, so that the process counts as seen even if it never forks. A temporary file
  * lets `stacks` find the process, and is kept only if a record is added. */
 void fg_records_create_file(bool is_temporary);
 
-/* Needs no lock. */
+/* These two need no lock. In a new child, they answer for the parent until fg_enter. */
+bool fg_records_are_kept(void);
 bool fg_records_are_temporary(void);
 void fg_records_remove_temporary(void);
 

@@ -4,6 +4,7 @@
 
 #include "base/process.h"
 #include "base/procfs.h"
+#include "endings/reaping.h"
 #include "stalls/calls/channels.h"
 #include "stalls/calls/groups.h"
 #include "stalls/calls/pace.h"
@@ -28,9 +29,7 @@ struct fg_text *fg_watchdog_record_begin(const char *type)
     fg_json_number(json, "format", FG_RECORD_FORMAT);
     fg_json_string(json, "host", fg_process.host);
     fg_json_number(json, "pid", fg_process.pid);
-    struct stat namespace;
-    if (fg_stat("/proc/self/ns/pid", &namespace))
-        fg_json_number(json, "pid_namespace", (int64_t)namespace.st_ino);
+    fg_json_number(json, "pid_namespace", fg_pid_namespace());
     fg_json_number(json, "rank", place.rank);
     fg_json_number(json, "world_size", place.world_size);
     fg_json_number(json, "launch", fg_control_files_launch());
@@ -58,7 +57,7 @@ static void write_children(const struct fg_dump *dump, enum fg_detail detail, fg
     for (size_t i = 0; i < count; i++) {
         struct fg_text *json = fg_watchdog_record_begin("child");
         fg_json_number(json, "dump", serial);
-        fg_children_write_origin(children[i], json);
+        fg_reaping_write_origin(children[i], json);
         if (write_threads(children[i], detail, 0, json))
             sink(json);
     }
@@ -181,7 +180,7 @@ void fg_dump_write(const struct fg_dump *dump, enum fg_detail detail, fg_record_
         fg_write_recorded_calls(detail == FG_FULL ? CALLS : BRIEF_CALLS, json);
     const uint64_t awaited = is_waiting ? detector->waits.current.call.group : 0;
     write_calls(detail, fg_group_short_id(awaited), detector->announcement.group, json);
-    fg_children_write_deaths(json);
+    fg_reaping_write_deaths(json);
     fg_json_number(json, "thread", fg_dump_thread(dump));
     const struct fg_known_caller known_before = fg_known_caller;
     const struct fg_call_slot *slot = detector->waits.current.slot;

@@ -206,19 +206,6 @@ void fg_report_calls(void)
     fg_record_commit(json);
 }
 
-void fg_report_exception(const char *summary, const struct fg_frame *where)
-{
-    char source[120];
-    if (!fg_calls_have_started())
-        return;
-    fg_source_line(where, source, sizeof source);
-    struct fg_text *json = fg_watchdog_record_begin("exception");
-    fg_json_string(json, "summary", summary);
-    fg_frame_write(where, "where", json);
-    fg_json_string(json, "source", source);
-    fg_record_commit(json);
-}
-
 void fg_report_start(void)
 {
     struct fg_text *json = fg_watchdog_record_begin("watch");

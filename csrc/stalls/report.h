@@ -8,7 +8,6 @@
 void fg_report_start(void);
 void fg_report_exit(int status);
 void fg_report_calls(void);
-void fg_report_exception(const char *summary, const struct fg_frame *where);
 void fg_report_event(const struct fg_detector *detector, int64_t stall, enum fg_outcome outcome,
                      int64_t waited_ms);
 void fg_report_dump(const struct fg_dump *dump);

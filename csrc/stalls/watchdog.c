@@ -14,7 +14,6 @@
 #include "loader/hidden_handlers.h"
 #include "output/enter.h"
 #include "output/message.h"
-#include "stalls/children.h"
 #include "stalls/control_files.h"
 #include "stalls/deadlock_watch.h"
 #include "stalls/detector.h"
@@ -187,7 +186,6 @@ static bool set_up(bool is_lead)
     watchdog.pid = fg_process.pid;
     watchdog.due_ms = fg_uptime_ms() + 100; /* Most short programs exit before the first tick. */
     fg_registry_add(fg_watchdog_rank().rank);
-    fg_children_watch();
     fg_detector_begin(&watchdog.detector);
     return true;
 }

@@ -12,7 +12,7 @@ from forkguard import installation
 from forkguard.errors import ForkguardError
 from forkguard.records.sites import Assessment, ForkEvent, read_assessment, read_event
 
-INTERFACE = 4
+INTERFACE = 5
 
 
 class State(NamedTuple):

@@ -38,7 +38,7 @@ class DeadlockMonitor:
         file.run = self._run.id
         for record in records:
             file.add(record)
-        report = merge.merge(self._run.directory, [file], run=self._run.id)
+        report = merge.merge(self._run.directory, [file], run=self._run.id, may_have_failed=False)
         for finding in acceptance.accept(report, self._settings).findings:
             key = finding.where, finding.title, finding.trip and finding.trip.runtime
             if key not in self._printed and not finding.accepted:

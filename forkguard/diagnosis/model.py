@@ -10,6 +10,7 @@ from forkguard.records.sites import ForkEvent, Frame
 
 if TYPE_CHECKING:
     from forkguard.diagnosis.calls.divergence import Comparison
+    from forkguard.diagnosis.endings.model import Ending
     from forkguard.diagnosis.stalls.model import Stall
     from forkguard.diagnosis.timeline.model import Timeline
     from forkguard.records.trips import Trip
@@ -82,6 +83,21 @@ class Coverage(NamedTuple):
     files_past_limits: int = 0
 
 
+class FailedChild(NamedTuple):
+    rank: int | None  # its parent's
+    pid: int
+    signal: int | None
+    status: int | None
+    forked_at: str | None
+
+
+class Children(NamedTuple):
+    """The processes that guarded ones reaped, without those that they told to stop."""
+
+    ended_well: int
+    failed: tuple[FailedChild, ...]
+
+
 class Report(NamedTuple):
     directory: str
     run: str | None
@@ -96,6 +112,8 @@ class Report(NamedTuple):
     stale: tuple[BaselineEntry, ...] = ()  # baseline entries that match no finding
     timeline: Timeline | None = None  # only for the HTML report
     unseen_job: str | None = None  # the evidence, if the job itself ran unguarded
+    ending: Ending | None = None  # if the job has failed
+    children: Children = Children(0, ())
 
     @property
     def blindness(self) -> str | None:

@@ -15,12 +15,11 @@ if TYPE_CHECKING:
 
 
 def _failed_processes(files: Sequence[RecordFile]) -> set[tuple[str, int]]:
-    failed = {process for file in files for process, status in file.statuses.items() if status}
-    return failed | {
-        (file.header.identity[0], record.pid)
+    return {
+        (file.header.identity[0], end.pid)
         for file in files
-        for record in file.timeline_records
-        if record.kind == "death" and file.header
+        for end in (file.ends.own, *file.ends.children)
+        if file.header and end and end.has_failed and not end.stopped
     }
 
 

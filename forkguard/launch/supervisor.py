@@ -27,6 +27,7 @@ class Ending(NamedTuple):
     status: int  # As a shell reports it.
     fatal_signal: int = 0
     has_core: bool = False
+    stopped_at: float | None = None  # when somebody outside the job first asked it to stop
 
 
 def _decode_status(status: int) -> Ending:
@@ -115,15 +116,20 @@ def supervise(exec_job: Callable[[], int], poll: Callable[[int], None], seconds:
 
     job = _fork(start)
     watcher = GroupWatcher(job)
+    stopped_at = None
     while not _has_exited(job, watcher):
         _stop_if_job_stopped(job, watcher)
         poll(job)
         received = _next_signal(seconds)
         if received:
+            if received.si_signo in _INTERRUPTS and not stopped_at:
+                stopped_at = time.time()
             _forward_signal(received, job, watcher)
     # The job is reaped last, so that its pid cannot be reused while the watcher knows it.
     watcher.close()
-    return _decode_status(os.waitpid(job, 0)[1])
+    if not stopped_at and _INTERRUPTS & signal.sigpending():
+        stopped_at = time.time()
+    return _decode_status(os.waitpid(job, 0)[1])._replace(stopped_at=stopped_at)
 
 
 def call_in_child(function: Callable[[], int]) -> Ending:

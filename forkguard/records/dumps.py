@@ -100,12 +100,6 @@ class Exit(NamedTuple):
     log: Log
 
 
-class Raised(NamedTuple):
-    summary: str
-    where: Frame | None
-    source: str | None
-
-
 class Event(NamedTuple):
     author: Author
     stall: int
@@ -195,9 +189,8 @@ class Journal:
         self.watchers: list[Author] = []
         self.dumps: list[Dump] = []
         self.events: list[Event] = []
-        # These four have the latest of each process.
+        # These three have the latest of each process.
         self.exits: dict[ProcessKey, Exit] = {}
-        self.exceptions: dict[ProcessKey, Raised] = {}
         self.logs: dict[ProcessKey, tuple[Author, Log]] = {}
         self.idle: dict[ProcessKey, Dump] = {}  # unless it has made progress since
         self._children: dict[tuple[ProcessKey, int], list[Process]] = {}
@@ -214,9 +207,6 @@ class Journal:
             self.exits[process] = Exit(author, required(record, "status", int), log)
         elif kind == "calls":
             self._read_log(Reader(record, author.time), author)
-        elif kind == "exception":
-            place = sites.read_where(record), sites.read_source(record)
-            self.exceptions[process] = Raised(required(record, "summary", str), *place)
         elif kind == "progress":
             self.idle.pop(process, None)
         elif kind == "stall":
@@ -283,6 +273,5 @@ class Journal:
         self.dumps += other.dumps
         self.events += other.events
         self.exits.update(other.exits)
-        self.exceptions.update(other.exceptions)
         self.logs.update(other.logs)
         self.idle.update(other.idle)

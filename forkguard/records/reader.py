@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, BinaryIO, Collection, Iterable, Iterator, Name
 from forkguard._util import progress, trusted_paths
 from forkguard._util.files import read
 from forkguard.errors import InputError
-from forkguard.records import kept_lines, sites
+from forkguard.records import ends, kept_lines, sites
 from forkguard.records.runs import Run, layout, names, user_directories
 from forkguard.records.sites import ForkEvent, Frame, Record, optional, required
 
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from forkguard.records.dumps import Journal
     from forkguard.records.trips import Trip
 
-_WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit", "calls", "exception", "progress")
+_WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit", "calls", "progress")
 _TIMELINE_KINDS = ("fabric", "assume", "death")
-_MOST_TIMELINE_RECORDS = 1024  # The shim writes at most 64 of each kind.
+_MOST_TIMELINE_RECORDS = 1024  # The shim writes a few hundred at most.
 LONGEST_LINE = 1 << 20  # The shim writes at most 96 KiB.
 _LARGEST_FILE = 256 << 20
 _MOST_LINES = 1_000_000  # The shim writes at most about a third of this.
@@ -55,6 +55,9 @@ class Header(NamedTuple):
     parent_pid: int | None = None
     ancestors: tuple[tuple[int, str], ...] = ()  # pids and names, the parent first
     is_python: bool = False
+    is_forked: bool = False
+    is_rank: bool = False  # the first process of its rank
+    pid_namespace: int | None = None  # only of such a process
 
 
 class JobHints(NamedTuple):
@@ -111,7 +114,7 @@ class RecordFile:
         self.restarts: list[ForkEvent] = []
         self.trips: list[Trip] = []
         self.withdrawals: dict[int, float] = {}  # when each child moved again, by Trip.child
-        self.statuses: dict[tuple[str, int], int] = {}  # exit statuses, by host and pid
+        self.ends = ends.Ends()
         self.timeline_records: list[TimelineRecord] = []
         self.journal: Journal | None = None  # what a watchdog wrote
         self.run: str | None = None
@@ -142,9 +145,8 @@ class RecordFile:
             self.withdrawals[required(record, "child", int)] = (
                 required(record, "time_us", int) / 1e6
             )
-        elif kind == "end":
-            process = required(record, "host", str), required(record, "pid", int)
-            self.statuses[process] = required(record, "status", int)
+        elif kind in ends.KINDS:
+            self.ends.add(record, kind)
         elif kind in _WATCHDOG_KINDS:
             self._add_to_journal(record)
         elif kind == "assume":
@@ -160,7 +162,8 @@ class RecordFile:
             self._add_count(record)
         elif kind == "setting":
             self.settings.add(f"{required(record, 'name', str)}={required(record, 'value', str)}")
-        if kind in _TIMELINE_KINDS and len(self.timeline_records) < _MOST_TIMELINE_RECORDS:
+        is_shown = kind in _TIMELINE_KINDS and (kind != "death" or record.get("signal"))
+        if is_shown and len(self.timeline_records) < _MOST_TIMELINE_RECORDS:
             self.timeline_records.append(_timeline_record(record, kind))
 
     def _add_to_journal(self, record: Record) -> None:
@@ -206,6 +209,9 @@ class RecordFile:
             ),
             is_python=bool(optional(record, "python", str))
             or "python" in os.path.basename(program),
+            is_forked=bool(optional(record, "forked", bool)),
+            is_rank=bool(optional(record, "is_rank", bool)),
+            pid_namespace=optional(record, "pid_namespace", int),
         )
 
     def _add_count(self, record: Record) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from forkguard.diagnosis.logs.explanation import Explanation, LogFinding
+from forkguard.render import ending
 from forkguard.render.explanation_text import cited
 from forkguard.render.layout import SCHEMA, dumps
 from forkguard.render.report_json import finding_fields
@@ -30,7 +31,7 @@ def render(explanation: Explanation) -> str:
         "schema": SCHEMA,
         "logs": explanation.logs,
         "unread": [{"file": file, "cause": cause} for file, cause in explanation.unread],
-        "ended_by": explanation.ending,
+        "ended_by": explanation.ending and ending.fields(explanation.ending),
         "findings": [_finding(found, explanation) for found in explanation.findings],
         "notes": explanation.notes,
     }

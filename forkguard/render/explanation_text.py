@@ -7,12 +7,13 @@ from typing import Iterator, Sequence
 from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis.logs.explanation import CAUSE, CONSEQUENCE, OTHER, Explanation, LogFinding
 from forkguard.diagnosis.logs.matches import Quote
+from forkguard.render import ending as ending_text
 from forkguard.render import stall_text
 from forkguard.render.layout import advice_lines, join, labelled, place_text
 from forkguard.render.outcome import Outcome, item_of
 
 HEADINGS = {
-    CAUSE: "What ended the job:",
+    CAUSE: ending_text.HEADING,
     CONSEQUENCE: "What followed from it:",
     OTHER: "Also in the log, with no sign that it ended the job:",
 }
@@ -58,19 +59,14 @@ def _finding(found: LogFinding, explanation: Explanation, verbose: bool) -> Iter
 
 def _opening(explanation: Explanation) -> Iterator[list[str]]:
     ending, logs = explanation.ending, explanation.logs
-    if not explanation.findings:
+    if not (explanation.findings or ending):
         name = logs[0] if len(logs) == 1 else counted(len(logs), "log")
         yield [f"{name}: nothing recognised" + " in what could be read" * bool(explanation.unread)]
     elif not ending:
         yield ["Nothing in the log shows a failure that ended the job."]
     if ending and not ending.problem:
-        ranks = f" ({ranks_phrase(ending.ranks)})" if ending.ranks else ""
-        yield [
-            HEADINGS[CAUSE],
-            f"{ending.summary}{ranks}, which the log does not tie to a fork",
-            *labelled("at", [str(ending.where)] if ending.where else []),
-            *_quotes([ending.quote] if ending.quote else [], explanation),
-        ]
+        quotes = [cited(quote, len(logs) > 1) for quote in ending.quotes]
+        yield [HEADINGS[CAUSE], *ending_text.lines(ending, quotes)]
 
 
 def _sections(explanation: Explanation, verbose: bool) -> Iterator[list[str]]:
@@ -92,6 +88,7 @@ def outcome_of(explanation: Explanation, fail_on: str, *, verbose: bool = False)
     """Split the text into the parts that every format is built from."""
     ending, findings = explanation.ending, explanation.findings
     count = counted(len(findings), "finding") if findings else "Nothing recognised"
+    count = "A failed job" if ending and not findings else count
     cause = f" {HEADINGS[CAUSE]} {ending.summary}." if ending else ""
     opening = [line for section in _opening(explanation) for line in section]
     return Outcome(

@@ -6,7 +6,7 @@ from typing import Any
 
 from forkguard.diagnosis.model import Finding, Fork, Report
 from forkguard.records.trips import Trip
-from forkguard.render import stall_json
+from forkguard.render import ending, stall_json
 from forkguard.render.layout import SCHEMA, dumps
 
 
@@ -73,8 +73,10 @@ def render(report: Report) -> str:
     document = {
         "schema": SCHEMA,
         "run": {"id": report.run, "directory": report.directory, "started": report.started},
+        "ended_by": report.ending and ending.fields(report.ending),
         "findings": [_finding(finding) for finding in report.findings],
         "forks": [{**_fork(f), "evidence": f.first.assessment.evidence} for f in report.forks],
+        "children": report.children,
         "settings": report.settings,
         "coverage": report.coverage,
         "assumed": report.assumed

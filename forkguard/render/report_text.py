@@ -6,14 +6,14 @@ import shlex
 import time
 from typing import Collection, Iterator, Sequence
 
-from forkguard._util.text import counted, ranks_phrase, some_of
+from forkguard._util.text import counted, ranks_phrase, signal_name, some_of
 from forkguard.catalogue import restart
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
-from forkguard.render import stall_text, symbols
+from forkguard.render import ending, stall_text, symbols
 from forkguard.render.layout import advice_lines, join, labelled, place_text, traceback_lines
 from forkguard.render.outcome import Outcome, item_of
 
-_FINDINGS_IN_SUMMARY = 3
+_FINDINGS_IN_SUMMARY, _CHILDREN_LISTED = 3, 20
 
 
 def blamed_line(fork: Fork) -> str:
@@ -105,6 +105,35 @@ def _seen(coverage: Coverage) -> str:
 
 
 def conclusion(report: Report) -> str:
+    if not report.ending or report.findings or report.blindness:
+        return _count_of_findings(report)
+    verb = "was stopped" if report.ending.kind == "cancelled" else "failed"
+    return f"The job {verb}. Nothing ties that to a fork in {_seen(report.coverage)}."
+
+
+def _ending(report: Report) -> Iterator[str]:
+    if report.ending and report.ending.problem:
+        yield f"{ending.HEADING} {report.ending.summary}."
+    elif report.ending:
+        yield ending.HEADING
+        yield from ending.lines(report.ending)
+
+
+def _children(report: Report) -> Iterator[str]:
+    for child in report.children.failed[:_CHILDREN_LISTED]:
+        whose = "" if child.rank is None else f" of rank {child.rank}"
+        how = (
+            f"was killed by {signal_name(child.signal)}"
+            if child.signal
+            else f"exited with status {child.status}"
+        )
+        origin = f", forked at {child.forked_at}," if child.forked_at else ""
+        yield f"child {child.pid}{whose}{origin} {how}"
+    if report.children.failed:
+        yield f"Of all children, {len(report.children.failed):,} failed and {report.children.ended_well:,} ended well."
+
+
+def _count_of_findings(report: Report) -> str:
     has_nothing_to_report = not (report.findings or report.coverage.lost_dangers)
     if report.blindness and (has_nothing_to_report or not report.coverage.processes):
         return report.blindness
@@ -153,6 +182,7 @@ def accepted_line(finding: Finding) -> str:
 def _full(report: Report, verbose: bool) -> Iterator[str]:
     started = f", started {_timestamp(report.started)}" if report.started else ""
     yield f"Records in {report.directory}{started}"
+    yield from ["", *_ending(report)] if report.ending else []
     for finding in report.findings:
         yield ""
         if finding.accepted and not verbose:
@@ -166,6 +196,7 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
         yield ""
         yield from _fork_list(listed, verbose)
     yield ""
+    yield from _children(report) if verbose else ()
     for setting in report.settings:
         yield f"forkguard set {setting}. To make that permanent, export it in the job's script."
     yield from notes(report)
@@ -182,7 +213,7 @@ def outcome_of(report: Report, fail_on: str, *, verbose: bool = False) -> Outcom
         items=tuple(item_of(one, _finding(one, verbose), fail_on) for one in report.findings),
         gaps=(report.blindness,) if report.blindness else (),
         gaps_fail=fail_on != "never",
-        notes=tuple(notes(report)),
+        notes=(*_ending(report), *notes(report)),
         result=report,
         verbose=verbose,
     )
@@ -206,6 +237,7 @@ def live_report(finding: Finding) -> str:
 
 def _summary(report: Report, verbose: bool, printed: Collection[str]) -> Iterator[str]:
     yield conclusion(report)
+    yield from _ending(report) if report.ending and not report.ending.problem else ()
     for finding in report.findings[:_FINDINGS_IN_SUMMARY]:
         if finding.accepted:
             yield accepted_line(finding)

@@ -7,7 +7,6 @@ is imported only when its framework is.
 
 from __future__ import annotations
 
-import atexit
 import sys
 
 from forkguard._job import imports
@@ -35,25 +34,9 @@ def _hook_with(file: str, function: str) -> Callable[[Any], None]:
     return patch
 
 
-def _record_exception() -> None:
-    error = getattr(sys, "last_value", None)
-    if isinstance(error, Exception):
-        try:  # noqa: SIM105  # Importing contextlib would slow the start.
-            __import__(f"{__name__}.exceptions", fromlist=["record"]).record(error)
-        except Exception:
-            pass
-
-
-def watch_exit() -> None:
-    """Call again after a library has registered an exit handler that may wait for other ranks."""
-    atexit.unregister(_record_exception)
-    atexit.register(_record_exception)
-
-
 def enable() -> None:
     global _is_enabled
     if not _is_enabled:
         _is_enabled = True
-        watch_exit()
         for name, hook in _HOOKS.items():
             imports.after(name, _hook_with(*hook))

@@ -6,7 +6,7 @@ import functools
 import re
 from typing import Any, Mapping, Sequence
 
-from forkguard._job.collectives import recorder, watch_exit
+from forkguard._job.collectives import recorder
 from forkguard._job.collectives.recorder import START, UNKNOWN_GROUP, Call, Group
 
 _OPERATION = "(?:grouped_)?(?:allreduce|allgather|broadcast|alltoall|reducescatter)|join|barrier"
@@ -34,7 +34,6 @@ class _ProcessSets:
     def _refresh(self) -> None:
         """Register every set again, because Horovod reuses the ids of removed ones."""
         recorder.set_rank("horovod", -1, 0)
-        watch_exit()
         for group in self._groups.values():
             group.leave()
         self._groups = {

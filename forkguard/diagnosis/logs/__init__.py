@@ -5,6 +5,6 @@ programs/     what launchers, Python and the job itself print
 problems/     one module for each problem: its signatures, whom it blames, and its wording
 own/          what forkguard printed: tags, labelled lines and data lines
 scan          runs every signature over the logs, which gives matches
-cause         chooses, among the candidates that the problems make of those, what ended the job
+cause         chooses between the problems' candidates and the account of diagnosis/endings/
 explanation   the entry point, which words the findings
 """

@@ -1,76 +1,17 @@
-"""Decides what ended the job. The first error in a log is often not the cause."""
+"""Decides between the problems that a log shows and the account of its ending."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
-
+from forkguard.catalogue.threads import DEADLOCK
+from forkguard.diagnosis.endings.account import account
+from forkguard.diagnosis.endings.evidence import Evidence
+from forkguard.diagnosis.endings.model import Ending, Tier
 from forkguard.diagnosis.logs.candidates import Candidate
-from forkguard.diagnosis.logs.matches import Match, Matches, Quote
+from forkguard.diagnosis.logs.matches import Match, Matches
 from forkguard.diagnosis.logs.own.stalls import GONE
-from forkguard.diagnosis.logs.problems import LOG_PROBLEMS, child_segfault, stall
-from forkguard.diagnosis.logs.programs import launchers, tracebacks
-from forkguard.diagnosis.logs.programs.launchers import death_type, first_deaths, job_continued
-from forkguard.records.sites import Frame
-
-_MAX_EXCEPTIONS = 64
-_DEATH_SUMMARIES = {
-    "abort": "SIGABRT",
-    "segfault": "SIGSEGV",
-    "kill": "SIGKILL, perhaps from the out-of-memory killer",
-    "signal": "a signal",
-    "exit": "a process that exited with an error",
-}
-
-
-class Ending(NamedTuple):
-    problem: str | None  # None if it is none of forkguard's problems
-    summary: str
-    ranks: tuple[int, ...]
-    where: Frame | None = None
-    quote: Quote | None = None
-
-
-def final_exceptions(matches: Matches) -> list[Match]:
-    """Return each rank's last exception, unless that rank continued or had only lost a peer."""
-    lost_a_peer = {match.rank for match in matches.of(*launchers.PEER_LOST)} - {None}
-    ordered = sorted(matches.of(tracebacks.EXCEPTION), key=lambda match: match.last_line)
-    return [
-        match
-        for rank, match in list({match.rank: match for match in ordered}.items())[:_MAX_EXCEPTIONS]
-        if rank not in lost_a_peer and not job_continued(matches, [match], [rank])
-    ]
-
-
-def _by_exception(match: Match, ranks: Sequence[int] = ()) -> Ending:
-    ranks = ranks if match.rank is None else [match.rank]
-    return Ending(None, f"a Python {match.detail}", tuple(ranks), match.where, match.quote)
-
-
-def _other_ending(matches: Matches) -> Ending | None:
-    """Return what ended the job, supposing that none of forkguard's problems did."""
-    exceptions = final_exceptions(matches)
-    for death in first_deaths(matches):
-        own = [m for m in exceptions if m.rank is None or m.rank in death.named_ranks]
-        if own and death_type(death) == "exit":
-            return _by_exception(own[-1], death.named_ranks)
-        summary = _DEATH_SUMMARIES[death_type(death)]
-        return Ending(None, summary, death.named_ranks, quote=death.quote)
-    for match in matches.of(launchers.OOM_KILL):
-        return Ending(None, "the kernel's out-of-memory killer", (), quote=match.quote)
-    for match in matches.of(launchers.SCHEDULER_KILL):
-        return Ending(None, "the scheduler", (), quote=match.quote)
-    for match in matches.of(child_segfault.WORKER_SEGFAULT):
-        if not job_continued(matches, [match], [match.rank]):
-            ranks = launchers.writers(matches, [match])
-            return Ending(None, "SIGSEGV in a worker", ranks, quote=match.quote)
-    # An exception may have been caught. It counts if nothing follows, or a rank goes missing.
-    has_missing_rank = matches.has(
-        *launchers.PEER_LOST, stall.WARNING, stall.MISSING_LIST, stall.READY_LIST
-    )
-    for match in exceptions:
-        if has_missing_rank or not job_continued(matches, [match], None):
-            return _by_exception(match)
-    return None
+from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
+from forkguard.diagnosis.logs.programs import launchers
+from forkguard.diagnosis.logs.programs.launchers import death_type, first_deaths
 
 
 def deaths_explained(matches: Matches, candidate: Candidate) -> list[Match]:
@@ -81,45 +22,50 @@ def deaths_explained(matches: Matches, candidate: Candidate) -> list[Match]:
 
 
 def _fatal_problem(
-    matches: Matches, fatal: list[Candidate], other: Ending | None
+    matches: Matches, fatal: list[Candidate], origin: Ending | None
 ) -> Candidate | None:
     crashes = [candidate for candidate in fatal if candidate.problem != "stall"]
     for crash in crashes:
         if deaths_explained(matches, crash):
             return crash
-    deaths = first_deaths(matches)
-    has_other_cause = other and deaths and (other.where or death_type(deaths[0]) != "exit")
-    if crashes and not has_other_cause:
+    is_bare_exit = origin and origin.kind == "rank-exited-early"
+    if crashes and not (origin and first_deaths(matches) and not is_bare_exit):
         return crashes[0]
     for hang in (candidate for candidate in fatal if candidate.problem == "stall"):
-        if other and set(other.ranks) & set(hang.ranks):
+        if origin and set(origin.ranks) & set(hang.ranks):
             return None
-        if "shut-down" in hang.conditions or not (other and other.ranks):
+        if "shut-down" in hang.conditions or not (origin and origin.ranks):
             return hang
     return None
 
 
-def _final_stall(matches: Matches, fatal: list[Candidate]) -> Candidate | None:
+def _final_stall(evidence: Evidence, fatal: list[Candidate]) -> Candidate | None:
     """Return a stall that forkguard saw, if the deaths after it only ended the hanging job."""
+    matches = evidence.matches
     types = {death_type(death) for death in first_deaths(matches)}
-    has_other_end = types - {"exit"} or (types and final_exceptions(matches))
-    is_final = matches.has(launchers.SCHEDULER_KILL, launchers.CANCELLED) or not has_other_end
+    has_other_end = types - {"exit"} or (types and evidence.exceptions)
+    is_final = matches.has(*launchers.SCHEDULER_KILLS, *launchers.CANCELLED) or not has_other_end
     for hang in reversed(fatal):
         if hang.finding and (is_final or hang.conditions & {"ended", "failed"}):
             return hang
     return None
 
 
-def find(matches: Matches, candidates: list[Candidate]) -> Candidate | Ending | None:
+def _same_problem(candidates: list[Candidate], ending: Ending) -> Candidate | None:
+    """forkguard's own message knows more than the log. A deadlock that it saw explains a hang."""
+    problems = (ending.kind, DEADLOCK) if ending.tier > Tier.DEATH else (ending.kind,)
+    return next((c for c in candidates if c.problem in problems and c.is_error), None)
+
+
+def find(evidence: Evidence, candidates: list[Candidate]) -> Candidate | Ending | None:
     fatal = [candidate for candidate in candidates if candidate.is_fatal]
-    hang = _final_stall(matches, fatal)
+    ending, hang = account(evidence), _final_stall(evidence, fatal)
+    origin = ending if ending and ending.tier <= Tier.DEATH else None
     if not hang:
-        other = _other_ending(matches)
-        return _fatal_problem(matches, fatal, other) or other
+        problem = _fatal_problem(evidence.matches, fatal, origin)
+        return problem or (ending and _same_problem(candidates, ending)) or ending
     for crash in fatal:
         if crash.problem != "stall" and set(hang.ranks) & set(crash.ranks):
             return crash
-    for match in final_exceptions(matches) if hang.conditions & GONE else ():
-        if match.rank in hang.ranks:
-            return _by_exception(match)
-    return hang
+    is_why_gone = origin and origin.tier is Tier.ORIGIN and set(origin.ranks) & set(hang.ranks)
+    return origin if is_why_gone and hang.conditions & GONE else hang

@@ -7,13 +7,14 @@ from typing import Collection, Iterator, NamedTuple, Sequence
 from forkguard._util.text import counted
 from forkguard.catalogue import PROBLEMS, Advice, advise
 from forkguard.catalogue.terms import why
+from forkguard.diagnosis.endings.evidence import Evidence
+from forkguard.diagnosis.endings.model import Ending, ending_of
 from forkguard.diagnosis.logs import cause
 from forkguard.diagnosis.logs.candidates import SURVIVED, Candidate
-from forkguard.diagnosis.logs.cause import Ending
 from forkguard.diagnosis.logs.matches import Matches, Quote
 from forkguard.diagnosis.logs.own import forks, stalls
 from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
-from forkguard.diagnosis.logs.programs import launchers
+from forkguard.diagnosis.logs.programs import launchers, tracebacks
 from forkguard.diagnosis.logs.scan import Scan
 from forkguard.diagnosis.model import Finding
 
@@ -103,6 +104,13 @@ def _finding(matches: Matches, candidate: Candidate, role: str) -> LogFinding:
     )
 
 
+def _as_finding(ending: Ending) -> LogFinding:
+    finding = Finding(
+        ending.kind, "error", ending.summary, ending.advice, ending.ranks, where=ending.where
+    )
+    return LogFinding(finding, CAUSE, ending.quotes, ending.witnesses, ending.next_step, False)
+
+
 def _beside_the_cause(matches: Matches, candidate: Candidate, ending: Ending | None) -> LogFinding:
     if not ending or SURVIVED in candidate.conditions:
         return _finding(matches, candidate, OTHER)
@@ -116,13 +124,18 @@ def _beside_the_cause(matches: Matches, candidate: Candidate, ending: Ending | N
     return _finding(matches, candidate, CONSEQUENCE if is_consequence else OTHER)
 
 
-def _notes(scan: Scan, ending: Ending | None) -> Iterator[str]:
+def _notes(scan: Scan, evidence: Evidence, ending: Ending | None) -> Iterator[str]:
     yield from scan.notes
     for problem in LOG_PROBLEMS.values():
         for kind, note in problem.notes.items():
             for match in scan.matches.of(kind)[:1]:
                 yield f"{match.quote.file}:{match.quote.line}: {note}"
-    for match in cause.final_exceptions(scan.matches)[:1] if ending and ending.problem else ():
+    unrelated = [match for match in evidence.exceptions if match.kind is tracebacks.EXCEPTION]
+    for match in (
+        unrelated[:1]
+        if ending and ending.problem and unrelated and unrelated[0].where != ending.where
+        else ()
+    ):
         yield f"{match.quote.file}:{match.quote.line}: The log also has a Python {match.detail}."
     if scan.data.damaged:
         records = counted(scan.data.damaged, "record")
@@ -134,14 +147,18 @@ def _notes(scan: Scan, ending: Ending | None) -> Iterator[str]:
 def explain(paths: Sequence[str]) -> Explanation:
     scan = Scan(paths)
     candidates = _candidates(scan)
-    origin = cause.find(scan.matches, candidates)
+    evidence = Evidence(scan.matches, is_complete=scan.is_complete)
+    origin = cause.find(evidence, candidates)
     findings = []
     if isinstance(origin, Candidate):
         findings.append(_finding(scan.matches, origin, CAUSE))
-        title, quote = findings[0].finding.title, findings[0].quotes[0]
-        ending: Ending | None = Ending(origin.problem, title, origin.ranks, origin.where, quote)
+        finding, _, quotes, _, next_step, _ = findings[0]
+        ending: Ending | None = ending_of(finding, evidence.witnesses)._replace(
+            quotes=quotes, next_step=next_step
+        )
     else:
         ending = origin
+        findings += [_as_finding(ending)] if ending and ending.problem else []
     findings += [_beside_the_cause(scan.matches, c, ending) for c in candidates if c is not origin]
     findings.sort(key=lambda found: (ROLES.index(found.role), found.finding.severity))
     return Explanation(
@@ -150,5 +167,5 @@ def explain(paths: Sequence[str]) -> Explanation:
         ending,
         tuple(findings),
         counts_are_exact=scan.is_complete,
-        notes=tuple(_notes(scan, ending)),
+        notes=tuple(_notes(scan, evidence, ending)),
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Iterable, NamedTuple, Sequence
 
 from forkguard.catalogue import Advice
@@ -12,9 +11,15 @@ from forkguard.records.sites import Frame
 _MAX_PER_KIND = 8192
 
 
-@dataclass(frozen=True, eq=False)
 class Kind:
     """A kind of message. Each is a constant in the module that finds it."""
+
+    def __init__(
+        self, *, is_witness: bool = False, is_final: bool = False, names_writer: bool = False
+    ) -> None:
+        self.is_witness = is_witness  # Its writer only waited for another rank, or lost one.
+        self.is_final = is_final  # No process survives it, so later output is no sign of life.
+        self.names_writer = names_writer  # Without a label, the rank in its text is the writer's.
 
 
 class Quote(NamedTuple):
@@ -35,6 +40,7 @@ class Match(NamedTuple):
     conditions: frozenset[str] = frozenset()
     advice: Advice | None = None  # as printed, in a message of forkguard's
     times: int = 1
+    fields: tuple[str, ...] = ()  # a signature's unnamed groups
 
 
 def match_at(kind: Kind, view: View, position: int, is_quoted: bool = True) -> Match:
@@ -70,7 +76,8 @@ class Matches:
     def add(self, found: Iterable[Match], repeats_up_to: int) -> None:
         for new in found:
             known = self._by_kind.setdefault(new.kind, {})
-            key = (new.quote.file, new.rank, new.named_ranks, new.detail, new.where, new.conditions)
+            content = new.named_ranks, new.detail, new.fields, new.where, new.conditions
+            key = (new.quote.file, new.rank, content)
             old = known.get(key)
             if old is None:
                 if len(known) >= _MAX_PER_KIND:
@@ -86,6 +93,9 @@ class Matches:
 
     def has(self, *kinds: Kind) -> bool:
         return any(kind in self._by_kind for kind in kinds)
+
+    def witness_kinds(self) -> list[Kind]:
+        return [kind for kind in self._by_kind if kind.is_witness]
 
     def after(self, event: Match, *kinds: Kind) -> list[Match]:
         """Lines of different files have no order, so only the event's own file counts."""

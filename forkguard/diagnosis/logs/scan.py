@@ -8,11 +8,12 @@ import re
 from typing import Iterable, Iterator, Sequence
 
 from forkguard._util.text import some_of
+from forkguard.diagnosis.endings.kinds import RULES
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.logs.matches import Match, Matches
 from forkguard.diagnosis.logs.own import data_lines, messages
 from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
-from forkguard.diagnosis.logs.programs import environment, job, launchers, tracebacks
+from forkguard.diagnosis.logs.programs import environment, job, launchers, silence, tracebacks
 from forkguard.diagnosis.logs.reader import files, lines, text
 from forkguard.diagnosis.logs.reader.excerpts import Excerpt, ExcerptFinder, Extractor
 from forkguard.diagnosis.logs.reader.lines import Line
@@ -23,6 +24,7 @@ from forkguard.errors import InputError
 SIGNATURES: Sequence[Signature | Parser] = [
     *(item for module in (environment, job, launchers, tracebacks) for item in module.SIGNATURES),
     *(item for problem in LOG_PROBLEMS.values() for item in problem.signatures),
+    *(item for rule in RULES for item in rule.signatures),
 ]
 MESSAGE_PHRASES = [
     p for item in (*SIGNATURES, messages.PARSER) if not item.is_clue for p in item.phrases
@@ -51,6 +53,7 @@ def _matches(parsed: Sequence[Line], excerpt: Excerpt, name: str) -> Iterator[Ma
             )
             if is_new or isinstance(signature, Signature):
                 yield match
+    yield from silence.find(name, excerpt.first_line, excerpt.text)
     yield from messages.PARSER.find(RankText(name, (line for line in parsed if line.is_ours)))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from typing import Callable, Iterator, NamedTuple, Sequence
 
 from forkguard._util.ranks import MAX_WORLD_SIZE
@@ -18,35 +17,44 @@ _NEAR_DISTANCE = 700
 _MAX_SPAN = 1 << 17
 
 
-@dataclass(frozen=True, eq=False)
 class Signature(Kind):
     """A message that one pattern finds.
 
-    Patterns are matched against text without white space, so the spaces in them are ignored.
+    Patterns are matched against text without white space, so the spaces in them are ignored. That
+    joins numbers across lines, so a pattern that ends in one may need `keeps_spaces`.
     """
 
-    search: str  # Literal phrases, split by "|". Give several, since wrapping can cut any one.
-    pattern: str = ""  # By default the phrases. Its groups `ranks` and `detail` go into the match.
-    near: str = ""  # A pattern that the same rank must have written close by.
-    is_clue: bool = False  # It is no failure and may be on every line, so little is read around it.
-
-    @property
-    def phrases(self) -> Sequence[str]:
-        return self.search.split("|") if self.search else ()
+    def __init__(
+        self,
+        search: str,  # Literal phrases, split by "|". Give several: wrapping can cut any one.
+        pattern: str = "",  # By default the phrases. Its groups go into the match.
+        *,
+        near: str = "",  # A pattern that the same rank must have written close by.
+        is_clue: bool = False,  # It may be on every line, so little is read around it.
+        keeps_spaces: bool = False,
+        **traits: bool,
+    ) -> None:
+        super().__init__(**traits)
+        self.phrases: Sequence[str] = search.split("|") if search else ()
+        self.is_clue, self._keeps_spaces = is_clue, keeps_spaces
+        self._compact_phrases = without_spaces(search).split("|")
+        self._pattern = pattern if keeps_spaces else without_spaces(pattern)
+        self._near = without_spaces(near)
 
     def find(self, text: RankText) -> Iterator[Match]:
-        view, near = text.compact, without_spaces(self.near)
-        phrases = without_spaces(self.search).split("|")
-        if not any(phrase in view.text for phrase in phrases):
+        if not any(phrase in text.compact.text for phrase in self._compact_phrases):
             return
-        pattern = without_spaces(self.pattern) or "|".join(map(re.escape, phrases))
-        for found in re.finditer(pattern, view.text):
-            if near and not re.search(near, view.around(*found.span(), _NEAR_DISTANCE)):
+        view = text.spaced if self._keeps_spaces else text.compact
+        pattern = re.compile(self._pattern or "|".join(map(re.escape, self._compact_phrases)))
+        unnamed = [n for n in range(1, pattern.groups + 1) if n not in pattern.groupindex.values()]
+        for found in pattern.finditer(view.text):
+            if self._near and not re.search(self._near, view.around(*found.span(), _NEAR_DISTANCE)):
                 continue
             ranks, detail = (found.groupdict().get(name) or "" for name in ("ranks", "detail"))
             match = match_at(self, view, found.start("ranks" if ranks else 0))
-            if ranks or detail:
-                match = match._replace(named_ranks=parse_ranks(ranks), detail=detail)
+            if pattern.groups:
+                fields = tuple(found[number] or "" for number in unnamed)
+                match = match._replace(named_ranks=parse_ranks(ranks), detail=detail, fields=fields)
             yield match
 
 

@@ -62,7 +62,7 @@ def _history(files: Sequence[RecordFile], journal: Journal) -> History:
         exits={rank: journal.exits[key] for rank, key in keys.items() if key in journal.exits},
         fatal_forks={rank: fork for rank, file in watched.items() for fork in _fatal_forks(file)},
         exceptions={
-            r: journal.exceptions[key] for r, key in keys.items() if key in journal.exceptions
+            rank: raised for rank, file in watched.items() for raised in file.ends.exceptions
         },
         restarts={
             event.rank: event

@@ -8,7 +8,8 @@ from typing import Mapping, NamedTuple
 from forkguard.diagnosis.calls.messages import Sent
 from forkguard.diagnosis.stalls.stacks import is_in_job_code
 from forkguard.records.calls import Call
-from forkguard.records.dumps import Death, Dump, Exit, Process, Raised
+from forkguard.records.dumps import Death, Dump, Exit, Process
+from forkguard.records.ends import Raised
 from forkguard.records.sites import ForkEvent, Frame
 
 # A child's death is unrelated if it came more than this long before the rank's last call.
@@ -121,9 +122,11 @@ def of_rank(rank: int, dump: Dump | None, history: History, outcome: str) -> Mis
     if rank in history.restarts:
         return _of_fork(ranks, "stuck", "restarted", history.restarts[rank])
     if rank in history.exceptions:
-        summary, where, source = history.exceptions[rank]
+        raised = history.exceptions[rank]
         state = "exited-early" if dump else "dead"
-        return MissingRanks(ranks, state, "raised", where, source, exception=summary)
+        return MissingRanks(
+            ranks, state, "raised", raised.where, raised.source, exception=raised.name
+        )
     if not dump and rank in history.alive:
         return MissingRanks(ranks, "unknown", "unanswered")
     if fork:  # A rank that still wrote a dump hangs in a handler of SIGABRT.

@@ -112,7 +112,11 @@ def _results(outcome: Outcome) -> Iterator[dict[str, Any]]:
 
 def _rule(name: str) -> dict[str, Any]:
     title = _TITLES.get(name, name)
-    page = "docs/ci.md" if name == _NOT_SEEN else f"docs/problems/{name}.md"
+    page = (
+        "docs/ci.md"
+        if name == _NOT_SEEN
+        else f"docs/problems/{name if name in PROBLEMS else 'endings'}.md"
+    )
     return {
         "id": name,
         "shortDescription": _message(title),

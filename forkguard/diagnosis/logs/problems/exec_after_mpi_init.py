@@ -27,7 +27,7 @@ def _silent_restarts(matches: Matches) -> Iterator[Candidate]:
     execs = [m for m in matches.of(job.EXEC)[-_MAX_CHECKED:] if not matches.after(m, *activity)]
     if not execs:
         return
-    has_hung = matches.has(launchers.SCHEDULER_KILL, launchers.CANCELLED, stall.WARNING)
+    has_hung = matches.has(*launchers.SCHEDULER_KILLS, *launchers.CANCELLED, stall.WARNING)
     lines_after = matches.last_lines[execs[-1].quote.file] - execs[-1].last_line
     if has_hung or lines_after <= _CLOSING_LINES:
         yield Candidate(

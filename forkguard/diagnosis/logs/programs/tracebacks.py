@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Iterator, Sequence
 
+from forkguard.catalogue.exception_phrases import COMMUNICATION_PHRASES
 from forkguard.catalogue.frameworks import FRAMEWORKS
 from forkguard.diagnosis.logs.matches import Kind, Match, match_at
 from forkguard.diagnosis.logs.reader.rank_text import RankText, View, without_spaces
@@ -14,15 +15,20 @@ from forkguard.records.sites import Frame
 FORK_ENOMEM = Kind()  # OSError 12 from a call that forks
 REFUSAL = Kind()  # forkguard's UnsafeForkError
 WORKER_DEATH = Kind()  # A DataLoader reports that its worker died.
-EXCEPTION = Kind()  # any other. Its detail is the exception's type.
-FATAL_DUMP = Kind()  # faulthandler's. Its detail is the signal's name.
+COMMUNICATION_ERROR = Kind(is_witness=True)
+EXCEPTION = Kind()  # any other. Each has its type as the detail, and its function as the field.
+FATAL_DUMP = Kind(is_final=True)  # faulthandler's. Its detail is the signal's name.
+OWN_EXCEPTIONS = (EXCEPTION, FORK_ENOMEM, REFUSAL)
+WITH_STACK = (*OWN_EXCEPTIONS, WORKER_DEATH, COMMUNICATION_ERROR, FATAL_DUMP)
+HAS_SEQUEL = "has-sequel"  # the condition of an exception whose handler raised another
 
 _TOKEN = re.compile(
     r"""(?P<end>\0) | (?P<start>Traceback\s\(most\srecent|Exception\signored\sin)
     | Fatal\sPython\serror:\s(?P<fatal>\w+) | (?P<thread>(?:Current\st|T)hread\s0x)
+    | (?P<sequel>During\shandling\sof|The\sabove\sexception\swas)
     | File\s+"+(?P<file>[^"\0]{1,1000})"+,\s+line\s+(?P<line>\d{1,9}),?
       \s+in\s+(?P<function>[\w<>.]+)
-    | (?<![\w.])(?P<error>(?:\w{1,40}\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt))
+    | (?<![\w.])(?P<error>(?:\w{1,40}\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception|Interrupt|Pool))
       (?::(?=\s)|$)""",
     re.X | re.M,
 )
@@ -39,10 +45,18 @@ _FORK_CALL = re.compile(
 _NO_MEMORY = re.compile(r"\[Errno12\]|Cannotallocatememory")
 # These exceptions only report that another process died, or that this one was told to stop.
 _SECONDARY = re.compile(
-    r"KeyboardInterrupt|SignalException|ChildFailedError|ProcessExitedException|BrokenPipe"
-    r"|HorovodInternalError|Horovod(?:detected|hasbeenshut)|mpirunfailed|by(?:remote)?peer"
-    r"|remoteprocessexited|signal:(?:Terminated|Segmentation)|exitedunexpectedly|BrokenProcessPool"
+    r"KeyboardInterrupt|SignalException|ChildFailedError|Process(?:Exited|Raised)Exception"
+    r"|mpirunfailed|Horovoddetected|signal:Terminated"
 )
+_LAUNCHER_FILE = re.compile(r"(?:commands|distributed|launcher)/launch\.py")
+_WORKER_DEATH = re.compile(r"DataLoaderworker\(pid|BrokenProcessPool|TerminatedWorkerError")
+_COMMUNICATION = re.compile(
+    "|".join(re.escape(without_spaces(phrase)) for phrase in COMMUNICATION_PHRASES)
+    + r"|^[\w.]*(?:Dist(?:Backend|Network|Store)?|Rendezvous\w*|HorovodInternal|BrokenPipe)Error"
+    r"|by(?:remote)?peer|(?:Jax|Xla)RuntimeError(?!:(?:RESOURCE|INVALID|FAILED|UNIMPL))"
+    r"|^RuntimeError:?\[?(?:[./]|$)"  # gloo's message, cut short
+)
+_COLLECTIVE_FILE = re.compile(r"torch/distributed/(?:distributed_c10d|c10d_logger|rendezvous)\.py$")
 _MAX_FRAMES = 200
 
 
@@ -77,17 +91,30 @@ def _with_stack(match: Match, frames: Sequence[Frame]) -> Match:
     return match._replace(where=users_frame(frames), conditions=frozenset(conditions))
 
 
-def _classify(view: View, error: re.Match[str], call_start: int) -> Kind | None:
+def kind_of(text: str, raised_in: str) -> Kind | None:
+    """`text` is the exception's type and message. None if it only follows from another failure."""
+    message = without_spaces(text)
+    if "UnsafeForkError" in message:
+        return REFUSAL
+    if _SECONDARY.search(message):
+        return None
+    if _WORKER_DEATH.search(message):
+        return WORKER_DEATH
+    is_in_collective = message.startswith("RuntimeError") and _COLLECTIVE_FILE.search(raised_in)
+    return COMMUNICATION_ERROR if is_in_collective or _COMMUNICATION.search(message) else EXCEPTION
+
+
+def _classify(
+    view: View, error: re.Match[str], call_start: int, frames: Sequence[Frame]
+) -> Kind | None:
     lines = view.text[error.start() : error.end() + 300].partition("\0")[0].split("\n")
     message = without_spaces("".join(lines[:2]))
     call = without_spaces(view.text[max(call_start, error.start() - 2000) : error.start()])
     if _NO_MEMORY.search(message) and message.startswith("OSError") and _FORK_CALL.search(call):
         return FORK_ENOMEM
-    if "UnsafeForkError" in message:
-        return REFUSAL
-    if _SECONDARY.search(message):
-        return WORKER_DEATH if "DataLoaderworker" in message else None
-    return EXCEPTION
+    if "CalledProcessError" in error[0] and any(_LAUNCHER_FILE.search(f.file) for f in frames):
+        return None
+    return kind_of(message, frames[-1].file) if frames else None
 
 
 def _find(text: RankText) -> Iterator[Match]:
@@ -96,8 +123,13 @@ def _find(text: RankText) -> Iterator[Match]:
         return
     frames: list[Frame] = []
     dump: Match | None = None
+    raised: Match | None = None  # It is held back until the next token shows if it has a sequel.
     call_start, is_ignored, is_other_thread = 0, False, False
     for token in _TOKEN.finditer(view.text):
+        if raised:
+            conditions = raised.conditions | {HAS_SEQUEL} if token["sequel"] else raised.conditions
+            yield raised._replace(conditions=conditions)
+            raised = None
         if token["file"]:
             if not is_other_thread:
                 frames.append(Frame(token["file"], int(token["line"]), token["function"]))
@@ -106,10 +138,12 @@ def _find(text: RankText) -> Iterator[Match]:
         elif token["thread"]:
             is_other_thread = not token["thread"].startswith("Current")
         elif token["error"] and not dump:
-            kind = _classify(view, token, call_start)
-            if kind and (frames or kind is FORK_ENOMEM) and not is_ignored:
-                match = match_at(kind, view, token.start())._replace(detail=token["error"])
-                yield _with_stack(match, frames[::-1])
+            kind = _classify(view, token, call_start, frames)
+            if kind and not is_ignored:
+                function = tuple(frame.function for frame in frames[-1:])
+                match = match_at(kind, view, token.start())
+                match = match._replace(detail=token["error"], fields=function)
+                raised = _with_stack(match, frames[::-1])
             frames, call_start, is_ignored = [], token.end(), False
         elif not token["error"]:
             if dump:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import json
 import re
-from typing import Iterable, Iterator, NamedTuple, Pattern, Sequence
+from typing import TYPE_CHECKING, Iterable, Iterator, NamedTuple, Pattern, Sequence
 
 from forkguard.diagnosis.logs.reader import prefixes
-from forkguard.diagnosis.logs.reader.excerpts import Excerpt
 from forkguard.diagnosis.logs.reader.prefixes import DATE, OPEN_MPI_TAG, TIME, TIMESTAMP
+
+if TYPE_CHECKING:  # `run` reads its records through this module, and may lack the search library.
+    from forkguard.diagnosis.logs.reader.excerpts import Excerpt
 
 
 class Line(NamedTuple):

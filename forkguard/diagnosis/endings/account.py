@@ -1,0 +1,81 @@
+"""account(): from the evidence to one worded ending."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from forkguard._util.text import ranks_phrase
+from forkguard.catalogue import advise
+from forkguard.catalogue.terms import no_help, why
+from forkguard.diagnosis.endings.evidence import UNRECORDED, Evidence
+from forkguard.diagnosis.endings.kinds import RULES
+from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, Ending, EndingRule, Tier
+from forkguard.diagnosis.logs.programs import launchers
+
+_MOST_QUOTES = 3
+_READ_THE_LOG = "forkguard explain LOG    reads the job's output, which the records do not hold"
+
+_SHARED_LINES = (
+    why("Not to blame: {witnesses}, which only waited for another rank or lost it."),
+    why("torchrun's root cause, {root_cause}, is only the first that it saw exit."),
+    why("Nothing is heard from {suspects}, but a launcher kills slow witnesses before they print."),
+    why("No record shows how {unrecorded} ended: by a signal, under a parent that is not guarded."),
+    why("The rest of the job then hung until its time limit.", "then-hung"),
+    no_help("a longer time limit: the job had stopped long before it", "then-hung"),
+)
+
+
+def _culprits(evidence: Evidence) -> Iterator[tuple[EndingRule, Culprit]]:
+    for rule in RULES:
+        if culprit := rule.blame(evidence):
+            yield rule, culprit
+
+
+def _shared_values(evidence: Evidence, culprit: Culprit, witnesses: set[int]) -> dict[str, str]:
+    blamed = set(culprit.ranks)
+    named = {
+        kind: {rank for match in evidence.current(kind) for rank in match.named_ranks}
+        for kind in (launchers.ROOT_CAUSE, UNRECORDED)
+    }
+    is_open = witnesses and not blamed and culprit.tier is Tier.TIMEOUT
+    suspects = evidence.others(witnesses | named[UNRECORDED]) if is_open else set()
+    groups = {
+        "witnesses": witnesses if blamed or evidence.others(witnesses) else set(),
+        "root_cause": named[launchers.ROOT_CAUSE] & witnesses,
+        "suspects": suspects if len(suspects) > 1 else set(),
+        "unrecorded": named[UNRECORDED] - witnesses,
+    }
+    values = {name: ranks_phrase(ranks) for name, ranks in groups.items() if ranks}
+    return {**values, "who": ranks_phrase(blamed) if blamed else "a process"}
+
+
+def account(evidence: Evidence) -> Ending | None:
+    chosen = min(_culprits(evidence), key=lambda pair: pair[1].tier, default=None)
+    if not chosen:
+        return None
+    rule, culprit = chosen
+    witnesses = evidence.witnesses - set(culprit.ranks)
+    holds = {
+        "named": culprit.ranks,
+        "records": evidence.is_recorded,
+        "then-hung": culprit.tier <= Tier.DEATH and evidence.current(launchers.TIME_LIMIT),
+    }
+    conditions = {*culprit.conditions, *(name for name in holds if holds[name])}
+    values = {**_shared_values(evidence, culprit, witnesses), **culprit.values}
+    next_step = rule.next_step
+    if next_step == RECORD_THE_DEATHS and culprit.ranks:
+        next_step = ""
+    elif evidence.is_recorded and culprit.tier is not Tier.TIMEOUT:
+        next_step = "" if culprit.ranks or culprit.tier <= Tier.DEATH else _READ_THE_LOG
+    quotes = list(dict.fromkeys(match.quote for match in culprit.matches))[:_MOST_QUOTES]
+    return Ending(
+        rule.kind,
+        advise(rule.kind, conditions, values, (*rule.lines, *_SHARED_LINES)),
+        tuple(sorted(culprit.ranks)),
+        tuple(sorted(witnesses)),
+        culprit.where,
+        quotes=() if evidence.is_recorded else tuple(sorted(quotes)),
+        next_step=next_step,
+        tier=culprit.tier,
+        problem=rule.kind if rule.is_problem and not evidence.is_recorded else None,
+    )

@@ -1,0 +1,38 @@
+"""Somebody stopped the job: a user, a scheduler or a wrapper such as timeout."""
+
+from __future__ import annotations
+
+from forkguard.catalogue.terms import fix, headline, why
+from forkguard.diagnosis.endings.evidence import Evidence
+from forkguard.diagnosis.endings.model import Culprit, EndingRule, Tier
+from forkguard.diagnosis.logs.programs import launchers
+from forkguard.diagnosis.logs.signatures import Signature
+
+_SIGNALLED = Signature(
+    "death signal, shutting|SignalException|KeyboardInterrupt",
+    r"(?m)death signal, shutting down|SignalException: Process|^KeyboardInterrupt\s*$",
+    keeps_spaces=True,
+)
+
+_LINES = (
+    headline("the scheduler preempted the job", "preempted"),
+    headline("the job was stopped from outside"),
+    why("No rank is known to have failed before that."),
+    fix("save checkpoints, and submit with --requeue", "preempted"),
+    fix(
+        "if nobody cancelled it, ask the scheduler why, and read the other hosts' logs",
+        unless="preempted",
+    ),
+)
+
+
+def _blame(evidence: Evidence) -> Culprit | None:
+    if messages := evidence.current(launchers.PREEMPTION):
+        return Culprit(Tier.STOPPED, messages[:1], (), ["preempted"])
+    messages = evidence.standing(launchers.SLURM_CANCELLED, _SIGNALLED) or evidence.stops
+    return Culprit(Tier.CANCELLED, messages[:1]) if messages else None
+
+
+RULE = EndingRule(
+    "cancelled", "SIGTERM, Ctrl-C or a preemption", "none", (_SIGNALLED,), _blame, _LINES
+)

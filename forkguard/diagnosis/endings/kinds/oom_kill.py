@@ -1,0 +1,57 @@
+"""The kernel killed a process for want of memory, and the scheduler says so."""
+
+from __future__ import annotations
+
+import signal
+
+from forkguard.catalogue.terms import fix, headline, no_help, why
+from forkguard.diagnosis.endings.evidence import Evidence
+from forkguard.diagnosis.endings.kinds.loader_worker_killed import killed_workers
+from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
+from forkguard.diagnosis.logs.programs import launchers
+from forkguard.diagnosis.logs.signatures import Signature
+
+_OOM_KILL = Signature(
+    "oom-kill|oom_kill|OOMKilled|Out Of Memory|TERM_MEMLIMIT|Killed process|running low on memory",
+    r"""[1-9]\d* oom[-_]kill event | OOMKilled (?!"?:false) | TERM_MEMLIMIT
+    | tasks? (?P<ranks>[\d,-]{1,2000}): Out Of Memory | ut of memory: Killed process
+    | killed due to the node running low on memory""",
+)
+
+_LINES = (
+    headline("a worker of {who} was killed for want of host memory", "in-worker named"),
+    headline("{who} was killed for want of host memory"),
+    why("The kernel kills the largest process of a job that is over its memory limit."),
+    why("Each worker ends up with its own copy of the dataset's Python objects.", "in-worker"),
+    fix("lower num_workers or prefetch_factor, or keep the samples in an array", "in-worker"),
+    fix("ask for more memory, as with sbatch --mem, or run fewer ranks on each host"),
+    fix(
+        "if it happens while loading, let one rank of each host load at a time", unless="in-worker"
+    ),
+    no_help("a smaller model on the GPU: this is the host's memory"),
+)
+
+
+def _blame(evidence: Evidence) -> Culprit | None:
+    reports = evidence.current(_OOM_KILL)
+    if not reports or evidence.survival.has_finished_after(reports[-1]):
+        return None
+    workers = killed_workers(evidence, signal.SIGKILL)
+    killed = [d for d in evidence.deaths if launchers.exit_of(d).signal == signal.SIGKILL]
+    # srun may report every task of the host, so only a single one says who was killed.
+    ranks = evidence.writers(workers) or {
+        d.named_ranks[0] for d in killed if len(d.named_ranks) == 1
+    }
+    conditions = ["in-worker"] if workers else []
+    return Culprit(Tier.ORIGIN, [*workers[:1], *killed[:1], *reports], ranks, conditions)
+
+
+RULE = EndingRule(
+    "oom-kill",
+    '"oom_kill event", "OOMKilled"',
+    "the rank that got SIGKILL, or whose worker did",
+    (_OOM_KILL,),
+    _blame,
+    _LINES,
+    RECORD_THE_DEATHS,
+)

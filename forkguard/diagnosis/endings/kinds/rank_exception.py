@@ -1,0 +1,56 @@
+"""A rank raised an exception of its own."""
+
+from __future__ import annotations
+
+from forkguard.catalogue.terms import fix, headline, why
+from forkguard.diagnosis.endings.evidence import Evidence
+from forkguard.diagnosis.endings.model import Culprit, EndingRule, Tier
+from forkguard.diagnosis.logs.matches import Match
+from forkguard.diagnosis.logs.programs import launchers, tracebacks
+
+_LINES = (
+    headline("{who} raised {exception}"),
+    why("A rank that waited for another raises this too, so it is not blamed.", "communication"),
+    why("Its traceback has no rank's label.", "several", "named communication"),
+    fix("fix the exception: the other ranks' errors follow from it", "several", "communication"),
+    fix("launch with python -m mpi4py, so that an exception ends every rank", "then-hung"),
+    fix("or with srun --kill-on-bad-exit", "then-hung"),
+    fix("read the last lines of the ranks that did not raise it", "communication several"),
+)
+
+
+def _first(evidence: Evidence) -> Match | None:
+    """A rank that died by a signal comes before exceptions, which may be its peers' complaints."""
+    raised = {evidence.writer(match): match for match in reversed(evidence.exceptions)}
+    for death in evidence.deaths[:1]:
+        if own := [raised[rank] for rank in death.named_ranks if rank in raised]:
+            return own[0]
+        if death.named_ranks and launchers.death_type(death) not in ("exit", "abort"):
+            return None
+    return next(iter(evidence.exceptions), None)
+
+
+def _blame(evidence: Evidence) -> Culprit | None:
+    conditions = ["several"] if evidence.world_size > 1 else []
+    if first := _first(evidence):
+        same = [
+            m for m in evidence.exceptions if (m.detail, m.where) == (first.detail, first.where)
+        ]
+        values = {"exception": first.detail}
+        return Culprit(Tier.ORIGIN, same, evidence.owners(same), conditions, values, first.where)
+    for error in evidence.standing(tracebacks.COMMUNICATION_ERROR)[:1]:
+        conditions.append("communication")
+        return Culprit(
+            Tier.UNEXPLAINED, [error], (), conditions, {"exception": error.detail}, error.where
+        )
+    return None
+
+
+RULE = EndingRule(
+    "rank-exception",
+    "a traceback",
+    "the ranks that raised the first one",
+    (),
+    _blame,
+    _LINES,
+)
