@@ -23,7 +23,8 @@ LAYERS = {
     "threads": ["output"],
     "verdict": ["threads"],
     "cures": ["verdict"],
-    "stalls": ["threads"],
+    "endings": ["output"],
+    "stalls": ["threads", "endings"],
     "adapters": ["cures", "stalls"],
     "hooks": ["adapters"],
     "command": [],  # a program of its own

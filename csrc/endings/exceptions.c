@@ -6,12 +6,12 @@
 #include "base/process.h"
 #include "base/settings.h"
 #include "catalogue.h"
-#include "hooks/python_methods.h"
 #include "loader/dynamic.h"
 #include "output/enter.h"
 #include "output/records.h"
 #include "stacks/python/authorship.h"
 #include "stacks/python/interpreter.h"
+#include "stacks/python/methods.h"
 #include "stacks/python/source_line.h"
 #include "stacks/python/stack.h"
 

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <string.h>
 
 #include "base/process.h"
 #include "base/procfs.h"
@@ -10,6 +11,9 @@
 #include "output/records.h"
 #include "output/sites.h"
 
+#define MOST_RECORDED_DEATHS 64
+#define MOST_RECORDED_STOPS 256
+
 /* Each has its own limit, so that a script's failed commands cannot crowd out a crash. */
 enum outcome {
     FAILED,
@@ -17,7 +21,6 @@ enum outcome {
     KILLED,
     OUTCOME_COUNT
 };
-static const unsigned most_recorded[OUTCOME_COUNT] = {64, 256, 64};
 
 /* One struct, because every page that a parent writes after a fork is copied. */
 static struct {
@@ -32,10 +35,7 @@ static struct {
 } children FG_WRITTEN_AT_FORK(2);
 
 /* The children that this process has told to stop, as a launcher does after the first failure. */
-static struct stop {
-    pid_t pid;
-    int64_t time_us;
-} stops[256];
+static pid_t stopped[256];
 
 static struct death {
     pid_t parent, pid;
@@ -54,11 +54,11 @@ FG_RUN_BY_CHILD void fg_reaping_note_fork(pid_t child, int site)
     children.forks[index].site = site;
 }
 
-static struct stop *stop_of(pid_t child)
+static pid_t *find_stopped(pid_t child)
 {
-    for (size_t i = 0; i < children.stop_count && i < FG_COUNT(stops); i++) {
-        if (stops[i].pid == child)
-            return &stops[i];
+    for (size_t i = 0; i < children.stop_count && i < FG_COUNT(stopped); i++) {
+        if (stopped[i] == child)
+            return &stopped[i];
     }
     return NULL;
 }
@@ -67,42 +67,53 @@ static struct stop *stop_of(pid_t child)
 static __attribute__((noinline)) bool is_living_child(pid_t pid)
 {
     struct fg_task task;
-    return !fg_task_read(pid, 0, &task) ||
-           (task.parent == fg_pid() && !task.is_exiting && task.state != 'Z');
+    if (!fg_task_read(pid, 0, &task))
+        return !fg_task_read(fg_pid(), 0, &task); /* /proc may be of another PID namespace. */
+    return task.parent == fg_pid() && !task.is_exiting && task.state != 'Z';
+}
+
+/* Open MPI never reaps the ranks that it stops, so this has a record of its own. */
+static void record_stop(pid_t child)
+{
+    FG_SCOPED const struct fg_held held = fg_enter();
+    stopped[children.stop_count++ % FG_COUNT(stopped)] = child;
+    if (children.stop_count > MOST_RECORDED_STOPS)
+        return;
+    struct fg_text *json = fg_record_begin("stop");
+    fg_json_number(json, "pid", child);
+    fg_record_commit(json);
 }
 
 void fg_reaping_note_signal(pid_t target, int number)
 {
     const bool is_stop = number == SIGTERM || number == SIGKILL || number == SIGINT;
-    if (!is_stop || (target >= -1 && target <= 0))
+    const pid_t child = target < 0 ? -target : target;
+    /* The pid is checked first, because a vfork child must not write the lock. */
+    if (!is_stop || child <= 1 || !fg_records_are_kept() || fg_pid() != fg_process.pid)
         return;
     const int caller_errno = errno;
-    const pid_t child = target < 0 ? -target : target;
-    if (!stop_of(child) && is_living_child(child)) {
-        const unsigned index = __atomic_fetch_add(&children.stop_count, 1, __ATOMIC_RELAXED);
-        stops[index % FG_COUNT(stops)] = (struct stop){child, fg_now_microseconds()};
-    }
+    if (!find_stopped(child) && !fg_lock_is_held_here() && is_living_child(child))
+        record_stop(child);
     errno = caller_errno;
 }
 
-static void record_end(pid_t child, int signal, int status, int64_t stopped_us)
+static void record_end(pid_t child, int signal, int status, bool was_stopped)
 {
     FG_SCOPED const struct fg_held held = fg_enter();
     if (signal)
         deaths[death_count++ % FG_COUNT(deaths)] =
             (struct death){fg_process.pid, child, signal, fg_uptime_ms()};
-    const enum outcome outcome = stopped_us >= 0 || signal == SIGTERM ? STOPPED
-                                 : signal                             ? KILLED
-                                                                      : FAILED;
+    const enum outcome outcome = was_stopped || signal == SIGTERM ? STOPPED
+                                 : signal                         ? KILLED
+                                                                  : FAILED;
     /* Healthy scripts have the other two all the time, so they are not worth a new file. */
     if ((outcome != KILLED && !fg_records_are_kept()) ||
-        children.recorded[outcome]++ >= most_recorded[outcome])
+        children.recorded[outcome]++ >= MOST_RECORDED_DEATHS)
         return;
     struct fg_text *json = fg_record_begin("death");
     fg_json_number(json, "pid", child);
     fg_json_number(json, "signal", signal);
     fg_json_number(json, "status", status);
-    fg_json_number(json, "stopped_us", stopped_us);
     fg_reaping_write_origin(child, json);
     fg_record_commit(json);
 }
@@ -112,17 +123,16 @@ void fg_reaping_note_end(pid_t child, int signal, int status)
     const pid_t pid = fg_pid();
     if (children.owner != pid) {
         children.owner = pid;
-        children.successes = children.recorded[FAILED] = 0;
-        children.recorded[STOPPED] = children.recorded[KILLED] = 0;
+        children.successes = 0;
+        memset(children.recorded, 0, sizeof children.recorded);
     }
-    struct stop *stop = stop_of(child);
-    const int64_t stopped_us = stop ? stop->time_us : -1;
+    pid_t *stop = find_stopped(child);
     if (stop)
-        stop->pid = 0;
-    if (!signal && !status && !stop)
+        *stop = 0;
+    if (!signal && !status)
         __atomic_add_fetch(&children.successes, 1, __ATOMIC_RELAXED);
     else if (signal != SIGPIPE && !fg_lock_is_held_here())
-        record_end(child, signal, status, stopped_us);
+        record_end(child, signal, status, stop);
 }
 
 bool fg_has_reaped(void)

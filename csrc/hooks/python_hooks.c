@@ -6,10 +6,10 @@
 #include "base/lock.h"
 #include "base/settings.h"
 #include "hooks/forking.h"
-#include "hooks/python_methods.h"
 #include "hooks/torch_cuda.h"
 #include "loader/dynamic.h"
 #include "stacks/python/interpreter.h"
+#include "stacks/python/methods.h"
 #include "stalls/watchdog.h"
 #include "verdict/assumption.h"
 

@@ -4,8 +4,8 @@
 
 #include "adapters/cuda.h"
 #include "base/lock.h"
-#include "hooks/python_methods.h"
 #include "loader/dynamic.h"
+#include "stacks/python/methods.h"
 #include "stacks/python/objects.h"
 #include "stacks/python/stack.h"
 

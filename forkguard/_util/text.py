@@ -38,6 +38,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 3 * 3600:
+        return f"{seconds / 3600:,.0f} h"
     return f"{seconds:.0f} s" if seconds < 180 else f"{seconds / 60:,.0f} min"
 
 

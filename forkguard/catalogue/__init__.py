@@ -34,8 +34,7 @@ def advise(
         line
         for line in (*extra, *SHIM_LINES.get(problem, ()))
         if line.runtime in ("", values.get("runtime"))
-        and all(name in conditions for name in line.when.split())
-        and not any(name in conditions for name in line.unless.split())
+        and line.holds_under(conditions)
         and all(values.get(name) for name in _BLANK.findall(line.text))
     ]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
+from typing import Collection, NamedTuple
 
 # The conditions that the shim can establish. Records store these names,
 # so a name is never removed or given a new meaning.
@@ -93,7 +93,7 @@ VALUES = {
 class Line(NamedTuple):
     """Shown if all of `when` hold, none of `unless` does, and every placeholder has a value."""
 
-    label: str  # headline (the first that applies), why, fix, risky or no help
+    label: str  # headline (the first that applies), why, fix, risky, no help or next
     text: str
     when: str = ""
     unless: str = ""
@@ -102,12 +102,17 @@ class Line(NamedTuple):
     tried: tuple[str, ...] = ()
     runtime: str = ""  # If set, the line is shown only where {runtime} has this value.
 
+    def holds_under(self, conditions: Collection[str]) -> bool:
+        is_excluded = any(name in conditions for name in self.unless.split())
+        return not is_excluded and all(name in conditions for name in self.when.split())
+
 
 headline = partial(Line, "headline")
 why = partial(Line, "why")
 fix = partial(Line, "fix")
 risky = partial(Line, "risky")
 no_help = partial(Line, "no help")
+next_step = partial(Line, "next")
 
 
 class Problem(NamedTuple):

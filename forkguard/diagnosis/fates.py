@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from typing import Iterator, NamedTuple, Sequence
 
 from forkguard._util import processes
@@ -63,22 +64,24 @@ def _last_launch(started: Sequence[Process]) -> list[Process]:
 
 class _Ends:
     def __init__(self, files: Sequence[RecordFile]) -> None:
-        reaped = (
-            (file.header.identity[0], end)
-            for file in files
-            if file.header
-            for end in file.ends.children
-        )
-        self._reaped = group_by(reaped, lambda pair: (pair[0], pair[1].pid))
+        self._reaped: dict[tuple[str, int], list[End]] = {}
+        self._stops: dict[tuple[str, int], float] = {}
+        for file in files:
+            host = file.header.identity[0] if file.header else ""
+            for end in file.ends.children:
+                self._reaped.setdefault((host, end.pid), []).append(end)
+            self._stops.update(((host, pid), time) for pid, time in file.ends.stops.items())
 
     def of(self, process: Process) -> End | None:
         """The parent's word goes first: a process can still crash after its exit handlers."""
-        own = process.file.ends.own
-        seen = (end for _, end in self._reaped.get(_key(process), ()))
-        reaped = min((end for end in seen if end.time >= process.header.time), default=None)
-        if own and reaped:
-            return reaped._replace(time=own.time, is_chosen=own.is_chosen)
-        return reaped or own
+        own, key, since = process.file.ends.own, _key(process), process.header.time
+        reaped = min((end for end in self._reaped.get(key, ()) if end.time >= since), default=None)
+        if reaped:
+            return reaped._replace(time=own.time, is_chosen=own.is_chosen) if own else reaped
+        stopped = self._stops.get(key, 0)
+        if stopped < since:
+            return own
+        return (own or End(stopped, key[1], signal.SIGTERM))._replace(stopped=stopped)
 
 
 def _main_process(first: Process, members: Sequence[Process], ends: _Ends) -> Process:

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 def _failed_processes(files: Sequence[RecordFile]) -> set[tuple[str, int]]:
     return {
-        (file.header.identity[0], end.pid)
+        (end.host or (file.header.identity[0] if file.header else ""), end.pid)
         for file in files
         for end in (file.ends.own, *file.ends.children)
-        if file.header and end and end.has_failed and not end.stopped
+        if end and end.has_failed and not end.stopped
     }
 
 

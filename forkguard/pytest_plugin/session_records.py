@@ -11,6 +11,7 @@ from forkguard.diagnosis import coverage, merge
 from forkguard.diagnosis.model import Report
 from forkguard.errors import InputError
 from forkguard.records import reader, runs
+from forkguard.records.ends import End
 from forkguard.records.reader import Header, RecordFile
 from forkguard.records.sites import ForkEvent
 from forkguard.records.tail import DirectoryFollower, FileFollower
@@ -52,7 +53,7 @@ class _TrackedFile:
         new.restarts, self.file.restarts = self.file.restarts, []
         new.trips, self.file.trips = self.file.trips, []
         new.withdrawals, self.file.withdrawals = self.file.withdrawals, {}
-        new.statuses, self.file.statuses = self.file.statuses, {}
+        new.ends, self.file.ends = self.file.ends, new.ends
         for site, event in self.file.events.items():
             known = self._counts.get(site, 0)
             if event.count > known:
@@ -60,7 +61,7 @@ class _TrackedFile:
                 new.events[site] = event._replace(count=event.count - known)
                 new_records.repeats.extend([new.events[site]] if known else [])
         if any(
-            (new.events, new.fork_failures, new.restarts, new.trips, new.withdrawals, new.statuses)
+            (new.events, new.fork_failures, new.restarts, new.trips, new.withdrawals, new.ends.own)
         ):
             new_records.files.append(new)
 
@@ -130,7 +131,7 @@ class SessionRecords:
     def note_failed_test(self, files: list[RecordFile]) -> None:
         """A failed test is to its children what a failed parent is."""
         if any(file.trips for file in files):
-            files[0].statuses[self._host, self._pid] = 1
+            files[0].ends.children.append(End(0, self._pid, status=1, host=self._host))
 
     def report_on(self, files: list[RecordFile]) -> Report:
         return merge.merge(self.run.directory, files, every_run=True)

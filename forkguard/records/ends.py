@@ -7,7 +7,7 @@ from typing import NamedTuple
 from forkguard.records import sites
 from forkguard.records.sites import Frame, Record, optional, required
 
-KINDS = ("end", "death", "exception", "job", "left")
+KINDS = ("end", "death", "stop", "exception", "job", "left")
 
 
 class End(NamedTuple):
@@ -20,6 +20,7 @@ class End(NamedTuple):
     stopped: float | None = None  # when its parent told it to stop
     forked_at: str | None = None
     is_chosen: bool = False  # It called sys.exit outside of any exception's handler.
+    host: str | None = None  # None for a child, which is on its parent's
 
     @property
     def has_failed(self) -> bool:
@@ -39,7 +40,8 @@ class Raised(NamedTuple):
 class Ends:
     def __init__(self) -> None:
         self.own: End | None = None
-        self.children: list[End] = []  # those that failed, or were told to stop
+        self.children: list[End] = []  # those that failed
+        self.stops: dict[int, float] = {}  # when it told each child to stop, by pid
         self.children_ended_well = 0
         self.exceptions: list[Raised] = []  # the last chain, the earliest first
         self.job: End | None = None  # the command's, from `forkguard run`
@@ -55,18 +57,22 @@ class Ends:
         if kind == "left":
             self.has_left = True
             return
-        stopped = optional(record, "stopped_us", int)
+        pid, stopped = required(record, "pid", int), optional(record, "stopped_us", int)
+        if kind == "stop":
+            self.stops[pid] = time
+            return
         end = End(
             time,
-            required(record, "pid", int),
+            pid,
             optional(record, "signal", int) or 0,
             optional(record, "status", int) or 0,
             None if stopped is None else stopped / 1e6,
             optional(record, "forked_at", str),
             bool(optional(record, "is_chosen", bool)),
+            optional(record, "host", str),
         )
         if kind == "death":
-            self.children.append(end)
+            self.children.append(end._replace(stopped=self.stops.pop(pid, None)))
         elif kind == "job":
             self.job = end
             self.is_at_time_limit = bool(optional(record, "is_at_time_limit", bool))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
+from forkguard._util.text import ranks_phrase
 from forkguard.render.layout import advice_lines, labelled, place_text
 
 if TYPE_CHECKING:
@@ -13,8 +14,9 @@ HEADING = "What ended the job:"
 
 
 def lines(ending: Ending, quotes: Sequence[str] = ()) -> Iterator[str]:
-    """For an ending that is no finding."""
-    yield f"{ending.summary} ({ending.kind})"
+    """For an ending that is no finding. `explain` reads this layout: see logs/own/messages.py."""
+    ranks = f"; {ranks_phrase(ending.ranks)}" if ending.ranks else ""
+    yield f"cause: {ending.summary} ({ending.kind}{ranks})"
     yield from labelled("at", [place_text(ending.where, ending.source)] if ending.where else [])
     yield from labelled("log", quotes)
     yield from advice_lines(ending.advice)

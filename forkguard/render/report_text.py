@@ -130,7 +130,8 @@ def _children(report: Report) -> Iterator[str]:
         origin = f", forked at {child.forked_at}," if child.forked_at else ""
         yield f"child {child.pid}{whose}{origin} {how}"
     if report.children.failed:
-        yield f"Of all children, {len(report.children.failed):,} failed and {report.children.ended_well:,} ended well."
+        well, failed = report.children
+        yield f"Of all children, {len(failed):,} failed and {well:,} ended well."
 
 
 def _count_of_findings(report: Report) -> str:
@@ -237,7 +238,7 @@ def live_report(finding: Finding) -> str:
 
 def _summary(report: Report, verbose: bool, printed: Collection[str]) -> Iterator[str]:
     yield conclusion(report)
-    yield from _ending(report) if report.ending and not report.ending.problem else ()
+    yield from ending.lines(report.ending) if report.ending and not report.ending.problem else ()
     for finding in report.findings[:_FINDINGS_IN_SUMMARY]:
         if finding.accepted:
             yield accepted_line(finding)

@@ -111,7 +111,7 @@ CASES = {
         "cause error fork-enomem [4]; other error efa-fork-abort [1]",
     ),
     "a killed peer": (on(0, LOST) + signalled(3, 9), "consequence error mpi-peer-lost [3]"),
-    "a bystander exits first": (on(0, LOST) + exited(0), "other error mpi-peer-lost []"),
+    "a bystander exits first": (on(0, LOST) + exited(0), "cause error mpi-peer-lost []"),
     "gloo": (
         on(
             0,
@@ -271,7 +271,8 @@ def test_similar_messages_are_not_findings(read, text):
 
 def test_an_unrelated_exception_is_named_as_the_end(read):
     ending = read(BUG + exited(3)).ending
-    assert ending[:4] == (None, "a Python IndexError", (3,), ("/app/train.py", 7, "go"))
+    assert (ending.problem, ending.summary) == (None, "rank 3 raised IndexError")
+    assert ending.where == ("/app/train.py", 7, "go")
 
 
 @pytest.mark.parametrize(
@@ -354,7 +355,7 @@ def test_our_own_message_is_repeated_whatever_its_words(read, problem):
 
 
 def test_every_signature_is_searched_for():
-    modules = [module for name, module in sys.modules.items() if ".diagnosis.logs." in name]
+    modules = [module for name, module in sys.modules.items() if "forkguard.diagnosis." in name]
     declared = {v for module in modules for v in vars(module).values() if isinstance(v, Signature)}
     assert declared and all(signature in SIGNATURES for signature in declared)
 

@@ -6,14 +6,18 @@ from typing import Iterator
 
 from forkguard._util.text import ranks_phrase
 from forkguard.catalogue import advise
-from forkguard.catalogue.terms import no_help, why
+from forkguard.catalogue.terms import next_step, no_help, why
 from forkguard.diagnosis.endings.evidence import UNRECORDED, Evidence
 from forkguard.diagnosis.endings.kinds import RULES
-from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, Ending, EndingRule, Tier
+from forkguard.diagnosis.endings.model import Culprit, Ending, EndingRule, Tier
 from forkguard.diagnosis.logs.programs import launchers
 
 _MOST_QUOTES = 3
-_READ_THE_LOG = "forkguard explain LOG    reads the job's output, which the records do not hold"
+_READ_THE_LOG = next_step(
+    "forkguard explain LOG    reads the job's output, which the records do not hold",
+    "records several",
+    "named",
+)
 
 _SHARED_LINES = (
     why("Not to blame: {witnesses}, which only waited for another rank or lost it."),
@@ -57,16 +61,13 @@ def account(evidence: Evidence) -> Ending | None:
     witnesses = evidence.witnesses - set(culprit.ranks)
     holds = {
         "named": culprit.ranks,
+        "several": evidence.world_size > 1,
         "records": evidence.is_recorded,
         "then-hung": culprit.tier <= Tier.DEATH and evidence.current(launchers.TIME_LIMIT),
     }
     conditions = {*culprit.conditions, *(name for name in holds if holds[name])}
     values = {**_shared_values(evidence, culprit, witnesses), **culprit.values}
-    next_step = rule.next_step
-    if next_step == RECORD_THE_DEATHS and culprit.ranks:
-        next_step = ""
-    elif evidence.is_recorded and culprit.tier is not Tier.TIMEOUT:
-        next_step = "" if culprit.ranks or culprit.tier <= Tier.DEATH else _READ_THE_LOG
+    steps = (step for step in (rule.next_step, _READ_THE_LOG) if step)
     quotes = list(dict.fromkeys(match.quote for match in culprit.matches))[:_MOST_QUOTES]
     return Ending(
         rule.kind,
@@ -75,7 +76,7 @@ def account(evidence: Evidence) -> Ending | None:
         tuple(sorted(witnesses)),
         culprit.where,
         quotes=() if evidence.is_recorded else tuple(sorted(quotes)),
-        next_step=next_step,
+        next_step=next((step.text for step in steps if step.holds_under(conditions)), ""),
         tier=culprit.tier,
         problem=rule.kind if rule.is_problem and not evidence.is_recorded else None,
     )

@@ -25,7 +25,7 @@ class Evidence:
         self.matches, self.is_recorded = matches, is_recorded
         self._is_complete = is_complete  # False if only a sample of the messages was read
         self.survival = Survival(matches)
-        self.is_torchrun = matches.has(launchers.TORCHRUN, launchers.TORCHRUN_FAILED)
+        self.is_torchrun = launchers.is_torchrun(matches)
 
     def standing(self, *kinds: Kind) -> list[Match]:
         """Return the messages that may have ended the job, the earliest first."""
@@ -131,7 +131,7 @@ class Evidence:
             return "may-be-witness" in death.conditions or self.has_timeout
         has_watchdog = self.is_torchrun or self.matches.has(job.NCCL_RANK)
         is_unclear = self.has_unnamed_witness or self.has_timeout
-        return is_unclear or (has_watchdog and status in (0, 1))
+        return is_unclear or bool(number) or (has_watchdog and status == 1)
 
     @cached_property
     def has_timeout(self) -> bool:
@@ -206,7 +206,8 @@ class Evidence:
             return others & self._reported_ranks
         if not self.is_torchrun:
             return others if self.stated_size else set()
-        has_written = others <= self.writers(self.matches.of(job.WRITER))
+        announced = {m.named_ranks for m in self.matches.of(job.WORLD_SIZE, job.NCCL_RANK)}
+        has_written = others <= self.writers(self.matches.of(job.WRITER)) or (*others,) in announced
         return others if has_written or self._torchrun_processes >= self.world_size else set()
 
     def silent_rank(self) -> set[int]:

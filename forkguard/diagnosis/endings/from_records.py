@@ -23,6 +23,7 @@ _SIGNATURES = [
     launchers.SPAWN_DEATH,
     *(signature for rule in RULES for signature in rule.signatures),
 ]
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS)
 _HANGS = ("stall", threads.DEADLOCK)
 # The kinds of ending that follow from a fatal fork, a restart or a mismatch.
 _EFFECTS = ("rank-segfault", "rank-exited-early", "loader-worker-killed")
@@ -69,9 +70,10 @@ def _death(fate: Fate, end: End, fates: Fates) -> Match:
     is_python, size = fate.main.header.is_python, len(fates.ranks)
     is_unclear = end.signal == signal.SIGABRT or (end.status == 1 and not end.is_chosen)
     has_unseen_death = not end.signal and any(other.is_unrecorded for other in fates.ranks)
+    is_fault = end.signal in _FAULTS  # A core dump takes time, in which the launcher may stop it.
     is_interrupted = any(e.name == "KeyboardInterrupt" for e in fate.main.file.ends.exceptions)
     holds = {
-        "stopped": (end.stopped and end.stopped < end.time) or is_interrupted,
+        "stopped": is_interrupted or (end.stopped and end.stopped < end.time and not is_fault),
         "may-be-witness": (is_python and size > 1 and is_unclear and fate.main.file.has_job_library)
         or has_unseen_death,
         "native": not is_python,
@@ -94,6 +96,10 @@ def _matches(fates: Fates) -> Iterator[Match]:
     if fates.job and fates.job.stopped:
         kind = launchers.TIME_LIMIT if fates.is_at_time_limit else launchers.SLURM_CANCELLED
         yield _match(kind, fates.job.stopped, None)
+    gone = [fate.rank for fate in fates.ranks if fate.is_unrecorded]
+    if gone and fates.job and fates.job.status - 128 in _FAULTS:  # srun exits as its worst task.
+        rank = gone[0] if len(gone) == 1 else None
+        yield _match(launchers.RECORDED_DEATH, fates.job.time, rank, _how(fates.job))
     for fate in fates.ranks:
         rank, end, header = fate.rank, fate.end, fate.main.header
         if header.world_size and rank is not None:

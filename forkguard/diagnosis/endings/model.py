@@ -6,7 +6,7 @@ import enum
 from typing import TYPE_CHECKING, Callable, Collection, Mapping, NamedTuple, Sequence
 
 from forkguard.catalogue import Advice
-from forkguard.catalogue.terms import Line
+from forkguard.catalogue.terms import Line, next_step
 from forkguard.records.sites import Frame
 
 if TYPE_CHECKING:
@@ -16,8 +16,12 @@ if TYPE_CHECKING:
     from forkguard.diagnosis.model import Finding
 
 # The commands that an ending suggests for the next run.
-WATCH_THE_RANKS = "forkguard run --stall-after 300 -- YOUR COMMAND    shows where each rank is"
-RECORD_THE_DEATHS = "forkguard run -- YOUR COMMAND    records how each rank and child ends"
+WATCH_THE_RANKS = next_step(
+    "forkguard run --stall-after 300 -- YOUR COMMAND    shows where each rank is"
+)
+RECORD_THE_DEATHS = next_step(
+    "forkguard run -- YOUR COMMAND    records how each rank and child ends", unless="named records"
+)
 
 
 class Tier(enum.IntEnum):
@@ -48,8 +52,8 @@ class EndingRule(NamedTuple):
     blamed: str
     signatures: Sequence[Signature]
     blame: Callable[[Evidence], Culprit | None]
-    lines: Sequence[Line]  # They may use {who}, and the conditions "named" and "records".
-    next_step: str = ""
+    lines: Sequence[Line]  # They may use {who}, and the conditions in account.py.
+    next_step: Line | None = None
     is_problem: bool = False  # If so, `explain` makes it a finding, which --fail-on counts.
 
 

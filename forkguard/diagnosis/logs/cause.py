@@ -8,6 +8,7 @@ from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import Ending, Tier
 from forkguard.diagnosis.logs.candidates import Candidate
 from forkguard.diagnosis.logs.matches import Match, Matches
+from forkguard.diagnosis.logs.own.messages import RUN_ENDING
 from forkguard.diagnosis.logs.own.stalls import GONE
 from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
 from forkguard.diagnosis.logs.programs import launchers
@@ -57,9 +58,27 @@ def _same_problem(candidates: list[Candidate], ending: Ending) -> Candidate | No
     return next((c for c in candidates if c.problem in problems and c.is_error), None)
 
 
+def _account(evidence: Evidence) -> Ending | None:
+    """The account that `run` printed rests on the records, so it fills the log's gaps."""
+    ending = account(evidence)
+    for match in evidence.current(RUN_ENDING)[-1:]:
+        assert match.advice
+        is_gap = not ending or (
+            match.named_ranks
+            and not ending.ranks
+            and (ending.kind == match.detail or ending.tier > Tier.STOPPED)
+        )
+        if is_gap:
+            printed = Ending(match.detail, match.advice, match.named_ranks, where=match.where)
+            problem = ending.problem if ending and ending.kind == match.detail else None
+            witnesses = tuple(sorted(evidence.witnesses - set(printed.ranks)))
+            return printed._replace(witnesses=witnesses, quotes=(match.quote,), problem=problem)
+    return ending
+
+
 def find(evidence: Evidence, candidates: list[Candidate]) -> Candidate | Ending | None:
     fatal = [candidate for candidate in candidates if candidate.is_fatal]
-    ending, hang = account(evidence), _final_stall(evidence, fatal)
+    ending, hang = _account(evidence), _final_stall(evidence, fatal)
     origin = ending if ending and ending.tier <= Tier.DEATH else None
     if not hang:
         problem = _fatal_problem(evidence.matches, fatal, origin)

@@ -8,7 +8,7 @@ from forkguard._util.text import counted
 from forkguard.catalogue import PROBLEMS, Advice, advise
 from forkguard.catalogue.terms import why
 from forkguard.diagnosis.endings.evidence import Evidence
-from forkguard.diagnosis.endings.model import Ending, ending_of
+from forkguard.diagnosis.endings.model import Ending, Tier, ending_of
 from forkguard.diagnosis.logs import cause
 from forkguard.diagnosis.logs.candidates import SURVIVED, Candidate
 from forkguard.diagnosis.logs.matches import Matches, Quote
@@ -159,6 +159,8 @@ def explain(paths: Sequence[str]) -> Explanation:
     else:
         ending = origin
         findings += [_as_finding(ending)] if ending and ending.problem else []
+    if ending and ending.tier is Tier.TIMEOUT:  # Then a lost peer is only another witness.
+        candidates = [c for c in candidates if c.problem != "mpi-peer-lost"]
     findings += [_beside_the_cause(scan.matches, c, ending) for c in candidates if c is not origin]
     findings.sort(key=lambda found: (ROLES.index(found.role), found.finding.severity))
     return Explanation(

@@ -17,7 +17,8 @@ from forkguard.records.calls import Call
 # Printed under TORCH_DISTRIBUTED_DEBUG=DETAIL. The first fingerprint is the writer's own.
 _FINGERPRINT = Signature(
     "Detected mismatch between",
-    rf"""Detected mismatch between collectives on ranks\. (?:Rank {RANK} is running (?:inconsistent)?
+    rf"""Detected mismatch between collectives on ranks\.
+    (?:Rank {RANK} is running (?:inconsistent)?
     collective: CollectiveFingerPrint \( (?:SequenceNumber=(\d{{1,18}}),?)? OpType=(\w{{1,40}})
     (?:\) | ,TensorShape=\[([\d,]{{0,200}})\], TensorDtypes=(\w{{1,40}})[,)]))?""",
     is_witness=True,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 
-from forkguard.catalogue.terms import fix, headline, why
+from forkguard.catalogue.terms import fix, headline, next_step, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.kinds.loader_worker_killed import killed_workers
 from forkguard.diagnosis.endings.model import Culprit, EndingRule, Tier
@@ -20,6 +20,7 @@ _IN_VLLM = Signature("VllmWorkerProcess|/vllm/", is_clue=True)
 _LINES = (
     headline("a forked child of {who} used CUDA, which its parent had started", "named"),
     headline("a forked child used CUDA, which its parent had started"),
+    why("CUDA does not survive a fork. Even an import can have started it.", unless="freed"),
     why("The worker aborted as it freed a GPU tensor that it had inherited.", "freed"),
     fix("export VLLM_WORKER_MULTIPROC_METHOD=spawn", "vllm"),
 )
@@ -49,6 +50,6 @@ RULE = EndingRule(
     (_REFUSED, _NOT_INITIALISED, _IN_VLLM),
     _blame,
     _LINES,
-    "forkguard run -- YOUR COMMAND    names the line that started CUDA before the fork",
+    next_step("forkguard run -- YOUR COMMAND    names the line that started CUDA before the fork"),
     is_problem=True,
 )

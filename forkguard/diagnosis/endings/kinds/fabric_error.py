@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from forkguard.catalogue.terms import fix, headline, why
+from forkguard.catalogue.terms import fix, headline, next_step, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import Culprit, EndingRule, Tier
 from forkguard.diagnosis.logs.matches import Match
@@ -18,7 +18,8 @@ _COMPLETION = Signature(
 )
 _OTHER_ERROR = Signature(
     "completed with error|Transport retry count exceeded|OFI poll failed",
-    r"NET/OFI Request [^\0]{0,80}? completed with error | retry count exceeded on | OFI poll failed",
+    r"""NET/OFI Request [^\0]{0,80}? completed with error | retry count exceeded on
+    | OFI poll failed""",
     is_witness=True,
     is_final=True,
 )
@@ -71,6 +72,7 @@ def _suspect(evidence: Evidence, completions: list[Match]) -> Culprit:
     if len(ranks) != 1:  # Each rank of a host may have its own adapter.
         ranks = evidence.writers(ports) if host and len(evidence.writers(ports)) == 1 else set()
     conditions = ["port"] if ports and host else []
+    conditions += ["other-library"] * (completions[0].kind is _OTHER_ERROR)
     values = {"host": host, "address": address}
     return Culprit(Tier.TIMEOUT, [*ports[:1], *completions], ranks, conditions, values)
 
@@ -92,6 +94,9 @@ RULE = EndingRule(
     (_COMPLETION, _OTHER_ERROR, _PORT_ERROR, _ADDRESS),
     _blame,
     _LINES,
-    "NCCL_DEBUG=INFO YOUR COMMAND    prints which host has which address and ranks",
+    next_step(
+        "NCCL_DEBUG=INFO YOUR COMMAND    prints which host has which address and ranks",
+        unless="named local other-library",
+    ),
     is_problem=True,
 )

@@ -6,7 +6,7 @@ Healthy logs are full of these warnings. The one of tokenizers is left out: it m
 from __future__ import annotations
 
 from forkguard._util.text import duration
-from forkguard.catalogue.terms import headline, no_help, why
+from forkguard.catalogue.terms import headline, next_step, no_help, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import Culprit, EndingRule, Tier
 from forkguard.diagnosis.logs.matches import Match
@@ -78,6 +78,8 @@ RULE = EndingRule(
     (_WARNING, _LOADER_TIMEOUT),
     _blame,
     _LINES,
-    "forkguard run -- YOUR COMMAND    names the fork and the child's line while it hangs",
+    next_step(
+        "forkguard run -- YOUR COMMAND    names the fork and the child's line while it hangs"
+    ),
     is_problem=True,
 )

@@ -12,8 +12,8 @@ from forkguard.records.calls import Call
 
 _TIMEOUT = Signature(
     "Timed out waiting |timeout caused pair|reached monitoredBarrier",
-    r"""Timed out waiting \d+ms for (?:recv|send) operation | Application timeout caused pair closure
-    | successfully reached monitoredBarrier""",
+    r"""Timed out waiting \d+ms for (?:recv|send) operation
+    | Application timeout caused pair closure | successfully reached monitoredBarrier""",
     is_witness=True,
 )
 _ABSENT = Signature(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from forkguard.catalogue.terms import fix, headline, why
+from forkguard.catalogue.terms import fix, headline, next_step, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import Culprit, EndingRule, Tier
 from forkguard.diagnosis.logs.candidates import FIND_THE_FORK
@@ -38,6 +38,6 @@ RULE = EndingRule(
     (_IN_HANDLER, _IN_CHILD),
     _blame,
     _LINES,
-    FIND_THE_FORK,
+    next_step(FIND_THE_FORK),
     is_problem=True,
 )

@@ -15,8 +15,8 @@ _TASKS = rf"\s*(?P<detail>(?:{_TASK}[ \t]*(?:\n|\\n)\s*){{1,4096}})"
 # A task that fails early waits at the Shutdown barrier, so that barrier lists the innocent.
 _LISTED = Signature(
     "Barrier timed out|stopped sending heartbeats",
-    r"(?:Barrier timed out\.\s+(?:Id|Barrier_id):\s+(?!\S*Shutdown)[^\0]{0,600}?imed out task names:"
-    rf"|stopped sending heartbeats\):){_TASKS}",
+    r"(?:Barrier timed out\.\s+(?:Id|Barrier_id):\s+(?!\S*Shutdown)[^\0]{0,600}?"
+    rf"imed out task names:|stopped sending heartbeats\):){_TASKS}",
     keeps_spaces=True,
 )
 _SILENT_TASK = Signature("heartbeat timeout", rf"/task:{RANK} heartbeat timeout")

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
-from forkguard.diagnosis.endings.model import WATCH_THE_RANKS, Culprit, EndingRule, Tier
+from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
 from forkguard.diagnosis.logs.signatures import RANK, Signature
 
 _CALLERS_FAULT = "TRUNCATE|RANK|COUNT|TYPE|TAG|COMM|ROOT|OP|BUFFER|ARG|REQUEST|GROUP|DIMS|TOPOLOGY"
 # Open MPI prints this for the rank, so the rank in the text goes before the label.
 _REPORTED_BY = Signature("reported by process", rf"reported by process \[\d+,{RANK}\]")
 _BAD_ARGUMENT = (
-    Signature("MPI_ERR_", rf"\*\*\* (?P<detail>MPI_ERR_(?:{_CALLERS_FAULT})):", is_final=True),
+    Signature(
+        "MPI_ERR_", rf"(?<!Exception:) (?P<detail>MPI_ERR_(?:{_CALLERS_FAULT})):", is_final=True
+    ),
     Signature("MPI_ERR_", rf"Exception: (?P<detail>MPI_ERR_(?:{_CALLERS_FAULT})):"),  # mpi4py's
     Signature(
         "Fatal error in ",
@@ -77,5 +79,5 @@ RULE = EndingRule(
     (_REPORTED_BY, *_BAD_ARGUMENT, _ABORT, _OTHER_ERROR),
     _blame,
     _LINES,
-    WATCH_THE_RANKS,
+    RECORD_THE_DEATHS,
 )

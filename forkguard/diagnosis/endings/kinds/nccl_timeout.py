@@ -16,7 +16,8 @@ from forkguard.records.calls import Call
 TIMEOUT = Signature(
     "Watchdog caught|operation timeout",
     rf"""(?:\[Rank {RANK}\])? Watchdog caught collective operation timeout (?:: WorkNCCL\(
-    (?:SeqNum=(\d{{1,18}}),)? OpType=(\w{{1,40}}), (?:NumelIn=(\d{{1,18}}), NumelOut=(\d{{1,18}}),)?)?""",
+    (?:SeqNum=(\d{{1,18}}),)? OpType=(\w{{1,40}}),
+    (?:NumelIn=(\d{{1,18}}), NumelOut=(\d{{1,18}}),)?)?""",
     is_witness=True,
     is_final=True,
     names_writer=True,
@@ -25,7 +26,8 @@ TIMEOUT = Signature(
 _COUNTERS = Signature(
     "last completed",
     rf"""\[PG (?:ID \d+ PG GUID)? (?P<detail>\d+) (?:\([\w-]*\))? Rank {RANK}\] [^\0\[]{{0,400}}?
-    [Ll]ast enqueued (?:NCCL)? work: (-?\d{{1,18}}), last completed (?:NCCL)? work: (-?\d{{1,18}})""",
+    [Ll]ast enqueued (?:NCCL)? work: (-?\d{{1,18}}),
+    last completed (?:NCCL)? work: (-?\d{{1,18}})""",
     names_writer=True,
 )
 _LAGGING = Signature(
@@ -40,10 +42,10 @@ _LINES = (
     headline("{who} never reached an NCCL collective, and the others timed out", "named"),
     headline("every rank timed out in the same NCCL collective", "all-waited"),
     headline("an NCCL collective timed out, and the log does not show for which rank"),
-    why("The call is {call}."),
-    why("torch's desync report says so.", "reported"),
+    why("torch's desync report names it.", "reported"),
     why("Its own counters show that it never made that call.", "behind"),
     why("It is the only rank that reports no timeout.", "silent"),
+    why("The call is {call}."),
     why("No rank is missing, which points at the network or a GPU.", "all-waited"),
     fix(
         "look at what that rank did last: a slow save or load, a hung worker, fewer batches",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from forkguard.catalogue.terms import fix, headline, why
+from forkguard.catalogue.terms import fix, headline, next_step, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import Culprit, EndingRule, Tier
 from forkguard.diagnosis.logs.signatures import Signature
@@ -28,7 +28,9 @@ def _blame(evidence: Evidence) -> Culprit | None:
         return None
     hosts = sorted({match.detail.partition(".")[0] for match in messages} - {""})
     ranks = {rank for host in hosts for rank in evidence.hosts.get(host, ())}
-    return Culprit(Tier.ORIGIN, messages, ranks, values={"hosts": ",".join(hosts[:8])})
+    return Culprit(
+        Tier.ORIGIN, messages, ranks, ["known-host"] * bool(hosts), {"hosts": ",".join(hosts[:8])}
+    )
 
 
 RULE = EndingRule(
@@ -38,5 +40,7 @@ RULE = EndingRule(
     (_FAILED_HOST, _STOPPED),
     _blame,
     _LINES,
-    "sacct -j JOB --format=State,NodeList,FailedNode    names the host",
+    next_step(
+        "sacct -j JOB --format=State,NodeList,FailedNode    names the host", unless="known-host"
+    ),
 )

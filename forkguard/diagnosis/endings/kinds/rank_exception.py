@@ -31,18 +31,15 @@ def _first(evidence: Evidence) -> Match | None:
 
 
 def _blame(evidence: Evidence) -> Culprit | None:
-    conditions = ["several"] if evidence.world_size > 1 else []
     if first := _first(evidence):
         same = [
             m for m in evidence.exceptions if (m.detail, m.where) == (first.detail, first.where)
         ]
         values = {"exception": first.detail}
-        return Culprit(Tier.ORIGIN, same, evidence.owners(same), conditions, values, first.where)
+        return Culprit(Tier.ORIGIN, same, evidence.owners(same), (), values, first.where)
     for error in evidence.standing(tracebacks.COMMUNICATION_ERROR)[:1]:
-        conditions.append("communication")
-        return Culprit(
-            Tier.UNEXPLAINED, [error], (), conditions, {"exception": error.detail}, error.where
-        )
+        values = {"exception": error.detail}
+        return Culprit(Tier.UNEXPLAINED, [error], (), ["communication"], values, error.where)
     return None
 
 

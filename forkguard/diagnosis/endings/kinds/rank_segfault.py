@@ -18,6 +18,13 @@ _CAUGHT = Signature(
     r"(?:Caught signal \d{1,2} \(|\] Signal:) (?P<detail>Segmentation|Bus|Illegal|Floating)",
     is_final=True,
 )
+_ABORT_REASON = Signature(
+    "Assertion |double free|corrupted |free(): |malloc(): |stack smashing|CUDA error|bad_alloc",
+    r"""Assertion [^\0]{0,200}? failed | double free or corruption | corrupted (?:size|double|top)
+    | (?:free|malloc)\(\): | stack smashing detected
+    | (?:what\(\)|with exception): (?:CUDA error|std::bad_alloc)""",
+    is_final=True,
+)
 _FAULTS = (
     signal.SIGSEGV,
     signal.SIGBUS,
@@ -31,7 +38,7 @@ _FAULTS = (
 _LINES = (
     headline("{first} was the first to die, by {signal}, and nothing shows why", "unexplained"),
     headline("{who} crashed with {signal}"),
-    why("A watchdog also aborts a rank that only waited, so it is not blamed.", "unexplained"),
+    why("A rank that only waited or lost a peer aborts too, so it is not blamed.", "unexplained"),
     why("This is a fault in native code, not a lack of memory.", unless="aborted"),
     fix("read what that rank printed last: a library that aborts says why", "aborted"),
     fix("export PYTHONFAULTHANDLER=1, to see the Python line next time", unless="has-line native"),
@@ -43,42 +50,50 @@ def _number(match: Match) -> int:
     return launchers.exit_of(match).signal
 
 
+def _is_certain(evidence: Evidence, crash: Match) -> bool:
+    if not evidence.may_be_witness(crash):
+        return True
+    # An abort with its reason is a rank's own, if that reason can only be this rank's.
+    ranks = {*crash.named_ranks} or evidence.writers([crash])
+    reasons = evidence.standing(_ABORT_REASON)
+    if writers := evidence.writers(reasons):
+        return bool(ranks & writers)
+    is_first = crash in evidence.deaths[:1] and not evidence.has_timeout
+    return bool(reasons and is_first) or bool(ranks and ranks == evidence.lost_rank())
+
+
 def _blame(evidence: Evidence) -> Culprit | None:
     own = evidence.standing(tracebacks.FATAL_DUMP, _CAUGHT)
     own = [match for match in own if evidence.writer(match) not in evidence.witnesses]
-    crashes = [match for match in (*own, *evidence.deaths) if _number(match) in _FAULTS]
-    certain = [match for match in crashes if not evidence.may_be_witness(match)]
+    # Other ranks may crash later, over the lost peer. The launcher knows which came first.
+    crashes = [match for match in (*evidence.deaths, *own) if _number(match) in _FAULTS]
+    certain = [match for match in crashes if _is_certain(evidence, match)]
     if not crashes:
         return None
     first = (certain or crashes)[0]
     same = [match for match in certain or crashes if _number(match) == _number(first)]
-    # Other ranks may crash later, over the lost peer. The launcher knows which came first.
-    reported = next((match for match in same if match.named_ranks), None)
-    ranks = (
-        set(reported.named_ranks)
-        if reported
-        else evidence.writers(same[:1] if first in own else [])
+    each = (
+        {*match.named_ranks} or evidence.writers([match] if match in own else []) for match in same
     )
-    dumps = [m for m in same if m.where and evidence.writer(m) in (None, *ranks)]
-    conditions = {"aborted"} if _number(first) == signal.SIGABRT else set()
-    conditions |= conditions_of([first]) | ({"has-line"} if dumps else set())
+    ranks = next(filter(None, each), set())
+    dumps = [m for m in own if m.where and evidence.writer(m) in (None, *ranks)][:1]
+    is_abort = _number(first) == signal.SIGABRT
+    conditions = {*conditions_of([first]), *["aborted"] * is_abort, *["has-line"] * len(dumps)}
     values = {
         "signal": signal_name(_number(first)),
         "first": ranks_phrase(ranks) if ranks else "a process",
     }
-    quoted = [*dumps[:1], reported or first]
-    if certain or (ranks and ranks == evidence.lost_rank()):
-        return Culprit(
-            Tier.DEATH, quoted, ranks, conditions, values, dumps[0].where if dumps else None
-        )
-    return Culprit(Tier.UNEXPLAINED, quoted, (), conditions | {"unexplained"}, values)
+    if not certain:
+        return Culprit(Tier.UNEXPLAINED, [first], (), conditions | {"unexplained"}, values)
+    quoted = [*evidence.standing(_ABORT_REASON)[:is_abort], *dumps, first]
+    return Culprit(Tier.DEATH, quoted, ranks, conditions, values, dumps[0].where if dumps else None)
 
 
 RULE = EndingRule(
     "rank-segfault",
     "SIGSEGV, SIGBUS or SIGABRT",
     "the first rank that crashed",
-    (_CAUGHT,),
+    (_CAUGHT, _ABORT_REASON),
     _blame,
     _LINES,
     RECORD_THE_DEATHS,

@@ -6,7 +6,7 @@ from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import WATCH_THE_RANKS, Culprit, EndingRule, Tier
 from forkguard.diagnosis.logs.programs import launchers
-from forkguard.diagnosis.logs.signatures import RANK, Signature
+from forkguard.diagnosis.logs.signatures import GAP, RANK, Signature
 
 # Under gloo a key ends in the awaited rank of its group. The field is set for a new group.
 _KEY = Signature(
@@ -23,7 +23,8 @@ _CLIENTS = Signature(
 )
 _NCCL_ID = Signature(
     "setting up NCCL communicator",
-    rf"(?:\[{RANK}\])? is setting up NCCL communicator [^\0]{{0,200}}? got error: [^\0]{{0,40}}? [Tt]imeout",
+    rf"""(?:\[{RANK}\])? is setting up NCCL communicator {GAP}
+    got error: [^\0]{{0,40}}? [Tt]imeout""",
     is_witness=True,
 )
 _NO_SERVER = Signature(

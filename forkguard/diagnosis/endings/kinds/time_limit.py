@@ -13,7 +13,7 @@ _LONGEST_STEP = 1800  # seconds
 _LINES = (
     headline("the job reached its time limit, after {silence} of silence", "silent"),
     headline("the job reached its time limit"),
-    why("It was still printing {silence} before.", "active"),
+    why("It was still printing within {silence} of the stop.", "active"),
     why("It may have hung, or its output may have been buffered and lost.", "silent"),
     why("Nothing shows whether it was still making progress.", unless="active silent"),
     fix(
@@ -36,4 +36,12 @@ def _blame(evidence: Evidence) -> Culprit | None:
     )
 
 
-RULE = EndingRule("time-limit", '"DUE TO TIME LIMIT"', "none", (), _blame, _LINES, WATCH_THE_RANKS)
+RULE = EndingRule(
+    "time-limit",
+    '"DUE TO TIME LIMIT"',
+    "none",
+    (),
+    _blame,
+    _LINES,
+    WATCH_THE_RANKS._replace(unless="active"),
+)

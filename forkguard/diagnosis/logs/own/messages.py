@@ -2,7 +2,8 @@
 
 forkguard[3]: HEADLINE (PROBLEM; rank 3, HOST, pid 41), OUTCOME     from a rank
 forkguard: SEVERITY: TITLE (PROBLEM; 2 forks on ranks 0-3), OUTCOME  from `forkguard run`
-forkguard[3]:   LABEL    TEXT                                        under either
+forkguard: cause: SUMMARY (KIND; rank 3)                             the same, after a failure
+forkguard[3]:   LABEL    TEXT                                        under any of them
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ RANK_STALL = Kind()  # A rank's part in a stall. The detail is its host and its 
 RANK_HINT = Kind()  # An untagged line with a place: where a rank is that makes no calls.
 RANK_OTHER = Kind()  # any other untagged line of a rank's
 RUN_STALL = Kind()
+RUN_ENDING = Kind(is_final=True)  # The detail is its kind.
 
 _TAG = re.compile(
     rf"""\((?P<problem>{"|".join(PROBLEMS)})
@@ -34,6 +36,7 @@ _TAG = re.compile(
 )
 # In the logs of 0.1.0, a rank's message has no outcome, but its headline starts with one.
 _OUTCOMES_IN_FORMAT_1 = {"refused": {"refused"}, "stopping": {"aborted"}}
+_CAUSE = re.compile(r"\s*cause:\s(.{1,500})\s\(([a-z-]{1,40})(?:;\sranks?\s([\d,\s-]*)[^()]*)?\)")
 _RANKS = re.compile(r"ranks?\s(\d[\d,\s-]*)")
 _COUNT = re.compile(r"(\d[\d,]{0,19})\s(?:fork|restart|time)")
 _SEVERITY = re.compile(r"\s*(error|warning):\s")
@@ -82,6 +85,12 @@ def _find(text: RankText) -> Iterator[Match]:
         place = cure or _PLACE.match(lines.get("at", [""])[0])
         match = match_at(RANK_HINT if "at" in lines else RANK_OTHER, text.spaced, position)
         match = match._replace(where=Frame(place[1], int(place[2]), place[3]) if place else None)
+        if cause := _CAUSE.match(headline):
+            ranks_blamed, advice = parse_ranks(cause[3] or ""), _advice(cause[1], lines)
+            yield match._replace(
+                kind=RUN_ENDING, named_ranks=ranks_blamed, detail=cause[2], advice=advice
+            )
+            continue
         if not tag or not (tag["pid"] or severity):
             yield match
             continue

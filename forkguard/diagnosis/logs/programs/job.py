@@ -7,7 +7,7 @@ from typing import Iterator
 
 from forkguard.diagnosis.logs.matches import Kind, Match, match_at
 from forkguard.diagnosis.logs.reader.rank_text import RankText
-from forkguard.diagnosis.logs.signatures import Parser, Signature
+from forkguard.diagnosis.logs.signatures import Parser, Signature, parse_ranks
 
 PROGRESS, FINISH, WORLD_SIZE, PID = Kind(), Kind(), Kind(), Kind()
 WRITER = Kind()  # any line of a rank's, which shows that the log has that rank's output
@@ -29,7 +29,8 @@ _SIZE_PHRASES = ("orld size", "orld_size", "WORLD_SIZE", "orovod size", " -np ")
 _WORLD_SIZE = re.compile(
     r"""(?:mpirun|mpiexec|horovodrun|srun)\b[^\n]{0,200}?\s(?:-np?|--np|--ntasks)[ =](\d{1,7})\b
     | (?:world|horovod|hvd|comm|mpi)[ _.]?size(?:\(\))?["']?[ =:]{1,3}(\d{1,7})\b
-    | \b(?:rank|member:)[ ]\d+[ ]?(?:of|/)[ ]?(\d{1,7})\b | (?<!of[ ])\b(\d{1,7})[ ]ranks\b(?!:)""",
+    | \b(?:rank[ ](?P<rank>\d{1,7})|member:[ ]\d+)[ ]?(?:of|/)[ ]?(\d{1,7})\b
+    | (?<!of[ ])\b(\d{1,7})[ ]ranks\b(?!:)""",
     re.X | re.I,
 )
 _PID = re.compile(r"\b(?:pid|PID)[ =:]{1,2}(\d+)")
@@ -49,7 +50,10 @@ def _find(text: RankText) -> Iterator[Match]:
         for found in pattern.finditer(view.text) if can_match else ():
             # Masking a quote is slow, and most lines of a log show progress.
             match = match_at(kind, view, found.start(), is_quoted=kind is not PROGRESS)
-            yield match._replace(detail=found[found.lastindex]) if found.lastindex else match
+            if found.lastindex:
+                named = parse_ranks(found.groupdict().get("rank") or "")
+                match = match._replace(detail=found[found.lastindex], named_ranks=named)
+            yield match
 
 
 SIGNATURES = (

@@ -128,7 +128,8 @@ SIGNATURES = (
         "srun: Terminating|Job step aborted|forcefully exiting via|Forcefully terminating all"
     ),
     TORCHRUN := Signature(
-        "torch.distributed.elastic|torch/distributed/elastic|torchrun", is_clue=True
+        "torch.distributed.elastic|torch/distributed/elastic|torchrun|elastic/errors.html|received by PID",
+        is_clue=True,
     ),
     TORCHRUN_PID := Signature(
         "closing signal|(pid: ",
@@ -161,9 +162,13 @@ def death_type(death: Match) -> str:
     return names.get(number, "signal")
 
 
+def is_torchrun(matches: Matches) -> bool:
+    return matches.has(TORCHRUN, TORCHRUN_FAILED, TORCHRUN_ENTRY)
+
+
 def rank_deaths(matches: Matches) -> list[Match]:
     """Return the deaths in their order. Around torchrun, srun's tasks are nodes and not ranks."""
-    is_nested, has_table = matches.has(TORCHRUN), matches.has(ROOT_CAUSE)
+    is_nested, has_table = is_torchrun(matches), matches.has(ROOT_CAUSE)
     deaths = [
         death._replace(named_ranks=(death.rank,))
         if death.kind is SHELL_DEATH and death.rank is not None and not is_nested
@@ -211,14 +216,14 @@ def first_deaths(matches: Matches) -> list[Match]:
 
 def writers(matches: Matches, messages: Sequence[Match]) -> tuple[int, ...]:
     certain = {match.rank for match in messages if match.is_rank_global}
-    ranks = certain if certain and matches.has(TORCHRUN) else {match.rank for match in messages}
+    ranks = certain if certain and is_torchrun(matches) else {match.rank for match in messages}
     return tuple(sorted(rank for rank in ranks if rank is not None))
 
 
 def failed_ranks(matches: Matches, messages: Sequence[Match], expected: str) -> tuple[int, ...]:
     """Return the ranks that wrote the messages, or else those whose death_type is `expected`."""
     ranks = writers(matches, messages)
-    if ranks and (any(match.is_rank_global for match in messages) or not matches.has(TORCHRUN)):
+    if ranks and (any(match.is_rank_global for match in messages) or not is_torchrun(matches)):
         return ranks
     deaths = rank_deaths(matches) if expected == "abort" else first_deaths(matches)
     dead = {rank for death in deaths if death_type(death) == expected for rank in death.named_ranks}

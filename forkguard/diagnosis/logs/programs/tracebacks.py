@@ -82,7 +82,7 @@ def users_frame(frames: Sequence[Frame]) -> Frame | None:
 
 def _with_stack(match: Match, frames: Sequence[Frame]) -> Match:
     files, conditions = " ".join(frame.file for frame in frames), []
-    if "data/dataloader.py" in files:
+    if "data/dataloader.py" in files or "data/_utils/worker.py" in files:
         conditions = ["data-loader", "workers"]
     elif "/subprocess.py" in files or "popen_spawn" in files:
         conditions = ["subprocess"]
