@@ -7,6 +7,7 @@
 #include "cures/efa_fork_safe.h"
 #include "cures/spawn.h"
 #include "endings/exceptions.h"
+#include "hooks/exit.h"
 #include "hooks/forking.h"
 #include "hooks/lifecycle.h"
 #include "hooks/python_hooks.h"
@@ -58,11 +59,11 @@ FG_EXPORT size_t forkguard_settings(char *into, size_t size)
 FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char *out,
                                    const char *run, int is_verbose)
 {
+    const bool is_moving = strcmp(out, fg_settings.out) != 0;
+    if (is_moving || !is_enabled)
+        fg_exit_note_leaving();
     const struct fg_held held = fg_enter();
     fg_sites_flush();
-    const bool is_moving = strcmp(out, fg_settings.out) != 0;
-    if (fg_settings.is_enabled && (is_moving || !is_enabled) && fg_records_are_of_rank())
-        fg_record_commit(fg_record_begin("left")); /* Otherwise it would seem to be killed. */
     if (is_moving)
         fg_sites_move_to_new_file();
     fg_settings_set_mode(mode);

@@ -6,6 +6,7 @@
 #include "base/process.h"
 #include "base/procfs.h"
 #include "base/settings.h"
+#include "hooks/exit.h"
 #include "hooks/forking.h"
 #include "hooks/lifecycle.h"
 #include "hooks/unguarded_exec.h"
@@ -53,6 +54,7 @@ static int guarded_exec(enum fg_wrapped called, const char *program, char *const
     if (!real || !may_exec(&exec))
         return -1;
     struct fg_exec_record record;
+    fg_exit_note_leaving();
     fg_process_ending();
     fg_exec_begin(&exec, &record);
     /* execv and execvp ignore the third argument. */

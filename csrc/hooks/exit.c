@@ -15,6 +15,8 @@
 #include "threads/observer.h"
 #include "threads/trip.h"
 
+static bool is_python; /* libpython is unloaded before exit() calls us. */
+
 /* A child that ends well was not deadlocked, and may end before an observer looks again. But a
  * DataLoader's worker exits with 0 from its handler of SIGTERM, however stuck it is. */
 static void withdraw_deadlock(const struct fg_inheritance *child)
@@ -33,7 +35,7 @@ static void withdraw_deadlock(const struct fg_inheritance *child)
 static bool is_end_of_interest(void)
 {
     const bool is_in_job = fg_process.place.rank >= 0 && !fg_process.is_forked &&
-                           (fg_has_job_library() || (fg_python.start && fg_records_are_of_rank()));
+                           (fg_has_job_library() || (is_python && fg_records_are_of_rank()));
     return fg_settings.is_enabled && fg_records_are_kept() && !fg_lock_is_held_here() &&
            (is_in_job || fg_has_reaped());
 }
@@ -60,6 +62,15 @@ FG_RUN_BY_CHILD void fg_exit_note(int status)
         record_end(status);
 }
 
+void fg_exit_note_leaving(void)
+{
+    if (!fg_settings.is_enabled || !fg_records_are_of_rank() || fg_pid() != fg_process.pid ||
+        !fg_records_are_kept() || fg_lock_is_held_here())
+        return;
+    FG_SCOPED const struct fg_held held = fg_enter();
+    fg_record_commit(fg_record_begin("left"));
+}
+
 static void on_exit_with(int status, void *unused)
 {
     (void)unused;
@@ -68,5 +79,6 @@ static void on_exit_with(int status, void *unused)
 
 void fg_exit_watch(void)
 {
+    is_python = fg_python.start;
     on_exit(on_exit_with, NULL);
 }

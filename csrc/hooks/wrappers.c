@@ -114,6 +114,8 @@ FG_EXPORT FG_RUN_BY_CHILD void _exit(int status)
         syscall(SYS_exit_group, status);
 }
 
+FG_EXPORT void _Exit(int status) __attribute__((alias("_exit"), noreturn, nothrow));
+
 FG_EXPORT int sigaction(int number, const struct sigaction *action, struct sigaction *old)
 {
     fg_start();

@@ -16,6 +16,7 @@
     X(PTHREAD_CREATE, pthread_create)                                                              \
     X(CXA_FINALIZE, __cxa_finalize)                                                                \
     X(EXIT, _exit)                                                                                 \
+    X(EXIT_ALIAS, _Exit)                                                                           \
     X(WAIT, wait)                                                                                  \
     X(WAITPID, waitpid)                                                                            \
     X(WAIT3, wait3)                                                                                \

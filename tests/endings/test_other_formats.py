@@ -1,4 +1,5 @@
 """Other releases and launchers, and logs that tempt a wrong answer. All are model-written."""
+# ruff: noqa: E501
 
 import textwrap
 
@@ -15,7 +16,7 @@ LOST, WAITED = (
 TIME_LIMIT = (
     "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T09:00:00 DUE TO TIME LIMIT ***\n"
 )
-JAX_FORK = "RuntimeWarning: os.fork() was called. os.fork() is incompatible with multithreaded code, and JAX is multithreaded, so\n"  # noqa: E501
+JAX_FORK = "RuntimeWarning: os.fork() was called. os.fork() is incompatible with multithreaded code, and JAX is multithreaded, so\n"
 
 
 def on(rank, text, label="[rank{}]: "):

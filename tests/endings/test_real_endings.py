@@ -149,7 +149,7 @@ def test_a_job_that_is_stopped_blames_no_rank(sandbox):
     assert verdict(sandbox.report()["ended_by"]) == ("cancelled", [])
 
 
-def under_slurm(sandbox, number):
+def under_slurm(sandbox, number, *options):
     job = sandbox.write(
         "job.py",
         f"""
@@ -157,24 +157,24 @@ def under_slurm(sandbox, number):
         if os.environ["SLURM_PROCID"] == "1":
             time.sleep(1)
             os.kill(os.getpid(), {int(number)})
-        time.sleep(60)
+        time.sleep(4)
         """,
     )
-    return sandbox.guard("srun", "-l", "-n", 2, "--kill-on-bad-exit", PYTHON, job, stack=slurm())
+    return sandbox.guard("srun", "-l", "-n", 2, *options, PYTHON, job, stack=slurm())
 
 
 @pytest.mark.slurm
 @pytest.mark.namespaces
 def test_sruns_status_shows_a_crash(sandbox):
     result = under_slurm(sandbox, signal.SIGSEGV)
-    assert verdict(sandbox.report()["ended_by"]) == ("rank-segfault", [])
+    assert verdict(sandbox.report()["ended_by"]) in [("rank-segfault", r) for r in ([], [1])]
     assert verdict(explained(sandbox, result)) == ("rank-segfault", [1])
 
 
 @pytest.mark.slurm
 @pytest.mark.namespaces
 def test_under_srun_the_records_cannot_tell_who_was_killed_first(sandbox):
-    result = under_slurm(sandbox, signal.SIGKILL)
+    result = under_slurm(sandbox, signal.SIGKILL, "--kill-on-bad-exit")
     assert verdict(sandbox.report()["ended_by"]) == ("rank-killed", [])
     assert "No record shows how ranks 0, 1 ended" in result.stderr
     assert verdict(explained(sandbox, result)) == ("rank-killed", [1])

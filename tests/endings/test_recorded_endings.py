@@ -50,7 +50,6 @@ def test_an_exception_in_every_python(sandbox, version, hook):
     ("fault", "summary"),
     [
         ("os.kill(os.getpid(), signal.SIGKILL)", "rank 1 was killed by SIGKILL"),
-        ("os.kill(os.getpid(), signal.SIGTERM)", "rank 1 was killed by SIGTERM"),
         ("os.kill(os.getpid(), signal.SIGBUS)", "rank 1 crashed with SIGBUS"),
         ("os._exit(7)", "rank 1 exited with status 7"),
         ("sys.exit('bad input')", "rank 1 exited with status 1"),
@@ -67,6 +66,12 @@ def test_the_first_death_and_not_the_launchers_kills(sandbox, fault, summary):
     assert (ending["summary"], ending["ranks"], ending["problem"]) == (summary, [1], None)
     ours = [line for line in result.stderr.splitlines() if line.startswith("forkguard")]
     assert summary in ours[1] and len(ours) < 9
+
+
+def test_a_sigterm_from_outside_is_told_and_blames_no_rank(sandbox):
+    _, result, ending = fail_rank_1(sandbox, "os.kill(os.getpid(), signal.SIGTERM)")
+    assert (ending["kind"], ending["ranks"]) == ("cancelled", [])
+    assert "rank 1 got SIGTERM, and not from its launcher" in result.stderr
 
 
 @pytest.mark.parametrize("form", ["text", "html", "markdown", "junit", "sarif", "github"])

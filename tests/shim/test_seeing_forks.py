@@ -203,6 +203,7 @@ EXPORTS = {
     "__gmon_start__": "shows that a library is loaded, without wrapping dlopen",
     "__asan_default_options": "keeps ASan from refusing to start behind a preloaded library",
     "_exit": "ends workers with no destructors, which would lose their last counts",
+    "_Exit": "is libc's public alias of _exit",
     **dict.fromkeys(["wait", "waitpid", "wait3", "wait4", "waitid"], "shows how a child ended"),
     **dict.fromkeys(["kill", "killpg"], "tells a launcher's kill from the kernel's"),
     "sigaction": "keeps our crash handler in front of a child's own, and sees SIGTERM's change",

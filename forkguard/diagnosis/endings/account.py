@@ -41,7 +41,7 @@ def _shared_values(evidence: Evidence, culprit: Culprit, witnesses: set[int]) ->
         kind: {rank for match in evidence.current(kind) for rank in match.named_ranks}
         for kind in (launchers.ROOT_CAUSE, UNRECORDED)
     }
-    is_open = witnesses and not blamed and culprit.tier is Tier.TIMEOUT
+    is_open = evidence.is_complete and witnesses and not blamed and culprit.tier is Tier.TIMEOUT
     suspects = evidence.others(witnesses | named[UNRECORDED]) if is_open else set()
     groups = {
         "witnesses": witnesses if blamed or evidence.others(witnesses) else set(),

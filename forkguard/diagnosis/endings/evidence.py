@@ -23,7 +23,7 @@ _NEAREST_TRACEBACK = 64  # lines
 class Evidence:
     def __init__(self, matches: Matches, *, is_complete: bool, is_recorded: bool = False) -> None:
         self.matches, self.is_recorded = matches, is_recorded
-        self._is_complete = is_complete  # False if only a sample of the messages was read
+        self.is_complete = is_complete  # False if only a sample of the messages was read
         self.survival = Survival(matches)
         self.is_torchrun = launchers.is_torchrun(matches)
 
@@ -200,7 +200,7 @@ class Evidence:
         others = self.others(ranks)
         ends = self.current(*launchers.DEATHS, *launchers.SCHEDULER_KILLS, FINISHED, UNRECORDED)
         has_ended = any(end.kind is not launchers.SHELL_DEATH for end in ends)
-        if len(others) != 1 or not (ranks and has_ended and self._is_complete):
+        if len(others) != 1 or not (ranks and has_ended and self.is_complete):
             return set()
         if self.is_recorded or others <= self._reported_ranks:
             return others & self._reported_ranks

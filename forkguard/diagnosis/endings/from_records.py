@@ -76,6 +76,7 @@ def _death(fate: Fate, end: End, fates: Fates) -> Match:
         "stopped": is_interrupted or (end.stopped and end.stopped < end.time and not is_fault),
         "may-be-witness": (is_python and size > 1 and is_unclear and fate.main.file.has_job_library)
         or has_unseen_death,
+        "unasked": end.signal == signal.SIGTERM and size > 1 and not end.stopped,
         "native": not is_python,
     }
     match = _match(launchers.RECORDED_DEATH, end.time, fate.rank, _how(end))

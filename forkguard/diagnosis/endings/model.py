@@ -73,10 +73,12 @@ class Ending(NamedTuple):
     def summary(self) -> str:
         return self.advice.headline
 
-    @property
-    def is_of_launcher(self) -> bool:
-        """Whether a process failed by itself that is no rank, as far as is known."""
-        return self.tier <= Tier.DEATH and not self.ranks
+    def is_news(self, ranks_seen: int) -> bool:
+        """Whether `run` should print it. The traceback or the status of a lone process or of a
+        launcher says it all, and whoever stopped a job knows that."""
+        is_plain = self.kind in ("rank-exception", "rank-exited-early")
+        is_alone = ranks_seen < 2 or (self.tier <= Tier.DEATH and not self.ranks)
+        return self.tier is not Tier.CANCELLED and not (is_plain and is_alone)
 
 
 def ending_of(finding: Finding, witnesses: Collection[int]) -> Ending:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from forkguard._util.text import ranks_phrase
 from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import Culprit, EndingRule, Tier
@@ -16,7 +17,9 @@ _SIGNALLED = Signature(
 
 _LINES = (
     headline("the scheduler preempted the job", "preempted"),
+    headline("{first} got SIGTERM, and not from its launcher", "unasked"),
     headline("the job was stopped from outside"),
+    why("A scheduler sends that to every rank at once, so it is not blamed.", "unasked"),
     why("No rank is known to have failed before that."),
     fix("save checkpoints, and submit with --requeue", "preempted"),
     fix(
@@ -29,7 +32,12 @@ _LINES = (
 def _blame(evidence: Evidence) -> Culprit | None:
     if messages := evidence.current(launchers.PREEMPTION):
         return Culprit(Tier.STOPPED, messages[:1], (), ["preempted"])
-    messages = evidence.standing(launchers.SLURM_CANCELLED, _SIGNALLED) or evidence.stops
+    messages = evidence.standing(launchers.SLURM_CANCELLED, _SIGNALLED)
+    unasked = [stop for stop in evidence.stops if "unasked" in stop.conditions]
+    if unasked and not messages:
+        values = {"first": ranks_phrase(unasked[0].named_ranks)}
+        return Culprit(Tier.UNEXPLAINED, unasked[:1], (), ["unasked"], values)
+    messages = messages or evidence.stops
     return Culprit(Tier.CANCELLED, messages[:1]) if messages else None
 
 

@@ -53,7 +53,7 @@ DEATHS = (
     ),
     _HYDRA_DEATH := _death(
         "BAD TERMINATION",
-        rf"""BAD TERMINATION OF [^\0]{{0,50}}? = (?:RANK {RANK})? PID {GAP}
+        rf"""BAD TERMINATION OF [^\0]{{0,50}}? (?:RANK {RANK})? PID {GAP}
         (?P<detail>(?:SIGNAL|CODE): \d{{1,3}})""",
     ),
     _death("EXIT STRING", r"EXIT STRING: [A-Za-z]{1,40} \((?P<detail>signal \d{1,2})\)"),
@@ -106,8 +106,9 @@ PEER_LOST = (
         is_witness=True,
     ),
     Signature(
-        "Failed to recv, got 0|RendezvousConnectionError",  # The host of torch's store is gone.
-        r"Error: Failed to recv, got 0 bytes | RendezvousConnectionError:",
+        # The host of torch's store is gone.
+        "Failed to recv, got 0|RendezvousConnectionError|got error: Connection reset",
+        r"[Ee]rror: Failed to recv, got 0 | RendezvousConnectionError: | got error: Connection res",
         is_witness=True,
     ),
 )
@@ -125,10 +126,12 @@ SIGNATURES = (
     INTERRUPTED := Signature("KeyboardInterrupt|^C", is_clue=True),
     # After one of these, the launcher itself kills the ranks that are left.
     _CLEAN_UP := Signature(
-        "srun: Terminating|Job step aborted|forcefully exiting via|Forcefully terminating all"
+        "Terminating StepId|Terminating job step|Job step aborted|forcefully exiting via"
+        "|Forcefully terminating all"
     ),
     TORCHRUN := Signature(
-        "torch.distributed.elastic|torch/distributed/elastic|torchrun|elastic/errors.html|received by PID",
+        "torch.distributed.elastic|torch/distributed/elastic|torchrun"
+        "|elastic/errors.html|received by PID",
         is_clue=True,
     ),
     TORCHRUN_PID := Signature(
