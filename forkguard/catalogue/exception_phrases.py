@@ -10,6 +10,8 @@ COMMUNICATION_PHRASES = (
     "[Rank 0]: Rank",
     "successfully reached monitoredBarrier",
     "Detected mismatch between collectives",
+    "DDP expects same model",
+    "appears not to match sizes",
     "wait timeout after",
     "waiting for clients",
     "is setting up NCCL communicator",

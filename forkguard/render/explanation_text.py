@@ -6,7 +6,7 @@ from typing import Iterator, Sequence
 
 from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis.logs.explanation import CAUSE, CONSEQUENCE, OTHER, Explanation, LogFinding
-from forkguard.diagnosis.logs.matches import Quote
+from forkguard.diagnosis.logs.reader.quotes import Quote
 from forkguard.render import ending as ending_text
 from forkguard.render import stall_text
 from forkguard.render.layout import advice_lines, join, labelled, place_text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import sys
 from pathlib import Path
 from typing import Iterator
@@ -11,6 +12,7 @@ from benchmarks.harness import FORKGUARD, REPOSITORY, Bench, Row, ratio
 from forkguard.diagnosis.logs.scan import CLUE_PHRASES, MESSAGE_PHRASES
 
 GIB = 1 << 30
+SILENT_RANK = 517
 ABORT = (REPOSITORY / "tests/data/logs/efa-abort-mpirun-tagged.log").read_bytes()
 
 PEAK_MIB = """
@@ -41,7 +43,38 @@ def _write(path: Path, block: bytes, size: int) -> None:
         log.writelines([*[block] * repeats, ABORT, *[block] * repeats])
 
 
+def _nccl_timeouts(size: int) -> str:
+    """Every rank but one prints what rank 1 of the sample does, with a full C++ stack."""
+    sample = (
+        REPOSITORY / "tests/data/logs/endings/nccl-timeout-silent-rank-torchrun.log"
+    ).read_text()
+    lines = sample.splitlines(keepends=True)
+    frame = next(line for line in lines if line.startswith("frame #0"))
+    own = "".join(line for line in lines if line.startswith("[rank1]")) + frame * 16
+    waiters = (rank for rank in range(size) if rank != SILENT_RANK)
+    texts = (re.sub(r"(?<=[Rr]ank)( ?)1]", rf"\g<1>{rank}]", own) for rank in waiters)
+    return f"world size {size}\n{''.join(texts)}srun: error: n1: task 0: Aborted\n"
+
+
+def _many_ranks(bench: Bench) -> Row:
+    small, large = (
+        [
+            FORKGUARD,
+            "explain",
+            "--fail-on",
+            "never",
+            bench.write(f"{size}.log", _nccl_timeouts(size)),
+        ]
+        for size in (800, 8000)
+    )
+    for command in (small, large):
+        if f"nccl-timeout; rank {SILENT_RANK})" not in bench.output(command):
+            raise SystemExit(f"explain missed the silent rank in {command[-1]}")
+    return ratio("NCCL timeouts of 8,000 ranks, to 800", bench.timed(large), bench.timed(small), 3)
+
+
 def rows(bench: Bench) -> Iterator[Row]:
+    yield _many_ranks(bench)
     log, phrases = bench.directory / "job.log", bench.directory / "phrases"
     phrases.write_text("\n".join(MESSAGE_PHRASES + CLUE_PHRASES))
     explain = [FORKGUARD, "explain", "--fail-on", "never", str(log)]

@@ -347,14 +347,134 @@ CASES = {
     ),
     "Kubernetes": ("    Reason:       OOMKilled\n    Exit Code:    137\n", "oom-kill []"),
     "srun reports the whole host": ("srun: error: n1: tasks 0-3: Out Of Memory\n", "oom-kill []"),
+    "a worker dies as the launcher stops its rank": (
+        on(2, raised("KeyError: 3"))
+        + on(
+            0,
+            raised(WORKER.format("Terminated"))
+            + raised("RuntimeError: DataLoader worker (pid(s) 71) exited unexpectedly"),
+        )
+        + torchrun(3, 2, 1),
+        "rank-exception [2]",
+    ),
+    "srun's task is a torchrun": (
+        "W0311 04:00:01 40900 torch/distributed/run.py:793] ***\nsrun: error: n1: task 1: Out Of Memory\n",
+        "oom-kill []",
+    ),
+    "srun's task is a DeepSpeed": (
+        raised("KeyError: 3")
+        + "['x'] exits with return code = 1\nsrun: error: n1: task 1: Exited with exit code 1\n",
+        "rank-exception []",
+    ),
+    "torch.multiprocessing names the raiser": (
+        "-- Process 2 terminated with the following error:\n"
+        + raised("KeyError: 3")
+        + "srun: error: n1: task 0: Exited with exit code 1\n",
+        "rank-exception [2]",
+    ),
+    "Lightning counts the second host's children from 1": (
+        "Initializing distributed: GLOBAL_RANK: 7, MEMBER: 8/8\n"
+        "[rank: 3] Child process with PID 7 terminated with code -9. Forcefully terminating all\n",
+        "rank-killed []",
+    ),
+    "a label that is a local rank": (
+        on(2, raised("KeyError: 3")) + torchrun(4, 10, 1, first=8),
+        "rank-exception [10]",
+    ),
+    "the local size is not the job's": (
+        "LOCAL_WORLD_SIZE=1\nfailed (exitcode: -9) local_rank: 0 (pid: 5)\n",
+        "rank-killed []",
+    ),
+    "one traceback for four tasks": (
+        raised("KeyError: 3") + "srun: error: n1: tasks 0-3: Exited with exit code 1\n",
+        "rank-exception []",
+    ),
+    "a traceback for each task": (
+        raised("KeyError: 3") * 2 + "srun: error: n1: tasks 0-1: Exited with exit code 1\n",
+        "rank-exception [0, 1]",
+    ),
+    "an earlier step ran out of memory": (
+        "Detected 1 oom_kill event in StepId=1.0.\nsrun: error: n1: task 0: Out Of Memory\n"
+        + STEPS
+        + on(2, raised("KeyError: 3")),
+        "rank-exception [2]",
+    ),
+    "a requeue after a node's failure": (
+        "srun: error: Node failure on n2\n"
+        + TIME_LIMIT.replace("TIME LIMIT", "NODE FAILURE")
+        + STEPS
+        + on(2, raised("KeyError: 3")),
+        "rank-exception [2]",
+    ),
+    "a script tries again": (torchrun(2, 1, -9) + STEPS + "Training completed.\n", "None []"),
+    "standard output is pasted after standard error": (
+        torchrun(2, 1, -9) + STEPS,
+        "rank-killed [1]",
+    ),
+    "a script says done after its launcher failed": (
+        torchrun(2, 1, -9) + "job finished\n",
+        "rank-killed [1]",
+    ),
+    "DDP compares the models": (
+        "".join(
+            on(
+                r,
+                raised(
+                    f"RuntimeError: DDP expects same model across all ranks, but Rank {r} has 9 params, while rank 0 has inconsistent 0 params."
+                ),
+            )
+            for r in (1, 2, 3)
+        ),
+        "collective-mismatch [0]",
+    ),
+    "a thread's exception ends no rank": (
+        on(1, "Exception in thread Sender:\n" + raised("OSError: x"))
+        + watchdogs(0, 1)
+        + torchrun(3, 0, -6),
+        "nccl-timeout [2]",
+    ),
+    "noise after the finish": (
+        STEPS
+        + "Training completed.\n"
+        + raised(WORKER.format("Aborted"), "/env/site-packages/torch/a.py"),
+        "None []",
+    ),
+    "the job's own code fails after its training": (
+        STEPS + "Training completed.\n" + raised("KeyError: 3"),
+        "rank-exception []",
+    ),
+    "split: steps until the time limit": (
+        {"job.err": task(1, raised("OSError: x") + JAX_FORK) + TIME_LIMIT, "job.out": STEPS},
+        "time-limit []",
+    ),
+    "split: the steps stop hours before it": (
+        {
+            "job.err": task(1, raised("OSError: x")) + TIME_LIMIT,
+            "job.out": on(0, STEPS, "2026-01-02 01:00:00 "),
+        },
+        "rank-exception [1]",
+    ),
+    "split: the job finishes": (
+        {"job.err": task(1, raised("OSError: x")), "job.out": STEPS + "training finished\n"},
+        "None []",
+    ),
+    "split: an earlier attempt": (
+        {
+            "attempt_0/1/stderr.log": on(1, raised("OSError: x")),
+            "attempt_1/0/stderr.log": on(0, raised("KeyError: 3")),
+        },
+        "rank-exception [0]",
+    ),
     "a caught exception": (on(1, raised("OSError: x")) + on(0, STEPS), "None []"),
 }
 
 
 @pytest.mark.parametrize(("log", "expected"), CASES.values(), ids=CASES)
 def test_ending(tmp_path, log, expected):
-    (tmp_path / "job.log").write_text(log)
-    ending = explain([str(tmp_path / "job.log")]).ending
+    for name, text in (log if isinstance(log, dict) else {"job.log": log}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    ending = explain([str(tmp_path)]).ending
     assert f"{ending and ending.kind} {list(ending.ranks) if ending else []}" == expected
 
 
@@ -363,7 +483,15 @@ def test_with_no_culprit_it_says_who_it_is_not_and_what_would_tell(tmp_path):
     ending = explain([str(tmp_path / "job.log")]).ending
     assert ending.witnesses == (0, 1) and "--stall-after" in ending.next_step
     assert "Not to blame: ranks 0, 1" in ending.advice.why[1]
-    assert any("Nothing is heard from ranks 2, 3" in line for line in ending.advice.why)
+    assert any("No timeout from ranks 2, 3" in line for line in ending.advice.why)
+
+
+def test_the_silent_rank_is_found_in_a_log_that_is_sampled(tmp_path):
+    stack = "frame #0: c10::Error::Error(c10::SourceLocation, std::string) + 0x96\n" * 80
+    log = "".join(watchdog(rank) + stack for rank in range(1024) if rank != 900)
+    (tmp_path / "job.log").write_text(f"world size 1024\n{log}srun: error: n1: task 1: Aborted\n")
+    explanation = explain([str(tmp_path / "job.log")])
+    assert (explanation.ending.ranks, explanation.counts_are_exact) == ((900,), False)
 
 
 def test_a_sample_of_the_witnesses_proves_no_silence(tmp_path):
@@ -372,4 +500,4 @@ def test_a_sample_of_the_witnesses_proves_no_silence(tmp_path):
     (tmp_path / "job.log").write_text(log)
     ending = explain([str(tmp_path / "job.log")]).ending
     assert (ending.kind, ending.ranks) == ("nccl-timeout", ())
-    assert not any("Nothing is heard" in line for line in ending.advice.why)
+    assert not any("No timeout from" in line for line in ending.advice.why)

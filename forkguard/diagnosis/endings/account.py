@@ -22,7 +22,8 @@ _READ_THE_LOG = next_step(
 _SHARED_LINES = (
     why("Not to blame: {witnesses}, which only waited for another rank or lost it."),
     why("torchrun's root cause, {root_cause}, is only the first that it saw exit."),
-    why("Nothing is heard from {suspects}, but a launcher kills slow witnesses before they print."),
+    why("Only {lone_witness} reports it, so it may also have made a call that no other did."),
+    why("No timeout from {suspects}: the launcher may have ended them first, or logs are missing."),
     why("No record shows how {unrecorded} ended: by a signal, under a parent that is not guarded."),
     why("The rest of the job then hung until its time limit.", "then-hung"),
     no_help("a longer time limit: the job had stopped long before it", "then-hung"),
@@ -43,14 +44,16 @@ def _shared_values(evidence: Evidence, culprit: Culprit, witnesses: set[int]) ->
     }
     is_open = evidence.is_complete and witnesses and not blamed and culprit.tier is Tier.TIMEOUT
     suspects = evidence.others(witnesses | named[UNRECORDED]) if is_open else set()
+    cleared = witnesses if blamed or evidence.others(witnesses) else set()
     groups = {
-        "witnesses": witnesses if blamed or evidence.others(witnesses) else set(),
-        "root_cause": named[launchers.ROOT_CAUSE] & witnesses,
+        "lone_witness" if is_open and len(witnesses) == 1 else "witnesses": cleared,
+        "root_cause": set(sorted(named[launchers.ROOT_CAUSE] & witnesses)[:1]),
         "suspects": suspects if len(suspects) > 1 else set(),
         "unrecorded": named[UNRECORDED] - witnesses,
     }
     values = {name: ranks_phrase(ranks) for name, ranks in groups.items() if ranks}
-    return {**values, "who": ranks_phrase(blamed) if blamed else "a process"}
+    who = ranks_phrase(blamed) if blamed else "a process"
+    return {**values, "who": who, "was": "were" if len(blamed) > 1 else "was"}
 
 
 def account(evidence: Evidence) -> Ending | None:
@@ -61,6 +64,7 @@ def account(evidence: Evidence) -> Ending | None:
     witnesses = evidence.witnesses - set(culprit.ranks)
     holds = {
         "named": culprit.ranks,
+        "witnessed": witnesses,
         "several": evidence.world_size > 1,
         "records": evidence.is_recorded,
         "then-hung": culprit.tier <= Tier.DEATH and evidence.current(launchers.TIME_LIMIT),

@@ -7,8 +7,10 @@ from functools import cached_property
 from typing import Collection, Iterable, Sequence
 
 from forkguard._util.ranks import MAX_WORLD_SIZE
+from forkguard.diagnosis.endings.attempts import last_attempt
 from forkguard.diagnosis.endings.survival import Survival
-from forkguard.diagnosis.logs.matches import Kind, Match, Matches
+from forkguard.diagnosis.grouping import group_by
+from forkguard.diagnosis.logs.matches import Kind, Match, Matches, total
 from forkguard.diagnosis.logs.programs import job, launchers, silence, tracebacks
 from forkguard.records.sites import Frame
 
@@ -17,13 +19,21 @@ FINISHED = Kind(is_final=True)  # A rank exited with 0.
 UNRECORDED = Kind(is_final=True)  # A rank is gone, and no guarded parent saw how.
 CHILD_DEATH = Kind(is_final=True)  # Its detail is as a death's. Its field is the fork's line.
 
+_WITH_LOCAL_RANK = (
+    launchers.TORCHRUN_FAILED,
+    launchers.LIGHTNING_DEATH,
+    launchers.SPAWN_DEATH,
+    launchers.SPAWN_EXCEPTION,
+)
+_MOST_GPUS = 8  # of one host
 _NEAREST_TRACEBACK = 64  # lines
 
 
 class Evidence:
     def __init__(self, matches: Matches, *, is_complete: bool, is_recorded: bool = False) -> None:
-        self.matches, self.is_recorded = matches, is_recorded
-        self.is_complete = is_complete  # False if only a sample of the messages was read
+        self.matches = matches = last_attempt(matches)
+        self.is_recorded = is_recorded
+        self.is_complete = is_complete  # False if a witness may have gone unread
         self.survival = Survival(matches)
         self.is_torchrun = launchers.is_torchrun(matches)
 
@@ -32,8 +42,8 @@ class Evidence:
         return sorted(filter(self.survival.stands, self.matches.of(*kinds)), key=_position)
 
     def current(self, *kinds: Kind) -> list[Match]:
-        """Also return those that a scheduler prints after it has stopped the job."""
-        return sorted(self.survival.current(self.matches.of(*kinds)), key=_position)
+        """Return all of the last attempt: a scheduler also prints after it has stopped the job."""
+        return sorted(self.matches.of(*kinds), key=_position)
 
     @cached_property
     def _are_labels_ranks(self) -> bool:
@@ -44,12 +54,37 @@ class Evidence:
             for match in self.matches.of(launchers.TORCHRUN_PID, launchers.TORCHRUN_FAILED)
         )
         is_one_host = all(str(entry.named_ranks[0]) == entry.fields[0] for entry in entries)
-        return not self.is_torchrun or (bool(entries) and is_one_host and not is_labelled)
+        return not launchers.has_inner_launcher(self.matches) or (
+            bool(entries) and is_one_host and not is_labelled
+        )
+
+    @cached_property
+    def _local_labels(self) -> set[int]:
+        """torchrun's --tee can write "[rank2]:" for the local rank 2."""
+        entries = [e for e in self.matches.of(launchers.TORCHRUN_ENTRY) if e.fields[0]]
+        first = min((entry.named_ranks[0] - int(entry.fields[0]) for entry in entries), default=0)
+        return {int(entry.fields[0]) for entry in entries if int(entry.fields[0]) < first}
+
+    @cached_property
+    def _kinds_that_name_writers(self) -> set[Kind]:
+        """The rank in a text counts inside a group. So it must stand alone, and only once."""
+        by_kind = group_by(self.matches.where(lambda kind: kind.names_writer), lambda m: m.kind)
+        return {
+            kind
+            for kind, same in by_kind.items()
+            if not any(self._label(match) is not None for match in same)
+            and len({m.named_ranks for m in same})
+            == len({(m.named_ranks, m.fields[0]) for m in same})
+        }
+
+    def _label(self, match: Match) -> int | None:
+        is_rank = match.is_rank_global or self._are_labels_ranks
+        return match.rank if is_rank and match.rank not in self._local_labels else None
 
     def writer(self, match: Match) -> int | None:
-        if match.rank is not None and (match.is_rank_global or self._are_labels_ranks):
-            return match.rank
-        return match.named_ranks[0] if match.kind.names_writer and match.named_ranks else None
+        if match.named_ranks and match.kind in self._kinds_that_name_writers:
+            return match.named_ranks[0]
+        return self._label(match)
 
     def writers(self, matches: Iterable[Match]) -> set[int]:
         return {rank for rank in map(self.writer, matches) if rank is not None}
@@ -57,7 +92,10 @@ class Evidence:
     @cached_property
     def testimony(self) -> list[Match]:
         """The messages of witnesses."""
-        return self.standing(*self.matches.witness_kinds())
+        return sorted(
+            filter(self.survival.stands, self.matches.where(lambda kind: kind.is_witness)),
+            key=_position,
+        )
 
     @cached_property
     def witnesses(self) -> set[int]:
@@ -103,7 +141,7 @@ class Evidence:
     @cached_property
     def silence(self) -> int | None:
         """The seconds between the job's last dated line and the scheduler's stop."""
-        return min((int(match.detail) for match in self.current(silence.SILENCE)), default=None)
+        return silence.before_stop(self.matches)
 
     @cached_property
     def deaths(self) -> list[Match]:
@@ -116,11 +154,27 @@ class Evidence:
             or not death.named_ranks
         ]
 
+    @cached_property
+    def announced(self) -> set[int]:
+        """The ranks that have printed their number in the job."""
+        lines = self.matches.of(job.WORLD_SIZE, job.NCCL_RANK)
+        return {r for m in lines if int(m.detail) == self.stated_size for r in m.named_ranks}
+
+    @cached_property
+    def _is_one_host(self) -> bool:
+        tasks = {
+            task for death in self.matches.of(launchers.SRUN_DEATH) for task in death.named_ranks
+        }
+        if self.is_torchrun:
+            return self.stated_size == self._torchrun_processes
+        is_whole = (
+            not self.others(self.announced) if self.announced else self.world_size <= _MOST_GPUS
+        )
+        return is_whole and len(self.hosts) < 2 and not tasks - {0}
+
     def _with_global_rank(self, death: Match) -> Match:
-        is_local = death.kind is launchers.TORCHRUN_FAILED
-        if is_local and self.stated_size == self._torchrun_processes:
-            return death._replace(named_ranks=(int(death.fields[0]),))
-        return death
+        is_local = death.kind in _WITH_LOCAL_RANK and death.fields[0] and self._is_one_host
+        return death._replace(named_ranks=(int(death.fields[0]),)) if is_local else death
 
     def may_be_witness(self, death: Match) -> bool:
         """A timeout makes a rank abort or exit, and its message may be missing or unlabelled."""
@@ -140,12 +194,17 @@ class Evidence:
         return any(match.kind not in lost for match in self.testimony)
 
     def owners(self, messages: Sequence[Match], death_type: str = "exit") -> set[int]:
-        """Return the ranks that wrote these fatal messages, or else the first that died of one."""
+        """Return the ranks that wrote these fatal messages, or else those that died of one."""
         ranks = self.writers(messages)
         if ranks or self.has_unnamed_witness:
             return ranks
-        first = self.deaths[:1]
-        return {r for d in first if launchers.death_type(d) == death_type for r in d.named_ranks}
+        spawned = map(self._with_global_rank, self.current(launchers.SPAWN_EXCEPTION))
+        deaths = [*spawned] or [d for d in self.deaths if launchers.death_type(d) == death_type]
+        dead = {rank for death in deaths for rank in death.named_ranks}
+        if total(messages) >= len(dead):
+            return dead
+        is_first = deaths[:1] == self.deaths[:1] and len(deaths[0].named_ranks) == 1
+        return set(deaths[0].named_ranks) if is_first else set()
 
     def traceback_of(self, message: Match) -> Match | None:
         """Return the exception or the dump that goes with a message."""
@@ -170,7 +229,7 @@ class Evidence:
     def _reported_ranks(self) -> set[int]:
         """The ranks whose end the launcher or the records report."""
         ends = [*launchers.rank_deaths(self.matches), *self.matches.of(FINISHED, UNRECORDED)]
-        return {rank for end in self.survival.current(ends) for rank in end.named_ranks}
+        return {rank for end in ends for rank in end.named_ranks}
 
     @cached_property
     def _highest_rank(self) -> int:
@@ -186,7 +245,12 @@ class Evidence:
     @cached_property
     def world_size(self) -> int:
         """Unless it is stated, this is a lower bound."""
-        return self.stated_size or max(self._highest_rank + 1, self._torchrun_processes)
+        highest = max(self._highest_rank, *self._writing_ranks, -1)
+        return self.stated_size or max(highest + 1, self._torchrun_processes)
+
+    @cached_property
+    def _writing_ranks(self) -> set[int]:
+        return self.writers(self.matches.of(job.WRITER))
 
     def others(self, ranks: Collection[int]) -> set[int]:
         return set(range(self.world_size)).difference(ranks)
@@ -200,15 +264,17 @@ class Evidence:
         others = self.others(ranks)
         ends = self.current(*launchers.DEATHS, *launchers.SCHEDULER_KILLS, FINISHED, UNRECORDED)
         has_ended = any(end.kind is not launchers.SHELL_DEATH for end in ends)
-        if len(others) != 1 or not (ranks and has_ended and self.is_complete):
+        has_own_files = len({match.quote.file for match in self.testimony}) == len(ranks) > 1
+        if len(others) != 1 or not (ranks and (has_ended or has_own_files) and self.is_complete):
             return set()
         if self.is_recorded or others <= self._reported_ranks:
             return others & self._reported_ranks
-        if not self.is_torchrun:
-            return others if self.stated_size else set()
-        announced = {m.named_ranks for m in self.matches.of(job.WORLD_SIZE, job.NCCL_RANK)}
-        has_written = others <= self.writers(self.matches.of(job.WRITER)) or (*others,) in announced
-        return others if has_written or self._torchrun_processes >= self.world_size else set()
+        if others <= self._writing_ranks | self.announced:
+            return others
+        has_all = (
+            self._torchrun_processes >= self.world_size if self.is_torchrun else self.stated_size
+        )
+        return others if has_all and has_ended else set()
 
     def silent_rank(self) -> set[int]:
         """Return the rank that all others waited for, unless it failed by itself as they did."""
@@ -216,9 +282,11 @@ class Evidence:
         return self.only_other_rank(self.witnesses) - failed
 
     def lost_rank(self) -> set[int]:
-        """Return the rank that all others lost. One that exits with 0 is in no launcher's list, so
-        this takes a stated size."""
-        is_clear = self.stated_size and not (self.has_timeout or self.has_unnamed_witness)
+        """Return the rank that all others lost. One that exits with 0 is not in torchrun's lists,
+        so there this takes a stated size."""
+        is_clear = (self.stated_size or not self.is_torchrun) and not (
+            self.has_timeout or self.has_unnamed_witness
+        )
         has_lost = self.standing(*launchers.PEER_LOST)
         return self.only_other_rank(self.witnesses) if is_clear and has_lost else set()
 

@@ -11,9 +11,10 @@ from forkguard.diagnosis.endings.evidence import CHILD_DEATH, FINISHED, UNRECORD
 from forkguard.diagnosis.endings.kinds import RULES
 from forkguard.diagnosis.endings.model import Ending, Tier, ending_of
 from forkguard.diagnosis.fates import Fate, Fates
-from forkguard.diagnosis.logs.matches import Kind, Match, Matches, Quote
+from forkguard.diagnosis.logs.matches import Kind, Match, Matches
 from forkguard.diagnosis.logs.programs import job, launchers, tracebacks
 from forkguard.diagnosis.logs.reader.lines import Line
+from forkguard.diagnosis.logs.reader.quotes import Quote
 from forkguard.diagnosis.logs.reader.rank_text import RankText
 from forkguard.diagnosis.model import Finding
 from forkguard.records.ends import End, Raised
@@ -33,7 +34,7 @@ def _match(kind: Kind, time: float, rank: int | None, detail: str = "") -> Match
     """Microseconds stand for line numbers."""
     order = round(time * 1e6)
     named = () if rank is None else (rank,)
-    return Match(kind, Quote("", order, ""), order, rank, True, named, detail)
+    return Match(kind, Quote("", order), order, rank, True, named, detail)
 
 
 def _how(end: End) -> str:

@@ -11,7 +11,8 @@ from forkguard.records.sites import Frame
 
 if TYPE_CHECKING:
     from forkguard.diagnosis.endings.evidence import Evidence
-    from forkguard.diagnosis.logs.matches import Match, Quote
+    from forkguard.diagnosis.logs.matches import Match
+    from forkguard.diagnosis.logs.reader.quotes import Quote
     from forkguard.diagnosis.logs.signatures import Signature
     from forkguard.diagnosis.model import Finding
 

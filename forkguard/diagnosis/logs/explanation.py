@@ -11,10 +11,11 @@ from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import Ending, Tier, ending_of
 from forkguard.diagnosis.logs import cause
 from forkguard.diagnosis.logs.candidates import SURVIVED, Candidate
-from forkguard.diagnosis.logs.matches import Matches, Quote
+from forkguard.diagnosis.logs.matches import Matches
 from forkguard.diagnosis.logs.own import forks, stalls
 from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
 from forkguard.diagnosis.logs.programs import launchers, tracebacks
+from forkguard.diagnosis.logs.reader.quotes import Quote
 from forkguard.diagnosis.logs.scan import Scan
 from forkguard.diagnosis.model import Finding
 
@@ -118,7 +119,7 @@ def _beside_the_cause(matches: Matches, candidate: Candidate, ending: Ending | N
     if candidate.problem == "stall":
         shares_ranks = set(candidate.ranks) & set(ending.ranks)
         is_consequence = bool(shares_ranks or not (candidate.ranks and ending.ranks))
-    elif candidate.problem == "mpi-peer-lost" and (ending.problem or ending.ranks):
+    elif candidate.problem == "mpi-peer-lost" and ending.tier < Tier.UNEXPLAINED:
         ranks, known = ending.ranks or candidate.ranks, frozenset({"cause-known"})
         candidate = candidate._replace(ranks=ranks, conditions=known, next_step="")
     return _finding(matches, candidate, CONSEQUENCE if is_consequence else OTHER)
@@ -147,7 +148,7 @@ def _notes(scan: Scan, evidence: Evidence, ending: Ending | None) -> Iterator[st
 def explain(paths: Sequence[str]) -> Explanation:
     scan = Scan(paths)
     candidates = _candidates(scan)
-    evidence = Evidence(scan.matches, is_complete=scan.is_complete)
+    evidence = Evidence(scan.matches, is_complete=scan.has_every_witness)
     origin = cause.find(evidence, candidates)
     findings = []
     if isinstance(origin, Candidate):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Iterable, NamedTuple, Sequence
+from typing import Callable, Iterable, NamedTuple, Sequence
 
 from forkguard.catalogue import Advice
+from forkguard.diagnosis.logs.reader.quotes import Quote
 from forkguard.diagnosis.logs.reader.rank_text import View
 from forkguard.records.sites import Frame
 
@@ -15,17 +16,17 @@ class Kind:
     """A kind of message. Each is a constant in the module that finds it."""
 
     def __init__(
-        self, *, is_witness: bool = False, is_final: bool = False, names_writer: bool = False
+        self,
+        *,
+        is_witness: bool = False,
+        is_final: bool = False,
+        names_writer: bool = False,
+        ends_launch: bool = False,
     ) -> None:
+        self.ends_launch = ends_launch  # No rank prints after it, so later steps are a new attempt.
         self.is_witness = is_witness  # Its writer only waited for another rank, or lost one.
         self.is_final = is_final  # No process survives it, so later output is no sign of life.
         self.names_writer = names_writer  # Without a label, the rank in its text is the writer's.
-
-
-class Quote(NamedTuple):
-    file: str
-    line: int
-    text: str
 
 
 class Match(NamedTuple):
@@ -43,10 +44,9 @@ class Match(NamedTuple):
     fields: tuple[str, ...] = ()  # a signature's unnamed groups
 
 
-def match_at(kind: Kind, view: View, position: int, is_quoted: bool = True) -> Match:
+def match_at(kind: Kind, view: View, position: int) -> Match:
     line = view.line_at(position)
-    quote = Quote(view.file, line.number, view.quote_at(position) if is_quoted else "")
-    return Match(kind, quote, line.number, line.rank, line.is_rank_global)
+    return Match(kind, view.quote_at(position), line.number, line.rank, line.is_rank_global)
 
 
 def total(matches: Iterable[Match]) -> int:
@@ -94,8 +94,8 @@ class Matches:
     def has(self, *kinds: Kind) -> bool:
         return any(kind in self._by_kind for kind in kinds)
 
-    def witness_kinds(self) -> list[Kind]:
-        return [kind for kind in self._by_kind if kind.is_witness]
+    def where(self, has_trait: Callable[[Kind], bool]) -> list[Match]:
+        return self.of(*filter(has_trait, self._by_kind))
 
     def after(self, event: Match, *kinds: Kind) -> list[Match]:
         """Lines of different files have no order, so only the event's own file counts."""

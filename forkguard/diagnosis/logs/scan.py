@@ -30,6 +30,7 @@ MESSAGE_PHRASES = [
     p for item in (*SIGNATURES, messages.PARSER) if not item.is_clue for p in item.phrases
 ]
 CLUE_PHRASES = [phrase for item in SIGNATURES if item.is_clue for phrase in item.phrases]
+_RANK_PHRASES = [s.from_each_rank for s in SIGNATURES if isinstance(s, Signature)]
 _CONTENT = re.compile("|".join([job.PROGRESS_PATTERN, *map(re.escape, MESSAGE_PHRASES)]))
 
 _CARRIED_PER_RANK, _MAX_CARRIED = 24, 50_000
@@ -64,7 +65,7 @@ class Scan:
         self.logs: list[str] = []
         self.unread: list[tuple[str, str]] = []  # a name and the cause
         self.notes: list[str] = []
-        self._has_sampled = False
+        self._has_sampled = self._has_missed_a_rank = False
         for path in dict.fromkeys(paths):
             if path != text.STDIN and os.path.isdir(path):
                 self._read_directory(path)
@@ -74,6 +75,10 @@ class Scan:
     @property
     def is_complete(self) -> bool:
         return not (self._has_sampled or self.matches.has_dropped or self.data.has_dropped)
+
+    @property
+    def has_every_witness(self) -> bool:
+        return not (self._has_missed_a_rank or self.matches.has_dropped or self.unread)
 
     def _read_directory(self, directory: str) -> None:
         before = len(self.logs) + len(self.unread)
@@ -105,17 +110,21 @@ class Scan:
             except InputError as error:
                 failure = error
 
-        finder, has_text = ExcerptFinder(MESSAGE_PHRASES, CLUE_PHRASES), False
+        finder, has_text = ExcerptFinder(MESSAGE_PHRASES, CLUE_PHRASES, _RANK_PHRASES), False
         extractor = Extractor(data_lines.PHRASE, functools.partial(self.data.extract, name))
         parsed: list[Line] = []
         for excerpt in finder.find(chunks(), extractor):
             has_text = has_text or bool(excerpt.text)
+            if excerpt.numbers:
+                self.matches.add(_matches(lines.parse(excerpt, rank, _CONTENT), excerpt, name), 0)
+                continue
             parsed = _carried_over(parsed, excerpt) + lines.parse(excerpt, rank, _CONTENT)
             self.matches.add(_matches(parsed, excerpt, name), excerpt.repeats_up_to)
             self.data.add_broken(name, parsed)
             if parsed:
                 self.matches.last_lines[name] = parsed[-1].number
         self._has_sampled |= finder.has_sampled
+        self._has_missed_a_rank |= finder.has_missed_a_rank
         if has_text:
             self.logs.append(name)
         return failure

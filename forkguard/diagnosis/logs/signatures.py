@@ -32,11 +32,13 @@ class Signature(Kind):
         near: str = "",  # A pattern that the same rank must have written close by.
         is_clue: bool = False,  # It may be on every line, so little is read around it.
         keeps_spaces: bool = False,
+        from_each_rank: str = "",  # the phrase of a line whose absence is evidence against a rank
         **traits: bool,
     ) -> None:
         super().__init__(**traits)
         self.phrases: Sequence[str] = search.split("|") if search else ()
         self.is_clue, self._keeps_spaces = is_clue, keeps_spaces
+        self.from_each_rank = from_each_rank
         self._compact_phrases = without_spaces(search).split("|")
         self._pattern = pattern if keeps_spaces else without_spaces(pattern)
         self._near = without_spaces(near)

@@ -33,6 +33,8 @@ def _blame(evidence: Evidence) -> Culprit | None:
     if messages := evidence.current(launchers.PREEMPTION):
         return Culprit(Tier.STOPPED, messages[:1], (), ["preempted"])
     messages = evidence.standing(launchers.SLURM_CANCELLED, _SIGNALLED)
+    if evidence.survival.has_finished:  # A script may cancel a helper step as it ends.
+        return None
     unasked = [stop for stop in evidence.stops if "unasked" in stop.conditions]
     if unasked and not messages:
         values = {"first": ranks_phrase(unasked[0].named_ranks)}

@@ -24,7 +24,15 @@ _FINGERPRINT = Signature(
     is_witness=True,
     names_writer=True,
 )
-_GLOO_SIZES = Signature("op.preamble.length", is_witness=True, is_final=True)
+# DDP's own check. The fields are the writer's number of parameters, and another rank and its.
+_PARAMETERS = Signature(
+    "DDP expects same model",
+    rf"""DDP expects same model across all ranks
+    (?:, but Rank {RANK} has (\d{{1,9}}) params,
+    while rank (\d{{1,7}}) has inconsistent (\d{{1,9}}) p)?""",
+    is_witness=True,
+)
+_SIZES = Signature("op.preamble.length|appears not to match sizes", is_witness=True)
 
 _LINES = (
     headline("{who} made a different collective call than the others", "named"),
@@ -37,22 +45,26 @@ _LINES = (
 )
 
 
-def _call(match: Match) -> Call:
+def _calls(match: Match) -> dict[int, Call]:
+    if match.kind is _PARAMETERS:
+        own, other, theirs = map(int, match.fields)
+        counts = {other: theirs, match.named_ranks[0]: own}
+        return {
+            r: Call("DDP's check", group=1, count=n, type="parameters") for r, n in counts.items()
+        }
     number, name, shape, dtype = match.fields
     count = math.prod(map(int, re.findall(r"\d+", shape))) if dtype else None
-    return Call(
+    call = Call(
         name.lower(), group=1, number=int(number or 0), count=count, type=dtype.lower() or None
     )
+    return {match.named_ranks[0]: call}
 
 
 def _blame(evidence: Evidence) -> Culprit | None:
-    reports = evidence.standing(_FINGERPRINT, _GLOO_SIZES)
-    # The fingerprints' ranks are those of a group, which is the job's only if the labels agree.
-    calls = {
-        m.named_ranks[0]: _call(m)
-        for m in reports
-        if m.named_ranks and m.named_ranks == (evidence.writer(m),)
-    }
+    reports = evidence.standing(_FINGERPRINT, _PARAMETERS, _SIZES)
+    # These count ranks inside a group, which is the job's only if the labels agree.
+    whole = (match for match in reports if match.named_ranks == (evidence.writer(match),))
+    calls = {rank: call for match in whole for rank, call in _calls(match).items()}
     found = difference(calls or nccl_timeout.calls(evidence), evidence.world_size)
     if not (found or reports):
         return None
@@ -69,7 +81,7 @@ RULE = EndingRule(
     "collective-mismatch",
     '"Detected mismatch between collectives", or NCCL timeouts that differ',
     "the ranks that differ from most of the job",
-    (_FINGERPRINT, _GLOO_SIZES),
+    (_FINGERPRINT, _PARAMETERS, _SIZES),
     _blame,
     _LINES,
     WATCH_THE_RANKS,

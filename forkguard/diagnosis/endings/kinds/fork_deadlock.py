@@ -16,6 +16,7 @@ from forkguard.diagnosis.logs.signatures import Signature
 _WARNING = Signature(
     "JAX is multithreaded|is multi-threaded, use of|skipping fork() handlers",
     r"(?P<detail>JAX|gRPC) (?:is multithreaded|,skipping fork) | is multi-threaded, use of fork",
+    is_clue=True,
 )
 _LOADER_TIMEOUT = Signature("DataLoader timed out")
 _LINES_FOR_EACH_WARNING, _OTHER_LINES = 3, 12

@@ -14,6 +14,7 @@ _TIMEOUT = Signature(
     "Timed out waiting |timeout caused pair|reached monitoredBarrier",
     r"""Timed out waiting \d+ms for (?:recv|send) operation
     | Application timeout caused pair closure | successfully reached monitoredBarrier""",
+    from_each_rank="Timed out waiting ",
     is_witness=True,
 )
 _ABSENT = Signature(
@@ -24,7 +25,7 @@ _ABSENT = Signature(
 
 _LINES = (
     headline("{who} was in another call, and the others timed out in gloo", "elsewhere named"),
-    headline("{who} never reached a gloo collective, and the others timed out", "named"),
+    headline("{who} never reached a gloo collective, which timed out", "named"),
     headline("a gloo collective timed out, and nothing shows for which rank"),
     why("The monitored barrier names it.", "reported"),
     why("It is the only rank that reports no timeout or lost connection.", "silent"),
@@ -33,7 +34,7 @@ _LINES = (
     fix(
         "look at what that rank did last: a slow save or load, a hung worker", "named", "elsewhere"
     ),
-    fix("give explain the logs of every host", unless="named records"),
+    fix("export TORCH_DISTRIBUTED_DEBUG=DETAIL, so that torch names the rank", unless="named"),
     no_help("a longer timeout, unless a rank is only slow"),
 )
 

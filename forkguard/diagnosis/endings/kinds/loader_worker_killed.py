@@ -16,6 +16,8 @@ _KILLED = Signature(
     "is killed by signal",
     r"worker \(pid \d+\) is killed by signal: (?P<detail>Killed|Aborted|Segmentation|Bus|Illegal)",
 )
+_TERMINATED = Signature("by signal: Terminated")
+_DIED = Signature("died unexpectedly", r"Worker proc \S{1,40}? died unexpectedly")  # vLLM's
 
 _LINES = (
     headline("a worker of {who} {died}", "named"),
@@ -35,16 +37,23 @@ def killed_workers(evidence: Evidence, number: int) -> list[Match]:
 
 
 def _blame(evidence: Evidence) -> Culprit | None:
-    messages = evidence.standing(_KILLED) or evidence.standing(tracebacks.WORKER_DEATH)
-    # A witness's workers may be killed as it shuts down.
-    messages = [match for match in messages if evidence.writer(match) not in evidence.witnesses]
+    messages = evidence.standing(_KILLED) or evidence.standing(tracebacks.WORKER_DEATH, _DIED)
+    # Workers also die as their rank shuts down, or is stopped by its launcher.
+    stopping = launchers.stopping_lines(evidence.matches)
+    stopped = {match.rank for match in evidence.current(_TERMINATED)}
+    messages = [
+        match
+        for match in messages
+        if evidence.writer(match) not in evidence.witnesses and match.rank not in stopped
+        if match.quote.line <= stopping.get(match.quote.file, match.last_line)
+    ]
     if not messages:
         return None
     children = [m for m in evidence.matches.of(CHILD_DEATH) if m.rank == messages[0].rank][-1:]
     signals = [
         launchers.exit_of(m).signal
         for m in (*messages, *children)
-        if m.kind is not tracebacks.WORKER_DEATH
+        if m.kind in (_KILLED, CHILD_DEATH)
     ]
     values = {
         "died": f"was killed by {signal_name(signals[0])}" if signals else "exited unexpectedly",
@@ -58,7 +67,7 @@ RULE = EndingRule(
     "loader-worker-killed",
     'a worker "killed by signal"',
     "the worker's rank",
-    (_KILLED,),
+    (_KILLED, _TERMINATED, _DIED),
     _blame,
     _LINES,
     RECORD_THE_DEATHS,

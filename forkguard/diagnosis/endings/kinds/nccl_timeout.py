@@ -18,6 +18,7 @@ TIMEOUT = Signature(
     rf"""(?:\[Rank {RANK}\])? Watchdog caught collective operation timeout (?:: WorkNCCL\(
     (?:SeqNum=(\d{{1,18}}),)? OpType=(\w{{1,40}}),
     (?:NumelIn=(\d{{1,18}}), NumelOut=(\d{{1,18}}),)?)?""",
+    from_each_rank="Watchdog caught",
     is_witness=True,
     is_final=True,
     names_writer=True,
@@ -30,6 +31,7 @@ _COUNTERS = Signature(
     last completed (?:NCCL)? work: (-?\d{{1,18}})""",
     names_writer=True,
 )
+_STUCK = Signature("watchdog got stuck|monitor timed out", is_witness=True, is_final=True)
 _LAGGING = Signature(
     "didn't join collective|are the lagging ranks",
     r"""\[(?P<ranks>[\d,]{1,9000})\]
@@ -39,8 +41,9 @@ _DEFAULT_GROUP = "0"
 _SIZES_MAY_DIFFER = re.compile("ALLTOALL|^GATHER|^SCATTER|COALESCED")
 
 _LINES = (
-    headline("{who} never reached an NCCL collective, and the others timed out", "named"),
+    headline("{who} never reached an NCCL collective, which timed out", "named"),
     headline("every rank timed out in the same NCCL collective", "all-waited"),
+    headline("torch's NCCL watchdog was stuck, so its monitor ended the job", "stuck"),
     headline("an NCCL collective timed out, and the log does not show for which rank"),
     why("torch's desync report names it.", "reported"),
     why("Its own counters show that it never made that call.", "behind"),
@@ -52,7 +55,10 @@ _LINES = (
         "named",
     ),
     fix("run nccl-tests on the same hosts, and look for Xid errors in dmesg", "all-waited"),
-    fix("give explain the logs of every host", unless="named all-waited"),
+    fix("if it is an all-to-all, check that the ranks' splits agree", "all-waited"),
+    fix(
+        "export TORCH_NCCL_DESYNC_DEBUG=1, so that torch names the rank", unless="named all-waited"
+    ),
     no_help("a longer timeout, unless a rank is only slow", unless="all-waited"),
 )
 
@@ -63,6 +69,7 @@ def _in_default_group(evidence: Evidence) -> dict[int, Match]:
     waiters = evidence.writers(timeouts)
     counters = [m for m in evidence.current(_COUNTERS) if evidence.writer(m) in waiters]
     by_rank = group_by((m for m in timeouts if m.fields[1]), evidence.writer)
+    by_rank.pop(None, None)  # C++ repeats the message without a label.
     is_one_group = all(match.detail == _DEFAULT_GROUP for match in counters) and all(
         match.named_ranks in ((), (rank,)) and match.fields[:2] == own[0].fields[:2]
         for rank, own in by_rank.items()
@@ -105,7 +112,8 @@ def _behind(evidence: Evidence, waits: dict[int, Call]) -> list[Match]:
 def _blame(evidence: Evidence) -> Culprit | None:
     timeouts = evidence.standing(TIMEOUT)
     if not timeouts:
-        return None
+        stuck = evidence.standing(_STUCK)
+        return Culprit(Tier.TIMEOUT, stuck, (), ["stuck"]) if stuck else None
     waits, (number, name, *_) = calls(evidence), timeouts[0].fields
     values = {"call": f"{name}, number {int(number):,}" if number else name}
     reports = evidence.current(_LAGGING) if _in_default_group(evidence) else []
@@ -126,7 +134,7 @@ RULE = EndingRule(
     "nccl-timeout",
     '"Watchdog caught collective operation timeout"',
     "the rank that torch finds lagging, or the one silent rank",
-    (TIMEOUT, _COUNTERS, _LAGGING),
+    (TIMEOUT, _COUNTERS, _STUCK, _LAGGING),
     _blame,
     _LINES,
     WATCH_THE_RANKS,

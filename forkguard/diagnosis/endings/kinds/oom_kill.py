@@ -16,12 +16,13 @@ _OOM_KILL = Signature(
     r"""[1-9]\d* oom[-_]kill event | OOMKilled (?!"?:false) | TERM_MEMLIMIT
     | tasks? (?P<ranks>[\d,-]{1,2000}): Out Of Memory | ut of memory: Killed process
     | killed due to the node running low on memory""",
+    ends_launch=True,
 )
 
 _LINES = (
     headline("a worker of {who} was killed for want of host memory", "in-worker named"),
-    headline("{who} was killed for want of host memory"),
-    why("The kernel kills the largest process of a job that is over its memory limit."),
+    headline("{who} {was} killed for want of host memory"),
+    why("The job was over its memory limit, so one of its processes was killed."),
     why("Each worker ends up with its own copy of the dataset's Python objects.", "in-worker"),
     fix("lower num_workers or prefetch_factor, or keep the samples in an array", "in-worker"),
     fix("ask for more memory, as with sbatch --mem, or run fewer ranks on each host"),
@@ -39,9 +40,9 @@ def _blame(evidence: Evidence) -> Culprit | None:
     workers = killed_workers(evidence, signal.SIGKILL)
     killed = [d for d in evidence.deaths if launchers.exit_of(d).signal == signal.SIGKILL]
     # srun may report every task of the host, so only a single one says who was killed.
-    ranks = evidence.writers(workers) or {
-        d.named_ranks[0] for d in killed if len(d.named_ranks) == 1
-    }
+    killed.sort(key=lambda death: death.detail != "OutOfMemory")
+    first = next((death.named_ranks for death in killed if death.named_ranks), ())
+    ranks = evidence.writers(workers) or (first if len(first) == 1 else ())
     conditions = ["in-worker"] if workers else []
     return Culprit(Tier.ORIGIN, [*workers[:1], *killed[:1], *reports], ranks, conditions)
 

@@ -12,9 +12,9 @@ _LINES = (
     headline("{who} raised {exception}"),
     why("A rank that waited for another raises this too, so it is not blamed.", "communication"),
     why("Its traceback has no rank's label.", "several", "named communication"),
-    fix("fix the exception: the other ranks' errors follow from it", "several", "communication"),
-    fix("launch with python -m mpi4py, so that an exception ends every rank", "then-hung"),
-    fix("or with srun --kill-on-bad-exit", "then-hung"),
+    fix("fix the exception: the other ranks' errors follow from it", "witnessed", "communication"),
+    fix("fix the exception", unless="witnessed communication"),
+    fix("have it end every rank: srun --kill-on-bad-exit, or python -m mpi4py", "then-hung"),
     fix("read the last lines of the ranks that did not raise it", "communication several"),
 )
 
@@ -25,7 +25,7 @@ def _first(evidence: Evidence) -> Match | None:
     for death in evidence.deaths[:1]:
         if own := [raised[rank] for rank in death.named_ranks if rank in raised]:
             return own[0]
-        if death.named_ranks and launchers.death_type(death) not in ("exit", "abort"):
+        if launchers.death_type(death) not in ("exit", "abort"):
             return None
     return next(iter(evidence.exceptions), None)
 

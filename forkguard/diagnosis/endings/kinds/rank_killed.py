@@ -13,7 +13,7 @@ from forkguard.diagnosis.logs.programs import launchers
 _LINES = (
     headline("{who} ended without a record, as by a signal", "unrecorded named"),
     headline("ranks ended without a record, as by a signal", "unrecorded"),
-    headline("{who} was killed by {signal}"),
+    headline("{who} {was} killed by {signal}"),
     why("SIGKILL most often comes from the kernel, for want of host memory.", "sigkill"),
     why("Nothing here shows who sent it.", unless="unrecorded"),
     why("The launcher kills the others after the first, so none is named.", "unrecorded", "named"),
@@ -35,6 +35,11 @@ def _blame(evidence: Evidence) -> Culprit | None:
         return Culprit(
             tier, [first], first.named_ranks, conditions, {"signal": signal_name(number)}
         )
+    if blocks := evidence.standing(launchers.HYDRA_DEATH)[1:]:
+        # Intel MPI lists each rank that it has killed. The one that died first may have no block.
+        listed = {r for block in evidence.current(launchers.HYDRA_DEATH) for r in block.named_ranks}
+        lost = evidence.only_other_rank(listed)
+        return Culprit(Tier.UNEXPLAINED, blocks, lost, ["sigkill"], {"signal": "SIGKILL"})
     gone = evidence.matches.of(UNRECORDED)
     ranks = {rank for match in gone for rank in match.named_ranks} - evidence.witnesses
     if not ranks:

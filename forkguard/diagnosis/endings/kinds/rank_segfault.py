@@ -12,17 +12,19 @@ from forkguard.diagnosis.logs.matches import Match, conditions_of
 from forkguard.diagnosis.logs.programs import launchers, tracebacks
 from forkguard.diagnosis.logs.signatures import Signature
 
-# The handlers of Open MPI and of UCX.
+# The handlers of UCX, Open MPI and the Fortran runtimes.
 _CAUGHT = Signature(
-    "Caught signal |] Signal: ",
-    r"(?:Caught signal \d{1,2} \(|\] Signal:) (?P<detail>Segmentation|Bus|Illegal|Floating)",
+    "Caught signal |] Signal: |forrtl: severe|Program received signal",
+    r"""(?:Caught signal \d{1,2} \( | \] Signal: | severe \(174\): | Program received signal)
+    (?P<detail>Segmentation|Bus|Illegal|Floating|SIGSEGV|SIGBUS|SIGFPE)""",
     is_final=True,
 )
 _ABORT_REASON = Signature(
     "Assertion |double free|corrupted |free(): |malloc(): |stack smashing|CUDA error|bad_alloc",
     r"""Assertion [^\0]{0,200}? failed | double free or corruption | corrupted (?:size|double|top)
     | (?:free|malloc)\(\): | stack smashing detected
-    | (?:what\(\)|with exception): (?:CUDA error|std::bad_alloc)""",
+    | (?:what\(\)|with exception): (?:(?P<detail>CUDA) error|std::bad_alloc)""",
+    is_clue=True,
     is_final=True,
 )
 _FAULTS = (
@@ -40,9 +42,13 @@ _LINES = (
     headline("{who} crashed with {signal}"),
     why("A rank that only waited or lost a peer aborts too, so it is not blamed.", "unexplained"),
     why("This is a fault in native code, not a lack of memory.", unless="aborted"),
-    fix("read what that rank printed last: a library that aborts says why", "aborted"),
-    fix("export PYTHONFAULTHANDLER=1, to see the Python line next time", unless="has-line native"),
-    fix("run with ulimit -c unlimited, and open the core file in gdb"),
+    fix("export CUDA_LAUNCH_BLOCKING=1, to see the line whose kernel fails", "cuda"),
+    fix("read what that rank printed last: a library that aborts says why", "aborted", "cuda"),
+    fix(
+        "export PYTHONFAULTHANDLER=1, to see the Python line next time",
+        unless="has-line native cuda",
+    ),
+    fix("run with ulimit -c unlimited, and open the core file in gdb", unless="cuda"),
 )
 
 
@@ -85,7 +91,9 @@ def _blame(evidence: Evidence) -> Culprit | None:
     }
     if not certain:
         return Culprit(Tier.UNEXPLAINED, [first], (), conditions | {"unexplained"}, values)
-    quoted = [*evidence.standing(_ABORT_REASON)[:is_abort], *dumps, first]
+    reasons = evidence.standing(_ABORT_REASON) if is_abort else []
+    conditions |= {"cuda" for reason in reasons if reason.detail}
+    quoted = [*reasons[:1], *dumps, first]
     return Culprit(Tier.DEATH, quoted, ranks, conditions, values, dumps[0].where if dumps else None)
 
 

@@ -32,10 +32,10 @@ _NO_SERVER = Signature(
     r"client socket has timed out | RendezvousTimeoutError (?![(,)]) | Error: Socket Timeout",
     is_witness=True,
 )
-_ANNOUNCED = Signature("MEMBER: ", rf"GLOBAL_RANK: {RANK}, MEMBER:", is_clue=True)
 
 _LINES = (
-    headline("{who} never joined, and the others timed out at torch's store", "named"),
+    headline("{who} did not join a group in time, at torch's store", "named"),
+    headline("a process could not reach torch's store in time", "unreachable"),
     headline("the job timed out at torch's store, waiting for a process that never joined"),
     why("Only {joined} joined."),
     why("The awaited key is that rank's.", "key"),
@@ -45,7 +45,7 @@ _LINES = (
         "check that every host was started, and reaches the same MASTER_ADDR and port", unless="key"
     ),
     fix("have every rank call init_process_group and each new_group, in the same order", "key"),
-    fix("raise the timeout, if that rank is only slow to start", "key"),
+    fix("raise the timeout, if that rank is only late, as when it alone prepares data", "key"),
 )
 
 
@@ -75,10 +75,11 @@ def _blame(evidence: Evidence) -> Culprit | None:
         launchers.TORCHRUN_PID, *launchers.DEATHS
     )
     conditions, values = ["agents"] * (has_no_ranks and not evidence.place_of(messages)), {}
+    conditions += ["unreachable"] * ("client socket" in messages[0].quote.text)
     ranks = evidence.silent_rank()
     for count in [match for match in messages if match.kind is _CLIENTS and match.detail][:1]:
         joined, size = int(count.detail), int(count.fields[0])
-        announced = {match.named_ranks[0] for match in evidence.matches.of(_ANNOUNCED)}
+        announced = evidence.announced
         values["joined"] = f"{joined:,} of {size:,}"
         if len(announced) == joined and size == evidence.stated_size:
             ranks, conditions = evidence.others(announced), ["too-few"]
@@ -89,7 +90,7 @@ RULE = EndingRule(
     "store-timeout",
     '"waiting for clients", "wait timeout after"',
     "the rank of the awaited key, or those that never started",
-    (_KEY, _CLIENTS, _NCCL_ID, _NO_SERVER, _ANNOUNCED),
+    (_KEY, _CLIENTS, _NCCL_ID, _NO_SERVER),
     _blame,
     _LINES,
     WATCH_THE_RANKS,

@@ -6,9 +6,7 @@ from forkguard._util.text import duration
 from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import WATCH_THE_RANKS, Culprit, EndingRule, Tier
-from forkguard.diagnosis.logs.programs import launchers
-
-_LONGEST_STEP = 1800  # seconds
+from forkguard.diagnosis.logs.programs import launchers, silence
 
 _LINES = (
     headline("the job reached its time limit, after {silence} of silence", "silent"),
@@ -30,7 +28,7 @@ def _blame(evidence: Evidence) -> Culprit | None:
         return None
     if seconds is None:
         return Culprit(Tier.STOPPED, messages[:1])
-    conditions = ["silent" if seconds > _LONGEST_STEP else "active"]
+    conditions = ["silent" if seconds > silence.LONGEST_STEP else "active"]
     return Culprit(
         Tier.STOPPED, messages[:1], (), conditions, {"silence": duration(max(60, seconds))}
     )

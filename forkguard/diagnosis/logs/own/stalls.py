@@ -6,9 +6,10 @@ from typing import Collection, Iterator, Sequence
 
 from forkguard.catalogue import Advice, restart
 from forkguard.diagnosis.logs.candidates import SURVIVED, Candidate
-from forkguard.diagnosis.logs.matches import Kind, Match, Matches, Quote
+from forkguard.diagnosis.logs.matches import Kind, Match, Matches
 from forkguard.diagnosis.logs.own import messages, stall_records
 from forkguard.diagnosis.logs.own.data_lines import DataLines
+from forkguard.diagnosis.logs.reader.quotes import Quote
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import wording
 from forkguard.diagnosis.stalls.states import History

@@ -15,6 +15,7 @@ WRITER = Kind()  # any line of a rank's, which shows that the log has that rank'
 PROGRESS_PATTERN = (
     r"(?:(?<![Jj]ob )[Ss]tep|[Ee]poch|[Ii]ter(?:ation)?|[Bb]atch|[Uu]pdate)[\"']?[ :=#\[]{1,3}\d"
     r"|\| [1-9]\d{0,8}/\d{1,9} \["  # tqdm
+    r'|throughput: [1-9]|" 200 OK'  # a server
 )
 _PROGRESS = re.compile(rf"(?:{PROGRESS_PATTERN})[^\n]{{0,100}}")
 _FINISH_WORDS = ("exit", "finished", "complete", "done", "succe")
@@ -25,11 +26,11 @@ _FINISH = re.compile(
     | (?:finished|completed)[ ]normally | finished[ ](?:successfully|training) | ^done[.!]?$)""",
     re.X | re.I | re.M,
 )
-_SIZE_PHRASES = ("orld size", "orld_size", "WORLD_SIZE", "orovod size", " -np ")
+_SIZE_PHRASES = ("orld size", "orld_size", "WORLD_SIZE", "orovod size", "MEMBER: ", " -np ")
 _WORLD_SIZE = re.compile(
     r"""(?:mpirun|mpiexec|horovodrun|srun)\b[^\n]{0,200}?\s(?:-np?|--np|--ntasks)[ =](\d{1,7})\b
-    | (?:world|horovod|hvd|comm|mpi)[ _.]?size(?:\(\))?["']?[ =:]{1,3}(\d{1,7})\b
-    | \b(?:rank[ ](?P<rank>\d{1,7})|member:[ ]\d+)[ ]?(?:of|/)[ ]?(\d{1,7})\b
+    | (?<!local[ _])(?:world|horovod|hvd|comm|mpi)[ _.]?size(?:\(\))?["']?[ =:]{1,3}(\d{1,7})\b
+    | (?:\b|_)rank:?[ ](?P<rank>\d{1,7})(?:,[ ]member:[ ]\d+)?[ ]?(?:of|/)[ ]?(\d{1,7})\b
     | (?<!of[ ])\b(\d{1,7})[ ]ranks\b(?!:)""",
     re.X | re.I,
 )
@@ -40,7 +41,7 @@ def _find(text: RankText) -> Iterator[Match]:
     """These patterns need word boundaries. Each is slow, so it runs only where it can match."""
     view, lowered = text.spaced, text.spaced.text.lower()
     for found in re.finditer("\n\0", view.text):
-        yield match_at(WRITER, view, found.start(), is_quoted=False)
+        yield match_at(WRITER, view, found.start())
     for kind, pattern, can_match in (
         (PROGRESS, _PROGRESS, True),
         (FINISH, _FINISH, any(word in lowered for word in _FINISH_WORDS)),
@@ -48,8 +49,7 @@ def _find(text: RankText) -> Iterator[Match]:
         (PID, _PID, text.is_log_start),
     ):
         for found in pattern.finditer(view.text) if can_match else ():
-            # Masking a quote is slow, and most lines of a log show progress.
-            match = match_at(kind, view, found.start(), is_quoted=kind is not PROGRESS)
+            match = match_at(kind, view, found.start())
             if found.lastindex:
                 named = parse_ranks(found.groupdict().get("rank") or "")
                 match = match._replace(detail=found[found.lastindex], named_ranks=named)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import signal
-from typing import Collection, NamedTuple, Sequence
+from typing import Collection, Iterable, NamedTuple, Sequence
 
 from forkguard.diagnosis.logs.matches import Kind, Match, Matches
 from forkguard.diagnosis.logs.programs import job
@@ -29,13 +29,14 @@ _TORCHRUN_ENTRY = rf"""(?<!_)rank: {RANK} (?:\(local_rank: (\d+)\))? exitcode:
 
 # The detail of a death is the launcher's word or number for it: see exit_of.
 _death = functools.partial(Signature, is_final=True)
+_last_word = functools.partial(Signature, is_final=True, ends_launch=True)
 DEATHS = (
     RECORDED_DEATH := Kind(is_final=True),
-    _death(
+    _last_word(
         "noticed that process rank|exited on signal",
         rf"noticed that process rank {RANK} {GAP} exited on (?P<detail>signal \d{{1,2}})",
     ),
-    _death(
+    _last_word(
         "Process name:",
         rf"""Process name: (?:\[\[\d+,\d+\], | \[[\w@.-]+,)? {RANK} \]*
         Exit code: (?P<detail>\d{{1,3}})""",
@@ -45,13 +46,15 @@ DEATHS = (
         rf"""srun: error: [^\0]{{0,80}}? tasks? (?P<ranks>[\d,-]{{1,2000}}):
         (?P<detail>Exited (?:with exit code \d{{1,3}})? | {_SIGNAL_WORD})""",
     ),
-    ROOT_CAUSE := _death("first observed failure", rf"observed failure {GAP} {_TORCHRUN_ENTRY}"),
+    ROOT_CAUSE := _last_word(
+        "first observed failure", rf"observed failure {GAP} {_TORCHRUN_ENTRY}"
+    ),
     TORCHRUN_ENTRY := _death("exitcode  :|exitcode :", _TORCHRUN_ENTRY),
     # torchrun prints this before its table, and also before a restart. It has only a local rank.
-    TORCHRUN_FAILED := _death(
+    TORCHRUN_FAILED := _last_word(
         "failed (exitcode:", r"failed \(exitcode: (?P<detail>-?\d{1,3})\) local_rank: (\d{1,4}) \("
     ),
-    _HYDRA_DEATH := _death(
+    HYDRA_DEATH := _death(
         "BAD TERMINATION",
         rf"""BAD TERMINATION OF [^\0]{{0,50}}? (?:RANK {RANK})? PID {GAP}
         (?P<detail>(?:SIGNAL|CODE): \d{{1,3}})""",
@@ -61,19 +64,23 @@ DEATHS = (
     _death(
         "exit with status code", rf"Process {RANK} exit with status code (?P<detail>\d{{1,3}})\."
     ),
-    _death("exits with return code", r"exits with return code = (?P<detail>-?\d{1,3})"),
-    _death(
+    _DEEPSPEED_DEATH := _last_word(
+        "exits with return code", r"exits with return code = (?P<detail>-?\d{1,3})"
+    ),
+    # These two count the processes of one host. That number is their field.
+    LIGHTNING_DEATH := _death(
         "Child process with PID",
-        rf"""(?:\[rank: {RANK}\])? Child process with PID \d+ terminated with code
-        (?P<detail>-?\d{{1,3}})\.""",
+        r"""(?:\[rank: (\d{1,4})\])? Child process with PID \d+ terminated with code
+        (?P<detail>-?\d{1,3})\.""",
     ),
     SPAWN_DEATH := _death(
         "terminated with signal SIG",
-        rf"(?:process {RANK})? terminated with signal (?P<detail>SIG(?:KILL|TERM|SEGV|ABRT|BUS))",
+        r"(?:process (\d{1,4}))? terminated with signal (?P<detail>SIG(?:KILL|TERM|SEGV|ABRT|BUS))",
     ),
     _death(
         "died from signal|exited with code",
-        rf"(?:^|:) rank {RANK} (?:died from|exited with) (?P<detail>(?:signal|code) \d{{1,3}})",
+        rf"(?m)(?:^|: )rank {RANK} (?:died from|exited with) (?P<detail>(?:signal|code) \d{{1,3}})",
+        keeps_spaces=True,
     ),
     # A shell prints this for its own command, so the line's label is the rank.
     SHELL_DEATH := _death(
@@ -103,12 +110,14 @@ PEER_LOST = (
     Signature(
         "gloo/transport|MPID|MPIR_",
         r"(?:gloo/transport|MPID|MPIR_) [^\0]{0,120}? (?:(?:closed|reset) by peer|socket closed)",
+        from_each_rank="gloo/transport",
         is_witness=True,
     ),
     Signature(
         # The host of torch's store is gone.
         "Failed to recv, got 0|RendezvousConnectionError|got error: Connection reset",
-        r"[Ee]rror: Failed to recv, got 0 | RendezvousConnectionError: | got error: Connection res",
+        r"""(?:Error|got error): Failed to recv, got 0 | RendezvousConnectionError:
+        | got error: Connection reset""",
         is_witness=True,
     ),
 )
@@ -123,6 +132,11 @@ SIGNATURES = (
     *PEER_LOST,
     *SCHEDULER_KILLS,
     SLURM_CANCELLED := _death("CANCELLED AT"),
+    REQUEUED := _last_word("DUE TO PREEMPTION|DUE TO JOB REQUEUE|DUE TO NODE FAIL"),
+    SPAWN_EXCEPTION := Signature(
+        "with the following error", r"-- Process (\d{1,4}) terminated with the"
+    ),
+    _STOPPING := Signature("closing signal|Killing subprocess"),
     INTERRUPTED := Signature("KeyboardInterrupt|^C", is_clue=True),
     # After one of these, the launcher itself kills the ranks that are left.
     _CLEAN_UP := Signature(
@@ -131,6 +145,7 @@ SIGNATURES = (
     ),
     TORCHRUN := Signature(
         "torch.distributed.elastic|torch/distributed/elastic|torchrun"
+        "|torch/distributed/run.py|torch.distributed.run|for each process to be 1"
         "|elastic/errors.html|received by PID",
         is_clue=True,
     ),
@@ -169,9 +184,34 @@ def is_torchrun(matches: Matches) -> bool:
     return matches.has(TORCHRUN, TORCHRUN_FAILED, TORCHRUN_ENTRY)
 
 
+def has_inner_launcher(matches: Matches) -> bool:
+    """Whether a label such as srun's may stand for a host's launcher, and not for a rank."""
+    ranks = matches.of(job.NCCL_RANK)
+    size = max((int(match.detail) for match in ranks), default=0)
+    is_mislabelled = any(
+        int(match.detail) == size and match.rank not in (None, *match.named_ranks)
+        for match in ranks
+    )
+    return (
+        is_torchrun(matches)
+        or is_mislabelled
+        or matches.has(SPAWN_DEATH, SPAWN_EXCEPTION, _DEEPSPEED_DEATH)
+    )
+
+
+def first_lines(matches: Iterable[Match]) -> dict[str, int]:
+    """By file."""
+    return {m.quote.file: m.quote.line for m in sorted(matches, key=lambda m: -m.quote.line)}
+
+
+def stopping_lines(matches: Matches) -> dict[str, int]:
+    """Where each file's launcher begins to stop the ranks that are left."""
+    return first_lines(matches.of(_STOPPING, _CLEAN_UP))
+
+
 def rank_deaths(matches: Matches) -> list[Match]:
-    """Return the deaths in their order. Around torchrun, srun's tasks are nodes and not ranks."""
-    is_nested, has_table = is_torchrun(matches), matches.has(ROOT_CAUSE)
+    """Return the deaths in their order. Around a launcher, srun's tasks are nodes and not ranks."""
+    is_nested, has_table = has_inner_launcher(matches), matches.has(ROOT_CAUSE)
     deaths = [
         death._replace(named_ranks=(death.rank,))
         if death.kind is SHELL_DEATH and death.rank is not None and not is_nested
@@ -190,15 +230,14 @@ def is_stop(death: Match) -> bool:
 
 def unforced_deaths(matches: Matches) -> list[Match]:
     """Leave out the ranks that were told to stop, or that the launcher killed as it cleaned up."""
-    clean_ups = matches.of(_CLEAN_UP, SLURM_CANCELLED, *SCHEDULER_KILLS)
-    since = {m.quote.file: m.quote.line for m in sorted(clean_ups, key=lambda m: -m.quote.line)}
-    is_one_of_many = len(matches.of(_HYDRA_DEATH)) > 1  # Intel MPI lists the ranks that it killed.
+    since = first_lines(matches.of(_CLEAN_UP, SLURM_CANCELLED, *SCHEDULER_KILLS))
+    is_one_of_many = len(matches.of(HYDRA_DEATH)) > 1  # Intel MPI lists the ranks that it killed.
 
     def is_forced(death: Match) -> bool:
         number = exit_of(death).signal
         if is_stop(death):
             return True
-        if death.kind is _HYDRA_DEATH and is_one_of_many:
+        if death.kind is HYDRA_DEATH and is_one_of_many:
             return number == signal.SIGKILL
         is_late = death.quote.line > since.get(death.quote.file, death.quote.line)
         is_first = death.kind in (ROOT_CAUSE, TORCHRUN_FAILED)
@@ -210,7 +249,7 @@ def unforced_deaths(matches: Matches) -> list[Match]:
 def first_deaths(matches: Matches) -> list[Match]:
     """Return the first death in each log of a rank that was no witness."""
     firsts: dict[str, Match] = {}
-    witnesses = {match.rank for match in matches.of(*matches.witness_kinds())}
+    witnesses = {match.rank for match in matches.where(lambda kind: kind.is_witness)}
     for death in unforced_deaths(matches):
         if not (death.named_ranks and witnesses.issuperset(death.named_ranks)):
             firsts.setdefault(death.quote.file, death)

@@ -23,7 +23,7 @@ WITH_STACK = (*OWN_EXCEPTIONS, WORKER_DEATH, COMMUNICATION_ERROR, FATAL_DUMP)
 HAS_SEQUEL = "has-sequel"  # the condition of an exception whose handler raised another
 
 _TOKEN = re.compile(
-    r"""(?P<end>\0) | (?P<start>Traceback\s\(most\srecent|Exception\signored\sin)
+    r"""(?P<end>\0) | (?P<start>Traceback\s\(most\srecent|Exception\s(?:ignored\sin|in\sthread))
     | Fatal\sPython\serror:\s(?P<fatal>\w+) | (?P<thread>(?:Current\st|T)hread\s0x)
     | (?P<sequel>During\shandling\sof|The\sabove\sexception\swas)
     | File\s+"+(?P<file>[^"\0]{1,1000})"+,\s+line\s+(?P<line>\d{1,9}),?
@@ -112,6 +112,8 @@ def _classify(
     call = without_spaces(view.text[max(call_start, error.start() - 2000) : error.start()])
     if _NO_MEMORY.search(message) and message.startswith("OSError") and _FORK_CALL.search(call):
         return FORK_ENOMEM
+    if any(frame.function == "_run_finalizers" for frame in frames):  # It only prints the error.
+        return None
     if "CalledProcessError" in error[0] and any(_LAUNCHER_FILE.search(f.file) for f in frames):
         return None
     return kind_of(message, frames[-1].file) if frames else None
@@ -151,7 +153,9 @@ def _find(text: RankText) -> Iterator[Match]:
             dump = None
             if token["fatal"]:
                 dump = match_at(FATAL_DUMP, view, token.start())._replace(detail=token["fatal"])
-            is_ignored = "ignored" in token[0] or (is_ignored and not frames and not token["end"])
+            is_ignored = token[0].startswith("Exception") or (
+                is_ignored and not frames and not token["end"]
+            )
             frames, call_start, is_other_thread = [], token.end(), False
 
 

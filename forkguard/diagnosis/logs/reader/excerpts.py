@@ -6,7 +6,7 @@ Parsing is far slower than searching, so this is what makes a large log fast.
 from __future__ import annotations
 
 import functools
-from typing import Callable, Collection, Iterable, Iterator, NamedTuple
+from typing import Callable, Collection, Iterable, Iterator, NamedTuple, Sequence
 
 from ahocorasick_rs import AhoCorasick, Implementation
 
@@ -15,6 +15,7 @@ _MESSAGE_CONTEXT, _SAMPLE_CONTEXT, _CLUE_CONTEXT = 8 << 10, 2 << 10, 256
 # How much text is parsed for one phrase. After that, only its last match in each chunk is.
 _MESSAGE_BUDGET, _CLUE_BUDGET = 3 << 20, 64 << 10
 _MAX_EXCERPT, _OVERLAP = 256 << 10, 16 << 10
+_MOST_SINGLE_LINES = 1 << 15
 _MAX_PHRASE, _MAX_LINE = 64, 4 << 10
 
 
@@ -22,6 +23,7 @@ class Excerpt(NamedTuple):
     first_line: int
     text: str
     repeats_up_to: int = 0  # Lines up to this number were in the previous excerpt too.
+    numbers: Sequence[int] = ()  # of its lines, if they are not adjacent in the log
 
 
 class Extractor(NamedTuple):
@@ -39,9 +41,21 @@ def _automaton(phrases: tuple[str, ...]) -> AhoCorasick:
 
 
 class ExcerptFinder:
-    """Finds one log's excerpts: the lines around a message, and only the line of a clue."""
+    """Finds one log's excerpts: the lines around a message, and only the line of a clue.
 
-    def __init__(self, messages: Collection[str], clues: Collection[str]) -> None:
+    Past its budget, a phrase in `from_each_rank` still gets its own lines, with nothing around.
+    """
+
+    def __init__(
+        self,
+        messages: Collection[str],
+        clues: Collection[str],
+        from_each_rank: Collection[str] = (),
+    ) -> None:
+        self._from_each_rank = frozenset(from_each_rank)
+        self._single_lines: set[int] = set()  # their offsets in the current buffer
+        self._single_lines_left = _MOST_SINGLE_LINES
+        self.has_missed_a_rank = False
         self._messages = frozenset(messages)
         self._budgets = {
             **dict.fromkeys(clues, _CLUE_BUDGET),
@@ -64,6 +78,24 @@ class ExcerptFinder:
             self.has_sampled |= is_message
             last, context = buffer.rfind(phrase), min(context, _SAMPLE_CONTEXT)
             yield last - context, last + context // 2
+        while at >= 0 and phrase in self._from_each_rank and not self.has_missed_a_rank:
+            self._single_lines.add(_line_start(buffer, at))
+            self._single_lines_left -= 1
+            self.has_missed_a_rank = not self._single_lines_left
+            at = buffer.find(phrase, at + 1)
+
+    def _take_single_lines(
+        self, buffer: str, number: int, read: Sequence[tuple[int, int]]
+    ) -> Iterator[Excerpt]:
+        """`number` is that of the buffer's first line. The spans in `read` get excerpts anyway."""
+        starts = sorted(at for at in self._single_lines if not any(a <= at < b for a, b in read))
+        self._single_lines = set()
+        numbers = []
+        for previous, start in zip([0, *starts], starts):
+            number += buffer.count("\n", previous, start)
+            numbers.append(number)
+        lines = (buffer[start : start + _MAX_LINE].partition("\n")[0] for start in starts)
+        yield from [Excerpt(numbers[0], "\n".join(lines), numbers=numbers)] if numbers else []
 
     def _flush(self) -> Iterator[Excerpt]:
         if self._pending:
@@ -75,7 +107,7 @@ class ExcerptFinder:
 
     def _append(self, number: int, text: str) -> Iterator[Excerpt]:
         excerpt = self._pending or Excerpt(number, "")
-        number, text, repeats_up_to = excerpt._replace(text=excerpt.text + text)
+        number, text, repeats_up_to, _ = excerpt._replace(text=excerpt.text + text)
         while len(text) > _MAX_EXCERPT:
             end = _line_start(text, _MAX_EXCERPT)
             yield Excerpt(number, text[:end], repeats_up_to)
@@ -97,8 +129,9 @@ class ExcerptFinder:
             for phrase in phrases:
                 spans += self._spans_around(phrase, buffer, max(0, len(tail) - _MAX_PHRASE))
 
-            counted, number = 0, tail_line
-            for start, end in _merged(spans):
+            counted, number, spans = 0, tail_line, _merged(spans)
+            yield from self._take_single_lines(buffer, tail_line, spans)
+            for start, end in spans:
                 wanted = max(wanted, end)
                 start, end = max(_line_start(buffer, start), taken), min(end, len(buffer))
                 if start >= end:

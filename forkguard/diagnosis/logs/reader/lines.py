@@ -175,4 +175,6 @@ def parse(excerpt: Excerpt, file_rank: int | None, content: Pattern[str]) -> lis
         start, number = found[index - 1][-1], excerpt.first_line + index
         found[index] = [start._replace(number=number, body=raws[index], separator=separator)]
     lines = (line for group in found for line in group if line.body.strip())
+    if numbers := excerpt.numbers:
+        lines = (line._replace(number=numbers[line.number - numbers[0]]) for line in lines)
     return [part for line in lines for part in _split_long(line)]

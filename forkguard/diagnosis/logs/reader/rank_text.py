@@ -6,11 +6,10 @@ import itertools
 from bisect import bisect_right
 from typing import Iterable, Sequence
 
-from forkguard._util.masking.logs import masked
 from forkguard.diagnosis.logs.reader.lines import Line
+from forkguard.diagnosis.logs.reader.quotes import QUOTE_LENGTH, Quote
 
 _RANK_BOUNDARY = "\0"
-_QUOTE_LENGTH = 200
 
 
 def without_spaces(text: str) -> str:
@@ -30,22 +29,11 @@ class View:
     def line_at(self, position: int) -> Line:
         return self._lines[self._index(position)]
 
-    def quote_at(self, position: int) -> str:
+    def quote_at(self, position: int) -> Quote:
         index = self._index(position)
-        body = self._lines[index].body
-        if len(body) <= _QUOTE_LENGTH:
-            return masked(body).strip()
-        start = max(0, self._column(index, position) - _QUOTE_LENGTH // 5)
-        end = start + _QUOTE_LENGTH
-        return "..." * (start > 0) + masked(body, start, end).strip() + "..." * (end < len(body))
-
-    def _column(self, index: int, position: int) -> int:
-        body, offset = self._lines[index].body, position - self._starts[index]
-        if self._starts[index + 1] - self._starts[index] >= len(body):
-            return offset
-        # This view has no white space, so the offset counts only the other characters.
-        columns = (column for column, character in enumerate(body) if not character.isspace())
-        return next(itertools.islice(columns, offset, None), len(body))
+        line, before = self._lines[index], self.text[self._starts[index] : position]
+        offset = len(without_spaces(before)) if len(line.body) > QUOTE_LENGTH else 0
+        return Quote(self.file, line.number, line.body, offset)
 
     def around(self, start: int, end: int, distance: int) -> str:
         """Return the text near a match that the same rank wrote."""
