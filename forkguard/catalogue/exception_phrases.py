@@ -14,6 +14,7 @@ COMMUNICATION_PHRASES = (
     "appears not to match sizes",
     "wait timeout after",
     "waiting for clients",
+    "Timed out initializing process group",
     "is setting up NCCL communicator",
     "client socket has timed out",
     "Failed to recv, got 0 bytes",
@@ -24,6 +25,7 @@ COMMUNICATION_PHRASES = (
     "Barrier timed out",
     "stopped sending heartbeats",
     "RPC call to",
+    "Engine iteration timed out",
     "MPI_ERR_",
     "Horovod has been shut down",
 )

@@ -8,11 +8,12 @@ from forkguard.cli.common import say, write
 from forkguard.config import settings
 from forkguard.diagnosis import merge
 from forkguard.errors import InputError
+from forkguard.launch import supervisor
 from forkguard.records import kept_lines, reader, runs
 
 
 def summarise(
-    run: runs.Run, config: settings.Settings, has_job_failed: bool, printed: set[str]
+    run: runs.Run, config: settings.Settings, result: supervisor.Ending, printed: set[str]
 ) -> bool:
     """Print the summary, if there is anything to say. Return whether --fail-on is reached."""
     try:
@@ -20,6 +21,13 @@ def summarise(
     except InputError as error:
         files = []
         say(str(error))
+    has_job_failed = result.status != 0
+    if not has_job_failed and any(file.header and file.header.is_rank for file in files):
+        from forkguard.cli import job_record
+
+        job_record.write(
+            run, result
+        )  # A later report must not take a rank's failure for the job's.
     report = merge.merge(run.directory, files, run=run.id, may_have_failed=has_job_failed)
     kept_lines.save(run)
     if config.baseline or config.allow:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import signal
 from importlib import import_module
 from typing import NoReturn
@@ -17,7 +15,6 @@ from forkguard.launch import supervisor
 from forkguard.records import runs
 
 _PASSED, _LEVEL_REACHED, _FAILED = range(3)
-_SLURM_DELAY = 90  # seconds. Slurm checks time limits about twice a minute.
 
 # A job that dies of one of these was stopped on purpose, so no message is printed.
 _QUIET_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)
@@ -31,23 +28,6 @@ def _say_no_summary(run: runs.Run, cause: str) -> None:
     say(f"the job has ended, but there is no summary: {cause}. Its records are in {run.directory}")
 
 
-def _record_end(run: runs.Run, result: supervisor.Ending) -> None:
-    from forkguard.records.runs.writing import make_record, write_observations
-
-    stopped, limit = result.stopped_at, os.environ.get("SLURM_JOB_END_TIME", "")
-    record = make_record(
-        "job",
-        signal=result.fatal_signal,
-        status=0 if result.fatal_signal else result.status,
-        stopped_us=stopped and int(stopped * 1e6),
-        is_at_time_limit=bool(
-            stopped and limit.isdecimal() and abs(stopped - int(limit)) < _SLURM_DELAY
-        ),
-    )
-    with contextlib.suppress(OSError):  # The summary then says what is wrong with the directory.
-        write_observations(run, [record])
-
-
 def _summarise_and_check(
     run: runs.Run, settings: Settings, result: supervisor.Ending, printed_titles: set[str]
 ) -> bool:
@@ -55,13 +35,16 @@ def _summarise_and_check(
 
     def summarise() -> int:
         try:
-            _record_end(run, result)
+            if result.status:
+                from forkguard.cli import job_record
+
+                job_record.write(run, result)
             runs.end(run)
             if settings.quiet and not _has_fail_level(settings):
                 return _PASSED
             from forkguard.cli import summary
 
-            is_level_reached = summary.summarise(run, settings, result.status != 0, printed_titles)
+            is_level_reached = summary.summarise(run, settings, result, printed_titles)
             return _LEVEL_REACHED if is_level_reached else _PASSED
         except Exception as error:
             _say_no_summary(run, f"{type(error).__name__}: {error}")

@@ -337,6 +337,10 @@ CASES = {
         STEPS + TIME_LIMIT + on(1, raised("OSError: x")) + on(0, raised(LOST)),
         "time-limit []",
     ),
+    "a loader times out after the fork": (
+        on(1, JAX_FORK + raised("RuntimeError: DataLoader timed out after 60 seconds")),
+        "fork-deadlock [1]",
+    ),
     "scancel": (
         STEPS + "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T09:00:00 ***\n",
         "cancelled []",

@@ -6,8 +6,20 @@ import re
 import signal
 
 import pytest
-from support import FORKGUARD, HEALTHY_MPI, JOBS, PYTHON, place, slurm, validate, where
-from support.stall_jobs import ENVIRONMENT, compile_mpi, launch, on
+from support import (
+    FORKGUARD,
+    HEALTHY_MPI,
+    JOBS,
+    PYTHON,
+    cuda_stack,
+    ml_stack,
+    place,
+    python,
+    slurm,
+    validate,
+    where,
+)
+from support.stall_jobs import ENVIRONMENT, TORCHRUN, compile_mpi, launch, on
 
 TORCH_JOB = JOBS / "failing_torch_job.py"
 
@@ -178,3 +190,79 @@ def test_under_srun_the_records_cannot_tell_who_was_killed_first(sandbox):
     assert verdict(sandbox.report()["ended_by"]) == ("rank-killed", [])
     assert "No record shows how ranks 0, 1 ended" in result.stderr
     assert verdict(explained(sandbox, result)) == ("rank-killed", [1])
+
+
+@pytest.mark.slurm
+@pytest.mark.namespaces
+def test_slurms_memory_limit(sandbox):
+    accounting = "Type=jobacct_gather/linux", "Frequency=1", "Params=OverMemoryKill"
+    cluster = slurm(
+        *(f"JobAcctGather{line}" for line in accounting), "SelectTypeParameters=CR_CPU_Memory"
+    )
+    code = "import time; held = b'x' * (200 << 20); time.sleep(60)"
+    result = sandbox.run(*cluster, "srun", "-l", "-n", 2, "--mem=100", PYTHON, "-c", code)
+    assert verdict(explained(sandbox, result)) == ("oom-kill", [])
+
+
+@pytest.mark.slurm
+@pytest.mark.namespaces
+def test_a_node_goes_down(sandbox):
+    fail = "scontrol update nodename=$SLURMD_NODENAME state=down reason=test; sleep 60"
+    ending = explained(sandbox, sandbox.run(*slurm(), "srun", "sh", "-c", fail))
+    assert verdict(ending) == ("node-failure", [])
+    assert os.uname().nodename.partition(".")[0] in ending["summary"]
+
+
+@pytest.mark.ml
+def test_a_jax_process_misses_a_barrier(sandbox):
+    job = sandbox.write(
+        "job.py",
+        """
+        import os, time, jax
+        rank, address = int(os.environ["RANK"]), f"127.0.0.1:{int(os.environ['MASTER_PORT']) + 1}"
+        options = {"coordinator_bind_address": address, "shutdown_timeout_seconds": 1}
+        jax.distributed.initialize(address, 2, rank, **options)
+        if rank == 1:
+            time.sleep(60)
+        jax._src.distributed.global_state.client.wait_at_barrier("restored", 1000)
+        """,
+    )
+    command = "python", *TORCHRUN, "--nproc-per-node", 2, job
+    result = sandbox.guard(*command, stack=ml_stack(), env=ENVIRONMENT)
+    assert verdict(explained(sandbox, result)) == ("jax-coordination", [1])
+    assert verdict(sandbox.report()["ended_by"]) == ("jax-coordination", [1])
+
+
+@pytest.mark.pythons
+def test_ctrl_c_after_a_fork_warning(sandbox):
+    job = sandbox.write(
+        "job.py",
+        """
+        import os, signal, threading, time
+        lock = threading.Lock()
+        lock.acquire()
+        threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+        if not os.fork():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            os.killpg(0, signal.SIGINT) if not lock.acquire(timeout=1) else os._exit(0)
+        os.wait()
+        """,
+    )
+    assert verdict(explained(sandbox, sandbox.run(python("3.12"), job))) == ("fork-deadlock", [])
+
+
+@pytest.mark.cuda
+def test_cuda_in_a_forked_worker(sandbox):
+    job = sandbox.write(
+        "job.py",
+        """
+        import torch
+        torch.ones(1).cuda()
+        def collate(_):
+            return torch.ones(1).cuda()  # blame
+        list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate))
+        """,
+    )
+    ending = explained(sandbox, sandbox.guard("python", job, stack=cuda_stack()))
+    assert (ending["kind"], where(ending)) == ("cuda-after-fork", place(job))
+    assert sandbox.report()["ended_by"]["problem"] == "cuda-after-fork"

@@ -1,11 +1,12 @@
 """What `run` and `report` say of a failure, with plain Python as the ranks and the launcher."""
 
+import json
 import os
 import re
 import time
 
 import pytest
-from support import FORKGUARD, PYTHON, place, python, where
+from support import DATA, FORKGUARD, PYTHON, place, python, validate, where
 from support.pythons import PYTHON_VERSIONS, each_python
 
 LAUNCHER = """
@@ -206,3 +207,21 @@ def test_a_fatal_fork_is_the_ending(sandbox, fake_libfabric, mode, problem):
     sandbox.guard(PYTHON, job, mode=mode)
     ending = sandbox.report()["ended_by"]
     assert (ending["kind"], ending["problem"]) == (problem or "rank-exception", problem)
+
+
+def test_stored_records_of_a_failure_still_open(sandbox):
+    sample = DATA / "samples/records-format-1-endings"
+    for line in (line for path in sample.iterdir() for line in path.read_text().splitlines()):
+        validate(json.loads(line), "record")
+    ending = sandbox.report(sample)["ended_by"]
+    assert (ending["summary"], ending["witnesses"]) == ("rank 1 raised KeyError", [0, 2])
+    assert where(ending) == ("/app/train.py", 42)
+
+
+def test_records_from_before_endings_show_no_failure(sandbox):
+    assert sandbox.report(DATA / "samples/records-format-1")["ended_by"] is None
+
+
+def test_every_type_of_record_fits_the_schema(sandbox):
+    fail_rank_1(sandbox, "os.execv(sys.executable, [sys.executable, '-c', '1 / 0'])")
+    assert all(map(sandbox.records, ["left", "exception", "end", "death", "stop", "job"]))

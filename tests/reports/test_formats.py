@@ -22,6 +22,7 @@ from support.readers import (
 from forkguard._util.text import printable
 from forkguard.diagnosis import merge
 from forkguard.diagnosis.logs.explanation import explain
+from forkguard.diagnosis.logs.reader.quotes import Quote
 from forkguard.diagnosis.model import BaselineEntry
 from forkguard.records import reader
 from forkguard.records.sites import Frame
@@ -244,11 +245,14 @@ def outcomes_containing(text):
     )
     explanation = sample_explanation()
     found = explanation.findings[0]
-    quotes = (found.quotes[0]._replace(file=text, text=text),) * 2
+    quotes = (Quote(text, 1, text),) * 2
+    advice = explanation.ending.advice._replace(headline=text, why=(text,))
+    ending = explanation.ending._replace(advice=advice, quotes=quotes, source=text, problem=None)
+    report = report._replace(ending=ending)
     explanation = explanation._replace(
         logs=(text, text),
         unread=((text, text),),
-        ending=explanation.ending._replace(summary=text),
+        ending=ending,
         findings=(found._replace(finding=found.finding._replace(**common), quotes=quotes),),
     )
     for printed in (

@@ -401,7 +401,7 @@ def test_a_log_with_an_unrelated_failure_or_none(show, sandbox):
         'Traceback (most recent call last):\n  File "<b>.py", line 1, in f\nOSError: <img>\n'
     )
     page = show("explain", sandbox.write("failed.log", traceback), status=0)
-    assert "a Python OSError" in texts(page, ".finding h3")[0]
+    assert "a process raised OSError" in texts(page, ".finding h3")[0]
     assert "OSError: <img>" in texts(page, ".quotes li")[0]
     page = show("explain", sandbox.write("quiet.log", "epoch 1\n"), status=0)
     assert page.title() == "forkguard: Nothing recognised"

@@ -118,15 +118,17 @@ def test_after_sigkill_the_count_is_a_close_lower_bound(sandbox):
 def test_records_are_private_and_hold_no_arguments_or_variables(sandbox):
     job = sandbox.script("reap(os.fork())")
     sandbox.guard(PYTHON, job, "--token=hunter2", env={"SECRET": "hunter2"}, umask=0)
-    files = list(sandbox.out.iterdir())
-    assert stat.S_IMODE(sandbox.out.stat().st_mode) == 0o700
-    assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
-    assert not any("hunter2" in file.read_text() for file in files)
+    (file,) = sandbox.out.iterdir()
+    assert (stat.S_IMODE(sandbox.out.stat().st_mode), stat.S_IMODE(file.stat().st_mode)) == (
+        0o700,
+        0o600,
+    )
+    assert "hunter2" not in file.read_text()
 
 
 def test_tools_that_never_fork_leave_no_file(sandbox):
     sandbox.guard("sh", "-c", "for n in $(seq 200); do /bin/true; done")
-    assert len(list(sandbox.out.iterdir())) == 2  # the shell's, and that of forkguard run
+    assert len(list(sandbox.out.iterdir())) == 1
 
 
 def test_report_alone_finds_the_last_run(sandbox):

@@ -350,7 +350,7 @@ def test_if_the_reporter_fails_each_rank_prints_its_part(sandbox):
 def test_rank_that_raised_is_given_with_its_exception(sandbox):
     stall = hang(sandbox, "mpi", STALLS, "mpi", "raises")
     assert (causes(stall), where(stall)) == ([([1], "raised")], place(STALLS, "raises here"))
-    assert "KeyError: 'label'" in stall["evidence"][1]
+    assert "raised KeyError" in stall["evidence"][1]
 
 
 @pytest.mark.mpi

@@ -7,9 +7,10 @@ from typing import Iterator
 from forkguard._util.text import ranks_phrase
 from forkguard.catalogue import advise
 from forkguard.catalogue.terms import next_step, no_help, why
-from forkguard.diagnosis.endings.evidence import UNRECORDED, Evidence
+from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.kinds import RULES
 from forkguard.diagnosis.endings.model import Culprit, Ending, EndingRule, Tier
+from forkguard.diagnosis.endings.roster import UNRECORDED
 from forkguard.diagnosis.logs.programs import launchers
 
 _MOST_QUOTES = 3
@@ -43,8 +44,8 @@ def _shared_values(evidence: Evidence, culprit: Culprit, witnesses: set[int]) ->
         for kind in (launchers.ROOT_CAUSE, UNRECORDED)
     }
     is_open = evidence.is_complete and witnesses and not blamed and culprit.tier is Tier.TIMEOUT
-    suspects = evidence.others(witnesses | named[UNRECORDED]) if is_open else set()
-    cleared = witnesses if blamed or evidence.others(witnesses) else set()
+    suspects = evidence.roster.others(witnesses | named[UNRECORDED]) if is_open else set()
+    cleared = witnesses if blamed or evidence.roster.others(witnesses) else set()
     groups = {
         "lone_witness" if is_open and len(witnesses) == 1 else "witnesses": cleared,
         "root_cause": set(sorted(named[launchers.ROOT_CAUSE] & witnesses)[:1]),
@@ -65,7 +66,7 @@ def account(evidence: Evidence) -> Ending | None:
     holds = {
         "named": culprit.ranks,
         "witnessed": witnesses,
-        "several": evidence.world_size > 1,
+        "several": evidence.roster.size > 1,
         "records": evidence.is_recorded,
         "then-hung": culprit.tier <= Tier.DEATH and evidence.current(launchers.TIME_LIMIT),
     }

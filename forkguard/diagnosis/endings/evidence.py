@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import signal
 from functools import cached_property
-from typing import Collection, Iterable, Sequence
+from typing import Iterable, Sequence
 
-from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard.diagnosis.endings.attempts import last_attempt
+from forkguard.diagnosis.endings.labels import Labels
+from forkguard.diagnosis.endings.roster import Roster
 from forkguard.diagnosis.endings.survival import Survival
-from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.logs.matches import Kind, Match, Matches, total
 from forkguard.diagnosis.logs.programs import job, launchers, silence, tracebacks
 from forkguard.records.sites import Frame
 
-# Only records show these. The named rank is the one that it is about.
-FINISHED = Kind(is_final=True)  # A rank exited with 0.
-UNRECORDED = Kind(is_final=True)  # A rank is gone, and no guarded parent saw how.
-CHILD_DEATH = Kind(is_final=True)  # Its detail is as a death's. Its field is the fork's line.
+# Only records show it. Its detail is as a death's, and its field is the fork's line.
+CHILD_DEATH = Kind(is_final=True)
 
-_WITH_LOCAL_RANK = (
-    launchers.TORCHRUN_FAILED,
-    launchers.LIGHTNING_DEATH,
-    launchers.SPAWN_DEATH,
-    launchers.SPAWN_EXCEPTION,
-)
-_MOST_GPUS = 8  # of one host
 _NEAREST_TRACEBACK = 64  # lines
 
 
@@ -36,6 +27,12 @@ class Evidence:
         self.is_complete = is_complete  # False if a witness may have gone unread
         self.survival = Survival(matches)
         self.is_torchrun = launchers.is_torchrun(matches)
+        labels = Labels(matches)
+        self.writer = labels.writer
+        messages = matches.where(lambda kind: kind.is_witness)
+        self.testimony = sorted(filter(self.survival.stands, messages), key=_position)
+        self.witnesses = self.writers(self.testimony)
+        self.roster = Roster(matches, labels, self.witnesses)
 
     def standing(self, *kinds: Kind) -> list[Match]:
         """Return the messages that may have ended the job, the earliest first."""
@@ -45,61 +42,8 @@ class Evidence:
         """Return all of the last attempt: a scheduler also prints after it has stopped the job."""
         return sorted(self.matches.of(*kinds), key=_position)
 
-    @cached_property
-    def _are_labels_ranks(self) -> bool:
-        """Under torchrun on several hosts, a label is a node's number or a local rank."""
-        entries = self.matches.of(launchers.TORCHRUN_ENTRY)
-        is_labelled = any(
-            match.rank is not None and not match.is_rank_global
-            for match in self.matches.of(launchers.TORCHRUN_PID, launchers.TORCHRUN_FAILED)
-        )
-        is_one_host = all(str(entry.named_ranks[0]) == entry.fields[0] for entry in entries)
-        return not launchers.has_inner_launcher(self.matches) or (
-            bool(entries) and is_one_host and not is_labelled
-        )
-
-    @cached_property
-    def _local_labels(self) -> set[int]:
-        """torchrun's --tee can write "[rank2]:" for the local rank 2."""
-        entries = [e for e in self.matches.of(launchers.TORCHRUN_ENTRY) if e.fields[0]]
-        first = min((entry.named_ranks[0] - int(entry.fields[0]) for entry in entries), default=0)
-        return {int(entry.fields[0]) for entry in entries if int(entry.fields[0]) < first}
-
-    @cached_property
-    def _kinds_that_name_writers(self) -> set[Kind]:
-        """The rank in a text counts inside a group. So it must stand alone, and only once."""
-        by_kind = group_by(self.matches.where(lambda kind: kind.names_writer), lambda m: m.kind)
-        return {
-            kind
-            for kind, same in by_kind.items()
-            if not any(self._label(match) is not None for match in same)
-            and len({m.named_ranks for m in same})
-            == len({(m.named_ranks, m.fields[0]) for m in same})
-        }
-
-    def _label(self, match: Match) -> int | None:
-        is_rank = match.is_rank_global or self._are_labels_ranks
-        return match.rank if is_rank and match.rank not in self._local_labels else None
-
-    def writer(self, match: Match) -> int | None:
-        if match.named_ranks and match.kind in self._kinds_that_name_writers:
-            return match.named_ranks[0]
-        return self._label(match)
-
     def writers(self, matches: Iterable[Match]) -> set[int]:
         return {rank for rank in map(self.writer, matches) if rank is not None}
-
-    @cached_property
-    def testimony(self) -> list[Match]:
-        """The messages of witnesses."""
-        return sorted(
-            filter(self.survival.stands, self.matches.where(lambda kind: kind.is_witness)),
-            key=_position,
-        )
-
-    @cached_property
-    def witnesses(self) -> set[int]:
-        return self.writers(self.testimony)
 
     @cached_property
     def has_unnamed_witness(self) -> bool:
@@ -149,32 +93,10 @@ class Evidence:
         deaths = filter(self.survival.stands, launchers.unforced_deaths(self.matches))
         return [
             death._replace(named_ranks=ranks)
-            for death in map(self._with_global_rank, deaths)
+            for death in map(self.roster.with_global_rank, deaths)
             if (ranks := tuple(r for r in death.named_ranks if r not in self.witnesses))
             or not death.named_ranks
         ]
-
-    @cached_property
-    def announced(self) -> set[int]:
-        """The ranks that have printed their number in the job."""
-        lines = self.matches.of(job.WORLD_SIZE, job.NCCL_RANK)
-        return {r for m in lines if int(m.detail) == self.stated_size for r in m.named_ranks}
-
-    @cached_property
-    def _is_one_host(self) -> bool:
-        tasks = {
-            task for death in self.matches.of(launchers.SRUN_DEATH) for task in death.named_ranks
-        }
-        if self.is_torchrun:
-            return self.stated_size == self._torchrun_processes
-        is_whole = (
-            not self.others(self.announced) if self.announced else self.world_size <= _MOST_GPUS
-        )
-        return is_whole and len(self.hosts) < 2 and not tasks - {0}
-
-    def _with_global_rank(self, death: Match) -> Match:
-        is_local = death.kind in _WITH_LOCAL_RANK and death.fields[0] and self._is_one_host
-        return death._replace(named_ranks=(int(death.fields[0]),)) if is_local else death
 
     def may_be_witness(self, death: Match) -> bool:
         """A timeout makes a rank abort or exit, and its message may be missing or unlabelled."""
@@ -198,7 +120,7 @@ class Evidence:
         ranks = self.writers(messages)
         if ranks or self.has_unnamed_witness:
             return ranks
-        spawned = map(self._with_global_rank, self.current(launchers.SPAWN_EXCEPTION))
+        spawned = map(self.roster.with_global_rank, self.current(launchers.SPAWN_EXCEPTION))
         deaths = [*spawned] or [d for d in self.deaths if launchers.death_type(d) == death_type]
         dead = {rank for death in deaths for rank in death.named_ranks}
         if total(messages) >= len(dead):
@@ -222,88 +144,30 @@ class Evidence:
         return traceback.where if traceback else None
 
     @cached_property
-    def _torchrun_processes(self) -> int:
-        return len({match.detail for match in self.current(launchers.TORCHRUN_PID)})
+    def _only_non_witness(self) -> set[int]:
+        files = {match.quote.file for match in self.testimony}
+        have_own_files = len(files) == len(self.witnesses) > 1
+        only = self.roster.only_other(self.witnesses, have_own_files=have_own_files)
+        return only if self.is_complete else set()
 
     @cached_property
-    def _reported_ranks(self) -> set[int]:
-        """The ranks whose end the launcher or the records report."""
-        ends = [*launchers.rank_deaths(self.matches), *self.matches.of(FINISHED, UNRECORDED)]
-        return {rank for end in ends for rank in end.named_ranks}
-
-    @cached_property
-    def _highest_rank(self) -> int:
-        return max(self.witnesses | self._reported_ranks, default=-1)
-
-    @cached_property
-    def stated_size(self) -> int | None:
-        """The largest size that the job printed: a smaller one is a group's, or srun's nodes."""
-        sizes = [int(match.detail) for match in self.matches.of(job.WORLD_SIZE, job.NCCL_RANK)]
-        size = max(sizes, default=0)
-        return size if max(0, self._highest_rank) < size <= MAX_WORLD_SIZE else None
-
-    @cached_property
-    def world_size(self) -> int:
-        """Unless it is stated, this is a lower bound."""
-        highest = max(self._highest_rank, *self._writing_ranks, -1)
-        return self.stated_size or max(highest + 1, self._torchrun_processes)
-
-    @cached_property
-    def _writing_ranks(self) -> set[int]:
-        return self.writers(self.matches.of(job.WRITER))
-
-    def others(self, ranks: Collection[int]) -> set[int]:
-        return set(range(self.world_size)).difference(ranks)
-
-    def only_other_rank(self, ranks: Collection[int]) -> set[int]:
-        """Return the one rank that is not among these, if its silence proves anything.
-
-        A launcher kills slower witnesses before they print, so of two silent ranks neither is
-        named. Nor is one whose lines may be cut off, or in another host's log.
-        """
-        others = self.others(ranks)
-        ends = self.current(*launchers.DEATHS, *launchers.SCHEDULER_KILLS, FINISHED, UNRECORDED)
-        has_ended = any(end.kind is not launchers.SHELL_DEATH for end in ends)
-        has_own_files = len({match.quote.file for match in self.testimony}) == len(ranks) > 1
-        if len(others) != 1 or not (ranks and (has_ended or has_own_files) and self.is_complete):
-            return set()
-        if self.is_recorded or others <= self._reported_ranks:
-            return others & self._reported_ranks
-        if others <= self._writing_ranks | self.announced:
-            return others
-        has_all = (
-            self._torchrun_processes >= self.world_size if self.is_torchrun else self.stated_size
-        )
-        return others if has_all and has_ended else set()
-
     def silent_rank(self) -> set[int]:
-        """Return the rank that all others waited for, unless it failed by itself as they did."""
-        failed = {rank for death in self.deaths for rank in death.named_ranks}
-        return self.only_other_rank(self.witnesses) - failed
+        """The rank that all others waited for, unless it failed by itself as they did."""
+        return self._only_non_witness - {rank for d in self.deaths for rank in d.named_ranks}
 
+    @cached_property
     def lost_rank(self) -> set[int]:
-        """Return the rank that all others lost. One that exits with 0 is not in torchrun's lists,
-        so there this takes a stated size."""
-        is_clear = (self.stated_size or not self.is_torchrun) and not (
-            self.has_timeout or self.has_unnamed_witness
-        )
-        has_lost = self.standing(*launchers.PEER_LOST)
-        return self.only_other_rank(self.witnesses) if is_clear and has_lost else set()
+        """The rank that all others lost. torchrun's lists leave out one that exits with 0, so they
+        do not give the job's size."""
+        has_size = self.roster.stated_size or not self.is_torchrun
+        is_clear = has_size and not (self.has_timeout or self.has_unnamed_witness)
+        return self._only_non_witness if is_clear and self.standing(*launchers.PEER_LOST) else set()
 
     def is_whole(self, match: Match, rank: int) -> bool:
         """Whether a rank at the end of a message cannot be the start of a number that was cut."""
         lines = match.detail.count("\n") + 2
         is_at_end = match.quote.line + lines >= self.matches.last_lines.get(match.quote.file, 0)
-        return self.is_recorded or not (is_at_end and 0 < 10 * rank < self.world_size)
-
-    @cached_property
-    def hosts(self) -> dict[str, set[int]]:
-        """The ranks of each host, as far as NCCL has printed them."""
-        hosts: dict[str, set[int]] = {}
-        for match in self.matches.of(job.NCCL_RANK):
-            if int(match.detail) == self.stated_size:
-                hosts.setdefault(match.fields[0].partition(".")[0], set()).update(match.named_ranks)
-        return hosts
+        return self.is_recorded or not (is_at_end and 0 < 10 * rank < self.roster.size)
 
 
 def _position(match: Match) -> int:

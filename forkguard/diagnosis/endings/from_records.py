@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from typing import Iterator, Sequence
 
-from forkguard.catalogue import calls, threads
+from forkguard.catalogue import threads
 from forkguard.diagnosis.endings.account import account
-from forkguard.diagnosis.endings.evidence import CHILD_DEATH, FINISHED, UNRECORDED, Evidence
+from forkguard.diagnosis.endings.evidence import CHILD_DEATH, Evidence
 from forkguard.diagnosis.endings.kinds import RULES
 from forkguard.diagnosis.endings.model import Ending, Tier, ending_of
+from forkguard.diagnosis.endings.roster import FINISHED, UNRECORDED
 from forkguard.diagnosis.fates import Fate, Fates
 from forkguard.diagnosis.logs.matches import Kind, Match, Matches
 from forkguard.diagnosis.logs.programs import job, launchers, tracebacks
@@ -24,8 +26,8 @@ _SIGNATURES = [
     launchers.SPAWN_DEATH,
     *(signature for rule in RULES for signature in rule.signatures),
 ]
+_CORRUPTS = "fork-corrupts-memory"  # It ends nothing by itself.
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS)
-_HANGS = ("stall", threads.DEADLOCK)
 # The kinds of ending that follow from a fatal fork, a restart or a mismatch.
 _EFFECTS = ("rank-segfault", "rank-exited-early", "loader-worker-killed")
 
@@ -61,22 +63,21 @@ def _exceptions(fate: Fate) -> list[Raised]:
     end = fate.end
     if end and not (end.has_failed or end.stopped):
         return []
-    stopped = end.stopped if end and end.stopped else float("inf")
+    stopped = end.stopped if end and end.stopped else math.inf
     is_chosen = end and end.is_chosen
     return [e for e in fate.main.file.ends.exceptions if e.time < stopped and not is_chosen]
 
 
-def _death(fate: Fate, end: End, fates: Fates) -> Match:
+def _death(fate: Fate, end: End, size: int, has_unrecorded: bool) -> Match:
     """`run` does not see the output, in which a witness would say that it had timed out."""
-    is_python, size = fate.main.header.is_python, len(fates.ranks)
+    is_python = fate.main.header.is_python
     is_unclear = end.signal == signal.SIGABRT or (end.status == 1 and not end.is_chosen)
-    has_unseen_death = not end.signal and any(other.is_unrecorded for other in fates.ranks)
+    may_have_timed_out = is_unclear and size > 1 and is_python and fate.main.file.has_job_library
     is_fault = end.signal in _FAULTS  # A core dump takes time, in which the launcher may stop it.
     is_interrupted = any(e.name == "KeyboardInterrupt" for e in fate.main.file.ends.exceptions)
     holds = {
         "stopped": is_interrupted or (end.stopped and end.stopped < end.time and not is_fault),
-        "may-be-witness": (is_python and size > 1 and is_unclear and fate.main.file.has_job_library)
-        or has_unseen_death,
+        "may-be-witness": may_have_timed_out or (has_unrecorded and not end.signal),
         "unasked": end.signal == signal.SIGTERM and size > 1 and not end.stopped,
         "native": not is_python,
     }
@@ -85,10 +86,15 @@ def _death(fate: Fate, end: End, fates: Fates) -> Match:
 
 
 def _first_trouble(fates: Fates) -> float:
-    """Return when a rank first lost a peer, or was stopped by a launcher that nobody stopped."""
+    """Return when a rank first lost a peer, or mpirun stopped it over a missing MPI_Finalize."""
     if fates.job and (fates.job.stopped or fates.job.signal):
         return 0.0
-    times = [fate.end.stopped for fate in fates.ranks if fate.end and fate.end.stopped]
+    in_mpi = (
+        fate.end
+        for fate in fates.ranks
+        if fate.main.file.has_job_library and "torch" not in fate.main.header.launchers
+    )
+    times = [end.stopped for end in in_mpi if end and end.stopped]
     times += [e.time for fate in fates.ranks for e in _exceptions(fate) if e.message]
     return min(times, default=0.0)
 
@@ -115,29 +121,31 @@ def _matches(fates: Fates) -> Iterator[Match]:
         if fate.is_unrecorded:
             yield _match(UNRECORDED, header.time, rank)
         elif end and (end.has_failed or end.stopped):
-            yield _death(fate, end, fates)
+            yield _death(fate, end, len(fates.ranks), bool(gone))
         elif end:
             conditions = frozenset(["early"] * (end.time < trouble))
             yield _match(FINISHED, end.time, rank)._replace(conditions=conditions)
 
 
-def _has_ended_job(finding: Finding, ending: Ending) -> bool:
-    is_origin = ending.tier <= Tier.DEATH
-    shares_ranks = not (finding.ranks and ending.ranks) or bool({*finding.ranks} & {*ending.ranks})
-    if finding.stall and finding.stall.outcome == "ended":
-        return not (is_origin and shares_ranks and ending.kind != "rank-exited-early")
-    if finding.problem in _HANGS:
-        is_fatal = finding.fork and finding.fork.first.action in ("refused", "aborted")
-        return bool(is_fatal and shares_ranks) or not is_origin
-    if finding.problem in (ending.kind, calls.MISMATCH):
-        return not is_origin or ending.kind in (*_EFFECTS, finding.problem)
+def _is_hang(finding: Finding) -> bool:
+    is_waiting = finding.fork and finding.fork.first.action == "logged"
+    return bool(finding.stall or (finding.problem == threads.DEADLOCK and is_waiting))
+
+
+def _has_ended_job(finding: Finding, ending: Ending, exceptions: set[str]) -> bool:
     event = finding.fork.first if finding.fork else None
-    if not event or (finding.assumed and event.action == "logged"):
+    is_death = ending.tier <= Tier.DEATH
+    is_related = not (finding.ranks and ending.ranks) or bool({*finding.ranks} & {*ending.ranks})
+    if finding.stall and finding.stall.outcome == "ended":  # Then the deaths are forkguard's doing.
+        is_gone = any(entry.state in ("dead", "exited-early") for entry in finding.stall.missing)
+        return not (is_gone and is_death and is_related) or ending.kind == "rank-exited-early"
+    if _is_hang(finding):
+        return not is_death
+    if event and not finding.trip and (event.action == "refused" or event.problem == "fork-enomem"):
+        return is_related and bool(exceptions & {"UnsafeForkError", "OSError"})
+    if event and event.action == "logged" and (finding.assumed or event.problem == _CORRUPTS):
         return False
-    if event.action == "refused" or event.problem == "fork-enomem":
-        return ending.summary.endswith(("UnsafeForkError", "OSError")) and shares_ranks
-    is_fatal = event.action == "aborted" or event.problem != "fork-corrupts-memory"
-    return is_fatal and (not is_origin or (ending.kind in _EFFECTS and shares_ranks))
+    return not is_death or (is_related and ending.kind in (*_EFFECTS, finding.problem))
 
 
 def _unexplained(fates: Fates) -> Iterator[Match]:
@@ -147,17 +155,17 @@ def _unexplained(fates: Fates) -> Iterator[Match]:
 
 
 def ending_of_run(fates: Fates, findings: Sequence[Finding]) -> Ending | None:
-    matches = Matches()
+    matches = Matches(most_per_kind=math.inf)
     for found in (_matches(fates), _unexplained(fates)):
         matches.add(found, 0)
-        ending = account(Evidence(matches, is_complete=not matches.has_dropped, is_recorded=True))
+        ending = account(Evidence(matches, is_complete=True, is_recorded=True))
         if ending:
             break
     if not ending:
         return None
     errors = [finding for finding in findings if finding.severity == "error"]
-    for finding in sorted(errors, key=lambda finding: finding.problem in _HANGS):
-        if _has_ended_job(finding, ending):
+    raised = [exception for fate in fates.ranks for exception in _exceptions(fate)]
+    for finding in sorted(errors, key=_is_hang):
+        if _has_ended_job(finding, ending, {exception.name for exception in raised}):
             return ending_of(finding, ending.witnesses)
-    raised = (e for fate in fates.ranks for e in fate.main.file.ends.exceptions)
     return ending._replace(source=next((e.source for e in raised if e.where == ending.where), None))

@@ -68,7 +68,8 @@ def from_same_rank(matches: Sequence[Match], others: Sequence[Match]) -> list[Ma
 
 
 class Matches:
-    def __init__(self) -> None:
+    def __init__(self, most_per_kind: float = _MAX_PER_KIND) -> None:
+        self._most_per_kind = most_per_kind
         self._by_kind: dict[Kind, dict[object, Match]] = {}
         self.last_lines: dict[str, int] = {}  # by file
         self.has_dropped = False
@@ -80,7 +81,7 @@ class Matches:
             key = (new.quote.file, new.rank, content)
             old = known.get(key)
             if old is None:
-                if len(known) >= _MAX_PER_KIND:
+                if len(known) >= self._most_per_kind:
                     known.popitem()  # Replace the newest, so that the log's last match is kept.
                     self.has_dropped = True
                 known[key] = new

@@ -65,7 +65,7 @@ def _blame(evidence: Evidence) -> Culprit | None:
     # These count ranks inside a group, which is the job's only if the labels agree.
     whole = (match for match in reports if match.named_ranks == (evidence.writer(match),))
     calls = {rank: call for match in whole for rank, call in _calls(match).items()}
-    found = difference(calls or nccl_timeout.calls(evidence), evidence.world_size)
+    found = difference(calls or nccl_timeout.calls(evidence), evidence.roster.size)
     if not (found or reports):
         return None
     ranks, sides = found or (set(), "")

@@ -65,10 +65,10 @@ def _suspect(evidence: Evidence, completions: list[Match]) -> Culprit:
     address = addresses.pop() if len(addresses) == 1 else ""
     owners = {m.fields[0] for m in evidence.matches.of(_ADDRESS) if m.detail == address}
     witnesses = evidence.writers(lost)
-    on_hosts = [host for host, ranks in evidence.hosts.items() if ranks & witnesses]
+    on_hosts = [host for host, ranks in evidence.roster.hosts.items() if ranks & witnesses]
     hosts = hosts or (owners if len(on_hosts) > 1 else set())
     host = hosts.pop().partition(".")[0] if len(hosts) == 1 else ""
-    ranks = evidence.hosts.get(host, set())
+    ranks = evidence.roster.hosts.get(host, set())
     if len(ranks) != 1:  # Each rank of a host may have its own adapter.
         ranks = evidence.writers(ports) if host and len(evidence.writers(ports)) == 1 else set()
     conditions = ["port"] if ports and host else []

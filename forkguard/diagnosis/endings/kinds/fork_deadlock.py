@@ -19,7 +19,7 @@ _WARNING = Signature(
     is_clue=True,
 )
 _LOADER_TIMEOUT = Signature("DataLoader timed out")
-_LINES_FOR_EACH_WARNING, _OTHER_LINES = 3, 12
+_LINES_FOR_EACH_WARNING, _OTHER_LINES, _TRACEBACK_LINES = 3, 12, 40
 _SHORTEST_HANG = 600  # seconds
 
 _LINES = (
@@ -31,44 +31,40 @@ _LINES = (
 )
 
 
-def _is_last_before(warnings: list[Match], stop: Match) -> bool:
-    last = max(match.last_line for match in warnings)
-    allowed = _OTHER_LINES + _LINES_FOR_EACH_WARNING * len(warnings)
-    traceback_lines = (
-        0 if stop.kind in (*launchers.SCHEDULER_KILLS, launchers.SLURM_CANCELLED) else 40
+def _last_words(evidence: Evidence, stop: Match) -> list[Match]:
+    """Return the warnings after which nothing happens until the stop."""
+    file = stop.quote.file
+    steps = [m.last_line for m in evidence.matches.of(job.PROGRESS) if m.quote.file == file]
+    warnings = [m for m in evidence.standing(_WARNING) if m.quote.file == file]
+    warnings = [match for match in warnings if match.last_line > max(steps, default=0)]
+    room = _OTHER_LINES + _LINES_FOR_EACH_WARNING * len(warnings)
+    room += (
+        0 if stop.kind in (launchers.TIME_LIMIT, launchers.SLURM_CANCELLED) else _TRACEBACK_LINES
     )
-    return 0 < stop.quote.line - last <= allowed + traceback_lines
+    distance = stop.quote.line - max((match.last_line for match in warnings), default=0)
+    was_brief = evidence.silence is not None and evidence.silence < _SHORTEST_HANG
+    return warnings if 0 < distance <= room and not was_brief else []
 
 
 def _blame(evidence: Evidence) -> Culprit | None:
     timeouts = evidence.testimony if evidence.has_timeout else []
     stops = evidence.standing(_LOADER_TIMEOUT, launchers.TIME_LIMIT, *launchers.CANCELLED)
     stop = min((*timeouts, *stops), key=lambda match: match.quote.line, default=None)
-    if not stop:
+    warnings = _last_words(evidence, stop) if stop else []
+    if not (stop and warnings):
         return None
-    steps = [
-        m.last_line for m in evidence.matches.of(job.PROGRESS) if m.quote.file == stop.quote.file
-    ]
-    warnings = [
-        match
-        for match in evidence.standing(_WARNING)
-        if match.quote.file == stop.quote.file and match.last_line > max(steps, default=0)
-    ]
-    if stop in timeouts:  # A rank that went on to wait for the others did not hang at its fork.
-        warnings = [m for m in warnings if evidence.writer(m) not in (None, *evidence.witnesses)]
+    ranks = evidence.writers([stop] if stop.kind is _LOADER_TIMEOUT else warnings)
+    if stop.kind.is_witness:  # A rank that went on to wait for the others did not hang at its fork.
+        ranks = ranks & evidence.silent_rank
+        if not ranks:
+            return None
     seconds = evidence.silence
-    if not (warnings and _is_last_before(warnings, stop)) or (
-        seconds is not None and seconds < _SHORTEST_HANG
-    ):
-        return None
-    ranks = evidence.writers(warnings)
-    # If several have forked, one hung child is enough to stop them all.
-    is_named = len(ranks) == 1 and (stop not in timeouts or ranks == evidence.silent_rank())
-    if stop in timeouts and not is_named:
-        return None
-    values = {"runtime": warnings[0].detail, "silence": duration(seconds) if seconds else ""}
     return Culprit(
-        Tier.TIMEOUT, [warnings[0], stop], ranks if is_named else (), ["workers"], values
+        Tier.ORIGIN if stop.kind is _LOADER_TIMEOUT else Tier.TIMEOUT,
+        [warnings[0], stop],
+        ranks if len(ranks) == 1 else (),  # Of several, one hung child is enough to stop them all.
+        ["data-loader" if stop.kind is _LOADER_TIMEOUT else "workers"],
+        {"runtime": warnings[0].detail, "silence": duration(seconds) if seconds else ""},
     )
 
 

@@ -49,7 +49,7 @@ def _elsewhere(evidence: Evidence) -> Culprit | None:
         for rank, match in errors.items()
         if rank is not None
     }
-    found = None if evidence.others(calls) else difference(calls, evidence.world_size)
+    found = None if evidence.roster.others(calls) else difference(calls, evidence.roster.size)
     if not found:
         return None
     odd = [errors[rank] for rank in sorted(found.ranks)]
@@ -66,7 +66,7 @@ def _blame(evidence: Evidence) -> Culprit | None:
     waiters = evidence.writers(timeouts)
     if named and not named & waiters:
         return Culprit(Tier.TIMEOUT, reports, named, ["reported"])
-    if silent := evidence.silent_rank():
+    if silent := evidence.silent_rank:
         return Culprit(Tier.TIMEOUT, timeouts or reports, silent, ["silent"])
     return _elsewhere(evidence) or Culprit(Tier.TIMEOUT, timeouts or reports)
 

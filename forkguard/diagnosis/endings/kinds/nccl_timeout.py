@@ -121,12 +121,12 @@ def _blame(evidence: Evidence) -> Culprit | None:
     for reason, quoted, ranks in (
         ("reported", reports, {rank for match in reports for rank in match.named_ranks}),
         ("behind", behind, evidence.writers(behind)),
-        ("silent", [], evidence.silent_rank()),
+        ("silent", [], evidence.silent_rank),
     ):
         if ranks - evidence.witnesses:
             ranks -= evidence.witnesses
             return Culprit(Tier.TIMEOUT, [*quoted[:1], *timeouts], ranks, [reason], values)
-    has_all = len(waits) == evidence.stated_size and len(set(waits.values())) == 1
+    has_all = len(waits) == evidence.roster.stated_size and len(set(waits.values())) == 1
     return Culprit(Tier.TIMEOUT, timeouts, (), ["all-waited"] * has_all, values)
 
 

@@ -27,7 +27,7 @@ def _blame(evidence: Evidence) -> Culprit | None:
     if not messages or evidence.survival.has_finished_after(messages[-1]):
         return None
     hosts = sorted({match.detail.partition(".")[0] for match in messages} - {""})
-    ranks = {rank for host in hosts for rank in evidence.hosts.get(host, ())}
+    ranks = {rank for host in hosts for rank in evidence.roster.hosts.get(host, ())}
     return Culprit(
         Tier.ORIGIN, messages, ranks, ["known-host"] * bool(hosts), {"hosts": ",".join(hosts[:8])}
     )

@@ -12,9 +12,11 @@ from forkguard.diagnosis.logs.programs import launchers
 from forkguard.diagnosis.logs.signatures import Signature
 
 _OOM_KILL = Signature(
-    "oom-kill|oom_kill|OOMKilled|Out Of Memory|TERM_MEMLIMIT|Killed process|running low on memory",
+    "oom-kill|oom_kill|OOMKilled|Out Of Memory|TERM_MEMLIMIT|Killed process"
+    "|running low on memory|being killed",
     r"""[1-9]\d* oom[-_]kill event | OOMKilled (?!"?:false) | TERM_MEMLIMIT
     | tasks? (?P<ranks>[\d,-]{1,2000}): Out Of Memory | ut of memory: Killed process
+    | exceeded (?:virtual)? memory limit \(\d+>\d+\), being killed
     | killed due to the node running low on memory""",
     ends_launch=True,
 )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from forkguard._util.text import ranks_phrase
 from forkguard.catalogue.terms import fix, headline, why
-from forkguard.diagnosis.endings.evidence import FINISHED, UNRECORDED, Evidence
+from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
+from forkguard.diagnosis.endings.roster import FINISHED, UNRECORDED
 from forkguard.diagnosis.logs.programs import launchers
 from forkguard.diagnosis.logs.signatures import RANK, Signature
 
@@ -48,7 +49,7 @@ def _finished(evidence: Evidence) -> Culprit | None:
         for match in (*evidence.deaths, *evidence.matches.of(UNRECORDED))
         for rank in match.named_ranks
     }
-    lost = evidence.lost_rank() - failed
+    lost = evidence.lost_rank - failed
     return Culprit(Tier.LOST_PEER, testimony, lost, ["finished"]) if lost else None
 
 
@@ -62,7 +63,7 @@ def _blame(evidence: Evidence) -> Culprit | None:
         "status": str(launchers.exit_of(first).status),
         "first": ranks_phrase(ranks) if ranks else "a process",
     }
-    is_lost = evidence.is_recorded and ranks and ranks == evidence.lost_rank()
+    is_lost = evidence.is_recorded and ranks and ranks == evidence.lost_rank
     if is_lost or not (evidence.may_be_witness(first) or (evidence.testimony and not ranks)):
         return Culprit(Tier.DEATH, [first], ranks, values=values)
     return _finished(evidence) or Culprit(Tier.UNEXPLAINED, [first], (), ["unexplained"], values)

@@ -6,8 +6,9 @@ import signal
 
 from forkguard._util.text import signal_name
 from forkguard.catalogue.terms import fix, headline, why
-from forkguard.diagnosis.endings.evidence import UNRECORDED, Evidence
+from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
+from forkguard.diagnosis.endings.roster import UNRECORDED
 from forkguard.diagnosis.logs.programs import launchers
 
 _LINES = (
@@ -38,7 +39,7 @@ def _blame(evidence: Evidence) -> Culprit | None:
     if blocks := evidence.standing(launchers.HYDRA_DEATH)[1:]:
         # Intel MPI lists each rank that it has killed. The one that died first may have no block.
         listed = {r for block in evidence.current(launchers.HYDRA_DEATH) for r in block.named_ranks}
-        lost = evidence.only_other_rank(listed)
+        lost = evidence.roster.only_other(listed)
         return Culprit(Tier.UNEXPLAINED, blocks, lost, ["sigkill"], {"signal": "SIGKILL"})
     gone = evidence.matches.of(UNRECORDED)
     ranks = {rank for match in gone for rank in match.named_ranks} - evidence.witnesses

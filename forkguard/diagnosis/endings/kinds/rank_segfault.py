@@ -36,6 +36,7 @@ _FAULTS = (
     signal.SIGSYS,
     signal.SIGABRT,
 )
+_MOST_REASONS = 16
 
 _LINES = (
     headline("{first} was the first to die, by {signal}, and nothing shows why", "unexplained"),
@@ -56,16 +57,15 @@ def _number(match: Match) -> int:
     return launchers.exit_of(match).signal
 
 
-def _is_certain(evidence: Evidence, crash: Match) -> bool:
+def _is_certain(evidence: Evidence, crash: Match, reasons: list[Match]) -> bool:
     if not evidence.may_be_witness(crash):
         return True
     # An abort with its reason is a rank's own, if that reason can only be this rank's.
     ranks = {*crash.named_ranks} or evidence.writers([crash])
-    reasons = evidence.standing(_ABORT_REASON)
-    if writers := evidence.writers(reasons):
+    if writers := evidence.writers(reasons[:_MOST_REASONS]):
         return bool(ranks & writers)
     is_first = crash in evidence.deaths[:1] and not evidence.has_timeout
-    return bool(reasons and is_first) or bool(ranks and ranks == evidence.lost_rank())
+    return bool(reasons and is_first) or bool(ranks and ranks == evidence.lost_rank)
 
 
 def _blame(evidence: Evidence) -> Culprit | None:
@@ -73,13 +73,15 @@ def _blame(evidence: Evidence) -> Culprit | None:
     own = [match for match in own if evidence.writer(match) not in evidence.witnesses]
     # Other ranks may crash later, over the lost peer. The launcher knows which came first.
     crashes = [match for match in (*evidence.deaths, *own) if _number(match) in _FAULTS]
-    certain = [match for match in crashes if _is_certain(evidence, match)]
+    reasons = evidence.standing(_ABORT_REASON)
+    certain = [match for match in crashes if _is_certain(evidence, match, reasons)]
     if not crashes:
         return None
     first = (certain or crashes)[0]
     same = [match for match in certain or crashes if _number(match) == _number(first)]
     each = (
-        {*match.named_ranks} or evidence.writers([match] if match in own else []) for match in same
+        {*match.named_ranks} or evidence.writers([] if match.kind in launchers.DEATHS else [match])
+        for match in same
     )
     ranks = next(filter(None, each), set())
     dumps = [m for m in own if m.where and evidence.writer(m) in (None, *ranks)][:1]
@@ -91,7 +93,7 @@ def _blame(evidence: Evidence) -> Culprit | None:
     }
     if not certain:
         return Culprit(Tier.UNEXPLAINED, [first], (), conditions | {"unexplained"}, values)
-    reasons = evidence.standing(_ABORT_REASON) if is_abort else []
+    reasons = reasons if is_abort else []
     conditions |= {"cuda" for reason in reasons if reason.detail}
     quoted = [*reasons[:1], *dumps, first]
     return Culprit(Tier.DEATH, quoted, ranks, conditions, values, dumps[0].where if dumps else None)

@@ -56,7 +56,7 @@ def _awaited(evidence: Evidence) -> set[int]:
         rank
         for match in keys
         for rank in match.named_ranks
-        if not match.fields[0] or {rank} == evidence.silent_rank()
+        if not match.fields[0] or {rank} == evidence.silent_rank
         if evidence.is_whole(match, rank)
     }
     # A rank whose number in the group is its number in the job has rank 0 in that group.
@@ -76,13 +76,13 @@ def _blame(evidence: Evidence) -> Culprit | None:
     )
     conditions, values = ["agents"] * (has_no_ranks and not evidence.place_of(messages)), {}
     conditions += ["unreachable"] * ("client socket" in messages[0].quote.text)
-    ranks = evidence.silent_rank()
+    ranks = evidence.silent_rank
     for count in [match for match in messages if match.kind is _CLIENTS and match.detail][:1]:
         joined, size = int(count.detail), int(count.fields[0])
-        announced = evidence.announced
+        announced = evidence.roster.announced
         values["joined"] = f"{joined:,} of {size:,}"
-        if len(announced) == joined and size == evidence.stated_size:
-            ranks, conditions = evidence.others(announced), ["too-few"]
+        if len(announced) == joined and size == evidence.roster.stated_size:
+            ranks, conditions = evidence.roster.others(announced), ["too-few"]
     return Culprit(Tier.TIMEOUT, messages, ranks, conditions, values)
 
 
