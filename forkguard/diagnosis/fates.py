@@ -1,4 +1,4 @@
-"""How each rank of a run's last launch ended, from its own records and its parent's."""
+"""How each rank of a run's last launch ended, and each child, from its records and its parent's."""
 
 from __future__ import annotations
 
@@ -33,6 +33,33 @@ class Fates(NamedTuple):
     def has_failure(self) -> bool:
         failed = (fate.is_unrecorded or (fate.end and fate.end.has_failed) for fate in self.ranks)
         return bool(self.job) or any(failed)
+
+
+class FailedChild(NamedTuple):
+    rank: int | None  # its parent's
+    pid: int
+    signal: int | None
+    status: int | None
+    forked_at: str | None
+
+
+class Children(NamedTuple):
+    """The processes that guarded ones reaped. One that was told to stop has not failed."""
+
+    ended_well: int
+    failed: tuple[FailedChild, ...]
+
+
+def children_of(files: Sequence[RecordFile]) -> Children:
+    failed = (
+        FailedChild(
+            file.header.rank, end.pid, end.signal or None, end.status or None, end.forked_at
+        )
+        for file in files
+        for end in file.ends.children
+        if file.header and not end.stopped
+    )
+    return Children(sum(file.ends.children_ended_well for file in files), tuple(failed))
 
 
 def _processes(files: Sequence[RecordFile]) -> list[Process]:

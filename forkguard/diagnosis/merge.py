@@ -8,7 +8,7 @@ from forkguard._util.text import counted, ranks_phrase
 from forkguard.diagnosis import coverage, fork_findings, trip_findings, unseen
 from forkguard.diagnosis.coverage import headers_of, ranks_of
 from forkguard.diagnosis.grouping import group_by
-from forkguard.diagnosis.model import Children, FailedChild, Finding, Report
+from forkguard.diagnosis.model import Finding, Report
 from forkguard.records.reader import RecordFile
 from forkguard.records.runs import layout, names
 
@@ -66,22 +66,10 @@ def _findings(files: Sequence[RecordFile], world_size: int | None) -> tuple[Find
     return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
 
 
-def _children(files: Sequence[RecordFile]) -> Children:
-    failed = (
-        FailedChild(
-            file.header.rank, end.pid, end.signal or None, end.status or None, end.forked_at
-        )
-        for file in files
-        for end in file.ends.children
-        if file.header and not end.stopped
-    )
-    return Children(sum(file.ends.children_ended_well for file in files), tuple(failed))
-
-
 def _with_ending(report: Report, files: Sequence[RecordFile]) -> Report:
     from forkguard.diagnosis import fates
 
-    ended = fates.fates_of(files)
+    ended, report = fates.fates_of(files), report._replace(children=fates.children_of(files))
     if not ended.has_failure:
         ranks = [fate.rank or 0 for fate in ended.ranks if fate.is_unrecorded is None]
         note = f"No record shows the end of {ranks_phrase(ranks)}: still running, or killed."
@@ -123,10 +111,9 @@ def merge(
         assumed=next((file.assumed for file in files if file.assumed), None),
         hazard_processes=sum(file.has_reached_hazard for file in files),
         unseen_job=unseen.unseen_job(files, covered),
-        children=_children(files),
     )
-    if may_have_failed and not every_run:
-        report = _with_ending(report, files)
+    if may_have_failed:
+        report = _with_ending(report, of_latest_run(files) if every_run else files)
     if not with_timeline:
         return report
     from forkguard.diagnosis.timeline import lanes  # Slow to import, and only HTML needs it.

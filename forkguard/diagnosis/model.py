@@ -11,6 +11,7 @@ from forkguard.records.sites import ForkEvent, Frame
 if TYPE_CHECKING:
     from forkguard.diagnosis.calls.divergence import Comparison
     from forkguard.diagnosis.endings.model import Ending
+    from forkguard.diagnosis.fates import Children
     from forkguard.diagnosis.stalls.model import Stall
     from forkguard.diagnosis.timeline.model import Timeline
     from forkguard.records.trips import Trip
@@ -83,21 +84,6 @@ class Coverage(NamedTuple):
     files_past_limits: int = 0
 
 
-class FailedChild(NamedTuple):
-    rank: int | None  # its parent's
-    pid: int
-    signal: int | None
-    status: int | None
-    forked_at: str | None
-
-
-class Children(NamedTuple):
-    """The processes that guarded ones reaped, without those that they told to stop."""
-
-    ended_well: int
-    failed: tuple[FailedChild, ...]
-
-
 class Report(NamedTuple):
     directory: str
     run: str | None
@@ -113,7 +99,7 @@ class Report(NamedTuple):
     timeline: Timeline | None = None  # only for the HTML report
     unseen_job: str | None = None  # the evidence, if the job itself ran unguarded
     ending: Ending | None = None  # if the job has failed
-    children: Children = Children(0, ())
+    children: Children | None = None  # None in the summary of a job that succeeded
 
     @property
     def blindness(self) -> str | None:

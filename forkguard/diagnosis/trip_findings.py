@@ -26,7 +26,7 @@ def _failed_processes(files: Sequence[RecordFile]) -> set[tuple[str, int]]:
 def standing(files: Sequence[RecordFile]) -> list[Trip]:
     """Leave out a child that moved again, and an error of CUDA's that the job has survived."""
     withdrawals = {child: time for file in files for child, time in file.withdrawals.items()}
-    failed = _failed_processes(files)
+    failed = _failed_processes(files) if any(file.trips for file in files) else set()
 
     def stands(trip: Trip) -> bool:
         fork = trip.fork

@@ -134,7 +134,7 @@ class SessionRecords:
             files[0].ends.children.append(End(0, self._pid, status=1, host=self._host))
 
     def report_on(self, files: list[RecordFile]) -> Report:
-        return merge.merge(self.run.directory, files, every_run=True)
+        return merge.merge(self.run.directory, files, every_run=True, may_have_failed=False)
 
     def _belongs_to_session(self, file: RecordFile) -> bool:
         if not file.header:

@@ -7,8 +7,6 @@ from typing import NamedTuple
 from forkguard.records import sites
 from forkguard.records.sites import Frame, Record, optional, required
 
-KINDS = ("end", "death", "stop", "exception", "job", "left")
-
 
 class End(NamedTuple):
     """As the process itself, its parent or `forkguard run` saw it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -13,15 +14,17 @@ from typing import TYPE_CHECKING, BinaryIO, Collection, Iterable, Iterator, Name
 from forkguard._util import progress, trusted_paths
 from forkguard._util.files import read
 from forkguard.errors import InputError
-from forkguard.records import ends, kept_lines, sites
+from forkguard.records import kept_lines, sites
 from forkguard.records.runs import Run, layout, names, user_directories
 from forkguard.records.sites import ForkEvent, Frame, Record, optional, required
 
 if TYPE_CHECKING:
     from forkguard.records.dumps import Journal
+    from forkguard.records.ends import Ends
     from forkguard.records.trips import Trip
 
 _WATCHDOG_KINDS = ("watch", "dump", "child", "stall", "exit", "calls", "progress")
+_END_KINDS = ("end", "death", "stop", "exception", "job", "left")
 _TIMELINE_KINDS = ("fabric", "assume", "death")
 _MOST_TIMELINE_RECORDS = 1024  # The shim writes a few hundred at most.
 LONGEST_LINE = 1 << 20  # The shim writes at most 96 KiB.
@@ -114,7 +117,6 @@ class RecordFile:
         self.restarts: list[ForkEvent] = []
         self.trips: list[Trip] = []
         self.withdrawals: dict[int, float] = {}  # when each child moved again, by Trip.child
-        self.ends = ends.Ends()
         self.timeline_records: list[TimelineRecord] = []
         self.journal: Journal | None = None  # what a watchdog wrote
         self.run: str | None = None
@@ -124,6 +126,12 @@ class RecordFile:
         self.damaged_lines: list[int] = []
         self.obstacle: str | None = None  # why the file, or the rest of it, was not read
         self.is_past_limit = False
+
+    @functools.cached_property
+    def ends(self) -> Ends:
+        from forkguard.records.ends import Ends  # A short job that succeeds never needs it.
+
+        return Ends()
 
     def add(self, record: Record) -> None:
         """Raise ValueError for a damaged record. Ignore an unknown type: it may be newer."""
@@ -145,7 +153,7 @@ class RecordFile:
             self.withdrawals[required(record, "child", int)] = (
                 required(record, "time_us", int) / 1e6
             )
-        elif kind in ends.KINDS:
+        elif kind in _END_KINDS:
             self.ends.add(record, kind)
         elif kind in _WATCHDOG_KINDS:
             self._add_to_journal(record)

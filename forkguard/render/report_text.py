@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import time
-from typing import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Collection, Iterator, Sequence
 
 from forkguard._util.text import counted, ranks_phrase, signal_name, some_of
 from forkguard.catalogue import restart
@@ -12,6 +12,9 @@ from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
 from forkguard.render import ending, stall_text, symbols
 from forkguard.render.layout import advice_lines, join, labelled, place_text, traceback_lines
 from forkguard.render.outcome import Outcome, item_of
+
+if TYPE_CHECKING:
+    from forkguard.diagnosis.fates import Children
 
 _FINDINGS_IN_SUMMARY, _CHILDREN_LISTED = 3, 20
 
@@ -119,19 +122,15 @@ def _ending(report: Report) -> Iterator[str]:
         yield from ending.lines(report.ending)
 
 
-def _children(report: Report) -> Iterator[str]:
-    for child in report.children.failed[:_CHILDREN_LISTED]:
+def _children(children: Children) -> Iterator[str]:
+    for child in children.failed[:_CHILDREN_LISTED]:
         whose = "" if child.rank is None else f" of rank {child.rank}"
-        how = (
-            f"was killed by {signal_name(child.signal)}"
-            if child.signal
-            else f"exited with status {child.status}"
-        )
         origin = f", forked at {child.forked_at}," if child.forked_at else ""
-        yield f"child {child.pid}{whose}{origin} {how}"
-    if report.children.failed:
-        well, failed = report.children
-        yield f"Of all children, {len(failed):,} failed and {well:,} ended well."
+        killed = child.signal and f"was killed by {signal_name(child.signal)}"
+        yield f"child {child.pid}{whose}{origin} {killed or f'exited with status {child.status}'}"
+    if children.failed:
+        failed, well = len(children.failed), children.ended_well
+        yield f"Of all children, {failed:,} failed and {well:,} ended well."
 
 
 def _count_of_findings(report: Report) -> str:
@@ -197,7 +196,7 @@ def _full(report: Report, verbose: bool) -> Iterator[str]:
         yield ""
         yield from _fork_list(listed, verbose)
     yield ""
-    yield from _children(report) if verbose else ()
+    yield from _children(report.children) if report.children and verbose else ()
     for setting in report.settings:
         yield f"forkguard set {setting}. To make that permanent, export it in the job's script."
     yield from notes(report)

@@ -148,6 +148,8 @@ class Evidence:
         files = {match.quote.file for match in self.testimony}
         have_own_files = len(files) == len(self.witnesses) > 1
         only = self.roster.only_other(self.witnesses, have_own_files=have_own_files)
+        if self.is_recorded:  # A rank with no records may have timed out too.
+            only &= self.roster.with_end
         return only if self.is_complete else set()
 
     @cached_property

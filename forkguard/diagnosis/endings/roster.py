@@ -27,7 +27,7 @@ class Roster:
         self._is_torchrun = launchers.is_torchrun(matches)
         self._torchrun_processes = len({m.detail for m in matches.of(launchers.TORCHRUN_PID)})
         ends = [*launchers.rank_deaths(matches), *matches.of(FINISHED, UNRECORDED)]
-        self._with_end = {rank for end in ends for rank in end.named_ranks}
+        self.with_end = {rank for end in ends for rank in end.named_ranks}
         self._has_ended = matches.has(launchers.SRUN_DEATH, *launchers.SCHEDULER_KILLS) or any(
             end.kind is not launchers.SHELL_DEATH for end in ends
         )
@@ -37,7 +37,7 @@ class Roster:
         # The largest size that the job printed: a smaller one is a group's, or srun's nodes.
         sizes = matches.of(job.WORLD_SIZE, job.NCCL_RANK)
         size = max((int(match.detail) for match in sizes), default=0)
-        highest = max(witnesses | self._with_end, default=0)
+        highest = max(witnesses | self.with_end, default=0)
         self.stated_size = size if highest < size <= MAX_WORLD_SIZE else None
         self.size = self.stated_size or max(
             highest + 1, max(self._writers, default=0) + 1, self._torchrun_processes
@@ -74,7 +74,7 @@ class Roster:
         others = self.others(ranks)
         if len(others) != 1 or not ranks or not (self._has_ended or have_own_files):
             return set()
-        if others <= self._with_end | self._writers | self.announced:
+        if others <= self.with_end | self._writers | self.announced:
             return others
         has_all = self._torchrun_processes >= self.size if self._is_torchrun else self.stated_size
         return others if has_all and self._has_ended else set()
