@@ -341,6 +341,11 @@ CASES = {
         on(1, JAX_FORK + raised("RuntimeError: DataLoader timed out after 60 seconds")),
         "fork-deadlock [1]",
     ),
+    "a damaged rank": (torchrun(1, 9999999, -9, first=9999999), "rank-killed []"),
+    "Python gives up": (
+        "Fatal Python error: _enter_buffered_busy: could not\n",
+        "rank-segfault []",
+    ),
     "scancel": (
         STEPS + "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T09:00:00 ***\n",
         "cancelled []",

@@ -225,3 +225,10 @@ def test_records_from_before_endings_show_no_failure(sandbox):
 def test_every_type_of_record_fits_the_schema(sandbox):
     fail_rank_1(sandbox, "os.execv(sys.executable, [sys.executable, '-c', '1 / 0'])")
     assert all(map(sandbox.records, ["left", "exception", "end", "death", "stop", "job"]))
+
+
+def test_a_damaged_rank_number_takes_no_memory(sandbox):
+    for path in (DATA / "samples/records-format-1-endings").iterdir():
+        text = path.read_text().replace('"rank":1,', f'"rank":{1 << 40},')
+        sandbox.write(f"records/{path.name}", text.replace("KeyError", "DistNetworkError"))
+    assert sandbox.report()["ended_by"]["ranks"] == []

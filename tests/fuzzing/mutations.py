@@ -92,9 +92,9 @@ def change_json(rng, document, keys=(), *, everywhere=False):
     elif roll < 0.2 and keys and isinstance(parent, dict):
         parent[rng.choice(keys)] = _replacement(rng, None)
     else:
-        new = _replacement(rng, parent[key])
+        new = json.dumps(_replacement(rng, parent[key]))  # It may contain its parent.
         for parent, key in locations if roll < 0.5 else [(parent, key)]:  # noqa: B020
-            parent[key] = json.loads(json.dumps(new))  # Copy it, since it may contain its parent.
+            parent[key] = json.loads(new)
 
 
 def change_bytes(rng, data):

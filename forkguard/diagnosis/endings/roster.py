@@ -39,9 +39,8 @@ class Roster:
         size = max((int(match.detail) for match in sizes), default=0)
         highest = max(witnesses | self.with_end, default=0)
         self.stated_size = size if highest < size <= MAX_WORLD_SIZE else None
-        self.size = self.stated_size or max(
-            highest + 1, max(self._writers, default=0) + 1, self._torchrun_processes
-        )  # Unless it is stated, this is a lower bound.
+        at_least = max(highest + 1, max(self._writers, default=0) + 1, self._torchrun_processes)
+        self.size = self.stated_size or min(at_least, MAX_WORLD_SIZE)
 
         of_job = [match for match in sizes if int(match.detail) == self.stated_size]
         self.announced = {rank for match in of_job for rank in match.named_ranks}

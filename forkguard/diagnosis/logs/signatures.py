@@ -53,10 +53,13 @@ class Signature(Kind):
             if self._near and not re.search(self._near, view.around(*found.span(), _NEAR_DISTANCE)):
                 continue
             ranks, detail = (found.groupdict().get(name) or "" for name in ("ranks", "detail"))
+            named = parse_ranks(ranks)
+            if ranks and not named:  # No job has such a rank.
+                continue
             match = match_at(self, view, found.start("ranks" if ranks else 0))
             if pattern.groups:
                 fields = tuple(found[number] or "" for number in unnamed)
-                match = match._replace(named_ranks=parse_ranks(ranks), detail=detail, fields=fields)
+                match = match._replace(named_ranks=named, detail=detail, fields=fields)
             yield match
 
 

@@ -54,7 +54,9 @@ _LINES = (
 
 
 def _number(match: Match) -> int:
-    return launchers.exit_of(match).signal
+    """Python aborts after any fatal error that is no signal."""
+    is_fatal_error = match.kind is tracebacks.FATAL_DUMP
+    return launchers.exit_of(match).signal or (signal.SIGABRT if is_fatal_error else 0)
 
 
 def _is_certain(evidence: Evidence, crash: Match, reasons: list[Match]) -> bool:

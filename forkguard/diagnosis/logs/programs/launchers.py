@@ -24,7 +24,7 @@ _SIGNAL_WORDS = {
 }
 _SIGNAL_WORD = "|".join(_SIGNAL_WORDS)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_TORCHRUN_ENTRY = rf"""(?<!_)rank: {RANK} (?:\(local_rank: (\d+)\))? exitcode:
+_TORCHRUN_ENTRY = rf"""(?<!_)rank: {RANK} (?:\(local_rank: (\d{{1,7}})\))? exitcode:
     (?P<detail>-?\d{{1,3}})"""
 
 # The detail of a death is the launcher's word or number for it: see exit_of.

@@ -24,7 +24,7 @@ HAS_SEQUEL = "has-sequel"  # the condition of an exception whose handler raised 
 
 _TOKEN = re.compile(
     r"""(?P<end>\0) | (?P<start>Traceback\s\(most\srecent|Exception\s(?:ignored\sin|in\sthread))
-    | Fatal\sPython\serror:\s(?P<fatal>\w+) | (?P<thread>(?:Current\st|T)hread\s0x)
+    | Fatal\sPython\serror:\s(?P<fatal>[A-Za-z_]{1,60}) | (?P<thread>(?:Current\st|T)hread\s0x)
     | (?P<sequel>During\shandling\sof|The\sabove\sexception\swas)
     | File\s+"+(?P<file>[^"\0]{1,1000})"+,\s+line\s+(?P<line>\d{1,9}),?
       \s+in\s+(?P<function>[\w<>.]+)
