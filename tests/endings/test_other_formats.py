@@ -346,6 +346,11 @@ CASES = {
         "Fatal Python error: _enter_buffered_busy: could not\n",
         "rank-segfault []",
     ),
+    "Hydra reports a rank that it killed after an exception": (
+        on(1, raised("KeyError: 3"), "[{}] ")
+        + "=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES\n=   PID 5 RUNNING AT n1\n=   EXIT CODE: 9\n",
+        "rank-exception [1]",
+    ),
     "scancel": (
         STEPS + "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T09:00:00 ***\n",
         "cancelled []",

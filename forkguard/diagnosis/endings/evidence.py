@@ -78,9 +78,8 @@ class Evidence:
     @property
     def is_stopped(self) -> bool:
         """Whether the whole job was stopped from outside."""
-        return bool(self.current(*launchers.SCHEDULER_KILLS)) or any(
-            not stop.named_ranks for stop in self.stops
-        )
+        is_cancelled = self.matches.has(launchers.SLURM_CANCELLED, *launchers.SCHEDULER_KILLS)
+        return is_cancelled or any(not stop.named_ranks for stop in self.stops)
 
     @cached_property
     def silence(self) -> int | None:

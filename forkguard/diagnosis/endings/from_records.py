@@ -123,7 +123,9 @@ def _matches(fates: Fates) -> Iterator[Match]:
         elif end and (end.has_failed or end.stopped):
             yield _death(fate, end, len(fates.ranks), bool(gone))
         elif end:
-            conditions = frozenset(["early"] * (end.time < trouble))
+            conditions = frozenset(
+                ["early"] * (end.time < trouble) + ["mpi"] * (not header.is_python)
+            )
             yield _match(FINISHED, end.time, rank)._replace(conditions=conditions)
 
 

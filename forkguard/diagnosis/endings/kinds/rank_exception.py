@@ -25,7 +25,9 @@ def _first(evidence: Evidence) -> Match | None:
     for death in evidence.deaths[:1]:
         if own := [raised[rank] for rank in death.named_ranks if rank in raised]:
             return own[0]
-        if launchers.death_type(death) not in ("exit", "abort"):
+        how = launchers.death_type(death)
+        is_clean_up = death.kind is launchers.HYDRA_DEATH and how == "kill"
+        if how not in ("exit", "abort") and not is_clean_up:
             return None
     return next(iter(evidence.exceptions), None)
 

@@ -7,6 +7,7 @@ from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
 from forkguard.diagnosis.endings.roster import FINISHED, UNRECORDED
+from forkguard.diagnosis.logs.matches import conditions_of
 from forkguard.diagnosis.logs.programs import launchers
 from forkguard.diagnosis.logs.signatures import RANK, Signature
 
@@ -43,7 +44,7 @@ def _finished(evidence: Evidence) -> Culprit | None:
         rank for match in finishes if "early" in match.conditions for rank in match.named_ranks
     }
     if early and not evidence.deaths:
-        return Culprit(Tier.LOST_PEER, finishes, early, ["finished"])
+        return Culprit(Tier.LOST_PEER, finishes, early, {"finished", *conditions_of(finishes)})
     failed = {
         rank
         for match in (*evidence.deaths, *evidence.matches.of(UNRECORDED))

@@ -14,6 +14,7 @@ from forkguard.diagnosis.logs.programs import launchers
 _LINES = (
     headline("{who} ended without a record, as by a signal", "unrecorded named"),
     headline("ranks ended without a record, as by a signal", "unrecorded"),
+    headline("{who} ended first, and the launcher killed the others", "no-block named"),
     headline("{who} {was} killed by {signal}"),
     why("SIGKILL most often comes from the kernel, for want of host memory.", "sigkill"),
     why("Nothing here shows who sent it.", unless="unrecorded"),
@@ -40,7 +41,9 @@ def _blame(evidence: Evidence) -> Culprit | None:
         # Intel MPI lists each rank that it has killed. The one that died first may have no block.
         listed = {r for block in evidence.current(launchers.HYDRA_DEATH) for r in block.named_ranks}
         lost = evidence.roster.only_other(listed)
-        return Culprit(Tier.UNEXPLAINED, blocks, lost, ["sigkill"], {"signal": "SIGKILL"})
+        return Culprit(
+            Tier.UNEXPLAINED, blocks, lost, ["sigkill", "no-block"], {"signal": "SIGKILL"}
+        )
     gone = evidence.matches.of(UNRECORDED)
     ranks = {rank for match in gone for rank in match.named_ranks} - evidence.witnesses
     if not ranks:

@@ -121,7 +121,7 @@ def _classify(
 
 def _find(text: RankText) -> Iterator[Match]:
     view = text.spaced
-    if "Error" not in view.text and "File " not in view.text:
+    if not any(word in view.text for word in ("Error", "File ", "Fatal Python")):
         return
     frames: list[Frame] = []
     dump: Match | None = None
