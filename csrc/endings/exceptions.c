@@ -58,13 +58,23 @@ static bool find_api(void)
             FIND(decref, "Py_DecRef"));
 }
 
-/* For an attribute that the object keeps alive. NULL stands for None, and for any error. */
-static void *borrow(void *object, const char *name)
+static void release(void *const *reference)
+{
+    api.decref(*reference);
+}
+
+/* On the declaration of a new reference or NULL, this releases it at the end of the block. */
+#define OWNED __attribute__((cleanup(release)))
+
+/* A new reference. NULL stands for None, and for any error. */
+static void *get(void *object, const char *name)
 {
     void *value = object ? api.attribute(object, name) : NULL;
     api.clear_error();
+    if (value != api.none)
+        return value;
     api.decref(value);
-    return value == api.none ? NULL : value;
+    return NULL;
 }
 
 /* A message may hold a secret, so it is kept only from a library's known phrase on. */
@@ -78,31 +88,29 @@ static const char *from_known_phrase(const char *message)
     return first ?: "";
 }
 
-/* Steals the reference, which may be NULL. */
 static void copy_str(char *buffer, size_t size, void *str, bool is_message)
 {
-    void *encoded = str ? api.encode(str) : NULL;
+    OWNED void *const encoded = str ? api.encode(str) : NULL;
     const char *text = encoded ? api.bytes(encoded) : "";
     fg_copy(buffer, size, is_message ? from_known_phrase(text) : text);
     api.clear_error();
-    api.decref(encoded);
-    api.decref(str);
 }
 
 static void copy_attribute(char *buffer, size_t size, void *object, const char *name)
 {
-    copy_str(buffer, size, object ? api.attribute(object, name) : NULL, false);
+    OWNED void *const value = get(object, name);
+    copy_str(buffer, size, value, false);
 }
 
-static void read_frame(void *traceback, struct fg_frame *frame)
+static void read_frame(void *traceback, struct fg_frame *into)
 {
-    void *code = borrow(borrow(traceback, "tb_frame"), "f_code");
-    copy_attribute(frame->file, sizeof frame->file, code, "co_filename");
-    copy_attribute(frame->function, sizeof frame->function, code, "co_name");
-    void *line = api.attribute(traceback, "tb_lineno");
-    frame->line = line ? (int)api.to_number(line) : 0;
+    OWNED void *const frame = get(traceback, "tb_frame");
+    OWNED void *const code = get(frame, "f_code");
+    OWNED void *const line = get(traceback, "tb_lineno");
+    into->line = line ? (int)api.to_number(line) : 0;
     api.clear_error();
-    api.decref(line);
+    copy_attribute(into->file, sizeof into->file, code, "co_filename");
+    copy_attribute(into->function, sizeof into->function, code, "co_name");
 }
 
 /* "where" is the innermost frame of the user's, or else of a package that is not a framework. */
@@ -110,8 +118,10 @@ static void read_frames(void *error, struct fg_frame *where, struct fg_frame *in
 {
     enum fg_author best = FG_BY_PACKAGE;
     where->file[0] = innermost->file[0] = '\0';
-    for (void *at = borrow(error, "__traceback__"); at; at = borrow(at, "tb_next")) {
-        read_frame(at, innermost);
+    for (void *next = get(error, "__traceback__"); next;) {
+        OWNED void *const traceback = next;
+        next = get(traceback, "tb_next");
+        read_frame(traceback, innermost);
         const enum fg_author author = fg_path_authorship(innermost->file).author;
         if (author <= best) {
             best = author;
@@ -127,16 +137,18 @@ static void record_chain(void *error, int depth)
     static struct fg_frame where, innermost;
     static char type[FG_NAME_SIZE], message[LONGEST_MESSAGE], source[120];
     static unsigned count;
-    void *earlier = borrow(error, "__cause__") ?: borrow(error, "__context__");
+    OWNED void *const earlier = get(error, "__cause__") ?: get(error, "__context__");
     if (earlier && depth + 1 < LONGEST_CHAIN)
         record_chain(earlier, depth + 1);
-    copy_attribute(type, sizeof type, borrow(error, "__class__"), "__name__");
+    OWNED void *const class = get(error, "__class__");
+    copy_attribute(type, sizeof type, class, "__name__");
     if (strcmp(type, "SystemExit") == 0 || count++ >= MOST_RECORDS)
         return;
-    copy_str(message, sizeof message, api.to_str(error), true);
+    OWNED void *const text = api.to_str(error);
+    copy_str(message, sizeof message, text, true);
     read_frames(error, &where, &innermost);
 
-    FG_SCOPED const struct fg_held held = fg_enter();
+    FG_SCOPED const struct fg_held held = fg_enter(); /* It is released before the references. */
     source[0] = '\0';
     if (where.file[0])
         fg_source_line(&where, source, sizeof source);
@@ -170,6 +182,7 @@ static void record_uncaught(void)
     void *error = api.sys_attribute("last_value");
     if (error && error != last_recorded && can_record() && error != api.none) {
         last_recorded = error;
+        has_chosen_to_exit = false;
         record(error);
     }
 }
@@ -229,7 +242,8 @@ static int watch(void *unused)
 void fg_exceptions_note_sigaction(int number, const struct sigaction *action, uintptr_t caller)
 {
     const bool is_start = number == SIGXFSZ && action->sa_handler == SIG_IGN;
-    const bool is_shutdown = number == SIGINT && action->sa_handler == SIG_DFL && is_watching;
+    const bool is_shutdown = number == SIGINT && action->sa_handler == SIG_DFL && is_watching &&
+                             python.start == fg_python.start;
     if (!(is_start || is_shutdown) || caller < fg_python.start || caller >= fg_python.end ||
         !fg_records_are_kept() || fg_python.is_initialized() || !fg_python.this_thread())
         return;

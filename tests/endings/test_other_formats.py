@@ -351,6 +351,11 @@ CASES = {
         + "=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES\n=   PID 5 RUNNING AT n1\n=   EXIT CODE: 9\n",
         "rank-exception [1]",
     ),
+    "gloo: a monitored barrier of a group": (
+        "world size 8\n"
+        + on(0, raised("RuntimeError: [Rank 0]: Rank 1 failed to pass monitoredBarrier in 6 ms")),
+        "gloo-timeout []",
+    ),
     "scancel": (
         STEPS + "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T09:00:00 ***\n",
         "cancelled []",

@@ -59,6 +59,10 @@ def test_an_exception_in_every_python(sandbox, version, hook):
             "rank 1 exited with status 2",
         ),
         ("raise type('Odd', (Exception,), {'__str__': lambda _: 1 / 0})", "rank 1 raised Odd"),
+        (
+            "raise type('Made', (Exception,), {'__cause__': property(lambda _: OSError())})",
+            "rank 1 raised Made",
+        ),
         ("raise ValueError('\\udc80\\x1b[2J')", "rank 1 raised ValueError"),
     ],
 )
@@ -232,3 +236,14 @@ def test_a_damaged_rank_number_takes_no_memory(sandbox):
         text = path.read_text().replace('"rank":1,', f'"rank":{1 << 40},')
         sandbox.write(f"records/{path.name}", text.replace("KeyError", "DistNetworkError"))
     assert sandbox.report()["ended_by"]["ranks"] == []
+
+
+@pytest.mark.pythons
+def test_a_bundle_in_the_oldest_python_gives_the_account(sandbox):
+    sandbox.run(FORKGUARD, "bundle", "fg")
+    job, launcher = sandbox.write("job.py", RANK.format("1 / 0")), sandbox.write("l.py", LAUNCHER)
+    oldest = python("3.8")
+    result = sandbox.run(
+        "fg/forkguard-run", oldest, launcher, oldest, job, env={"FORKGUARD_PYTHON": oldest}
+    )
+    assert "cause: rank 1 raised ZeroDivisionError" in result.stderr

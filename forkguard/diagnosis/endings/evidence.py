@@ -11,7 +11,7 @@ from forkguard.diagnosis.endings.labels import Labels
 from forkguard.diagnosis.endings.roster import Roster
 from forkguard.diagnosis.endings.survival import Survival
 from forkguard.diagnosis.logs.matches import Kind, Match, Matches, total
-from forkguard.diagnosis.logs.programs import job, launchers, silence, tracebacks
+from forkguard.diagnosis.logs.programs import job, launchers, outcome, silence, tracebacks
 from forkguard.records.sites import Frame
 
 # Only records show it. Its detail is as a death's, and its field is the fork's line.
@@ -26,7 +26,7 @@ class Evidence:
         self.is_recorded = is_recorded
         self.is_complete = is_complete  # False if a witness may have gone unread
         self.survival = Survival(matches)
-        self.is_torchrun = launchers.is_torchrun(matches)
+        self.is_torchrun = outcome.is_torchrun(matches)
         labels = Labels(matches)
         self.writer = labels.writer
         messages = matches.where(lambda kind: kind.is_witness)
@@ -73,7 +73,7 @@ class Evidence:
     @cached_property
     def stops(self) -> list[Match]:
         """The deaths of processes that were told to stop."""
-        return list(filter(launchers.is_stop, self.current(*launchers.DEATHS)))
+        return list(filter(outcome.is_stop, self.current(*launchers.DEATHS)))
 
     @property
     def is_stopped(self) -> bool:
@@ -89,7 +89,7 @@ class Evidence:
     @cached_property
     def deaths(self) -> list[Match]:
         """The deaths that neither the launcher nor another rank is known to have caused."""
-        deaths = filter(self.survival.stands, launchers.unforced_deaths(self.matches))
+        deaths = filter(self.survival.stands, outcome.unforced_deaths(self.matches))
         return [
             death._replace(named_ranks=ranks)
             for death in map(self.roster.with_global_rank, deaths)
@@ -99,7 +99,7 @@ class Evidence:
 
     def may_be_witness(self, death: Match) -> bool:
         """A timeout makes a rank abort or exit, and its message may be missing or unlabelled."""
-        number, status = launchers.exit_of(death)
+        number, status = outcome.exit_of(death)
         if number and number != signal.SIGABRT:
             return False
         if self.is_recorded:
@@ -120,7 +120,7 @@ class Evidence:
         if ranks or self.has_unnamed_witness:
             return ranks
         spawned = map(self.roster.with_global_rank, self.current(launchers.SPAWN_EXCEPTION))
-        deaths = [*spawned] or [d for d in self.deaths if launchers.death_type(d) == death_type]
+        deaths = [*spawned] or [d for d in self.deaths if outcome.death_type(d) == death_type]
         dead = {rank for death in deaths for rank in death.named_ranks}
         if total(messages) >= len(dead):
             return dead

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.logs.matches import Match, Matches
-from forkguard.diagnosis.logs.programs import launchers
+from forkguard.diagnosis.logs.programs import launchers, outcome
 
 
 def _are_labels_ranks(matches: Matches) -> bool:
@@ -13,7 +13,7 @@ def _are_labels_ranks(matches: Matches) -> bool:
     own_lines = matches.of(launchers.TORCHRUN_PID, launchers.TORCHRUN_FAILED)
     is_labelled = any(match.rank is not None and not match.is_rank_global for match in own_lines)
     is_first_host = entries and all(str(e.named_ranks[0]) == e.fields[0] for e in entries)
-    return not launchers.has_inner_launcher(matches) or bool(is_first_host and not is_labelled)
+    return not outcome.has_inner_launcher(matches) or bool(is_first_host and not is_labelled)
 
 
 def _local_labels(matches: Matches) -> set[int]:

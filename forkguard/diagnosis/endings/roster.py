@@ -7,7 +7,7 @@ from typing import Collection
 from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard.diagnosis.endings.labels import Labels
 from forkguard.diagnosis.logs.matches import Kind, Match, Matches
-from forkguard.diagnosis.logs.programs import job, launchers
+from forkguard.diagnosis.logs.programs import job, launchers, outcome
 
 # Only records show these. The named rank is the one that it is about.
 FINISHED = Kind(is_final=True)  # A rank exited with 0.
@@ -24,9 +24,9 @@ _MOST_GPUS = 8  # of one host
 
 class Roster:
     def __init__(self, matches: Matches, labels: Labels, witnesses: set[int]) -> None:
-        self._is_torchrun = launchers.is_torchrun(matches)
+        self._is_torchrun = outcome.is_torchrun(matches)
         self._torchrun_processes = len({m.detail for m in matches.of(launchers.TORCHRUN_PID)})
-        ends = [*launchers.rank_deaths(matches), *matches.of(FINISHED, UNRECORDED)]
+        ends = [*outcome.rank_deaths(matches), *matches.of(FINISHED, UNRECORDED)]
         self.with_end = {rank for end in ends for rank in end.named_ranks}
         self._has_ended = matches.has(launchers.SRUN_DEATH, *launchers.SCHEDULER_KILLS) or any(
             end.kind is not launchers.SHELL_DEATH for end in ends

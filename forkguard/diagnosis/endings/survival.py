@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from forkguard.diagnosis.endings.attempts import last_lines
 from forkguard.diagnosis.logs.matches import Match, Matches
-from forkguard.diagnosis.logs.programs import job, launchers, silence
-from forkguard.diagnosis.logs.programs.launchers import first_lines, has_advanced
+from forkguard.diagnosis.logs.programs import job, launchers, outcome, silence
+from forkguard.diagnosis.logs.programs.outcome import first_lines, has_advanced
 
 
 class Survival:
@@ -13,11 +13,11 @@ class Survival:
         progress = sorted(matches.of(job.PROGRESS), key=lambda m: (m.times > 1, m.last_line))
         self._any_progress = {match.quote.file: match for match in progress}
         self._own_progress = {(match.quote.file, match.rank): match for match in progress}
-        self._dead = {r for d in launchers.unforced_deaths(matches) for r in d.named_ranks}
+        self._dead = {r for d in outcome.unforced_deaths(matches) for r in d.named_ranks}
         self._stops = first_lines(matches.of(launchers.SLURM_CANCELLED, *launchers.SCHEDULER_KILLS))
         # A script may print that it is done after its launcher has failed.
         has_failed = (
-            self._dead or launchers.first_deaths(matches) or matches.has(*launchers.SCHEDULER_KILLS)
+            self._dead or outcome.first_deaths(matches) or matches.has(*launchers.SCHEDULER_KILLS)
         )
         self._finishes = {} if has_failed else last_lines(matches.of(job.FINISH))
         self.has_finished = any(
@@ -27,7 +27,7 @@ class Survival:
         # Steps in another file cannot be ordered. Before a stop, assume that they came later.
         seconds = silence.before_stop(matches)
         is_quiet = not (
-            launchers.first_deaths(matches) or matches.where(lambda kind: kind.is_witness)
+            outcome.first_deaths(matches) or matches.where(lambda kind: kind.is_witness)
         )
         was_silent = seconds is not None and seconds > silence.LONGEST_STEP
         self._may_have_run_on = bool(self._stops and progress and is_quiet and not was_silent)

@@ -7,7 +7,7 @@ from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 from forkguard.catalogue import Advice
 from forkguard.catalogue.terms import Line
 from forkguard.diagnosis.logs.matches import Match, Matches
-from forkguard.diagnosis.logs.programs import launchers
+from forkguard.diagnosis.logs.programs import outcome
 from forkguard.diagnosis.logs.signatures import Parser, Signature
 from forkguard.diagnosis.model import Finding
 from forkguard.records.sites import Frame
@@ -41,7 +41,7 @@ class Candidate(NamedTuple):
 
 
 def _same_ranks_continued(matches: Matches, candidate: Candidate) -> bool:
-    return launchers.job_continued(matches, candidate.matches, candidate.ranks)
+    return outcome.job_continued(matches, candidate.matches, candidate.ranks)
 
 
 class LogProblem(NamedTuple):

@@ -12,7 +12,7 @@ from forkguard.diagnosis.logs.own.messages import RUN_ENDING
 from forkguard.diagnosis.logs.own.stalls import GONE
 from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
 from forkguard.diagnosis.logs.programs import launchers
-from forkguard.diagnosis.logs.programs.launchers import death_type, first_deaths
+from forkguard.diagnosis.logs.programs.outcome import death_type, first_deaths
 
 
 def deaths_explained(matches: Matches, candidate: Candidate) -> list[Match]:

@@ -61,10 +61,11 @@ def _blame(evidence: Evidence) -> Culprit | None:
     timeouts, reports = evidence.standing(_TIMEOUT), evidence.standing(_ABSENT)
     if not (timeouts or reports):
         return None
-    # The barrier counts inside its group, whose rank 0 reports.
+    # The barrier counts inside its group. In the whole job's, most ranks report something.
     named = {r for m in reports if evidence.writer(m) in (0, None) for r in m.named_ranks}
     waiters = evidence.writers(timeouts)
-    if named and not named & waiters:
+    is_subgroup = 2 * len(named | evidence.witnesses) < (evidence.roster.stated_size or 0)
+    if named and not (named & waiters or is_subgroup):
         return Culprit(Tier.TIMEOUT, reports, named, ["reported"])
     if silent := evidence.silent_rank:
         return Culprit(Tier.TIMEOUT, timeouts or reports, silent, ["silent"])

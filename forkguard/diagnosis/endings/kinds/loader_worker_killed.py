@@ -9,7 +9,7 @@ from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import CHILD_DEATH, Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
 from forkguard.diagnosis.logs.matches import Match
-from forkguard.diagnosis.logs.programs import launchers, tracebacks
+from forkguard.diagnosis.logs.programs import outcome, tracebacks
 from forkguard.diagnosis.logs.signatures import Signature
 
 _KILLED = Signature(
@@ -33,13 +33,13 @@ _LINES = (
 
 
 def killed_workers(evidence: Evidence, number: int) -> list[Match]:
-    return [m for m in evidence.standing(_KILLED) if launchers.exit_of(m).signal == number]
+    return [m for m in evidence.standing(_KILLED) if outcome.exit_of(m).signal == number]
 
 
 def _blame(evidence: Evidence) -> Culprit | None:
     messages = evidence.standing(_KILLED) or evidence.standing(tracebacks.WORKER_DEATH, _DIED)
     # Workers also die as their rank shuts down, or is stopped by its launcher.
-    stopping = launchers.stopping_lines(evidence.matches)
+    stopping = outcome.stopping_lines(evidence.matches)
     stopped = {match.rank for match in evidence.current(_TERMINATED)}
     messages = [
         match
@@ -51,7 +51,7 @@ def _blame(evidence: Evidence) -> Culprit | None:
         return None
     children = [m for m in evidence.matches.of(CHILD_DEATH) if m.rank == messages[0].rank][-1:]
     signals = [
-        launchers.exit_of(m).signal
+        outcome.exit_of(m).signal
         for m in (*messages, *children)
         if m.kind in (_KILLED, CHILD_DEATH)
     ]

@@ -8,7 +8,7 @@ from forkguard.catalogue.terms import fix, headline, no_help, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.kinds.loader_worker_killed import killed_workers
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
-from forkguard.diagnosis.logs.programs import launchers
+from forkguard.diagnosis.logs.programs import outcome
 from forkguard.diagnosis.logs.signatures import Signature
 
 _OOM_KILL = Signature(
@@ -40,7 +40,7 @@ def _blame(evidence: Evidence) -> Culprit | None:
     if not reports or evidence.survival.has_finished_after(reports[-1]):
         return None
     workers = killed_workers(evidence, signal.SIGKILL)
-    killed = [d for d in evidence.deaths if launchers.exit_of(d).signal == signal.SIGKILL]
+    killed = [d for d in evidence.deaths if outcome.exit_of(d).signal == signal.SIGKILL]
     # srun may report every task of the host, so only a single one says who was killed.
     killed.sort(key=lambda death: death.detail != "OutOfMemory")
     first = next((death.named_ranks for death in killed if death.named_ranks), ())

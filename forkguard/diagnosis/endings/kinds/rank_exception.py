@@ -6,7 +6,7 @@ from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import Culprit, EndingRule, Tier
 from forkguard.diagnosis.logs.matches import Match
-from forkguard.diagnosis.logs.programs import launchers, tracebacks
+from forkguard.diagnosis.logs.programs import launchers, outcome, tracebacks
 
 _LINES = (
     headline("{who} raised {exception}"),
@@ -25,7 +25,7 @@ def _first(evidence: Evidence) -> Match | None:
     for death in evidence.deaths[:1]:
         if own := [raised[rank] for rank in death.named_ranks if rank in raised]:
             return own[0]
-        how = launchers.death_type(death)
+        how = outcome.death_type(death)
         is_clean_up = death.kind is launchers.HYDRA_DEATH and how == "kill"
         if how not in ("exit", "abort") and not is_clean_up:
             return None

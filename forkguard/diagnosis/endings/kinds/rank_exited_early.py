@@ -8,7 +8,7 @@ from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
 from forkguard.diagnosis.endings.roster import FINISHED, UNRECORDED
 from forkguard.diagnosis.logs.matches import conditions_of
-from forkguard.diagnosis.logs.programs import launchers
+from forkguard.diagnosis.logs.programs import outcome
 from forkguard.diagnosis.logs.signatures import RANK, Signature
 
 _NOT_FINALIZED = Signature(
@@ -55,13 +55,13 @@ def _finished(evidence: Evidence) -> Culprit | None:
 
 
 def _blame(evidence: Evidence) -> Culprit | None:
-    exits = [death for death in evidence.deaths if launchers.exit_of(death).status]
+    exits = [death for death in evidence.deaths if outcome.exit_of(death).status]
     first = next((death for death in exits if death.named_ranks), next(iter(exits), None))
     if not first:
         return _finished(evidence)
     ranks = set(first.named_ranks)
     values = {
-        "status": str(launchers.exit_of(first).status),
+        "status": str(outcome.exit_of(first).status),
         "first": ranks_phrase(ranks) if ranks else "a process",
     }
     is_lost = evidence.is_recorded and ranks and ranks == evidence.lost_rank

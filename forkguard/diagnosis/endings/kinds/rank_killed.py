@@ -9,7 +9,7 @@ from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
 from forkguard.diagnosis.endings.roster import UNRECORDED
-from forkguard.diagnosis.logs.programs import launchers
+from forkguard.diagnosis.logs.programs import launchers, outcome
 
 _LINES = (
     headline("{who} ended without a record, as by a signal", "unrecorded named"),
@@ -25,12 +25,10 @@ _LINES = (
 
 
 def _blame(evidence: Evidence) -> Culprit | None:
-    killed = [
-        death for death in evidence.deaths if launchers.death_type(death) in ("kill", "signal")
-    ]
+    killed = [death for death in evidence.deaths if outcome.death_type(death) in ("kill", "signal")]
     if killed:
         first = next((death for death in killed if death.named_ranks), killed[0])
-        number = launchers.exit_of(first).signal
+        number = outcome.exit_of(first).signal
         conditions = ["sigkill"] if number == signal.SIGKILL else []
         # A launcher kills a rank that ignores SIGTERM, as a hung one may.
         tier = Tier.UNEXPLAINED if evidence.has_timeout and not first.named_ranks else Tier.DEATH

@@ -9,7 +9,7 @@ from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
 from forkguard.diagnosis.logs.matches import Match, conditions_of
-from forkguard.diagnosis.logs.programs import launchers, tracebacks
+from forkguard.diagnosis.logs.programs import launchers, outcome, tracebacks
 from forkguard.diagnosis.logs.signatures import Signature
 
 # The handlers of UCX, Open MPI and the Fortran runtimes.
@@ -56,7 +56,7 @@ _LINES = (
 def _number(match: Match) -> int:
     """Python aborts after any fatal error that is no signal."""
     is_fatal_error = match.kind is tracebacks.FATAL_DUMP
-    return launchers.exit_of(match).signal or (signal.SIGABRT if is_fatal_error else 0)
+    return outcome.exit_of(match).signal or (signal.SIGABRT if is_fatal_error else 0)
 
 
 def _is_certain(evidence: Evidence, crash: Match, reasons: list[Match]) -> bool:

@@ -11,7 +11,7 @@ from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard.catalogue.terms import fix, headline, no_help, why
 from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Kind, Match, Matches, match_at, total
-from forkguard.diagnosis.logs.programs import job, launchers
+from forkguard.diagnosis.logs.programs import job, outcome
 from forkguard.diagnosis.logs.reader.rank_text import RankText, View
 from forkguard.diagnosis.logs.signatures import GAP, Parser, Signature, parse_ranks
 
@@ -140,7 +140,7 @@ def _has_cleared(matches: Matches, stall: Candidate) -> bool:
     # A missing rank may be busy with steps of its own, so only a waiting rank's progress counts.
     waiting = {match.rank for match in matches.of(job.PROGRESS)} - set(stall.ranks)
     messages = [*stall.matches, *matches.of(WARNING)]
-    has_continued = launchers.job_continued(matches, messages, waiting, stall.ranks)
+    has_continued = outcome.job_continued(matches, messages, waiting, stall.ranks)
     return has_continued and "shut-down" not in stall.conditions
 
 
