@@ -25,9 +25,8 @@ def summarise(
     if not has_job_failed and any(file.header and file.header.is_rank for file in files):
         from forkguard.cli import job_record
 
-        job_record.write(
-            run, result
-        )  # A later report must not take a rank's failure for the job's.
+        # A later report must not take a rank's failure for the job's.
+        job_record.write(run, result)
     report = merge.merge(run.directory, files, run=run.id, may_have_failed=has_job_failed)
     kept_lines.save(run)
     if config.baseline or config.allow:

@@ -11,6 +11,7 @@ from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.kinds import RULES
 from forkguard.diagnosis.endings.model import Culprit, Ending, EndingRule, Tier
 from forkguard.diagnosis.endings.roster import UNRECORDED
+from forkguard.diagnosis.logs.matches import ranks_named
 from forkguard.diagnosis.logs.programs import launchers
 
 _MOST_QUOTES = 3
@@ -40,8 +41,7 @@ def _culprits(evidence: Evidence) -> Iterator[tuple[EndingRule, Culprit]]:
 def _shared_values(evidence: Evidence, culprit: Culprit, witnesses: set[int]) -> dict[str, str]:
     blamed = set(culprit.ranks)
     named = {
-        kind: {rank for match in evidence.current(kind) for rank in match.named_ranks}
-        for kind in (launchers.ROOT_CAUSE, UNRECORDED)
+        kind: ranks_named(evidence.current(kind)) for kind in (launchers.ROOT_CAUSE, UNRECORDED)
     }
     is_open = evidence.is_complete and witnesses and not blamed and culprit.tier is Tier.TIMEOUT
     suspects = evidence.roster.others(witnesses | named[UNRECORDED]) if is_open else set()

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from typing import Iterable
 
-from forkguard.diagnosis.logs.matches import Match, Matches
+from forkguard.diagnosis.logs.matches import Match, Matches, last_lines
 from forkguard.diagnosis.logs.programs import job, launchers, tracebacks
-
-
-def last_lines(matches: Iterable[Match]) -> dict[str, int]:
-    """By file, since the lines of different files have no order."""
-    return {m.quote.file: m.last_line for m in sorted(matches, key=lambda m: m.last_line)}
 
 
 def _restarts(matches: Matches) -> dict[str, int]:

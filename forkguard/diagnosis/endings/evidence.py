@@ -10,8 +10,8 @@ from forkguard.diagnosis.endings.attempts import last_attempt
 from forkguard.diagnosis.endings.labels import Labels
 from forkguard.diagnosis.endings.roster import Roster
 from forkguard.diagnosis.endings.survival import Survival
-from forkguard.diagnosis.logs.matches import Kind, Match, Matches, total
-from forkguard.diagnosis.logs.programs import job, launchers, outcome, silence, tracebacks
+from forkguard.diagnosis.logs.matches import Kind, Match, Matches, first_place, ranks_named, total
+from forkguard.diagnosis.logs.programs import job, launchers, outcome, tracebacks
 from forkguard.records.sites import Frame
 
 # Only records show it. Its detail is as a death's, and its field is the fork's line.
@@ -26,6 +26,7 @@ class Evidence:
         self.is_recorded = is_recorded
         self.is_complete = is_complete  # False if a witness may have gone unread
         self.survival = Survival(matches)
+        self.silence = self.survival.silence
         self.is_torchrun = outcome.is_torchrun(matches)
         labels = Labels(matches)
         self.writer = labels.writer
@@ -78,13 +79,8 @@ class Evidence:
     @property
     def is_stopped(self) -> bool:
         """Whether the whole job was stopped from outside."""
-        is_cancelled = self.matches.has(launchers.SLURM_CANCELLED, *launchers.SCHEDULER_KILLS)
+        is_cancelled = self.matches.has(*launchers.SCHEDULER_STOPS)
         return is_cancelled or any(not stop.named_ranks for stop in self.stops)
-
-    @cached_property
-    def silence(self) -> int | None:
-        """The seconds between the job's last dated line and the scheduler's stop."""
-        return silence.before_stop(self.matches)
 
     @cached_property
     def deaths(self) -> list[Match]:
@@ -121,14 +117,17 @@ class Evidence:
             return ranks
         spawned = map(self.roster.with_global_rank, self.current(launchers.SPAWN_EXCEPTION))
         deaths = [*spawned] or [d for d in self.deaths if outcome.death_type(d) == death_type]
-        dead = {rank for death in deaths for rank in death.named_ranks}
+        dead = ranks_named(deaths)
         if total(messages) >= len(dead):
             return dead
         is_first = deaths[:1] == self.deaths[:1] and len(deaths[0].named_ranks) == 1
         return set(deaths[0].named_ranks) if is_first else set()
 
-    def traceback_of(self, message: Match) -> Match | None:
-        """Return the exception or the dump that goes with a message."""
+    def place_of(self, messages: Sequence[Match]) -> Frame | None:
+        """Return the line in the nearest exception or dump of the first message's writer."""
+        if not messages:
+            return None
+        message = messages[0]
         near = [
             match
             for match in self.matches.of(*tracebacks.WITH_STACK)
@@ -136,11 +135,8 @@ class Evidence:
             and abs(match.quote.line - message.quote.line) < _NEAREST_TRACEBACK
         ]
         line = message.quote.line
-        return min(near, key=lambda m: (not m.where, abs(m.quote.line - line)), default=None)
-
-    def place_of(self, messages: Sequence[Match]) -> Frame | None:
-        traceback = self.traceback_of(messages[0]) if messages else None
-        return traceback.where if traceback else None
+        nearest = sorted(near, key=lambda match: abs(match.quote.line - line))
+        return first_place(nearest)
 
     @cached_property
     def _only_non_witness(self) -> set[int]:
@@ -154,7 +150,7 @@ class Evidence:
     @cached_property
     def silent_rank(self) -> set[int]:
         """The rank that all others waited for, unless it failed by itself as they did."""
-        return self._only_non_witness - {rank for d in self.deaths for rank in d.named_ranks}
+        return self._only_non_witness - ranks_named(self.deaths)
 
     @cached_property
     def lost_rank(self) -> set[int]:

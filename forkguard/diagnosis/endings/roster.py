@@ -6,7 +6,7 @@ from typing import Collection
 
 from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard.diagnosis.endings.labels import Labels
-from forkguard.diagnosis.logs.matches import Kind, Match, Matches
+from forkguard.diagnosis.logs.matches import Kind, Match, Matches, ranks_named
 from forkguard.diagnosis.logs.programs import job, launchers, outcome
 
 # Only records show these. The named rank is the one that it is about.
@@ -27,7 +27,7 @@ class Roster:
         self._is_torchrun = outcome.is_torchrun(matches)
         self._torchrun_processes = len({m.detail for m in matches.of(launchers.TORCHRUN_PID)})
         ends = [*outcome.rank_deaths(matches), *matches.of(FINISHED, UNRECORDED)]
-        self.with_end = {rank for end in ends for rank in end.named_ranks}
+        self.with_end = ranks_named(ends)
         self._has_ended = matches.has(launchers.SRUN_DEATH, *launchers.SCHEDULER_KILLS) or any(
             end.kind is not launchers.SHELL_DEATH for end in ends
         )
@@ -43,7 +43,7 @@ class Roster:
         self.size = self.stated_size or min(at_least, MAX_WORLD_SIZE)
 
         of_job = [match for match in sizes if int(match.detail) == self.stated_size]
-        self.announced = {rank for match in of_job for rank in match.named_ranks}
+        self.announced = ranks_named(of_job)
         self.hosts: dict[str, set[int]] = {}  # as far as NCCL has printed them
         for match in (match for match in of_job if match.kind is job.NCCL_RANK):
             host = match.fields[0].partition(".")[0]
@@ -53,7 +53,7 @@ class Roster:
     def _has_one_host(self, matches: Matches) -> bool:
         if self._is_torchrun:
             return self.stated_size == self._torchrun_processes
-        tasks = {task for death in matches.of(launchers.SRUN_DEATH) for task in death.named_ranks}
+        tasks = ranks_named(matches.of(launchers.SRUN_DEATH))
         has_all = len(self.announced) == self.size if self.announced else self.size <= _MOST_GPUS
         return has_all and len(self.hosts) < 2 and tasks <= {0}
 

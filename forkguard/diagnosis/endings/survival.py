@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from forkguard.diagnosis.endings.attempts import last_lines
-from forkguard.diagnosis.logs.matches import Match, Matches
+from forkguard.diagnosis.logs.matches import Match, Matches, first_lines, last_lines, ranks_named
 from forkguard.diagnosis.logs.programs import job, launchers, outcome, silence
-from forkguard.diagnosis.logs.programs.outcome import first_lines, has_advanced
+from forkguard.diagnosis.logs.programs.outcome import has_advanced
 
 
 class Survival:
@@ -13,23 +12,21 @@ class Survival:
         progress = sorted(matches.of(job.PROGRESS), key=lambda m: (m.times > 1, m.last_line))
         self._any_progress = {match.quote.file: match for match in progress}
         self._own_progress = {(match.quote.file, match.rank): match for match in progress}
-        self._dead = {r for d in outcome.unforced_deaths(matches) for r in d.named_ranks}
-        self._stops = first_lines(matches.of(launchers.SLURM_CANCELLED, *launchers.SCHEDULER_KILLS))
+        self._dead = ranks_named(outcome.unforced_deaths(matches))
+        self._stops = first_lines(matches.of(*launchers.SCHEDULER_STOPS))
+        first_deaths = outcome.first_deaths(matches)
         # A script may print that it is done after its launcher has failed.
-        has_failed = (
-            self._dead or outcome.first_deaths(matches) or matches.has(*launchers.SCHEDULER_KILLS)
-        )
+        has_failed = self._dead or first_deaths or matches.has(*launchers.SCHEDULER_KILLS)
         self._finishes = {} if has_failed else last_lines(matches.of(job.FINISH))
         self.has_finished = any(
             line >= getattr(self._any_progress.get(file), "last_line", 0)
             for file, line in self._finishes.items()
         )
+        # The seconds between the job's last dated line and the scheduler's stop.
+        self.silence = silence.before_stop(matches)
         # Steps in another file cannot be ordered. Before a stop, assume that they came later.
-        seconds = silence.before_stop(matches)
-        is_quiet = not (
-            outcome.first_deaths(matches) or matches.where(lambda kind: kind.is_witness)
-        )
-        was_silent = seconds is not None and seconds > silence.LONGEST_STEP
+        is_quiet = not (first_deaths or matches.where(lambda kind: kind.is_witness))
+        was_silent = self.silence is not None and self.silence > silence.LONGEST_STEP
         self._may_have_run_on = bool(self._stops and progress and is_quiet and not was_silent)
 
     def has_finished_after(self, match: Match) -> bool:

@@ -131,13 +131,9 @@ def _notes(scan: Scan, evidence: Evidence, ending: Ending | None) -> Iterator[st
         for kind, note in problem.notes.items():
             for match in scan.matches.of(kind)[:1]:
                 yield f"{match.quote.file}:{match.quote.line}: {note}"
-    unrelated = [match for match in evidence.exceptions if match.kind is tracebacks.EXCEPTION]
-    for match in (
-        unrelated[:1]
-        if ending and ending.problem and unrelated and unrelated[0].where != ending.where
-        else ()
-    ):
-        yield f"{match.quote.file}:{match.quote.line}: The log also has a Python {match.detail}."
+    raised = next((m for m in evidence.exceptions if m.kind is tracebacks.EXCEPTION), None)
+    if raised and ending and ending.problem and raised.where != ending.where:
+        yield f"{raised.quote.file}:{raised.quote.line}: The log also has a Python {raised.detail}."
     if scan.data.damaged:
         records = counted(scan.data.damaged, "record")
         yield f"{records} in forkguard's data lines could not be read: cut, changed or too new."

@@ -61,6 +61,19 @@ def conditions_of(matches: Iterable[Match]) -> frozenset[str]:
     return frozenset(name for match in matches for name in match.conditions)
 
 
+def ranks_named(matches: Iterable[Match]) -> set[int]:
+    return {rank for match in matches for rank in match.named_ranks}
+
+
+def first_lines(matches: Iterable[Match]) -> dict[str, int]:
+    """By file, since the lines of different files have no order."""
+    return {m.quote.file: m.quote.line for m in sorted(matches, key=lambda m: -m.quote.line)}
+
+
+def last_lines(matches: Iterable[Match]) -> dict[str, int]:
+    return {m.quote.file: m.last_line for m in sorted(matches, key=lambda m: m.last_line)}
+
+
 def from_same_rank(matches: Sequence[Match], others: Sequence[Match]) -> list[Match]:
     """Return those of `matches` that a writer of `others` wrote, or may have written."""
     writers = {other.rank for other in others}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
+from forkguard.diagnosis.logs.matches import ranks_named
 from forkguard.diagnosis.logs.signatures import RANK, Signature
 
 _CALLERS_FAULT = "TRUNCATE|RANK|COUNT|TYPE|TAG|COMM|ROOT|OP|BUFFER|ARG|REQUEST|GROUP|DIMS|TOPOLOGY"
@@ -51,7 +52,7 @@ _LINES = (
 def _blame(evidence: Evidence) -> Culprit | None:
     if errors := evidence.standing(*_BAD_ARGUMENT):
         reporters = evidence.current(_REPORTED_BY)
-        named = {rank for match in (*errors, *reporters) for rank in match.named_ranks}
+        named = ranks_named((*errors, *reporters))
         is_truncated = "trunc" in errors[0].detail.lower()
         is_clear = not evidence.standing(_OTHER_ERROR)  # Or else a reporter may be a witness.
         error = errors[0].detail.replace("Message", "message ").replace("Invalid", "invalid ")
@@ -64,7 +65,7 @@ def _blame(evidence: Evidence) -> Culprit | None:
             evidence.place_of(errors),
         )
     aborts = evidence.standing(_ABORT)[:1]
-    ranks = {rank for match in aborts for rank in match.named_ranks}
+    ranks = ranks_named(aborts)
     if aborts and not (ranks & evidence.witnesses or evidence.has_unnamed_witness):
         return Culprit(Tier.DEATH, aborts, ranks, ["aborted"])
     others = evidence.standing(_OTHER_ERROR)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
+from forkguard.diagnosis.logs.matches import ranks_named
 from forkguard.diagnosis.logs.programs import launchers
 
 _LINES = (
@@ -16,7 +17,7 @@ _LINES = (
 
 def _blame(evidence: Evidence) -> Culprit | None:
     messages = evidence.standing(*launchers.PEER_LOST)
-    named = {rank for match in messages for rank in match.named_ranks} - evidence.witnesses
+    named = ranks_named(messages) - evidence.witnesses
     return Culprit(Tier.LOST_PEER, messages, named) if messages else None
 
 

@@ -8,7 +8,7 @@ from forkguard.catalogue.terms import fix, headline, no_help, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import WATCH_THE_RANKS, Culprit, EndingRule, Tier
 from forkguard.diagnosis.grouping import group_by
-from forkguard.diagnosis.logs.matches import Match
+from forkguard.diagnosis.logs.matches import Match, ranks_named
 from forkguard.diagnosis.logs.signatures import RANK, Signature
 from forkguard.records.calls import Call
 
@@ -119,13 +119,12 @@ def _blame(evidence: Evidence) -> Culprit | None:
     reports = evidence.current(_LAGGING) if _in_default_group(evidence) else []
     behind = _behind(evidence, waits)
     for reason, quoted, ranks in (
-        ("reported", reports, {rank for match in reports for rank in match.named_ranks}),
+        ("reported", reports, ranks_named(reports)),
         ("behind", behind, evidence.writers(behind)),
         ("silent", [], evidence.silent_rank),
     ):
-        if ranks - evidence.witnesses:
-            ranks -= evidence.witnesses
-            return Culprit(Tier.TIMEOUT, [*quoted[:1], *timeouts], ranks, [reason], values)
+        if blamed := ranks - evidence.witnesses:
+            return Culprit(Tier.TIMEOUT, [*quoted[:1], *timeouts], blamed, [reason], values)
     has_all = len(waits) == evidence.roster.stated_size and len(set(waits.values())) == 1
     return Culprit(Tier.TIMEOUT, timeouts, (), ["all-waited"] * has_all, values)
 

@@ -7,7 +7,7 @@ from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
 from forkguard.diagnosis.endings.roster import FINISHED, UNRECORDED
-from forkguard.diagnosis.logs.matches import conditions_of
+from forkguard.diagnosis.logs.matches import conditions_of, ranks_named
 from forkguard.diagnosis.logs.programs import outcome
 from forkguard.diagnosis.logs.signatures import RANK, Signature
 
@@ -45,11 +45,7 @@ def _finished(evidence: Evidence) -> Culprit | None:
     }
     if early and not evidence.deaths:
         return Culprit(Tier.LOST_PEER, finishes, early, {"finished", *conditions_of(finishes)})
-    failed = {
-        rank
-        for match in (*evidence.deaths, *evidence.matches.of(UNRECORDED))
-        for rank in match.named_ranks
-    }
+    failed = ranks_named((*evidence.deaths, *evidence.matches.of(UNRECORDED)))
     lost = evidence.lost_rank - failed
     return Culprit(Tier.LOST_PEER, testimony, lost, ["finished"]) if lost else None
 

@@ -9,6 +9,7 @@ from forkguard.catalogue.terms import fix, headline, why
 from forkguard.diagnosis.endings.evidence import Evidence
 from forkguard.diagnosis.endings.model import RECORD_THE_DEATHS, Culprit, EndingRule, Tier
 from forkguard.diagnosis.endings.roster import UNRECORDED
+from forkguard.diagnosis.logs.matches import ranks_named
 from forkguard.diagnosis.logs.programs import launchers, outcome
 
 _LINES = (
@@ -37,13 +38,13 @@ def _blame(evidence: Evidence) -> Culprit | None:
         )
     if blocks := evidence.standing(launchers.HYDRA_DEATH)[1:]:
         # Intel MPI lists each rank that it has killed. The one that died first may have no block.
-        listed = {r for block in evidence.current(launchers.HYDRA_DEATH) for r in block.named_ranks}
+        listed = ranks_named(evidence.current(launchers.HYDRA_DEATH))
         lost = evidence.roster.only_other(listed)
         return Culprit(
             Tier.UNEXPLAINED, blocks, lost, ["sigkill", "no-block"], {"signal": "SIGKILL"}
         )
     gone = evidence.matches.of(UNRECORDED)
-    ranks = {rank for match in gone for rank in match.named_ranks} - evidence.witnesses
+    ranks = ranks_named(gone) - evidence.witnesses
     if not ranks:
         return None
     # It is the only one that did not exit by itself, and no rank was waiting for it.

@@ -6,7 +6,14 @@ from typing import Iterator
 
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.logs.candidates import Candidate
-from forkguard.diagnosis.logs.matches import Match, Matches, conditions_of, from_same_rank, total
+from forkguard.diagnosis.logs.matches import (
+    Match,
+    Matches,
+    conditions_of,
+    from_same_rank,
+    ranks_named,
+    total,
+)
 from forkguard.diagnosis.logs.own.messages import FORK_MESSAGE, FORK_SUMMARY
 from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
 from forkguard.diagnosis.logs.programs import tracebacks
@@ -37,7 +44,7 @@ def _candidate(matches: Matches, messages: list[Match]) -> Candidate:
     return Candidate(
         problem,
         messages,
-        tuple(sorted({rank for match in messages for rank in match.named_ranks})),
+        tuple(sorted(ranks_named(messages))),
         total(messages),
         is_fatal,
         is_error,

@@ -6,7 +6,7 @@ from typing import Iterator
 
 from forkguard.catalogue.terms import fix, no_help, why
 from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
-from forkguard.diagnosis.logs.matches import Matches, total
+from forkguard.diagnosis.logs.matches import Matches, ranks_named, total
 from forkguard.diagnosis.logs.programs import launchers, outcome
 
 _LINES = (
@@ -26,7 +26,7 @@ _LINES = (
 
 def _find(matches: Matches) -> Iterator[Candidate]:
     if messages := matches.of(*launchers.PEER_LOST):
-        named = {rank for match in messages for rank in match.named_ranks}
+        named = ranks_named(messages)
         yield Candidate(
             "mpi-peer-lost",
             messages,

@@ -6,7 +6,7 @@ from typing import Iterator
 
 from forkguard.catalogue.terms import fix, no_help, why
 from forkguard.diagnosis.logs.candidates import LIST_THE_FORKS, Candidate, LogProblem
-from forkguard.diagnosis.logs.matches import Matches, total
+from forkguard.diagnosis.logs.matches import Matches, ranks_named, total
 from forkguard.diagnosis.logs.programs import outcome
 from forkguard.diagnosis.logs.signatures import GAP, RANK, Signature
 
@@ -39,7 +39,7 @@ def _find(matches: Matches) -> Iterator[Candidate]:
     warnings, forkers = matches.of(WARNING), matches.of(_FORKING_RANK)
     if messages := matches.of(WARNING, _FORKING_RANK, _SUPPRESSED):
         # mpirun prints the warning for the rank, so the rank in the text goes before the label.
-        named = {rank for match in forkers for rank in match.named_ranks}
+        named = ranks_named(forkers)
         others = sum(int(match.detail) * match.times for match in matches.of(_SUPPRESSED))
         yield Candidate(
             "ompi-fork-warning",

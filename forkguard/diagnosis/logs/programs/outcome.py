@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 import signal
-from typing import Collection, Iterable, NamedTuple, Sequence
+from typing import Collection, NamedTuple, Sequence
 
-from forkguard.diagnosis.logs.matches import Match, Matches
+from forkguard.diagnosis.logs.matches import Match, Matches, first_lines
 from forkguard.diagnosis.logs.programs import job, launchers
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -54,11 +54,6 @@ def has_inner_launcher(matches: Matches) -> bool:
     )
 
 
-def first_lines(matches: Iterable[Match]) -> dict[str, int]:
-    """By file."""
-    return {m.quote.file: m.quote.line for m in sorted(matches, key=lambda m: -m.quote.line)}
-
-
 def stopping_lines(matches: Matches) -> dict[str, int]:
     """Where each file's launcher begins to stop the ranks that are left."""
     return first_lines(matches.of(launchers.STOPPING, launchers.CLEAN_UP))
@@ -87,12 +82,9 @@ def is_stop(death: Match) -> bool:
 
 def unforced_deaths(matches: Matches) -> list[Match]:
     """Leave out the ranks that were told to stop, or that the launcher killed as it cleaned up."""
-    since = first_lines(
-        matches.of(launchers.CLEAN_UP, launchers.SLURM_CANCELLED, *launchers.SCHEDULER_KILLS)
-    )
-    is_one_of_many = (
-        len(matches.of(launchers.HYDRA_DEATH)) > 1
-    )  # Intel MPI lists the ranks that it killed.
+    since = first_lines(matches.of(launchers.CLEAN_UP, *launchers.SCHEDULER_STOPS))
+    # Intel MPI lists the ranks that it killed.
+    is_one_of_many = len(matches.of(launchers.HYDRA_DEATH)) > 1
 
     def is_forced(death: Match) -> bool:
         number = exit_of(death).signal
