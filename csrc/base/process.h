@@ -7,6 +7,7 @@ struct fg_process {
     pid_t pid;
     bool is_forked; /* a child that has not called exec */
     struct fg_rank place;
+    bool is_place_from_framework; /* No variable overrides it then. */
     char host[65];
 };
 

@@ -74,9 +74,11 @@ static bool is_set_by_slurm(int launcher)
     return launcher == FG_LAUNCHER_SLURM;
 }
 
-/* Whether Slurm set this launcher's variables for a process that is not a rank. */
+/* Whether Slurm or a lone MPI process set this launcher's variables, and there is no rank. */
 static bool is_false_rank(int launcher)
 {
+    if (launcher == FG_LAUNCHER_PMIX && fg_env_equals("OMPI_MCA_ess", "singleton"))
+        return true;
     /* Computed once, at start-up: it reads /proc, and needs more stack than a fork may have. */
     static bool is_known, is_script_or_shell;
     if (!is_known)
@@ -130,7 +132,7 @@ static int innermost_launcher(void)
 {
     const char *fields = lineage();
     const int newest = first_launcher(fields);
-    if (newest >= 0 || !fields)
+    if (newest >= 0 || !fields || field_equals(fields, CHOICE_FIELD, -1))
         return newest;
     for (int launcher = 0; launcher < FG_LAUNCHER_COUNT; launcher++) {
         if (field_equals(fields, CHOICE_FIELD, launcher) && rank_from(launcher) >= 0)
@@ -139,13 +141,33 @@ static int innermost_launcher(void)
     return first_launcher(NULL);
 }
 
+bool fg_is_in_ray(void)
+{
+    return is_set(FG_RAYLET);
+}
+
+const char *fg_ray_worker_name(void)
+{
+    static char title[FG_NAME_SIZE];
+    const bool has_title =
+        fg_is_in_ray() && fg_read_file("/proc/self/cmdline", title, sizeof title);
+    return has_title && fg_starts_with(title, "ray::") ? title : NULL;
+}
+
+/* A rank that Ray's worker starts with is that of the task which started Ray on this host. */
+static bool is_ray_worker(void)
+{
+    return fg_is_in_ray() && number_from(FG_RAYLET) == syscall(SYS_getppid);
+}
+
 static void write_lineage(char *fields)
 {
+    const int choice = is_ray_worker() ? -1 : innermost_launcher();
     char value[sizeof own_lineage];
     struct fg_text text = FG_TEXT(value);
     for (int field = 0; field < FIELD_COUNT; field++) {
         const int number = field == LEADER_FIELD   ? fg_pid()
-                           : field == CHOICE_FIELD ? innermost_launcher()
+                           : field == CHOICE_FIELD ? choice
                                                    : rank_from(field);
         fg_text_hex(&text, (uint32_t)number + 1, FG_LINEAGE_FIELD_WIDTH);
     }
@@ -154,8 +176,10 @@ static void write_lineage(char *fields)
 
 struct fg_rank fg_rank_read(void)
 {
-    if (!lineage())
-        write_lineage(own_lineage);
+    static bool has_read;
+    if (!lineage() || (!has_read && is_ray_worker()))
+        write_lineage(lineage() ?: own_lineage);
+    has_read = true;
     const int launcher = innermost_launcher();
     if (launcher < 0)
         return (struct fg_rank){-1, -1};
@@ -231,7 +255,8 @@ bool fg_rank_claim_lead(void)
         return true;
     const bool is_first = field_equals(fields, LEADER_FIELD, -1);
     const bool follows_exec = field_equals(fields, LEADER_FIELD, fg_pid());
-    if (!is_first && !follows_exec && first_launcher(fields) < 0)
+    const bool is_batch_script = number_from("SLURM_TASK_PID") == fg_pid();
+    if (!is_first && !follows_exec && !is_batch_script && first_launcher(fields) < 0)
         return false;
     write_lineage(fields);
     return true;

@@ -13,6 +13,11 @@ struct fg_rank fg_rank_read(void);
 /* Lightning starts the other ranks from the first, and sets no RANK. Known only on node 0. */
 struct fg_rank fg_rank_from_lightning(void);
 
+/* Whether this is a worker of Ray's, or descends from one. */
+bool fg_is_in_ray(void);
+/* The task or actor that such a worker runs now, as "ray::load", or NULL. Hold the lock. */
+const char *fg_ray_worker_name(void);
+
 /* Whether a program that gets this environment is a rank. Safe in the child of a vfork. */
 bool fg_rank_is_in(char *const *environment);
 

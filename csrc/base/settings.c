@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/batch_job.h"
 #include "base/text.h"
 
 struct fg_settings fg_settings;
@@ -35,6 +36,21 @@ bool fg_settings_unfold_stacks(void)
     return fg_settings.is_verbose || fg_settings.unfolds_stacks;
 }
 
+/* As inherited_id() in forkguard/records/runs/__init__.py. */
+static void read_run(void)
+{
+    struct fg_text run = FG_TEXT(fg_settings.run);
+    fg_text_add(&run, variable("FORKGUARD_RUN"));
+    if (run.length)
+        return;
+    fg_text_add(&run, variable("FORKGUARD_SESSION"));
+    const size_t length = strlen(fg_batch_job());
+    if (run.length && length) {
+        fg_text_add(&run, "-");
+        fg_text_add_run_id(&run, fg_batch_job() + (length > 40 ? length - 40 : 0));
+    }
+}
+
 void fg_settings_from_environment(void)
 {
     fg_settings.is_enabled = true;
@@ -44,7 +60,7 @@ void fg_settings_from_environment(void)
     fg_settings.kills_on_stall = fg_env_is_true("FORKGUARD_KILL_ON_STALL");
     fg_settings.is_watched = fg_settings.stall_after_ms || fg_env_is_true("FORKGUARD_WATCH");
     fg_settings_set_mode(variable("FORKGUARD_MODE"));
-    fg_copy(fg_settings.run, sizeof fg_settings.run, variable("FORKGUARD_RUN"));
+    read_run();
     fg_copy(fg_settings.out, sizeof fg_settings.out, variable("FORKGUARD_OUT"));
 }
 

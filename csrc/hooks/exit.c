@@ -9,6 +9,7 @@
 #include "endings/exceptions.h"
 #include "endings/reaping.h"
 #include "output/enter.h"
+#include "output/on_finding.h"
 #include "output/records.h"
 #include "stacks/native/stack.h"
 #include "stacks/python/interpreter.h"
@@ -34,8 +35,9 @@ static void withdraw_deadlock(const struct fg_inheritance *child)
 /* A plain tool may have sandboxed itself so that an open would kill it. Its parent sees its end. */
 static bool is_end_of_interest(void)
 {
-    const bool is_in_job = fg_process.place.rank >= 0 && !fg_process.is_forked &&
-                           (fg_has_job_library() || (is_python && fg_records_are_of_rank()));
+    const bool is_in_job =
+        (fg_process.place.rank >= 0 && !fg_process.is_forked && fg_has_job_library()) ||
+        (is_python && fg_records_are_of_rank());
     return fg_settings.is_enabled && fg_records_are_kept() && !fg_lock_is_held_here() &&
            (is_in_job || fg_has_reaped());
 }
@@ -60,6 +62,7 @@ FG_RUN_BY_CHILD void fg_exit_note(int status)
         withdraw_deadlock(child);
     if (fg_cuda_note_exit(status) || (fg_pid() == fg_process.pid && is_end_of_interest()))
         record_end(status);
+    fg_on_finding_await_own();
 }
 
 void fg_exit_note_leaving(void)

@@ -6,7 +6,7 @@
 #include "adapters/adapters.h"
 #include "adapters/cuda.h"
 #include "adapters/job_library.h"
-#include "base/own_command.h"
+#include "base/command_line.h"
 #include "base/process.h"
 #include "base/settings.h"
 #include "cures/efa_fork_safe.h"

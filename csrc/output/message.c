@@ -6,6 +6,7 @@
 #include "base/process.h"
 #include "base/settings.h"
 #include "output/console.h"
+#include "output/on_finding.h"
 #include "output/records.h"
 #include "output/trusted_paths.h"
 
@@ -212,11 +213,28 @@ static void add_place(struct fg_text *text, const char *label, const char *at, c
     }
 }
 
+static void request_hook(enum fg_problem problem, const struct fg_site_details *details)
+{
+    const uint64_t outcome =
+        details->facts.conditions & (FG_IF_CURED | FG_IF_REFUSED | FG_IF_CRASHED | FG_IF_UNDECIDED);
+    const uint64_t kind = fg_hash_number(fg_hash_number(FG_HASH_START, problem), outcome);
+    fg_message_request_hook(fg_hash_string(kind, details->at));
+}
+
+void fg_message_request_hook(uint64_t key)
+{
+    if (!fg_on_finding_request(key))
+        fg_message_line(
+            "cannot run the on-finding command: no Python 3.8 or newer could be started");
+}
+
 void fg_message_diagnosis(enum fg_problem problem, const struct fg_site_details *details)
 {
     struct fg_text text = fg_message_begin(NULL);
     add_headline(&text, problem, details);
     add_place(&text, "at", details->at, details->source);
+    if (fg_process.place.rank < 0 && !details->child.pid && fg_ray_worker_name())
+        add_place(&text, "worker", fg_ray_worker_name(), "");
     fg_message_next_line(&text, "through");
     fg_text_printable(&text, details->route.text);
     add_stack(&text, details);
@@ -224,7 +242,11 @@ void fg_message_diagnosis(enum fg_problem problem, const struct fg_site_details 
         add_place(&text, "child", details->child.at, details->child.source);
     fg_message_add_advice(&text, problem, &details->facts);
     fg_message_add_records_line(&text);
-    send(&text, is_fatal(problem, details->facts.conditions));
+    const bool ends_process = is_fatal(problem, details->facts.conditions);
+    send(&text, ends_process);
+    request_hook(problem, details);
+    if (ends_process)
+        fg_on_finding_await_last();
 }
 
 void fg_message_cure(enum fg_problem problem, const struct fg_site_details *details)
@@ -236,6 +258,7 @@ void fg_message_cure(enum fg_problem problem, const struct fg_site_details *deta
     if (fg_settings_unfold_stacks())
         add_stack(&text, details);
     fg_message_send(&text);
+    request_hook(problem, details);
 }
 
 void fg_message_line(const char *line)

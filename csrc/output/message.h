@@ -39,3 +39,6 @@ void fg_message_next_line(struct fg_text *text, const char *label);
 void fg_message_add_identity(struct fg_text *text, const char *problem);
 void fg_message_add_records_line(struct fg_text *text);
 void fg_message_send(struct fg_text *text);
+
+/* For --on-finding. A diagnosis and a cure do this themselves. */
+void fg_message_request_hook(uint64_t key);

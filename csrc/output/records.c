@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <string.h>
 
+#include "base/batch_job.h"
+#include "base/command_line.h"
 #include "base/process.h"
 #include "base/procfs.h"
 #include "base/settings.h"
@@ -57,11 +59,7 @@ bool fg_records_directory(struct fg_text *path)
 
 void fg_records_add_run(struct fg_text *path)
 {
-    for (const char *letter = fg_settings.run; *letter; letter++) {
-        const char lower = *letter | 32;
-        const bool is_plain = (lower >= 'a' && lower <= 'z') || strchr("0123456789-", *letter);
-        fg_text_add_bytes(path, is_plain ? letter : "_", 1);
-    }
+    fg_text_add_run_id(path, fg_settings.run);
 }
 
 void fg_records_begin_name(struct fg_text *path)
@@ -133,6 +131,19 @@ static int create_named(int64_t created)
     return -1;
 }
 
+/* `forkguard run srun` begins the run before the job has an id. See records/runs/layout.py. */
+static void mark_batch_job(void)
+{
+    if (!*fg_batch_job() || !fg_settings.run[0] || fg_process.is_forked)
+        return;
+    struct fg_text path = FG_TEXT(path_scratch);
+    fg_user_directory_or_out(&path);
+    fg_text_format(&path, "/.job-%s+", fg_batch_job());
+    fg_records_add_run(&path);
+    if (!fg_exists(path_scratch))
+        fg_create_empty_file(path_scratch);
+}
+
 static int open_file(void)
 {
     if (file.created) {
@@ -152,6 +163,7 @@ static int open_file(void)
     if (fd >= 0) {
         file.created = now;
         file.owner = owner_of(fd);
+        mark_batch_job();
     }
     return fd;
 }
@@ -172,6 +184,8 @@ static __attribute__((noinline)) void write_process(struct fg_text *json)
     fg_read_link("/proc/self/exe", program, sizeof program);
 
     fg_json_string(json, "run", fg_settings.run);
+    fg_json_string(json, "job", fg_batch_job());
+    fg_json_number(json, "uid", file.owner);
     fg_json_string(json, "host", fg_process.host);
     fg_json_number(json, "pid", fg_process.pid);
     fg_json_number(json, "parent_pid", syscall(SYS_getppid));
@@ -181,12 +195,13 @@ static __attribute__((noinline)) void write_process(struct fg_text *json)
     fg_json_number(json, "rank", fg_process.place.rank);
     fg_json_number(json, "world_size", fg_process.place.world_size);
     fg_json_string(json, "program", program);
+    fg_json_string(json, "script", fg_python.start ? fg_python_script() : NULL);
     fg_json_string(json, "python", fg_python.version);
     fg_json_string(json, "mode", fg_mode_name(fg_settings.mode));
     fg_json_string(json, "assume", fg_settings.profile_name);
     fg_json_string(json, "tag", fg_getenv("FORKGUARD_TAG"));
     fg_json_bool(json, "is_rank", fg_records_are_of_rank());
-    if (fg_records_are_of_rank())
+    if (fg_records_are_of_rank() || command == fg_process.pid)
         fg_json_number(json, "pid_namespace", fg_pid_namespace());
     fg_json_bool(json, "preloaded", fg_settings.is_preloaded);
 }

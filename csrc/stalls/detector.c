@@ -3,6 +3,8 @@
 #include <sys/param.h>
 
 #include "base/settings.h"
+#include "output/message.h"
+#include "output/on_finding.h"
 #include "stalls/calls/gpu.h"
 #include "stalls/report.h"
 #include "stalls/reporter.h"
@@ -210,6 +212,8 @@ static void respond_to_stall(struct fg_detector *detector)
     if ((response.needs_dump || !detector->stall.has_printed) && fg_report_must_print(detector)) {
         detector->stall.has_printed = true;
         fg_report_print(&dump);
+        if (detector->own.number && !detector->announcement.is_merged)
+            fg_message_request_hook(FG_STALL_REQUEST | (uint64_t)detector->own.number);
     }
     const struct fg_answer_to_stall answer = answer_for(detector, detector->stall.number);
     if (response.needs_dump || answer.gpu_calls != detector->stall.answer.gpu_calls ||
@@ -312,12 +316,12 @@ static void kill_job_if_due(struct fg_detector *detector, bool is_reporting)
 /* Returns whether it is still running. */
 static bool follow_reporter(struct fg_detector *detector)
 {
-    const enum fg_reporter_state state = fg_reporter_poll();
-    if (state >= FG_REPORTER_DONE)
+    const enum fg_helper_state state = fg_reporter_poll();
+    if (state >= FG_HELPER_DONE)
         detector->baseline_ms = 0; /* The kernel has added its work to this process's. */
-    if (state == FG_REPORTER_FAILED && detector->own.number)
+    if (state == FG_HELPER_FAILED && detector->own.number)
         announce(detector, detector->own.number, FG_STALLED, false);
-    return state != FG_REPORTER_IDLE;
+    return state != FG_HELPER_IDLE;
 }
 
 void fg_detector_tick(struct fg_detector *detector)

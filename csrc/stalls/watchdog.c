@@ -14,6 +14,7 @@
 #include "loader/hidden_handlers.h"
 #include "output/enter.h"
 #include "output/message.h"
+#include "output/on_finding.h"
 #include "stalls/control_files.h"
 #include "stalls/deadlock_watch.h"
 #include "stalls/detector.h"
@@ -46,6 +47,7 @@ static struct {
 void fg_watchdog_exit_rank(void)
 {
     static pid_t descendants[1024];
+    fg_on_finding_await_own();
     const size_t count = fg_descendants_list(0, descendants, FG_COUNT(descendants));
     for (size_t i = 0; i < count; i++)
         syscall(SYS_kill, descendants[i], SIGKILL);
@@ -283,6 +285,7 @@ void fg_watchdog_set_rank(int rank, int world_size)
     /* Keep the larger world: a second framework may number only a part of the job. */
     if (world_size > watchdog.framework_rank.world_size || watchdog.pid != fg_process.pid)
         fg_process.place = watchdog.framework_rank = (struct fg_rank){rank, world_size};
+    fg_process.is_place_from_framework = true;
     if (watchdog.pid == fg_process.pid && fg_watchdog_rank().rank != before.rank) {
         fg_registry_add(rank);
         fg_report_start();

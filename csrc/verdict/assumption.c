@@ -8,10 +8,11 @@
 #include "stacks/blame.h"
 
 static struct {
-    char text[256];
+    char text[320];
     enum fg_verdict verdict;
     int python, release;
     bool open_mpi, device, efa, slingshot, copy_on_fork, copy_on_fork_unknown;
+    bool is_from_2021, marks_no_pages;
 } profile;
 
 static struct {
@@ -42,6 +43,8 @@ void fg_assumption_set(const char *text)
     profile.slingshot = field("slingshot:");
     profile.copy_on_fork = field("copy_on_fork:");
     profile.copy_on_fork_unknown = field("copy_on_fork_unknown:");
+    profile.is_from_2021 = field("is_from_2021:");
+    profile.marks_no_pages = field("marks_no_pages:");
     hazard.has_begun = false;
 }
 
@@ -80,7 +83,7 @@ static bool is_libfabric_from(int minor, int patch)
 /* The "marked" conditions that the job's fork-safe variables would cause on the cluster. */
 static uint64_t marks_by_variables(void)
 {
-    if (!profile.device)
+    if (!profile.device || profile.marks_no_pages)
         return 0;
     if (profile.slingshot && hazard.variables & FG_VARIABLE_CXI && !profile.copy_on_fork)
         return FG_IF_MARKED_BY_CXI;
@@ -153,6 +156,7 @@ void fg_assumption_add_facts(struct fg_facts *facts)
     facts->conditions &=
         ~(FG_IF_OPEN_MPI | FG_IF_EFA | FG_IF_BEFORE_PYTHON_3_10 | FG_IF_BEFORE_PYTHON_3_8);
     fg_facts_set(facts, FG_IF_ASSUMED, true);
+    fg_facts_set(facts, FG_IF_EFA_OF_2021, profile.is_from_2021);
     fg_facts_set(facts, FG_IF_OPEN_MPI, profile.open_mpi);
     fg_facts_set(facts, FG_IF_EFA, profile.efa);
     fg_facts_set(facts, FG_IF_BEFORE_PYTHON_3_10, profile.python < 10);

@@ -127,13 +127,14 @@ static __attribute__((noinline)) void write_process(struct fg_text *json)
 {
     /* Workers often set RANK themselves, long after we have started. */
     const struct fg_rank place_now = fg_rank_read();
-    if (place_now.rank >= 0)
+    if (place_now.rank >= 0 && !fg_process.is_place_from_framework)
         fg_process.place = place_now;
 
     fg_json_string(json, "host", fg_process.host);
     fg_json_number(json, "pid", fg_process.pid);
     fg_json_number(json, "rank", fg_process.place.rank);
     fg_json_number(json, "world_size", fg_process.place.world_size);
+    fg_json_string(json, "worker", fg_ray_worker_name());
 
     struct fg_task thread = {0};
     fg_task_read(0, fg_tid(), &thread);

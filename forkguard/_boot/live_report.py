@@ -1,4 +1,4 @@
-"""Run by a rank's watchdog, with python -I -S: see csrc/stalls/reporter.c."""
+"""Run by a rank, with python -I -S: see csrc/output/helper.c."""
 
 import os
 import site

@@ -63,6 +63,7 @@ _fg_rank_from() {
         eval "number=\${$name-}"
         case $number in '' | *[!0-9]*) continue ;; esac
         [ "$number" -le "$_fg_max_world_size" ] || continue
+        [ "$name=${OMPI_MCA_ess-}" != PMIX_RANK=singleton ] || continue
         _fg_is_set_by_slurm "$name" && _fg_is_in_slurm_script_or_shell && continue
         echo "$name=$number" && return
     done
@@ -219,7 +220,7 @@ fi
 
 _fg_run='' _fg_is_default=
 case $_fg_out in
-'~'* | *'$'[A-Za-z_\{]*)
+'~'* | *'$'[A-Za-z_\{]* | *%[uj%]*)
     [ "${_fg_out#/}" != "$_fg_out" ] && [ -d "$_fg_out" ] ||
         _fg_fail "out: cannot expand '$_fg_out' without Python 3.8 or newer: give the full path"
     ;;
@@ -228,7 +229,7 @@ case $_fg_out in '' | /*) ;; *) _fg_out=$PWD/$_fg_out ;; esac
 if [ -n "$_fg_own_rank" ] || [ "$_fg_out" = "${FORKGUARD_OUT:-none}" ]; then
     _fg_run=${FORKGUARD_RUN-}
 fi
-case $_fg_run in '' | *[!0-9a-z-]*) _fg_run=$(_fg_unguarded _fg_new_run) ;; esac
+case $_fg_run in '' | *[!0-9A-Za-z_-]*) _fg_run=$(_fg_unguarded _fg_new_run) ;; esac
 if [ -z "$_fg_out" ]; then
     _fg_out=${XDG_STATE_HOME:-${HOME-}/.local/state}/forkguard/runs/$_fg_run _fg_is_default=1
 fi

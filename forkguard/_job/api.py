@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator, TypeV
 from forkguard import installation
 from forkguard._util.text import printable
 from forkguard.catalogue import Advice
-from forkguard.config import profiles, settings
+from forkguard.config import hook, profiles, settings
 from forkguard.errors import ForkguardError
 from forkguard.records import runs
 from forkguard.records.sites import Assessment, ForkEvent
@@ -60,15 +60,16 @@ def _loaded_shim() -> Shim | None:
         return None
 
 
-def _begin_run(run_id: str | None, out: str | None) -> runs.Run:
-    run = runs.locate(run_id or runs.inherited_id() or runs.new_id(out), out)
+def _begin_run(run_id: str | None, chosen: settings.Settings) -> runs.Run:
+    runs.make_shared_levels(chosen.out_pattern)
+    run = runs.locate(run_id or runs.inherited_id() or runs.new_id(chosen.out), chosen.out)
     run, refusal = runs.moved_if_untrusted(run)
     if refusal:
         with contextlib.suppress(OSError):
             os.write(2, os.fsencode(f"forkguard: {printable(refusal)}\n"))
+    runs.begin(run, chosen)  # If this fails, the shim's first message reports it.
     # A spawned worker runs the script's install() again, and belongs to the same run.
     os.environ["FORKGUARD_RUN"] = run.id
-    runs.begin(run)  # If this fails, the shim's first message reports it.
     return run
 
 
@@ -124,6 +125,7 @@ def install(
     kill_on_stall: bool | None = None,
     watch: bool | None = None,
     assume: str | os.PathLike[str] | None = None,
+    on_finding: str | None = None,
 ) -> None:
     """Guard this process and the children that it forks.
 
@@ -132,7 +134,7 @@ def install(
     """
     forking = {"mode": mode, "out": out, "workers": workers, "verbose": verbose, "assume": assume}
     watchdog = {"stall_after": stall_after, "kill_on_stall": kill_on_stall, "watch": watch}
-    options = {**forking, **watchdog}
+    options = {**forking, **watchdog, "on_finding": on_finding}
     chosen = settings.resolve(options)
     shim = _load_shim()
     if isinstance(shim, str):
@@ -145,8 +147,10 @@ def install(
     changed = {name for name, value in options.items() if value is not None or not state.enabled}
     profile = profiles.load(chosen.assume) if "assume" in changed and chosen.assume else None
     if "out" in changed:
-        run = _begin_run(state.run, chosen.out)
+        run = _begin_run(state.run, chosen)
         state = state._replace(out=run.directory, run=run.id)
+    if "on_finding" in changed and (chosen.on_finding or on_finding):
+        os.environ[hook.VARIABLE] = chosen.on_finding.encoded() if chosen.on_finding else hook.OFF
     if "mode" in changed:
         state = state._replace(mode=chosen.mode)
     if "verbose" in changed:
@@ -329,7 +333,7 @@ def mark_hazard() -> None:
     if shim:
         if _is_fork_server_enabled():  # On the cluster, importing the fabric starts the server.
             sys.modules["forkguard._job.workers"].start_server()
-        shim.begin_hazard()
+        shim.begin_hazard("mark_hazard()")
 
 
 def check() -> Assessment:

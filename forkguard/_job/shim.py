@@ -74,8 +74,8 @@ class Shim:
     def assume(self, profile: str) -> None:
         self._library.forkguard_assume(profile.encode())
 
-    def begin_hazard(self) -> None:
-        self._library.forkguard_begin_hazard(b"mark_hazard()")
+    def begin_hazard(self, cause: str) -> None:
+        self._library.forkguard_begin_hazard(cause.encode())
 
     def check(self) -> Assessment:
         return read_assessment(self._call_for_json("forkguard_check")[0])

@@ -75,6 +75,12 @@ LAUNCHERS = (
         programs=("pdsh",),  # DeepSpeed reaches other hosts with it.
         scripts=("torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed"),
     ),
+    Launcher(  # Its local executor. Its other one uses srun.
+        "submitit",
+        rank="SUBMITIT_LOCAL_GLOBALID",
+        size="SUBMITIT_LOCAL_NTASKS",
+        launch_id="SUBMITIT_LOCAL_JOB_ID",
+    ),
     Launcher(
         "slurm",
         rank="SLURM_PROCID",
@@ -93,6 +99,9 @@ WITH_RANK = tuple(launcher for launcher in LAUNCHERS if launcher.rank)
 # A run in which one of these programs ran is expected to have ranks.
 LAUNCHER_PROGRAMS = frozenset(name for launcher in WITH_RANK for name in launcher.programs)
 
+# Ray's workers have no rank. This variable holds the pid of their parent, the raylet.
+RAYLET = "RAY_RAYLET_PID"
+
 # For a job without a job_id. The next job may have the same values.
 RENDEZVOUS_ID = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
 
@@ -104,6 +113,7 @@ EMPTY_LINEAGE = "0" * LINEAGE_FIELD_WIDTH * (len(WITH_RANK) + 2)
 # The variable that is set in a scheduler's jobs, and the variables that make up the job's id.
 # A scheduler that can run inside another's job comes before it.
 SCHEDULERS = {
+    "FORKGUARD_JOB": ("FORKGUARD_JOB",),  # for Kubernetes, or a scheduler that is not listed
     "FLUX_ENCLOSING_ID": ("FLUX_ENCLOSING_ID",),
     "SLURM_JOB_ID": ("SLURM_JOB_ID", "SLURM_RESTART_COUNT"),
     "PBS_JOBID": ("PBS_JOBID",),

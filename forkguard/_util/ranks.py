@@ -9,7 +9,14 @@ from __future__ import annotations
 import os
 
 from forkguard._util import processes
-from forkguard._util.launchers import LAUNCHERS, RENDEZVOUS_ID, SCHEDULERS, WITH_RANK, Launcher
+from forkguard._util.launchers import (
+    LAUNCHERS,
+    RAYLET,
+    RENDEZVOUS_ID,
+    SCHEDULERS,
+    WITH_RANK,
+    Launcher,
+)
 
 MAX_WORLD_SIZE = 1 << 20  # A larger rank or size comes from a wrong variable, or from damage.
 
@@ -17,10 +24,14 @@ _SALLOC_STEP_ID = "4294967290"
 _MAX_BATCH_JOB_ID_LENGTH = 100
 
 
-def _number(variable: str) -> int | None:
+def _number_text(variable: str) -> str:
     text = os.environ.get(variable, "")
-    is_number = text.isascii() and text.isdecimal() and len(text) < 19
-    return int(text) if is_number and int(text) <= MAX_WORLD_SIZE else None
+    return text if text.isascii() and text.isdecimal() and len(text) < 19 else ""
+
+
+def _number(variable: str) -> int | None:
+    text = _number_text(variable)
+    return int(text) if text and int(text) <= MAX_WORLD_SIZE else None
 
 
 def _is_in_slurm_script_or_shell() -> bool:
@@ -55,10 +66,17 @@ def _is_set_by_slurm(launcher: Launcher) -> bool:
     return launcher.name == "slurm"
 
 
+def _is_ray_worker() -> bool:
+    return os.environ.get(RAYLET) == str(os.getppid())
+
+
 def _rank_from(launcher: Launcher) -> int | None:
     rank = _number(launcher.rank)
-    is_false = rank is not None and _is_set_by_slurm(launcher) and _is_in_slurm_script_or_shell()
-    return None if is_false else rank
+    # Open MPI calls a process that no launcher started rank 0, and a worker inherits the raylet's.
+    is_lone = launcher.name == "pmix" and os.environ.get("OMPI_MCA_ess") == "singleton"  # noqa: SIM112
+    if rank is None or is_lone or _is_ray_worker():
+        return None
+    return None if _is_set_by_slurm(launcher) and _is_in_slurm_script_or_shell() else rank
 
 
 def rank_and_size() -> tuple[int | None, int | None]:
@@ -72,7 +90,7 @@ def rank_and_size() -> tuple[int | None, int | None]:
 
 
 def is_inside_launcher() -> bool:
-    return rank_and_size()[0] is not None
+    return rank_and_size()[0] is not None or _is_ray_worker()
 
 
 def rank_label() -> str:
@@ -94,6 +112,13 @@ def _hydra_control_port() -> str | None:
     return None
 
 
+def _ray_job() -> str:
+    """Each cluster numbers its jobs from 1. The raylets of one have the same session's name."""
+    words = os.fsdecode(processes.read(os.getppid(), "cmdline")).split("\0")
+    session = [word for word in words if word.startswith("--session-name=")]
+    return " ".join([*session, os.environ.get("RAY_JOB_ID", "")])
+
+
 def _job_id_from(launcher: Launcher) -> str | None:
     # A Slurm script or shell has these ids too, and may start any number of jobs.
     if launcher.name == "pmix" and _is_set_by_slurm(launcher):
@@ -107,6 +132,8 @@ def _job_id_from(launcher: Launcher) -> str | None:
 
 def unique_job_identity() -> str | None:
     """Return text that is the same in all ranks of this job, and differs from job to job."""
+    if _is_ray_worker():
+        return _ray_job()
     return next(filter(None, map(_job_id_from, LAUNCHERS)), None)
 
 
@@ -126,8 +153,15 @@ def recurring_job_identity() -> str:
 
 
 def batch_job() -> str | None:
-    """Return the batch job's id, usable in a file name: "101", or "101.3" for an array's task."""
+    """Return the batch job's id, usable in a file name: "101", or "101.1" after a requeue."""
     for marker, variables in SCHEDULERS.items():
         if os.environ.get(marker):
             return _joined_values(variables).replace("/", "_")[-_MAX_BATCH_JOB_ID_LENGTH:]
     return None
+
+
+def batch_job_names() -> list[str]:
+    """Return its id, and for a task of a Slurm array also the name that squeue shows."""
+    job = batch_job()
+    array = [_number_text(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
+    return [job, *(["_".join(array)] if all(array) else [])] if job else []

@@ -26,8 +26,10 @@ def except_where(condition: str, lines: tuple[Line, ...]) -> tuple[Line, ...]:
     return tuple(line._replace(unless=f"{line.unless} {condition}") for line in lines)
 
 
-ASSUMED = why(
-    "This is an assumption, from the profile {profile}, which applies from {hazard_from}."
+_ASSUMED = "This is an assumption, from the profile {profile}, which applies from {hazard_from}."
+ASSUMED = (
+    why(_ASSUMED, unless="efa-of-2021"),
+    why(f"{_ASSUMED} It is the stack of 2021: today's is efa-2026.", "efa-of-2021"),
 )
 
 NOT_REDIRECTED = (

@@ -30,7 +30,7 @@ _LINES = (
     *_headlines("stopping the job at a fork that would abort it", "aborted"),
     *_headlines("this fork would abort the job on the cluster", "assumed"),
     *_headlines("this fork will abort the job"),
-    common.ASSUMED,
+    *common.ASSUMED,
     why("{libfabric} has armed a handler that aborts on any fork.", unless="undecided"),
     why("{libfabric} may have a fork handler that could not be examined.", "undecided"),
     *common.origin("it"),

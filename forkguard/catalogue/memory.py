@@ -32,7 +32,7 @@ _CORRUPTS_MEMORY = (
     headline("stopping the job at a fork that may corrupt registered memory", "aborted"),
     headline("this fork may corrupt registered memory on the cluster", "assumed"),
     headline("this fork may corrupt registered memory"),
-    common.ASSUMED,
+    *common.ASSUMED,
     why(
         "The fabric registers memory there, and the kernel has no copy-on-fork.",
         "assumed",
@@ -121,7 +121,7 @@ _CHILD_SEGFAULT = (
     headline("stopping the job at a fork whose child may crash", "aborted"),
     headline("the child of this fork may crash on the cluster", "assumed"),
     headline("the child of this fork may crash"),
-    common.ASSUMED,
+    *common.ASSUMED,
     why("It got SIGSEGV at {address}, on a page that its parent had registered for RDMA."),
     why("Verbs fork support is on, so children do not inherit registered pages.", "marked"),
     why(

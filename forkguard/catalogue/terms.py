@@ -65,6 +65,7 @@ CONDITIONS = {
     "process-pool": "A ProcessPoolExecutor forks.",
     "one-thread": "The runtime started one thread there.",
     "holder-guessed": "Which of the lost threads held the lock is not known.",
+    "efa-of-2021": "The profile is the shipped one for the EFA stack of 2021.",
 }
 
 # The placeholders that the shim can fill, each with an example.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from typing import TYPE_CHECKING, Any, Hashable
+from typing import TYPE_CHECKING, Any, Callable, Hashable
 
 from forkguard.cli.common import say, write
 from forkguard.config.settings import Settings
@@ -20,8 +20,8 @@ LOOK_SECONDS = 2.5  # Mirrored in csrc/threads/observer.h.
 class DeadlockMonitor:
     """It imports nothing before its first look, which a short job never gets to."""
 
-    def __init__(self, settings: Settings, run: runs.Run) -> None:
-        self._settings, self._run = settings, run
+    def __init__(self, settings: Settings, run: runs.Run, on_record: Callable[[], None]) -> None:
+        self._settings, self._run, self._on_record = settings, run, on_record
         self._observer: Observer | None = None
         self._due = time.monotonic() + LOOK_SECONDS
         self._printed: set[Hashable] = set()
@@ -51,6 +51,7 @@ class DeadlockMonitor:
         self._observer = self._observer or Observer(self._run)
         if records := self._observer.look():
             self._report(records)
+            self._on_record()
 
     def poll(self, _job: int) -> None:
         if time.monotonic() < self._due:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import io
 import os
 import sys
+from typing import Mapping
 
 from forkguard.cli import run_setup
-from forkguard.cli.common import Parser, write
-from forkguard.config import settings
+from forkguard.cli.common import Parser, say, write
+from forkguard.config import profiles, settings
+from forkguard.errors import SettingError
 from forkguard.launch import environment as environments
 from forkguard.records import runs
 from forkguard.render import exports
@@ -19,7 +21,9 @@ _EXAMPLES = """\
   eval "$(forkguard env)"                        in a shell or a batch script
   eval "$(forkguard env --mode raise)"           with any setting of forkguard run
   forkguard env --format github >> "$GITHUB_ENV" for the later steps of a workflow
+  forkguard env --format ray                     the runtime_env of a job on a Ray cluster
   forkguard env --format slurm                   in a TaskProlog
+  eval "$(forkguard env --per-job)"              in a login shell or a module file
 """
 
 
@@ -32,6 +36,11 @@ def make_parser() -> Parser:
     parser.add_argument(
         "--format", choices=exports.FORMATS, default="shell", help="output syntax (default: shell)"
     )
+    parser.add_argument(
+        "--per-job",
+        action="store_true",
+        help="make each batch job from this shell a run of its own",
+    )
     run_setup.add_setting_options(parser)
     return parser
 
@@ -42,11 +51,29 @@ def _drop_inherited_run(job: str) -> None:
         inherited = os.environ.pop("FORKGUARD_RUN", "")
         if os.environ.get("FORKGUARD_OUT") == runs.locate(inherited, None).directory:
             del os.environ["FORKGUARD_OUT"]
+        elif pattern := os.environ.get(settings.OUT_PATTERN):
+            os.environ["FORKGUARD_OUT"] = pattern.replace("$", "$$")
+
+
+def _resolve_leniently(flags: Mapping[str, object]) -> settings.Settings:
+    """For a whole site. One bad setting must not leave every job unguarded."""
+
+    def complain(error: SettingError) -> None:
+        say(f"{error}. That is ignored, and the job is still guarded.")
+
+    resolved = settings.resolve(flags, as_flags=True, complain=complain)
+    try:
+        if resolved.assume:
+            profiles.load(resolved.assume)
+    except SettingError as error:
+        complain(error)
+        return resolved._replace(assume="")
+    return resolved
 
 
 def main(arguments: list[str]) -> int:
     flags = vars(make_parser().parse_args(arguments))
-    format_name = flags.pop("format")
+    format_name, is_per_job = flags.pop("format"), flags.pop("per_job")
     is_prolog = format_name == "slurm"
     # Under `forkguard run srun`, the prolog must not override that command's settings or its shim.
     if settings.is_disabled() or (is_prolog and settings.is_under_run()):
@@ -55,12 +82,21 @@ def main(arguments: list[str]) -> int:
     if is_prolog:
         _drop_inherited_run(job)
 
-    resolved = settings.resolve(flags, as_flags=True)
-    run = run_setup.begin_run(resolved, is_rank=False)
+    starts_session = is_per_job and not runs.inherited_id()
+    if starts_session:
+        os.environ[runs.SESSION] = runs.new_id(None)
+
+    is_for_site = is_prolog or is_per_job
+    resolved = _resolve_leniently(flags) if is_for_site else settings.resolve(flags, as_flags=True)
+    run_id = runs.inherited_id() if starts_session else None
+    run = run_setup.begin_run(resolved, is_rank=False, run_id=run_id, may_move=is_for_site)
     runs.leave_open(run)
     variables = environments.exports(flags, resolved, run)
     if is_prolog:
         variables[_SLURM_JOB_VARIABLE] = job
+    if is_per_job and runs.SESSION in os.environ and "FORKGUARD_RUN" not in os.environ:
+        del variables["FORKGUARD_RUN"]
+        variables[runs.SESSION] = os.environ[runs.SESSION]
     lines = exports.render(variables, format_name)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="latin-1")  # Pass a path's bytes unchanged.

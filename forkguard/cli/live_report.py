@@ -1,12 +1,12 @@
-"""Prints one report for all ranks, where no `forkguard run` waits outside the launcher."""
+"""Does the work of `forkguard run` for all ranks, where none waits outside the launcher."""
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 
-from forkguard.cli.common import write
+from forkguard.cli.common import say, write
+from forkguard.config import hook, settings
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import control_files
 from forkguard.diagnosis.stalls.monitor import Monitor
@@ -17,16 +17,12 @@ _POLL_SECONDS = 0.1
 _POLLS_AT_STOP = 4  # The ranks end 0.8 s after SIGTERM: see csrc/stalls/watchdog.c.
 
 
-def main(directory: str, run_id: str, occasion: str) -> None:
-    """`occasion` is "stall", "idle" or "stop"."""
-    run = runs.Run(run_id, directory, is_default=False)
-
+def _report_stall(run: runs.Run, occasion: str, verbose: bool) -> None:
     def report(finding: Finding) -> None:
         stall = finding.stall
         if not stall or stall.outcome in ("cleared", "ended"):  # The ranks print those.
             return
         if not stall.is_idle or control_files.claim(run, "idle-reported"):
-            verbose = "FORKGUARD_VERBOSE" in os.environ
             write(sys.stderr, stall_text.live_report(finding, verbose=verbose))
 
     monitor = Monitor(run, report)
@@ -41,3 +37,15 @@ def main(directory: str, run_id: str, occasion: str) -> None:
                 break
             time.sleep(_POLL_SECONDS)
         monitor.report_new()
+
+
+def main(directory: str, run_id: str, occasion: str, verbose: str = "") -> None:
+    """`occasion` is "stall", "idle", "stop" or "finding"."""
+    run = runs.locate(run_id, directory)
+    if occasion != "finding":
+        _report_stall(run, occasion, bool(verbose))
+    if isinstance(hook.inherited(), hook.Hook):
+        from forkguard.cli.on_finding import tell_of_new_findings
+
+        chosen = settings.resolve({"on_finding": hook.inherited()}, complain=lambda e: say(str(e)))
+        tell_of_new_findings(run, chosen, with_stalls=occasion != "finding")

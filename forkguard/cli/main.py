@@ -21,6 +21,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 COMMANDS = {
     "run": "guard a command and everything that it starts",
     "report": "merge a run's records into one report",
+    "runs": "list the recorded runs, and sum up their findings",
     "stacks": "show where every process of a running job is",
     "doctor": "say before the job what a fork would do on this host",
     "explain": "diagnose the log of a job that has already run",

@@ -9,7 +9,6 @@ from forkguard._util.text import counted
 from forkguard.cli import selection
 from forkguard.cli.common import Parser, say, write
 from forkguard.cli.run_setup import add_acceptance_options
-from forkguard.config import settings
 from forkguard.diagnosis import acceptance, baseline, merge
 from forkguard.diagnosis.model import Report
 from forkguard.errors import InputError
@@ -18,6 +17,7 @@ from forkguard.render.formats import FORMATS
 
 _EXAMPLES = """\
   forkguard report                               the last run; in a batch job, that job's
+  forkguard report --job 4711                    a batch job's, wherever its records are
   forkguard report -v                            with every fork, and the stacks
   forkguard report records/ --format json        for a program to read
   forkguard report --format html > report.html   one page, with a timeline and the stacks
@@ -28,9 +28,7 @@ _EXAMPLES = """\
 
 def make_parser() -> Parser:
     parser = Parser("report", "Merge a run's records, finished or not, into one report.", _EXAMPLES)
-    parser.add_argument(
-        "directory", metavar="DIR", nargs="?", help="the records (default: the last run's)"
-    )
+    selection.add_options(parser)
     parser.add_argument("--format", choices=FORMATS, default="text")
     parser.add_fail_on()
     add_acceptance_options(parser)
@@ -52,9 +50,9 @@ def _write_baseline(path: str, report: Report) -> None:
 def main(arguments: list[str]) -> int:
     options = make_parser().parse_args(arguments)
     names = ("fail_on", "verbose", "baseline", "allow")
-    config = settings.resolve({name: getattr(options, name) for name in names}, as_flags=True)
+    config = selection.settings_for({name: getattr(options, name) for name in names})
     is_html = options.format == "html"
-    directory, files, run = selection.read(options.directory, config.out, every_run=options.all)
+    directory, files, run = selection.read(options, config, every_run=options.all)
     report = merge.merge(directory, files, run=run, every_run=options.all, with_timeline=is_html)
     if options.write_baseline is not None:
         config = config._replace(baseline=os.path.abspath(options.write_baseline))

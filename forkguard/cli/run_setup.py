@@ -35,7 +35,24 @@ def add_setting_options(parser: Parser) -> None:
         "starts before the fabric",
     )
     parser.add_argument(
-        "--out", metavar="DIR", help="where the records go (default: your state directory)"
+        "--out",
+        metavar="DIR",
+        help="where the records go (default: your state directory); %%u is the user, %%j the job",
+    )
+    parser.add_argument(
+        "--keep-days",
+        metavar="DAYS",
+        help="delete your runs there after this long; those with a finding after 3 times as long",
+    )
+    parser.add_argument(
+        "--keep-size",
+        metavar="SIZE",
+        help="delete your oldest runs there above this size, such as 2G; those with a finding last",
+    )
+    parser.add_argument(
+        "--on-finding",
+        metavar="COMMAND",
+        help="run this shell command for each new finding, which it gets as JSON on its input",
     )
     parser.add_argument(
         "--fail-on",
@@ -54,14 +71,18 @@ def add_setting_options(parser: Parser) -> None:
     parser.add_argument(
         "--assume",
         metavar="PROFILE",
-        help="judge forks as a cluster would: efa, verbs, or a file from `forkguard doctor --save`",
+        help=f"judge forks as a cluster would: {', '.join(profiles.SHIPPED)}, or a file from "
+        "`forkguard doctor --save`",
     )
     add_acceptance_options(parser)
     parser.add_switch("-v", "--verbose", help="list the safe forks too")
     parser.add_switch("-q", "--quiet", help="leave out the summary")
 
 
-def begin_run(resolved: settings.Settings, is_rank: bool) -> runs.Run:
+def begin_run(
+    resolved: settings.Settings, is_rank: bool, *, run_id: str | None = None, may_move: bool = False
+) -> runs.Run:
+    """With `may_move`, records that `out` cannot hold go to the state directory."""
     reason = installation.obstacle()
     if reason:
         raise SettingError(f"cannot guard anything here: {reason}")
@@ -77,11 +98,12 @@ def begin_run(resolved: settings.Settings, is_rank: bool) -> runs.Run:
     # Inside another guarded job, join its run, unless the records go to another directory.
     shares_records = resolved.out is not None and resolved.out == os.environ.get("FORKGUARD_OUT")
     inherited = runs.inherited_id() if is_rank or shares_records else None
-    run = runs.locate(inherited or runs.new_id(resolved.out), resolved.out)
-    run, warning = runs.moved_if_untrusted(run)
+    runs.make_shared_levels(resolved.out_pattern)
+    run = runs.locate(run_id or inherited or runs.new_id(resolved.out), resolved.out)
+    run, warning = runs.moved_if_untrusted(run, or_unwritable=may_move)
     if warning:
         say(warning)
-    error = runs.begin(run)
+    error = runs.begin(run, resolved)
     if error:
         say(f"cannot keep records in {run.directory}: {error}. The job is still guarded.")
     return run

@@ -6,7 +6,6 @@ import sys
 
 from forkguard.cli import selection
 from forkguard.cli.common import Parser, write
-from forkguard.config import settings
 from forkguard.diagnosis import merge
 from forkguard.diagnosis.stalls import snapshot
 from forkguard.errors import InputError
@@ -26,9 +25,7 @@ def make_parser() -> Parser:
     parser = Parser(
         "stacks", "Show where every process of a running job is, equal stacks merged.", _EXAMPLES
     )
-    parser.add_argument(
-        "directory", metavar="DIR", nargs="?", help="the records (default: the last run's)"
-    )
+    selection.add_options(parser)
     parser.add_argument("--format", choices=("text", "json"), default="text")
     parser.add_switch("-v", "--verbose", help="show every thread, and whole stacks")
     return parser
@@ -36,8 +33,8 @@ def make_parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     options = make_parser().parse_args(arguments)
-    chosen = settings.resolve({"verbose": options.verbose}, as_flags=True)
-    directory, files, run_id = selection.read(options.directory, chosen.out)
+    chosen = selection.settings_for({"verbose": options.verbose})
+    directory, files, run_id = selection.read(options, chosen)
     files = merge.of_runs(files, [run_id]) if run_id else merge.of_latest_run(files)
     run = runs.locate(run_id or next((file.run for file in files if file.run), ""), directory)
     taken = snapshot.take(run, files, _TIMEOUT_SECONDS)

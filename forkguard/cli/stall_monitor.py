@@ -7,7 +7,6 @@ import sys
 from typing import Callable, Iterator
 
 from forkguard.cli.common import say, write
-from forkguard.cli.deadlock_monitor import DeadlockMonitor
 from forkguard.config.settings import Settings
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import control_files
@@ -22,19 +21,24 @@ _POLL_SECONDS = 0.2
 
 
 def supervise(
-    become_job: Callable[[], int], environment: dict[str, str], chosen: Settings, run: runs.Run
+    become_job: Callable[[], int],
+    environment: dict[str, str],
+    chosen: Settings,
+    run: runs.Run,
+    poll_others: Callable[[int], None],
+    on_stall: Callable[[], None],
 ) -> tuple[supervisor.Ending, set[str]]:
     """Return how the job ended, and the titles of the findings that were printed."""
 
     def report(finding: Finding) -> None:
         write(sys.stderr, stall_text.live_report(finding, verbose=chosen.verbose))
+        on_stall()
 
     if chosen.kill_on_stall:
         environment.update(termination.JOB_MARKER)
     monitor = Monitor(run, report)
     deaths = DeathWatch(monitor, chosen.stall_after, chosen.kill_on_stall)
     stale = control_files.read_announcement(run)  # left by an earlier job of this run
-    deadlocks = DeadlockMonitor(chosen, run)
     has_warned = False
 
     @contextlib.contextmanager
@@ -58,11 +62,11 @@ def supervise(
             monitor.follow(announcement)
 
     def poll(job: int) -> None:
-        deadlocks.poll(job)
         with errors_as_warnings():
             follow_ranks()
             monitor.follow_idleness()
             deaths.poll(job)
+        poll_others(job)
         if are_ranks_exiting() or deaths.must_end_job:
             with errors_as_warnings():
                 termination.terminate_job(job, are_ranks_exiting=are_ranks_exiting())

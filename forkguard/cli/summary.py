@@ -6,10 +6,11 @@ import sys
 
 from forkguard.cli.common import say, write
 from forkguard.config import settings
-from forkguard.diagnosis import merge
+from forkguard.diagnosis import merge, run_summary
 from forkguard.errors import InputError
 from forkguard.launch import supervisor
 from forkguard.records import kept_lines, reader, runs
+from forkguard.records.runs import listing
 
 
 def summarise(
@@ -17,18 +18,18 @@ def summarise(
 ) -> bool:
     """Print the summary, if there is anything to say. Return whether --fail-on is reached."""
     try:
-        files = reader.read_run(run)
+        with reader.reading(run.directory):
+            stored = listing.of_run(run)
+        extent = run_summary.extent_of(stored)
+        files = reader.read_named(run.directory, stored.names)
     except InputError as error:
         files = []
         say(str(error))
     has_job_failed = result.status != 0
-    if not has_job_failed and any(file.header and file.header.is_rank for file in files):
-        from forkguard.cli import job_record
-
-        # A later report must not take a rank's failure for the job's.
-        job_record.write(run, result)
     report = merge.merge(run.directory, files, run=run.id, may_have_failed=has_job_failed)
     kept_lines.save(run)
+    if files and run.id != runs.inherited_id():
+        run_summary.save_at_end(stored, extent, files, report, has_job_failed)
     if config.baseline or config.allow:
         from forkguard.diagnosis import acceptance
 

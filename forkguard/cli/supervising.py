@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 from importlib import import_module
-from typing import NoReturn
+from typing import TYPE_CHECKING, Callable, NoReturn
 
+from forkguard.cli import job_record
 from forkguard.cli.common import say
 from forkguard.cli.deadlock_monitor import LOOK_SECONDS, DeadlockMonitor
 from forkguard.config.settings import Settings
@@ -14,7 +16,11 @@ from forkguard.launch import command as commands
 from forkguard.launch import supervisor
 from forkguard.records import runs
 
+if TYPE_CHECKING:
+    from forkguard.cli.on_finding import Dispatcher
+
 _PASSED, _LEVEL_REACHED, _FAILED = range(3)
+_HOOK_POLL_SECONDS = 0.5
 
 # A job that dies of one of these was stopped on purpose, so no message is printed.
 _QUIET_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE)
@@ -35,11 +41,12 @@ def _summarise_and_check(
 
     def summarise() -> int:
         try:
-            if result.status:
-                from forkguard.cli import job_record
-
-                job_record.write(run, result)
+            job_record.write(run, result)
             runs.end(run)
+            if settings.on_finding:
+                from forkguard.cli.on_finding import tell_of_new_findings
+
+                tell_of_new_findings(run, settings, with_stalls=True)
             if settings.quiet and not _has_fail_level(settings):
                 return _PASSED
             from forkguard.cli import summary
@@ -68,6 +75,37 @@ def _report_fatal_signal(result: supervisor.Ending) -> None:
         say(f"the job died of signal {result.fatal_signal}: {description}{core}")
 
 
+def _supervise(
+    exec_job: Callable[[], int],
+    environment: dict[str, str],
+    settings: Settings,
+    run: runs.Run,
+    hook: Dispatcher | None,
+) -> tuple[supervisor.Ending, set[str]]:
+    """Return how the job ended, and the titles of the findings that were printed."""
+
+    def request_hook(has_stall: bool = False) -> None:
+        if hook:
+            hook.request(has_stall=has_stall)
+
+    deadlocks = DeadlockMonitor(settings, run, request_hook)
+
+    def poll(job: int) -> None:
+        deadlocks.poll(job)
+        if hook:
+            hook.poll()
+
+    if not settings.stall_after:
+        return supervisor.supervise(
+            exec_job, poll, _HOOK_POLL_SECONDS if hook else LOOK_SECONDS
+        ), set()
+    from forkguard.cli import stall_monitor
+
+    return stall_monitor.supervise(
+        exec_job, environment, settings, run, poll, lambda: request_hook(True)
+    )
+
+
 def run_job(
     command: commands.Command, environment: dict[str, str], settings: Settings, run: runs.Run
 ) -> NoReturn:
@@ -80,13 +118,13 @@ def run_job(
 
     if _has_fail_level(settings):
         import_module("forkguard.cli.summary")  # The job may uninstall forkguard.
-    if settings.stall_after:
-        from forkguard.cli import stall_monitor
+    hook = None
+    if settings.on_finding:
+        from forkguard.cli.on_finding import Dispatcher
 
-        result, printed_titles = stall_monitor.supervise(exec_job, environment, settings, run)
-    else:
-        poll = DeadlockMonitor(settings, run).poll
-        result, printed_titles = supervisor.supervise(exec_job, poll, LOOK_SECONDS), set()
+        hook = Dispatcher(settings, run)
+    with hook.serving() if hook else contextlib.nullcontext():
+        result, printed_titles = _supervise(exec_job, environment, settings, run, hook)
     _report_fatal_signal(result)
     has_passed = _summarise_and_check(run, settings, result, printed_titles)
     supervisor.exit_as(result._replace(status=result.status or int(not has_passed)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from forkguard.config import documents
 from forkguard.errors import SettingError
@@ -27,17 +27,31 @@ class Profile(NamedTuple):
     copy_on_fork: bool = False  # The kernel has it and reports it.
     copy_on_fork_unknown: bool = False
     slingshot: bool = False
+    # Only a shipped profile has these.
+    is_from_2021: bool = False
+    marks_no_pages: bool = False  # rdma-core 51 ignores fork support where the kernel copies.
 
 
+_TODAY = Profile("", "safe", "3.12", rdma_device=True, copy_on_fork=True)
+_EFA = _TODAY._replace(open_mpi=True, efa=True)
+_OLD: dict[str, Any] = {"python": "3.9", "copy_on_fork": False}
 SHIPPED = {
-    "efa": Profile("efa", "will-abort", "3.9", "1.12.1", open_mpi=True, rdma_device=True, efa=True),
-    "verbs": Profile("verbs", "unsafe", "3.9", rdma_device=True),
+    profile.name: profile
+    for profile in (
+        _EFA._replace(name="efa-2026", libfabric="2.3.1", marks_no_pages=True),
+        _TODAY._replace(name="infiniband-2026"),
+        _EFA._replace(
+            name="efa", libfabric="1.12.1", verdict="will-abort", **_OLD, is_from_2021=True
+        ),
+        _TODAY._replace(name="verbs", verdict="unsafe", **_OLD),
+    )
 }
+_SAVED = Profile._fields[: Profile._fields.index("is_from_2021")]
 _FIELD_TYPES = {
     "forkguard": str,
     "format": int,
     **dict.fromkeys(("name", "verdict", "python", "libfabric"), str),
-    **{key: bool for key, default in Profile._field_defaults.items() if default is False},
+    **{key: bool for key in _SAVED if Profile._field_defaults.get(key) is False},
 }
 
 
@@ -77,8 +91,8 @@ def load(choice: str) -> Profile:
 
 
 def save(path: str, profile: Profile) -> None:
-    named = profile._replace(name=_name_of(path))
-    documents.write_json(path, {"forkguard": "profile", "format": FORMAT, **named._asdict()})
+    fields = dict(zip(_SAVED, profile._replace(name=_name_of(path))))
+    documents.write_json(path, {"forkguard": "profile", "format": FORMAT, **fields})
 
 
 def for_the_shim(profile: Profile) -> str:

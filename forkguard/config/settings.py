@@ -9,7 +9,8 @@ import stat
 import sys
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
 
-from forkguard._util import files, trusted_paths
+from forkguard._util import files, out_pattern, trusted_paths
+from forkguard.config import hook
 from forkguard.config.documents import nearest, parse_error, read_file
 from forkguard.errors import SettingError
 
@@ -20,7 +21,12 @@ SITE_FILE = "/etc/forkguard.toml"
 
 # `forkguard env` lists here, as "mode=raise,watch=1", the variables that it filled from a file.
 FROM_FILES = "FORKGUARD_FROM_FILES"
+# The setting `out` before %u and %j were filled in. FORKGUARD_OUT has the directory itself.
+OUT_PATTERN = "FORKGUARD_OUT_PATTERN"
 
+# These delete files or run a command, so a stranger's repository must not set them.
+_NOT_IN_PROJECTS = ("on_finding", "keep_days", "keep_size")
+_MAX_COMMAND_LENGTH = 1000
 _MAX_PATH_LENGTH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
 _MAX_PROJECT_FILE_SIZE = 64 << 20
 # Matches tool.forkguard, however it is spelled, up to the next heading.
@@ -47,6 +53,17 @@ class Settings(NamedTuple):
     assume: str = ""  # a shipped profile's name, or an absolute path
     baseline: str = ""  # absolute
     allow: tuple[str, ...] = ()
+    on_finding: hook.Hook | None = None
+    keep_days: float = 0.0  # 0 is off
+    keep_size: int = 0  # bytes; 0 is off
+    out_pattern: str | None = None  # not a setting: `out` with its %u and %j
+
+
+Complain = Callable[[SettingError], None]
+
+
+def _refuse(error: SettingError) -> None:
+    raise error
 
 
 class _Source(NamedTuple):
@@ -80,6 +97,31 @@ def _seconds(value: object) -> float:
     return seconds
 
 
+def _days(value: object) -> float:
+    if not re.fullmatch(r"off|(?=.*[1-9])\d{1,5}(\.\d+)?", str(value), re.A):
+        raise ValueError(f"{value!r} is no number of days above 0, nor off")
+    return 0.0 if value == "off" else float(str(value))
+
+
+def _size(value: object) -> int:
+    match = re.fullmatch(
+        r"(?=.*[1-9])(\d{1,9}(?:\.\d+)?) ?([KMGT])(?:i?B)?", str(value), re.A | re.I
+    )
+    if not match and value != "off":
+        raise ValueError(f"{value!r} is no size such as 500M or 2G, nor off")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper())) or 1 if match else 0
+
+
+def _hook(value: object, base: str) -> hook.Hook | None:
+    if isinstance(value, hook.Hook) or value == hook.OFF:
+        return value if isinstance(value, hook.Hook) else None
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError(f"{value!r:.80} is no command for the shell, nor off")
+    if len(value) > _MAX_COMMAND_LENGTH:
+        raise ValueError(f"it has over {_MAX_COMMAND_LENGTH:,} characters: put it in a script")
+    return hook.Hook(value, base or files.current_directory())
+
+
 def _value_of_variable(match: re.Match[str]) -> str:
     name = match[0][1:].strip("{}")
     if name == "$":
@@ -91,30 +133,37 @@ def _value_of_variable(match: re.Match[str]) -> str:
     return os.environ[name]
 
 
-def _expanded(text: str, is_from_file: bool) -> str:
+def _expanded(text: str, is_from_file: bool, quote: Callable[[str], str]) -> str:
     # A flag or a variable may have been expanded already, to a name that has a dollar sign.
     head, dollar, tail = text.rpartition("$")
     is_existing_name = os.path.isabs(text) and os.path.exists(head + dollar + tail.split("/")[0])
-    if dollar and is_existing_name and not is_from_file:
-        return text
-    return re.sub(_VARIABLE, _value_of_variable, os.path.expanduser(text))
+    if is_existing_name and not is_from_file:
+        return quote(text) if os.path.exists(text) else text
+    home, slash, rest = text.partition("/") if text.startswith("~") else ("", "", text)
+    rest = re.sub(_VARIABLE, lambda match: quote(_value_of_variable(match)), rest)
+    return quote(os.path.expanduser(home)) + slash + rest
 
 
-def _path(value: object, base: str) -> str:
+def _path(value: object, base: str, quote: Callable[[str], str] = str) -> str:
+    """`quote` is applied to each part that the user did not write."""
     if not isinstance(value, (str, bytes, os.PathLike)) or not os.fspath(value):
         raise ValueError(f"{value!r} is not a path")
-    path = os.path.abspath(os.path.join(base, _expanded(os.fsdecode(value), bool(base))))
+    path = _expanded(os.fsdecode(value), bool(base), quote)
+    path = os.path.normpath(
+        path if os.path.isabs(path) else f"{quote(os.path.abspath(base)).rstrip('/')}/{path}"
+    )
     if "\0" in path or len(os.fsencode(path)) > _MAX_PATH_LENGTH:
         raise ValueError("the path is too long, or holds a NUL")
     return path
 
 
-def _directory(value: object, base: str) -> str:
-    path = _path(value, base)
+def _directory_pattern(value: object, base: str) -> str:
+    pattern = _path(value, base, out_pattern.literal)
+    path = out_pattern.expand(pattern)
     # A file that another user planted there must not keep the job from running.
     if os.path.exists(path) and not os.path.isdir(path) and not trusted_paths.objection(path):
         raise ValueError(f"{path!r} is not a directory")
-    return path
+    return pattern
 
 
 def _file_or_off(value: object, base: str) -> str:
@@ -139,7 +188,7 @@ def _rules(value: object) -> tuple[str, ...]:
 
 _READERS: dict[str, Callable[[object, str], object]] = {
     "mode": lambda value, _: _choice(value, MODES),
-    "out": _directory,
+    "out": _directory_pattern,
     "fail_on": lambda value, _: _choice(value, FAIL_LEVELS),
     "workers": lambda value, _: _choice(value, WORKER_SOURCES),
     "verbose": lambda value, _: _boolean(value),
@@ -150,6 +199,9 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "assume": _profile,
     "baseline": _file_or_off,
     "allow": lambda value, _: _rules(value),
+    "on_finding": _hook,
+    "keep_days": lambda value, _: _days(value),
+    "keep_size": lambda value, _: _size(value),
 }
 
 
@@ -185,18 +237,21 @@ def _tool_table(document: Mapping[str, Any]) -> object:
     return tools.get("forkguard") if isinstance(tools, dict) else None
 
 
-def _file_source(path: str, table: object) -> _Source:
+def _file_source(path: str, table: object, complain: Complain) -> _Source:
     if not isinstance(table, dict):
         raise SettingError(f"{path}: tool.forkguard must be a table")
-    for key in table:
-        if key.replace("-", "_") not in _READERS:
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in _READERS:
             keys = [name.replace("_", "-") for name in _READERS]
-            raise SettingError(f"{path}: the key {key!r} is unknown: {nearest(key, keys)}")
-    return _Source(
-        {key.replace("-", "_"): value for key, value in table.items()},
-        lambda name: f"{path}: {name.replace('_', '-')}",
-        os.path.dirname(path),
-    )
+            complain(SettingError(f"{path}: the key {key!r} is unknown: {nearest(key, keys)}"))
+        elif name in _NOT_IN_PROJECTS and path != SITE_FILE:
+            allowed = f"the flag, {variable(name)} or {SITE_FILE}"
+            complain(SettingError(f"{path}: a project's file may not set {key}: use {allowed}"))
+        else:
+            values[name] = value
+    return _Source(values, lambda name: f"{path}: {name.replace('_', '-')}", os.path.dirname(path))
 
 
 def _could_be_planted(path: str) -> bool:
@@ -219,7 +274,7 @@ def _our_table(path: str, data: bytes) -> object:
     return _tool_table(_parse_toml(path, padding + section[0]))
 
 
-def _project_source() -> _Source | None:
+def _project_source(complain: Complain) -> _Source | None:
     directory = files.current_directory()
     while True:
         path, data = os.path.join(directory, "pyproject.toml"), None
@@ -227,10 +282,18 @@ def _project_source() -> _Source | None:
             data = None if _could_be_planted(path) else read_file(path, _MAX_PROJECT_FILE_SIZE)
         table = _our_table(path, data or b"")
         if table is not None:
-            return _file_source(path, table)
+            return _file_source(path, table, complain)
         directory, child = os.path.split(directory)
         if not child:
             return None
+
+
+def _site_source(complain: Complain) -> _Source | None:
+    data = read_file(SITE_FILE)
+    if not data:
+        return None
+    document = _parse_toml(SITE_FILE, _decode(data))
+    return _file_source(SITE_FILE, _tool_table(document) or document, complain)
 
 
 def variable(name: str) -> str:
@@ -252,20 +315,22 @@ def is_under_run() -> bool:
     return "FORKGUARD_LINEAGE" in os.environ and FROM_FILES not in os.environ
 
 
-def _sources(given: _Source, is_command: bool) -> Iterator[_Source]:
+def _sources(given: _Source, is_command: bool, complain: Complain) -> Iterator[_Source]:
     yield given
-    yield _Source(explicit_variables(), variable)
+    yield _Source({"on_finding": hook.inherited(), **explicit_variables()}, variable)
     # A guarded job has the files' settings in variables already, and may have no TOML reader.
     reads_files = not is_under_run() if is_command else "FORKGUARD_LINEAGE" not in os.environ
-    project = _project_source() if reads_files else None
-    if project:
-        yield project
+
+    def from_file(find: Callable[[Complain], _Source | None]) -> Iterator[_Source]:
+        try:
+            yield from filter(None, [find(complain)] if reads_files else [])
+        except SettingError as error:
+            complain(error)
+
+    yield from from_file(_project_source)
     # A value that `forkguard env` exported from a file ranks below the current project's file.
     yield _Source(_variables(), variable)
-    data = read_file(SITE_FILE) if reads_files else None
-    if data:
-        document = _parse_toml(SITE_FILE, _decode(data))
-        yield _file_source(SITE_FILE, _tool_table(document) or document)
+    yield from from_file(_site_source)
 
 
 def read(name: str, value: object, origin: str, directory: str = "") -> Any:
@@ -276,20 +341,40 @@ def read(name: str, value: object, origin: str, directory: str = "") -> Any:
         raise SettingError(f"{origin}: {error}") from None
 
 
+def _with_out(values: dict[str, Any]) -> dict[str, Any]:
+    if "out" not in values:
+        return values
+    out = out_pattern.expand(values["out"])
+    inherited = os.environ.get(OUT_PATTERN) if out == os.environ.get(variable("out")) else None
+    return {**values, "out": out, "out_pattern": inherited or values["out"]}
+
+
 def resolve(
-    given: Mapping[str, object], *, as_flags: bool = False, default_mode: str = "log"
+    given: Mapping[str, object],
+    *,
+    as_flags: bool = False,
+    default_mode: str = "log",
+    complain: Complain = _refuse,
 ) -> Settings:
-    """Complete the given settings, where None means "not given", and check all of them."""
+    """Complete the given settings, where None means "not given", and check all of them.
+
+    If `complain` returns, the bad value or file is left out.
+    """
 
     def describe(name: str) -> str:
         return f"--{name.replace('_', '-')}" if as_flags else name
 
     values: dict[str, Any] = {}
-    for source in _sources(_Source(given, describe), is_command=as_flags):
+    for source in _sources(_Source(given, describe), as_flags, complain):
+        if "out" in values:  # A site's limits must not delete from a directory that a user chose.
+            values = {"keep_days": 0.0, "keep_size": 0, **values}
         for name, value in source.values.items():
-            if value is not None and name not in values:
-                values[name] = read(name, value, source.describe(name), source.directory)
+            try:
+                if value is not None and name not in values:
+                    values[name] = read(name, value, source.describe(name), source.directory)
+            except SettingError as error:
+                complain(error)
     values.setdefault("mode", default_mode)
     if given.get("kill_on_stall") and not values.get("stall_after"):
         raise SettingError(f"{describe('kill_on_stall')} needs {describe('stall_after')} SECONDS")
-    return Settings(**values)
+    return Settings(**_with_out(values))

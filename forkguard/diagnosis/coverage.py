@@ -39,11 +39,17 @@ def _outer_launchers(headers: Iterable[Header]) -> set[str]:
 def without_outer_tasks(files: Sequence[RecordFile]) -> list[RecordFile]:
     """Return the files whose rank, if they have one, is a rank of the innermost world."""
     outer = _outer_launchers(headers_of(files))
-    return [
-        file
-        for file in files
-        if not (file.header and outer.intersection(file.header.launchers[:1]))
-    ]
+    renumbered = headers_of(file for file in files if file.is_renumbered)
+    spawners = {process for header in renumbered for process in header.lineage}
+
+    def is_outer(file: RecordFile) -> bool:
+        header = file.header
+        if not header or header.rank is None or file.is_renumbered:
+            return False
+        is_spawner = header.identity[:2] in spawners and not file.has_joined
+        return is_spawner or bool(outer.intersection(header.launchers[:1]))
+
+    return [file for file in files if not is_outer(file)]
 
 
 def guarded_files(files: Sequence[RecordFile]) -> list[RecordFile]:

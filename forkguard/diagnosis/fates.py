@@ -79,9 +79,10 @@ def _last_launch(started: Sequence[Process]) -> list[Process]:
     firsts = {_key(process): process for process in started if process.header.is_rank}
     launch: dict[int | None, Process] = {}
     for process in reversed([p for p in started if p.header.is_rank]):
-        header, parent = process.header, firsts.get(_key(process, process.header.parent_pid))
-        if parent and parent is not process and parent.header.rank == header.rank:
-            continue  # a spawned worker that has called install() again
+        header = process.header
+        above = (firsts[key] for key in header.lineage & firsts.keys() if key != _key(process))
+        if any(ancestor.header.rank == header.rank for ancestor in above):
+            continue  # the program under a rank's script, or a worker that has called install()
         size = next(iter(launch.values()), process).header.world_size
         if header.rank in launch or header.world_size != size:
             break
@@ -139,7 +140,7 @@ def _fates(started: Sequence[Process], ends: _Ends, job: End | None) -> Iterator
     for first in launch or started[:1]:
         rank = first.header.rank if launch else None
         main = _main_process(first, by_rank[first.header.identity[0], first.header.rank], ends)
-        outer = ends.of(first) or (None if launch else job)
+        outer = ends.of(first) or (job if first is started[0] else None)
         end = ends.of(main) or outer
         if end and outer and outer.stopped and not end.stopped:
             end = end._replace(stopped=outer.stopped)
@@ -147,6 +148,15 @@ def _fates(started: Sequence[Process], ends: _Ends, job: End | None) -> Iterator
         would_record = launch and (main.header.is_python or main.file.has_job_library)
         is_open = would_record and not (end or main.file.ends.has_left)
         yield Fate(rank, main, end, _is_gone(first, main) if is_open else False)
+
+
+def end_of_command(files: Sequence[RecordFile]) -> End | None:
+    """For a run without `forkguard run`: the end of the batch script that all else came from."""
+    started = _processes(guarded_files(files))
+    if not started or started[0].header.is_rank:
+        return None
+    end = _Ends(files).of(started[0])
+    return end if end and end.time >= started[-1].header.time else None
 
 
 def fates_of(files: Sequence[RecordFile]) -> Fates:

@@ -41,6 +41,7 @@ def merge_events(
             total=sum(event.count for event in same),
             total_is_exact=all(event.count_is_exact for event in same),
             first=same[0],
+            workers=tuple(sorted({e.worker for e in same if e.worker and e.rank is None})),
         )
         for (place, _), same in groups.items()
     ]

@@ -92,7 +92,8 @@ def merge(
     all_runs = {header.run for header in headers_of(files)}
     runs = all_runs if every_run else {run} if run else _latest_run(files)
     files = files if every_run else of_runs(files, runs)
-    earliest = min(headers_of(files), key=lambda header: header.time, default=None)
+    headers = sorted(headers_of(files), key=lambda header: header.time)
+    earliest = next(iter(headers), None)
 
     covered = coverage.coverage_of(files)
     notes = coverage.coverage_notes(files, covered)
@@ -111,6 +112,8 @@ def merge(
         assumed=next((file.assumed for file in files if file.assumed), None),
         hazard_processes=sum(file.has_reached_hazard for file in files),
         unseen_job=unseen.unseen_job(files, covered),
+        jobs=tuple(dict.fromkeys(header.job for header in headers if header.job)),
+        uid=next((header.uid for header in headers if header.uid is not None), None),
     )
     if may_have_failed:
         report = _with_ending(report, of_latest_run(files) if every_run else files)

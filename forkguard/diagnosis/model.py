@@ -29,6 +29,7 @@ class Fork(NamedTuple):
     total: int
     total_is_exact: bool  # False if a process was killed, or still runs.
     first: ForkEvent
+    workers: tuple[str, ...] = ()  # Ray's tasks and actors, where they have no rank
 
 
 class Finding(NamedTuple):
@@ -100,6 +101,8 @@ class Report(NamedTuple):
     unseen_job: str | None = None  # the evidence, if the job itself ran unguarded
     ending: Ending | None = None  # if the job has failed
     children: Children | None = None  # None in the summary of a job that succeeded
+    jobs: tuple[str, ...] = ()  # the scheduler's ids
+    uid: int | None = None
 
     @property
     def blindness(self) -> str | None:

@@ -53,14 +53,13 @@ def _notes_except_wrappers(files: Sequence[RecordFile]) -> list[RecordFile]:
     """Return the notes, except on programs that started a guarded job, as a static `uv` does."""
     notes = [file for file in files if file.unguarded]
     # For each host and pid, when the last job started in that process or in a descendant.
-    job_starts: dict[tuple[str, int | None], float] = {}
+    job_starts: dict[tuple[str, int], float] = {}
     for file in guarded_files(files) if notes else ():
         header = file.header
         is_job = file.has_job_library or _program(file) in LAUNCHER_PROGRAMS
         if header and (is_job or header.is_python):
-            host, own, _ = header.identity
-            for pid in (own, header.parent_pid, *(pid for pid, _ in header.ancestors)):
-                job_starts[host, pid] = max(header.time, job_starts.get((host, pid), 0))
+            for process in (header.identity[:2], *header.lineage):
+                job_starts[process] = max(header.time, job_starts.get(process, 0))
 
     def is_wrapper(note: RecordFile) -> bool:
         if not (note.header and note.unguarded):

@@ -32,6 +32,9 @@ _OWN_FILES = {
     **dict.fromkeys(_PROGRAMS, "wrapper.sh"),
     "libexec/forkguard": "start.py",
     "libexec/without-python.sh": "without-python.sh",
+    "libexec/module.sh": "module.sh",
+    "modulefiles/forkguard": "modulefile.tcl",
+    "modulefiles/forkguard.lua": "modulefile.lua",
     "README": "README",
 }
 

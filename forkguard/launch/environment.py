@@ -9,10 +9,16 @@ import sys
 from typing import Mapping
 
 from forkguard import installation
-from forkguard._util import launchers, ranks, trusted_paths
+from forkguard._util import launchers, out_pattern, ranks, trusted_paths
 from forkguard._util.text import digest
-from forkguard.config import profiles
-from forkguard.config.settings import FROM_FILES, Settings, explicit_variables, variable
+from forkguard.config import hook, profiles
+from forkguard.config.settings import (
+    FROM_FILES,
+    OUT_PATTERN,
+    Settings,
+    explicit_variables,
+    variable,
+)
 from forkguard.errors import ForkguardError
 from forkguard.records import runs
 
@@ -20,6 +26,7 @@ _UNFOLD = "FORKGUARD_UNFOLD"  # Makes the shim print every frame of a stack.
 _REPORTER = "FORKGUARD_REPORTER"  # the Python that prints a merged report inside a launcher
 # With a number appended, this holds a NAME=value that the shell of a bundle's wrapper dropped.
 _DROPPED_PREFIX = "FORKGUARD_DROPPED_"
+_NOT_PASSED_ON = (FROM_FILES, _UNFOLD, *map(variable, ("on_finding", "keep_days", "keep_size")))
 
 # LD_PRELOAD has no quoting. The loader splits it at spaces and colons, and expands dollar signs.
 _UNQUOTABLE = " :$"
@@ -89,9 +96,12 @@ def _preload(inherited: str, shim: str) -> str:
     return ":".join([*others, shim])
 
 
-def _ci_variables(settings: Settings) -> dict[str, str]:
+def _rare_variables(settings: Settings, run: runs.Run) -> dict[str, str]:
     """Most jobs need none of these, so an empty one is set only to override an inherited one."""
+    pattern = settings.out_pattern if run.directory == settings.out else None
     variables = {
+        OUT_PATTERN: pattern if pattern and pattern != out_pattern.literal(run.directory) else "",
+        hook.VARIABLE: settings.on_finding.encoded() if settings.on_finding else "",
         variable("assume"): settings.assume,
         variable("baseline"): settings.baseline,
         variable("allow"): " ".join(settings.allow),
@@ -110,7 +120,7 @@ def guarded(
     """
     shim = os.path.join(_preloadable_package_directory(), installation.SHIM_NAME)
     return {
-        **{name: text for name, text in environment.items() if name not in (FROM_FILES, _UNFOLD)},
+        **{name: text for name, text in environment.items() if name not in _NOT_PASSED_ON},
         "LD_PRELOAD": _preload(environment.get("LD_PRELOAD", ""), shim),
         "FORKGUARD_MODE": settings.mode,
         "FORKGUARD_OUT": run.directory,
@@ -123,8 +133,8 @@ def guarded(
         "FORKGUARD_KILL_ON_STALL": str(int(settings.kill_on_stall)),
         "FORKGUARD_WATCH": str(int(settings.watch)),
         "FORKGUARD_LINEAGE": launchers.EMPTY_LINEAGE,
-        **({_REPORTER: sys.executable} if settings.stall_after else {}),
-        **_ci_variables(settings),
+        **({_REPORTER: sys.executable} if settings.stall_after or settings.on_finding else {}),
+        **_rare_variables(settings, run),
     }
 
 
@@ -139,10 +149,12 @@ def exports(flags: Mapping[str, object], settings: Settings, run: runs.Run) -> d
     from_files = []
     for name, value in settings._asdict().items():
         key = variable(name)
-        if name in chosen_by_user:
+        if name == "on_finding" and name in chosen_by_user:
+            variables[hook.VARIABLE] = variables.get(hook.VARIABLE) or hook.OFF
+        elif name in chosen_by_user and key not in _NOT_PASSED_ON:
             off = "off" if isinstance(value, str) else "0"
             variables[key] = variables.get(key) or ("1" if value is True else str(value or off))
-        elif name != "out" and key in variables:
+        elif name not in ("out", "out_pattern") and key in variables:
             if value == Settings._field_defaults[name] and not os.environ.get(key):
                 del variables[key]
             else:

@@ -86,7 +86,7 @@ def _has_exited(job: int, watcher: GroupWatcher) -> bool:
     return False
 
 
-def _fork(function: Callable[[], int]) -> int:
+def fork(function: Callable[[], int]) -> int:
     child = os.fork()
     if child == 0:
         status = 125
@@ -114,7 +114,7 @@ def supervise(exec_job: Callable[[], int], poll: Callable[[int], None], seconds:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return exec_job()
 
-    job = _fork(start)
+    job = fork(start)
     watcher = GroupWatcher(job)
     stopped_at = None
     while not _has_exited(job, watcher):
@@ -136,7 +136,7 @@ def call_in_child(function: Callable[[], int]) -> Ending:
     """Call it in a child, so that its crash or interruption cannot change our exit status."""
     while signal.sigtimedwait(_CATCHABLE, 0):  # Discard the signals that ended the job.
         pass
-    child = _fork(function)
+    child = fork(function)
     while not (result := os.waitpid(child, os.WNOHANG))[0]:
         if signal.sigwaitinfo({signal.SIGCHLD, *_INTERRUPTS}).si_signo != signal.SIGCHLD:
             os.kill(child, signal.SIGKILL)

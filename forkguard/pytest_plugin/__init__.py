@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 MARKER = "forkguard_allow"
 SESSION_PLUGIN = "forkguard-session"  # registered only while forkguard is on
+ASSUME_FROM = "forkguard_assume_from"
 OPTIONS = {
     "forkguard": (
         "MODE",
@@ -19,7 +20,12 @@ OPTIONS = {
     ),
     "forkguard_assume": (
         "PROFILE",
-        "assess forks as on a cluster: efa, verbs, or a file from `forkguard doctor --save`",
+        "assess forks as on a cluster: efa-2026, infiniband-2026, efa, verbs, or a file from "
+        "`forkguard doctor --save`",
+    ),
+    ASSUME_FROM: (
+        "WHEN",
+        "apply the profile from the start of the fabric (fabric, the default) or of pytest (start)",
     ),
     "forkguard_baseline": ("FILE", "accept the findings in this file"),
     "forkguard_out": ("DIR", "where the records go (default: your state directory)"),

@@ -8,7 +8,8 @@ import os
 import pytest
 
 from forkguard.config import settings
-from forkguard.pytest_plugin import OPTIONS, flag, ini_value
+from forkguard.errors import SettingError
+from forkguard.pytest_plugin import ASSUME_FROM, OPTIONS, flag, ini_value
 
 _ON, _OFF = ("on", "true"), ("off", "false")
 
@@ -25,12 +26,22 @@ def restore_path_argument(
     flags.forkguard, flags.file_or_dir = again.forkguard, again.file_or_dir
 
 
+def assumes_from_start(config: pytest.Config, flags: argparse.Namespace, profile: str) -> bool:
+    given = getattr(flags, ASSUME_FROM)
+    when = ini_value(config, ASSUME_FROM) or "fabric" if given is None else given
+    if when not in ("fabric", "start"):
+        raise SettingError(f"{flag(ASSUME_FROM)}: {when!r:.80} is neither fabric nor start")
+    if given and not profile:
+        raise SettingError(f"{flag(ASSUME_FROM)} needs a profile: add --forkguard-assume=PROFILE")
+    return when == "start"
+
+
 def choose(config: pytest.Config, flags: argparse.Namespace) -> settings.Settings | None:
     """Return None if the plugin is switched off."""
     if settings.is_disabled():
         return None
     given: dict[str, object] = {}
-    for option in OPTIONS:
+    for option in (option for option in OPTIONS if option != ASSUME_FROM):
         name = option.partition("_")[2] or "mode"
         # A bare --forkguard names no mode, so it does not override the ini option's.
         sources = [(getattr(flags, option), flag(option), "")]

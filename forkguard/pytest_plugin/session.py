@@ -87,11 +87,16 @@ def start(config: pytest.Config, flags: argparse.Namespace) -> None:
         chosen = options.choose(config, flags)
         if not chosen:
             return
+        assumes_from_start = options.assumes_from_start(config, flags, chosen.assume)
         pytest_forks.prime_platform_cache(has_junit_report=bool(getattr(flags, "xmlpath", None)))
         plugin, stopper = cleanup.enter_context(_guarding(chosen))
         config.pluginmanager.register(plugin, SESSION_PLUGIN)
         config.pluginmanager.register(stopper)
         if chosen.assume:
             config.pluginmanager.register(pytest_forks.XdistStartup())
+        if assumes_from_start:
+            from forkguard._job.shim import load
+
+            load().begin_hazard("the start of pytest")
     except ForkguardError as error:
         raise pytest.UsageError(printable(str(error))) from None

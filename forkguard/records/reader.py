@@ -60,7 +60,16 @@ class Header(NamedTuple):
     is_python: bool = False
     is_forked: bool = False
     is_rank: bool = False  # the first process of its rank
-    pid_namespace: int | None = None  # only of such a process
+    pid_namespace: int | None = None  # only of such a process, and of the command
+    job: str | None = None
+    uid: int | None = None
+    script: str | None = None
+
+    @property
+    def lineage(self) -> set[tuple[str, int]]:
+        """The hosts and pids of its known ancestors."""
+        pids = (self.parent_pid, *(pid for pid, _ in self.ancestors))
+        return {(self.identity[0], pid) for pid in pids if pid}
 
 
 class JobHints(NamedTuple):
@@ -109,6 +118,8 @@ class RecordFile:
         self.unguarded: Unguarded | None = None
         self.hints = JobHints()
         self.has_job_library = False  # It has loaded MPI, a framework or a fabric.
+        self.has_joined = False  # torch.distributed has given it a rank, which the header now has.
+        self.is_renumbered = False  # That is not the rank that it started with.
         self.events: dict[int, ForkEvent] = {}
         self.replaced_pid: tuple[str, int] | None = None  # host and pid of what it replaced
         self.world_size = self.unlisted_forks = 0
@@ -141,6 +152,8 @@ class RecordFile:
         elif kind == "fork":
             self.events[required(record, "site", int)] = sites.read_event(record)
             self.world_size = optional(record, "world_size", int) or 0
+        elif kind == "rank" and self.header:
+            self._add_rank(record, self.header)
         elif kind == "mishap":
             self.fork_failures.append(sites.read_fork_failure(record))
         elif kind == "restart":
@@ -220,7 +233,20 @@ class RecordFile:
             is_forked=bool(optional(record, "forked", bool)),
             is_rank=bool(optional(record, "is_rank", bool)),
             pid_namespace=optional(record, "pid_namespace", int),
+            job=optional(record, "job", str),
+            uid=optional(record, "uid", int),
+            script=optional(record, "script", str),
         )
+
+    def _add_rank(self, record: Record, header: Header) -> None:
+        self.header = header._replace(
+            rank=required(record, "rank", int),
+            world_size=required(record, "world_size", int),
+            is_rank=required(record, "is_rank", bool),
+            pid_namespace=optional(record, "pid_namespace", int),
+        )
+        self.has_joined = self.has_job_library = True
+        self.is_renumbered = self.header.rank != header.rank
 
     def _add_count(self, record: Record) -> None:
         site, count = required(record, "site", int), required(record, "count", int)
@@ -355,7 +381,7 @@ def _read_files(directory: str, listed: Iterable[str]) -> list[RecordFile]:
 
 
 @contextlib.contextmanager
-def _reading(directory: str) -> Iterator[None]:
+def reading(directory: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -364,7 +390,7 @@ def _reading(directory: str) -> Iterator[None]:
 
 def read_directory(directory: str, only_runs: Collection[str] = ()) -> list[RecordFile]:
     """With `only_runs`, skip the files whose names show them to be of other runs."""
-    with _reading(directory), os.scandir(directory) as entries:
+    with reading(directory), os.scandir(directory) as entries:
         listed = [entry.name for entry in itertools.islice(entries, _MOST_ENTRIES)]
         if next(entries, None):
             raise OSError(None, f"it has more than {_MOST_ENTRIES:,} entries")
@@ -373,8 +399,12 @@ def read_directory(directory: str, only_runs: Collection[str] = ()) -> list[Reco
         return _read_files(directory, listed)
 
 
+def read_named(directory: str, listed: Iterable[names.Name]) -> list[RecordFile]:
+    with reading(directory):
+        return _read_files(directory, [name.text for name in listed])
+
+
 def read_run(run: Run) -> list[RecordFile]:
     """Read one run's files without opening those of other runs."""
-    with _reading(run.directory):
-        listed = [name.text for name in names.of_run(run.directory, run.id, run.joined)]
-        return _read_files(run.directory, listed)
+    with reading(run.directory):
+        return read_named(run.directory, names.of_run(run.directory, run.id, run.joined))

@@ -86,6 +86,7 @@ class ForkEvent(NamedTuple):
     python_stack: tuple[Frame, ...]  # innermost first
     native_stack: tuple[NativeFrame, ...]
     count_is_exact: bool = True  # False if later forks may not have been recorded yet.
+    worker: str | None = None  # Ray's task or actor, as "ray::load"
 
     @property
     def verdict(self) -> str:
@@ -205,6 +206,7 @@ def read_event(record: Record) -> ForkEvent:
         else required(record, "through", str),
         python_stack=tuple(map(read_frame, required(record, "python_stack", list))),
         native_stack=tuple(map(read_native_frame, required(record, "native_stack", list))),
+        worker=optional(record, "worker", str),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from typing import Callable, Mapping
 
@@ -30,10 +31,19 @@ def _slurm(name: str, value: str) -> str:
     return f"export {name}={value}"
 
 
+def _ray(name: str, value: str) -> str:
+    if name == "LD_PRELOAD":  # Ray puts in the worker's own, which need not be this host's.
+        return '"LD_PRELOAD": ' + json.dumps("${LD_PRELOAD}:" + value.rpartition(":")[2])
+    if "$" in value:
+        raise ValueError("holds a dollar sign")
+    return f"{json.dumps(name)}: {json.dumps(value)}"
+
+
 FORMATS: dict[str, Callable[[str, str], str]] = {
     "shell": assignment,
     "github": _github,
     "slurm": _slurm,
+    "ray": _ray,
 }
 
 
@@ -41,9 +51,10 @@ def render(variables: Mapping[str, str], format_name: str) -> bytes:
     lines = []
     for name, value in variables.items():
         try:
-            lines.append(FORMATS[format_name](name, value) + "\n")
+            lines.append(FORMATS[format_name](name, value))
         except ValueError as error:
             raise SettingError(
                 f"the {format_name} format cannot set {name} to {value!r}, which {error}"
             ) from None
-    return os.fsencode("".join(lines))
+    lines = ['{"env_vars": {' + ", ".join(lines) + "}}"] if format_name == "ray" else lines
+    return os.fsencode("".join(f"{line}\n" for line in lines))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from typing import Any, Iterable, Iterator, Sequence
 
 from forkguard._util.text import printable, short_path, without_ci_commands
@@ -31,14 +32,18 @@ def _with_objects(value: Any) -> Any:
     return [_with_objects(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
-def dumps(document: object) -> str:
+def dumps(document: object, indent: int | None = 2) -> str:
     """Return JSON, escaped so that a CI runner finds no command in it."""
-    return without_ci_commands(json.dumps(_with_objects(document), indent=2), "\\u005b") + "\n"
+    return without_ci_commands(json.dumps(_with_objects(document), indent=indent), "\\u005b") + "\n"
 
 
 def labelled(label: str, texts: Sequence[str], width: int = 9) -> Iterator[str]:
     for position, text in enumerate(texts):
         yield f"  {'' if position else label:<{width}}{text}"
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def frame_text(frame: Frame) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from forkguard._util.out_pattern import user_name
 from forkguard.diagnosis.model import Finding, Fork, Report
 from forkguard.records.trips import Trip
 from forkguard.render import ending, stall_json
@@ -19,6 +20,7 @@ def _fork(fork: Fork) -> dict[str, Any]:
         "count": fork.total,
         "count_is_exact": fork.total_is_exact,
         "hosts": fork.hosts,
+        "workers": fork.workers,
         "source": fork.first.source,
         "through": fork.first.through,
         "lost_threads": fork.first.assessment.lost_threads,
@@ -69,10 +71,25 @@ def _finding(finding: Finding) -> dict[str, Any]:
     }
 
 
+def _run(report: Report) -> dict[str, Any]:
+    return {
+        "id": report.run,
+        "directory": report.directory,
+        "started": report.started,
+        "jobs": report.jobs,
+        "user": None if report.uid is None else user_name(report.uid),
+    }
+
+
+def one_finding(report: Report, finding: Finding) -> str:
+    """For --on-finding. It is one line, so that a command can append it to a log."""
+    return dumps({"schema": SCHEMA, "run": _run(report), **_finding(finding)}, indent=None)
+
+
 def render(report: Report) -> str:
     document = {
         "schema": SCHEMA,
-        "run": {"id": report.run, "directory": report.directory, "started": report.started},
+        "run": _run(report),
         "ended_by": report.ending and ending.fields(report.ending),
         "findings": [_finding(finding) for finding in report.findings],
         "forks": [{**_fork(f), "evidence": f.first.assessment.evidence} for f in report.forks],

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import re
 import shlex
-import time
 from typing import TYPE_CHECKING, Collection, Iterator, Sequence
 
 from forkguard._util.text import counted, ranks_phrase, signal_name, some_of
 from forkguard.catalogue import restart
 from forkguard.diagnosis.model import Coverage, Finding, Fork, Report
 from forkguard.render import ending, stall_text, symbols
-from forkguard.render.layout import advice_lines, join, labelled, place_text, traceback_lines
+from forkguard.render.layout import (
+    advice_lines,
+    join,
+    labelled,
+    place_text,
+    timestamp,
+    traceback_lines,
+)
 from forkguard.render.outcome import Outcome, item_of
 
 if TYPE_CHECKING:
@@ -33,7 +40,10 @@ def extent(fork: Fork) -> str:
     """Return a phrase such as "3 forks on ranks 0, 1"."""
     noun = "restart" if fork.first.problem == restart.PROBLEM else "fork"
     forks = ("" if fork.total_is_exact else "at least ") + counted(fork.total, noun)
-    return f"{forks} on {ranks_phrase(fork.ranks)}" if fork.ranks else forks
+    if fork.ranks:
+        return f"{forks} on {ranks_phrase(fork.ranks)}"
+    names = [re.sub(r"[()]", "", name) for name in fork.workers]  # `explain` reads up to a ")".
+    return f"{forks} in {some_of(names)}" if names else forks
 
 
 def _action_suffix(fork: Fork) -> str:
@@ -65,7 +75,7 @@ def _fork_finding(finding: Finding, fork: Fork, verbose: bool) -> Iterator[str]:
     yield from labelled("at", [blamed_line(fork)])
     yield from child_line(finding)
     yield from labelled("through", [first.through])
-    yield from labelled("first", [f"on {first.host}, pid {first.pid}, {_timestamp(first.time)}"])
+    yield from labelled("first", [f"on {first.host}, pid {first.pid}, {timestamp(first.time)}"])
     yield from advice_lines(finding.advice, _fix_label(fork))
     if verbose:
         yield from labelled("stack", traceback_lines(first.python_stack))
@@ -91,10 +101,6 @@ def _fork_list(forks: Sequence[Fork], verbose: bool) -> Iterator[str]:
         if verbose and not fork.first.problem:  # Other forks have theirs in the findings.
             yield from labelled("why", fork.first.assessment.evidence)
             yield from labelled("stack", traceback_lines(fork.first.python_stack))
-
-
-def _timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def _seen(coverage: Coverage) -> str:
@@ -180,8 +186,9 @@ def accepted_line(finding: Finding) -> str:
 
 
 def _full(report: Report, verbose: bool) -> Iterator[str]:
-    started = f", started {_timestamp(report.started)}" if report.started else ""
-    yield f"Records in {report.directory}{started}"
+    jobs = f", job {some_of(list(report.jobs))}" if report.jobs else ""
+    started = f", started {timestamp(report.started)}" if report.started else ""
+    yield f"Records in {report.directory}{started}{jobs}"
     yield from ["", *_ending(report)] if report.ending else []
     for finding in report.findings:
         yield ""

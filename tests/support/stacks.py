@@ -22,12 +22,13 @@ STACKS = {
     "torch": ("PyTorch and NumPy", lambda: find_spec("torch") and find_spec("numpy")),
     "efa": ("libfabric 1.11.0 and its Open MPI", lambda: _built("efa-stack") and is_present("mpi")),
     "horovod": ("Horovod and MPICH", lambda: _built("horovod-stack/.complete")),
-    "ml": ("polars, JAX, tokenizers and gRPC", lambda: _built("ml-stack/.complete")),
+    "ml": ("polars, JAX, Ray and the like", lambda: _built("ml-stack/.complete")),
     "cuda": ("PyTorch for CUDA, on stand-ins", lambda: _built("nccl-stack/.complete")),
     "pythons": ("other releases of Python", lambda: _built("python-*")),
     "glibcs": ("old releases of glibc", lambda: _built("glibc-*")),
     "libfabrics": ("other releases of libfabric", lambda: _built("libfabric-*")),
     "actionlint": ("actionlint and shellcheck", lambda: _built("actionlint")),
+    "modules": ("Lmod and Environment Modules", lambda: _built("lmod") and _built("environment-*")),
     "slurm": ("Slurm", lambda: Path("/usr/sbin/slurmctld").exists()),
     "chromium": ("Chromium", lambda: _programs("chromium")),
     "strace": ("strace", lambda: _programs("strace")),
@@ -48,6 +49,8 @@ _CACHED = {
     "glibc": "glibcs",
     "libfabric": "libfabrics",
     "actionlint": "actionlint",
+    "lmod": "modules",
+    "environment": "modules",
 }
 
 # The markers of the running test. selection.py sets them.

@@ -7,7 +7,7 @@ import errno
 import os
 import re
 import time
-from typing import Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple
 
 from forkguard._util import trusted_paths
 from forkguard.records import runs
@@ -15,6 +15,8 @@ from forkguard.records.runs.layout import LIVE
 
 NO_STALL, STALLED, KILLING, RESTARTING = range(4)
 _FILE_SIZE = 128
+_REQUESTS = "findings"
+STALL_REQUEST = "57a11000"  # how the name of a request for a stall begins
 
 
 class Announcement(NamedTuple):
@@ -22,14 +24,15 @@ class Announcement(NamedTuple):
     phase: int = NO_STALL
 
 
-def _open(run: runs.Run, name: str, flags: int) -> int:
+def _open(run: runs.Run, path: str, flags: int) -> int:
     """Follow no symlink: root may be reading a user's run, and the id comes from its records."""
     if not re.fullmatch(r"[\w-]*", run.id, re.A):
         raise OSError(errno.EINVAL, f"{run.id!r:.80} is not a valid run id")
     with contextlib.ExitStack() as stack:
         parent = os.open(run.directory, os.O_PATH)
         stack.callback(os.close, parent)
-        for level in filter(None, (LIVE, run.id)):
+        *subdirectories, name = path.split("/")
+        for level in filter(None, (LIVE, run.id, *subdirectories)):
             if flags & os.O_CREAT:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(level, 0o700, dir_fd=parent)
@@ -77,13 +80,30 @@ def request_dumps(run: runs.Run) -> int:
     return request
 
 
+def finding_requests(run: runs.Run) -> set[str]:
+    """Return those that nobody has answered: see csrc/output/on_finding.h."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        directory = _open(run, _REQUESTS, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, directory)
+        return {entry.name for entry in os.scandir(directory) if not entry.stat().st_size}
+    return set()
+
+
+def answer_finding_requests(run: runs.Run, requests: Iterable[str]) -> None:
+    for name in requests:
+        with contextlib.suppress(OSError), open(
+            _open(run, f"{_REQUESTS}/{name}", os.O_WRONLY), "wb"
+        ) as file:
+            file.truncate(1)  # This works on a full disk.
+
+
 @contextlib.contextmanager
-def supervising(run: runs.Run) -> Iterator[None]:
-    """Tell the ranks not to print their dumps, because this process will report them."""
+def supervising(run: runs.Run, name: str = "supervisor") -> Iterator[None]:
+    """Tell the ranks that this process will report their dumps, or whatever `name` stands for."""
     with contextlib.suppress(OSError):
-        _store(run, "supervisor", "")
+        _store(run, name, "")
     try:
         yield
     finally:
         with contextlib.suppress(OSError):
-            os.unlink(os.path.join(run.directory, LIVE, run.id, "supervisor"))
+            os.unlink(os.path.join(run.directory, LIVE, run.id, name))

@@ -6,14 +6,20 @@ import contextlib
 import os
 import stat
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from forkguard._util import ranks, trusted_paths
+from forkguard._util import out_pattern, ranks, trusted_paths
 from forkguard._util.files import list_directory
 from forkguard._util.text import digest
 from forkguard.records.runs import layout, liveness, names, pruning, user_directories
 from forkguard.records.runs.layout import default_root as default_root
 from forkguard.records.runs.layout import user_directory as user_directory
+
+if TYPE_CHECKING:
+    from forkguard.records.runs.retention import Limits
+
+# From `env --per-job`, in place of a run's id. Each batch job adds its own id to it.
+SESSION = "FORKGUARD_SESSION"
 
 
 class Run(NamedTuple):
@@ -24,7 +30,11 @@ class Run(NamedTuple):
 
 
 def inherited_id() -> str | None:
-    run_id = os.environ.get("FORKGUARD_RUN", "")
+    """csrc/base/settings.c has the same rule."""
+    run_id, session = os.environ.get("FORKGUARD_RUN", ""), os.environ.get(SESSION)
+    if session and not run_id:
+        job = ranks.batch_job()
+        run_id = f"{session}-{names.in_name(job)[-40:]}" if job else session
     return run_id if layout.RUN_ID.fullmatch(run_id) else None
 
 
@@ -106,12 +116,32 @@ def _make_directory(directory: str) -> str | None:
     return reason
 
 
-def moved_if_untrusted(run: Run) -> tuple[Run, str | None]:
+def make_shared_levels(pattern: str | None) -> None:
+    """Make the directories above a user's or a job's own so that the next user can add one too."""
+    own = out_pattern.first_own_level(pattern) if pattern else None
+    if not own or trusted_paths.objection(own):
+        return
+    missing, parent = [], os.path.dirname(own)
+    while not os.path.exists(parent):
+        missing.append(parent)
+        parent = os.path.dirname(parent)
+    with contextlib.suppress(OSError):  # begin() reports the error.
+        mode = stat.S_IMODE(os.stat(parent).st_mode)
+        for level in reversed(missing):
+            os.mkdir(level)
+            if mode & (stat.S_IWGRP | stat.S_IWOTH):
+                os.chmod(level, mode | stat.S_ISVTX)
+        os.mkdir(own, 0o700)
+
+
+def moved_if_untrusted(run: Run, *, or_unwritable: bool = False) -> tuple[Run, str | None]:
     """Move the run if another user controls its directory. Return it, and a warning if it moved."""
     try:
         reason = _make_directory(run.directory)
-    except OSError:
-        reason = None  # begin() reports the error.
+        if or_unwritable and not (reason or os.access(run.directory, os.W_OK | os.X_OK)):
+            reason = "it is read-only"
+    except OSError as error:
+        reason = error.strerror if or_unwritable else None  # Otherwise begin() reports it.
     if not reason:
         return run, None
     moved = locate(run.id, None)
@@ -147,7 +177,7 @@ def _owner_pid() -> int:
     return parent if ranks.is_inside_launcher() and parent > 1 else os.getpid()
 
 
-def _begin_default(run: Run) -> None:
+def _begin_default(run: Run, has_limits: bool) -> None:
     liveness.add_owner(run.directory, _owner_pid())
     try:
         layout.create_empty(os.path.join(run.directory, layout.STARTED))
@@ -155,22 +185,26 @@ def _begin_default(run: Run) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(run.directory, layout.ENDED))
     else:
-        pruning.prune(run.id)
+        pruning.prune(run.id, has_limits=has_limits)
 
 
-def begin(run: Run) -> str | None:
+def begin(run: Run, limits: Limits | None = None) -> str | None:
     """Make the run's directory. Return why records cannot be kept there, if so."""
+    limits = limits if limits and (limits.keep_days or limits.keep_size) else None
     try:
         os.makedirs(run.directory, 0o700, exist_ok=True)
         if not os.access(run.directory, os.W_OK | os.X_OK):
             return "it is read-only"
-        job = ranks.batch_job()
-        if job:
+        for job in ranks.batch_job_names():
             layout.touch(os.path.join(run.directory, _job_marker(job, run.id)))
         if run.is_default:
-            _begin_default(run)
+            _begin_default(run, bool(limits))
     except OSError as error:
         return error.strerror
+    if limits and not ranks.rank_and_size()[0]:
+        from forkguard.records.runs import retention
+
+        retention.apply(limits, spared=run.id)
     return None
 
 

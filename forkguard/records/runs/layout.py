@@ -9,7 +9,7 @@ import re
 from forkguard._util import trusted_paths
 
 RECORD_FORMAT = 1
-RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12}")
+RUN_ID = re.compile(r"(?:\d{8}-\d{6}-[0-9a-f]{6}|job-[0-9a-f]{12})(?:-[\w-]{1,40})?", re.A)
 
 TURNS = ".turns"  # A directory that numbers successive jobs with the same identity.
 LIVE = ".live"  # See csrc/output/live_directory.h.
@@ -21,7 +21,9 @@ OPEN_ENDED = ".open-ended"  # No process can tell when the run is over.
 HAS_FINDING = ".has-finding"  # Saves pruning from reading the records again.
 OWNERS = ".owners"  # A directory: see liveness.py.
 INSTEAD_OF = ".instead-of-"  # A prefix, before the digest of an untrusted directory.
-JOB = ".job-"  # A prefix, before BATCH_JOB_ID+RUN_ID.
+JOB = ".job-"  # A prefix, before BATCH_JOB_ID+RUN_ID. The shim writes it too.
+
+SUMMARY = ".summary-"  # A prefix, before the run's id: see diagnosis/run_summary.py.
 
 
 def user_directory(variable: str, default: str) -> str:

@@ -9,6 +9,7 @@ import contextlib
 import os
 import re
 import time
+from typing import Iterable
 
 from forkguard._util import processes
 from forkguard.records.runs import layout, liveness, names, user_directories
@@ -29,8 +30,33 @@ _FINDING = rb'"problem": ?"|"type": ?"(?:restart|stall)"|"stall": ?\d|"first_cal
 _MARKERS = (layout.STARTED, layout.ENDED, layout.OPEN_ENDED, layout.HAS_FINDING)
 
 
-def _days_since(moment: float) -> float:
+def days_since(moment: float) -> float:
     return (time.time() - moment) / 86400
+
+
+def has_line(path: str, pattern: bytes) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return any(re.search(pattern, line) for line in iter(lambda: file.readline(1 << 20), b""))
+
+
+def may_have_finding(directory: str, records: Iterable[Name]) -> bool:
+    return any(
+        name.extension in ("lost", "moved")
+        or (name.extension == "jsonl" and has_line(os.path.join(directory, name.text), _FINDING))
+        for name in records
+    )
+
+
+def remove_directory(directory: str) -> None:
+    """Call once its records are gone. If the user saved a file there, rmdir fails and it stays."""
+    for subdirectory in (layout.LIVE, layout.OWNERS, layout.TURNS):
+        layout.remove_tree(os.path.join(directory, subdirectory))
+    for text in os.listdir(directory):
+        if text in _MARKERS or text.startswith((layout.INSTEAD_OF, layout.JOB, layout.SUMMARY)):
+            os.unlink(os.path.join(directory, text))
+    os.rmdir(directory)
 
 
 class _OldRun:
@@ -53,41 +79,23 @@ class _OldRun:
     def is_marked_with_finding(self) -> bool:
         return bool(self._modified(layout.HAS_FINDING))
 
-    def _has_finding(self, records: list[Name]) -> bool:
-        for name in records:
-            path = self._path(name.text)
-            if name.extension in ("lost", "moved"):
-                return True
-            if name.extension == "jsonl" and os.path.isfile(path):
-                with open(path, "rb") as file:
-                    lines = iter(lambda: file.readline(1 << 20), b"")
-                    if any(re.search(_FINDING, line) for line in lines):
-                        return True
-        return False
-
     def _remove(self, records: list[Name]) -> None:
-        """Remove only our files. If the user saved one there, rmdir fails and it stays."""
         user_directories.remove(records)
         for name in records:
             os.unlink(self._path(name.text))
-        for subdirectory in (layout.LIVE, layout.OWNERS):
-            layout.remove_tree(self._path(subdirectory))
-        for text in os.listdir(self._directory):
-            if text in _MARKERS or text.startswith((layout.INSTEAD_OF, layout.JOB)):
-                os.unlink(self._path(text))
-        os.rmdir(self._directory)
+        remove_directory(self._directory)
 
     def detect_end(self) -> None:
         """Check whether the run is over. It has an end marker only if `forkguard run` wrote one."""
         is_owned = liveness.has_living_owner(self._directory)
         have_owners_exited = is_owned is False and not self._modified(layout.OPEN_ENDED)
-        is_old = _days_since(layout.modified(self._directory)) > ABANDONED_DAYS
+        is_old = days_since(layout.modified(self._directory)) > ABANDONED_DAYS
         if is_owned or not (have_owners_exited or is_old):
             return
         records = self._records()
         if liveness.has_living_writer(self._directory, records):
             return
-        if is_old and _days_since(self._last_write(records)) > ABANDONED_DAYS:
+        if is_old and days_since(self._last_write(records)) > ABANDONED_DAYS:
             self._remove(records)
         elif have_owners_exited and all(processes.is_here(n.host) for n in records if n.host):
             layout.create_empty(self._path(layout.ENDED))
@@ -96,7 +104,7 @@ class _OldRun:
             layout.create_empty(self._path(layout.OPEN_ENDED))
 
     def prune(self, *, is_surplus: bool) -> None:
-        age = _days_since(self.ended)
+        age = days_since(self.ended)
         if not (is_surplus or age > KEPT_DAYS) or liveness.has_living_owner(self._directory):
             return
         if age < KEPT_DAYS_OF_BATCH_JOB and self._belongs_to_batch_job():
@@ -106,7 +114,7 @@ class _OldRun:
             os.rename(self._path(layout.ENDED), self._path(layout.OPEN_ENDED))
         elif liveness.has_living_writer(self._directory, records):
             return
-        elif age <= KEPT_DAYS and self._has_finding(records):
+        elif age <= KEPT_DAYS and may_have_finding(self._directory, records):
             layout.create_empty(self._path(layout.HAS_FINDING))
         else:
             self._remove(records)
@@ -123,10 +131,11 @@ def _sample(items: list[str]) -> list[str]:
     return (items[start:] + items[:start])[:_MAX_EXAMINED]
 
 
-def prune(new_run_id: str) -> None:
+def prune(new_run_id: str, *, has_limits: bool) -> None:
+    """If the user has set limits, retention.py removes the runs instead."""
     root = layout.default_root()
     others = [run_id for run_id in layout.default_run_ids() if run_id != new_run_id]
-    old = [_OldRun(os.path.join(root, run_id)) for run_id in _sample(others)]
+    old = [_OldRun(os.path.join(root, run_id)) for run_id in _sample(others) if not has_limits]
     for run in (run for run in old if not run.ended):
         with contextlib.suppress(OSError):  # Another job may be pruning too.
             run.detect_end()
@@ -139,5 +148,5 @@ def prune(new_run_id: str) -> None:
 
     turns = os.path.join(root, layout.TURNS)
     for name in _sample(os.listdir(turns)) if os.path.isdir(turns) else ():
-        if _days_since(layout.modified(os.path.join(turns, name))) > KEPT_DAYS:
+        if days_since(layout.modified(os.path.join(turns, name))) > KEPT_DAYS:
             layout.remove_tree(os.path.join(turns, name))

@@ -223,16 +223,20 @@ bool fg_reporter_is_available(void)
     return true;
 }
 
-bool fg_reporter_start(const char *occasion)
+void fg_reporter_start(const char *occasion)
 {
     print("reporter-", occasion);
     reporter_ends_ms = now_ms + option("reporter_takes", 0);
-    return true;
 }
 
-enum fg_reporter_state fg_reporter_poll(void)
+void fg_message_request_hook(uint64_t key)
 {
-    return now_ms < reporter_ends_ms ? FG_REPORTER_RUNS : FG_REPORTER_IDLE;
+    (void)key;
+}
+
+enum fg_helper_state fg_reporter_poll(void)
+{
+    return now_ms < reporter_ends_ms ? FG_HELPER_RUNS : FG_HELPER_IDLE;
 }
 
 void fg_report_start(void)
