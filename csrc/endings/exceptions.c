@@ -193,10 +193,19 @@ static void *sys_excepthook(void *module, void *const *arguments, ssize_t count)
     return real_excepthook(module, arguments, count);
 }
 
+/* A spawned worker catches its own SystemExit, and calls sys.exit again with that status. */
+static bool is_repeated_exit(void)
+{
+    static struct fg_frame caller;
+    FG_SCOPED const struct fg_held held = fg_enter();
+    struct fg_python_walk walk = fg_python_walk(fg_python_own_thread());
+    return fg_python_step(&walk, &caller) && fg_ends_with(caller.file, "/multiprocessing/spawn.py");
+}
+
 /* Hydra and torch.multiprocessing catch the exception, print it and call sys.exit. */
 static void *sys_exit(void *module, void *const *arguments, ssize_t count)
 {
-    if (count == 1 && can_record()) {
+    if (count == 1 && can_record() && !is_repeated_exit()) {
         void *type, *error, *traceback;
         api.handled(&type, &error, &traceback);
         const bool is_failure = api.is_true(arguments[0]) == 1;

@@ -248,7 +248,11 @@ static void follow_idleness(struct fg_detector *detector)
     }
     if (detector->idle.report_due_ms && detector->now_ms >= detector->idle.report_due_ms) {
         detector->idle.report_due_ms = 0;
-        if (fg_stamp_read(FG_IDLE_STAMP) == detector->idle.stamp && can_merge())
+        /* The reporter's work would hide this rank's idleness from a stall that has begun. */
+        struct fg_announcement latest = {0};
+        fg_announcement_read(&latest);
+        const bool has_stall = latest.phase == FG_STALLED && latest.stall != detector->stale_stall;
+        if (!has_stall && fg_stamp_read(FG_IDLE_STAMP) == detector->idle.stamp && can_merge())
             start_reporter(detector, "idle");
     }
 }

@@ -12,4 +12,6 @@ if finding["severity"] == "error":
     for markup, plain in ("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"):
         text = text.replace(markup, plain)
     body, headers = json.dumps({"text": text}).encode(), {"Content-Type": "application/json"}
-    urllib.request.urlopen(urllib.request.Request(os.environ["ALERT_URL"], body, headers), timeout=5)
+    urllib.request.urlopen(
+        urllib.request.Request(os.environ["ALERT_URL"], body, headers), timeout=5
+    )

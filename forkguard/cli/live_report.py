@@ -17,13 +17,16 @@ _POLL_SECONDS = 0.1
 _POLLS_AT_STOP = 4  # The ranks end 0.8 s after SIGTERM: see csrc/stalls/watchdog.c.
 
 
-def _report_stall(run: runs.Run, occasion: str, verbose: bool) -> None:
+def _report_stall(run: runs.Run, occasion: str, verbose: bool) -> list[Finding]:
+    reported = []
+
     def report(finding: Finding) -> None:
         stall = finding.stall
         if not stall or stall.outcome in ("cleared", "ended"):  # The ranks print those.
             return
         if not stall.is_idle or control_files.claim(run, "idle-reported"):
             write(sys.stderr, stall_text.live_report(finding, verbose=verbose))
+            reported.append(finding)
 
     monitor = Monitor(run, report)
     if occasion == "stall":
@@ -37,15 +40,15 @@ def _report_stall(run: runs.Run, occasion: str, verbose: bool) -> None:
                 break
             time.sleep(_POLL_SECONDS)
         monitor.report_new()
+    return reported
 
 
 def main(directory: str, run_id: str, occasion: str, verbose: str = "") -> None:
     """`occasion` is "stall", "idle", "stop" or "finding"."""
     run = runs.locate(run_id, directory)
-    if occasion != "finding":
-        _report_stall(run, occasion, bool(verbose))
+    stalls = [] if occasion == "finding" else _report_stall(run, occasion, bool(verbose))
     if isinstance(hook.inherited(), hook.Hook):
         from forkguard.cli.on_finding import tell_of_new_findings
 
         chosen = settings.resolve({"on_finding": hook.inherited()}, complain=lambda e: say(str(e)))
-        tell_of_new_findings(run, chosen, with_stalls=occasion != "finding")
+        tell_of_new_findings(run, chosen, stalls)

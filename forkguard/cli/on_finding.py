@@ -31,11 +31,13 @@ def _identity(finding: Finding, findings: Sequence[Finding]) -> Hashable:
     return finding.problem, finding.severity, finding.ranks, is_open and stalls
 
 
-def _tell(run: runs.Run, settings: Settings, with_stalls: bool) -> None:
+def _tell(run: runs.Run, settings: Settings, stalls: Sequence[Finding] | None) -> None:
     assert settings.on_finding
     report = merge.merge(run.directory, reader.read_run(run), run=run.id, may_have_failed=False)
-    findings = acceptance.accept(report, settings).findings
-    wanted = [one for one in findings if (one.fork or with_stalls) and not one.accepted]
+    findings = report.findings
+    if stalls is not None:
+        report = report._replace(findings=(*(one for one in findings if one.fork), *stalls))
+    wanted = [one for one in acceptance.accept(report, settings).findings if not one.accepted]
     for position, finding in enumerate(wanted, 1):
         if not control_files.claim(run, f"told-{digest(ascii(_identity(finding, findings)))}"):
             continue
@@ -49,13 +51,15 @@ def _tell(run: runs.Run, settings: Settings, with_stalls: bool) -> None:
             return
 
 
-def tell_of_new_findings(run: runs.Run, settings: Settings, *, with_stalls: bool) -> None:
-    """A stall is wanted only once its dumps are in. Until then the wrong rank may be blamed."""
+def tell_of_new_findings(
+    run: runs.Run, settings: Settings, stalls: Sequence[Finding] | None
+) -> None:
+    """`stalls` are those that were reported, since others may lack dumps. None stands for all."""
     requests = control_files.finding_requests(run)
     while True:
         try:
             has_stall = any(name.startswith(control_files.STALL_REQUEST) for name in requests)
-            _tell(run, settings, with_stalls or has_stall)
+            _tell(run, settings, None if has_stall else stalls)
         except Exception as error:  # A bug of ours must not change the job's status.
             say(f"cannot run the on-finding command: {str(error) or type(error).__name__}")
         control_files.answer_finding_requests(run, requests)
@@ -70,11 +74,13 @@ class Dispatcher:
     def __init__(self, settings: Settings, run: runs.Run) -> None:
         self._settings, self._run = settings, run
         self._child: int | None = None
-        self._is_due = self._has_stall = False
+        self._is_due = False
+        self._stalls: list[Finding] = []
 
-    def request(self, *, has_stall: bool = False) -> None:
+    def request(self, *stalls: Finding) -> None:
         """For a finding that `run` has made itself."""
-        self._is_due, self._has_stall = True, self._has_stall or has_stall
+        self._is_due = True
+        self._stalls += stalls
 
     def _is_busy(self, flags: int) -> bool:
         with contextlib.suppress(ChildProcessError):  # The supervisor has reaped it.
@@ -85,13 +91,13 @@ class Dispatcher:
 
     def _start(self) -> None:
         def tell() -> int:
-            tell_of_new_findings(self._run, self._settings, with_stalls=self._has_stall)
+            tell_of_new_findings(self._run, self._settings, self._stalls)
             sys.stderr.flush()
             return 0
 
         with contextlib.suppress(OSError):  # The job may have used up the processes.
             self._child = supervisor.fork(tell)
-            self._is_due = self._has_stall = False
+            self._is_due, self._stalls = False, []
 
     def poll(self) -> None:
         if not self._is_busy(os.WNOHANG) and (

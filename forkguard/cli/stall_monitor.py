@@ -26,13 +26,13 @@ def supervise(
     chosen: Settings,
     run: runs.Run,
     poll_others: Callable[[int], None],
-    on_stall: Callable[[], None],
+    on_stall: Callable[[Finding], None],
 ) -> tuple[supervisor.Ending, set[str]]:
     """Return how the job ended, and the titles of the findings that were printed."""
 
     def report(finding: Finding) -> None:
         write(sys.stderr, stall_text.live_report(finding, verbose=chosen.verbose))
-        on_stall()
+        on_stall(finding)
 
     if chosen.kill_on_stall:
         environment.update(termination.JOB_MARKER)

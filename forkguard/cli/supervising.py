@@ -46,7 +46,7 @@ def _summarise_and_check(
             if settings.on_finding:
                 from forkguard.cli.on_finding import tell_of_new_findings
 
-                tell_of_new_findings(run, settings, with_stalls=True)
+                tell_of_new_findings(run, settings, stalls=None)
             if settings.quiet and not _has_fail_level(settings):
                 return _PASSED
             from forkguard.cli import summary
@@ -83,11 +83,7 @@ def _supervise(
     hook: Dispatcher | None,
 ) -> tuple[supervisor.Ending, set[str]]:
     """Return how the job ended, and the titles of the findings that were printed."""
-
-    def request_hook(has_stall: bool = False) -> None:
-        if hook:
-            hook.request(has_stall=has_stall)
-
+    request_hook: Callable[..., None] = hook.request if hook else lambda *_: None
     deadlocks = DeadlockMonitor(settings, run, request_hook)
 
     def poll(job: int) -> None:
@@ -101,9 +97,7 @@ def _supervise(
         ), set()
     from forkguard.cli import stall_monitor
 
-    return stall_monitor.supervise(
-        exec_job, environment, settings, run, poll, lambda: request_hook(True)
-    )
+    return stall_monitor.supervise(exec_job, environment, settings, run, poll, request_hook)
 
 
 def run_job(

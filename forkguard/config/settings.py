@@ -134,10 +134,10 @@ def _value_of_variable(match: re.Match[str]) -> str:
 
 
 def _expanded(text: str, is_from_file: bool, quote: Callable[[str], str]) -> str:
-    # A flag or a variable may have been expanded already, to a name that has a dollar sign.
+    # A flag or a variable may have been expanded already, to a name that has a $ or a %.
     head, dollar, tail = text.rpartition("$")
-    is_existing_name = os.path.isabs(text) and os.path.exists(head + dollar + tail.split("/")[0])
-    if is_existing_name and not is_from_file:
+    name = head + dollar + tail.split("/")[0] if dollar else text
+    if os.path.isabs(text) and not is_from_file and os.path.exists(name):
         return quote(text) if os.path.exists(text) else text
     home, slash, rest = text.partition("/") if text.startswith("~") else ("", "", text)
     rest = re.sub(_VARIABLE, lambda match: quote(_value_of_variable(match)), rest)

@@ -234,7 +234,9 @@ def shim(rng, directory):
     with contextlib.closing(sandbox), contextlib.redirect_stdout(io.StringIO()):
         result = sandbox.guard(PYTHON, "-c", LOADS_AND_EXECS, timeout=60)
     assert (result.returncode, result.stdout) == (0, "finished\n"), result.stderr
-    lines = [line for path in sandbox.out.glob("*.jsonl") for line in path.read_bytes().splitlines()]
+    lines = [
+        line for path in sandbox.out.glob("*.jsonl") for line in path.read_bytes().splitlines()
+    ]
     forks = [record for record in map(json.loads, lines) if record["type"] == "fork"]
     assert len(forks) == 25
     validate(rng.choice(forks), "record")

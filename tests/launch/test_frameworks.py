@@ -16,6 +16,7 @@ NODE_TASK = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_PROCID": 0, "SLURM_NT
 def test_ray_on_a_cluster_that_is_up(sandbox):
     """Slurm has started the raylet, so its workers inherit rank 0."""
     script = f"""
+        ray get-auth-token --generate >/dev/null
         env {" ".join(f"{name}={value}" for name, value in NODE_TASK.items())} \\
             ray start --head --node-ip-address 127.0.0.1 --include-dashboard false --num-cpus 2 \\
             --object-store-memory 100000000 >&2
@@ -28,7 +29,10 @@ def test_ray_on_a_cluster_that_is_up(sandbox):
     assert (where(finding), finding["ranks"], report["ended_by"]) == (place(JOB), [], None)
     assert finding["workers"] == ["ray::Sampler.draw", "ray::load"]
     assert len({record["run"] for record in sandbox.records("process")}) == 1
-    assert "2 forks in ray::Sampler.draw; ray::load" in sandbox.run(FORKGUARD, "report", "records").stdout
+    assert (
+        "2 forks in ray::Sampler.draw; ray::load"
+        in sandbox.run(FORKGUARD, "report", "records").stdout
+    )
 
 
 @pytest.mark.ml
@@ -43,7 +47,9 @@ def test_submitit_on_this_host(sandbox):
 def test_uv_run(sandbox, words):
     parts = {"forkguard": ASSUMING, "uv": ["uv", "run", "--offline", "--no-project"]}
     job = sandbox.write("job.py", f"import runpy; runpy.run_path({str(JOB)!r})['fork']()")
-    assert sandbox.run(*ml_stack(), *parts[words[0]], *parts[words[1]], "python", job).returncode == 0
+    assert (
+        sandbox.run(*ml_stack(), *parts[words[0]], *parts[words[1]], "python", job).returncode == 0
+    )
     report = sandbox.report()
     assert ([where(found) for found in report["findings"]], report["blind"]) == ([place(JOB)], None)
 

@@ -24,8 +24,13 @@ def pod_script(name, rank, template, shares_records):
     (init,), (container,) = (template["spec"][key] for key in ("initContainers", "containers"))
     variables = {
         **{entry["name"]: entry.get("value", "train") for entry in container["env"]},
-        **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 23456, "WORLD_SIZE": 2, "RANK": rank},
-        **{"PET_NNODES": 2, "PET_NODE_RANK": rank, "FORKGUARD_STALL_AFTER": 5},
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 23456,
+        "WORLD_SIZE": 2,
+        "RANK": rank,
+        "PET_NNODES": 2,
+        "PET_NODE_RANK": rank,
+        "FORKGUARD_STALL_AFTER": 5,
     }
     inside = f"""
         hostname {name}; mount -t tmpfs none /opt; mount -t tmpfs none /mnt; mkdir /mnt/records
@@ -52,13 +57,32 @@ def test_a_hung_pytorchjob(sandbox, shares_records):
     ]
     # Without a shared volume no rank can end the job, so it is deleted, as its user would.
     logs = "cat train-*.log"
-    cluster = "\n".join(["ip link set lo up", *pods, "wait" if shares_records else "sleep 1; until grep -qs 'forkguard.1.: .* data' *.log && grep -qs 'forkguard.0.: .* data' *.log; do sleep 0.2; done"])
-    sandbox.run("unshare", "--net", "--pid", "--fork", "--mount-proc", "sh", "-c", cluster, env=ENVIRONMENT)
+    cluster = "\n".join(
+        [
+            "ip link set lo up",
+            *pods,
+            "wait"
+            if shares_records
+            else "sleep 1; until grep -qs 'forkguard.1.: .* data' *.log && grep -qs 'forkguard.0.: .* data' *.log; do sleep 0.2; done",
+        ]
+    )
+    sandbox.run(
+        "unshare", "--net", "--pid", "--fork", "--mount-proc", "sh", "-c", cluster, env=ENVIRONMENT
+    )
     explained = sandbox.run("sh", "-c", f"{logs} | forkguard explain - --format json")
     findings = [json.loads(explained.stdout)["findings"]]
     if shares_records:
         findings.append(sandbox.report("records", "--job", "train")["findings"])
-        assert len(json.loads(sandbox.run(FORKGUARD, "runs", "records", "--format", "json").stdout)["runs"]) == 1
+        assert (
+            len(
+                json.loads(sandbox.run(FORKGUARD, "runs", "records", "--format", "json").stdout)[
+                    "runs"
+                ]
+            )
+            == 1
+        )
     for found in findings:
-        (stall,) = [one for one in found if one["problem"] == "stall" and one["severity"] == "error"]
+        (stall,) = [
+            one for one in found if one["problem"] == "stall" and one["severity"] == "error"
+        ]
         assert (stall["ranks"], stall["where"]["line"]) == ([1], line_of(job))

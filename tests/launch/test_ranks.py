@@ -32,7 +32,11 @@ CASES = {
     "task from a shell": (IN_TASK, {**PTY, **PMIX}, True),
     "first task with a terminal": (TERMINAL + TASK, PTY, True),
     "only task with a terminal": (TERMINAL + TASK, {**PTY, "SLURM_STEP_NUM_TASKS": 1}, False),
-    "a child of a lone MPI process": (IN_TASK, {"PMIX_RANK": 0, "OMPI_MCA_ess": "singleton"}, False),
+    "a child of a lone MPI process": (
+        IN_TASK,
+        {"PMIX_RANK": 0, "OMPI_MCA_ess": "singleton"},
+        False,
+    ),
     "empty job id": (IN_TASK, {"SLURM_JOB_ID": "", "SLURM_PROCID": 0}, True),
     "task with an empty port": (TERMINAL + IN_TASK, {**STEP, "SLURM_PTY_PORT": ""}, True),
     "batch from a task": (IN_BATCH, {**STEP, "TITLE": "slurmstepd: [7.batch]"}, False),

@@ -432,3 +432,29 @@ def test_pytest_main_leaves_its_caller_as_it_was(project, sandbox):
     """
     assert sandbox.run(PYTHON, "-c", script).returncode == 0
     assert len(list(sandbox.default_runs.iterdir())) == 2
+
+
+@pytest.mark.parametrize("workers", [[], ["-n", "1"]])
+def test_a_profile_can_apply_from_the_start(sandbox, workers):
+    sandbox.write("forker.py", FORKER)
+    sandbox.write(
+        "test_it.py", "import forker\ndef test_forks(): forker.fork()\ndef test_not(): pass"
+    )
+    blind = sandbox.run(*PYTEST, ASSUMING, *workers)
+    assert (blind.returncode, "2 passed" in blind.stdout) == (1, True)
+    result = sandbox.run(*PYTEST, ASSUMING, "--forkguard-assume-from=start", *workers)
+    assert "1 failed, 1 passed" in result.stdout
+    assert "which applies from the start of pytest" in result.stdout
+    assert "fails this session: 1 finding." in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--forkguard-assume-from=start"], "needs a profile"),
+        ([ASSUMING, "--forkguard-assume-from=x"], "neither"),
+    ],
+)
+def test_a_bad_start_for_the_profile_is_named(sandbox, flags, message):
+    result = sandbox.run(*PYTEST, *flags)
+    assert (result.returncode, message in result.stderr) == (4, True)

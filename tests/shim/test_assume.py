@@ -245,3 +245,22 @@ def test_fork_server_starts_before_the_mark(sandbox):
     options = ["--workers", "server", "--fail-on", "warning"]
     assert assume(sandbox, "efa", PYTHON, job, options=options).returncode == 0
     assert "served" in [fork["action"] for fork in sandbox.report()["forks"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "problems"),
+    [
+        ("efa", "NOTHING", ["efa-fork-abort"]),
+        ("efa-2026", "NOTHING", []),
+        ("efa-2026", "RDMAV_FORK_SAFE", []),
+        ("efa-2026", "FI_EFA_FORK_SAFE", []),
+        ("infiniband-2026", "NOTHING", []),
+        ("infiniband-2026", "RDMAV_FORK_SAFE", ["child-segfault"]),
+    ],
+)
+def test_todays_clusters_let_ordinary_code_fork(sandbox, name, variable, problems):
+    job = sandbox.script(f"{MARKED}import subprocess; subprocess.run('true'); reap(os.fork())")
+    result = assume(sandbox, name, PYTHON, job, options=["--fail-on=warning"], env={variable: 1})
+    assert result.returncode == bool(problems)
+    assert sorted({finding["problem"] for finding in sandbox.report()["findings"]}) == problems
+    assert ("the stack of 2021: today's is efa-2026" in result.stderr) == (name == "efa")

@@ -18,7 +18,8 @@ def test_ray_train(sandbox):
 
 
 def test_ray_kills_the_other_workers_and_none_of_them_is_blamed(sandbox):
-    assert run_alone(sandbox, *sandbox.guarded(), "python", JOB, "ray_train", "bad").returncode == 1
+    result = run_alone(sandbox, *sandbox.guarded(), "python", JOB, "ray_train", "bad")
+    assert "ValueError: bad" in result.stderr
     assert sandbox.report()["ended_by"]["ranks"] in ([], [1])
 
 
@@ -26,7 +27,10 @@ def test_submitit_on_slurm(sandbox):
     python = " ".join(map(str, [*ASSUMING, "python"]))
     result = sandbox.run(*ml_stack(), *slurm(), "python", JOB, "submitit", "slurm", python)
     assert_rank_1_forked(sandbox)
-    assert sandbox.run(FORKGUARD, "report", "records", "--job", result.stdout.strip()).returncode == 1
+    assert (
+        sandbox.run(FORKGUARD, "report", "records", "--job", result.stdout.split()[-1]).returncode
+        == 1
+    )
 
 
 def test_accelerate_launch(sandbox):

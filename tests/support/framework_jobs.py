@@ -19,8 +19,9 @@ def run_alone(sandbox, *command, env=None):
 
 def assert_rank_1_forked(sandbox, size=2):
     report = sandbox.report()
-    (finding,) = report["findings"]
-    assert (where(finding), finding["ranks"], report["ended_by"]) == (place(JOB), [1], None)
+    # Lightning starts MPI if it finds mpi4py, so the start of its workers is a finding too.
+    (finding,) = [found for found in report["findings"] if where(found) == place(JOB)]
+    assert (finding["ranks"], report["ended_by"]) == ([1], None)
     coverage = report["coverage"]
     assert (coverage["ranks_seen"], coverage["world_size"]) == (list(range(size)), size)
     assert len({record["run"] for record in sandbox.records("process")}) == 1

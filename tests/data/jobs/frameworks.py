@@ -60,7 +60,7 @@ def ray_train(fault=None):
         step()
 
     start_ray()
-    storage = RunConfig(storage_path=tempfile.mkdtemp(dir="."))
+    storage = RunConfig(storage_path=tempfile.mkdtemp(dir=os.getcwd()))
     TorchTrainer(train, scaling_config=ScalingConfig(num_workers=2), run_config=storage).fit()
 
 
