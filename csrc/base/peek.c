@@ -17,7 +17,7 @@ static FG_THREAD_LOCAL struct {
     int fd; /* negative if the open failed */
 } memory;
 
-static bool has_missing_pages;
+bool fg_has_missing_pages;
 
 void fg_peek_close(void)
 {
@@ -105,20 +105,12 @@ bool fg_peek_string(char *into, uintptr_t address, size_t size)
     return true;
 }
 
-bool fg_load(void *into, uintptr_t address, size_t size, bool stable)
-{
-    if (!stable || has_missing_pages)
-        return fg_peek(into, address, size);
-    memcpy(into, (const void *)address, size);
-    return true;
-}
-
 void fg_distrust_memory(void)
 {
-    has_missing_pages = true;
+    fg_has_missing_pages = true;
 }
 
 bool fg_is_memory_trusted(void)
 {
-    return !has_missing_pages;
+    return !fg_has_missing_pages;
 }

@@ -2,12 +2,24 @@
  * The kernel does the copying, through /proc/PID/mem. */
 #pragma once
 
+#include <string.h>
+
 #include "base/system.h"
 
 bool fg_peek(void *into, uintptr_t address, size_t size);
 bool fg_peek_string(char *into, uintptr_t address, size_t size);
+
+extern bool fg_has_missing_pages __attribute__((visibility("hidden")));
+
 /* Like fg_peek, but a plain memcpy if the caller knows that the memory cannot go away. */
-bool fg_load(void *into, uintptr_t address, size_t size, bool stable);
+static inline __attribute__((always_inline)) bool fg_load(void *into, uintptr_t address,
+                                                          size_t size, bool stable)
+{
+    if (!stable || fg_has_missing_pages)
+        return fg_peek(into, address, size);
+    memcpy(into, (const void *)address, size);
+    return true;
+}
 
 /* Makes this thread read another process, until fg_peek_close. Takes over the descriptor of that
  * process's memory. If it is negative, every read fails. */

@@ -199,7 +199,10 @@ static bool is_repeated_exit(void)
     static struct fg_frame caller;
     FG_SCOPED const struct fg_held held = fg_enter();
     struct fg_python_walk walk = fg_python_walk(fg_python_own_thread());
-    return fg_python_step(&walk, &caller) && fg_ends_with(caller.file, "/multiprocessing/spawn.py");
+    if (!fg_python_step(&walk, &caller))
+        return false;
+    fg_python_read_position(&walk, &caller);
+    return strcmp(caller.function, "spawn_main") == 0;
 }
 
 /* Hydra and torch.multiprocessing catch the exception, print it and call sys.exit. */

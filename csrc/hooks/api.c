@@ -29,8 +29,10 @@
  * different releases. */
 FG_EXPORT int forkguard_interface(void)
 {
-    return 5;
+    return 6;
 }
+
+static unsigned configurations;
 
 /* Returns the size needed, which may exceed the buffer's. */
 static size_t reply(const struct fg_text *json, char *into, size_t size)
@@ -66,6 +68,7 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
     fg_sites_flush();
     if (is_moving)
         fg_sites_move_to_new_file();
+    configurations++;
     fg_settings_set_mode(mode);
     fg_copy(fg_settings.out, sizeof fg_settings.out, out);
     fg_copy(fg_settings.run, sizeof fg_settings.run, run);
@@ -133,12 +136,15 @@ FG_EXPORT size_t forkguard_sites(int only_site, char *into, size_t size)
     return fg_sites_export(only_site, into, size);
 }
 
-/* Writes the counts that would otherwise be written later. */
-FG_EXPORT void forkguard_flush(void)
+/* Writes the counts that would otherwise be written later. Returns a number that changes with the
+ * settings and with each record, so that the pytest plugin need not look after every test. */
+FG_EXPORT int forkguard_flush(void)
 {
-    FG_SCOPED const struct fg_held held = fg_enter();
-    if (fg_sites_need_flush())
+    if (fg_sites_need_flush()) {
+        FG_SCOPED const struct fg_held held = fg_enter();
         fg_sites_flush();
+    }
+    return (int)((configurations + fg_records_count()) & INT32_MAX);
 }
 
 /* 0 if the process is gone. 96 KiB is always enough. */

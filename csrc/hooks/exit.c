@@ -38,6 +38,8 @@ static bool is_end_of_interest(void)
     const bool is_in_job =
         (fg_process.place.rank >= 0 && !fg_process.is_forked && fg_has_job_library()) ||
         (is_python && fg_records_are_of_rank());
+    if (fg_is_in_ray() && !fg_records_are_of_rank()) /* Ray ends its workers with status 1. */
+        return false;
     return fg_settings.is_enabled && fg_records_are_kept() && !fg_lock_is_held_here() &&
            (is_in_job || fg_has_reaped());
 }

@@ -208,37 +208,36 @@ bool fg_object_needs(const struct fg_object *object, const char *library_prefix)
     return false;
 }
 
-void fg_object_each_slot(const struct fg_object *object, fg_slot_visitor visit, void *context)
+/* Visits every slot, or with "import" returns the first that imports that name. The calls' table
+ * comes first: it is the short one, and every Python's start looks for an import. */
+static uintptr_t walk_slots(const struct fg_object *object, const char *import,
+                            fg_slot_visitor visit, void *context)
 {
     struct fg_dynamic dynamic;
     if (!fg_dynamic_read(object, true, &dynamic))
-        return;
-    const Elf64_Sym *symbols = (const Elf64_Sym *)dynamic.symbols;
-    for (size_t table = 0; table < FG_COUNT(dynamic.relocations); table++) {
+        return 0;
+    for (size_t table = FG_COUNT(dynamic.relocations); table--;) {
         const Elf64_Rela *entries = (const Elf64_Rela *)dynamic.relocations[table].start;
         const size_t count = entries ? dynamic.relocations[table].size / sizeof *entries : 0;
         for (const Elf64_Rela *entry = entries; entry < entries + count; entry++) {
             const uintptr_t slot = object->base + entry->r_offset;
-            if (IS_ADDRESS_SLOT(ELF64_R_TYPE(entry->r_info)) && slot % sizeof slot == 0)
-                visit(object, slot,
-                      (const char *)dynamic.strings + symbols[ELF64_R_SYM(entry->r_info)].st_name,
-                      context);
+            if (!IS_ADDRESS_SLOT(ELF64_R_TYPE(entry->r_info)) || slot % sizeof slot)
+                continue;
+            const Elf64_Sym *symbol =
+                (const Elf64_Sym *)dynamic.symbols + ELF64_R_SYM(entry->r_info);
+            const char *name = (const char *)dynamic.strings + symbol->st_name;
+            if (!import)
+                visit(object, slot, name, context);
+            else if (symbol->st_shndx == SHN_UNDEF && strcmp(name, import) == 0)
+                return slot;
         }
     }
+    return 0;
 }
 
-struct wanted_slot {
-    const char *name;
-    uintptr_t address;
-};
-
-static void keep_if_wanted(const struct fg_object *object, uintptr_t slot, const char *name,
-                           void *context)
+void fg_object_each_slot(const struct fg_object *object, fg_slot_visitor visit, void *context)
 {
-    (void)object;
-    struct wanted_slot *wanted = context;
-    if (!wanted->address && strcmp(name, wanted->name) == 0)
-        wanted->address = slot;
+    walk_slots(object, NULL, visit, context);
 }
 
 size_t fg_object_tls_offsets(const struct fg_object *object, intptr_t *offsets, size_t room)
@@ -257,7 +256,5 @@ size_t fg_object_tls_offsets(const struct fg_object *object, intptr_t *offsets, 
 
 uintptr_t fg_object_import_slot(const struct fg_object *object, const char *name)
 {
-    struct wanted_slot wanted = {name, 0};
-    fg_object_each_slot(object, keep_if_wanted, &wanted);
-    return wanted.address;
+    return walk_slots(object, name, NULL, NULL);
 }

@@ -19,7 +19,7 @@ static struct {
     int64_t created;     /* part of the file's name; 0 until the file exists */
     int64_t loss_marked; /* the same, for the .lost file */
     uid_t owner;
-    unsigned number;
+    unsigned number, appends;
     bool has_header;
     bool is_temporary; /* It has only its header, and is deleted when the process ends. */
     bool ends_mid_line;
@@ -254,7 +254,9 @@ static bool append(const char *line, size_t length)
 bool fg_records_append(const char *line, size_t length)
 {
     file.is_temporary = false;
-    return append(line, length);
+    const bool is_written = append(line, length);
+    file.appends++; /* Afterwards, since a reader may be on another thread. */
+    return is_written;
 }
 
 bool fg_record_commit(struct fg_text *json)
@@ -327,6 +329,11 @@ void fg_records_restart(void)
 unsigned fg_records_file_number(void)
 {
     return file.number + 1; /* 0 means "never written". */
+}
+
+unsigned fg_records_count(void)
+{
+    return file.appends;
 }
 
 int fg_records_failure(void)

@@ -57,5 +57,8 @@ void fg_records_restart(void);
 /* Increases with each new file. Lines written under an older value are not in the current file. */
 unsigned fg_records_file_number(void);
 
+/* Increases with each record. Needs no lock. */
+unsigned fg_records_count(void);
+
 /* The errno of the last append, or 0 if it worked. */
 int fg_records_failure(void);

@@ -305,7 +305,8 @@ struct fg_rank fg_watchdog_rank(void)
 
 FG_RUN_BY_CHILD void fg_watchdog_note_exit(int status)
 {
-    if (!watchdog.pid || watchdog.pid != fg_pid() || fg_lock_is_held_here())
+    /* The setting first: a child takes a page fault to read a variable that was never written. */
+    if (!fg_settings.is_watched || watchdog.pid != fg_pid() || fg_lock_is_held_here())
         return;
     FG_SCOPED const struct fg_held held = fg_enter();
     fg_detector_end(&watchdog.detector, status);

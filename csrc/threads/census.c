@@ -213,7 +213,8 @@ static void recount(void)
 static bool has_never_had_threads(void)
 {
     static const char unknown, *is_single;
-    is_single = is_single ?: (const char *)fg_lookup("__libc_single_threaded", false) ?: &unknown;
+    if (!is_single) /* A needless write would cost a page copy after each fork. */
+        is_single = (const char *)fg_lookup("__libc_single_threaded", false) ?: &unknown;
     return *is_single;
 }
 

@@ -12,7 +12,7 @@ from forkguard import installation
 from forkguard.errors import ForkguardError
 from forkguard.records.sites import Assessment, ForkEvent, read_assessment, read_event
 
-INTERFACE = 5
+INTERFACE = 6
 
 
 class State(NamedTuple):
@@ -87,8 +87,9 @@ class Shim:
             for site, counter in zip(records[::2], records[1::2])
         ]
 
-    def flush(self) -> None:
-        self._library.forkguard_flush()
+    def flush(self) -> int:
+        """Write the pending counts. Return a number that changes with state() and the records."""
+        return int(self._library.forkguard_flush())
 
     def needs_efa_fork_safe(self) -> bool:
         """Whether fix mode should set FI_EFA_FORK_SAFE on this host."""

@@ -59,7 +59,7 @@ def of_runs(files: Sequence[RecordFile], runs: Collection[str | None]) -> list[R
 def _findings(files: Sequence[RecordFile], world_size: int | None) -> tuple[Finding, ...]:
     findings = trip_findings.findings(trip_findings.standing(files))
     findings += fork_findings.findings(files, world_size)
-    if any(file.journal for file in files):
+    if any(file.journal and file.journal.has_evidence() for file in files):
         from forkguard.diagnosis.stalls import recorded  # Slow to import, and seldom needed.
 
         findings += recorded.findings(files)

@@ -63,6 +63,10 @@ def pytest_load_initial_conftests(
 ) -> Generator[None, object, None]:
     flags = early_config.known_args_namespace
     if _is_enabled(early_config, flags) and not (flags.help or flags.version):
+        # pytest would rewrite the asserts of all our modules, which makes importing them slow.
+        getattr(early_config.pluginmanager.rewrite_hook, "_must_rewrite", set()).discard(
+            "forkguard"
+        )
         from forkguard.pytest_plugin import options, session
 
         options.restore_path_argument(args, parser, flags)

@@ -10,7 +10,8 @@ import contextlib
 import os
 import signal
 import threading
-from typing import TYPE_CHECKING, Callable, Generator, Iterable, Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator
 
 import pytest
 
@@ -21,6 +22,8 @@ from forkguard.records.trips import Trip
 
 if TYPE_CHECKING:
     from forkguard._job.shim import Shim
+
+_PHASES = ("pytest_runtest_setup", "pytest_runtest_call", "pytest_runtest_teardown", "collect")
 
 
 def _is_doomed(trip: Trip) -> bool:
@@ -36,25 +39,27 @@ def end_doomed_children(trips: Iterable[Trip]) -> None:
                 os.kill(fork.pid, signal.SIGKILL)
 
 
+def _running_phase(frame: FrameType | None) -> FrameType | None:
+    """pytest catches an exception only around the tests' own code."""
+    while frame and not (
+        frame.f_code.co_name in _PHASES and frame.f_globals.get("__name__") == "_pytest.runner"
+    ):
+        frame = frame.f_back
+    return frame
+
+
 class DeadlockStopper:
     def __init__(self, failing_trips: Callable[[], Iterable[Trip]]) -> None:
         self._failing_trips = failing_trips
-        self._may_raise = False  # pytest catches an exception only around the tests' own code.
+        self._stopped: FrameType | None = None
 
-    @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None, object, None]:
-        self._may_raise = True
-        yield
-        self._may_raise = False
-
-    pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
-    pytest_make_collect_report = pytest_runtest_call
-
-    def _on_signal(self, *_: object) -> None:
-        doomed = list(filter(_is_doomed, self._failing_trips())) if self._may_raise else []
+    def _on_signal(self, _number: int, frame: FrameType | None) -> None:
+        phase = _running_phase(frame)
+        may_raise = phase and phase is not self._stopped
+        doomed = list(filter(_is_doomed, self._failing_trips())) if may_raise else []
         if not doomed:
             return
-        self._may_raise = False
+        self._stopped = phase
         end_doomed_children(doomed)
         pytest.fail("forkguard stopped this test, whose child is deadlocked", pytrace=False)
 

@@ -55,6 +55,8 @@ class SessionPlugin:
 
     def _read_records(self) -> None:
         new = self._records.read_new()
+        if new is None:
+            return
         self._pending.files.extend(new.files)
         self._pending.repeats.extend(new.repeats)
         for file in new.files:
@@ -95,9 +97,10 @@ class SessionPlugin:
 
     def _apply_findings(self, report: pytest.TestReport | pytest.CollectReport, node: Any) -> None:
         """Fail this report if a dangerous fork happened since the last one."""
-        new = self._take_pending()
-        if not new.files:
+        self._read_records()
+        if not self._pending.files:
             return
+        new = self._take_pending()
         if report.failed:  # A child's error from CUDA is a finding only if something then fails.
             self._records.note_failed_test(new.files)
         try:
@@ -137,10 +140,12 @@ class SessionPlugin:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> _Wrapper:
         self._test_events.clear()
-        with contextlib.ExitStack() as stack:
-            if item.get_closest_marker(MARKER):
-                stack.enter_context(api.allow())  # Works even if the test clears os.environ.
-                stack.enter_context(pytest.MonkeyPatch.context()).setenv(_ALLOWED, "1")
+        if item.get_closest_marker(MARKER):
+            # allow() works even if the test clears os.environ.
+            with api.allow(), pytest.MonkeyPatch.context() as patch:
+                patch.setenv(_ALLOWED, "1")
+                yield
+        else:
             yield
         self._records.restore_settings()
 

@@ -46,7 +46,7 @@ def _guard_children(chosen: Settings, run: runs.Run, tag: str) -> set[str]:
 
 
 @contextlib.contextmanager
-def _guarding(chosen: Settings) -> Iterator[tuple[SessionPlugin, DeadlockStopper]]:
+def _guarding(chosen: Settings) -> Iterator[SessionPlugin]:
     obstacle = installation.obstacle()
     if obstacle:
         raise ForkguardError(f"forkguard cannot guard anything here: {obstacle}")
@@ -71,7 +71,7 @@ def _guarding(chosen: Settings) -> Iterator[tuple[SessionPlugin, DeadlockStopper
         plugin = SessionPlugin(chosen, SessionRecords(shim, run, tag), RankSync(run))
         stopper = DeadlockStopper(plugin.failing_trips)
         with contextlib.closing(plugin), stopper.watching(shim):
-            yield plugin, stopper
+            yield plugin
     finally:
         _set_variables({name: outer_variables.get(name) for name in changed})
         if not outer_state.enabled:
@@ -89,9 +89,8 @@ def start(config: pytest.Config, flags: argparse.Namespace) -> None:
             return
         assumes_from_start = options.assumes_from_start(config, flags, chosen.assume)
         pytest_forks.prime_platform_cache(has_junit_report=bool(getattr(flags, "xmlpath", None)))
-        plugin, stopper = cleanup.enter_context(_guarding(chosen))
+        plugin = cleanup.enter_context(_guarding(chosen))
         config.pluginmanager.register(plugin, SESSION_PLUGIN)
-        config.pluginmanager.register(stopper)
         if chosen.assume:
             config.pluginmanager.register(pytest_forks.XdistStartup())
         if assumes_from_start:

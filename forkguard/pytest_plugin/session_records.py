@@ -17,7 +17,7 @@ from forkguard.records.sites import ForkEvent
 from forkguard.records.tail import DirectoryFollower, FileFollower
 
 if TYPE_CHECKING:
-    from forkguard._job.shim import Shim
+    from forkguard._job.shim import Shim, State
 
 _stat = os.stat  # Bound now: records are read while a test may have os.stat mocked.
 
@@ -72,9 +72,11 @@ class SessionRecords:
         self._shim, self._tag = shim, tag
         self._host, self._pid = os.uname().nodename, os.getpid()
         self._ancestors = {(self._host, pid) for pid, _ in processes.lineage(os.getppid())}
-        self._state = shim.state()
+        self._state = self._current_state = shim.state()
+        self._state_number = shim.flush()
         self._directories = {run.directory: DirectoryFollower(run)}
         self._files: list[_TrackedFile] = []
+        self._quiet_at: int | None = None  # the shim's number, while no other process writes
 
     def _is_this_process(self, header: Header) -> bool:
         return header.run == self.run.id and header.identity[:2] == (self._host, self._pid)
@@ -88,18 +90,26 @@ class SessionRecords:
             return True
         return False
 
+    def _flush(self) -> State:
+        number = self._shim.flush()
+        if number != self._state_number:
+            self._state_number, self._current_state = number, self._shim.state()
+        return self._current_state
+
     def _find_new_files(self) -> None:
-        self._shim.flush()
         # The code under test may call install(out=...) itself.
-        out = self._shim.state().out or self.run.directory
+        out = self._flush().out or self.run.directory
         if out not in self._directories:
             self._directories[out] = DirectoryFollower(self.run._replace(directory=out))
         for directory in self._directories.values():
             with contextlib.suppress(OSError):
                 self._files += map(_TrackedFile, directory.new_files())
 
-    def read_new(self) -> NewRecords:
-        """Return what has happened since the last call."""
+    def read_new(self) -> NewRecords | None:
+        """Return what has happened since the last call, if anything."""
+        number = self._shim.flush()
+        if number == self._quiet_at and self._directories[self.run.directory].is_unchanged():
+            return None
         self._find_new_files()
         new_records, still_tracked = NewRecords([], []), []
         for tracked in self._files:
@@ -118,11 +128,14 @@ class SessionRecords:
             if not has_ended:
                 still_tracked.append(tracked)
         self._files = still_tracked
+        headers = (tracked.file.header for tracked in still_tracked)
+        is_alone = all(header and self._is_this_process(header) for header in headers)
+        self._quiet_at = number if is_alone and len(self._directories) == 1 else None
         return new_records
 
     def restore_settings(self) -> None:
         """Undo a test's uninstall() or new `out`. A new mode stays: it may be the job's own fix."""
-        state = self._shim.state()
+        state = self._flush()
         if not state.enabled:
             self._shim.configure(self._state)
         elif state.out != self._state.out:

@@ -195,6 +195,10 @@ class Journal:
         self.idle: dict[ProcessKey, Dump] = {}  # unless it has made progress since
         self._children: dict[tuple[ProcessKey, int], list[Process]] = {}
 
+    def has_evidence(self) -> bool:
+        """Whether any watchdog has done more than start and stop."""
+        return bool(self.dumps or self.events or self.logs or self.idle)
+
     def add(self, record: Record) -> None:
         """Raises ValueError for a damaged record."""
         kind, author = required(record, "type", str), _author(record)

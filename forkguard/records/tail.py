@@ -63,6 +63,14 @@ class DirectoryFollower:
         self._settles_at = 0.0
         self._is_settled = False
 
+    def is_unchanged(self) -> bool:
+        """A quick check that new_files() would find nothing."""
+        try:
+            is_same = self._is_settled and _stat(self._run.directory).st_mtime_ns == self._mtime_ns
+        except OSError:
+            return False
+        return is_same and not self._user_directories
+
     def _may_have_changed(self) -> bool:
         mtime_ns, now = _stat(self._run.directory).st_mtime_ns, _monotonic()
         if mtime_ns != self._mtime_ns:

@@ -131,8 +131,6 @@ def live_report(finding: Finding, *, verbose: bool) -> str:
     """Render a finding for the job's standard error, while the job runs."""
     stall = finding.stall
     assert stall
-    if stall.outcome == "open" and {entry.state for entry in stall.missing} == {"slow"}:
-        finding = finding._replace(severity="warning")  # A slow rank usually arrives in the end.
     if stall.outcome == "cleared":
         return join([f"forkguard: {heading(finding)}"])
     return join(f"forkguard: {line}" for line in finding_lines(finding, verbose=verbose))

@@ -9,6 +9,7 @@ from support.stall_jobs import ENVIRONMENT
 
 pytestmark = [pytest.mark.namespaces, pytest.mark.torch, pytest.mark.readers]
 
+DUMPED = "sleep 1; until [ $(grep -ls ': *data ' *.log | wc -l) = 2 ]; do sleep 0.2; done"
 TRAIN = """
     import threading, torch, torch.distributed as dist
     dist.init_process_group("gloo")
@@ -32,12 +33,14 @@ def pod_script(name, rank, template, shares_records):
         "PET_NODE_RANK": rank,
         "FORKGUARD_STALL_AFTER": 5,
     }
+    assignments = [f"{name}={value}" for name, value in variables.items()]
     inside = f"""
         hostname {name}; mount -t tmpfs none /opt; mount -t tmpfs none /mnt; mkdir /mnt/records
         {"mount --bind records /mnt/records" * shares_records}
         {shlex.join(init["command"])}; mount -o remount,ro /opt
-        touch {name}.ready; until [ -e train-master-0.ready -a -e train-worker-0.ready ]; do sleep 0.1; done
-        exec env {" ".join(f"{k}={v}" for k, v in variables.items())} {shlex.join(container["command"])}
+        touch {name}.ready
+        until [ $(ls *.ready | wc -l) = 2 ]; do sleep 0.1; done
+        exec {shlex.join(["env", *assignments, *container["command"]])}
     """
     pod = f"unshare --uts --pid --fork --mount-proc --kill-child sh -ec {shlex.quote(inside)}"
     return f"{pod} 2>&1 | sed -u 's#^#[pod/{name}/pytorch] #' >{name}.log &"
@@ -61,9 +64,7 @@ def test_a_hung_pytorchjob(sandbox, shares_records):
         [
             "ip link set lo up",
             *pods,
-            "wait"
-            if shares_records
-            else "sleep 1; until grep -qs 'forkguard.1.: .* data' *.log && grep -qs 'forkguard.0.: .* data' *.log; do sleep 0.2; done",
+            "wait" if shares_records else DUMPED,
         ]
     )
     sandbox.run(

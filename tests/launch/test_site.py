@@ -16,7 +16,8 @@ USERS = {"alice": 61001, "bob": 61002}
 # Our own Python may lie in root's home.
 PREAMBLE = """
     PATH=$PWD/fg/bin:/usr/bin:/usr/sbin:/bin
-    as() { u=$1; shift; (cd $u; HOME=$PWD XDG_STATE_HOME=$PWD setpriv --reuid $u --regid 61000 --clear-groups "$@"); }
+    as() { u=$1; shift; (cd $u; HOME=$PWD XDG_STATE_HOME=$PWD \\
+        setpriv --reuid $u --regid 61000 --clear-groups "$@"); }
     drain() { while [ "$(squeue -h | wc -l)" -gt "${1-0}" ]; do sleep 0.1; done; }
 """
 
@@ -136,7 +137,8 @@ def test_two_users_jobs_are_found_after_later_ones(site, out, later_jobs):
 )
 def test_a_bad_out_stops_no_job_and_loses_no_record(site, out, cause):
     script = """
-        job=$(as alice sbatch --parsable -o log --wrap 'python3 -c "print(7)"'); drain; cat alice/log
+        job=$(as alice sbatch --parsable -o log --wrap 'python3 -c "print(7)"')
+        drain; cat alice/log
         as alice forkguard report --job $job --format json >report.json
     """
     result = site.cluster(f'out = "{out}"', script)
@@ -158,7 +160,8 @@ def test_the_first_user_does_not_lock_out_the_rest_of_a_group(site):
 def test_root_follows_no_link_as_it_saves_a_summary(site):
     script = """
         as alice forkguard run -q true; echo kept >target
-        run=$(ls records/alice | head -1); as alice ln -s $PWD/target ../records/alice/.summary-${run%%+*}
+        run=$(ls records/alice | head -1)
+        as alice ln -s $PWD/target ../records/alice/.summary-${run%%+*}
         forkguard runs >/dev/null; cat target; stat -c %U records/alice/.summary-*
     """
     assert site.shell(f'out = "{site.out}/%u"', script).stdout == "kept\nalice\n"

@@ -20,6 +20,13 @@ _USUAL_DUMP_DELAY, _MAX_DUMP_DELAY = 1.5, 2.5
 _CAUSES_WITHOUT_A_DUMP = {"unanswered", "unmeasured", "unwatched", "vanished"}
 
 
+def _while_job_runs(finding: Finding) -> Finding:
+    """A slow rank usually arrives in the end."""
+    stall = finding.stall
+    is_slow = stall and stall.outcome == "open" and {m.state for m in stall.missing} == {"slow"}
+    return finding._replace(severity="warning") if is_slow else finding
+
+
 class Monitor:
     def __init__(self, run: runs.Run, report: Callable[[Finding], None]) -> None:
         self.run, self._report = run, report
@@ -56,7 +63,7 @@ class Monitor:
             self._has_reported_idle |= is_idle
             self._reported[finding.title, finding.total] = finding
             self.reported_titles.add(finding.title)
-            self._report(finding)
+            self._report(_while_job_runs(finding))
 
     def report_new(self) -> None:
         self._report_new(self._read_findings())
