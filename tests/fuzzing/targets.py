@@ -18,7 +18,7 @@ from xml.etree import ElementTree
 
 from support import DATA, FORKGUARD, PACKAGE, PYTHON, Sandbox, validate
 
-from forkguard.cli import explain, report
+from forkguard.cli import explain, report, runs
 from forkguard.config import profiles, settings
 from forkguard.diagnosis.host import libraries
 from forkguard.errors import ForkguardError
@@ -123,6 +123,7 @@ def _rarer_records(rng, files):
         {"type": "death", "signal": 11, "forked_at": "a.py:3"},
         {"type": "exit", "status": 1, "left": []},
         {"type": "stall", "stall": 1, "event": "ended", "missing": [1], "waited_ms": 9},
+        {"type": "rank", "rank": 1, "world_size": 2, "is_rank": True},
         {"type": "setting", "name": "A", "value": "1"},
         {"type": "unguarded", "format": 1, "program": "a", "reason": "is setuid"},
     ]
@@ -223,6 +224,24 @@ def elf(rng, directory):
     assert found is None or (isinstance(found.file, str) and 0 <= found.line < 2**63)
 
 
+def summaries(rng, directory):
+    files = _run_sample(rng)
+    _rarer_records(rng, files)
+    if rng.random() < 0.5:
+        change_json(rng, list(files.values()), everywhere=True)
+    for name, lines in files.items():
+        (directory / name).write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    (directory / f".job-{rng.choice(['1', '1.2', '', '+', '%j'])}+{rng.choice(['', 'a'])}").touch()
+    check_rendering(runs, directory, formats=["text", "json"])
+    for path in directory.glob(".summary-*"):
+        document = json.loads(path.read_bytes())
+        change_json(rng, [document["runs"]], everywhere=True)
+        data = json.dumps(document).encode()
+        path.write_bytes(change_bytes(rng, data) if rng.random() < 0.2 else data)
+    check_rendering(runs, directory, formats=["text", "json"])
+    check_rendering(report, directory, "--job", "1", formats=["text"])
+
+
 def shim(rng, directory):
     for number in range(25):
         loadable = change_elf(rng, _library(), stays_loadable=True)
@@ -246,6 +265,7 @@ def shim(rng, directory):
 # Each with its share of the time.
 TARGETS = {
     "records": (records, 4),
+    "summaries": (summaries, 1),
     "logs": (logs, 3),
     "documents": (documents, 1),
     "elf": (elf, 1),
