@@ -14,5 +14,7 @@ try:
     from forkguard.cli.live_report import main
 
     main(*sys.argv[1:])
-except Exception:  # The ranks then print their own parts.
+except Exception as error:  # For a stall, the ranks then print their own parts.
+    if sys.argv[3] == "finding":
+        print(f"forkguard: cannot run the on-finding command: {error!r}", file=sys.stderr)
     sys.exit(1)

@@ -61,9 +61,7 @@ def _loaded_shim() -> Shim | None:
 
 
 def _begin_run(run_id: str | None, chosen: settings.Settings) -> runs.Run:
-    runs.make_shared_levels(chosen.out_pattern)
-    run = runs.locate(run_id or runs.inherited_id() or runs.new_id(chosen.out), chosen.out)
-    run, refusal = runs.moved_if_untrusted(run)
+    run, refusal = runs.place(run_id or runs.inherited_id(), chosen.out, chosen.out_pattern)
     if refusal:
         with contextlib.suppress(OSError):
             os.write(2, os.fsencode(f"forkguard: {printable(refusal)}\n"))

@@ -10,7 +10,7 @@ import shtab
 
 from forkguard.cli.common import Parser, write
 from forkguard.cli.main import COMMANDS
-from forkguard.config import profiles, settings
+from forkguard.config import profiles, values
 
 _EXAMPLES = """\
   eval "$(forkguard completion bash)"            in ~/.bashrc
@@ -18,11 +18,11 @@ _EXAMPLES = """\
   forkguard completion fish | source             in config.fish
 """
 
-# These options have no argparse choices: settings.py checks them, to suggest the nearest value.
+# These options have no argparse choices: values.py checks them, to suggest the nearest value.
 _CHOICES = {
-    "mode": settings.MODES,
-    "workers": settings.WORKER_SOURCES,
-    "fail_on": settings.FAIL_LEVELS,
+    "mode": values.MODES,
+    "workers": values.WORKER_SOURCES,
+    "fail_on": values.FAIL_LEVELS,
     "assume": tuple(profiles.SHIPPED),
 }
 

@@ -98,9 +98,9 @@ def begin_run(
     # Inside another guarded job, join its run, unless the records go to another directory.
     shares_records = resolved.out is not None and resolved.out == os.environ.get("FORKGUARD_OUT")
     inherited = runs.inherited_id() if is_rank or shares_records else None
-    runs.make_shared_levels(resolved.out_pattern)
-    run = runs.locate(run_id or inherited or runs.new_id(resolved.out), resolved.out)
-    run, warning = runs.moved_if_untrusted(run, or_unwritable=may_move)
+    run, warning = runs.place(
+        run_id or inherited, resolved.out, resolved.out_pattern, or_unwritable=may_move
+    )
     if warning:
         say(warning)
     error = runs.begin(run, resolved)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from forkguard.config import documents
 from forkguard.errors import SettingError
@@ -32,19 +32,32 @@ class Profile(NamedTuple):
     marks_no_pages: bool = False  # rdma-core 51 ignores fork support where the kernel copies.
 
 
-_TODAY = Profile("", "safe", "3.12", rdma_device=True, copy_on_fork=True)
-_EFA = _TODAY._replace(open_mpi=True, efa=True)
-_OLD: dict[str, Any] = {"python": "3.9", "copy_on_fork": False}
 SHIPPED = {
-    profile.name: profile
-    for profile in (
-        _EFA._replace(name="efa-2026", libfabric="2.3.1", marks_no_pages=True),
-        _TODAY._replace(name="infiniband-2026"),
-        _EFA._replace(
-            name="efa", libfabric="1.12.1", verdict="will-abort", **_OLD, is_from_2021=True
-        ),
-        _TODAY._replace(name="verbs", verdict="unsafe", **_OLD),
-    )
+    "efa-2026": Profile(
+        "efa-2026",
+        "safe",
+        "3.12",
+        "2.3.1",
+        open_mpi=True,
+        rdma_device=True,
+        efa=True,
+        copy_on_fork=True,
+        marks_no_pages=True,
+    ),
+    "infiniband-2026": Profile(
+        "infiniband-2026", "safe", "3.12", rdma_device=True, copy_on_fork=True
+    ),
+    "efa": Profile(
+        "efa",
+        "will-abort",
+        "3.9",
+        "1.12.1",
+        open_mpi=True,
+        rdma_device=True,
+        efa=True,
+        is_from_2021=True,
+    ),
+    "verbs": Profile("verbs", "unsafe", "3.9", rdma_device=True),
 }
 _SAVED = Profile._fields[: Profile._fields.index("is_from_2021")]
 _FIELD_TYPES = {

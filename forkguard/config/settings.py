@@ -7,16 +7,14 @@ import os
 import re
 import stat
 import sys
-from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
-from forkguard._util import files, out_pattern, trusted_paths
+from forkguard._util import files, out_pattern
 from forkguard.config import hook
 from forkguard.config.documents import nearest, parse_error, read_file
+from forkguard.config.values import READERS, boolean
 from forkguard.errors import SettingError
 
-MODES = ("log", "raise", "abort", "spawn", "fix")
-WORKER_SOURCES = ("fork", "server")
-FAIL_LEVELS = ("error", "warning", "never")
 SITE_FILE = "/etc/forkguard.toml"
 
 # `forkguard env` lists here, as "mode=raise,watch=1", the variables that it filled from a file.
@@ -26,18 +24,12 @@ OUT_PATTERN = "FORKGUARD_OUT_PATTERN"
 
 # These delete files or run a command, so a stranger's repository must not set them.
 _NOT_IN_PROJECTS = ("on_finding", "keep_days", "keep_size")
-_MAX_COMMAND_LENGTH = 1000
-_MAX_PATH_LENGTH = 3900  # The shim adds a file name, and the kernel takes 4096 bytes.
 _MAX_PROJECT_FILE_SIZE = 64 << 20
 # Matches tool.forkguard, however it is spelled, up to the next heading.
 _OUR_SECTION = r"""(?mx) (?<![^\r\n]) (?:
         [ \t"'\[]* tool [ \t"']* (?:\.|=.*[{,])  # a heading, a dotted key or an inline table
       | [ \t]* \[ [ \t"']* tool [ \t"']* \] .* (?:\n(?!\[).*)*? \n  # a key under [tool]
     ) [ \t"']* forkguard(?![\w-]) (?s:.*?) (?=^[ \t]*\[|\Z)"""
-_VARIABLE = r"\$(?:\$|[A-Za-z_]\w*|\{[^}]*\}?)"
-_MIN_STALL, _MAX_STALL = 0.1, 365 * 86400
-_TRUE_WORDS = ("1", "true", "yes", "on")
-_FALSE_WORDS = ("0", "false", "no", "off")
 
 
 class Settings(NamedTuple):
@@ -72,142 +64,9 @@ class _Source(NamedTuple):
     directory: str = ""  # The base of relative paths.
 
 
-def _choice(value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{value!r} is unknown: {nearest(str(value), choices)}")
-    return value
-
-
-def _boolean(value: object) -> bool:
-    word = str(value).lower()
-    if word not in _TRUE_WORDS + _FALSE_WORDS:
-        raise ValueError(f"{value!r} is neither true nor false")
-    return word in _TRUE_WORDS
-
-
-def _seconds(value: object) -> float:
-    if str(value).lower() in ("off", "false"):
-        return 0.0
-    try:
-        seconds = float(str(value))
-    except ValueError:
-        raise ValueError(f"{value!r} is no number of seconds, nor off") from None
-    if not _MIN_STALL <= seconds <= _MAX_STALL:
-        raise ValueError(f"{value!r} must be between {_MIN_STALL} seconds and a year, or off")
-    return seconds
-
-
-def _days(value: object) -> float:
-    if not re.fullmatch(r"off|(?=.*[1-9])\d{1,5}(\.\d+)?", str(value), re.A):
-        raise ValueError(f"{value!r} is no number of days above 0, nor off")
-    return 0.0 if value == "off" else float(str(value))
-
-
-def _size(value: object) -> int:
-    match = re.fullmatch(
-        r"(?=.*[1-9])(\d{1,9}(?:\.\d+)?) ?([KMGT])(?:i?B)?", str(value), re.A | re.I
-    )
-    if not match and value != "off":
-        raise ValueError(f"{value!r} is no size such as 500M or 2G, nor off")
-    return int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper())) or 1 if match else 0
-
-
-def _hook(value: object, base: str) -> hook.Hook | None:
-    if isinstance(value, hook.Hook) or value == hook.OFF:
-        return value if isinstance(value, hook.Hook) else None
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
-        raise ValueError(f"{value!r:.80} is no command for the shell, nor off")
-    if len(value) > _MAX_COMMAND_LENGTH:
-        raise ValueError(f"it has over {_MAX_COMMAND_LENGTH:,} characters: put it in a script")
-    return hook.Hook(value, base or files.current_directory())
-
-
-def _value_of_variable(match: re.Match[str]) -> str:
-    name = match[0][1:].strip("{}")
-    if name == "$":
-        return name
-    if not re.fullmatch(r"\$\w+|\$\{\w+\}", match[0]):
-        raise ValueError(f"{match[0]!r} cannot be expanded: write $NAME or ${{NAME}}")
-    if not os.environ.get(name):
-        raise ValueError(f"${name} is not set, or is empty; for a dollar sign, write $$")
-    return os.environ[name]
-
-
-def _expanded(text: str, is_from_file: bool, quote: Callable[[str], str]) -> str:
-    # A flag or a variable may have been expanded already, to a name that has a $ or a %.
-    head, dollar, tail = text.rpartition("$")
-    name = head + dollar + tail.split("/")[0] if dollar else text
-    if os.path.isabs(text) and not is_from_file and os.path.exists(name):
-        return quote(text) if os.path.exists(text) else text
-    home, slash, rest = text.partition("/") if text.startswith("~") else ("", "", text)
-    rest = re.sub(_VARIABLE, lambda match: quote(_value_of_variable(match)), rest)
-    return quote(os.path.expanduser(home)) + slash + rest
-
-
-def _path(value: object, base: str, quote: Callable[[str], str] = str) -> str:
-    """`quote` is applied to each part that the user did not write."""
-    if not isinstance(value, (str, bytes, os.PathLike)) or not os.fspath(value):
-        raise ValueError(f"{value!r} is not a path")
-    path = _expanded(os.fsdecode(value), bool(base), quote)
-    path = os.path.normpath(
-        path if os.path.isabs(path) else f"{quote(os.path.abspath(base)).rstrip('/')}/{path}"
-    )
-    if "\0" in path or len(os.fsencode(path)) > _MAX_PATH_LENGTH:
-        raise ValueError("the path is too long, or holds a NUL")
-    return path
-
-
-def _directory_pattern(value: object, base: str) -> str:
-    pattern = _path(value, base, out_pattern.literal)
-    path = out_pattern.expand(pattern)
-    # A file that another user planted there must not keep the job from running.
-    if os.path.exists(path) and not os.path.isdir(path) and not trusted_paths.objection(path):
-        raise ValueError(f"{path!r} is not a directory")
-    return pattern
-
-
-def _file_or_off(value: object, base: str) -> str:
-    return "" if value == "off" else _path(value, base)
-
-
-def _profile(value: object, base: str) -> str:
-    from forkguard.config.profiles import SHIPPED
-
-    return value if isinstance(value, str) and value in SHIPPED else _file_or_off(value, base)
-
-
-def _rules(value: object) -> tuple[str, ...]:
-    rules = value.replace(",", " ").split() if isinstance(value, str) else value
-    if not isinstance(rules, (list, tuple)):
-        raise ValueError(f'{value!r} is no list such as ["pkg.data", "pkg.io:save"]')
-    for rule in rules:
-        if not isinstance(rule, str) or not re.fullmatch(r"[\w.*?-]+|[\w.*?-]*:[\w.*?<>]+", rule):
-            raise ValueError(f"{rule!r} is neither MODULE nor MODULE:FUNCTION")
-    return tuple(rules)
-
-
-_READERS: dict[str, Callable[[object, str], object]] = {
-    "mode": lambda value, _: _choice(value, MODES),
-    "out": _directory_pattern,
-    "fail_on": lambda value, _: _choice(value, FAIL_LEVELS),
-    "workers": lambda value, _: _choice(value, WORKER_SOURCES),
-    "verbose": lambda value, _: _boolean(value),
-    "quiet": lambda value, _: _boolean(value),
-    "stall_after": lambda value, _: _seconds(value),
-    "kill_on_stall": lambda value, _: _boolean(value),
-    "watch": lambda value, _: _boolean(value),
-    "assume": _profile,
-    "baseline": _file_or_off,
-    "allow": lambda value, _: _rules(value),
-    "on_finding": _hook,
-    "keep_days": lambda value, _: _days(value),
-    "keep_size": lambda value, _: _size(value),
-}
-
-
 def is_disabled() -> bool:
     try:
-        return _boolean(os.environ.get("FORKGUARD_DISABLE") or "0")
+        return boolean(os.environ.get("FORKGUARD_DISABLE") or "0")
     except ValueError as error:
         raise SettingError(f"FORKGUARD_DISABLE: {error}") from None
 
@@ -243,8 +102,8 @@ def _file_source(path: str, table: object, complain: Complain) -> _Source:
     values = {}
     for key, value in table.items():
         name = key.replace("-", "_")
-        if name not in _READERS:
-            keys = [name.replace("_", "-") for name in _READERS]
+        if name not in READERS:
+            keys = [name.replace("_", "-") for name in READERS]
             complain(SettingError(f"{path}: the key {key!r} is unknown: {nearest(key, keys)}"))
         elif name in _NOT_IN_PROJECTS and path != SITE_FILE:
             allowed = f"the flag, {variable(name)} or {SITE_FILE}"
@@ -301,7 +160,7 @@ def variable(name: str) -> str:
 
 
 def _variables() -> dict[str, str]:
-    return {name: value for name in _READERS if (value := os.environ.get(variable(name)))}
+    return {name: value for name in READERS if (value := os.environ.get(variable(name)))}
 
 
 def explicit_variables() -> dict[str, str]:
@@ -336,7 +195,7 @@ def _sources(given: _Source, is_command: bool, complain: Complain) -> Iterator[_
 def read(name: str, value: object, origin: str, directory: str = "") -> Any:
     """Check and convert one setting. Errors begin with `origin`."""
     try:
-        return _READERS[name](value, directory)
+        return READERS[name](value, directory)
     except (ValueError, OSError, RecursionError) as error:
         raise SettingError(f"{origin}: {error}") from None
 

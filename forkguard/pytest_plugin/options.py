@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from forkguard.config import settings
+from forkguard.config import settings, values
 from forkguard.errors import SettingError
 from forkguard.pytest_plugin import ASSUME_FROM, OPTIONS, flag, ini_value
 
@@ -19,7 +19,7 @@ def restore_path_argument(
 ) -> None:
     """In `--forkguard tests/`, argparse takes the path for a mode. Make it a path again."""
     for position, (word, following) in enumerate(zip(args, args[1:])):
-        is_mode = following in (*settings.MODES, *_ON, *_OFF) and not os.path.exists(following)
+        is_mode = following in (*values.MODES, *_ON, *_OFF) and not os.path.exists(following)
         if word == flag("forkguard") and not is_mode:
             args[position] += "=on"
     again = parser.parse_known_args(args)

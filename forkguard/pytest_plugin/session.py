@@ -12,7 +12,7 @@ import pytest
 from forkguard import installation
 from forkguard._job import api
 from forkguard._util.text import printable
-from forkguard.config import profiles
+from forkguard.config import hook, profiles
 from forkguard.config.settings import Settings
 from forkguard.diagnosis import baseline
 from forkguard.errors import ForkguardError
@@ -58,7 +58,7 @@ def _guarding(chosen: Settings) -> Iterator[SessionPlugin]:
     outer_state, outer_variables = shim.state(), dict(os.environ)
     api.install(chosen.mode, chosen.out, assume=chosen.assume or "off")
     state = shim.state()
-    changed = {"FORKGUARD_RUN"}
+    changed = {"FORKGUARD_RUN", hook.VARIABLE}
     try:
         if not state.enabled:
             raise ForkguardError("forkguard cannot guard this process: its shim is switched off")

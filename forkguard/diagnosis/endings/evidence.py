@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Iterable, Sequence
 
 from forkguard.diagnosis.endings.attempts import last_attempt
-from forkguard.diagnosis.endings.labels import Labels
 from forkguard.diagnosis.endings.roster import Roster
 from forkguard.diagnosis.endings.survival import Survival
 from forkguard.diagnosis.logs.matches import Kind, Match, Matches, first_place, ranks_named, total
 from forkguard.diagnosis.logs.programs import job, launchers, outcome, tracebacks
+from forkguard.diagnosis.logs.programs.labels import Labels
 from forkguard.records.sites import Frame
 
 # Only records show it. Its detail is as a death's, and its field is the fork's line.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Collection
 
 from forkguard._util.ranks import MAX_WORLD_SIZE
-from forkguard.diagnosis.endings.labels import Labels
 from forkguard.diagnosis.logs.matches import Kind, Match, Matches, ranks_named
 from forkguard.diagnosis.logs.programs import job, launchers, outcome
+from forkguard.diagnosis.logs.programs.labels import Labels
 
 # Only records show these. The named rank is the one that it is about.
 FINISHED = Kind(is_final=True)  # A rank exited with 0.

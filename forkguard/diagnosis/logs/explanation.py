@@ -14,7 +14,7 @@ from forkguard.diagnosis.logs.candidates import SURVIVED, Candidate
 from forkguard.diagnosis.logs.matches import Matches
 from forkguard.diagnosis.logs.own import forks, stalls
 from forkguard.diagnosis.logs.problems import LOG_PROBLEMS
-from forkguard.diagnosis.logs.programs import outcome, tracebacks
+from forkguard.diagnosis.logs.programs import labels, tracebacks
 from forkguard.diagnosis.logs.reader.quotes import Quote
 from forkguard.diagnosis.logs.scan import Scan
 from forkguard.diagnosis.model import Finding
@@ -99,7 +99,7 @@ def _finding(matches: Matches, candidate: Candidate, role: str) -> LogFinding:
         finding,
         role,
         tuple(sorted({match.quote for match in quoted})),
-        outcome.writers(matches, candidate.matches),
+        labels.writers(matches, candidate.matches),
         candidate.next_step,
         has_cleared=SURVIVED in candidate.conditions,
     )

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from forkguard._util import out_pattern, ranks, trusted_paths
+from forkguard._util import ranks
 from forkguard._util.files import list_directory
 from forkguard._util.text import digest
-from forkguard.records.runs import layout, liveness, names, pruning, user_directories
+from forkguard.records.runs import directories, layout, liveness, names, pruning, user_directories
 from forkguard.records.runs.layout import default_root as default_root
 from forkguard.records.runs.layout import user_directory as user_directory
 
@@ -68,7 +67,7 @@ def new_id(out: str | None) -> str:
         identity = f"{os.geteuid()} {ranks.recurring_job_identity()}"
         for home in (out or default_root(), default_root()):
             with contextlib.suppress(OSError):
-                if not _make_directory(home):
+                if not directories.make(home):
                     turns = os.path.join(home, layout.TURNS, digest(identity))
                     identity += f" {_claim_turn(turns)}"
                     break
@@ -84,60 +83,14 @@ def live_directory(run: Run, topic: str) -> str:
     return os.path.join(run.directory, layout.LIVE, digest(f"{run.id} {topic}"))
 
 
-def _untrusted_reason(directory: str) -> str | None:
-    paths = (os.path.join(directory, name) for name in ("", layout.LIVE, layout.TURNS))
-    return next(filter(None, map(trusted_paths.objection, paths)), None)
-
-
-def _share_with_group(directory: str) -> None:
-    """In a group's directory, the first member's private subdirectories would lock others out."""
-    status = os.stat(directory)
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) != stat.S_IWGRP:
-        return
-    for path in (os.path.join(directory, name) for name in (layout.LIVE, layout.TURNS)):
-        with contextlib.suppress(OSError):
-            os.mkdir(path, 0o700)
-            descriptor = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                os.fchown(descriptor, -1, status.st_gid)
-                os.fchmod(descriptor, 0o1770)
-            finally:
-                os.close(descriptor)
-
-
-def _make_directory(directory: str) -> str | None:
-    """Create the directory. If another user controls it, return the reason instead."""
-    reason = _untrusted_reason(directory)
-    if not reason and not os.path.isdir(directory):
-        os.makedirs(directory, 0o700, exist_ok=True)
-        return _untrusted_reason(directory)  # Another user may have created it first.
-    if not reason:
-        _share_with_group(directory)
-    return reason
-
-
-def make_shared_levels(pattern: str | None) -> None:
-    """Make the directories above a user's or a job's own so that the next user can add one too."""
-    own = out_pattern.first_own_level(pattern) if pattern else None
-    if not own or trusted_paths.objection(own):
-        return
-    missing, parent = [], os.path.dirname(own)
-    while not os.path.exists(parent):
-        missing.append(parent)
-        parent = os.path.dirname(parent)
-    with contextlib.suppress(OSError):  # begin() reports the error.
-        mode = stat.S_IMODE(os.stat(parent).st_mode)
-        for level in reversed(missing):
-            os.mkdir(level)
-            if mode & (stat.S_IWGRP | stat.S_IWOTH):
-                os.chmod(level, mode | stat.S_ISVTX)
-        os.mkdir(own, 0o700)
-
-
-def moved_if_untrusted(run: Run, *, or_unwritable: bool = False) -> tuple[Run, str | None]:
-    """Move the run if another user controls its directory. Return it, and a warning if it moved."""
+def place(
+    run_id: str | None, out: str | None, pattern: str | None, *, or_unwritable: bool = False
+) -> tuple[Run, str | None]:
+    """Return this run or a new one. If another user controls `out`, it moves, with a warning."""
+    directories.make_shared_levels(pattern)
+    run = locate(run_id or new_id(out), out)
     try:
-        reason = _make_directory(run.directory)
+        reason = directories.make(run.directory)
         if or_unwritable and not (reason or os.access(run.directory, os.W_OK | os.X_OK)):
             reason = "it is read-only"
     except OSError as error:
@@ -146,7 +99,7 @@ def moved_if_untrusted(run: Run, *, or_unwritable: bool = False) -> tuple[Run, s
         return run, None
     moved = locate(run.id, None)
     try:
-        if _make_directory(moved.directory):
+        if directories.make(moved.directory):
             raise PermissionError
         layout.touch(os.path.join(moved.directory, layout.INSTEAD_OF + digest(run.directory)))
     except OSError:
@@ -163,7 +116,7 @@ def moved_if_untrusted(run: Run, *, or_unwritable: bool = False) -> tuple[Run, s
 def moved_from(directory: str) -> str | None:
     """If this directory is still untrusted, return where the run that refused it went."""
     marker = layout.INSTEAD_OF + digest(os.path.abspath(directory))
-    candidates = default_runs() if _untrusted_reason(directory) else []
+    candidates = default_runs() if directories.untrusted_reason(directory) else []
     return next((run for run in candidates if os.path.exists(os.path.join(run, marker))), None)
 
 
@@ -198,7 +151,7 @@ def begin(run: Run, limits: Limits | None = None) -> str | None:
         for job in ranks.batch_job_names():
             layout.touch(os.path.join(run.directory, _job_marker(job, run.id)))
         if run.is_default:
-            _begin_default(run, bool(limits))
+            _begin_default(run, has_limits=bool(limits and not limits.out_pattern))
     except OSError as error:
         return error.strerror
     if limits and not ranks.rank_and_size()[0]:

@@ -14,7 +14,7 @@ from forkguard.diagnosis.logs.matches import (
     total,
 )
 from forkguard.diagnosis.logs.problems import ompi_fork_warning
-from forkguard.diagnosis.logs.programs import environment, outcome, tracebacks
+from forkguard.diagnosis.logs.programs import environment, labels, tracebacks
 from forkguard.diagnosis.logs.signatures import Signature
 
 WORKER_SEGFAULT = Signature(
@@ -74,7 +74,7 @@ def _find(matches: Matches) -> Iterator[Candidate]:
     yield Candidate(
         "child-segfault",
         crashes,
-        outcome.failed_ranks(matches, crashes, "exit"),
+        labels.failed_ranks(matches, crashes, "exit"),
         max(in_parent, total(crashes) - in_parent),
         also_quoted=settings[:1] + rdma[:1],
         conditions=environment.conditions(matches) | conditions,

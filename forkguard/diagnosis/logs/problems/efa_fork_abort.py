@@ -13,7 +13,7 @@ from forkguard.diagnosis.logs.matches import (
     from_same_rank,
     total,
 )
-from forkguard.diagnosis.logs.programs import environment, outcome, tracebacks
+from forkguard.diagnosis.logs.programs import environment, labels, outcome, tracebacks
 from forkguard.diagnosis.logs.signatures import GAP, Signature
 
 _ID = "efa-fork-abort"
@@ -114,7 +114,7 @@ def _find(matches: Matches) -> Iterator[Candidate]:
         yield Candidate(
             _ID,
             next(filter(None, parts), aborts),
-            outcome.failed_ranks(matches, aborts, "abort"),
+            labels.failed_ranks(matches, aborts, "abort"),
             max(1, *map(total, parts)),
             also_quoted=matches.of(*_RELEASES)[:1] + matches.of(_LAST_LINE)[:1],
             conditions=conditions | {"library-aborted", *implied},
@@ -123,7 +123,7 @@ def _find(matches: Matches) -> Iterator[Candidate]:
         )
     for variant, kind in _ABORTS_AT_START.items():
         if aborts := matches.of(kind):
-            ranks = outcome.failed_ranks(matches, aborts, "abort")
+            ranks = labels.failed_ranks(matches, aborts, "abort")
             yield Candidate(
                 _ID,
                 aborts,

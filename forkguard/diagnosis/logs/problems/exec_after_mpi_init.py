@@ -8,7 +8,13 @@ from forkguard.catalogue.terms import headline, why
 from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, total
 from forkguard.diagnosis.logs.problems import mpi_init_failed, stall
-from forkguard.diagnosis.logs.programs import environment, job, launchers, outcome, tracebacks
+from forkguard.diagnosis.logs.programs import (
+    environment,
+    job,
+    labels,
+    launchers,
+    tracebacks,
+)
 
 _ID = "exec-after-mpi-init"
 _NEXT_STEP = "forkguard run -- YOUR COMMAND    names the restart's line and rank"
@@ -33,7 +39,7 @@ def _silent_restarts(matches: Matches) -> Iterator[Candidate]:
         yield Candidate(
             _ID,
             execs,
-            outcome.writers(matches, execs),
+            labels.writers(matches, execs),
             total(execs),
             is_fatal=has_hung,
             is_error=has_hung,
@@ -45,7 +51,7 @@ def _silent_restarts(matches: Matches) -> Iterator[Candidate]:
 def _find(matches: Matches) -> Iterator[Candidate]:
     failures = matches.of(mpi_init_failed.FAILURE)
     if restarts := mpi_init_failed.earlier_restarts(matches):
-        ranks = outcome.failed_ranks(matches, failures, "exit")
+        ranks = labels.failed_ranks(matches, failures, "exit")
         conditions = frozenset({"failed-again"})
         yield Candidate(
             _ID, restarts, ranks, len(ranks) or 1, conditions=conditions, next_step=_NEXT_STEP

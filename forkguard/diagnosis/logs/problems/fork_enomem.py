@@ -8,7 +8,7 @@ from forkguard.catalogue import PROBLEMS
 from forkguard.catalogue.terms import headline, why
 from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, conditions_of, first_place, total
-from forkguard.diagnosis.logs.programs import environment, outcome, tracebacks
+from forkguard.diagnosis.logs.programs import environment, labels, tracebacks
 from forkguard.diagnosis.logs.signatures import Signature
 
 _FORK_FAILED = Signature(
@@ -33,7 +33,7 @@ def _find(matches: Matches) -> Iterator[Candidate]:
         yield Candidate(
             "fork-enomem",
             failures,
-            outcome.failed_ranks(matches, failures, "exit"),
+            labels.failed_ranks(matches, failures, "exit"),
             total(failures),
             also_quoted=matches.of(environment.EFA)[:1],
             conditions=conditions,

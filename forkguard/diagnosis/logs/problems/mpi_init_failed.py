@@ -12,7 +12,7 @@ from forkguard.diagnosis.logs.candidates import (
     LogProblem,
 )
 from forkguard.diagnosis.logs.matches import Match, Matches, first_place, from_same_rank, total
-from forkguard.diagnosis.logs.programs import environment, job, outcome, tracebacks
+from forkguard.diagnosis.logs.programs import environment, job, labels, tracebacks
 from forkguard.diagnosis.logs.signatures import Signature
 
 FAILURE = Signature(
@@ -68,7 +68,7 @@ def earlier_restarts(matches: Matches) -> list[Match]:
     failures = matches.of(FAILURE)
     if not failures or matches.has(_WORKER_EXIT):
         return []
-    failed, first = outcome.writers(matches, failures), failures[0].quote
+    failed, first = labels.writers(matches, failures), failures[0].quote
     hints = matches.of(job.EXEC) + [m for m in matches.of(job.RESTARTING) if m.rank in failed]
     if matches.has(_STARTED_TWICE):
         aborted = {match.detail for match in matches.of(_ABORTED_PID)}
@@ -91,7 +91,7 @@ def _find(matches: Matches) -> Iterator[Candidate]:
     else:
         reason = "started-twice" if matches.has(_STARTED_TWICE) else "cause-unknown"
     is_loader = any("DataLoader" in match.quote.text for match in workers)
-    ranks = outcome.failed_ranks(matches, failures, "exit")
+    ranks = labels.failed_ranks(matches, failures, "exit")
     yield Candidate(
         "mpi-init-failed",
         failures,

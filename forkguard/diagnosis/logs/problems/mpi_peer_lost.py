@@ -7,7 +7,7 @@ from typing import Iterator
 from forkguard.catalogue.terms import fix, no_help, why
 from forkguard.diagnosis.logs.candidates import Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, ranks_named, total
-from forkguard.diagnosis.logs.programs import launchers, outcome
+from forkguard.diagnosis.logs.programs import labels, launchers
 
 _LINES = (
     why("Another process went away. The ranks that print this only noticed it."),
@@ -30,7 +30,7 @@ def _find(matches: Matches) -> Iterator[Candidate]:
         yield Candidate(
             "mpi-peer-lost",
             messages,
-            tuple(sorted(named - set(outcome.writers(matches, messages)))),
+            tuple(sorted(named - set(labels.writers(matches, messages)))),
             total(messages),
             is_fatal=False,
             is_secondary=True,

@@ -7,7 +7,7 @@ from typing import Iterator
 from forkguard.catalogue.terms import fix, no_help, why
 from forkguard.diagnosis.logs.candidates import LIST_THE_FORKS, Candidate, LogProblem
 from forkguard.diagnosis.logs.matches import Matches, ranks_named, total
-from forkguard.diagnosis.logs.programs import outcome
+from forkguard.diagnosis.logs.programs import labels
 from forkguard.diagnosis.logs.signatures import GAP, RANK, Signature
 
 WARNING = Signature(
@@ -44,7 +44,7 @@ def _find(matches: Matches) -> Iterator[Candidate]:
         yield Candidate(
             "ompi-fork-warning",
             messages,
-            tuple(sorted(named)) or outcome.writers(matches, warnings),
+            tuple(sorted(named)) or labels.writers(matches, warnings),
             max(total(warnings), total(forkers)) + others,
             is_fatal=False,
             is_error=False,

@@ -109,22 +109,6 @@ def first_deaths(matches: Matches) -> list[Match]:
     return list(firsts.values())
 
 
-def writers(matches: Matches, messages: Sequence[Match]) -> tuple[int, ...]:
-    certain = {match.rank for match in messages if match.is_rank_global}
-    ranks = certain if certain and is_torchrun(matches) else {match.rank for match in messages}
-    return tuple(sorted(rank for rank in ranks if rank is not None))
-
-
-def failed_ranks(matches: Matches, messages: Sequence[Match], expected: str) -> tuple[int, ...]:
-    """Return the ranks that wrote the messages, or else those whose death_type is `expected`."""
-    ranks = writers(matches, messages)
-    if ranks and (any(match.is_rank_global for match in messages) or not is_torchrun(matches)):
-        return ranks
-    deaths = rank_deaths(matches) if expected == "abort" else first_deaths(matches)
-    dead = {rank for death in deaths if death_type(death) == expected for rank in death.named_ranks}
-    return tuple(sorted(dead)) or ranks
-
-
 def has_advanced(progress: Match, event: Match) -> bool:
     """Buffered output can appear late, so one line of progress right after proves nothing."""
     if progress.quote.line > event.last_line:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 from forkguard.diagnosis.grouping import group_by
-from forkguard.diagnosis.logs.matches import Match, Matches
+from forkguard.diagnosis.logs.matches import Match, Matches, ranks_named
 from forkguard.diagnosis.logs.programs import launchers, outcome
 
 
@@ -44,3 +46,15 @@ class Labels:
         if match.named_ranks and match.kind in self._naming_kinds:
             return match.named_ranks[0]
         return self._label(match)
+
+
+def writers(matches: Matches, messages: Sequence[Match]) -> tuple[int, ...]:
+    ranks = set(map(Labels(matches).writer, messages))
+    return tuple(sorted(rank for rank in ranks if rank is not None))
+
+
+def failed_ranks(matches: Matches, messages: Sequence[Match], expected: str) -> tuple[int, ...]:
+    """Return the ranks that wrote the messages, or else those whose death_type is `expected`."""
+    deaths = outcome.rank_deaths(matches) if expected == "abort" else outcome.first_deaths(matches)
+    dead = ranks_named(death for death in deaths if outcome.death_type(death) == expected)
+    return writers(matches, messages) or tuple(sorted(dead))
