@@ -4,11 +4,12 @@
 #include "loader/dynamic.h"
 
 extern const struct fg_adapter fg_mpi_start, fg_mpi_calls, fg_horovod_start, fg_horovod_calls,
-    fg_libfabric_start, fg_openmp, fg_cuda, fg_nccl, fg_cuda_syncs, fg_torch_waits, fg_torch_rank;
+    fg_libfabric_start, fg_openmp, fg_cuda, fg_nccl, fg_cuda_syncs, fg_torch_waits, fg_torch_rank,
+    fg_torch_world_end;
 static const struct fg_adapter *const adapters[] = {
     &fg_mpi_start,       &fg_mpi_calls,   &fg_horovod_start, &fg_horovod_calls,
     &fg_libfabric_start, &fg_openmp,      &fg_cuda,          &fg_nccl,
-    &fg_cuda_syncs,      &fg_torch_waits, &fg_torch_rank};
+    &fg_cuda_syncs,      &fg_torch_waits, &fg_torch_rank,    &fg_torch_world_end};
 
 static bool is_attached[FG_COUNT(adapters)], can_join_job;
 

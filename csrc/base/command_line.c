@@ -49,3 +49,9 @@ bool fg_is_own_command(void)
     return strcmp(program, "forkguard") == 0 || is_own_script(fg_python_script()) ||
            (strcmp(program, "sh") == 0 && is_own_script(fg_basename(next_word(first_word()))));
 }
+
+bool fg_is_shell(void)
+{
+    const char *program = fg_basename(first_word());
+    return fg_is_among("sh bash dash zsh ksh csh tcsh ", program, strlen(program));
+}

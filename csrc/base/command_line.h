@@ -10,3 +10,5 @@ bool fg_is_own_command(void);
 /* The script or module that `python` runs, without its directory. Empty for any other program, and
  * for -c: no other word may be recorded, since it may be a secret. */
 const char *fg_python_script(void);
+
+bool fg_is_shell(void);

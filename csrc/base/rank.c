@@ -248,6 +248,11 @@ void fg_rank_write_launchers(struct fg_text *json)
     fg_json_close(json, ']');
 }
 
+bool fg_is_slurm_task(void)
+{
+    return number_from("SLURM_TASK_PID") == fg_pid();
+}
+
 bool fg_rank_claim_lead(void)
 {
     char *fields = inherited_lineage();
@@ -255,8 +260,7 @@ bool fg_rank_claim_lead(void)
         return true;
     const bool is_first = field_equals(fields, LEADER_FIELD, -1);
     const bool follows_exec = field_equals(fields, LEADER_FIELD, fg_pid());
-    const bool is_batch_script = number_from("SLURM_TASK_PID") == fg_pid();
-    if (!is_first && !follows_exec && !is_batch_script && first_launcher(fields) < 0)
+    if (!is_first && !follows_exec && !fg_is_slurm_task() && first_launcher(fields) < 0)
         return false;
     write_lineage(fields);
     return true;

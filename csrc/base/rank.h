@@ -13,6 +13,9 @@ struct fg_rank fg_rank_read(void);
 /* Lightning starts the other ranks from the first, and sets no RANK. Known only on node 0. */
 struct fg_rank fg_rank_from_lightning(void);
 
+/* Whether Slurm itself started this process, as a batch script or a step's task. */
+bool fg_is_slurm_task(void);
+
 /* Whether this is a worker of Ray's, or descends from one. */
 bool fg_is_in_ray(void);
 /* The task or actor that such a worker runs now, as "ray::load", or NULL. Hold the lock. */

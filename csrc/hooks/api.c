@@ -78,6 +78,7 @@ FG_EXPORT void forkguard_configure(int is_enabled, const char *mode, const char 
         if (!fg_settings.is_preloaded) {
             fg_console_remember();
             fg_handlers_adopt();
+            fg_records_mark_root();
             if (fg_process.place.rank >= 0 && !fg_process.is_forked)
                 fg_records_mark_rank();
         }

@@ -4,6 +4,7 @@
 
 #include "adapters/cuda.h"
 #include "adapters/job_library.h"
+#include "base/command_line.h"
 #include "base/process.h"
 #include "base/settings.h"
 #include "endings/exceptions.h"
@@ -41,7 +42,7 @@ static bool is_end_of_interest(void)
     if (fg_is_in_ray() && !fg_records_are_of_rank()) /* Ray ends its workers with status 1. */
         return false;
     return fg_settings.is_enabled && fg_records_are_kept() && !fg_lock_is_held_here() &&
-           (is_in_job || fg_has_reaped());
+           (is_in_job || fg_has_reaped() || (fg_is_slurm_task() && (is_python || fg_is_shell())));
 }
 
 static void record_end(int status)

@@ -119,6 +119,8 @@ static void detect_role(void)
     }
     if (is_first)
         fg_records_mark_command();
+    if ((is_first && !is_one_of_many) || fg_is_slurm_task())
+        fg_records_mark_root();
     if (fg_process.place.rank >= 0)
         fg_records_mark_rank();
 }

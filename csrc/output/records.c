@@ -28,6 +28,7 @@ static struct {
 
 static pid_t command; /* the first process of the run; its ancestors are not part of the job */
 static pid_t rank;
+static pid_t root; /* Its end is the end of the run, or of one batch job's part. */
 
 void fg_record_open(struct fg_text *json, const char *type)
 {
@@ -201,7 +202,9 @@ static __attribute__((noinline)) void write_process(struct fg_text *json)
     fg_json_string(json, "assume", fg_settings.profile_name);
     fg_json_string(json, "tag", fg_getenv("FORKGUARD_TAG"));
     fg_json_bool(json, "is_rank", fg_records_are_of_rank());
-    if (fg_records_are_of_rank() || command == fg_process.pid)
+    const bool is_root = root == fg_process.pid;
+    fg_json_string(json, "role", !is_root ? NULL : fg_is_slurm_task() ? "task" : "command");
+    if (fg_records_are_of_rank() || is_root)
         fg_json_number(json, "pid_namespace", fg_pid_namespace());
     fg_json_bool(json, "preloaded", fg_settings.is_preloaded);
 }
@@ -268,6 +271,11 @@ bool fg_record_commit(struct fg_text *json)
 void fg_records_mark_command(void)
 {
     command = fg_process.pid;
+}
+
+void fg_records_mark_root(void)
+{
+    root = fg_process.pid;
 }
 
 void fg_records_mark_rank(void)

@@ -34,6 +34,8 @@ bool fg_records_append(const char *line, size_t length);
 
 /* This process is the guarded command itself, so its ancestors are not recorded. */
 void fg_records_mark_command(void);
+/* The rest of the job descends from this process, unlike from a command after `forkguard env`. */
+void fg_records_mark_root(void);
 /* This process is the first of its rank, so a reader expects a record of its end. */
 void fg_records_mark_rank(void);
 /* Needs no lock. */

@@ -3,8 +3,6 @@
 #include <sys/param.h>
 
 #include "base/settings.h"
-#include "output/message.h"
-#include "output/on_finding.h"
 #include "stalls/calls/gpu.h"
 #include "stalls/report.h"
 #include "stalls/reporter.h"
@@ -212,8 +210,6 @@ static void respond_to_stall(struct fg_detector *detector)
     if ((response.needs_dump || !detector->stall.has_printed) && fg_report_must_print(detector)) {
         detector->stall.has_printed = true;
         fg_report_print(&dump);
-        if (detector->own.number && !detector->announcement.is_merged)
-            fg_message_request_hook(FG_STALL_REQUEST | (uint64_t)detector->own.number);
     }
     const struct fg_answer_to_stall answer = answer_for(detector, detector->stall.number);
     if (response.needs_dump || answer.gpu_calls != detector->stall.answer.gpu_calls ||

@@ -3,6 +3,7 @@
 #include "base/procfs.h"
 #include "base/settings.h"
 #include "output/message.h"
+#include "output/on_finding.h"
 #include "output/records.h"
 #include "stacks/python/source_line.h"
 #include "stalls/children.h"
@@ -147,6 +148,8 @@ void fg_report_print(const struct fg_dump *dump)
     }
     fg_message_send(&text);
     fg_dump_write(dump, FG_BRIEF, end_and_print);
+    if (dump->reason == FG_FOR_STALL && dump->detector->own.number)
+        fg_message_request_hook(FG_STALL_REQUEST | (uint64_t)dump->detector->own.number);
 }
 
 bool fg_report_must_print(const struct fg_detector *detector)

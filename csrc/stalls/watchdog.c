@@ -292,6 +292,13 @@ void fg_watchdog_set_rank(int rank, int world_size)
     }
 }
 
+void fg_watchdog_forget_world(int world_size)
+{
+    FG_SCOPED const struct fg_held held = fg_enter();
+    if (watchdog.framework_rank.world_size == world_size)
+        watchdog.framework_rank.world_size = 0;
+}
+
 void fg_watchdog_set_rank_if_unknown(int rank, int world_size)
 {
     if (fg_process.place.rank < 0 && rank >= 0)

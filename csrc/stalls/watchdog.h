@@ -26,6 +26,8 @@ void fg_watchdog_on_main_thread_exit(void);
 /* A framework's rank overrides the launcher's, because torch's own spawn sets no variable. */
 void fg_watchdog_set_rank(int rank, int world_size);
 void fg_watchdog_set_rank_if_unknown(int rank, int world_size);
+/* The framework has left its world of this size, so that the next need not be larger. */
+void fg_watchdog_forget_world(int world_size);
 /* Hold the lock. */
 struct fg_rank fg_watchdog_rank(void);
 

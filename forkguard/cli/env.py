@@ -9,13 +9,11 @@ from typing import Mapping
 
 from forkguard.cli import run_setup
 from forkguard.cli.common import Parser, say, write
-from forkguard.config import profiles, settings
+from forkguard.config import settings
 from forkguard.errors import SettingError
 from forkguard.launch import environment as environments
 from forkguard.records import runs
 from forkguard.render import exports
-
-_SLURM_JOB_VARIABLE = "FORKGUARD_SLURM_JOB"
 
 _EXAMPLES = """\
   eval "$(forkguard env)"                        in a shell or a batch script
@@ -47,7 +45,7 @@ def make_parser() -> Parser:
 
 def _drop_inherited_run(job: str) -> None:
     """A job that another job submitted inherits that job's variables, but needs its own run."""
-    if os.environ.get(_SLURM_JOB_VARIABLE, job) != job:
+    if os.environ.get(settings.PROLOG_JOB, job) != job:
         inherited = os.environ.pop("FORKGUARD_RUN", "")
         if os.environ.get("FORKGUARD_OUT") == runs.locate(inherited, None).directory:
             del os.environ["FORKGUARD_OUT"]
@@ -62,12 +60,13 @@ def _resolve_leniently(flags: Mapping[str, object]) -> settings.Settings:
         say(f"{error}. That is ignored, and the job is still guarded.")
 
     resolved = settings.resolve(flags, as_flags=True, complain=complain)
-    try:
-        if resolved.assume:
-            profiles.load(resolved.assume)
-    except SettingError as error:
-        complain(error)
-        return resolved._replace(assume="")
+    for name, check in run_setup.FILE_CHECKS.items():
+        try:
+            if getattr(resolved, name):
+                check(getattr(resolved, name))
+        except SettingError as error:
+            complain(error)
+            resolved = resolved._replace(**{name: ""})  # type: ignore[arg-type]
     return resolved
 
 
@@ -82,18 +81,17 @@ def main(arguments: list[str]) -> int:
     if is_prolog:
         _drop_inherited_run(job)
 
-    starts_session = is_per_job and not runs.inherited_id()
-    if starts_session:
+    if is_per_job and not runs.inherited_id():
         os.environ[runs.SESSION] = runs.new_id(None)
 
     is_for_site = is_prolog or is_per_job
     resolved = _resolve_leniently(flags) if is_for_site else settings.resolve(flags, as_flags=True)
-    run_id = runs.inherited_id() if starts_session else None
+    run_id = runs.inherited_id() if is_per_job else None
     run = run_setup.begin_run(resolved, is_rank=False, run_id=run_id, may_move=is_for_site)
     runs.leave_open(run)
     variables = environments.exports(flags, resolved, run)
     if is_prolog:
-        variables[_SLURM_JOB_VARIABLE] = job
+        variables[settings.PROLOG_JOB] = job
     if is_per_job and runs.SESSION in os.environ and "FORKGUARD_RUN" not in os.environ:
         del variables["FORKGUARD_RUN"]
         variables[runs.SESSION] = os.environ[runs.SESSION]

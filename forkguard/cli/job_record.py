@@ -6,7 +6,7 @@ import contextlib
 import os
 
 from forkguard.launch.supervisor import Ending
-from forkguard.records.runs import Run
+from forkguard.records.runs import Run, liveness, names
 from forkguard.records.runs.writing import make_record, write_observations
 
 _SLURM_DELAY = 90  # seconds. Slurm checks time limits about twice a minute.
@@ -23,4 +23,6 @@ def write(run: Run, result: Ending) -> None:
         is_at_time_limit=bool(is_at_limit),
     )
     with contextlib.suppress(OSError):  # The summary then says what is wrong with the directory.
+        records = names.of_run(run.directory, run.id, run.joined)
+        record["has_background"] = liveness.has_living_writer(run.directory, records)
         write_observations(run, [record])

@@ -52,8 +52,15 @@ def main(arguments: list[str]) -> int:
     names = ("fail_on", "verbose", "baseline", "allow")
     config = selection.settings_for({name: getattr(options, name) for name in names})
     is_html = options.format == "html"
-    directory, files, run = selection.read(options, config, every_run=options.all)
-    report = merge.merge(directory, files, run=run, every_run=options.all, with_timeline=is_html)
+    directory, files, run, run_count = selection.read(options, config, every_run=options.all)
+    every_run = options.all or run_count > 1
+    report = merge.merge(directory, files, run=run, every_run=every_run, with_timeline=is_html)
+    if run_count > 1:
+        note = (
+            f"These are the findings of {run_count:,} runs, and the ending of only the last. "
+            "`forkguard runs` with the same --job shows how each ended."
+        )
+        report = report._replace(notes=(*report.notes, note))
     if options.write_baseline is not None:
         config = config._replace(baseline=os.path.abspath(options.write_baseline))
         _write_baseline(options.write_baseline, report)

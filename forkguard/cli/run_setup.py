@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Callable
 
 from forkguard import installation
 from forkguard.cli.common import Parser, say
@@ -79,6 +80,18 @@ def add_setting_options(parser: Parser) -> None:
     parser.add_switch("-q", "--quiet", help="leave out the summary")
 
 
+def _read_baseline(path: str) -> object:
+    from forkguard.diagnosis import baseline
+
+    return baseline.read(path)
+
+
+FILE_CHECKS: dict[str, Callable[[str], object]] = {
+    "assume": profiles.load,
+    "baseline": _read_baseline,
+}
+
+
 def begin_run(
     resolved: settings.Settings, is_rank: bool, *, run_id: str | None = None, may_move: bool = False
 ) -> runs.Run:
@@ -91,13 +104,12 @@ def begin_run(
     if resolved.assume:
         profiles.load(resolved.assume)
     if resolved.baseline and not is_rank:
-        from forkguard.diagnosis import baseline
-
-        baseline.read(resolved.baseline)
+        _read_baseline(resolved.baseline)
 
     # Inside another guarded job, join its run, unless the records go to another directory.
     shares_records = resolved.out is not None and resolved.out == os.environ.get("FORKGUARD_OUT")
-    inherited = runs.inherited_id() if is_rank or shares_records else None
+    joins = (is_rank or shares_records) and not runs.is_in_login_session()
+    inherited = runs.inherited_id() if joins else None
     run, warning = runs.place(
         run_id or inherited, resolved.out, resolved.out_pattern, or_unwritable=may_move
     )

@@ -92,7 +92,8 @@ def main(arguments: list[str]) -> int:
     runs = [
         run
         for run in _summarise(recent)
-        if since <= run.started < until and options.user in (None, render.user_of(run))
+        if since <= run.started < until
+        and options.user in (None, render.user_of(run), str(run.uid))
     ]
     if options.problem:
         for run in runs:

@@ -22,13 +22,14 @@ class Selection(NamedTuple):
     directory: str
     files: list[RecordFile]
     run: str | None  # None means the newest run in the files.
+    run_count: int = 1  # --job finds one for each requeue, array task, or step with its own `run`.
 
 
 def add_options(parser: Parser) -> None:
     parser.add_argument(
         "directory", metavar="DIR", nargs="?", help="the records (default: the last run's)"
     )
-    parser.add_argument("--job", metavar="ID", help="the last run of this batch job")
+    parser.add_argument("--job", metavar="ID", help="the runs of this batch job")
     parser.add_argument("--run", metavar="ID", help="this run, as `forkguard runs` lists it")
 
 
@@ -80,7 +81,7 @@ def _read_found(found: list[listing.StoredRun], job: str | None) -> Selection:
     newest = max(files, key=lambda file: file.header.time if file.header else 0)
     label = names.run_in(newest.name) or ""
     directory = next((run.directory for run in found if run.label == label), found[0].directory)
-    return Selection(directory, files, None)
+    return Selection(directory, files, None, len(found))
 
 
 def _no_run_of(job: str, directory: str) -> InputError:
@@ -134,10 +135,13 @@ def read(
     if (options.job, options.run) != (None, None):
         places = [] if named is None else [named]
         return _read_found(find(places, chosen, job=options.job, run_id=options.run), options.job)
-    if named is None and not job and not runs.inherited_id():
+    inherited = None if runs.is_in_login_session() else runs.inherited_id()
+    if named is None and not job and not inherited:
         out = _last_directory(chosen.out_pattern) or out
+        if out and chosen.out_pattern != out_pattern.literal(out) and not os.path.exists(out):
+            raise InputError(f"you have no run in {chosen.out_pattern}: try `forkguard runs`")
     directory = named if named is not None else out or _last_default_run(job)
-    run = runs.inherited_id() if named is None and out and not every_run else None
+    run = inherited if named is None and out and not every_run else None
     is_chosen_by_job = not (run or every_run)
     job_runs = runs.ids_of_job(directory, job) if job and is_chosen_by_job else []
     files = _read(directory, [run] if run else job_runs)

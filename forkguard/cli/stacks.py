@@ -34,7 +34,7 @@ def make_parser() -> Parser:
 def main(arguments: list[str]) -> int:
     options = make_parser().parse_args(arguments)
     chosen = selection.settings_for({"verbose": options.verbose})
-    directory, files, run_id = selection.read(options, chosen)
+    directory, files, run_id, _ = selection.read(options, chosen)
     files = merge.of_runs(files, [run_id]) if run_id else merge.of_latest_run(files)
     run = runs.locate(run_id or next((file.run for file in files if file.run), ""), directory)
     taken = snapshot.take(run, files, _TIMEOUT_SECONDS)

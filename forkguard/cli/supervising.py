@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 from importlib import import_module
 from typing import TYPE_CHECKING, Callable, NoReturn
@@ -15,6 +16,7 @@ from forkguard.errors import CommandError
 from forkguard.launch import command as commands
 from forkguard.launch import supervisor
 from forkguard.records import runs
+from forkguard.records.runs import names
 
 if TYPE_CHECKING:
     from forkguard.cli.on_finding import Dispatcher
@@ -35,7 +37,11 @@ def _say_no_summary(run: runs.Run, cause: str) -> None:
 
 
 def _summarise_and_check(
-    run: runs.Run, settings: Settings, result: supervisor.Ending, printed_titles: set[str]
+    run: runs.Run,
+    settings: Settings,
+    result: supervisor.Ending,
+    printed_titles: set[str],
+    earlier: set[str],
 ) -> bool:
     """Print the summary. Return False if --fail-on was reached, or could not be checked."""
 
@@ -51,7 +57,7 @@ def _summarise_and_check(
                 return _PASSED
             from forkguard.cli import summary
 
-            is_level_reached = summary.summarise(run, settings, result, printed_titles)
+            is_level_reached = summary.summarise(run, settings, result, printed_titles, earlier)
             return _LEVEL_REACHED if is_level_reached else _PASSED
         except Exception as error:
             _say_no_summary(run, f"{type(error).__name__}: {error}")
@@ -100,6 +106,15 @@ def _supervise(
     return stall_monitor.supervise(exec_job, environment, settings, run, poll, request_hook)
 
 
+def _earlier_files(run: runs.Run) -> set[str]:
+    """In a run that `env` began, another command's findings must not fail this one."""
+    with contextlib.suppress(OSError):
+        if run.id == runs.inherited_id():
+            listed = names.of_run(run.directory, run.id, run.joined)
+            return {name.text for name in listed if name.time and name.pid != os.getpid()}
+    return set()
+
+
 def run_job(
     command: commands.Command, environment: dict[str, str], settings: Settings, run: runs.Run
 ) -> NoReturn:
@@ -112,7 +127,7 @@ def run_job(
 
     if _has_fail_level(settings):
         import_module("forkguard.cli.summary")  # The job may uninstall forkguard.
-    hook = None
+    earlier, hook = _earlier_files(run), None
     if settings.on_finding:
         from forkguard.cli.on_finding import Dispatcher
 
@@ -120,5 +135,5 @@ def run_job(
     with hook.serving() if hook else contextlib.nullcontext():
         result, printed_titles = _supervise(exec_job, environment, settings, run, hook)
     _report_fatal_signal(result)
-    has_passed = _summarise_and_check(run, settings, result, printed_titles)
+    has_passed = _summarise_and_check(run, settings, result, printed_titles, earlier)
     supervisor.exit_as(result._replace(status=result.status or int(not has_passed)))

@@ -21,6 +21,7 @@ SITE_FILE = "/etc/forkguard.toml"
 FROM_FILES = "FORKGUARD_FROM_FILES"
 # The setting `out` before %u and %j were filled in. FORKGUARD_OUT has the directory itself.
 OUT_PATTERN = "FORKGUARD_OUT_PATTERN"
+PROLOG_JOB = "FORKGUARD_SLURM_JOB"  # the job for which the prolog began the run
 
 # These delete files or run a command, so a stranger's repository must not set them.
 _NOT_IN_PROJECTS = ("on_finding", "keep_days", "keep_size")
@@ -55,7 +56,10 @@ Complain = Callable[[SettingError], None]
 
 
 def _refuse(error: SettingError) -> None:
-    raise error
+    """The prolog or the module has already reported a fault of the site's, and ignored it."""
+    is_guarded_by_site = PROLOG_JOB in os.environ or "FORKGUARD_SESSION" in os.environ
+    if not (is_guarded_by_site and str(error).startswith(SITE_FILE)):
+        raise error
 
 
 class _Source(NamedTuple):

@@ -112,7 +112,7 @@ def merge(
         assumed=next((file.assumed for file in files if file.assumed), None),
         hazard_processes=sum(file.has_reached_hazard for file in files),
         unseen_job=unseen.unseen_job(files, covered),
-        jobs=tuple(dict.fromkeys(header.job for header in headers if header.job)),
+        jobs=tuple(sorted({header.job for header in headers if header.job})),
         uid=next((header.uid for header in headers if header.uid is not None), None),
     )
     if may_have_failed:

@@ -13,6 +13,7 @@ from typing import Any, Sequence
 
 from forkguard._util import processes
 from forkguard._util.files import read
+from forkguard._util.launchers import LAUNCHERS
 from forkguard.diagnosis import merge
 from forkguard.diagnosis.coverage import headers_of
 from forkguard.diagnosis.model import Report
@@ -24,6 +25,10 @@ from forkguard.records.sites import optional, required
 FORMAT = 1
 RUNNING, SUCCEEDED, FAILED, UNKNOWN = "running", "succeeded", "failed", "unknown"
 _LARGEST_FILE = 16 << 20
+_FRAMEWORK_SCRIPTS = {
+    *(script for launcher in LAUNCHERS for script in launcher.scripts),
+    *("accelerate", "default_worker.py", "setup_worker.py", "submitit.core._submit"),
+}
 
 
 class Summary:
@@ -44,6 +49,7 @@ class BriefFinding:
     def __init__(self, fields: Any) -> None:
         self.problem, self.severity = (required(fields, k, str) for k in ("problem", "severity"))
         self.title, self.where = required(fields, "title", str), sites.read_where(fields)
+        self.accepted = optional(fields, "accepted", str)
         self.count = required(fields, "count", int)
 
 
@@ -53,9 +59,10 @@ def _program(files: Sequence[RecordFile]) -> str | None:
     working = headers_of(file for file in started if file.has_job_library)
     headers = sorted(headers_of(started), key=lambda header: header.time)
     ranks = [header for header in headers if header.rank is not None]
-    scripts = (header.script for header in (*working[:1], *ranks, *headers) if header.script)
+    scripts = [header.script for header in (*working, *ranks, *headers) if header.script]
+    scripts.sort(key=lambda script: script in _FRAMEWORK_SCRIPTS)
     programs = (os.path.basename(header.program) for header in (*working, *ranks, *headers))
-    return next(scripts, None) or next(programs, None)
+    return next(iter(scripts), None) or next(programs, None)
 
 
 def _ended(files: Sequence[RecordFile], report: Report) -> str:
@@ -92,6 +99,7 @@ def _fields(files: Sequence[RecordFile], report: Report, ended: str) -> dict[str
                 "severity": finding.severity,
                 "title": finding.title,
                 "where": finding.where and finding.where._asdict(),
+                "accepted": finding.accepted,
                 "count": finding.total,
             }
             for finding in report.findings

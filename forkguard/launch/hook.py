@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import selectors
 import signal
 import subprocess
 import time
@@ -40,30 +39,25 @@ def _reset_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def _exchange(process: subprocess.Popen[bytes], data: bytes, output: bytearray) -> None:
-    """As communicate(), which would keep all that a runaway command prints."""
+def _exchange(process: subprocess.Popen[bytes], data: bytes, output: bytearray) -> bool:
+    """Return whether it exited in time. communicate() would keep all that a runaway command prints,
+    and wait for what the command has left in the background."""
     assert process.stdin and process.stdout
     deadline, pending = time.monotonic() + LIMIT_SECONDS, memoryview(data)
-    os.set_blocking(process.stdin.fileno(), False)
-    with selectors.DefaultSelector() as selector:
-        selector.register(process.stdin, selectors.EVENT_WRITE)
-        selector.register(process.stdout, selectors.EVENT_READ)
-        while selector.get_map():
-            if time.monotonic() > deadline:
-                raise subprocess.TimeoutExpired("", LIMIT_SECONDS)
-            for key, _ in selector.select(deadline - time.monotonic()):
-                if key.fileobj is process.stdout:
-                    rest = memoryview(os.read(key.fd, _MOST_OUTPUT))
-                    output += rest[: _MOST_OUTPUT - len(output)]
-                else:
-                    try:
-                        rest = pending = pending[os.write(key.fd, pending) :]
-                    except BrokenPipeError:  # It need not read the finding.
-                        rest = pending[:0]
-                if not rest:
-                    selector.unregister(key.fileobj)
-                    (process.stdout if key.fileobj is process.stdout else process.stdin).close()
-    process.wait(deadline - time.monotonic())
+    for pipe in (process.stdin, process.stdout):
+        os.set_blocking(pipe.fileno(), False)
+    while time.monotonic() < deadline:
+        has_exited = process.poll() is not None
+        with contextlib.suppress(BlockingIOError, BrokenPipeError):  # It need not read the finding.
+            pending = pending and pending[os.write(process.stdin.fileno(), pending) :]
+        if not pending:
+            process.stdin.close()
+        with contextlib.suppress(BlockingIOError):
+            output += os.read(process.stdout.fileno(), _MOST_OUTPUT)[: _MOST_OUTPUT - len(output)]
+        if has_exited:
+            return True
+        time.sleep(0.01)
+    return False
 
 
 def run(chosen: hook.Hook, finding: str) -> Result:
@@ -81,11 +75,9 @@ def run(chosen: hook.Hook, finding: str) -> Result:
         )
     except OSError as error:
         return Result("", f"could not be started: {error}")
-    output, has_timed_out = bytearray(), False
-    try:
-        _exchange(process, finding.encode(), output)
-    except subprocess.TimeoutExpired:
-        has_timed_out = True
+    output = bytearray()
+    has_timed_out = not _exchange(process, finding.encode(), output)
+    if has_timed_out:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             os.killpg(process.pid, signal.SIGKILL)
             process.wait(1)

@@ -60,7 +60,7 @@ class Header(NamedTuple):
     is_python: bool = False
     is_forked: bool = False
     is_rank: bool = False  # the first process of its rank
-    pid_namespace: int | None = None  # only of such a process, and of the command
+    pid_namespace: int | None = None  # only of such a process, and of the job's first
     job: str | None = None
     uid: int | None = None
     script: str | None = None
@@ -119,6 +119,7 @@ class RecordFile:
         self.hints = JobHints()
         self.has_job_library = False  # It has loaded MPI, a framework or a fabric.
         self.has_joined = False  # torch.distributed has given it a rank, which the header now has.
+        self.rendezvous_port: int | None = None
         self.is_renumbered = False  # That is not the rank that it started with.
         self.events: dict[int, ForkEvent] = {}
         self.replaced_pid: tuple[str, int] | None = None  # host and pid of what it replaced
@@ -246,7 +247,8 @@ class RecordFile:
             pid_namespace=optional(record, "pid_namespace", int),
         )
         self.has_joined = self.has_job_library = True
-        self.is_renumbered = self.header.rank != header.rank
+        self.is_renumbered |= self.header.rank != header.rank
+        self.rendezvous_port = optional(record, "port", int)
 
     def _add_count(self, record: Record) -> None:
         site, count = required(record, "site", int), required(record, "count", int)

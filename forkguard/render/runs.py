@@ -20,7 +20,7 @@ def user_of(run: Summary) -> str | None:
 
 def _sums(runs: Sequence[Summary]) -> list[dict[str, Any]]:
     """Return an entry for each problem and line, the one in most runs first."""
-    pairs = ((run, finding) for run in runs for finding in run.findings)
+    pairs = ((run, finding) for run in runs for finding in run.findings if not finding.accepted)
     sums = [
         {
             "problem": problem,
@@ -47,7 +47,7 @@ def _table(heading: str, rows: Sequence[Sequence[str | None]]) -> Iterator[str]:
 
 
 def _findings(run: Summary) -> str:
-    counts = Counter(finding.problem for finding in run.findings)
+    counts = Counter(one.problem + " (accepted)" * bool(one.accepted) for one in run.findings)
     listed = [name if count == 1 else f"{name} x{count}" for name, count in counts.items()]
     return ", ".join([*listed, *["(not all was seen)"] * bool(run.blind)])
 
@@ -79,7 +79,7 @@ def _lines(runs: Sequence[Summary], only_sums: bool) -> Iterator[str]:
     ]
     if sums:
         yield from (*_table("RUNS USERS SEVERITY PROBLEM LINE", sums), "")
-    with_findings = sum(bool(run.findings) for run in runs)
+    with_findings = sum(any(not one.accepted for one in run.findings) for run in runs)
     yield f"{counted(len(runs), 'run')}, {with_findings:,} with findings."
 
 

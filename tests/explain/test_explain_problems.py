@@ -364,3 +364,12 @@ def test_every_signature_is_searched_for():
 def test_each_problem_has_a_module_and_a_page(problem):
     assert LOG_PROBLEMS[problem].lines
     assert (REPOSITORY / f"docs/problems/{problem}.md").read_text().startswith(f"# {problem}: ")
+
+
+def test_a_nodes_label_around_torchrun_is_not_the_rank_that_aborted(read):
+    failed = "failed (exitcode: -6) local_rank: 3 (pid: 71) of binary: python\n"
+    log = textwrap.indent(
+        f"{OLD_ABORT}torch.distributed.elastic.multiprocessing.api: {failed}", "1: "
+    )
+    finding = read(log).findings[0].finding
+    assert (finding.problem, 1 in finding.ranks) == ("efa-fork-abort", False)

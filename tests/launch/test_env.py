@@ -120,3 +120,12 @@ def test_what_a_format_cannot_hold_is_refused(sandbox, form, name, cause):
     result = sandbox.run(FORKGUARD, "env", "--format", form, "--out", name)
     assert (result.returncode, result.stdout) == (2, "")
     assert cause in result.stderr
+
+
+@pytest.mark.parametrize("flag", ["", "--per-job"])
+def test_an_earlier_commands_finding_fails_no_later_run(sandbox, flag):
+    job = sandbox.script("import forkguard; forkguard.mark_hazard(); reap(os.fork())")
+    script = f"""eval "$(forkguard env {flag})"
+        forkguard run -q --fail-on error --assume efa python {job}; echo $?
+        forkguard run -q --fail-on error python -c pass; echo $?"""
+    assert sandbox.run("sh", "-c", script).stdout == "1\n0\n"

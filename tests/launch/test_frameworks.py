@@ -64,6 +64,21 @@ def test_workers_of_two_tasks_have_the_ranks_that_torch_gives_them(sandbox):
 
 
 @pytest.mark.torch
+def test_a_worker_has_the_rank_of_its_latest_world(sandbox):
+    sandbox.run(*ASSUMING, PYTHON, JOB, "regroup", env=ENVIRONMENT)
+    assert_rank_1_forked(sandbox)
+
+
+@pytest.mark.torch
+def test_two_trials_in_one_run_are_not_taken_for_one_job(sandbox):
+    guard = sandbox.guarded_with("--stall-after", 3)
+    result = sandbox.run(*guard, PYTHON, JOB, "sweep", env=ENVIRONMENT)
+    assert (result.returncode, "forkguard: error" in result.stderr) == (0, False)
+    stalls = [found for found in sandbox.report()["findings"] if found["problem"] == "stall"]
+    assert [(found["ranks"], where(found)) for found in stalls] == [([1], place(JOB, "# late"))]
+
+
+@pytest.mark.torch
 def test_a_spawned_worker_that_crashes_is_blamed_by_its_rank(sandbox):
     sandbox.guard(PYTHON, JOB, "spawn", int(signal.SIGSEGV), env=ENVIRONMENT)
     ending = sandbox.report()["ended_by"]

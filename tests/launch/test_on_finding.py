@@ -141,6 +141,14 @@ except ChildProcessError:
     assert [word for word in ("private", "PMIX_RANK", "LD_PRELOAD") if word in seen] == []
 
 
+def test_a_command_may_leave_work_in_the_background(sandbox, launch):
+    command = "(until [ -e go ]; do sleep 0.02; done; touch sent) &"
+    result = sandbox.run(*launch(command), PYTHON, sandbox.script(PRELUDE + ONE_LINE))
+    sandbox.write("go", "")
+    assert "on-finding" not in result.stderr
+    wait_until((sandbox.directory / "sent").exists)
+
+
 def test_the_findings_text_reaches_no_command_line(sandbox, launch):
     job = sandbox.script(PRELUDE + ONE_LINE, name="$(touch ran)`touch ran`'.py")
     sandbox.run(*launch(f'echo "$0 $*" >words; {APPENDS}'), PYTHON, job)

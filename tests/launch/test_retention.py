@@ -112,6 +112,33 @@ def test_only_what_the_pattern_made_is_removed(sandbox):
     assert (kept(sandbox), notes.exists()) == ([1, 3], True)
 
 
+def test_the_jobs_own_files_stay_whatever_their_names(sandbox):
+    names = ["metrics-2026-09.jsonl", "tokens-1-2.count", "a+shard-1-8.jsonl"]
+    files = [sandbox.write(f"site/{name}", '{"type":"job","role":"x"}') for name in names]
+    for path in files:
+        os.utime(path, (0, 0))
+    run(sandbox, 1, "--out", "site", "--keep-days", 1, "--keep-size", "0.01K", "true")
+    assert all(path.exists() for path in files)
+
+
+def test_a_run_that_env_began_stays_although_its_commands_have_ended(sandbox, out):
+    script = 'eval "$(forkguard env "$@")"; bash -c "ls; true"; forkguard run true'
+    sandbox.run("sh", "-c", script, "sh", *out, env={"SLURM_JOB_ID": 1})
+    age(sandbox, 1, 9)
+    run(sandbox, 2, *out, "--keep-days", 1, "true")
+    assert kept(sandbox) == [1, 2]
+
+
+def test_a_batch_scripts_end_is_its_runs(sandbox, out):
+    script = 'eval "$(forkguard env "$@")"; SLURM_TASK_PID=$$ exec bash -c "RANK=0 /bin/true; :"'
+    sandbox.run("sh", "-c", script, "sh", *out, env={"SLURM_JOB_ID": 1})
+    for path in list(sandbox.directory.rglob("*.jsonl")):
+        path.rename(path.with_name(path.name.replace("+", "+another-")))
+    age(sandbox, 1, 9)
+    run(sandbox, 2, *out, "--keep-days", 1, "true")
+    assert kept(sandbox) == [2]
+
+
 def test_a_limit_does_not_reach_a_directory_that_outranks_it(sandbox):
     old_job(sandbox, ["--out", "site"], 1, 9)
     run(sandbox, 2, "--out", "site", "true", FORKGUARD_KEEP_DAYS=1)

@@ -137,7 +137,7 @@ def test_two_users_jobs_are_found_after_later_ones(site, out, later_jobs):
 )
 def test_a_bad_out_stops_no_job_and_loses_no_record(site, out, cause):
     script = """
-        job=$(as alice sbatch --parsable -o log --wrap 'python3 -c "print(7)"')
+        job=$(as alice sbatch --parsable -o log --wrap 'forkguard run python3 -c "print(7)"')
         drain; cat alice/log
         as alice forkguard report --job $job --format json >report.json
     """
@@ -173,14 +173,17 @@ def test_root_follows_no_link_as_it_saves_a_summary(site):
 def test_a_module_file_makes_a_run_of_each_job_and_can_be_unloaded(site, modules):
     script = f"""
         . {cached(modules)}/init/bash; module use fg/modulefiles
+        export LD_PRELOAD=libm.so.6 FORKGUARD_BASELINE=/absent.json
         module load forkguard
+        echo ${{LD_PRELOAD/\\/*\\//}}
         for _ in 1 2; do sbatch --quiet -n 2 -o /dev/null --wrap 'srun python3 -c pass; exit'; done
         drain
         module unload forkguard
-        env | grep -E '^(FORKGUARD|LD_PRELOAD=.)'
+        unset FORKGUARD_BASELINE; env | grep -E '^(FORKGUARD|LD_PRELOAD=)'
         forkguard runs --format json >runs.json
     """
     result = site.shell(f'out = "{site.out}/%u"', script, *slurm())
-    assert (result.stdout, result.stderr) == ("", "")
+    assert result.stdout == "libm.so.6:libforkguard.so\nLD_PRELOAD=libm.so.6\n"
+    assert "/absent.json: cannot read the baseline" in result.stderr
     runs = [run for run in site.read("runs.json")["runs"] if run["jobs"]]
     assert [(len(run["jobs"]), run["ended"]) for run in runs] == [(1, "succeeded")] * 2

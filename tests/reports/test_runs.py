@@ -60,6 +60,24 @@ def test_each_run_has_its_row_and_the_findings_are_summed(sandbox, history):
     assert "STARTED" not in sandbox.run(FORKGUARD, "runs", "--sum").stdout
 
 
+def test_an_accepted_finding_is_marked_and_not_summed(sandbox):
+    as_job(sandbox, 1, "--assume=efa", "--allow=job", PYTHON, sandbox.script(FORKS))
+    document = listed(sandbox)
+    assert (document["runs"][0]["findings"][0]["accepted"], document["problems"]) == (
+        "the rule job",
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    ("script", "ended"), [("exec python -c pass", "succeeded"), ("exit 3", "rank-exited-early")]
+)
+def test_a_batch_script_that_starts_no_child_has_its_end(sandbox, script, ended):
+    prolog = 'eval "$(forkguard env)"; export SLURM_TASK_PID=$$; exec bash -c "$0"'
+    sandbox.run("sh", "-c", prolog, script)
+    assert [run["ended"] for run in listed(sandbox)["runs"]] == [ended]
+
+
 def test_filters(sandbox, history):
     assert jobs(sandbox, "--problem", "efa-fork-abort") == ["1", "13"]
     assert jobs(sandbox, "--problem", "rank-exited-early") == ["11"]
@@ -110,7 +128,11 @@ def test_a_requeued_job_and_an_array_are_found_by_every_name(sandbox):
     as_job(sandbox, 23, "true", **array, SLURM_RESTART_COUNT=1)
     for name in "23", "20", "20_3":
         assert jobs(sandbox, "--job", name) == ["23", "23.1"]
-        assert sandbox.report("--job", name)["run"]["jobs"] == ["23.1"]
+        report = sandbox.report("--job", name)
+        assert (report["run"]["jobs"], "findings of 2 runs" in report["notes"][-1]) == (
+            ["23", "23.1"],
+            True,
+        )
 
 
 def test_a_run_that_submits_jobs_is_reported_for_one_of_them(sandbox):
@@ -165,7 +187,20 @@ def test_every_stored_sample_is_listed_with_its_findings(sandbox):
         (run,) = listed(sandbox, copy)["runs"]
         expected = [finding["problem"] for finding in sandbox.report(copy)["findings"]]
         assert [finding["problem"] for finding in run["findings"]] == expected
-        assert run["user"] == getpass.getuser()
+        assert run["user"] in (getpass.getuser(), "root")
+
+
+def test_the_stored_summary_is_read_in_place_of_the_records(sandbox):
+    copy = shutil.copytree(SAMPLES / "records-format-1-site", sandbox.out)
+    for path in copy.glob("*.jsonl"):
+        path.write_bytes(b" " * path.stat().st_size)
+    (run,) = listed(sandbox, copy, "--job", "4711")["runs"]
+    assert (run["jobs"], run["program"], len(run["findings"])) == (["4711"], "train.py", 1)
+
+
+def test_the_stored_records_have_their_job_and_late_ranks(sandbox):
+    report = sandbox.report(SAMPLES / "records-format-1-site", "--job", "4711")
+    assert (report["run"]["user"], report["coverage"]["ranks_seen"]) == ("root", [0, 1])
 
 
 def test_a_jobs_text_stays_text(sandbox):

@@ -264,3 +264,21 @@ def test_todays_clusters_let_ordinary_code_fork(sandbox, name, variable, problem
     assert result.returncode == bool(problems)
     assert sorted({finding["problem"] for finding in sandbox.report()["findings"]}) == problems
     assert ("the stack of 2021: today's is efa-2026" in result.stderr) == (name == "efa")
+
+
+@pytest.mark.mpi
+def test_a_fork_that_only_the_cluster_would_abort_is_not_the_cause_of_a_stall(sandbox):
+    job = sandbox.script("""
+        import threading
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 1:
+            reap(os.fork())
+            threading.Event().wait()
+        MPI.COMM_WORLD.Barrier()
+    """)
+    options = ["--stall-after", 2, "--kill-on-stall"]
+    result = assume(sandbox, "efa", "mpirun", "-n", 2, PYTHON, job, options=options)
+    assert ("rank 1 is stuck" in result.stderr, "aborted in the fork" in result.stderr) == (
+        True,
+        False,
+    )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Hashable, Iterable, Iterator, Sequence
 
 from forkguard._util import processes
 from forkguard.diagnosis.calls import launches, mismatches, stragglers
 from forkguard.diagnosis.grouping import group_by
 from forkguard.diagnosis.model import Finding
-from forkguard.diagnosis.stalls import episodes, wording
+from forkguard.diagnosis.stalls import episodes, wording, worlds
 from forkguard.diagnosis.stalls.states import History
 from forkguard.records.dumps import Journal
 from forkguard.records.reader import RecordFile
@@ -42,7 +42,10 @@ def journal_of(files: Sequence[RecordFile]) -> Journal:
 def _fatal_forks(file: RecordFile) -> Iterator[ForkEvent]:
     for event in file.events.values():
         has_gone_ahead = event.action in ("logged", "allowed")
-        if event.action == "aborted" or (event.verdict == "will-abort" and has_gone_ahead):
+        is_real = "assumed" not in event.assessment.conditions
+        if event.action == "aborted" or (
+            event.verdict == "will-abort" and has_gone_ahead and is_real
+        ):
             yield event
 
 
@@ -72,16 +75,31 @@ def _history(files: Sequence[RecordFile], journal: Journal) -> History:
     )
 
 
+def _each_once(by_world: Iterable[Iterable[Finding]]) -> list[Finding]:
+    """A file that is in several worlds gives the same finding in each."""
+    kept: list[Finding] = []
+    for found in by_world:
+        known = {(one.title, one.where, one.stall and one.stall.began) for one in kept}
+        kept += [f for f in found if (f.title, f.where, f.stall and f.stall.began) not in known]
+    return kept
+
+
 def _of_run(files: Sequence[RecordFile]) -> Iterator[Finding]:
     stalls = StallCache().findings(files)
     yield from stalls
     explained = {found.comparison.number for found in stalls if found.comparison}
     slow = {rank for found in stalls if found.severity == "error" for rank in found.ranks}
-    for launch in launches.of_journal(journal_of(files)):
-        for found in mismatches.findings(launch):
-            if not (found.comparison and explained and found.comparison.number >= min(explained)):
-                yield found
-        yield from (found for found in stragglers.findings(launch) if slow.isdisjoint(found.ranks))
+
+    def of_calls(world: Sequence[RecordFile]) -> Iterator[Finding]:
+        for launch in launches.of_journal(journal_of(world)):
+            for found in mismatches.findings(launch):
+                if not (
+                    found.comparison and explained and found.comparison.number >= min(explained)
+                ):
+                    yield found
+            yield from (one for one in stragglers.findings(launch) if slow.isdisjoint(one.ranks))
+
+    yield from _each_once(map(of_calls, worlds.split(files).values()))
 
 
 def findings(files: Sequence[RecordFile]) -> list[Finding]:
@@ -89,8 +107,28 @@ def findings(files: Sequence[RecordFile]) -> list[Finding]:
     return [found for same in by_run.values() for found in _of_run(same)]
 
 
+def _without_others_stalls(journal: Journal) -> Journal:
+    """Every world of a run dumps for a stall in any of them."""
+    own: set[int | None] = {event.stall for event in journal.events}
+    own |= {d.stall for d in journal.dumps if d.waiting and d.limit and d.waited >= d.limit}
+    journal.dumps = [dump for dump in journal.dumps if dump.stall is None or dump.stall in own]
+    return journal
+
+
 class StallCache:
-    """The stalls of one running job. A stall that is over is diagnosed once and then dropped from
+    """The stalls of one running job, each among the ranks of its own world."""
+
+    def __init__(self) -> None:
+        self._worlds: dict[Hashable, _WorldCache] = {}
+
+    def findings(self, files: Sequence[RecordFile], newest: int = 0) -> list[Finding]:
+        parts = worlds.split(files)
+        caches = [(self._worlds.setdefault(key, _WorldCache()), own) for key, own in parts.items()]
+        return _each_once(cache.findings(own, newest, len(parts) > 1) for cache, own in caches)
+
+
+class _WorldCache:
+    """The stalls of one world. A stall that is over is diagnosed once and then dropped from
     memory, so that the thousandth stall costs no more than the first."""
 
     def __init__(self) -> None:
@@ -102,9 +140,9 @@ class StallCache:
             journal.dumps = [dump for dump in journal.dumps if dump.stall not in self._dropped]
             journal.events = [event for event in journal.events if event.stall not in self._dropped]
 
-    def findings(self, files: Sequence[RecordFile], newest: int = 0) -> list[Finding]:
+    def findings(self, files: Sequence[RecordFile], newest: int, has_others: bool) -> list[Finding]:
         self._drop_from(files)
-        journal = journal_of(files)
+        journal = _without_others_stalls(journal_of(files)) if has_others else journal_of(files)
         if not (journal.events or journal.dumps or journal.idle):
             return self._earlier
         history, current = _history(files, journal), dict(episodes.numbered(journal))

@@ -37,6 +37,11 @@ def inherited_id() -> str | None:
     return run_id if layout.RUN_ID.fullmatch(run_id) else None
 
 
+def is_in_login_session() -> bool:
+    """Whether the inherited run is only that of a shell which has loaded the module."""
+    return SESSION in os.environ and not (os.environ.get("FORKGUARD_RUN") or ranks.batch_job())
+
+
 def _claim_turn(turns: str) -> int:
     """Number the successive jobs that have one identity. Return this job's number.
 

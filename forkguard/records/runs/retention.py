@@ -22,6 +22,8 @@ _MOST_SECONDS = 5  # of a job's start. The next pass goes on.
 _QUICK_SECONDS, _PAUSE_FACTOR = 0.25, 200  # After a slower pass, none runs for so much longer.
 
 _COMMAND_ENDED, _PROCESS_ENDED = rb'"type": ?"job"', rb'"type":"(?:end|left)"'
+_RANK, _TASK, _HAS_BACKGROUND = b'"is_rank":true', b'"role":"task"', b'"has_background": true'
+_LEADER = b'"role":"|' + _RANK
 
 
 class Limits(Protocol):
@@ -45,44 +47,44 @@ class _Candidate:
     def has_finding(self) -> bool:
         return pruning.may_have_finding(self.directory, self._stored.names)
 
+    def _has(self, name: Name, pattern: bytes) -> bool:
+        return has_line(self._stored.path(name.text), pattern)
+
     def _has_ended(self, name: Name) -> bool:
-        path, here = (
-            self._stored.path(name.text),
-            b'"pid_namespace":%d,' % (processes.pid_namespace() or 0),
-        )
-        is_gone = processes.is_here(name.host or "") and has_line(path, here)
-        return is_gone or has_line(path, _PROCESS_ENDED)
+        here = b'"pid_namespace":%d,' % (processes.pid_namespace() or 0)
+        is_gone = processes.is_here(name.host or "") and self._has(name, here)
+        return is_gone or self._has(name, _PROCESS_ENDED)
 
     def _has_recorded_end(self) -> bool:
-        """The first process is the command or the batch script, unless it is one of the ranks."""
-        files = sorted(
-            (n for n in self._written if n.extension == "jsonl" and n.time), key=lambda n: n.time
-        )
-        if not files:
+        """After `forkguard env`, no process's end is the run's: the shell may start another."""
+        files = [name for name in self._written if name.extension == "jsonl" and name.time]
+        files.sort(key=lambda name: name.time)
+        if not files or not self._has(files[0], _LEADER):
             return False
-        self._has_command_ended = has_line(self._stored.path(files[-1].text), _COMMAND_ENDED)
+        first, last = files[0], files[-1]
+        if self._has(last, _HAS_BACKGROUND) and not processes.is_here(last.host or ""):
+            return False
+        self._has_command_ended = self._has(last, _COMMAND_ENDED) and not self._has(first, _TASK)
         if self._has_command_ended:
             return True
-        ranks = [n for n in files if has_line(self._stored.path(n.text), b'"is_rank":true')]
-        outliving = [n for n in ranks if files[0] in ranks[:1] or n.time > self._written[files[0]]]
-        return all(map(self._has_ended, [files[0], *outliving]))
+        # A process that has called exec is known by its last file.
+        leaders = {(name.host, name.pid): name for name in files if self._has(name, _LEADER)}
+        script = None if self._has(first, _RANK) else leaders[first.host, first.pid]
+        ended = self._written[script] if script else 0.0  # Its end is that of its ranks too.
+        awaited = (n for n in leaders.values() if n is script or self._written[n] > ended)
+        return all(map(self._has_ended, awaited))
 
     def is_over(self) -> bool:
-        directory = self.directory
-        if liveness.has_living_owner(directory) or liveness.has_living_writer(
-            directory, self._written
-        ):
+        is_owned = liveness.has_living_owner(self.directory)
+        if is_owned or liveness.has_living_writer(self.directory, self._written):
             return False
         return self.age > pruning.ABANDONED_DAYS or self._has_recorded_end()
 
     def remove(self) -> None:
         stored = self._stored
         user_directories.remove(stored.names)
-        for path in (
-            *(stored.path(n.text) for n in stored.names),
-            *stored.marker_paths,
-            stored.summary_path,
-        ):
+        records = (stored.path(name.text) for name in stored.names)
+        for path in (*records, *stored.marker_paths, stored.summary_path):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
         if stored.label:
@@ -106,15 +108,14 @@ def _own_runs(pattern: str | None) -> Iterator[StoredRun]:
             # %j must not stand for a directory that the user has named.
             is_ours = directory in (out_pattern.for_job(pattern, j) for j in (None, *stored.jobs))
             owners = {status.st_uid for _, status in stored.statuses()}
-            if is_ours and owners <= {os.geteuid()}:
+            # A name without a run's id may be the job's own, such as shard-1-8.jsonl.
+            if is_ours and layout.RUN_ID.fullmatch(stored.label) and owners <= {os.geteuid()}:
                 yield stored
 
 
 def _prune(limits: Limits, spared: str, deadline: float) -> None:
     pattern, days = limits.out_pattern, limits.keep_days or float("inf")
-    has_own_directories = not pattern or out_pattern.for_job(pattern, "0") != out_pattern.for_job(
-        pattern, "1"
-    )
+    has_own_directories = not pattern or len({out_pattern.for_job(pattern, j) for j in "01"}) > 1
     candidates = []
     for stored in _own_runs(pattern):
         if stored.label != spared:

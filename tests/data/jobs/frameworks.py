@@ -118,5 +118,44 @@ def spawn(fault=None):
     torch.multiprocessing.spawn(spawned, (fault,), nprocs=2)
 
 
+def in_trial(rank, trial):
+    import time
+
+    import torch
+
+    store = f"file://{os.getcwd()}/store{trial}"
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+    for number in range(3 if trial else 20):
+        torch.distributed.barrier() if trial else torch.distributed.all_reduce(torch.ones(1))
+        time.sleep(7 if (trial, rank, number) == (1, 1, 0) else 0.4)  # late
+    torch.distributed.destroy_process_group()
+
+
+def sweep():
+    """Two worlds at once. Only rank 1 of the second is late."""
+    import torch
+
+    trial = int(bool(child := os.fork()))
+    torch.multiprocessing.start_processes(in_trial, (trial,), nprocs=2, start_method="fork")
+    if child:
+        os.waitpid(child, 0)
+
+
+def in_two_worlds(local_rank):
+    import torch
+
+    for number, rank in enumerate([1 - local_rank, local_rank]):
+        store = f"file://{os.getcwd()}/store{number}"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        step() if number else torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+
+
+def regroup():
+    import torch
+
+    torch.multiprocessing.start_processes(in_two_worlds, nprocs=2, start_method="fork")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -229,11 +229,6 @@ void fg_reporter_start(const char *occasion)
     reporter_ends_ms = now_ms + option("reporter_takes", 0);
 }
 
-void fg_message_request_hook(uint64_t key)
-{
-    (void)key;
-}
-
 enum fg_helper_state fg_reporter_poll(void)
 {
     return now_ms < reporter_ends_ms ? FG_HELPER_RUNS : FG_HELPER_IDLE;
