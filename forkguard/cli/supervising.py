@@ -126,7 +126,8 @@ def run_job(
             return error.status
 
     if _has_fail_level(settings):
-        import_module("forkguard.cli.summary")  # The job may uninstall forkguard.
+        for name in ("cli.summary", "records.ends"):  # The job may uninstall forkguard.
+            import_module(f"forkguard.{name}")
     earlier, hook = _earlier_files(run), None
     if settings.on_finding:
         from forkguard.cli.on_finding import Dispatcher

@@ -128,10 +128,15 @@ def rows(bench: Bench) -> Iterator[Row]:
         yield ratio("fork + wait in Python, on one core", guarded_forks, plain, 50)
         for name, prefix in alternatives.items():
             yield ratio(f"... under {name}", functools.partial(forks, 20, *prefix), plain, 3)
-    yield ratio("fork + wait in Python, on any core", guarded_forks, plain, 30)
+    yield ratio("fork + wait in Python, on any core", guarded_forks, plain, 100)
+    bench.output(["cc", "-shared", "-o", "empty.so", bench.write("empty.c", "int nothing;")])
+    empty = {**guarded, "LD_PRELOAD": str(bench.directory / "empty.so")}
+    with_empty = functools.partial(forks, 300, environment=empty)
+    yield ratio("... with an empty library in the shim's place", with_empty, plain, 100)
 
     start = [sys.executable, "-c", "pass"]
-    yield ratio("Python start-up", bench.timed(start, guarded), bench.timed(start), 200)
+    yield ratio("Python start-up", bench.timed(start, guarded), bench.timed(start), 400)
+    yield ratio("... with an empty library", bench.timed(start, empty), bench.timed(start), 400)
     for name, prefix in alternatives.items():
         # `env` stands before both, as it does before the audit hook.
         under, bare = bench.timed([*prefix, *start]), bench.timed(["env", *start])

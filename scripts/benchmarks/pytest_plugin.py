@@ -26,4 +26,4 @@ def rows(bench: Bench) -> Iterator[Row]:
 
     yield compare("one empty test without the flag, to `-p no:forkguard`", [], one, 31)
     yield compare("one empty test with `--forkguard`", ["--forkguard"], one, 9)
-    yield compare("1,000 empty tests with `--forkguard`", ["--forkguard"], many, 5)
+    yield compare("1,000 empty tests with `--forkguard`", ["--forkguard"], many, 15)

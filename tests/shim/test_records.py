@@ -118,7 +118,7 @@ def test_after_sigkill_the_count_is_a_close_lower_bound(sandbox):
 def test_records_are_private_and_hold_no_arguments_or_variables(sandbox):
     job = sandbox.script("reap(os.fork())")
     sandbox.guard(PYTHON, job, "--token=hunter2", env={"SECRET": "hunter2"}, umask=0)
-    (file,) = sandbox.out.iterdir()
+    (file,) = sandbox.process_files()
     assert (stat.S_IMODE(sandbox.out.stat().st_mode), stat.S_IMODE(file.stat().st_mode)) == (
         0o700,
         0o600,
@@ -128,7 +128,7 @@ def test_records_are_private_and_hold_no_arguments_or_variables(sandbox):
 
 def test_tools_that_never_fork_leave_no_file(sandbox):
     sandbox.guard("sh", "-c", "for n in $(seq 200); do /bin/true; done")
-    assert len(list(sandbox.out.iterdir())) == 1
+    assert len(sandbox.process_files()) == 1
 
 
 def test_report_alone_finds_the_last_run(sandbox):

@@ -114,7 +114,7 @@ def test_10000_safe_forks_are_silent_counted_and_take_little_room(sandbox):
     result = sandbox.guard(PYTHON, job)
     assert (result.returncode, result.stderr) == (0, "")
     assert [fork["count"] for fork in sandbox.report()["forks"]] == [10_000]
-    (record_file,) = sandbox.out.iterdir()
+    (record_file,) = sandbox.process_files()
     assert record_file.stat().st_size < 20_000
 
 

@@ -249,6 +249,10 @@ class Sandbox:
         (only,) = self.report()["findings"]
         return only
 
+    def process_files(self):
+        """The record files, without the one in which `run` notes the job's end."""
+        return [p for p in self.out.glob("*.jsonl") if b'"observer"' not in p.read_bytes()[:30]]
+
     def records(self, kind):
         lines = [
             line for path in self.out.glob("*.jsonl") for line in path.read_bytes().splitlines()

@@ -26,5 +26,11 @@ def write_records(run: Run, records: Iterable[dict[str, object]], extension: str
     host, now = os.uname().nodename.replace("/", "_"), time.time_ns() // 1000
     name = f"{names.in_name(run.id)}+{host}-{os.getpid()}-{now}.{extension}"
     path = os.path.join(run.directory, name)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        file.write("".join(f"{json.dumps(record)}\n" for record in records))
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with open(descriptor, "w") as file:
+            file.write("".join(f"{json.dumps(record)}\n" for record in records))
+    except OSError:  # On a full disk, a report would complain of the empty file.
+        if not os.path.getsize(path):
+            os.unlink(path)
+        raise
