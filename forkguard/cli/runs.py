@@ -17,7 +17,7 @@ from forkguard.config.documents import nearest
 from forkguard.diagnosis import run_summary
 from forkguard.diagnosis.run_summary import Summary
 from forkguard.errors import InputError, SettingError
-from forkguard.records.runs.listing import StoredRun
+from forkguard.records.runs.listing import StoredRun, is_job
 from forkguard.render import runs as render
 
 _SECONDS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -95,6 +95,8 @@ def main(arguments: list[str]) -> int:
         if since <= run.started < until
         and options.user in (None, render.user_of(run), str(run.uid))
     ]
+    for run in runs if options.job else ():
+        run.jobs.sort(key=lambda job: not is_job(job, options.job))
     if options.problem:
         for run in runs:
             run.findings = [one for one in run.findings if one.problem == options.problem]

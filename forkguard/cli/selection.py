@@ -67,12 +67,21 @@ def find(
     return found
 
 
+def _of_job(files: list[RecordFile], job: str) -> list[RecordFile]:
+    """One run may have submitted many jobs."""
+    own = [file for file in files if listing.is_job((file.header and file.header.job) or job, job)]
+    if len(own) < len(files):
+        from forkguard.diagnosis.stalls import worlds
+
+        worlds.drop_others_stalls([file.journal for file in own if file.journal])
+    return own
+
+
 def _read_found(found: list[listing.StoredRun], job: str | None) -> Selection:
     with terminal.showing_progress():
         files = [file for run in found for file in reader.read_named(run.directory, run.names)]
     if job and any(listing.is_job(header.job or "", job) for header in headers_of(files)):
-        # One run may have submitted many jobs.
-        files = [f for f in files if listing.is_job((f.header and f.header.job) or job, job)]
+        files = _of_job(files, job)
     if not headers_of(files):
         cause = next(
             filter(None, (file.obstacle for file in files)), "no guarded process wrote there"

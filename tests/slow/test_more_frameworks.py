@@ -50,3 +50,10 @@ def test_lightning_names_the_rank_that_raised(sandbox, strategy):
     run_alone(sandbox, *sandbox.guarded(), "python", JOB, "lightning", strategy, "bad")
     ending = sandbox.report()["ended_by"]
     assert (ending["kind"], ending["ranks"]) == ("rank-exception", [1])
+
+
+def test_a_job_is_not_reported_for_the_stall_of_another_in_its_run(sandbox):
+    jobs = f"for n in 0 1; do FORKGUARD_JOB=j$n python {JOB} trial $n & done; wait"
+    run_alone(sandbox, *sandbox.guarded_with("--stall-after", 3), "sh", "-c", jobs)
+    healthy, late = (sandbox.report("records", "--job", name)["findings"] for name in ("j0", "j1"))
+    assert (healthy, [found["ranks"] for found in late]) == ([], [[1]])

@@ -107,14 +107,6 @@ def findings(files: Sequence[RecordFile]) -> list[Finding]:
     return [found for same in by_run.values() for found in _of_run(same)]
 
 
-def _without_others_stalls(journal: Journal) -> Journal:
-    """Every world of a run dumps for a stall in any of them."""
-    own: set[int | None] = {event.stall for event in journal.events}
-    own |= {d.stall for d in journal.dumps if d.waiting and d.limit and d.waited >= d.limit}
-    journal.dumps = [dump for dump in journal.dumps if dump.stall is None or dump.stall in own]
-    return journal
-
-
 class StallCache:
     """The stalls of one running job, each among the ranks of its own world."""
 
@@ -142,7 +134,8 @@ class _WorldCache:
 
     def findings(self, files: Sequence[RecordFile], newest: int, has_others: bool) -> list[Finding]:
         self._drop_from(files)
-        journal = _without_others_stalls(journal_of(files)) if has_others else journal_of(files)
+        journal = journal_of(files)
+        worlds.drop_others_stalls([journal] if has_others else [])
         if not (journal.events or journal.dumps or journal.idle):
             return self._earlier
         history, current = _history(files, journal), dict(episodes.numbered(journal))

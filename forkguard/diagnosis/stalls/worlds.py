@@ -6,6 +6,7 @@ from typing import Hashable, Iterator, Sequence
 
 from forkguard.diagnosis.coverage import headers_of
 from forkguard.diagnosis.grouping import group_by
+from forkguard.records.dumps import Journal
 from forkguard.records.reader import RecordFile
 
 
@@ -41,3 +42,12 @@ def split(files: Sequence[RecordFile]) -> dict[Hashable, list[RecordFile]]:
         }
         worlds.update(parts if len(parts) > 1 else {job: own})
     return worlds
+
+
+def drop_others_stalls(journals: Sequence[Journal]) -> None:
+    """Every world of a run dumps for a stall in any of them. These are one world's journals."""
+    own: set[int | None] = {None, *(event.stall for one in journals for event in one.events)}
+    dumps = (dump for journal in journals for dump in journal.dumps)
+    own |= {d.stall for d in dumps if d.waiting and d.limit and d.waited >= d.limit}
+    for journal in journals:
+        journal.dumps = [dump for dump in journal.dumps if dump.stall in own]

@@ -133,12 +133,15 @@ def in_trial(rank, trial):
 
 def sweep():
     """Two worlds at once. Only rank 1 of the second is late."""
-    import torch
-
-    trial = int(bool(child := os.fork()))
-    torch.multiprocessing.start_processes(in_trial, (trial,), nprocs=2, start_method="fork")
+    trial(bool(child := os.fork()))
     if child:
         os.waitpid(child, 0)
+
+
+def trial(number):
+    import torch
+
+    torch.multiprocessing.start_processes(in_trial, (int(number),), nprocs=2, start_method="fork")
 
 
 def in_two_worlds(local_rank):
