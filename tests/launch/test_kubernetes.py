@@ -58,7 +58,7 @@ def test_a_hung_pytorchjob(sandbox, shares_records):
         pod_script(f"train-{role.lower()}-0", rank, specs[role]["template"], shares_records)
         for rank, role in enumerate(specs)
     ]
-    # Without a shared volume no rank can end the job, so it is deleted, as its user would.
+    # Without a shared volume the kill takes ten limits, so the job is deleted before that.
     logs = "cat train-*.log"
     cluster = "\n".join(
         [
