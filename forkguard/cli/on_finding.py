@@ -26,9 +26,11 @@ def _identity(finding: Finding, findings: Sequence[Finding]) -> Hashable:
     if finding.fork:
         first = finding.fork.first
         return finding.problem, finding.severity, first.action, finding.where or first.through
-    stalls = sum(one.total for one in findings if one.stall and one.ranks == finding.ranks)
-    is_open = finding.stall and finding.severity == "error"
-    return finding.problem, finding.severity, finding.ranks, is_open and stalls
+    if not finding.stall:
+        return finding.problem, finding.ranks, finding.where
+    if finding.severity == "error":
+        return finding.ranks, sum(f.total for f in findings if f.stall and f.ranks == finding.ranks)
+    return finding.ranks, tuple(entry.call.where for entry in finding.stall.waiting[:1])
 
 
 def _tell(run: runs.Run, settings: Settings, stalls: Sequence[Finding] | None) -> None:

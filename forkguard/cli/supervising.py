@@ -111,6 +111,7 @@ def _earlier_files(run: runs.Run) -> set[str]:
     with contextlib.suppress(OSError):
         if run.id == runs.inherited_id():
             listed = names.of_run(run.directory, run.id, run.joined)
+            # This process may have noted that its command cannot be guarded.
             return {name.text for name in listed if name.time and name.pid != os.getpid()}
     return set()
 
