@@ -96,6 +96,10 @@ def test_each_installation_is_complete_and_reports_and_fixes_the_abort(sandbox, 
     assert files_under(installed) == {*tracked.splitlines(), "libforkguard.so"}
 
     forkguard = root / "bin/forkguard"
+    example = shutil.copy(REPOSITORY / "examples/deadlock.py", sandbox.directory)
+    first = sandbox.run(forkguard, "run", PYTHON, example)  # the README's first command
+    assert (first.returncode, "(fork-deadlock; 1 fork)" in first.stderr) == (0, True)
+
     job = shutil.copy(JOBS / "loader_job.py", sandbox.write("my job/train.py", ""))
     died = sandbox.run(*efa, forkguard, "run", "--out", sandbox.out, *MAIN_JOB, job)
     assert died.returncode != 0
