@@ -9,7 +9,6 @@ from forkguard.cli.common import say, write
 from forkguard.config import hook, settings
 from forkguard.diagnosis.model import Finding
 from forkguard.diagnosis.stalls import control_files
-from forkguard.diagnosis.stalls.monitor import Monitor
 from forkguard.records import runs
 from forkguard.render import stall_text
 
@@ -18,6 +17,8 @@ _POLLS_AT_STOP = 4  # The ranks end 0.8 s after SIGTERM: see csrc/stalls/watchdo
 
 
 def _report_stall(run: runs.Run, occasion: str, verbose: bool) -> list[Finding]:
+    from forkguard.diagnosis.stalls.monitor import Monitor  # It needs psutil, and a fork does not.
+
     reported = []
 
     def report(finding: Finding) -> None:

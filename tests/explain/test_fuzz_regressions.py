@@ -51,3 +51,15 @@ def test_wide_spans_of_ranks_in_a_log(sandbox):
     result = sandbox.run(*LIMITS, FORKGUARD, "explain", log)
     assert result.returncode in (0, 1) and result.stderr == ""
     assert "efa-fork-abort" in result.stdout
+
+
+def test_a_label_past_the_limit_is_no_rank(sandbox):
+    log = sandbox.write("job.log", "forkguard[1048577]: waits in MPI_Barrier (stall), waiting\n")
+    assert len(sandbox.run(FORKGUARD, "explain", log, "--format", "json").stdout) < 10_000
+
+
+def test_a_huge_world_that_a_process_joined_does_not_exhaust_memory(sandbox):
+    joined = {"type": "rank", "time_us": 1, "rank": 0, "world_size": 2**40, "is_rank": True}
+    lines = (json.dumps(record) for record in (joined, {**AUTHOR, "type": "dump", "dump": 1}))
+    sandbox.write(f"records/{FORKING_RANK.name}", FORKING_RANK.read_text() + "\n".join(lines))
+    assert sandbox.run(*LIMITS, FORKGUARD, "report", sandbox.out).stderr == ""

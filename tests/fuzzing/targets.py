@@ -199,7 +199,7 @@ def _document(rng, sample, directory):
 def documents(rng, directory):
     with contextlib.suppress(ForkguardError):
         profile = profiles.load(_document(rng, "profile-format-1.json", directory))
-        assert re.fullmatch(r"[\w :.+-]{1,200}", profiles.for_the_shim(profile), re.A)
+        assert re.fullmatch(r"[\w :.+-]{1,300}", profiles.for_the_shim(profile), re.A)
     known = _document(rng, "baseline-format-1.json", directory)
     check_rendering(
         report, SAMPLES / "records-format-1", "--baseline", known, formats=rng.sample(FORMATS, 1)

@@ -172,7 +172,9 @@ def test_a_projects_file_cannot_name_a_command(sandbox):
 
 def test_install_and_env_take_the_command_too(sandbox):
     installs = f"import forkguard; forkguard.install(assume='efa', on_finding={APPENDS!r})"
-    sandbox.run(PYTHON, sandbox.script(installs + PRELUDE + ONE_LINE), env=IMPORTABLE)
+    bare = sandbox.directory / "bare"  # The job's Python has none of our dependencies.
+    sandbox.run(PYTHON, "-m", "venv", "--without-pip", bare)
+    sandbox.run(bare / "bin/python", sandbox.script(installs + PRELUDE + ONE_LINE), env=IMPORTABLE)
     job = sandbox.script(PRELUDE + ONE_LINE)
     script = f'eval "$(forkguard env --assume efa)"; python {job}'
     sandbox.run("sh", "-c", script, env={"FORKGUARD_ON_FINDING": APPENDS})

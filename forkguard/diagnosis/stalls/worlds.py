@@ -12,7 +12,7 @@ from forkguard.records.reader import RecordFile
 
 def _is_whole(files: Sequence[RecordFile]) -> bool:
     headers = headers_of(files)
-    return sorted(header.rank or 0 for header in headers) == list(range(headers[0].world_size or 0))
+    return len({header.rank for header in headers}) == len(headers) == headers[0].world_size
 
 
 def _torch_worlds(files: Sequence[RecordFile]) -> Iterator[tuple[Hashable, list[RecordFile]]]:

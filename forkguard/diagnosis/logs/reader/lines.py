@@ -7,6 +7,7 @@ import json
 import re
 from typing import TYPE_CHECKING, Iterable, Iterator, NamedTuple, Pattern, Sequence
 
+from forkguard._util.ranks import MAX_WORLD_SIZE
 from forkguard.diagnosis.logs.reader import prefixes
 from forkguard.diagnosis.logs.reader.prefixes import DATE, OPEN_MPI_TAG, TIME, TIMESTAMP
 
@@ -84,7 +85,7 @@ def _from_json(raw: str) -> tuple[str, int | None]:
     if not messages:
         return "" if _JSON_SYNTAX.match(raw) else raw, None
     ranks = _JSON_RANK.findall(raw)
-    return _cleaned("\n".join(messages)), int(ranks[0]) if len(ranks) == 1 else None
+    return _cleaned("\n".join(messages)), _as_rank(ranks[0]) if len(ranks) == 1 else None
 
 
 def _split_joined(text: str) -> list[str]:
@@ -101,6 +102,10 @@ def _split_joined(text: str) -> list[str]:
     return parts
 
 
+def _as_rank(digits: str) -> int | None:
+    return int(digits) if int(digits) < MAX_WORLD_SIZE else None
+
+
 def _without_prefixes(text: str, line: Line) -> Line:
     """The last label gives the rank, since it comes from the innermost launcher."""
     rank, is_global, is_ours = line.rank, line.is_rank_global, False
@@ -112,7 +117,7 @@ def _without_prefixes(text: str, line: Line) -> Line:
         at = prefix.end()
         is_ours = is_ours or kind in ("forkguard", "shim")
         if kind and kind != "forkguard":
-            rank, has_label = int(prefix[kind]), True
+            rank, has_label = _as_rank(prefix[kind]), True
             is_global = kind not in ("torchrun", "srun", "hydra")
     return Line(line.number, text[at:], rank, is_global, is_ours)
 
