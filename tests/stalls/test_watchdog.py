@@ -343,6 +343,7 @@ LOW_CPU_JOB = """
 
     world.Barrier()
     stall_limit.apply()
+    world.Barrier()  # apply() writes in the directory that rank 0 may delete.
     if world.rank == 0 or sys.argv[1] == "farm":
         globals()[sys.argv[1]]()
     world.Barrier()
