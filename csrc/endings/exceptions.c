@@ -196,13 +196,8 @@ static void *sys_excepthook(void *module, void *const *arguments, ssize_t count)
 /* A spawned worker catches its own SystemExit, and calls sys.exit again with that status. */
 static bool is_repeated_exit(void)
 {
-    static struct fg_frame caller;
     FG_SCOPED const struct fg_held held = fg_enter();
-    struct fg_python_walk walk = fg_python_walk(fg_python_own_thread());
-    if (!fg_python_step(&walk, &caller))
-        return false;
-    fg_python_read_position(&walk, &caller);
-    return strcmp(caller.function, "spawn_main") == 0;
+    return fg_python_is_in("spawn_main");
 }
 
 /* Hydra and torch.multiprocessing catch the exception, print it and call sys.exit. */

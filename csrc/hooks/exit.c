@@ -36,11 +36,11 @@ static void withdraw_deadlock(const struct fg_inheritance *child)
 /* A plain tool may have sandboxed itself so that an open would kill it. Its parent sees its end. */
 static bool is_end_of_interest(void)
 {
+    if (fg_is_in_ray() && !fg_records_are_of_rank()) /* Ray ends its workers with status 1. */
+        return false;
     const bool is_in_job =
         (fg_process.place.rank >= 0 && !fg_process.is_forked && fg_has_job_library()) ||
         (is_python && fg_records_are_of_rank());
-    if (fg_is_in_ray() && !fg_records_are_of_rank()) /* Ray ends its workers with status 1. */
-        return false;
     return fg_settings.is_enabled && fg_records_are_kept() && !fg_lock_is_held_here() &&
            (is_in_job || fg_has_reaped() || (fg_is_slurm_task() && (is_python || fg_is_shell())));
 }

@@ -1,7 +1,5 @@
 #include "hooks/torch_cuda.h"
 
-#include <string.h>
-
 #include "adapters/cuda.h"
 #include "base/lock.h"
 #include "loader/dynamic.h"
@@ -15,13 +13,8 @@ static void *python_true;
 /* torch also asks in order to skip CUDA quietly, as when it seeds a worker. */
 static bool is_starting_cuda(void)
 {
-    static struct fg_frame frame;
     FG_SCOPED const struct fg_held held = fg_lock();
-    struct fg_python_walk walk = fg_python_walk(fg_python_own_thread());
-    if (!fg_python_step(&walk, &frame))
-        return false;
-    fg_python_read_position(&walk, &frame);
-    return strcmp(frame.function, "_lazy_init") == 0;
+    return fg_python_is_in("_lazy_init");
 }
 
 static void *is_in_bad_fork(void *module, void *unused)

@@ -233,8 +233,10 @@ void fg_message_diagnosis(enum fg_problem problem, const struct fg_site_details 
     struct fg_text text = fg_message_begin(NULL);
     add_headline(&text, problem, details);
     add_place(&text, "at", details->at, details->source);
-    if (fg_process.place.rank < 0 && !details->child.pid && fg_ray_worker_name())
-        add_place(&text, "worker", fg_ray_worker_name(), "");
+    const bool is_unnamed = fg_process.place.rank < 0 && !details->child.pid;
+    const char *worker = is_unnamed ? fg_ray_worker_name() : NULL;
+    if (worker)
+        add_place(&text, "worker", worker, "");
     fg_message_next_line(&text, "through");
     fg_text_printable(&text, details->route.text);
     add_stack(&text, details);

@@ -48,8 +48,9 @@ def main(directory: str, run_id: str, occasion: str, verbose: str = "") -> None:
     """`occasion` is "stall", "idle", "stop" or "finding"."""
     run = runs.locate(run_id, directory)
     stalls = [] if occasion == "finding" else _report_stall(run, occasion, bool(verbose))
-    if isinstance(hook.inherited(), hook.Hook):
+    inherited = hook.inherited()
+    if isinstance(inherited, hook.Hook):
         from forkguard.cli.on_finding import tell_of_new_findings
 
-        chosen = settings.resolve({"on_finding": hook.inherited()}, complain=lambda e: say(str(e)))
+        chosen = settings.resolve({"on_finding": inherited}, complain=lambda e: say(str(e)))
         tell_of_new_findings(run, chosen, stalls)

@@ -161,6 +161,16 @@ void fg_python_read_position(const struct fg_python_walk *walk, struct fg_frame 
     frame->line = line > 0 ? line : 0;
 }
 
+bool fg_python_is_in(const char *function)
+{
+    static struct fg_frame innermost;
+    struct fg_python_walk walk = fg_python_walk(fg_python_own_thread());
+    if (!fg_python_step(&walk, &innermost))
+        return false;
+    fg_python_read_position(&walk, &innermost);
+    return strcmp(innermost.function, function) == 0;
+}
+
 void fg_frame_copy(struct fg_frame *into, const struct fg_frame *frame)
 {
     into->line = frame->line;

@@ -30,6 +30,9 @@ struct fg_python_walk fg_python_walk(uintptr_t thread);
 bool fg_python_step(struct fg_python_walk *walk, struct fg_frame *frame);
 void fg_python_read_position(const struct fg_python_walk *walk, struct fg_frame *frame);
 
+/* Whether this thread's innermost frame is of a function with this name. */
+bool fg_python_is_in(const char *function);
+
 void fg_frame_copy(struct fg_frame *into, const struct fg_frame *frame);
 void fg_frame_write(const struct fg_frame *frame, const char *key, struct fg_text *json);
 

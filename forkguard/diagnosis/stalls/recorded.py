@@ -135,7 +135,8 @@ class _WorldCache:
     def findings(self, files: Sequence[RecordFile], newest: int, has_others: bool) -> list[Finding]:
         self._drop_from(files)
         journal = journal_of(files)
-        worlds.drop_others_stalls([journal] if has_others else [])
+        if has_others:
+            worlds.drop_others_stalls([journal])
         if not (journal.events or journal.dumps or journal.idle):
             return self._earlier
         history, current = _history(files, journal), dict(episodes.numbered(journal))

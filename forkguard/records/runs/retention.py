@@ -39,8 +39,9 @@ class _Candidate:
     def __init__(self, stored: StoredRun) -> None:
         self._stored, self.directory = stored, stored.directory
         self._has_command_ended = False
-        self._written = {name: status.st_mtime for name, status in stored.statuses()}
-        self.size = sum(status.st_size for _, status in stored.statuses())
+        statuses = list(stored.statuses())
+        self._written = {name: status.st_mtime for name, status in statuses}
+        self.size = sum(status.st_size for _, status in statuses)
         times = [*self._written.values(), *map(layout.modified, stored.marker_paths)]
         self.age = days_since(max(times, default=0.0))
 

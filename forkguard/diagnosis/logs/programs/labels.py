@@ -55,6 +55,8 @@ def writers(matches: Matches, messages: Sequence[Match]) -> tuple[int, ...]:
 
 def failed_ranks(matches: Matches, messages: Sequence[Match], expected: str) -> tuple[int, ...]:
     """Return the ranks that wrote the messages, or else those whose death_type is `expected`."""
+    if ranks := writers(matches, messages):
+        return ranks
     deaths = outcome.rank_deaths(matches) if expected == "abort" else outcome.first_deaths(matches)
     dead = ranks_named(death for death in deaths if outcome.death_type(death) == expected)
-    return writers(matches, messages) or tuple(sorted(dead))
+    return tuple(sorted(dead))
