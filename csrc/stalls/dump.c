@@ -8,7 +8,6 @@
 #include "stalls/calls/channels.h"
 #include "stalls/calls/groups.h"
 #include "stalls/calls/pace.h"
-#include "stalls/calls/requests.h"
 #include "stalls/calls/sites.h"
 #include "stalls/children.h"
 #include "stalls/watchdog.h"
@@ -81,16 +80,15 @@ const char *fg_doing_name(enum fg_doing doing)
     return names[doing];
 }
 
-/* The calls that the wait is for: its requests, or else the call itself. */
+/* The calls that the wait is for: its requests, and last the call itself if it has a group. */
 static void write_awaited(const struct fg_call_wait *wait, struct fg_text *json)
 {
     fg_json_open(json, "awaited", '[');
-    const size_t count = wait->slot ? MIN(wait->slot->request_count, FG_MAX_AWAITED) : 0;
-    for (size_t i = 0; i < count; i++) {
-        const struct fg_call *call = fg_request_find(wait->slot->requests[i]);
-        if (call && call->state == FG_ENQUEUED)
-            fg_call_write_row(call, json);
-    }
+    const struct fg_call *calls[FG_MAX_AWAITED];
+    const size_t count =
+        wait->slot ? fg_call_list_awaited(wait->slot, wait->first_request, calls) : 0;
+    for (size_t i = 0; i < count; i++)
+        fg_call_write_row(calls[i], json);
     if (wait->call.group)
         fg_call_write_row(&wait->call, json);
     fg_json_close(json, ']');

@@ -27,17 +27,23 @@ int64_t fg_thread_cpu_ns(pid_t thread)
 }
 
 /* A loop of polls is a wait if it does little else: it spends its CPU time on them, or sleeps. */
-static void time_polls(struct fg_slot_timer *timer, const struct fg_call_slot *slot, int64_t now_ms,
+static void time_polls(struct fg_slot_timer *timer, struct fg_call_slot *slot, int64_t now_ms,
                        int64_t elapsed_ms)
 {
     if (slot->polls == timer->polls && !timer->polling_since_ms)
         return;
+    if (__atomic_load_n(&slot->has_poll, __ATOMIC_ACQUIRE)) {
+        timer->poll = slot->poll;
+        __atomic_store_n(&slot->has_poll, false, __ATOMIC_RELEASE);
+    }
     const int64_t cpu_ns = fg_thread_cpu_ns(slot->thread), used_ns = cpu_ns - timer->cpu_ns;
     const bool has_worked = timer->polling_since_ms && used_ns > elapsed_ms * IDLE_NS_PER_MS &&
                             used_ns > 2 * (slot->polling_ns - timer->polling_ns);
     timer->polled_ms = slot->polls != timer->polls ? now_ms : timer->polled_ms;
-    if (has_worked || !timer->polling_since_ms || timer->since_ms == now_ms)
+    if (has_worked || !timer->polling_since_ms || timer->since_ms == now_ms) {
         timer->polling_since_ms = now_ms;
+        timer->first_request = slot->request_count;
+    }
     if (now_ms - timer->polled_ms > LONGEST_SLEEP_BETWEEN_POLLS_MS)
         timer->polling_since_ms = 0;
     timer->polls = slot->polls;
@@ -128,15 +134,21 @@ static void choose_wait(struct fg_waits *waits)
         const bool is_in_call = timer->sequence & 1;
         if (!is_in_call && !is_polling(timer))
             continue;
-        const struct fg_call call = slot->call;
+        const struct fg_call call = is_in_call ? slot->call : timer->poll;
         const bool is_listener = is_for_a_message(call.kind) && !slot->is_main;
         const int64_t began_ms = is_in_call ? timer->since_ms : timer->polling_since_ms;
         int64_t since_ms = is_listener ? MAX(began_ms, waits->asleep_since_ms) : began_ms;
         if (is_for_a_message(call.kind))
             since_ms = MAX(since_ms, waits->quiet_since_ms);
         if (!waits->current.id || (!is_listener && since_ms <= waits->current.since_ms))
-            waits->current = (struct fg_call_wait){
-                call, slot, timer->sequence + 1, timer->sequence, slot->thread, since_ms};
+            waits->current =
+                (struct fg_call_wait){call,
+                                      slot,
+                                      .id = timer->sequence + 1,
+                                      .sequence = timer->sequence,
+                                      .thread = slot->thread,
+                                      .since_ms = since_ms,
+                                      .first_request = is_in_call ? 0 : timer->first_request};
     }
 }
 

@@ -13,6 +13,7 @@ struct fg_call_wait {
     uint64_t sequence;               /* the slot's */
     pid_t thread;
     int64_t since_ms;
+    uint64_t first_request; /* The slot's earlier requests were polled before this wait. */
 };
 
 struct fg_waits {
@@ -26,8 +27,9 @@ struct fg_waits {
 
     /* Private to wait_timer.c. */
     struct fg_slot_timer {
-        uint64_t sequence, polls;
+        uint64_t sequence, polls, first_request;
         int64_t since_ms, polling_since_ms, polled_ms, polling_ns, cpu_ns;
+        struct fg_call poll;
     } slots[FG_MAX_CALL_SLOTS];
     struct fg_untracked_progress untracked;
     int64_t updated_ms, main_cpu_ns, caller_cpu_ns, still_since_ms, next_look_ms;

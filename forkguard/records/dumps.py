@@ -247,6 +247,8 @@ class Journal:
         if waiting and awaited and awaited[-1][:2] == waiting[:2]:  # The wait has the exact line.
             live = {"where": waiting.where, "source": waiting.source, "label": waiting.label}
             waiting = intern(awaited[-1]._replace(**live))  # type: ignore[arg-type]
+        if waiting and waiting.group:  # A loop of polls can wait for other calls besides.
+            awaited = (waiting, *(call for call in awaited if call != awaited[-1]))
         activity = optional(record, "activity", str)
         children = self._children.pop((author.process, required(record, "dump", int)), ())
         return Dump(
@@ -259,7 +261,7 @@ class Journal:
             is_overdue=bool(optional(record, "overdue", bool)),
             waiting=waiting,
             waited=_seconds(wait or {}, "waited_ms"),
-            awaited=(waiting,) if waiting and waiting.group else awaited,
+            awaited=awaited,
             log=self._read_log(reader, author),
             reason=optional(record, "reason", str),
             thread=optional(record, "thread", int),

@@ -59,13 +59,26 @@ def test_rank_never_gets_to_the_call(hang, program, way, call, ranks):
 
 @pytest.mark.parametrize(
     ("way", "call", "ranks"),
-    [("persistent", "MPI_Wait", 2), ("wait_all", "MPI_Waitall", 3), ("test_loop", "MPI_Test", 2)],
+    [
+        ("persistent", "MPI_Wait", 2),
+        ("wait_all", "MPI_Waitall", 3),
+        ("test_loop", "MPI_Test", 2),
+        ("test_each", "MPI_Test", 3),
+    ],
 )
 def test_request_has_the_line_that_posted_it(hang, program, way, call, ranks):
     stall = hang(ranks, program, way)
     assert (stall["ranks"], where(stall)) == ([1], place(SOURCE))
     assert waiting(stall) == [([0], call, place(SOURCE, f"{way} waits"))]
     assert f"mpi_stall.c:{line_of(SOURCE, f'{way} posts')}" in stall["evidence"][0]
+
+
+@pytest.mark.parametrize(
+    ("way", "ranks", "blamed"),
+    [("probe_and_test", 3, [1]), ("test_once_then_loop", 3, [1]), ("poll_two_ranks", 4, [1, 2])],
+)
+def test_loop_waits_for_all_that_it_polls_and_no_other_rank(hang, program, way, ranks, blamed):
+    assert hang(ranks, program, way)["ranks"] == blamed
 
 
 def test_holder_of_a_lock_is_blamed_and_not_its_target(hang, program):

@@ -115,10 +115,23 @@ static bool has_found(const struct fg_mpi_call *call, int result)
     return result == 0 && *(const int *)call->arguments[call->entry.function->flag];
 }
 
+/* "handle" stands in for the request that MPI does not give this call. No other may have it. */
+static void await_without_request(struct fg_call_slot *slot, uint64_t handle,
+                                  const struct fg_call *row)
+{
+    fg_request_keep(handle, row);
+    fg_call_await(slot, handle);
+}
+
 static int poll_for_message(const struct fg_mpi_call *call, struct fg_call_slot *slot,
                             struct fg_call *row)
 {
     fg_channel_number(row, false);
+    if (slot) {
+        row->site = fg_call_site_now(call->entry.caller);
+        const uint64_t handle = fg_hash_number(fg_hash_number(row->group, row->peer), row->site);
+        await_without_request(slot, handle, row);
+    }
     fg_poll_begin(slot, row, call->entry.caller);
     const int result = call_real(call);
     const bool is_taken = call->entry.function->action != FG_MPI_PROBE && has_found(call, result);
@@ -144,10 +157,8 @@ static int exchange(const struct fg_mpi_call *call, struct fg_call_slot *slot,
     post(slot, receive, call->entry.caller);
     fg_call_enter(slot, &(struct fg_call){send.name, .kind = FG_MESSAGE, .peer = -1},
                   call->entry.caller);
-    /* Two addresses of this thread's stand in for requests. */
-    fg_request_keep(slot->requests[0] = (uintptr_t)&slot->requests[0], &send);
-    fg_request_keep(slot->requests[1] = (uintptr_t)&slot->requests[1], receive);
-    slot->request_count = 2;
+    await_without_request(slot, (uintptr_t)&slot->requests[0], &send);
+    await_without_request(slot, (uintptr_t)&slot->requests[1], receive);
     const int result = call_real(call);
     fg_log_finish(send.ticket, result != 0);
     fg_log_finish(receive->ticket, result != 0);
@@ -195,19 +206,21 @@ static int complete(const struct fg_mpi_call *call, struct fg_call_slot *slot,
     const size_t all = request_count(call), count = MIN(all, FG_MAX_AWAITED);
     for (size_t i = count; i < all; i++)
         fg_request_finish(request_at(call, i), false);
-    for (size_t i = 0; i < count; i++)
-        slot->requests[i] = request_at(call, i);
     (function->flag ? fg_poll_begin : fg_call_enter)(slot, row, call->entry.caller);
-    slot->request_count = count;
+    uint64_t requests[FG_MAX_AWAITED];
+    for (size_t i = 0; i < count; i++) {
+        requests[i] = request_at(call, i);
+        fg_call_await(slot, requests[i]);
+    }
 
     const int result = call_real(call);
     const bool are_all_over =
         function->completes_all && (!function->flag || has_found(call, result));
     bool is_any_over = false;
     for (size_t i = 0; i < count; i++) {
-        const bool is_freed = request_at(call, i) != slot->requests[i];
+        const bool is_freed = request_at(call, i) != requests[i];
         if (is_freed || are_all_over)
-            is_any_over |= fg_request_finish(slot->requests[i], result != 0) || is_freed;
+            is_any_over |= fg_request_finish(requests[i], result != 0) || is_freed;
     }
     if (function->flag)
         fg_poll_end(slot, is_any_over);

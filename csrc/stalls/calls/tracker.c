@@ -1,5 +1,6 @@
 #include "stalls/calls/tracker.h"
 
+#include <string.h>
 #include <sys/param.h>
 
 #include "base/settings.h"
@@ -8,6 +9,7 @@
 #include "stalls/calls/gpu.h"
 #include "stalls/calls/groups.h"
 #include "stalls/calls/pace.h"
+#include "stalls/calls/requests.h"
 #include "stalls/calls/sites.h"
 #include "stalls/library_threads.h"
 #include "stalls/watchdog.h"
@@ -78,21 +80,16 @@ void fg_call_post(struct fg_call_slot *slot, struct fg_call *call, struct fg_cal
         fg_pace_step();
 }
 
-static void describe(struct fg_call_slot *slot, const struct fg_call *call, struct fg_caller caller)
-{
-    slot->call = *call;
-    slot->call.site = call->site ?: fg_call_site_now(caller);
-    slot->request_count = 0;
-    slot->label[0] = '\0';
-}
-
 void fg_call_enter(struct fg_call_slot *slot, const struct fg_call *call, struct fg_caller caller)
 {
     if (!slot)
         return;
     if (call->kind == FG_START)
         fg_library_threads_before_start();
-    describe(slot, call, caller);
+    slot->call = *call;
+    slot->call.site = call->site ?: fg_call_site_now(caller);
+    slot->request_count = 0;
+    slot->label[0] = '\0';
     slot->caller = caller;
     slot->entered_ns = fg_coarse_ns();
     __atomic_store_n(&slot->sequence, (slot->sequence + 1) | 1, __ATOMIC_RELEASE);
@@ -133,7 +130,12 @@ void fg_poll_begin(struct fg_call_slot *slot, const struct fg_call *call, struct
         return;
     const int64_t now_ns = fg_precise_ns();
     slot->entered_ns = now_ns - slot->polled_ns < SHORTEST_GAP_NS ? slot->polled_ns : now_ns;
-    describe(slot, call, caller);
+    if (__atomic_load_n(&slot->has_poll, __ATOMIC_ACQUIRE))
+        return;
+    slot->poll = *call;
+    slot->poll.site = call->site ?: fg_call_site_now(caller);
+    slot->label[0] = '\0';
+    __atomic_store_n(&slot->has_poll, true, __ATOMIC_RELEASE);
 }
 
 void fg_poll_end(struct fg_call_slot *slot, bool is_over)
@@ -145,6 +147,38 @@ void fg_poll_end(struct fg_call_slot *slot, bool is_over)
     slot->polled_ns = now_ns;
     slot->polls += !is_over;
     __atomic_store_n(&slot->sequence, slot->sequence + 2 * is_over, __ATOMIC_RELEASE);
+}
+
+static const struct fg_call *unfinished_call(uint64_t handle)
+{
+    const struct fg_call *call = fg_request_find(handle);
+    return call && call->state == FG_ENQUEUED ? call : NULL;
+}
+
+void fg_call_await(struct fg_call_slot *slot, uint64_t handle)
+{
+    if (!slot || !unfinished_call(handle))
+        return;
+    slot->requests[slot->request_count % FG_MAX_AWAITED] = handle;
+    __atomic_store_n(&slot->request_count, slot->request_count + 1, __ATOMIC_RELEASE);
+}
+
+size_t fg_call_list_awaited(const struct fg_call_slot *slot, uint64_t first,
+                            const struct fg_call *calls[FG_MAX_AWAITED])
+{
+    const uint64_t end = __atomic_load_n(&slot->request_count, __ATOMIC_ACQUIRE);
+    size_t count = 0;
+    for (uint64_t i = MAX(first, end - MIN(end, FG_MAX_AWAITED)); i < end; i++) {
+        const struct fg_call *call = unfinished_call(slot->requests[i % FG_MAX_AWAITED]);
+        size_t at = 0;
+        while (call && at < count && calls[at] != call && calls[at]->ticket <= call->ticket)
+            at++;
+        if (!call || (at < count && calls[at] == call))
+            continue;
+        memmove(&calls[at + 1], &calls[at], (count++ - at) * sizeof *calls);
+        calls[at] = call;
+    }
+    return count;
 }
 
 bool fg_calls_have_started(void)

@@ -24,15 +24,20 @@ struct fg_call_slot {
     int64_t entered_ns;
     pid_t thread;
     bool is_main;
-    struct fg_call call; /* the current call, or else the last call or poll */
-    size_t request_count;
-    char label[96]; /* the job's name for the current call's tensor */
+    struct fg_call call; /* the current call, or else the last one */
+    char label[96];      /* the job's name for the current call's tensor */
 
     /* Polls that found nothing, and the time in them and in the shortest gaps between them. */
     uint64_t polls;
     int64_t polling_ns, polled_ns;
+    /* A recent poll. The thread fills it in only while has_poll is false, and the watchdog reads it
+     * only while that is true, so a loop of different polls never shows a mix of two. */
+    struct fg_call poll;
+    bool has_poll;
 
-    uint64_t requests[FG_MAX_AWAITED]; /* that the call waits for: see requests.h */
+    /* A ring of the requests of the current call, or of the polls since the last one. Polls only
+     * add to it, since the watchdog may read it at any point of their loop. See requests.h. */
+    uint64_t request_count, requests[FG_MAX_AWAITED];
 };
 
 extern struct fg_call_slot *fg_call_slots; /* NULL until the first call */
@@ -61,6 +66,13 @@ void fg_call_end(struct fg_call_slot *slot, bool has_failed);
 /* Around a call that only tests whether a wait is over. A loop of them counts as a wait. */
 void fg_poll_begin(struct fg_call_slot *slot, const struct fg_call *call, struct fg_caller caller);
 void fg_poll_end(struct fg_call_slot *slot, bool is_over);
+
+/* Adds a request to those of the current call or loop of polls, unless it has finished. */
+void fg_call_await(struct fg_call_slot *slot, uint64_t handle);
+
+/* Lists the unfinished calls of the slot's requests from "first" on, each once, oldest first. */
+size_t fg_call_list_awaited(const struct fg_call_slot *slot, uint64_t first,
+                            const struct fg_call *calls[FG_MAX_AWAITED]);
 
 /* Counters of the progress that enters no slot. */
 extern struct fg_untracked_progress {

@@ -50,7 +50,7 @@ void persistent(void)
 }
 
 /* Rank 2 sends its message, and is idle as well. */
-void wait_all(void)
+static void receive_from_rank_2(void)
 {
     prepare_step();
     if (rank == 2) {
@@ -58,6 +58,11 @@ void wait_all(void)
         pause();
     }
     MPI_Irecv(&shared, 1, MPI_INT, 2, 0, WORLD, &requests[0]);
+}
+
+void wait_all(void)
+{
+    receive_from_rank_2();
     MPI_Irecv(&value, 1, MPI_INT, 1, 0, WORLD, &requests[1]); /* wait_all posts */
     MPI_Waitall(2, requests, (MPI_Status[2]){0});             /* wait_all waits */
 }
@@ -75,6 +80,51 @@ void probe_loop(void)
     prepare_step();
     for (; !is_done; usleep(1000))
         MPI_Iprobe(1, 0, WORLD, &is_done, MPI_STATUS_IGNORE); /* probe_loop waits */
+}
+
+/* In these two, the last poll before each sleep is of a request that has finished. */
+
+void test_each(void)
+{
+    receive_from_rank_2();
+    MPI_Irecv(&value, 1, MPI_INT, 1, 0, WORLD, &requests[1]); /* test_each posts */
+    for (;; usleep(1000)) {
+        for (int i = 1; i >= 0; i--)
+            MPI_Test(&requests[i], &is_done, MPI_STATUS_IGNORE); /* test_each waits */
+    }
+}
+
+void probe_and_test(void)
+{
+    receive_from_rank_2();
+    for (;; usleep(1000)) {
+        MPI_Iprobe(1, 0, WORLD, &is_done, MPI_STATUS_IGNORE);
+        MPI_Test(requests, &is_done, MPI_STATUS_IGNORE);
+    }
+}
+
+/* Rank 2 never sends this message, but rank 0 asks for it only once. */
+void test_once_then_loop(void)
+{
+    receive_from_rank_2();
+    MPI_Wait(requests, MPI_STATUS_IGNORE);
+    MPI_Irecv(&shared, 1, MPI_INT, 2, 0, WORLD, &requests[0]);
+    MPI_Irecv(&value, 1, MPI_INT, 1, 0, WORLD, &requests[1]);
+    MPI_Test(&requests[0], &is_done, MPI_STATUS_IGNORE);
+    for (;; usleep(150000))
+        MPI_Test(&requests[1], &is_done, MPI_STATUS_IGNORE);
+}
+
+/* Ranks 1 and 2 could each end this loop. Rank 3 could not. */
+void poll_two_ranks(void)
+{
+    if (rank)
+        pause();
+    MPI_Irecv(&value, 1, MPI_INT, 1, 0, WORLD, requests);
+    for (;;) {
+        MPI_Test(requests, &is_done, MPI_STATUS_IGNORE);
+        MPI_Iprobe(2, 0, WORLD, &is_done, MPI_STATUS_IGNORE);
+    }
 }
 
 void write_all(void)
