@@ -163,6 +163,12 @@ void fg_call_await(struct fg_call_slot *slot, uint64_t handle)
     __atomic_store_n(&slot->request_count, slot->request_count + 1, __ATOMIC_RELEASE);
 }
 
+/* A probe is not in the log, and goes after the calls that are. */
+static uint64_t order_of(const struct fg_call *call)
+{
+    return call->ticket ?: UINT64_MAX;
+}
+
 size_t fg_call_list_awaited(const struct fg_call_slot *slot, uint64_t first,
                             const struct fg_call *calls[FG_MAX_AWAITED])
 {
@@ -171,7 +177,7 @@ size_t fg_call_list_awaited(const struct fg_call_slot *slot, uint64_t first,
     for (uint64_t i = MAX(first, end - MIN(end, FG_MAX_AWAITED)); i < end; i++) {
         const struct fg_call *call = unfinished_call(slot->requests[i % FG_MAX_AWAITED]);
         size_t at = 0;
-        while (call && at < count && calls[at] != call && calls[at]->ticket <= call->ticket)
+        while (call && at < count && calls[at] != call && order_of(calls[at]) <= order_of(call))
             at++;
         if (!call || (at < count && calls[at] == call))
             continue;
