@@ -266,8 +266,8 @@ CAUSES = {
         ("check the network, and the interface that the job picks", *_RAISE_LIMIT),
     ),
     "members-unknown": Cause(
-        "forkguard could not learn who else belongs to that group, so it blames no rank.",
-        ("look below for a member that is not in the call",),
+        "forkguard could not learn which ranks that call waits for, so it blames no rank.",
+        ("look below for a rank that is not in the call",),
     ),
     "cut-short": Cause(
         "Several ranks were killed before they could record where they were, so none is blamed.",

@@ -81,6 +81,19 @@ def test_loop_waits_for_all_that_it_polls_and_no_other_rank(hang, program, way, 
     assert hang(ranks, program, way)["ranks"] == blamed
 
 
+@pytest.mark.parametrize("way", ["many_requests", "old_requests"])
+def test_wait_follows_each_of_many_requests(hang, program, way):
+    stall = hang(3, program, way)
+    assert stall["ranks"] == [1]
+    assert "for MPI_Irecv from rank 1" in stall["evidence"][0]
+
+
+@pytest.mark.parametrize("way", ["too_many_requests", "own_request", "own_request_alone"])
+def test_wait_for_an_unknown_request_blames_no_rank(hang, program, way):
+    stall = hang(3, program, way)
+    assert (stall["ranks"], "not all known" in stall["title"]) == ([], True)
+
+
 def test_holder_of_a_lock_is_blamed_and_not_its_target(hang, program):
     stall = hang(3, program, "lock")
     assert (stall["ranks"], where(stall)) == ([1], place(SOURCE))

@@ -50,17 +50,18 @@ bool fg_mpi_handles_learn(const struct fg_object *library)
     if (has_standard_abi(library)) {
         /* Builds from before MPI 5 followed a draft, whose handles may differ. */
         if (fg_object_lookup(library, "PMPI_Abi_get_version", false))
-            found = (struct fg_mpi){.world = 0x101, 0x100, UINTPTR_MAX, -3};
+            found = (struct fg_mpi){.world = 0x101, 0x100, UINTPTR_MAX, -3, 0x180};
     } else if (fg_object_lookup(library, "ompi_mpi_comm_world", false)) {
         /* Search all objects: with a copy relocation, the program's copy is the one in use. */
         found = (struct fg_mpi){.world = fg_lookup("ompi_mpi_comm_world", false),
                                 fg_lookup("ompi_mpi_comm_null", false),
                                 UINTPTR_MAX,
-                                -2};
+                                -2,
+                                fg_lookup("ompi_request_null", false)};
         for (size_t i = 0; i < FG_COUNT(types); i++)
             type_handles[i] = fg_lookup(types[i].open_mpi_symbol, false);
     } else if (fg_object_lookup(library, "MPIR_Dup_fn", false)) {
-        found = (struct fg_mpi){.world = 0x44000000, 0x04000000, UINT32_MAX, -1};
+        found = (struct fg_mpi){.world = 0x44000000, 0x04000000, UINT32_MAX, -1, 0x2c000000};
         for (size_t i = 0; i < FG_COUNT(types); i++)
             type_handles[i] = types[i].mpich_handle;
     }

@@ -9,6 +9,7 @@ extern struct fg_mpi {
     uintptr_t world, null;
     uintptr_t mask; /* Handles are ints in MPICH and its derivatives, and pointers elsewhere. */
     int no_process; /* MPI_PROC_NULL */
+    uintptr_t no_request; /* MPI_REQUEST_NULL */
 } fg_mpi;
 
 bool fg_mpi_find_library(struct fg_object *library);

@@ -199,19 +199,23 @@ static int restart(const struct fg_mpi_call *call, struct fg_call_slot *slot)
     return wait_in(call, slot, &(struct fg_call){call->entry.function->name, .kind = FG_MESSAGE});
 }
 
-static int complete(const struct fg_mpi_call *call, struct fg_call_slot *slot,
-                    const struct fg_call *row)
+static int complete(const struct fg_mpi_call *call, struct fg_call_slot *slot, struct fg_call *row)
 {
     const struct fg_mpi_function *function = call->entry.function;
     const size_t all = request_count(call), count = MIN(all, FG_MAX_AWAITED);
     for (size_t i = count; i < all; i++)
         fg_request_finish(request_at(call, i), false);
-    (function->flag ? fg_poll_begin : fg_call_enter)(slot, row, call->entry.caller);
-    uint64_t requests[FG_MAX_AWAITED];
+    uint64_t requests[count ?: 1];
+    bool are_all_known = count == all;
     for (size_t i = 0; i < count; i++) {
         requests[i] = request_at(call, i);
-        fg_call_await(slot, requests[i]);
+        are_all_known &= requests[i] == fg_mpi.no_request || fg_request_find(requests[i]);
     }
+    /* An unknown request may be the one that keeps the call, while the known ones have finished. */
+    row->group = are_all_known ? 0 : FG_UNKNOWN_GROUP;
+    (function->flag ? fg_poll_begin : fg_call_enter)(slot, row, call->entry.caller);
+    for (size_t i = 0; i < count; i++)
+        fg_call_await(slot, requests[i]);
 
     const int result = call_real(call);
     const bool are_all_over =

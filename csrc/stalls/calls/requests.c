@@ -3,15 +3,26 @@
 #include "output/enter.h"
 
 #define BUCKET_BITS 12
+#define PROBES 16
 
 static struct request {
     uint64_t handle;
     struct fg_call call;
 } *requests;
 
+/* The handle's bucket, or else the one that it should take: free, or finished, or any. */
 static struct request *bucket_of(uint64_t handle)
 {
-    return &requests[handle * UINT64_C(0x9e3779b97f4a7c15) >> (64 - BUCKET_BITS)];
+    const size_t first = handle * UINT64_C(0x9e3779b97f4a7c15) >> (64 - BUCKET_BITS);
+    struct request *spare = &requests[first];
+    for (size_t i = 0; i < PROBES; i++) {
+        struct request *request = &requests[(first + i) % (1 << BUCKET_BITS)];
+        if (request->handle == handle || !request->handle)
+            return request;
+        if (spare->call.state == FG_ENQUEUED)
+            spare = request;
+    }
+    return spare;
 }
 
 void fg_request_keep(uint64_t handle, const struct fg_call *call)

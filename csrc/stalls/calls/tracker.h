@@ -7,7 +7,7 @@
 #include "stalls/calls/log.h"
 
 #define FG_MAX_CALL_SLOTS 64
-#define FG_MAX_AWAITED 64
+#define FG_MAX_AWAITED 256 /* Their rows take about a fifth of a dump's record. */
 
 /* Where a call comes from: its return address, and the caller's stack pointer. */
 struct fg_caller {

@@ -9,7 +9,7 @@ from forkguard.diagnosis.calls.divergence import Divergence
 from forkguard.diagnosis.calls.groups import Groups
 from forkguard.diagnosis.calls.messages import Messages
 from forkguard.diagnosis.calls.wording import shown
-from forkguard.records.calls import Call
+from forkguard.records.calls import UNKNOWN_GROUP, Call
 
 Node = Hashable  # a rank, or a tuple for a call that several ranks wait in
 
@@ -83,6 +83,8 @@ class WaitGraph:
         if call.kind in ("own-calls", "gpu") or call.state == "unseen":
             is_explained = call.kind == "gpu"
             return self._unfinished(rank) or ([] if is_explained else [call])
+        if call.kind == "message" and not requests:  # Its request may be for any rank, or none.
+            return [call._replace(group=call.group or UNKNOWN_GROUP)]
         # Some of the requests of a Waitall may have finished.
         unmatched = [each for each in requests if self._is_unmatched(rank, each)]
         return unmatched or list(requests) or [call]

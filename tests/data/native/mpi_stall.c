@@ -127,6 +127,77 @@ void poll_two_ranks(void)
     }
 }
 
+/* Rank 0 waits for this many messages that rank 2 has sent, and then for one from rank 1. */
+static void wait_for_many(int count)
+{
+    static MPI_Request many[4096];
+    static int values[4096];
+    prepare_step();
+    if (rank == 2) {
+        for (int i = 0; i < count; i++)
+            MPI_Send(&value, 1, MPI_INT, 0, 0, WORLD);
+        pause();
+    }
+    for (int i = 0; i <= count; i++)
+        MPI_Irecv(&values[i], 1, MPI_INT, i < count ? 2 : 1, 0, WORLD, &many[i]);
+    many[count + 1] = MPI_REQUEST_NULL;
+    MPI_Waitall(count + 2, many, (MPI_Status[4096]){0});
+}
+
+void many_requests(void)
+{
+    wait_for_many(250);
+}
+
+void too_many_requests(void)
+{
+    wait_for_many(300);
+}
+
+/* Each of the requests that rank 0 waits for is older than many that are still open. */
+void old_requests(void)
+{
+    static MPI_Request all[1000];
+    static int values[1000];
+    if (rank)
+        pause();
+    for (int i = 0; i < 1000; i++)
+        MPI_Irecv(&values[i], 1, MPI_INT, i < 250 ? 1 : 2, 0, WORLD, &all[i]);
+    MPI_Waitall(250, all, (MPI_Status[250]){0});
+}
+
+static int ignore_query(void *state, MPI_Status *status)
+{
+    return (void)state, (void)status, MPI_SUCCESS;
+}
+
+static int ignore_free(void *state)
+{
+    return (void)state, MPI_SUCCESS;
+}
+
+static int ignore_cancel(void *state, int is_complete)
+{
+    return (void)state, (void)is_complete, MPI_SUCCESS;
+}
+
+/* Only rank 0 itself could complete the second request. */
+void own_request(void)
+{
+    receive_from_rank_2();
+    MPI_Grequest_start(ignore_query, ignore_free, ignore_cancel, NULL, &requests[1]);
+    MPI_Waitall(2, requests, (MPI_Status[2]){0});
+}
+
+/* MPICH gives this request the handle of the one that has finished. */
+void own_request_alone(void)
+{
+    receive_from_rank_2();
+    MPI_Wait(requests, MPI_STATUS_IGNORE);
+    MPI_Grequest_start(ignore_query, ignore_free, ignore_cancel, NULL, requests);
+    MPI_Wait(requests, MPI_STATUS_IGNORE);
+}
+
 void write_all(void)
 {
     prepare_step();
