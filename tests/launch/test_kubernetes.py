@@ -9,7 +9,9 @@ from support.stall_jobs import ENVIRONMENT
 
 pytestmark = [pytest.mark.namespaces, pytest.mark.torch, pytest.mark.readers]
 
-DUMPED = "sleep 1; until [ $(grep -ls ': *data ' *.log | wc -l) = 2 ]; do sleep 0.2; done"
+EXPLAIN = "cat train-*.log | forkguard explain -"
+# A rank logs several records, so its first data line does not show that its dump is there.
+UNTIL_DUMPED = f"until {EXPLAIN} | grep -q 'Event().wait'; do sleep 1; done"
 TRAIN = """
     import threading, torch, torch.distributed as dist
     dist.init_process_group("gloo")
@@ -59,18 +61,17 @@ def test_a_hung_pytorchjob(sandbox, shares_records):
         for rank, role in enumerate(specs)
     ]
     # Without a shared volume the kill takes ten limits, so the job is deleted before that.
-    logs = "cat train-*.log"
     cluster = "\n".join(
         [
             "ip link set lo up",
             *pods,
-            "wait" if shares_records else DUMPED,
+            "wait" if shares_records else UNTIL_DUMPED,
         ]
     )
     sandbox.run(
         "unshare", "--net", "--pid", "--fork", "--mount-proc", "sh", "-c", cluster, env=ENVIRONMENT
     )
-    explained = sandbox.run("sh", "-c", f"{logs} | forkguard explain - --format json")
+    explained = sandbox.run("sh", "-c", f"{EXPLAIN} --format json")
     findings = [json.loads(explained.stdout)["findings"]]
     if shares_records:
         findings.append(sandbox.report("records", "--job", "train")["findings"])
