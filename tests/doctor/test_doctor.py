@@ -49,6 +49,29 @@ SCRIPTED_LIBFABRIC = r"""
     }
 """
 
+SIGNALLED_DOCTOR = """
+    import os, sys, tempfile
+    from forkguard.cli.main import main
+
+    number, (module, name), doctor = int(sys.argv[1]), sys.argv[2].split("."), os.getpid()
+    real = getattr(sys.modules[module], name)
+
+    def call_then_signal(*arguments, **options):
+        result = real(*arguments, **options)
+        if os.getpid() == doctor:
+            os.kill(doctor, number)
+        return result
+
+    setattr(sys.modules[module], name, call_then_signal)
+    try:
+        sys.exit(main(["doctor"]))
+    finally:
+        try:
+            os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            print("no child is left")
+"""
+
 
 def doctor(sandbox, *words, stack=(), env=None):
     result = sandbox.run(
@@ -280,6 +303,26 @@ def test_sigterm_to_doctor_kills_its_probes(sandbox):
     assert process.wait(30) == 128 + signal.SIGTERM
     assert not is_alive(int(env["PROBE_LOG"].read_text().split()[0]))
     assert not list(sandbox.directory.glob("forkguard-*"))
+
+
+def signalled_doctor(sandbox, number, function, action, *prefix):
+    """Run a doctor that gets the signal whenever that function returns in it."""
+    env = {**HEALTHY_MPI, **scripted_libfabric(sandbox, action), "TMPDIR": sandbox.directory}
+    script = sandbox.write("signalled.py", SIGNALLED_DOCTOR)
+    return sandbox.run(*prefix, PYTHON, script, int(number), function, env=env)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
+@pytest.mark.parametrize("function", ["tempfile.mkdtemp", "os.fork", "os.waitid"])
+def test_a_signal_at_any_moment_leaves_no_probe_and_no_directory(sandbox, number, function):
+    result = signalled_doctor(sandbox, number, function, "for (;;) pause()")
+    assert (result.returncode, result.stdout) == (128 + number, "no child is left\n")
+    assert not list(sandbox.directory.glob("forkguard-*"))
+
+
+def test_a_signal_that_doctor_ignores_does_not_cut_a_probe_short(sandbox):
+    result = signalled_doctor(sandbox, signal.SIGHUP, "os.fork", "usleep(100000)", "nohup")
+    assert "safe: a real fork succeeded" in result.stdout
 
 
 def test_running_under_forkguard_does_not_change_the_verdict(sandbox, efa):

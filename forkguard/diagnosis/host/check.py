@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from typing import Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from forkguard.catalogue import variables
 from forkguard.diagnosis.host import interpreter, libraries, machine, verdicts
 from forkguard.diagnosis.host.environment import for_probes
 from forkguard.diagnosis.host.model import VERDICTS, Cure, HostCheck, Library, Machine, Probe
-from forkguard.diagnosis.host.probe import probe_result, start_probe
+from forkguard.diagnosis.host.probe import run_probes
 
 _PARALLEL_PROBES = 8
 
@@ -23,11 +22,7 @@ class _Prober:
     def _run(self, plans: Sequence[Probe], environment: Mapping[str, str]) -> Iterator[Probe]:
         for first in range(0, len(plans), _PARALLEL_PROBES):
             batch = plans[first : first + _PARALLEL_PROBES]
-            with contextlib.ExitStack() as stack:
-                starts = (start_probe(plan, environment, self._timeout) for plan in batch)
-                running = [stack.enter_context(contextlib.closing(start)) for start in starts]
-                results = [process.wait() for process in running]
-            yield from map(probe_result, batch, results)
+            yield from run_probes(batch, environment, self._timeout)
 
     def _probe(self, found: Sequence[Library], environment: Mapping[str, str]) -> list[Probe]:
         skipped = [one for one in found if one.name == "libibverbs" and not self._host.has_verbs]

@@ -12,7 +12,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 from forkguard._util.files import list_directory
 from forkguard.diagnosis.host.model import Interpreter
-from forkguard.diagnosis.host.probe_process import ProbeProcess
+from forkguard.diagnosis.host.probe_process import run_in_children
 from forkguard.errors import InputError
 
 # This must run on Python 2 as well. It drops the current directory from the path before any import.
@@ -48,9 +48,8 @@ def _describe(
 
 
 def _query(path: str, environment: Mapping[str, str], timeout: float) -> Installation:
-    process = ProbeProcess(lambda _: os.execv(path, [path, "-c", _QUERY]), environment, timeout)
-    with contextlib.closing(process):
-        result = process.wait()
+    command = [path, "-c", _QUERY]
+    (result,) = run_in_children([lambda _: os.execv(path, command)], environment, timeout)
     for answer in _ANSWER.findall(result.output):
         with contextlib.suppress(ValueError, TypeError):
             return _describe(path, *json.loads(answer))

@@ -7,14 +7,15 @@ import errno
 import os
 import re
 import signal
-from typing import Any, Mapping
+from functools import partial
+from typing import Any, Mapping, Sequence
 
 import forkguard
 from forkguard._util.text import signal_name
 from forkguard.catalogue import variables
 from forkguard.diagnosis.host import fabrics, libraries, machine, mpi
 from forkguard.diagnosis.host.model import Probe, as_tuples
-from forkguard.diagnosis.host.probe_process import ProbeProcess, ProcessResult, Send
+from forkguard.diagnosis.host.probe_process import ProcessResult, Send, run_in_children
 from forkguard.errors import ForkguardError
 
 _PR_SET_DUMPABLE = 4
@@ -115,14 +116,6 @@ def _run(probe: Probe, send: Send) -> None:
     _fork(registered, send)
 
 
-def start_probe(probe: Probe, environment: Mapping[str, str], timeout: float) -> ProbeProcess:
-    # Import the API and parse the C declarations once, in the parent, instead of in every child.
-    assert callable(forkguard.check)
-    if probe.library.name in ("libfabric", "libibverbs", "device"):
-        fabrics.declarations()
-    return ProbeProcess(lambda send: _run(probe, send), environment, timeout)
-
-
 def _failure(result: ProcessResult) -> str:
     if "error" in result.facts:
         return str(result.facts["error"])
@@ -132,7 +125,7 @@ def _failure(result: ProcessResult) -> str:
     return f"the process {result.describe()} {moment}" + (f': "{quote}"' if quote else "")
 
 
-def probe_result(probe: Probe, result: ProcessResult) -> Probe:
+def _probe_result(probe: Probe, result: ProcessResult) -> Probe:
     """Fill in a planned probe with what its process sent, and how it ended."""
     facts = {name: as_tuples(fact) for name, fact in result.facts.items() if name in Probe._fields}
     if probe.library.name == "libibverbs":
@@ -142,3 +135,14 @@ def probe_result(probe: Probe, result: ProcessResult) -> Probe:
     if result.facts.get("is_forking") and result.status == -signal.SIGABRT:
         return probe._replace(**facts, outcome="aborted")
     return probe._replace(**facts, outcome="failed", detail=_failure(result))
+
+
+def run_probes(
+    plans: Sequence[Probe], environment: Mapping[str, str], timeout: float
+) -> list[Probe]:
+    # Import the API and parse the C declarations once, in the parent, instead of in every child.
+    assert callable(forkguard.check)
+    if any(plan.library.name in ("libfabric", "libibverbs", "device") for plan in plans):
+        fabrics.declarations()
+    results = run_in_children([partial(_run, plan) for plan in plans], environment, timeout)
+    return list(map(_probe_result, plans, results))

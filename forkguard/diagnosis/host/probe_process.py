@@ -1,4 +1,4 @@
-"""Runs a function in an isolated child process that may crash or hang, and cleans up after it."""
+"""Runs functions in isolated child processes that may crash or hang, and cleans up after them."""
 
 from __future__ import annotations
 
@@ -10,14 +10,16 @@ import shutil
 import signal
 import tempfile
 import time
-from typing import Any, Callable, Mapping, NamedTuple, NoReturn
+from typing import AbstractSet, Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 
 from forkguard._util.files import list_directory
 from forkguard._util.text import signal_name
 
 # Passes its keyword arguments to the parent at once, so that a later crash does not lose them.
 Send = Callable[..., None]
+Work = Callable[[Send], None]
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _KEPT_OUTPUT = 1 << 16
 _SECONDS_TO_DIE = 1.0
 
@@ -56,12 +58,10 @@ def _isolate_descriptors(output: str) -> None:
     os.closerange(3, highest + 1)
 
 
-class ProbeProcess:
+class _ProbeProcess:
     """A plain fork, to save Python's start-up. doctor has no threads and loads no fabric itself."""
 
-    def __init__(
-        self, work: Callable[[Send], None], environment: Mapping[str, str], timeout: float
-    ) -> None:
+    def __init__(self, work: Work, environment: Mapping[str, str], timeout: float) -> None:
         self._directory = tempfile.mkdtemp(prefix="forkguard-")
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
         self._pid = 0
@@ -77,11 +77,12 @@ class ProbeProcess:
         with open(f"{self._directory}/facts", "a") as file:
             file.write(json.dumps(facts) + "\n")
 
-    def _child_main(self, work: Callable[[Send], None], environment: Mapping[str, str]) -> NoReturn:
+    def _child_main(self, work: Work, environment: Mapping[str, str]) -> NoReturn:
         try:
             os.setsid()
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
+            for number in (*_STOP_SIGNALS, signal.SIGALRM):
                 signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
             signal.alarm(int(self._timeout) + 2)  # Ends a hung child if doctor itself is killed.
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             _isolate_descriptors(f"{self._directory}/output")
@@ -96,18 +97,18 @@ class ProbeProcess:
         finally:
             os._exit(1)
 
-    def _wait_until(self, deadline: float) -> int | None:
+    def _wait_until(self, deadline: float, stops: AbstractSet[int] = frozenset()) -> int | None:
         """Do not reap the child: its pid must not be reused before close() kills its group."""
         while True:
             state = os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if state:
                 return state.si_status if state.si_code == os.CLD_EXITED else -state.si_status
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or stops & signal.sigpending():
                 return None
             time.sleep(0.002)
 
-    def wait(self) -> ProcessResult:
-        status = self._wait_until(self._deadline)
+    def wait(self, stops: AbstractSet[int]) -> ProcessResult:
+        status = self._wait_until(self._deadline, stops)
         facts: dict[str, Any] = {}
         for line in _read_tail(f"{self._directory}/facts").splitlines():
             with contextlib.suppress(ValueError):
@@ -128,3 +129,17 @@ class ProbeProcess:
             pid, self._pid = self._pid, 0
             os.waitpid(pid, os.WNOHANG)
         shutil.rmtree(self._directory, ignore_errors=True)
+
+
+def run_in_children(
+    works: Sequence[Work], environment: Mapping[str, str], timeout: float
+) -> list[ProcessResult]:
+    """Run them side by side. A signal that stops doctor ends the wait, but is blocked until all is
+    cleaned up: its handler raises, and could do so between a fork and the `with` that follows."""
+    stops = {number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN}
+    with contextlib.ExitStack() as stack:
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked_before)
+        starts = (_ProbeProcess(work, environment, timeout) for work in works)
+        running = [stack.enter_context(contextlib.closing(start)) for start in starts]
+        return [process.wait(stops - blocked_before) for process in running]
