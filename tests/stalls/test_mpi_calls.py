@@ -88,7 +88,22 @@ def test_wait_follows_each_of_many_requests(hang, program, way):
     assert "for MPI_Irecv from rank 1" in stall["evidence"][0]
 
 
-@pytest.mark.parametrize("way", ["too_many_requests", "own_request", "own_request_alone"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "sender_has_many_peers",
+        "culprit_has_many_peers",
+        "taken_from_any_source",
+        "received_from_any_source",
+    ],
+)
+def test_peer_of_a_request_that_has_finished_is_not_blamed(hang, program, way):
+    assert hang(3, program, way)["ranks"] == [1]
+
+
+@pytest.mark.parametrize(
+    "way", ["too_many_requests", "own_request", "own_request_alone", "all_have_many_peers"]
+)
 def test_wait_for_an_unknown_request_blames_no_rank(hang, program, way):
     stall = hang(3, program, way)
     assert (stall["ranks"], "not all known" in stall["title"]) == ([], True)

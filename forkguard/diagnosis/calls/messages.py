@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from typing import Iterator, NamedTuple
 
 from forkguard.diagnosis.calls.groups import Groups
@@ -26,19 +27,39 @@ class Messages:
     def __init__(self, groups: Groups) -> None:
         self._groups, self._logs = groups, groups.logs
 
+    @functools.cached_property
+    def _unclaimed(self) -> Counter[tuple[int, int | None]]:
+        """By receiver and group: the messages for which no receive names their sender."""
+        unclaimed: Counter[tuple[int, int | None]] = Counter()
+        for sender, log in self._logs.items():
+            for (group, peer), (sent, _) in (log.channels or {}).items():
+                receiver = self._groups.peer(Call("", "send", group, peer=peer))
+                if receiver is not None and receiver in self._logs:
+                    own = self._groups.index(group, sender)
+                    claimed = _count(self._logs[receiver], group, own, received=True)
+                    unclaimed[receiver, group] += max(0, sent - claimed)
+        return unclaimed
+
     def has_counterpart(self, rank: int, call: Call) -> bool:
-        """Whether the peer has posted as many messages on this channel. Tags may differ."""
-        peer = self._groups.peer(call)
-        if (
-            peer is None
-            or peer not in self._logs
-            or not call.number
-            or call.kind not in ("send", "receive")
-        ):
+        """Whether the other side has posted as many messages. Tags may differ."""
+        if not call.number or call.kind not in ("send", "receive"):
             return False
-        own = self._groups.index(call.group, rank)
-        posted = _count(self._logs[peer], call.group, own, received=call.kind == "send")
-        return posted >= call.number
+        if call.peer is None:
+            return self._unclaimed[rank, call.group] >= call.number
+        peer = self._groups.peer(call)
+        if peer is None or peer not in self._logs:
+            return False
+        log, own = self._logs[peer], self._groups.index(call.group, rank)
+        if _count(log, call.group, own, received=call.kind == "send") >= call.number:
+            return True
+        from_any = _count(log, call.group, None, received=True) if call.kind == "send" else 0
+        return bool(from_any) and from_any >= self._unclaimed[peer, call.group]
+
+    def lacks_counts(self, call: Call) -> bool:
+        """Whether a side has too many peers to tell if this message has a counterpart."""
+        peer = self._groups.peer(call) if call.kind in ("send", "receive") else None
+        log = None if peer is None else self._logs.get(peer)
+        return log is not None and (not call.number or log.channels is None)
 
     @functools.cached_property
     def _newest_sends(self) -> dict[int | None, dict[tuple[int, int | None], Call]]:

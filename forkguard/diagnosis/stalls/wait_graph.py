@@ -83,11 +83,13 @@ class WaitGraph:
         if call.kind in ("own-calls", "gpu") or call.state == "unseen":
             is_explained = call.kind == "gpu"
             return self._unfinished(rank) or ([] if is_explained else [call])
-        if call.kind == "message" and not requests:  # Its request may be for any rank, or none.
-            return [call._replace(group=call.group or UNKNOWN_GROUP)]
         # Some of the requests of a Waitall may have finished.
         unmatched = [each for each in requests if self._is_unmatched(rank, each)]
-        return unmatched or list(requests) or [call]
+        certain = [each for each in unmatched if not self.messages.lacks_counts(each)]
+        is_ambiguous = not certain and len(set(map(self._groups.peer, unmatched))) > 1
+        if call.kind == "message" and (is_ambiguous or not requests):
+            return [call._replace(group=call.group or UNKNOWN_GROUP)]  # It blames no rank.
+        return certain or unmatched or list(requests) or [call]
 
     def _shared(self, node: Node, targets: Callable[[], Iterable[int]]) -> list[Node]:
         if node not in self.edges:

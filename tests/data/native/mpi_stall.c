@@ -127,11 +127,66 @@ void poll_two_ranks(void)
     }
 }
 
+/* A dump does not list the messages of a rank that has this many peers. */
+static void use_many_channels(void)
+{
+    for (int i = 0; i < 130; i++) {
+        MPI_Comm alone;
+        MPI_Comm_dup(MPI_COMM_SELF, &alone);
+        MPI_Sendrecv_replace(&value, 1, MPI_INT, 0, 0, 0, 0, alone, MPI_STATUS_IGNORE);
+    }
+}
+
+void sender_has_many_peers(void)
+{
+    if (rank == 2)
+        use_many_channels();
+    wait_all();
+}
+
+void culprit_has_many_peers(void)
+{
+    if (rank == 1)
+        use_many_channels();
+    wait_all();
+}
+
+void all_have_many_peers(void)
+{
+    use_many_channels();
+    wait_all();
+}
+
+/* Rank 2 has taken the message, without naming its sender. */
+void taken_from_any_source(void)
+{
+    prepare_step();
+    if (rank == 2) {
+        MPI_Recv(&value, 1, MPI_INT, MPI_ANY_SOURCE, 0, WORLD, MPI_STATUS_IGNORE);
+        pause();
+    }
+    MPI_Issend(&shared, 1, MPI_INT, 2, 0, WORLD, &requests[0]);
+    MPI_Issend(&value, 1, MPI_INT, 1, 0, WORLD, &requests[1]);
+    MPI_Waitall(2, requests, (MPI_Status[2]){0});
+}
+
+void received_from_any_source(void)
+{
+    prepare_step();
+    if (rank == 2) {
+        MPI_Send(&value, 1, MPI_INT, 0, 0, WORLD);
+        pause();
+    }
+    MPI_Irecv(&shared, 1, MPI_INT, MPI_ANY_SOURCE, 0, WORLD, &requests[0]);
+    MPI_Irecv(&value, 1, MPI_INT, 1, 0, WORLD, &requests[1]);
+    MPI_Waitall(2, requests, (MPI_Status[2]){0});
+}
+
 /* Rank 0 waits for this many messages that rank 2 has sent, and then for one from rank 1. */
 static void wait_for_many(int count)
 {
-    static MPI_Request many[4096];
-    static int values[4096];
+    static MPI_Request many[302];
+    static int values[302];
     prepare_step();
     if (rank == 2) {
         for (int i = 0; i < count; i++)
@@ -141,7 +196,7 @@ static void wait_for_many(int count)
     for (int i = 0; i <= count; i++)
         MPI_Irecv(&values[i], 1, MPI_INT, i < count ? 2 : 1, 0, WORLD, &many[i]);
     many[count + 1] = MPI_REQUEST_NULL;
-    MPI_Waitall(count + 2, many, (MPI_Status[4096]){0});
+    MPI_Waitall(count + 2, many, (MPI_Status[302]){0});
 }
 
 void many_requests(void)
