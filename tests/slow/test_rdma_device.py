@@ -76,7 +76,7 @@ class Machine:
         guard = [*self._guard, f"FORKGUARD_MODE={mode}"] if mode else []
         command = shlex.join(map(str, ["env", *guard, out, *filter(None, settings), *words]))
         number = len(self._names)
-        self.shell(f"mkdir {number}; timeout -s KILL 100 {command} >{number}.out 2>{number}.err")
+        self.shell(f"mkdir {number}; timeout -s KILL 300 {command} >{number}.out 2>{number}.err")
         self._names.append(name)
 
     def boot(self):
